@@ -1,0 +1,179 @@
+"""What every tokenizer offers, and the folder that it is saved as."""
+
+import hashlib
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import numpy as np
+
+from data_utils.errors import DataError
+from data_utils.tokenization._special import is_own_marker, language_tag
+
+MANIFEST = "megalm_tokenizer.json"
+FORMAT_VERSION = 1
+
+
+class Tokenizer(ABC):
+    """Turns text into ids and back. Make one with `load_tokenizer` or `train_tokenizer`.
+
+    Attributes:
+        name: what it was first loaded by, for messages.
+        vocab_size: the largest id plus one, added tokens included.
+        eod_id: the token that ends a document.
+        pad_id: the padding token, or `eod_id` where there is none.
+        bos_id, unk_id, mask_id: None where the vocabulary has no such token.
+    """
+
+    _kind: ClassVar[str]
+
+    def __init__(
+        self, name: str, vocab: dict[str, int], special: Iterable[str], roles: Mapping[str, str]
+    ) -> None:
+        self.name = name
+        self._vocab = vocab
+        self._roles = dict(roles)
+        self._special = {
+            token: vocab[token] for token in sorted({*special, *roles.values()}, key=vocab.__getitem__)
+        }
+        self.vocab_size = max(vocab.values()) + 1
+        role_ids = {role: vocab[token] for role, token in roles.items()}
+        self.eod_id = role_ids["eos"]
+        self.pad_id = role_ids.get("pad", self.eod_id)
+        self.bos_id = role_ids.get("bos")
+        self.unk_id = role_ids.get("unk")
+        self.mask_id = role_ids.get("mask")
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {self.name!r}: {self._kind}, {self.vocab_size} tokens>"
+
+    @property
+    def vocab(self) -> Mapping[str, int]:
+        """The id of every token, by its spelling in the vocabulary."""
+        return MappingProxyType(self._vocab)
+
+    @property
+    def special_tokens(self) -> Mapping[str, int]:
+        """The ids of the tokens that stand for no text, such as `</s>` and `<R>`."""
+        return MappingProxyType(self._special)
+
+    def lang_id(self, lang: str) -> int:
+        """The id of a language's tag: `<2de>` for "de", or a published tag such as "de_DE" as it is."""
+        for tag in (language_tag(lang), lang):
+            if tag in self._special:
+                return self._special[tag]
+        known = [tag[2:-1] for tag in self._special if is_own_marker(tag) and tag.startswith("<2")]
+        raise DataError(
+            f"The tokenizer {self.name} has no tag for the language {lang!r}"
+            + (f"; it has {', '.join(known)}" if known else "")
+            + ". Train one with `megalm tokenizer --langs`, or use the byte or char tokenizer."
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of everything that decides the ids of a document."""
+        facts = json.dumps([self._kind, self.eod_id, self._rules()], sort_keys=True)
+        return hashlib.sha256(facts.encode()).hexdigest()[:32]
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text. Nothing is added, and text that spells a special token stays text."""
+        return self.encode_batch([text])[0].tolist()
+
+    def encode_batch(self, texts: Iterable[str]) -> list[np.ndarray]:
+        """`encode` for many texts at once, as int32 arrays."""
+        if isinstance(texts, str):
+            raise TypeError("encode_batch takes a list of texts; use encode for one")
+        texts = list(texts)
+        try:
+            return self._encode_batch(texts)
+        except (TypeError, ValueError, RuntimeError):
+            # Each library reports half a surrogate pair in an obscure way of its own.
+            _refuse_surrogates(texts)
+            raise
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+        """The text of the ids, with special tokens spelled out unless `skip_special` is set."""
+        numbers = [int(number) for number in ids]
+        for number in numbers:
+            if not 0 <= number < self.vocab_size:
+                raise DataError(
+                    f"Token id {number} is outside the {self.vocab_size} tokens of {self.name}. "
+                    "Use the tokenizer that made these ids."
+                )
+        if skip_special:
+            special = set(self._special.values())
+            numbers = [number for number in numbers if number not in special]
+        return self._decode(numbers)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files that `load_tokenizer(folder)` and transformers' AutoTokenizer read."""
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "kind": self._kind,
+            "name": self.name,
+            "fingerprint": self.fingerprint,
+            "roles": self._roles,
+            **self._settings(),
+        }
+        for_transformers = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            **{f"{role}_token": token for role, token in self._roles.items()},
+        }
+        files = self._files()
+        if "tokenizer.json" in files:
+            files["tokenizer_config.json"] = json_bytes(for_transformers, indent=2)
+        # The manifest comes last: a folder that has one is complete.
+        files[MANIFEST] = json_bytes(manifest, indent=2)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for file_name, content in files.items():
+            _replace(Path(folder, file_name), content)
+
+    @abstractmethod
+    def _encode_batch(self, texts: list[str]) -> list[np.ndarray]: ...
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _rules(self) -> Any:
+        """What decides the ids, as JSON data. Changing its form changes every stored fingerprint."""
+
+    @abstractmethod
+    def _files(self) -> dict[str, bytes]:
+        """The vocabulary files to save, by name."""
+
+    def _settings(self) -> dict[str, Any]:
+        """What the manifest must hold to load this kind again."""
+        return {}
+
+
+def json_bytes(value: Any, indent: int | None = None) -> bytes:
+    return (json.dumps(value, ensure_ascii=False, indent=indent) + "\n").encode()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _refuse_surrogates(texts: Sequence[str]) -> None:
+    for text in texts:
+        try:
+            str.encode(text)
+        except UnicodeEncodeError as error:
+            context = text[max(0, error.start - 20) : error.end]
+            raise DataError(
+                f"The text {context!a} ends in half a surrogate pair, which is not a character. "
+                "Remove it, or check the encoding that the text was read with."
+            ) from None
