@@ -1,0 +1,30 @@
+"""Streaming readers for the files that corpora come in. docs/data.md describes the formats."""
+
+from data_utils.readers._files import PARTS_SUFFIX, Inputs, as_list, file_format, find_files
+from data_utils.readers._options import MAX_NESTING, MAX_RECORD_CHARS, ReadOptions
+from data_utils.readers._reader import (
+    check_options_apply,
+    open_source,
+    read_records,
+    read_text_file,
+    read_texts,
+)
+from data_utils.readers._source import Record, TokenRecord
+
+__all__ = [
+    "MAX_NESTING",
+    "MAX_RECORD_CHARS",
+    "PARTS_SUFFIX",
+    "Inputs",
+    "ReadOptions",
+    "Record",
+    "TokenRecord",
+    "as_list",
+    "check_options_apply",
+    "file_format",
+    "find_files",
+    "open_source",
+    "read_records",
+    "read_text_file",
+    "read_texts",
+]

@@ -1,0 +1,117 @@
+"""From the names a user gives to a list of files, and from a file's name to its format."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from data_utils.errors import DataError
+from data_utils.readers._options import ReadOptions
+
+_log = logging.getLogger(__name__)
+
+_COMPRESSED = (".gz", ".gzip", ".xz", ".bz2", ".zst", ".zstd")
+_FORMATS = {
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".npy": "npy",
+}
+_CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS")
+_PREPARED = (".bin", ".idx", ".meta.json", ".prompts", ".tokenizer")
+
+PARTS_SUFFIX = ".megalm-parts"  # The folder of an unfinished `prepare`.
+
+Inputs = Sequence[str | Path]
+
+
+def file_format(path: Path, options: ReadOptions) -> str:
+    if options.format:
+        return options.format
+    name = Path(path.name.lower())
+    if name.suffix in _COMPRESSED:
+        name = name.with_suffix("")
+    return _FORMATS.get(name.suffix, "text")
+
+
+def as_list(inputs: Inputs) -> list[str | Path]:
+    # A bare string is a sequence too, of one-letter names.
+    names: list[str | Path] = [inputs] if isinstance(inputs, str | Path) else list(inputs)
+    if not names or not all(names):
+        raise DataError("No input was given. Name at least one file, folder or pattern.")
+    return names
+
+
+def find_files(inputs: Inputs) -> list[Path]:
+    """The files that names, folders and glob patterns stand for.
+
+    Inputs keep their order; within a folder or a pattern, files are sorted by path. Folders and patterns
+    leave out hidden files and the output of `prepare`.
+    """
+    return [path for name in as_list(inputs) for path in _expand(Path(os.path.expanduser(name)))]
+
+
+def _expand(path: Path) -> list[Path]:
+    if os.path.isfile(path):
+        if path.stat().st_size == 0:
+            raise DataError(f"{path} is empty. Check that it was copied in full, or leave it out.")
+        return [path]
+    if os.path.isdir(path):
+        found = set(_walk(path))
+    elif os.path.exists(path):
+        raise DataError(f"{path} is a pipe or a device. Save its content to a file first.")
+    elif any(mark in str(path) for mark in "*?["):
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
+        kept = [match for match in matches if not any(map(_is_left_out, (match, *match.parents[:1])))]
+        found = {file for match in kept for file in (_walk(match) if match.is_dir() else [match])}
+    else:
+        raise DataError(f"{path} does not exist. Check the name; relative names start from {Path.cwd()}.")
+
+    files = sorted(found, key=lambda file: file.parts)
+    for file in files:
+        if not file.is_file():
+            raise DataError(f"{file} is a broken link, a pipe or a device. Mend it or move it away.")
+    if not any(file.stat().st_size for file in files):
+        raise DataError(
+            f"{path} holds or matches no file with raw data in it. Check the name; "
+            "a prepared corpus is given by its prefix."
+        )
+    formats = sorted({file_format(file, ReadOptions()) for file in files})
+    if len(formats) > 1:
+        _log.warning(
+            "%s mixes %s files, and all are read. A pattern picks some.", path, " and ".join(formats)
+        )
+    return files
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if folder.resolve() in above:  # A link to a parent would never end.
+        return
+    try:
+        entries = [entry for entry in folder.iterdir() if not _is_left_out(entry)]
+    except OSError as error:
+        raise DataError(f"{folder} cannot be listed: {error.strerror}.") from None
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry, (*above, folder.resolve()))
+        else:
+            yield entry
+
+
+def _is_left_out(path: Path) -> bool:
+    name = path.name
+    if (name.startswith(".") and name != "..") or name in _CLUTTER or name.endswith(PARTS_SUFFIX):
+        return True
+    # A corpus prepared into its own input folder must not become input the next time.
+    return any(
+        path.with_name(name.removesuffix(suffix) + sign).exists()
+        for suffix in _PREPARED
+        if name.endswith(suffix)
+        for sign in (".idx", PARTS_SUFFIX)
+    )

@@ -1,0 +1,109 @@
+"""One way in for every format."""
+
+import logging
+import lzma
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from data_utils.errors import DataError
+from data_utils.readers._files import Inputs, file_format, find_files
+from data_utils.readers._json import read_json
+from data_utils.readers._npy import read_npy
+from data_utils.readers._options import MAX_RECORD_CHARS, ReadOptions
+from data_utils.readers._plain import read_plain
+from data_utils.readers._source import Record, Source, TokenRecord
+from data_utils.readers._streams import is_valid
+from data_utils.readers._tables import read_parquet, read_table
+
+_log = logging.getLogger(__name__)
+
+_PIECE_CHARS = 2**19
+_READERS: dict[str, Callable[[Source], Iterator[Record] | Iterator[TokenRecord]]] = {
+    "text": read_plain,
+    "json": read_json,
+    "csv": read_table,
+    "tsv": read_table,
+    "parquet": read_parquet,
+    "npy": read_npy,
+}
+
+
+@contextmanager
+def open_source(path: Path, options: ReadOptions, counts: Counter[str]) -> Iterator[Source]:
+    """Open a file. Faults of the disk or of a decompressor, within the block, become a DataError."""
+    try:
+        with open(path, "rb") as raw:
+            yield Source(path, raw, options, counts)
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+        raise DataError(f"{path} is damaged or cut off: {error}. Check that it was copied in full.") from None
+
+
+def read_records(source: Source) -> Iterator[Record | TokenRecord]:
+    """The records of a file. Documents with only white space are counted and left out."""
+    if not source.binary.peek(1):
+        source.counts["empty_records"] += 1
+        return
+    inside = False
+    for record in _READERS[file_format(source.path, source.options)](source):
+        if inside or record.continues or isinstance(record, TokenRecord) or record.text.strip():
+            inside = record.continues
+            yield record
+        else:
+            source.counts["empty_records"] += 1
+    if source.skipped:
+        _log.warning("%s: bad records skipped: %d.", source.path, source.skipped)
+
+
+def read_texts(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[str]:  # noqa: B008
+    """All the text of the inputs, prompts too: a string a document, and a long document in pieces."""
+    for path in find_files(inputs):
+        with open_source(path, options, Counter()) as source:
+            for record in read_records(source):
+                if isinstance(record, TokenRecord):
+                    raise DataError(f"{path} holds token ids, and text is needed here. Give the text itself.")
+                for text in (record.prompt, record.text):
+                    for start in range(0, len(text), _PIECE_CHARS):
+                        yield text[start : start + _PIECE_CHARS]
+
+
+def read_text_file(path: str | Path, encoding: str | None = None) -> str:
+    """A small text file, whatever its byte-order mark and line ends. Nothing else is changed."""
+    with open_source(Path(path), ReadOptions(encoding=encoding), Counter()) as source:
+        text = source.text.read(MAX_RECORD_CHARS + 1)
+    if len(text) > MAX_RECORD_CHARS:
+        raise DataError(
+            f"{path} is longer than the limit of {MAX_RECORD_CHARS:,} characters. Check the name."
+        )
+    if not is_valid(text):
+        number = next(number for number, line in enumerate(text.split("\n"), 1) if not is_valid(line))
+        raise DataError(f"{path}, line {number}: this is not valid {encoding or 'UTF-8'}. Save it as UTF-8.")
+    return text
+
+
+def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
+    """Refuse a setting that none of the files has a use for."""
+    tables = {"csv", "tsv"}
+    keyed = {"json", "parquet", *tables}
+    users = {
+        "text_key": keyed,
+        "prompt_key": keyed,
+        "document": {"text"},
+        "delimiter": tables,
+        "quotes": tables,
+        "encoding": {"text", "json", *tables},
+        "skip_bad_records": {"text", *keyed},
+        "format": set(_READERS),
+    }
+    formats = {file_format(path, options) for path in files}
+    for name, wanted in users.items():
+        if getattr(options, name) != getattr(ReadOptions(), name) and not formats & wanted:
+            flag = "--no-quotes" if name == "quotes" else "--" + name.replace("_", "-")
+            raise DataError(
+                f"{flag} is for {', '.join(sorted(wanted))} files, and no input is read as one. "
+                "Leave it out, or name the inputs' format (--format)."
+            )
