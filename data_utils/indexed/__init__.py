@@ -1,0 +1,20 @@
+"""Megatron's indexed corpus, PREFIX.bin and PREFIX.idx. docs/data.md describes the files."""
+
+from data_utils.indexed._corpus import IndexedCorpus, describe_corpus, summarize_corpus
+from data_utils.indexed._pair import TokenizerFacts, check_ids, corpus_files, corpus_prefix, is_corpus
+from data_utils.indexed._writer import CorpusWriter, checked_dtype, merge_corpora, token_dtype
+
+__all__ = [
+    "CorpusWriter",
+    "IndexedCorpus",
+    "TokenizerFacts",
+    "check_ids",
+    "checked_dtype",
+    "corpus_files",
+    "corpus_prefix",
+    "describe_corpus",
+    "is_corpus",
+    "merge_corpora",
+    "summarize_corpus",
+    "token_dtype",
+]
