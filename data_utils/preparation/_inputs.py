@@ -1,0 +1,121 @@
+"""The inputs of a preparation: what they are, how they group into shards, and whether they changed."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from data_utils.errors import DataError
+from data_utils.indexed import corpus_files, is_corpus, summarize_corpus
+from data_utils.readers import Inputs, ReadOptions, as_list, file_format, find_files
+
+# Raise this when the same files and settings start to give other tokens, so that caches are rebuilt.
+_RULES_VERSION = 1
+_MIN_SHARD_BYTES = 2**22
+_SHARDS_WANTED = 1024
+
+
+@dataclass(frozen=True)
+class Input:
+    """A raw file, or a corpus that is prepared already."""
+
+    path: Path
+    prepared: bool
+    size: int
+    changed_ns: int
+    stamp: str  # Differs after any write, and costs no read.
+
+    @classmethod
+    def at(cls, path: Path, *, prepared: bool) -> "Input":
+        try:
+            stats = [file.stat() for file in (corpus_files(path) if prepared else [path])]
+        except OSError as error:
+            raise DataError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        # The change time is there because `cp -p`, rsync and tar set the modification time back.
+        facts = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        size, changed_ns = sum(stat.st_size for stat in stats), max(stat.st_ctime_ns for stat in stats)
+        return cls(path, prepared, size, changed_ns, f"{os.path.abspath(path)} {facts}")
+
+    def content_digest(self) -> str:
+        digests = []
+        for path in corpus_files(self.path) if self.prepared else [self.path]:
+            with open(path, "rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return digest(digests)
+
+
+def digest(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def reading_key(inputs: Sequence[Input], options: ReadOptions) -> str:
+    """What decides the documents, besides the bytes of the files."""
+    formats = ["corpus" if item.prepared else file_format(item.path, options) for item in inputs]
+    return digest(_RULES_VERSION, formats, asdict(options))
+
+
+def find_inputs(names: Inputs) -> list[Input]:
+    found = []
+    for name in as_list(names):
+        if is_corpus(name):
+            summary = summarize_corpus(name)
+            if not summary["tokens"]:
+                raise DataError(f"{name} holds no tokens. Prepare it again, or leave it out.")
+            found.append(Input.at(Path(summary["prefix"]), prepared=True))
+        else:
+            _refuse_half_a_pair(Path(os.path.expanduser(name)))
+            found += [Input.at(path, prepared=False) for path in find_files([name])]
+    return found
+
+
+def _refuse_half_a_pair(path: Path) -> None:
+    prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
+    if os.path.isfile(f"{prefix}.bin") and not (prefix == path and os.path.exists(path)):
+        raise DataError(
+            f"{prefix}.bin has no {prefix.name}.idx beside it. Copy that too, or run `megalm prepare` to "
+            "its end. Bare token ids can be read from a .npy file."
+        )
+
+
+def check_inputs(inputs: Inputs) -> None:
+    """Raise DataError if an input is missing, empty or unreadable. Reads no more than a few samples."""
+    for item in find_inputs(inputs):
+        if not item.prepared and not os.access(item.path, os.R_OK):
+            raise DataError(f"{item.path} cannot be read. Check its permissions.")
+
+
+def let_stamps_settle(inputs: Sequence[Input]) -> None:
+    """Wait out the tick of the file system's clock, within which a second write leaves the same stamp."""
+    newest = max(item.changed_ns for item in inputs)
+    tick = 2.0 if newest % 10**9 == 0 else 0.02
+    time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
+
+
+def check_unchanged(inputs: Sequence[Input]) -> None:
+    for item in inputs:
+        if Input.at(item.path, prepared=item.prepared) != item:
+            raise DataError(f"{item.path} changed while it was read. Run again once it is complete.")
+
+
+def shards_of(inputs: Sequence[Input]) -> Iterator[list[Input]]:
+    """Runs of files that are prepared, and kept after a kill, together. A prepared corpus stands alone."""
+    enough = max(_MIN_SHARD_BYTES, sum(item.size for item in inputs) // _SHARDS_WANTED)
+    shard: list[Input] = []
+    size = 0
+    for item in inputs:
+        if shard and (size >= enough or item.prepared or shard[0].prepared):
+            yield shard
+            shard, size = [], 0
+        shard.append(item)
+        size += item.size
+    yield shard
+
+
+def label(names: Inputs) -> str:
+    """A short name for the inputs, for messages."""
+    first, *others = as_list(names)
+    return (Path(first).name or str(first)) + (f" and {len(others)} more" if others else "")

@@ -1,0 +1,206 @@
+"""Preparing a corpus shard by shard, so that a kill loses little and a job array can share the work."""
+
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from data_utils.errors import DataError
+from data_utils.indexed import CorpusWriter, IndexedCorpus, checked_dtype, corpus_prefix, summarize_corpus
+from data_utils.preparation._batches import Batch, Batcher, Encoded, write_shard
+from data_utils.preparation._cutting import Encoder
+from data_utils.preparation._inputs import (
+    Input,
+    check_unchanged,
+    digest,
+    find_inputs,
+    label,
+    let_stamps_settle,
+    reading_key,
+    shards_of,
+)
+from data_utils.preparation._locks import disk_faults, locked
+from data_utils.preparation._progress import progress_bar
+from data_utils.preparation._workers import encode_in_order, worker_count
+from data_utils.readers import PARTS_SUFFIX, Inputs, ReadOptions, open_source, read_records
+
+_log = logging.getLogger(__name__)
+
+_WORTH_WORKERS_BYTES = 2**22  # Less is done before they would have started.
+
+
+def prepare(
+    inputs: Inputs,
+    prefix: str | Path,
+    tokenizer: Encoder,
+    options: ReadOptions = ReadOptions(),  # noqa: B008
+    *,
+    append_eod: bool = True,
+    workers: int | None = None,
+    progress: bool = False,
+    dtype: DTypeLike | None = None,
+    job: tuple[int, int] | None = None,
+) -> dict[str, Any]:
+    """Write PREFIX.bin and PREFIX.idx from raw files and prepared corpora. Returns counts, fit for JSON.
+
+    The same call after a kill keeps the shards that were finished. `workers` is the number of processes
+    that tokenize: one a core by default, and 0 for this process. With `job=(i, n)` only share i of n,
+    counted from 0, is tokenized; the same call without `job` then merges the shares.
+    """
+    if str(prefix).endswith(os.sep) or Path(prefix).name in ("", ".."):
+        raise DataError(f"The output {prefix} is a folder. Add a name, as in {Path(prefix, 'corpus')}.")
+    if job and not 0 <= job[0] < job[1]:
+        raise DataError(
+            f"There is no job {job[0]} of {job[1]}. Jobs are numbered from 0 to their count less 1."
+        )
+    checked_dtype(dtype, tokenizer)
+    work = Preparation(label(inputs), tokenizer, options, append_eod, worker_count(workers), progress, dtype)
+    found, output = find_inputs(inputs), corpus_prefix(prefix)
+    with disk_faults(output.parent, "Free some space or choose another output, and run the command again."):
+        return work.run_job(found, output, *job) if job else work.run(found, output)
+
+
+@dataclass(frozen=True)
+class _Shard:
+    inputs: list[Input]
+    prefix: Path  # Where its tokens are, or will be.
+
+    def is_done(self) -> bool:
+        try:
+            summarize_corpus(self.prefix)
+        except DataError:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class Preparation:
+    name: str
+    tokenizer: Encoder
+    options: ReadOptions
+    append_eod: bool
+    workers: int
+    progress: bool
+    dtype: DTypeLike | None = None
+
+    def key(self, inputs: Sequence[Input]) -> str:
+        """What decides the tokens, besides the bytes of the files."""
+        return digest(reading_key(inputs, self.options), self.tokenizer.fingerprint, self.append_eod)
+
+    def run(self, inputs: list[Input], prefix: Path) -> dict[str, Any]:
+        parts = Path(f"{prefix}{PARTS_SUFFIX}")
+        shards = self._plan(inputs, parts)
+        with ExitStack() as locks:
+            locks.enter_context(locked(parts / "merge.lock"))
+            for job_lock in sorted(parts.glob("job-*.lock")):  # Wait for the jobs that still run.
+                locks.enter_context(locked(job_lock))
+            scratch = _emptied(parts / "merge")
+            try:
+                self._build(shards, prefix, scratch)
+            except BaseException:
+                if not any(parts.glob("*.idx")):
+                    _remove(parts)
+                raise
+            _remove(parts)
+            return summarize_corpus(prefix)
+
+    def run_job(self, inputs: list[Input], prefix: Path, index: int, count: int) -> dict[str, Any]:
+        parts = Path(f"{prefix}{PARTS_SUFFIX}")
+        raw = [shard for shard in self._plan(inputs, parts) if not shard.inputs[0].prepared]
+        if len(raw) < count:
+            _log.warning("There are %d jobs for %d shards: a file is never shared out.", count, len(raw))
+        share, name = raw[index::count], f"job-{index}-of-{count}"
+        with locked(parts / f"{name}.lock"):
+            self._make_parts(share, _emptied(parts / name))
+            summaries = [summarize_corpus(shard.prefix) for shard in share]
+        counts = ("documents", "tokens", "empty_records", "bad_records")
+        return {
+            "kind": "job",
+            "job": f"{index}/{count}",
+            "shards": len(share),
+            **{key: sum(summary[key] for summary in summaries) for key in counts},
+        }
+
+    def _plan(self, inputs: list[Input], parts: Path) -> list[_Shard]:
+        let_stamps_settle(inputs)
+        shards = []
+        for group in shards_of(inputs):
+            if group[0].prepared:
+                IndexedCorpus(group[0].path).check_tokenizer(self.tokenizer)  # Now, and not after hours.
+                shards.append(_Shard(group, group[0].path))
+            else:
+                shards.append(_Shard(group, parts / digest(self.key(group), [item.stamp for item in group])))
+        return shards
+
+    def _build(self, shards: list[_Shard], prefix: Path, scratch: Path) -> None:
+        direct = len(shards) == 1 and not shards[0].is_done()  # One shard needs no second copy.
+        if not direct:
+            self._make_parts(shards, scratch)
+        with CorpusWriter(prefix, self.tokenizer, dtype=self.dtype, scratch=scratch) as writer:
+            if direct:
+                with closing(self._encoded(shards)) as results:
+                    write_shard(results, writer)
+                    next(results, None)  # Its end completes the progress bar.
+            else:
+                for shard in shards:
+                    writer.add_corpus(shard.prefix)
+            if not writer.num_tokens:
+                raise DataError(f"{self.name} holds no text: every record is empty or was skipped.")
+
+    def _make_parts(self, shards: list[_Shard], scratch: Path) -> None:
+        missing = [shard for shard in shards if not shard.is_done()]
+        if len(missing) < len(shards):
+            _log.info("%d of %d shards are tokenized already.", len(shards) - len(missing), len(shards))
+        if not missing:
+            return
+        with closing(self._encoded(missing)) as results:
+            for shard in missing:
+                with CorpusWriter(
+                    shard.prefix, self.tokenizer, scratch=scratch, save_tokenizer=False
+                ) as part:
+                    write_shard(results, part)
+            next(results, None)
+
+    def _encoded(self, shards: list[_Shard]) -> Generator[Any, None, None]:
+        """One stream for all shards, so that the workers never wait at the end of one."""
+        size = sum(item.size for shard in shards for item in shard.inputs)
+        workers = self.workers if size >= _WORTH_WORKERS_BYTES else 0
+        with progress_bar(f"Tokenizing {self.name}", size, shown=self.progress) as report:
+            yield from encode_in_order(self._read(shards, report), self.tokenizer, self.append_eod, workers)
+
+    def _read(
+        self, shards: list[_Shard], report: Callable[[int], None]
+    ) -> Iterator[Batch | Encoded | Counter[str]]:
+        batcher, done = Batcher(self.tokenizer, self.append_eod), 0
+        for shard in shards:
+            counts: Counter[str] = Counter()
+            for item in shard.inputs:
+                with open_source(item.path, self.options, counts) as source:
+                    for batch in batcher.add(read_records(source), item.path):
+                        yield batch
+                        report(done + source.raw.tell())
+                done += item.size
+            yield from batcher.flush()
+            check_unchanged(shard.inputs)
+            yield counts
+
+
+def _emptied(folder: Path) -> Path:
+    """The folder, without the drafts that a killed run left in it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _remove(parts: Path) -> None:
+    # Renamed first: a process that waits for the lock makes the folder anew, and must find it untouched.
+    gone = parts.with_name(f".{parts.name}.{os.urandom(4).hex()}")
+    parts.rename(gone)
+    shutil.rmtree(gone, ignore_errors=True)
