@@ -23,7 +23,8 @@ class Tokenizer(ABC):
     """Turns text into ids and back. Make one with `load_tokenizer` or `train_tokenizer`.
 
     Attributes:
-        name: what it was first loaded by, for messages.
+        name: what it was loaded by, for messages.
+        model: "byte", "char", "BPE", "Unigram", "WordPiece", "WordLevel" or "SentencePiece".
         vocab_size: the largest id plus one, added tokens included.
         eod_id: the token that ends a document.
         pad_id: the padding token, or `eod_id` where there is none.
@@ -33,9 +34,10 @@ class Tokenizer(ABC):
     _kind: ClassVar[str]
 
     def __init__(
-        self, name: str, vocab: dict[str, int], special: Iterable[str], roles: Mapping[str, str]
+        self, name: str, model: str, vocab: dict[str, int], special: Iterable[str], roles: Mapping[str, str]
     ) -> None:
         self.name = name
+        self.model = model
         self._vocab = vocab
         self._roles = dict(roles)
         self._special = {
@@ -50,7 +52,7 @@ class Tokenizer(ABC):
         self.mask_id = role_ids.get("mask")
 
     def __repr__(self) -> str:
-        return f"<Tokenizer {self.name!r}: {self._kind}, {self.vocab_size} tokens>"
+        return f"<Tokenizer {self.name!r}: {self.model}, {self.vocab_size} tokens>"
 
     @property
     def vocab(self) -> Mapping[str, int]:
@@ -62,15 +64,19 @@ class Tokenizer(ABC):
         """The ids of the tokens that stand for no text, such as `</s>` and `<R>`."""
         return MappingProxyType(self._special)
 
+    @property
+    def langs(self) -> list[str]:
+        """The languages that have a tag of the form `<2de>`."""
+        return [tag[2:-1] for tag in self._special if is_own_marker(tag) and tag.startswith("<2")]
+
     def lang_id(self, lang: str) -> int:
         """The id of a language's tag: `<2de>` for "de", or a published tag such as "de_DE" as it is."""
         for tag in (language_tag(lang), lang):
             if tag in self._special:
                 return self._special[tag]
-        known = [tag[2:-1] for tag in self._special if is_own_marker(tag) and tag.startswith("<2")]
         raise DataError(
             f"The tokenizer {self.name} has no tag for the language {lang!r}"
-            + (f"; it has {', '.join(known)}" if known else "")
+            + (f"; it has {', '.join(self.langs)}" if self.langs else "")
             + ". Train one with `megalm tokenizer --langs`, or use the byte or char tokenizer."
         )
 
@@ -115,7 +121,6 @@ class Tokenizer(ABC):
         manifest = {
             "format_version": FORMAT_VERSION,
             "kind": self._kind,
-            "name": self.name,
             "fingerprint": self.fingerprint,
             "roles": self._roles,
             **self._settings(),
@@ -127,13 +132,17 @@ class Tokenizer(ABC):
             **{f"{role}_token": token for role, token in self._roles.items()},
         }
         files = self._files()
-        if "tokenizer.json" in files:
-            files["tokenizer_config.json"] = json_bytes(for_transformers, indent=2)
+        files["tokenizer_config.json"] = json_bytes(for_transformers, indent=2)
         # The manifest comes last: a folder that has one is complete.
         files[MANIFEST] = json_bytes(manifest, indent=2)
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for file_name, content in files.items():
-            _replace(Path(folder, file_name), content)
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            for file_name, content in files.items():
+                _replace(Path(folder, file_name), content)
+        except OSError as error:
+            raise DataError(
+                f"The tokenizer cannot be saved in {folder}: {error.strerror}. Choose another folder."
+            ) from None
 
     @abstractmethod
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]: ...

@@ -2,13 +2,15 @@
 
 import difflib
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from data_utils.errors import DataError
 
 _REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".json", ".txt", ".model")
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
+_CONFIG = "tokenizer_config.json"
+_SETTINGS = (_CONFIG, "special_tokens_map.json", "added_tokens.json", "config.json")
 # In order of preference: only the first that the repository has is fetched.
 _VOCABULARIES = (
     ("tokenizer.json",),
@@ -24,9 +26,11 @@ def hub_folder(name: str) -> Path:
     """A local folder with the tokenizer files of a repository. The network is used only if it must be."""
     if not _REPOSITORY.fullmatch(name) or name.endswith(_FILE_SUFFIXES):
         raise DataError(f"The tokenizer {name} does not exist.{_suggestion(name)} {_choices()}")
+    from huggingface_hub import try_to_load_from_cache
+
     folder = _cached(name)
-    # Other programs may have fetched the vocabulary alone, without the files that name its end token.
-    if folder and any((folder / file).exists() for file in _SETTINGS):
+    # Other programs may have fetched the vocabulary alone, without the file that names its end token.
+    if folder and try_to_load_from_cache(name, _CONFIG) is not None:
         return folder
     try:
         return _download(name)
@@ -57,6 +61,10 @@ def _download(name: str) -> Path:
     vocabulary = next((files for files in _VOCABULARIES if present.issuperset(files)), None)
     if vocabulary is None:
         raise FileNotFoundError("the repository has no tokenizer files")
+    if _CONFIG not in present:
+        # Asking makes the cache note the absence. Mirrors report it with errors of several kinds.
+        with suppress(Exception):
+            hf_hub_download(name, _CONFIG)
     # The vocabulary comes last, so that an interrupted download does not pass for a cached tokenizer.
     paths = [hf_hub_download(name, file) for file in (*_SETTINGS, *vocabulary) if file in present]
     return Path(paths[-1]).parent

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,35 +19,41 @@ _log = logging.getLogger(__name__)
 # Settings that one release of the library writes and another leaves out, and that change no id.
 _IGNORED = {"trim_offsets", "str_rep"}
 _DEFAULTS = [("use_regex", True), ("split", True), ("prepend_scheme", "always")]
-# Unicode reserves these code points for a program's own use, so that no text holds them.
-_NOT_TEXT = "\ufdd0\ufdef"
+# Random, so that no text holds it, not even this file. It has no effect on the ids.
+_NOT_TEXT = "\ufdd0" + os.urandom(8).hex()
 
 
 class HuggingFaceTokenizer(Tokenizer):
     _kind = "huggingface"
 
-    def __init__(self, name: str, spec: Spec, stated_roles: Mapping[str, str]) -> None:
+    def __init__(
+        self, name: str, spec: Spec, stated_roles: Mapping[str, str], more_added: Sequence[Spec] = ()
+    ) -> None:
         spec = {**spec, "truncation": None, "padding": None}
         if isinstance(spec.get("model"), dict) and spec["model"].get("dropout"):
             spec["model"] = {**spec["model"], "dropout": None}
         parsed = _parse(spec, name)
-        vocab = parsed.get_vocab(with_added_tokens=True)
-        if not vocab:
+        if not parsed.get_vocab_size(with_added_tokens=False):
             raise DataError(f"{name} has an empty vocabulary. Train the tokenizer before saving it.")
-        roles = settle_roles(stated_roles, vocab)
+        added = {entry["content"]: entry for entry in spec.get("added_tokens", []) if entry["content"]}
+        if missing := [entry for entry in more_added if entry["content"] not in added]:
+            added.update(
+                (entry["content"], entry) for entry in sorted(missing, key=lambda entry: entry["id"])
+            )
+            parsed = _parse({**spec, "added_tokens": list(added.values())}, name)
+        vocab = parsed.get_vocab(with_added_tokens=True)
+
+        special = {token for token, entry in added.items() if entry["special"] or is_own_marker(token)}
+        roles = settle_roles(stated_roles, vocab, {*added, spec["model"].get("unk_token")})
         if roles["eos"] not in vocab:
             vocab[roles["eos"]] = max(vocab.values()) + 1
             _log.info("%s has no end-of-document token, so %s was added to it.", name, roles["eos"])
-
-        added = {entry["content"]: entry for entry in spec.get("added_tokens", [])}
-        special = {token for token, entry in added.items() if entry["special"] or is_own_marker(token)}
         special.update(roles.values())
         for token in special:
             added[token] = {**added.get(token, added_token(token, vocab[token])), "special": True}
         entries = [{**entry, "id": vocab[token]} for token, entry in added.items()]
         self._spec = {**spec, "added_tokens": sorted(entries, key=lambda entry: entry["id"])}
-        self._model_type = type(parsed.model).__name__
-        super().__init__(name, vocab, special, roles)
+        super().__init__(name, type(parsed.model).__name__, vocab, special, roles)
 
     def __getstate__(self) -> dict[str, Any]:
         # The library's own pickle forgets `encode_special_tokens`.
@@ -54,30 +61,36 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @cached_property
     def _encoder(self) -> Any:
-        # BPE builds tokens by merging, but the other models look them up, special ones included.
-        spec = self._spec if self._model_type == "BPE" else _respell(self._spec, self._special)
-        encoder = _parse({**spec, "post_processor": None}, self.name)
+        # A single character stays, even as the end token: text would have no other way to spell it.
+        hidden = {token for token in self._special if len(token) > 1}
+        encoder = _parse({**_respell(self._spec, hidden), "post_processor": None}, self.name)
         encoder.encode_special_tokens = True
         return encoder
 
     @cached_property
     def _decoder(self) -> Any:
-        return self._encoder if self._model_type == "BPE" else _parse(self._spec, self.name)
+        return _parse(self._spec, self.name)
 
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
-        encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+        try:
+            encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            if type(error) is not Exception:  # The plain one is how the library blames the tokenizer.
+                raise
+            raise DataError(f"{self.name} cannot encode this text: {error}. Use another tokenizer.") from None
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _decode(self, ids: list[int]) -> str:
         return self._decoder.decode(ids, skip_special_tokens=False)
 
     def _rules(self) -> Any:
-        model = dict(self._spec["model"], type=self._model_type)
-        vocab, merges = model.pop("vocab"), model.pop("merges", [])
+        model = dict(self._spec["model"], type=self.model)
+        merges, vocab = _merges(model), model.pop("vocab")
+        model.pop("merges", None)
         return {
             "vocab": self._vocab,
             "scores": [f"{score:.6g}" for _, score in vocab] if isinstance(vocab, list) else [],
-            "merges": [pair.split(" ") if isinstance(pair, str) else pair for pair in merges],
+            "merges": merges,
             "model": _essentials(model),
             "normalizer": _essentials(self._spec.get("normalizer")),
             "pre_tokenizer": _essentials(self._spec.get("pre_tokenizer")),
@@ -93,7 +106,11 @@ def _parse(spec: Spec, name: str) -> Any:
 
     try:
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
-    except Exception as error:  # The library raises nothing more specific.
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except (
+        BaseException
+    ) as error:  # The library raises a plain Exception, or a panic, which is not even that.
         cause = str(error).split(" at line ")[0]
         raise DataError(
             f"{name} is not a tokenizer that tokenizers {tokenizers.__version__} can read: {cause}. "
@@ -101,8 +118,11 @@ def _parse(spec: Spec, name: str) -> Any:
         ) from None
 
 
-def _respell(spec: Spec, special: Mapping[str, int]) -> Spec:
-    """The same tokenizer, with its special tokens spelled so that no text matches them."""
+def _respell(spec: Spec, special: Container[str]) -> Spec:
+    """The same tokenizer, with its special tokens spelled so that no text matches them.
+
+    `encode_special_tokens` is not enough: the model would still find them in its own vocabulary.
+    """
 
     def hide(token: str) -> str:
         return _NOT_TEXT + token if token in special else token
@@ -112,9 +132,22 @@ def _respell(spec: Spec, special: Mapping[str, int]) -> Spec:
         model["vocab"] = [(hide(token), score) for token, score in model["vocab"]]
     else:
         model["vocab"] = {hide(token): number for token, number in model["vocab"].items()}
-        model["unk_token"] = hide(model["unk_token"])
+        if model.get("unk_token"):
+            model["unk_token"] = hide(model["unk_token"])
+    if "merges" in model:
+        cut = len(model.get("continuing_subword_prefix") or "")
+        model["merges"] = [
+            (left, right)
+            for left, right in _merges(model)
+            if left not in special and right not in special and left + right[cut:] not in special
+        ]
     added = [{**entry, "content": hide(entry["content"])} for entry in spec["added_tokens"]]
     return {**spec, "model": model, "added_tokens": added}
+
+
+def _merges(model: Spec) -> list[list[str]]:
+    """Older files write a merge as one string."""
+    return [pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", [])]
 
 
 def _essentials(value: Any) -> Any:

@@ -4,30 +4,164 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from data_utils.errors import DataError
-from data_utils.tokenization._base import Tokenizer
+from data_utils.readers import read_text_file
+from data_utils.tokenization import _files
+from data_utils.tokenization._base import FORMAT_VERSION, MANIFEST, Tokenizer
 from data_utils.tokenization._hub import hub_folder
 from data_utils.tokenization._huggingface import HuggingFaceTokenizer
+from data_utils.tokenization._sentencepiece import (
+    MODEL_FILE,
+    SentencePieceTokenizer,
+    looks_like_sentencepiece,
+)
 from data_utils.tokenization._simple import ByteTokenizer, CharTokenizer
+from data_utils.tokenization._special import check_langs
+from data_utils.tokenization._vocab_files import bpe_spec, wordpiece_spec
 
 
 def load_tokenizer(
     name: str | os.PathLike[str], *, alphabet: Callable[[], str] | None = None, langs: Sequence[str] = ()
 ) -> Tokenizer:
-    """Load "byte", "char", a file, a folder or a Hugging Face hub name."""
+    """Load "byte", "char", a file, a folder, "VOCAB,MERGES" or a Hugging Face hub name.
+
+    `alphabet` gives the characters of "char", and is called for no other. "byte" and "char" get a tag for
+    each of `langs`; any other tokenizer must have those tags already.
+    """
+    check_langs(langs)
     if name == "byte":
         return ByteTokenizer(langs)
     if name == "char":
         if alphabet is None:
-            raise DataError("The char tokenizer needs a corpus to take its alphabet from.")
+            raise DataError(
+                "The char tokenizer takes its alphabet from a corpus, and there is none here. "
+                "Give the folder that it was saved in, or use byte."
+            )
         return CharTokenizer(alphabet(), langs)
-    path = Path(name) if Path(name).exists() else hub_folder(str(name))
-    path = path / "tokenizer.json" if path.is_dir() else path
-    manifest = path.with_name("megalm_tokenizer.json")
-    saved = json.loads(manifest.read_bytes()) if manifest.exists() else {}
-    if saved.get("kind") == "byte":
-        return ByteTokenizer(saved["langs"])
-    if saved.get("kind") == "char":
-        return CharTokenizer(saved["alphabet"], saved["langs"])
-    return HuggingFaceTokenizer(str(name), json.loads(path.read_bytes()), saved.get("roles", {}))
+    tokenizer = _find(os.fspath(name))
+    for lang in langs:
+        tokenizer.lang_id(lang)
+    return tokenizer
+
+
+def describe_tokenizer(name: str | os.PathLike[str] | Tokenizer) -> dict[str, Any]:
+    """Facts about a tokenizer, fit for JSON."""
+    tokenizer = name if isinstance(name, Tokenizer) else load_tokenizer(name)
+    facts = ("name", "model", "vocab_size", "eod_id", "pad_id", "bos_id", "unk_id", "mask_id", "fingerprint")
+    return {
+        "kind": "tokenizer",
+        **{fact: getattr(tokenizer, fact) for fact in facts},
+        "langs": tokenizer.langs,
+        "special_tokens": dict(tokenizer.special_tokens),
+    }
+
+
+def _find(name: str) -> Tokenizer:
+    if not name.strip():
+        raise DataError("The tokenizer's name is empty. Give byte, char, a path or a hub name.")
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return _from_folder(name, path)
+    if os.path.isfile(path):
+        return _from_file(name, path)
+    if name.count(",") == 1:
+        pair = [Path(os.path.expanduser(part.strip())) for part in name.split(",")]
+        vocab, merges = sorted(pair, key=_files.is_merges)
+        return _from_file(name, vocab, merges)
+    return _from_folder(name, hub_folder(name))
+
+
+def _from_folder(name: str, folder: Path) -> Tokenizer:
+    if os.path.isfile(folder / MANIFEST):
+        return _from_manifest(name, folder / MANIFEST)
+    vocabulary = _files.vocabulary_in(folder)
+    if vocabulary.name != "tokenizer.json" and _files.names_transformers_class(folder):
+        return _through_transformers(name, folder)
+    return _from_file(name, vocabulary)
+
+
+def _from_file(name: str, path: Path, merges: Path | None = None) -> Tokenizer:
+    """The content decides what a file is. Only the two halves of a BPE find each other by name."""
+    if path.name in (MANIFEST, "tokenizer.json") and path.with_name(MANIFEST).is_file():
+        return _from_manifest(name, path.with_name(MANIFEST))
+    if merges is None and _files.is_merges(path):
+        path, merges = _files.other_of_pair(path), path
+    if merges is None and looks_like_sentencepiece(_read_bytes(path, 256)):
+        return SentencePieceTokenizer(name, _read_bytes(path))
+
+    settings = _files.settings_for(path)
+    text = read_text_file(path)
+    if merges is None and path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
+        spec = wordpiece_spec(text, path, settings.config)
+    else:
+        spec = _files.parse_json(text, path)
+        if merges or not isinstance(spec.get("model"), dict):
+            spec = bpe_spec(spec, path, merges, settings.config)
+    return HuggingFaceTokenizer(name, spec, settings.roles, settings.added)
+
+
+def _from_manifest(name: str, path: Path) -> Tokenizer:
+    saved = _files.read_json(path)
+    if saved.get("format_version") != FORMAT_VERSION:
+        raise DataError(
+            f"{path} has format version {saved.get('format_version')}, and this megalm reads "
+            f"{FORMAT_VERSION}. Upgrade megalm."
+        )
+    kind, langs, roles = saved.get("kind"), saved.get("langs", []), saved.get("roles")
+    well_formed = (
+        isinstance(langs, list)
+        and isinstance(roles, dict)
+        and all(isinstance(text, str) for text in (*langs, *roles.values(), saved.get("alphabet", "")))
+    )
+    tokenizer: Tokenizer
+    if well_formed and kind == "byte":
+        tokenizer = ByteTokenizer(langs)
+    elif well_formed and kind == "char" and saved.get("alphabet"):
+        tokenizer = CharTokenizer(saved["alphabet"], langs)
+    elif well_formed and kind == "sentencepiece":
+        tokenizer = SentencePieceTokenizer(name, _read_bytes(path.with_name(MODEL_FILE)))
+    elif well_formed and kind == "huggingface":
+        tokenizer = HuggingFaceTokenizer(
+            name, _files.read_json(path.with_name("tokenizer.json")), saved["roles"]
+        )
+    else:
+        raise DataError(f"{path} is damaged. Copy the tokenizer's folder again.")
+    if tokenizer.fingerprint != saved.get("fingerprint"):
+        raise DataError(
+            f"The tokenizer in {path.parent} is not the one that was saved there: its files have changed. "
+            f"Copy the folder again or, if the change is meant, delete {path.name}."
+        )
+    return tokenizer
+
+
+def _through_transformers(name: str, folder: Path) -> Tokenizer:
+    """Classes shift ids and add tokens by rules of their own: mBART's ids are SentencePiece's plus one."""
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise DataError(
+            f"{name} has no tokenizer.json, so it needs transformers. Run `pip install transformers`, "
+            'or `pip install ".[hf]"` in the megalm checkout.'
+        ) from None
+    try:
+        loaded = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False, local_files_only=True)
+        spec = json.loads(loaded.backend_tokenizer.to_str())
+    except Exception as error:  # Each class fails in a way of its own.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise DataError(
+            f"{name} has no tokenizer.json, and transformers could not make one ({cause}). "
+            "Give its vocabulary file itself, to use the ids as they stand there."
+        ) from None
+    stated = loaded.special_tokens_map
+    roles = {key.removesuffix("_token"): token for key, token in stated.items() if isinstance(token, str)}
+    return HuggingFaceTokenizer(name, spec, roles)
+
+
+def _read_bytes(path: Path, count: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}. Check the tokenizer's files.") from None

@@ -23,7 +23,7 @@ class _UnitTokenizer(Tokenizer):
         self._langs = sorted(set(langs))
         self._tokens = [*units, *special]
         vocab = {token: number for number, token in enumerate(self._tokens)}
-        super().__init__(self._kind, vocab, special, OWN_ROLES)
+        super().__init__(self._kind, self._kind, vocab, special, OWN_ROLES)
 
     def _rules(self) -> Any:
         return self._tokens

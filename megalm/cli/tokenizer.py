@@ -1,0 +1,89 @@
+"""`megalm tokenizer`: train a tokenizer."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_READING = "Reading the inputs"
+
+
+def command(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...", help="Files, folders or patterns. de=PATH says that PATH is in language de."
+        ),
+    ],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to save the tokenizer in.")],
+    vocab_size: Annotated[int, typer.Option(help="The number of tokens, special ones included.")],
+    langs: Annotated[str, typer.Option(help="Languages that get a tag, with commas between: en,de.")] = "",
+    model: Annotated[str, typer.Option(help="bpe or unigram.")] = "bpe",
+    sample_chars: Annotated[int, typer.Option(help="The most characters to train on.")] = 50_000_000,
+    temperature: Annotated[
+        float, typer.Option(help="1 samples languages by their size; higher values even them out.")
+    ] = 5.0,
+    seed: Annotated[int, typer.Option(help="Chooses the sample.")] = 0,
+    text_key: Annotated[
+        str, typer.Option(help="The JSON key or table column of the text.", rich_help_panel=_READING)
+    ] = "text",
+    file_format: Annotated[
+        str | None,
+        typer.Option("--format", help="text, json, csv, tsv or parquet.", rich_help_panel=_READING),
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The encoding of files that are not UTF-8.", rich_help_panel=_READING)
+    ] = None,
+    delimiter: Annotated[
+        str | None, typer.Option(help="The column separator of tables.", rich_help_panel=_READING)
+    ] = None,
+    quotes: Annotated[
+        bool, typer.Option(help="Whether quote marks in tables enclose cells.", rich_help_panel=_READING)
+    ] = True,
+    skip_bad_records: Annotated[
+        bool, typer.Option("--skip-bad-records", help="Count and skip bad records.", rich_help_panel=_READING)
+    ] = False,
+) -> None:
+    """Train a BPE or unigram tokenizer, and print its tokens per character for each language as JSON."""
+    from data_utils.readers import ReadOptions, check_options_apply, read_texts
+    from data_utils.tokenization import describe_tokenizer, files_by_language, train_tokenizer
+
+    _check_output(output)
+    languages = langs.replace(",", " ").split()
+    options = ReadOptions(
+        text_key=text_key,
+        format=file_format,
+        encoding=encoding,
+        delimiter=delimiter,
+        quotes=quotes,
+        skip_bad_records=skip_bad_records,
+    )
+    groups = files_by_language(inputs, languages)
+    check_options_apply([path for files in groups.values() for path in files], options)
+    tokenizer, reports = train_tokenizer(
+        {group: read_texts(files, options) for group, files in groups.items()},
+        vocab_size,
+        model=model.lower(),
+        langs=languages,
+        sample_chars=sample_chars,
+        temperature=temperature,
+        seed=seed,
+    )
+    tokenizer.save(output)
+    rows = {
+        group: {**asdict(report), "tokens_per_character": round(report.tokens_per_character, 4)}
+        for group, report in reports.items()
+    }
+    print(json.dumps({**describe_tokenizer(output), "languages": rows}, indent=2))
+
+
+def _check_output(output: Path) -> None:
+    """Before the training, which may take long."""
+    from data_utils.errors import DataError
+
+    existing = next(path for path in (output, *output.absolute().parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise DataError(f"{existing} is not a folder that can be written to. Choose another --output.")
