@@ -58,7 +58,7 @@ class CorpusPart(ABC):
 
     @abstractmethod
     def _spans(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """In chunks: the part's documents, and where its share of each starts and stops in `corpus.tokens`."""
+        """In chunks: its documents, and where its share of each starts and stops in `corpus.tokens`."""
 
 
 class _TokenRange(CorpusPart):

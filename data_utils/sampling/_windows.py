@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from data_utils.errors import DataError
+from data_utils.sampling._gather import gather_rows
 from data_utils.sampling._parts import Corpus, CorpusPart, whole_corpus
 from data_utils.sampling._permutation import permute, shuffle_key
 
@@ -53,7 +54,8 @@ class PackedWindows:
         self.num_targets = self._count_targets()
         if not self.num_targets:
             raise DataError(
-                f"{self.name} has nothing to predict: each token starts a document or belongs to a prompt. {mend}"
+                f"{self.name} has nothing to predict: each token starts a document or belongs to a prompt. "
+                + mend
             )
 
     def __len__(self) -> int:
@@ -75,7 +77,7 @@ class PackedWindows:
         places = self._windows(indices)[:, None] * self.seq_len + np.arange(self.seq_len + 1)
         padding = places[:, 1:] > last
         located = self._part._locate(np.minimum(places, last))  # [samples, seq_len + 1]
-        tokens = np.asarray(corpus.tokens[located], np.int64)
+        tokens = gather_rows(corpus.tokens, located)
 
         ignored, extras = padding, {}
         prompt_lengths = corpus.prompt_lengths

@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_utils.errors import DataError
-from data_utils.sampling import IGNORE_INDEX, PackedWindows, _parts, split_corpus
+from data_utils.sampling import IGNORE_INDEX, PackedWindows, _gather, _parts, split_corpus
 from tests.test_data_utils.memory_corpus import MemoryCorpus, stream_of
 
 
@@ -130,6 +131,20 @@ def test_ignored_labels_survive_unsigned_tokens():
     corpus = MemoryCorpus([3], first=65533)
     corpus.tokens = corpus.tokens.astype(np.uint16)
     assert PackedWindows(corpus, 3).read([0])["labels"].tolist() == [[65534, 65535, IGNORE_INDEX]]
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux's account of mapped pages")
+@pytest.mark.parametrize("by", ["tokens", "documents"])
+def test_a_large_mapped_corpus_reads_the_same_and_does_not_stay_resident(by, tmp_path, monkeypatch):
+    monkeypatch.setattr(_gather, "_SMALL_BYTES", 0)
+    corpus, path = MemoryCorpus([1000] * 3000), tmp_path / "tokens"
+    windows = PackedWindows(split_corpus(corpus, [1, 1], by=by)[1], 1500, seed=0)
+    expected = windows.read(range(len(windows)))["labels"]
+    path.write_bytes(bytes(12) + corpus.tokens.tobytes())
+    corpus.tokens = np.asarray(np.memmap(path, np.int32, "r", offset=12))
+    assert np.array_equal(windows.read(range(len(windows)))["labels"], expected)
+    resident_kb = Path("/proc/self/smaps").read_text().split(str(path))[1].split("Rss:")[1].split()[0]
+    assert int(resident_kb) == 0
 
 
 @pytest.mark.parametrize(("seed", "index"), [(None, 2), (None, -1), (0, -1)])
