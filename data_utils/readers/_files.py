@@ -67,9 +67,7 @@ def _expand(path: Path) -> list[Path]:
     elif os.path.exists(path):
         raise DataError(f"{path} is a pipe or a device. Save its content to a file first.")
     elif any(mark in str(path) for mark in "*?["):
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
-        kept = [match for match in matches if not any(map(_is_left_out, (match, *match.parents[:1])))]
-        found = {file for match in kept for file in (_walk(match) if match.is_dir() else [match])}
+        found = {file for match in _matches(path) for file in (_walk(match) if match.is_dir() else [match])}
     else:
         raise DataError(f"{path} does not exist. Check the name; relative names start from {Path.cwd()}.")
 
@@ -88,6 +86,14 @@ def _expand(path: Path) -> list[Path]:
             "%s mixes %s files, and all are read. A pattern picks some.", path, " and ".join(formats)
         )
     return files
+
+
+def _matches(pattern: Path) -> Iterator[Path]:
+    for match in map(Path, glob.glob(str(pattern), recursive=True)):
+        # What the pattern spells out is wanted, even if it is hidden.
+        guessed = (path for path in (match, *match.parents) if path.name not in pattern.parts)
+        if not any(map(_is_left_out, guessed)):
+            yield match
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

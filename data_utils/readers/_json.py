@@ -66,7 +66,9 @@ def _line_values(source: Source, line: str, number: int) -> Iterator[tuple[int, 
 
 
 def _invalid(error: json.JSONDecodeError) -> str:
-    return f"this is not valid JSON: {error.msg.removesuffix(' at').removesuffix(' starting').lower()}"
+    cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return f"this is not valid JSON: {cause} at {ascii(found) if found else 'its end'}"
 
 
 def _record(value: Any, source: Source) -> Record | str:

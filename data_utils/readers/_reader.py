@@ -48,13 +48,16 @@ def read_records(source: Source) -> Iterator[Record | TokenRecord]:
     if not source.binary.peek(1):
         source.counts["empty_records"] += 1
         return
-    inside = False
-    for record in _READERS[file_format(source.path, source.options)](source):
+    kind = file_format(source.path, source.options)
+    inside = found = False
+    for record in _READERS[kind](source):
         if inside or record.continues or isinstance(record, TokenRecord) or record.text.strip():
-            inside = record.continues
+            inside, found = record.continues, True
             yield record
         else:
             source.counts["empty_records"] += 1
+    if not found and kind != "text":
+        _log.warning("%s has no record with anything in it.", source.path)
     if source.skipped:
         _log.warning("%s: bad records skipped: %d.", source.path, source.skipped)
 

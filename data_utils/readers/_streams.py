@@ -66,12 +66,12 @@ def _unmarked_encoding(head: bytes, path: Path) -> str:
     if head.startswith((b"PK\x03\x04", b"%PDF-", b"PAR1")) or head[257:263] == b"ustar\x00":
         raise _not_text(path)
     zeros = head.count(0)
-    if zeros <= len(head) // 100:  # Scraped text holds a stray NUL now and then.
-        return "utf-8"
     # Latin letters in UTF-16 have a zero in every other byte.
     for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if high_bytes.count(0) >= max(0.9 * zeros, 0.6 * len(high_bytes)):
+        if high_bytes.count(0) >= max(2, 0.9 * zeros, 0.6 * len(high_bytes)):
             return encoding
+    if zeros <= max(8, len(head) // 20):  # Scraped text and fixed-width exports hold a stray NUL or so.
+        return "utf-8"
     raise _not_text(path)
 
 
