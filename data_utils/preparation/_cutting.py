@@ -73,16 +73,19 @@ class Cutter:
         """How many tokens the overlap before this place has, or None if a cut here is not safe."""
         held = self._held
         # In a run of digits or of a repeated phrase, the borders depend on where the run starts or ends.
-        # Windows that are longer by a character, and by one repeat, bring that out.
-        reaches = [(0, 0), (1, 1)]
+        # Windows that are longer by a character or two, and by one repeat, bring that out.
+        shifts = [1, 2]
         if (earlier := held.rfind(held[place - 16 : place], place - _OVERLAP, place - 1)) >= 0:
-            period = place - 16 - earlier
-            reaches += [(period, 0), (0, period)]
-        drop = None
-        for left, right in reaches:
-            start, stop = place - _OVERLAP - left, place + _OVERLAP + right
-            before, across = self._tokenizer.encode_batch([held[start:place], held[start:stop]])
-            if not np.array_equal(before, across[: len(before)]):
-                return None
-            drop = len(before) if drop is None else drop
-        return drop
+            shifts.append(place - 16 - earlier)
+        start, stop = place - _OVERLAP, place + _OVERLAP
+
+        def ids(first: int, last: int) -> list[int]:
+            return self._tokenizer.encode_batch([held[first:last]])[0].tolist()
+
+        before, across = ids(start, place), ids(start, stop)
+        if across[: len(before)] != before or ids(start, stop + shifts[-1])[: len(before)] != before:
+            return None
+        after = across[len(before) :]
+        if any(ids(start - shift, stop) != ids(start - shift, place) + after for shift in shifts):
+            return None
+        return len(before)

@@ -1,5 +1,6 @@
 """The inputs of a preparation: what they are, how they group into shards, and whether they changed."""
 
+import glob
 import hashlib
 import json
 import os
@@ -60,16 +61,29 @@ def reading_key(inputs: Sequence[Input], options: ReadOptions) -> str:
 
 def find_inputs(names: Inputs) -> list[Input]:
     found = []
-    for name in as_list(names):
+    for name in _with_pairs_spelled_out(names):
         if is_corpus(name):
             summary = summarize_corpus(name)
             if not summary["tokens"]:
                 raise DataError(f"{name} holds no tokens. Prepare it again, or leave it out.")
             found.append(Input.at(Path(summary["prefix"]), prepared=True))
         else:
-            _refuse_half_a_pair(Path(os.path.expanduser(name)))
+            _refuse_half_a_pair(Path(name))
             found += [Input.at(path, prepared=False) for path in find_files([name])]
     return found
+
+
+def _with_pairs_spelled_out(names: Inputs) -> Iterator[str]:
+    """Patterns such as *.idx are expanded, and a pair that is listed by both of its files counts once."""
+    listed = [os.path.expanduser(name) for name in as_list(names)]
+    given = set(listed)
+    for name in listed:
+        if name.endswith(".bin") and f"{name[:-4]}.idx" in given:
+            continue
+        if name.endswith((".bin", ".idx")) and not os.path.exists(name):
+            yield from sorted(glob.glob(name, recursive=True)) or [name]
+        else:
+            yield name
 
 
 def _refuse_half_a_pair(path: Path) -> None:

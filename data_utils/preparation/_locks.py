@@ -1,7 +1,9 @@
 """Taking turns at a folder, and reporting the faults of the disk that it lies on."""
 
 import errno
+import fcntl
 import logging
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,9 +40,6 @@ def locked(path: Path) -> Iterator[None]:
 
 def _check_locks_work(folder: Path) -> None:
     """filelock takes some refusals for a busy lock, and would wait for ever."""
-    import fcntl
-    import tempfile
-
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) as file:
         try:
