@@ -57,11 +57,12 @@ def train_unigram(passages: Sequence[str], vocab_size: int, special: Sequence[st
         "byte_fallback": True,
         "vocab": [[token, 0.0] for token in (*special, *byte_pieces)] + pieces,
     }
+    # A cut after its first character keeps text that spells <0x41> or </s> from being taken for that token.
+    spelled = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in ("<0x", *special))
     return make_spec(
         model,
         {token: number for number, token in enumerate(special)},
-        # The second cut keeps text that spells <0x41> from being taken for that byte.
-        pre_tokenizer=_in_turn(_split(" +", "MergedWithNext"), _split("<(?=0x)", "MergedWithPrevious")),
+        pre_tokenizer=_in_turn(_split(" +", "MergedWithNext"), _split(spelled, "MergedWithPrevious")),
         decoder={"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
     )
 

@@ -67,6 +67,7 @@ def test_hindi_and_vietnamese_survive_here_and_in_transformers(model, tmp_path):
     tokenizer.save(tmp_path)
     ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     assert ours.fingerprint == tokenizer.fingerprint
+    assert theirs.encode("".join(TRAPS), split_special_tokens=True) == ours.encode("".join(TRAPS))
     for lang, texts in lines.items():
         encoded = [ids.tolist() for ids in ours.encode_batch(texts)]
         assert encoded == theirs(texts)["input_ids"]
