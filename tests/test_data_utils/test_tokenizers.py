@@ -191,7 +191,7 @@ def test_importing_the_library_loads_nothing_heavy():
         "huggingface_hub",
         "pyarrow",
     }
-    code = "import sys, data_utils.tokenization as t; t.load_tokenizer('byte'); print(*sys.modules)"
+    code = "import sys, data_utils; data_utils.load_tokenizer('byte'); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], cwd=REPO, capture_output=True, text=True, check=True
     )
