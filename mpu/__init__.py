@@ -1,0 +1,89 @@
+"""Model-parallel building blocks. With no process group, everything works as one rank."""
+
+from torch.nn import LayerNorm
+
+from mpu._broadcast import broadcast_data
+from mpu._cross_entropy import vocab_parallel_cross_entropy
+from mpu._embeddings import ParallelEmbedding, VocabParallelEmbedding
+from mpu._fused_loss import linear_cross_entropy
+from mpu._gradients import clip_grad_norm, grad_norm
+from mpu._groups import (
+    destroy_model_parallel,
+    get_data_parallel_group,
+    get_data_parallel_rank,
+    get_data_parallel_world_size,
+    get_model_parallel_group,
+    get_model_parallel_rank,
+    get_model_parallel_src_rank,
+    get_model_parallel_world_size,
+    initialize_model_parallel,
+    model_parallel_is_initialized,
+)
+from mpu._keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, make_key
+from mpu._linear import ColumnParallelLinear, RowParallelLinear
+from mpu._mappings import (
+    copy_to_model_parallel_region,
+    gather_from_model_parallel_region,
+    reduce_from_model_parallel_region,
+    scatter_to_model_parallel_region,
+)
+from mpu._recompute import checkpoint, partition_activations_in_checkpoint
+from mpu._rng import (
+    RNGTracker,
+    get_rng_state,
+    get_rng_tracker,
+    model_parallel_seed,
+    set_rng_state,
+)
+from mpu._shards import Box, Placement, shard_map
+from mpu._tensors import divide, split_tensor_along_last_dim
+
+# Megatron's names, which work on the CPU too.
+get_cuda_rng_tracker = get_rng_tracker
+model_parallel_cuda_manual_seed = model_parallel_seed
+
+__all__ = [
+    "Box",
+    "ColumnParallelLinear",
+    "LayerNorm",
+    "ParallelEmbedding",
+    "Placement",
+    "RNGTracker",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "broadcast_data",
+    "checkpoint",
+    "clip_grad_norm",
+    "copy_to_model_parallel_region",
+    "destroy_model_parallel",
+    "divide",
+    "fold_keys",
+    "gather_from_model_parallel_region",
+    "get_cuda_rng_tracker",
+    "get_data_parallel_group",
+    "get_data_parallel_rank",
+    "get_data_parallel_world_size",
+    "get_model_parallel_group",
+    "get_model_parallel_rank",
+    "get_model_parallel_src_rank",
+    "get_model_parallel_world_size",
+    "get_rng_state",
+    "get_rng_tracker",
+    "grad_norm",
+    "index_keys",
+    "initialize_model_parallel",
+    "keyed_dropout",
+    "keyed_normal_",
+    "linear_cross_entropy",
+    "make_key",
+    "model_parallel_cuda_manual_seed",
+    "model_parallel_is_initialized",
+    "model_parallel_seed",
+    "partition_activations_in_checkpoint",
+    "reduce_from_model_parallel_region",
+    "scatter_to_model_parallel_region",
+    "set_rng_state",
+    "shard_map",
+    "split_tensor_along_last_dim",
+    "vocab_parallel_cross_entropy",
+]

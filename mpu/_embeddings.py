@@ -1,0 +1,76 @@
+"""Embedding tables split by token or by feature."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
+from mpu._linear import even_spans
+from mpu._mappings import gather_from_model_parallel_region, reduce_from_model_parallel_region
+from mpu._shards import InitMethod, ShardedModule, Span
+from mpu._tensors import check_token_ids
+
+
+class VocabParallelEmbedding(ShardedModule):
+    """An embedding in which each rank holds a range of the tokens.
+
+    Any vocabulary size works: every shard is padded with zero rows to one length, a multiple of
+    `pad_to_multiple_of`. Padding is no part of the whole tensor, and its ids are refused.
+    """
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        init_method: InitMethod = nn.init.xavier_normal_,
+        *,
+        pad_to_multiple_of: int = 1,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
+        granule = get_model_parallel_world_size() * pad_to_multiple_of
+        rows = -(-num_embeddings // granule) * pad_to_multiple_of
+        self.num_embeddings_per_partition = rows
+        self.vocab_start_index = min(get_model_parallel_rank() * rows, num_embeddings)
+        self.vocab_end_index = min(self.vocab_start_index + rows, num_embeddings)
+        span = Span(num_embeddings, self.vocab_start_index, self.vocab_end_index - self.vocab_start_index)
+        self._add_shard("weight", (rows, embedding_dim), 0, [span])
+        self._initialize_weight(init_method)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        check_token_ids(ids, self.num_embeddings)
+        if get_model_parallel_world_size() == 1:
+            return F.embedding(ids, self.weight)
+        elsewhere = (ids < self.vocab_start_index) | (ids >= self.vocab_end_index)
+        rows = F.embedding((ids - self.vocab_start_index).masked_fill(elsewhere, 0), self.weight)
+        return reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
+class ParallelEmbedding(ShardedModule):
+    """An embedding in which each rank holds a share of every token's features."""
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        init_method: InitMethod = nn.init.xavier_normal_,
+        keep_master_weight_for_test: bool = False,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
+        spans = even_spans(embedding_dim)
+        self._add_shard("weight", (num_embeddings, spans[0].size), 1, spans)
+        whole = self._initialize_weight(init_method)
+        self.master_weight = whole if keep_master_weight_for_test else None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        check_token_ids(ids, self.num_embeddings)
+        return gather_from_model_parallel_region(F.embedding(ids, self.weight))

@@ -1,0 +1,118 @@
+"""The output projection and the loss in one pass, a chunk of tokens at a time.
+
+The full logits, which are the largest tensor of a language model's step, never exist.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpu._cross_entropy import ShardLoss
+from mpu._groups import get_model_parallel_world_size
+from mpu._mappings import copy_to_model_parallel_region
+from mpu._tensors import product_dtype, sum_dtype
+
+# Logits in a chunk. A GPU needs larger products than a CPU to be kept busy.
+_CHUNK_LOGITS = {"cpu": 1 << 24}
+_CHUNK_LOGITS_ELSEWHERE = 1 << 28
+_CHUNK_MULTIPLE = 128
+
+# Most probabilities lie below fp16's normal range. All lie within 1, so this cannot overflow.
+_FP16_LIFT = 2.0**15
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """The fp32 product of two half matrices."""
+    if a.device.type == "cpu":  # It has no kernel that mixes the types.
+        return a.float() @ b.float()
+    return torch.mm(a, b, out_dtype=torch.float32)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        loss: ShardLoss,
+        rows: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        wide = sum_dtype(weight)
+        half = dtype in (torch.float16, torch.bfloat16)
+        for_hidden, for_weight = ctx.needs_input_grad[:2]
+        grad_hidden = torch.empty_like(hidden, dtype=wide) if for_hidden else None
+        grad_weight = torch.zeros_like(weight, dtype=wide) if for_weight else None
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        counted = (target != loss.ignore_index).unsqueeze(1)
+        buffer = None if half else hidden.new_empty(min(rows, len(hidden)), loss.width)
+        losses = hidden.new_empty(len(hidden), dtype=wide)
+        ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
+
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            x = hidden[chunk]  # [rows, hidden]
+            if buffer is None:
+                logits = _wide_product(x, weight.t())
+            else:
+                logits = torch.mm(x, weight.t(), out=buffer[: len(x)])
+            losses[chunk] = loss.evaluate_(logits, target[chunk], gradient=for_hidden or for_weight)
+            if not (for_hidden or for_weight):
+                continue
+            grad = logits  # [rows, width]
+            if half:
+                grad = torch.mul(logits, ctx.lift, out=torch.empty_like(logits, dtype=dtype))
+            if grad_hidden is not None:
+                grad_hidden[chunk] = (_wide_product(grad, weight) if half else grad @ weight) * counted[chunk]
+            if grad_weight is not None and half:
+                grad_weight += _wide_product(grad.t(), x * counted[chunk])
+            elif grad_weight is not None:
+                grad_weight.addmm_(grad.t(), x * counted[chunk])
+
+        ctx.save_for_backward(grad_hidden, grad_weight)
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Still fp32 here, so that the loss scale in `grad` comes before any rounding to a half type.
+        scaled = [None if saved is None else saved.mul_(grad / ctx.lift) for saved in ctx.saved_tensors]
+        return *scaled, None, None, None, None
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    vocab_size: int | None = None,
+    label_smoothing: float = 0.0,
+    ignore_index: int = -100,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """The summed cross entropy of `hidden @ weight.T`, where `weight` is this rank's rows of the vocabulary.
+
+    `hidden` [..., features] and `target` [...] are the same on all model ranks, and so is the result.
+    The gradients are made in the same pass, so it can be differentiated only once.
+    """
+    if hidden.shape[:-1] != target.shape:
+        raise ValueError(
+            f"Hidden states of shape {tuple(hidden.shape)} do not fit targets {tuple(target.shape)}"
+        )
+    width = len(weight)
+    loss = ShardLoss(
+        width, vocab_size or width * get_model_parallel_world_size(), label_smoothing, ignore_index
+    )
+    loss.check(target)
+    if chunk_size is None:
+        budget = _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE)
+        chunk_size = max(1, budget // width // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
+    elif chunk_size < 1:
+        raise ValueError(f"chunk_size is {chunk_size}; it must be at least 1")
+    if not torch.is_grad_enabled():
+        hidden, weight = hidden.detach(), weight.detach()
+    dtype = product_dtype(hidden)
+    hidden = copy_to_model_parallel_region(hidden).reshape(-1, hidden.shape[-1])
+    with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
+        return _LinearCrossEntropy.apply(hidden, weight, target.reshape(-1), loss, chunk_size, dtype)

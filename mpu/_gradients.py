@@ -1,0 +1,59 @@
+"""The gradient norm of a model whose parameters are partly split and partly replicated."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mpu._groups import get_model_parallel_group, get_model_parallel_world_size
+from mpu._tensors import sum_dtype
+
+
+def grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2) -> Tensor:
+    """The norm of the whole model's gradient, the same on every model rank. The host does not wait for it.
+
+    A parameter with `model_parallel` set is a shard. Any other is a copy, and counts once.
+    """
+    parameters = _listed(parameters)
+    order, ranks = float(norm_type), get_model_parallel_world_size()
+    if order <= 0:
+        raise ValueError(f"norm_type is {norm_type}; it must be above 0")
+    total = torch.zeros((), dtype=torch.float64, device=parameters[0].device if parameters else "cpu")
+    for split in (True, False):
+        grads = [
+            p.grad for p in parameters if p.grad is not None and getattr(p, "model_parallel", False) == split
+        ]
+        if not grads:
+            continue
+        norms = _partial_norms(grads, order).double()
+        if order == math.inf:
+            total = torch.maximum(total, norms.max())
+        else:  # Every copy adds its share, so that a NaN in any one of them shows.
+            total = total + norms.pow(order).sum() / (1 if split else ranks)
+    if ranks > 1:
+        operation = dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM
+        dist.all_reduce(total, operation, group=get_model_parallel_group())
+    return (total if order == math.inf else total.pow(1 / order)).float()
+
+
+def _partial_norms(grads: list[Tensor], order: float) -> Tensor:
+    if grads[0].device.type != "cpu":
+        return torch.stack(torch._foreach_norm(grads, order, dtype=sum_dtype(grads[0])))
+    # By rows: over ten million fp32 elements the CPU kernel is off by 5e-4, by an amount that varies with the split.
+    rows = [grad.flatten(1) if grad.dim() > 1 else grad.reshape(1, -1) for grad in grads]
+    return torch.cat([torch.linalg.vector_norm(row, order, dim=1, dtype=sum_dtype(row)) for row in rows])
+
+
+def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+    """Scale the gradients by min(1, max_norm / (norm + 1e-6)), and return the norm they had."""
+    parameters = _listed(parameters)
+    norm = grad_norm(parameters, norm_type)
+    if grads := [p.grad for p in parameters if p.grad is not None]:
+        torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
+    return norm
+
+
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)

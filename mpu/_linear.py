@@ -1,0 +1,151 @@
+"""Linear layers split by output (column) or by input (row). A column layer feeds a row layer directly."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpu._groups import get_model_parallel_group, get_model_parallel_rank, get_model_parallel_world_size
+from mpu._mappings import (
+    copy_to_model_parallel_region,
+    gather_from_model_parallel_region,
+    reduce_from_model_parallel_region,
+    scatter_to_model_parallel_region,
+)
+from mpu._shards import InitMethod, ShardedModule, Span
+from mpu._tensors import divide, product_dtype
+
+
+def even_spans(total: int, stride: int = 1, part: str | None = None) -> list[Span]:
+    """This rank's equal share of each of `stride` equal sections."""
+    section = divide(total, stride)
+    size = divide(section, get_model_parallel_world_size())
+    return [Span(total, i * section + get_model_parallel_rank() * size, size, part) for i in range(stride)]
+
+
+class _OverlappedLinear(torch.autograd.Function):
+    """A linear layer that sums its input gradient over the ranks while it computes its weight gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad_x = grad_weight = grad_bias = summing = None
+        if ctx.needs_input_grad[0]:
+            grad_x = grad.matmul(weight).contiguous()
+            summing = dist.all_reduce(grad_x, group=get_model_parallel_group(), async_op=True)
+        rows = grad.reshape(-1, grad.shape[-1])
+        if ctx.needs_input_grad[1]:
+            grad_weight = rows.t().mm(x.reshape(-1, x.shape[-1]))
+        if ctx.needs_input_grad[2]:
+            grad_bias = rows.sum(0)
+        if summing is not None:
+            summing.wait()
+        return grad_x, grad_weight, grad_bias
+
+
+class ColumnParallelLinear(ShardedModule):
+    """y = x W^T + b, where each rank holds a share of the outputs.
+
+    With `stride` n the outputs are n equal sections, and a rank holds its share of each. `parts` does the
+    same for sections with their own names and sizes, such as {"query": 8, "key": 4, "value": 4}: they
+    are initialised and saved as if they were separate layers beside this one.
+    """
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        gather_output: bool = True,
+        init_method: InitMethod = nn.init.xavier_normal_,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+        *,
+        parts: Mapping[str, int] | None = None,
+    ) -> None:
+        super().__init__()
+        if parts is None:
+            spans = even_spans(output_size, stride)
+        elif sum(parts.values()) == output_size and stride == 1:
+            spans = [span for part, size in parts.items() for span in even_spans(size, part=part)]
+        else:
+            raise ValueError(f"The parts {dict(parts)} must add up to {output_size} outputs, with stride 1")
+        self.input_size = input_size
+        self.output_size = output_size
+        self.gather_output = gather_output
+        self._section_sizes = [span.size for span in spans]
+        self.output_size_per_partition = sum(self._section_sizes)
+        self._add_shard("weight", (self.output_size_per_partition, input_size), 0, spans)
+        if bias:
+            self._add_shard("bias", (self.output_size_per_partition,), 0, spans)
+        else:
+            self.register_parameter("bias", None)
+        whole = self._initialize_weight(init_method)
+        self.master_weight = whole if keep_master_weight_for_test else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if get_model_parallel_world_size() == 1:
+            return F.linear(x, self.weight, self.bias)
+        if torch.compiler.is_compiling():  # The compiler cannot trace a collective that is left running.
+            y = F.linear(copy_to_model_parallel_region(x), self.weight, self.bias)
+        else:
+            dtype = product_dtype(x)
+            bias = None if self.bias is None else self.bias.to(dtype)
+            y = _OverlappedLinear.apply(x.to(dtype), self.weight.to(dtype), bias)
+        if not self.gather_output:
+            return y
+        sections = [gather_from_model_parallel_region(part) for part in y.split(self._section_sizes, dim=-1)]
+        return sections[0] if len(sections) == 1 else torch.cat(sections, dim=-1)
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.output_size}, gather_output={self.gather_output}"
+
+
+class RowParallelLinear(ShardedModule):
+    """y = x W^T + b, where each rank holds a share of the inputs, and all hold the bias."""
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        input_is_parallel: bool = False,
+        init_method: InitMethod = nn.init.xavier_normal_,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+    ) -> None:
+        super().__init__()
+        self.input_size = input_size
+        self.output_size = output_size
+        self.input_is_parallel = input_is_parallel
+        self._stride = stride
+        self.input_size_per_partition = divide(input_size, get_model_parallel_world_size())
+        shape = (output_size, self.input_size_per_partition)
+        self._add_shard("weight", shape, 1, even_spans(input_size, stride))
+        self.bias = nn.Parameter(torch.zeros(output_size)) if bias else None
+        whole = self._initialize_weight(init_method)
+        self.master_weight = whole if keep_master_weight_for_test else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if get_model_parallel_world_size() == 1:
+            return F.linear(x, self.weight, self.bias)
+        if not self.input_is_parallel:
+            x = scatter_to_model_parallel_region(x.unflatten(-1, (self._stride, -1))).flatten(-2)
+        y = reduce_from_model_parallel_region(F.linear(x, self.weight))
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.output_size}, input_is_parallel={self.input_is_parallel}"

@@ -1,0 +1,158 @@
+"""The map from a rank's plain tensors to boxes of the whole, named tensors that one process would hold.
+
+Initialisation, saving and loading all go through it, which is why none of them knows the layout.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+InitMethod = Callable[[Tensor], Any]
+
+
+@dataclass(frozen=True)
+class Box:
+    """A block of `size` that lies at `offset` in the whole tensor, and at `local_offset` in the rank's."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+    local_offset: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, name: str, shape: Sequence[int]) -> Self:
+        origin = (0,) * len(shape)
+        return cls(name, tuple(shape), origin, tuple(shape), origin)
+
+    def of_local(self, local: Tensor) -> Tensor:
+        """The view of the rank's tensor that this box covers."""
+        return _block(local, self.local_offset, self.size)
+
+    def of_whole(self, whole: Tensor) -> Tensor:
+        """The view of the whole tensor that this box covers."""
+        return _block(whole, self.offset, self.size)
+
+
+def _block(tensor: Tensor, offset: Sequence[int], size: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a local tensor's elements belong. What no box covers is padding.
+
+    `split` says that the other model ranks hold other parts. Otherwise they hold copies.
+    """
+
+    boxes: tuple[Box, ...]
+    split: bool
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of `size` slices along the split axis, from `start` of a whole tensor that has `total`."""
+
+    total: int
+    start: int
+    size: int
+    part: str | None = None  # In a fused layer, the name of the layer that these slices stand for.
+
+
+class ShardedModule(nn.Module):
+    """A layer whose parameters are split over the model group.
+
+    The split is kept here by parameter name, because torch drops a parameter's attributes when it
+    moves a module off the meta device, copies it or shards it again.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._splits: dict[str, tuple[int, Sequence[Span]]] = {}
+
+    def _add_shard(self, name: str, shape: Sequence[int], axis: int, spans: Sequence[Span]) -> None:
+        self.register_parameter(name, nn.Parameter(torch.zeros(*shape)))
+        self._splits[name] = (axis, spans)
+        self._mark_shards()
+
+    @torch.no_grad()
+    def _initialize_weight(self, init_method: InitMethod) -> Tensor | None:
+        """Cut the weight from one whole draw, so that equally seeded ranks agree with one process."""
+        weight = self.get_parameter("weight")
+        if weight.is_meta:
+            return None
+        boxes = self._boxes("", "weight")
+        wholes = {box.name: weight.new_empty(box.shape) for box in boxes}
+        for whole in wholes.values():
+            init_method(whole)
+        for box in boxes:
+            box.of_local(weight).copy_(box.of_whole(wholes[box.name]))
+        return torch.cat(list(wholes.values())) if len(wholes) > 1 else wholes[boxes[0].name]
+
+    def _boxes(self, path: str, name: str) -> tuple[Box, ...]:
+        axis, spans = self._splits[name]
+        shape = tuple(getattr(self, name).shape)
+        origin = (0,) * len(shape)
+
+        def along(base: tuple[int, ...], value: int) -> tuple[int, ...]:
+            return (*base[:axis], value, *base[axis + 1 :])
+
+        boxes, local_start = [], 0
+        for span in spans:
+            owner = path if span.part is None else _join(path.rpartition(".")[0], span.part)
+            boxes.append(
+                Box(
+                    name=_join(owner, name),
+                    shape=along(shape, span.total),
+                    offset=along(origin, span.start),
+                    size=along(shape, span.size),
+                    local_offset=along(origin, local_start),
+                )
+            )
+            local_start += span.size
+        return tuple(boxes)
+
+    def _mark_shards(self) -> None:
+        # `clip_grad_norm` reads the first attribute, and DeepSpeed the second.
+        for name in self._splits:
+            vars(getattr(self, name)).update(model_parallel=True, tensor_model_parallel=True)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._mark_shards()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._mark_shards()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_shards()
+
+
+def shard_map(module: nn.Module) -> dict[str, Placement]:
+    """The placement of each parameter, by its name in `module.named_parameters()`."""
+    split_boxes: dict[int, tuple[Box, ...]] = {}
+    for path, layer in module.named_modules():
+        if isinstance(layer, ShardedModule):
+            for name in layer._splits:
+                split_boxes.setdefault(id(getattr(layer, name)), layer._boxes(path, name))
+    placements = {}
+    for name, parameter in module.named_parameters():
+        if id(parameter) in split_boxes:
+            placements[name] = Placement(split_boxes[id(parameter)], split=True)
+        elif getattr(parameter, "model_parallel", False):
+            raise ValueError(
+                f"{name} is marked model_parallel, but belongs to no mpu layer that tells its split"
+            )
+        else:
+            placements[name] = Placement((Box.whole(name, parameter.shape),), split=False)
+    return placements
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

@@ -1,0 +1,44 @@
+"""Small tensor helpers that involve no other rank."""
+
+import torch
+from torch import Tensor
+
+
+def divide(numerator: int, denominator: int) -> int:
+    """The quotient, which must be whole."""
+    if numerator % denominator:
+        raise ValueError(f"{numerator} is not divisible by {denominator}")
+    return numerator // denominator
+
+
+def split_tensor_along_last_dim(
+    tensor: Tensor, num_partitions: int, contiguous_split_chunks: bool = False
+) -> tuple[Tensor, ...]:
+    """Equal parts of the last axis: views, unless `contiguous_split_chunks` is set."""
+    parts = tensor.split(divide(tensor.shape[-1], num_partitions), dim=-1)
+    return tuple(part.contiguous() for part in parts) if contiguous_split_chunks else parts
+
+
+def product_dtype(operand: Tensor) -> torch.dtype:
+    """The type in which a matrix product of `operand` runs. Autocast does not reach a custom backward."""
+    kind = operand.device.type
+    if kind != "meta" and operand.dtype != torch.float64 and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return operand.dtype
+
+
+def sum_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which sums over `tensor` are kept: never a half type."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def check_token_ids(ids: Tensor, vocab_size: int, ignore_index: int | None = None) -> None:
+    """Refuse ids outside the vocabulary. A shard alone cannot tell them from another shard's."""
+    outside = (ids < 0) | (ids >= vocab_size)
+    if ignore_index is not None:
+        outside &= ids != ignore_index
+    if ids.device.type != "cpu" or torch.compiler.is_compiling():
+        # Naming the id would make the host wait for the device.
+        torch._assert_async(~outside.any(), f"A token id is outside the vocabulary of {vocab_size} tokens")
+    elif outside.any():
+        raise IndexError(f"Token id {int(ids[outside][0])} is outside the vocabulary of {vocab_size} tokens")
