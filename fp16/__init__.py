@@ -1,0 +1,7 @@
+"""Half-precision training: half weights, fp32 master copies and loss scaling."""
+
+from fp16._module import FP16_Module
+from fp16._optimizer import FP16_Optimizer
+from fp16._scalers import DynamicLossScaler, LossScaler
+
+__all__ = ["DynamicLossScaler", "FP16_Module", "FP16_Optimizer", "LossScaler"]
