@@ -1,0 +1,122 @@
+"""From a YAML file and key=value overrides to a Config, or to one message that names the mistake."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from data_utils.readers import read_text_file
+from megalm.config._schema import Config, SourceConfig
+from megalm.config._yaml import KeyPath, YamlDocument
+from megalm.errors import UserError
+
+_SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.model_fields.items()}
+_KEYS = [f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields]
+
+
+def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file, and apply overrides such as "optim.lr=3e-4", whose values are YAML too."""
+    if not os.path.exists(path) or os.path.isdir(path):
+        raise UserError(f"There is no config file {path}. Give a YAML file, such as configs/quickstart.yaml.")
+    document = YamlDocument(read_text_file(Path(path)), str(path))
+    values = {} if document.value is None else document.value
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold sections such as `model:` and `data:`, each with its keys.")
+    overridden = [key for override in overrides for key in _apply(override, values)]
+
+    def origin(key: KeyPath) -> str:
+        if any(key[: len(changed)] == changed or changed[: len(key)] == key for changed in overridden):
+            return "Command line: "
+        lines = [document.lines[key[:n]] for n in range(1, len(key) + 1) if key[:n] in document.lines]
+        return f"{path}, line {lines[-1]}: " if lines else f"{path}: "
+
+    return _validate(values, origin)
+
+
+def config_from_dict(values: Mapping[str, Any]) -> Config:
+    """A Config from nested dictionaries, as a YAML file would give them."""
+    return _validate(values, lambda key: "")
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back to an equal config."""
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:
+    """Put an override into `values`, and return the keys that it set."""
+    name, equals, text = override.partition("=")
+    section, _, key = name.strip().partition(".")
+    if not equals or not section:
+        raise UserError(f"The argument {override!r} is no override. Write them as key=value: optim.lr=3e-4.")
+    try:
+        value = YamlDocument(text, f"The value of {name}").value
+    except UserError:
+        if text.lstrip().startswith(("[", "{", "'", '"')):
+            raise
+        value = text  # Such as *.txt or a lone comma, to which YAML gives a meaning of its own.
+    changes = {key: value} if key else value
+    if not isinstance(changes, dict):
+        if section in _SECTIONS:
+            raise UserError(f"{section} is a section. Set one of its keys, as in {section}.KEY=VALUE.")
+        raise UserError(f"Command line: {_unknown((section,))}")
+    if not isinstance(values.get(section), dict):
+        values[section] = {}
+    values[section].update(changes)
+    return [(section, key) for key in changes]
+
+
+def _validate(values: Mapping[str, Any], origin: Callable[[KeyPath], str]) -> Config:
+    # An absent section is an empty one, so that the message names the key that it lacks.
+    values = {**values, **{name: {} for name in _SECTIONS if values.get(name) is None}}
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as failure:
+        # A misspelt key is the likely cause of any other error, such as a missing one.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        whole_section = len(error["loc"]) == 1 and error["type"] == "value_error"
+        raise UserError(("" if whole_section else origin(error["loc"])) + _explain(error)) from None
+    for key in config.run.allow_changes:
+        if key not in _KEYS and key not in _SECTIONS:
+            raise UserError(f"{origin(('run', 'allow_changes'))}in run.allow_changes, {_unknown((key,))}")
+    return config
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key, kind = error["loc"], error["type"]
+    if kind == "extra_forbidden":
+        return _unknown(key)
+    if kind == "missing":
+        return f"{_dotted(key)} is missing, and has no default."
+    reason = error["msg"].removeprefix("Value error, ").split(", unable to parse")[0]
+    if kind == "value_error" and len(key) == 1:
+        return f"{reason}."
+    if kind == "model_type":
+        reason = "it must be a set of keys with their values"
+    value = "empty" if error["input"] is None else repr(error["input"])[:80]
+    return f"{_dotted(key)} is {value}, but {reason.replace('Input should', 'it must', 1)}."
+
+
+def _unknown(key: KeyPath) -> str:
+    name, last = _dotted(key), str(key[-1]).lower()
+    if len(key) > 2:
+        return f"{name} is not a key. A source has {', '.join(SourceConfig.model_fields)}."
+    if name in _KEYS:
+        return f"write {name} as the key {name.split('.')[1]} inside the section {name.split('.')[0]}."
+    near = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.8)
+    elsewhere = [known for known in _KEYS if known.endswith(f".{last}")]
+    distant = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.5)
+    hint = (
+        f"Did you mean {(near or elsewhere or distant)[0]}?"
+        if distant or elsewhere
+        else "See docs/config.md."
+    )
+    return f"{name} is not a key. {hint}"
+
+
+def _dotted(key: KeyPath) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")

@@ -1,0 +1,353 @@
+"""Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from megalm.config._values import Amount, Count, Positive, Rate, Seconds, Section, Size, Text, listed
+
+
+class RunConfig(Section):
+    """Where the run lives, and how it starts and ends."""
+
+    dir: Text
+    """The run folder. Every host must see it. If it holds checkpoints, the run resumes."""
+    seed: Count = 1234
+    """Decides the initial weights, the order of the data and dropout."""
+    resume_from: Text | None = None
+    """A checkpoint or run folder to branch from, with its optimizer and data position."""
+    allow_changes: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    """Keys or sections that may differ from the saved run on resuming, such as `[optim.lr]`."""
+    time_limit: Seconds | None = None
+    """Save and exit after this long, such as `3h50m`."""
+    hang_timeout: Seconds = 600
+    """End the job if a rank makes no progress for this long."""
+    lock_timeout: Seconds = 5
+    """How long to wait for a run folder that another job holds."""
+
+
+class ModelConfig(Section):
+    """The network."""
+
+    arch: Literal["gpt2"] = "gpt2"
+    """The architecture."""
+    layers: Size = 12
+    """Transformer blocks."""
+    hidden: Size = 768
+    """The width of the residual stream."""
+    heads: Size = 12
+    """Attention heads."""
+    ffn_hidden: Size | None = None
+    """The width inside the feed-forward layers. By default 4 x `hidden`."""
+    vocab_size: Size | None = None
+    """By default the tokenizer's."""
+    max_positions: Size | None = None
+    """The longest sequence that the model can read. By default `data.seq_len`."""
+    bias: bool = True
+    """Whether linear layers and norms have biases."""
+    norm_eps: Positive = 1e-5
+    """The epsilon of the layer norms."""
+    init_std: Positive = 0.02
+    """The spread of the initial weights. Output projections take it over sqrt(2 x `layers`)."""
+    dropout: Rate = 0.1
+    """Every dropout rate that is not set on its own."""
+    attention_dropout: Rate | None = None
+    """Dropout of attention probabilities."""
+    hidden_dropout: Rate | None = None
+    """Dropout of embeddings and of each sublayer's output."""
+    init_from: Text | None = None
+    """A checkpoint or run folder to take the weights from, and the shape keys that are not set."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        # With init_from, a size that is not given is not known yet.
+        known = self.init_from is None or {"hidden", "heads"} <= self.model_fields_set
+        if known and self.hidden % self.heads:
+            raise ValueError(f"model.heads ({self.heads}) must divide model.hidden ({self.hidden})")
+        return self
+
+    @property
+    def ffn_size(self) -> int:
+        return self.ffn_hidden or 4 * self.hidden
+
+    @property
+    def attention_rate(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
+
+    @property
+    def hidden_rate(self) -> float:
+        return self.dropout if self.hidden_dropout is None else self.hidden_dropout
+
+
+class SourceConfig(Section):
+    """An entry of `data.train`, `data.valid` or `data.test`. A path alone stands for `{path: ...}`."""
+
+    path: Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
+    """Files, folders or globs that are read as one corpus, or the prefix of a .bin and .idx pair."""
+    weight: Amount | None = None
+    """Its share of the training samples. Without weights, sources count by size."""
+    name: Text | None = None
+    """Its name in the metrics. By default the file's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+Sources = Annotated[list[SourceConfig], BeforeValidator(listed)]
+
+
+class DataConfig(Section):
+    """The text, and how it becomes samples."""
+
+    train: Annotated[Sources, Field(min_length=1)]
+    """The sources to train on."""
+    valid: Sources = Field(default_factory=list)
+    """Sources to validate on, each reported on its own."""
+    test: Sources = Field(default_factory=list)
+    """Sources to score once, after the last step."""
+    split: Annotated[list[Amount], Field(min_length=2, max_length=3)] | None = None
+    """Weights that cut each training source into train, validation and test parts, such as `[98, 1, 1]`."""
+    split_by: Literal["tokens", "documents"] = "tokens"
+    """Cut contiguous ranges of tokens, or deal out shuffled whole documents."""
+    tokenizer: Text | None = None
+    """`byte`, `char`, a path or a hub name. By default the checkpoint's or the corpus's, or else `byte`."""
+    langs: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    """Language tags for the byte and char tokenizers."""
+    seq_len: Size = 1024
+    """Tokens in a sample."""
+    reset_positions: bool = False
+    """Count positions from each document's start."""
+    reset_attention: bool = False
+    """Hide earlier documents of the same sample."""
+    append_eod: bool = True
+    """End each document of a raw file with the end-of-document token."""
+    format: Literal["text", "json", "csv", "tsv", "parquet", "npy"] | None = None
+    """The format of raw files. By default their names show it."""
+    document: Literal["file", "line", "paragraph"] = "file"
+    """What a document is in plain text."""
+    text_key: Text = "text"
+    """The JSON key or table column with the text."""
+    prompt_key: str = "prompt"
+    """The key or column whose text comes first and carries no loss."""
+    delimiter: Text | None = None
+    """The column separator of tables. By default the header shows it."""
+    quotes: bool = True
+    """Whether quote marks in a table enclose cells."""
+    encoding: Text | None = None
+    """The encoding of files with no byte-order mark. By default UTF-8."""
+    skip_bad_records: bool = False
+    """Count and skip bad records, where they would be an error."""
+    cache_dir: Text | None = None
+    """Where raw files are kept once prepared. By default `$MEGALM_CACHE`, or `~/.cache/megalm`."""
+    prefetch: Count = 2
+    """Batches read ahead in the background."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("Give a weight to every source of data.train, or to none")
+        if any(source.weight is not None for source in self.valid + self.test):
+            raise ValueError("Only sources of data.train take a weight; the others count each token once")
+        if self.split and not self.split[0]:
+            raise ValueError("The first weight of data.split is 0, which leaves nothing to train on")
+        return self
+
+
+class TrainConfig(Section):
+    """The loop. Give the length by one of `steps`, `tokens` and `epochs`. An interval of 0 is off."""
+
+    steps: Size | None = None
+    """The length of the run in steps."""
+    tokens: Size | None = None
+    """The length in tokens, rounded up to whole steps."""
+    epochs: Positive | None = None
+    """The length in passes over the training data, rounded up to whole steps."""
+    global_batch: Size | None = None
+    """Samples in a step, over all ranks. By default 16."""
+    global_tokens: Size | None = None
+    """A budget of tokens for a step, in place of `global_batch`."""
+    micro_batch: Size | None = None
+    """Samples in one forward pass. It changes memory and speed, not the run. By default a rank's whole share."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type of the matrix products. Weights and gradients stay fp32."""
+    clip_grad: Amount = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
+    label_smoothing: Rate = 0.0
+    """Smoothing of the training loss. Validation has none."""
+    recompute: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    compile: bool = False
+    """Compile each block with `torch.compile`."""
+    exact: bool = False
+    """On GPUs, use keyed attention dropout and deterministic kernels, as the CPU always does. Slower."""
+    log_every: Count = 1
+    """Steps between training rows in the metrics."""
+    eval_every: Count = 1000
+    """Steps between validations. The last step is validated too."""
+    eval_samples: Size | None = None
+    """Validate on only the first so many samples of each source."""
+    save_every: Count = 1000
+    """Steps between checkpoints. The last step is saved too."""
+    stop_at: Size | None = None
+    """Save and exit with status 0 after this step. The schedule is that of the whole run."""
+    skip_steps: Annotated[list[Size], BeforeValidator(listed)] = Field(default_factory=list)
+    """Steps whose batches are left out. Rollbacks add to this list in the run's `config.yaml`."""
+    peak_tflops: Positive | None = None
+    """One rank's peak rate, for FLOP utilisation. By default a known GPU's, or else measured."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        lengths = [f"train.{key}" for key in ("steps", "tokens", "epochs") if getattr(self, key) is not None]
+        if not lengths:
+            raise ValueError("Give the length of the run as train.steps, train.tokens or train.epochs")
+        if len(lengths) > 1:
+            raise ValueError(
+                f"{' and '.join(lengths)} each give the length of the run; set all but one to null"
+            )
+        if self.global_batch and self.global_tokens:
+            raise ValueError(
+                "train.global_batch and train.global_tokens both size the batch; set one to null"
+            )
+        return self
+
+
+class OptimConfig(Section):
+    """The optimizer and its schedule."""
+
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: Amount = 6e-4
+    """The peak learning rate."""
+    betas: tuple[Rate, Rate] = (0.9, 0.95)
+    """The decay rates of Adam's moments."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    weight_decay: Amount = 0.1
+    """The decay of matrices. Biases and norms have none."""
+    schedule: Literal["cosine", "linear", "exponential", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup_steps: Count = 0
+    """Steps over which the rate rises to its peak."""
+    decay_steps: Size | None = None
+    """The step at which the rate reaches `min_lr`. By default the last."""
+    min_lr: Amount | None = None
+    """The final rate. By default a tenth of `lr`, and 0 for the linear schedule."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.schedule == "constant" and (self.min_lr is not None or self.decay_steps is not None):
+            raise ValueError("optim.min_lr and optim.decay_steps mean nothing to the constant schedule")
+        if self.min_lr is not None and self.min_lr > self.lr:
+            raise ValueError(f"optim.min_lr ({self.min_lr:g}) is above optim.lr ({self.lr:g})")
+        if self.schedule == "exponential" and self.min_lr == 0:
+            raise ValueError("The exponential schedule never reaches 0; raise optim.min_lr")
+        if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
+            raise ValueError(
+                "optim.decay_steps counts the warm-up too, so it must be above optim.warmup_steps"
+            )
+        return self
+
+
+class Fp16Config(Section):
+    """Loss scaling, where `train.precision` is fp16."""
+
+    loss_scale: Positive | None = None
+    """A fixed scale. By default the scale is dynamic, by the keys below."""
+    initial_scale: Positive = 65536
+    """The first scale."""
+    min_scale: Positive = 1
+    """The scale's floor."""
+    window: Size = 1000
+    """Clean steps before the scale doubles."""
+    hysteresis: Size = 2
+    """Overflows before the scale is first halved."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_scale > self.initial_scale:
+            raise ValueError("fp16.min_scale is above fp16.initial_scale")
+        return self
+
+
+class ParallelConfig(Section):
+    """The layout. The data-parallel size is the number of ranks over `tensor`."""
+
+    tensor: Size = 1
+    """Ranks that split each layer between them."""
+    pipeline: Size = 1
+    """Only 1 is supported."""
+    context: Size = 1
+    """Only 1 is supported."""
+    expert: Size = 1
+    """Only 1 is supported."""
+    sequence: bool = False
+    """Only false is supported."""
+    backend: Literal["ddp"] = "ddp"
+    """How gradients are reduced over the data-parallel ranks."""
+    zero: Count = 2
+    """DeepSpeed's ZeRO stage. The `ddp` backend takes only the default."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in ("pipeline", "context", "expert", "sequence", "zero"):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"This version supports only the default of parallel.{key}; remove the key")
+        return self
+
+
+class CheckpointConfig(Section):
+    """Which checkpoints are kept, and how they are written and read."""
+
+    keep_last: Count = 2
+    """How many of the newest to keep. 0 keeps all."""
+    keep_every: Count = 0
+    """Also keep those whose step is a multiple of this."""
+    keep_best: bool = True
+    """Also keep the one with the lowest validation loss, among those saved at a validated step."""
+    background: bool = True
+    """Write while training goes on, from a copy in host memory."""
+    load_in_turn: bool = False
+    """Have the ranks of a host read one after another, to bound host memory."""
+
+
+class GuardConfig(Section):
+    """Rolling back a run that diverges."""
+
+    max_rollbacks: Count = 3
+    """Rollbacks within 1,000 steps before the run fails. With 0 it fails at once."""
+    skip_batches: Size = 10
+    """Batches that a rollback leaves out, ending with the bad one. It leaves out none before its checkpoint."""
+    max_overflows: Size = 5
+    """Non-finite gradients in a row, with no lower loss scale left to try, that count as divergence."""
+    spike: Annotated[Positive, Field(gt=1)] | None = None
+    """Also roll back when the loss exceeds this multiple of its recent median, such as 1.5."""
+    spike_window: Annotated[Size, Field(ge=2)] = 20
+    """Steps in that median."""
+
+
+class Config(Section):
+    """All that decides a run."""
+
+    run: RunConfig
+    model: ModelConfig = ModelConfig()
+    data: DataConfig
+    train: TrainConfig
+    optim: OptimConfig = OptimConfig()
+    fp16: Fp16Config = Fp16Config()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    guard: GuardConfig = GuardConfig()
+
+    @property
+    def global_batch(self) -> int:
+        """Samples in a step, whichever key gives them."""
+        budget = self.train.global_tokens
+        return budget // self.data.seq_len if budget else self.train.global_batch or 16
+
+    def replace(self, section: str, **values: Any) -> Self:
+        """A copy with other values for some keys of one section."""
+        old = getattr(self, section)
+        new = type(old).model_validate({**old.model_dump(exclude_unset=True), **values})
+        return self.model_copy(update={section: new})

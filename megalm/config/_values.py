@@ -1,0 +1,46 @@
+"""The kinds of value that config keys take. YAML scalars arrive as text, and the key's type reads them."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+_SCIENTIFIC = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
+_DURATION = re.compile(r"(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m)?(?:([\d.]+)s)?")
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, use_attribute_docstrings=True)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return Decimal(value) if isinstance(value, str) and _SCIENTIFIC.fullmatch(value) else value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str) or not re.search("[dhms:]", value):
+        return _number(value)
+    match = _DURATION.fullmatch(value.replace(" ", "")) or _CLOCK.fullmatch(value)
+    if not match:
+        raise ValueError("it must be a time such as 90s, 1h30m or 23:30:00")
+    return sum(
+        float(count or 0) * unit for count, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True)
+    )
+
+
+def listed(value: Any) -> Any:
+    """One value stands for a list of one, and none for an empty list."""
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+Count = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**63)]
+Size = Annotated[int, BeforeValidator(_number), Field(gt=0, lt=2**63)]
+Amount = Annotated[float, BeforeValidator(_number), Field(ge=0)]
+Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
+Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]

@@ -1,0 +1,108 @@
+"""What the loop, the tasks, the backends and the checkpoint store agree on."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from mpu import Box
+
+# One micro-batch, on the device.
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """A part of the loss: a sum over the global batch, divided once by the number of things summed."""
+
+    name: str
+    weight: float = 1.0
+
+
+class Task(Protocol):
+    """What the batch of each step is, and what its loss is. The first term counts the run's tokens."""
+
+    terms: Sequence[LossTerm]
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        """This rank's slice of the global batch of `step`, from 1. Every rank gets equally many."""
+
+    def evaluation_sets(self, split: str) -> Mapping[str, Iterable[Batch]]:
+        """This rank's slice of each source of "valid" or "test", by name."""
+
+    def counts(self, batch: Batch) -> Tensor:
+        """How many things each term sums over [terms]. It needs no forward pass."""
+
+    def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Each term's sum [terms]. It has no side effects."""
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """The data position after `step`, as JSON data that is the same on all ranks."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank's part of one whole tensor. `tensor` is a view of the live state, of the box's size.
+
+    Of the `copies` ranks that hold this same part, this one is number `copy`.
+    """
+
+    box: Box
+    tensor: Tensor
+    copy: int = 0
+    copies: int = 1
+
+
+@dataclass
+class State:
+    """Training state with no layout in it: tensors by section and name, and JSON data."""
+
+    shards: dict[str, list[Shard]] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    """Runs a step's micro-batches, and reduces and applies their gradients."""
+
+    model: nn.Module
+
+    def accumulate(self, batches: Sequence[Batch], loss_sums: "LossSums", factors: Tensor) -> Tensor:
+        """Make the gradient of `loss_sums @ factors`, summed over batches and ranks. Returns this rank's sums."""
+
+    def apply(self, skip: Tensor) -> tuple[Tensor, Tensor]:
+        """Clip and update, unless `skip` is true. Returns the norm and the overflow flag, on the device."""
+
+    def finish_step(self, overflow: bool, applied: bool) -> None:
+        """Move the loss scale and the schedule on, once the host knows how the step went."""
+
+    def evaluate(self, batch: Batch, loss_sums: "LossSums") -> Tensor:
+        """This rank's sums, with no dropout and no gradient."""
+
+    @property
+    def lr(self) -> float:
+        """The rate of the next update."""
+
+    @property
+    def loss_scale(self) -> float | None:
+        """None where the loss is not scaled."""
+
+    @property
+    def can_lower_loss_scale(self) -> bool: ...
+
+    def nonfinite_gradient(self) -> str | None:
+        """The name of a parameter on this rank whose last gradient is not finite."""
+
+    def drifted_parameter(self) -> str | None:
+        """The name of a parameter whose copies differ between ranks. Every rank must call it."""
+
+    def state(self) -> State:
+        """The sections "model" and "optimizer". Writing to their tensors loads them."""
+
+    def load_values(self, values: Mapping[str, Any]) -> None:
+        """Restore `state().values`, after the tensors."""
+
+
+LossSums = Callable[[nn.Module, Batch], Tensor]
