@@ -1,0 +1,144 @@
+"""From the config's data section to a tokenizer and samples, and the position that a run has reached in them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from data_utils.indexed import IndexedCorpus, is_corpus
+from data_utils.preparation import cached_alphabet, check_inputs, open_corpus
+from data_utils.readers import ReadOptions
+from data_utils.sampling import Blend, PackedWindows, split_corpus
+from data_utils.tokenization import Tokenizer, load_tokenizer
+from megalm.config import Config, DataConfig, SourceConfig
+from megalm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Corpora:
+    """A run's samples, by the name of their source. `weights` go with `train`."""
+
+    tokenizer: Tokenizer
+    train: dict[str, PackedWindows]
+    weights: list[float] | None
+    valid: dict[str, PackedWindows]
+    test: dict[str, PackedWindows]
+
+    def identity(self) -> dict[str, Any]:
+        """What the training data is, wherever its files lie."""
+        sources = [{"name": name, "content": windows.fingerprint} for name, windows in self.train.items()]
+        return {"tokenizer": self.tokenizer.fingerprint, "sources": sources, "weights": self.weights}
+
+
+def check_files(data: DataConfig) -> None:
+    """Refuse missing and empty inputs, before any long work."""
+    for source in (*data.train, *data.valid, *data.test):
+        check_inputs(source.path)
+
+
+def choose_tokenizer(data: DataConfig) -> Tokenizer:
+    """The one that the config names, or else the one that a prepared corpus came with, or else bytes."""
+    name: str | Path | None = data.tokenizer
+    if name is None:
+        prepared = [path for source in data.train for path in source.path if is_corpus(path)]
+        name = IndexedCorpus(prepared[0]).tokenizer_path if prepared else "byte"
+        if name is None:
+            raise UserError(f"{prepared[0]} does not say which tokenizer made it. Set data.tokenizer.")
+
+    def alphabet() -> str:
+        paths = [path for source in (*data.train, *data.valid, *data.test) for path in source.path]
+        return cached_alphabet(list(dict.fromkeys(paths)), _read_options(data), cache_dir=data.cache_dir)
+
+    return load_tokenizer(name, alphabet=alphabet, langs=data.langs)
+
+
+def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> Corpora:
+    """Prepare what is not prepared yet, and refuse a part too small to use."""
+    data = config.data
+
+    def corpus(source: SourceConfig) -> IndexedCorpus:
+        options = _read_options(data)
+        return open_corpus(
+            source.path,
+            tokenizer,
+            options,
+            cache_dir=data.cache_dir,
+            append_eod=data.append_eod,
+            progress=progress,
+        )
+
+    def windows(part: Any, seed: int | None = None) -> PackedWindows:
+        resets = {"reset_positions": data.reset_positions, "reset_attention": data.reset_attention}
+        return PackedWindows(part, data.seq_len, seed=seed, **resets)
+
+    train: dict[str, PackedWindows] = {}
+    held_out: tuple[dict[str, PackedWindows], ...] = ({}, {})
+    for source in data.train:
+        # The split has a seed of its own: another run.seed must not move validation text into training.
+        first, *rest = split_corpus(corpus(source), data.split or [1], by=data.split_by)
+        if first is None or first.num_tokens <= data.seq_len:
+            raise UserError(
+                f"{', '.join(source.path)} leaves {first.num_tokens if first else 0:,} tokens to train on, and "
+                f"one sample needs {data.seq_len + 1:,}. Add data, or lower data.seq_len."
+            )
+        train[_unique_name(source, train)] = windows(first, config.run.seed)
+        for sets, part in zip(held_out, rest, strict=False):
+            if part is not None:
+                sets[_unique_name(source, sets)] = windows(part)
+    for sets, sources in zip(held_out, (data.valid, data.test), strict=True):
+        for source in sources:
+            sets[_unique_name(source, sets)] = windows(corpus(source))
+    weights = [source.weight for source in data.train if source.weight is not None] or None
+    Blend(list(train.values()), weights)  # It refuses weights that draw nothing.
+    return Corpora(tokenizer, train, weights, *held_out)
+
+
+def _read_options(data: DataConfig) -> ReadOptions:
+    shared = [field.name for field in fields(ReadOptions) if field.name in DataConfig.model_fields]
+    return ReadOptions(**{name: getattr(data, name) for name in shared})
+
+
+def _unique_name(source: SourceConfig, taken: Mapping[str, Any]) -> str:
+    name = source.name or Path(source.path[0]).name
+    return next(n for n in (name, *(f"{name}-{i + 2}" for i in range(len(taken)))) if n not in taken)
+
+
+class DataPosition:
+    """Which samples of the blend each step takes.
+
+    When a run goes on under another blend or batch size, a new stretch begins at that step, in which each
+    source continues from its own next sample.
+    """
+
+    def __init__(self, config: Config, corpora: Corpora) -> None:
+        self._corpora = corpora
+        self._batch, self._seq_len = config.global_batch, config.data.seq_len
+        self._contents = [windows.fingerprint for windows in corpora.train.values()]
+        self._recipe = [self._contents, corpora.weights, self._batch, self._seq_len]
+        self._retired: dict[str, int] = {}
+        self._begin(0, [0] * len(self._contents))
+
+    def _begin(self, step: int, starts: Sequence[int]) -> None:
+        self._origin = step
+        self.blend = Blend(list(self._corpora.train.values()), self._corpora.weights, starts=starts)
+
+    def first_sample(self, step: int) -> int:
+        return (step - self._origin - 1) * self._batch
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        used = zip(self._contents, self.blend.used(self.first_sample(step + 1)), strict=True)
+        return {
+            "step": step,
+            "recipe": self._recipe,
+            "origin": self._origin,
+            "starts": self.blend.starts,
+            # In tokens, which keep their meaning under another sequence length.
+            "used_tokens": {**self._retired, **{content: count * self._seq_len for content, count in used}},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._retired = dict(state["used_tokens"])
+        if state["recipe"] == self._recipe:
+            self._begin(state["origin"], state["starts"])
+        else:
+            self._begin(state["step"], [-(-self._retired.get(c, 0) // self._seq_len) for c in self._contents])

@@ -1,0 +1,25 @@
+"""Which rows of a global batch a data-parallel rank takes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RankSlice:
+    """`rows` of the global batch, cut into micro-batches of `sizes`.
+
+    All ranks run equally many micro-batches, as their collectives must pair up. Where the rows do not
+    reach, the last micro-batch is one `filler` row that carries no loss.
+    """
+
+    rows: range
+    sizes: list[int]
+    filler: bool
+
+
+def rank_slice(batch: int, micro_batch: int | None, rank: int, ranks: int) -> RankSlice:
+    rows = range(batch * rank // ranks, batch * (rank + 1) // ranks)
+    largest = -(-batch // ranks)
+    size = micro_batch or largest
+    sizes = [min(size, len(rows) - start) for start in range(0, len(rows), size)]
+    filler = len(sizes) < -(-largest // size)
+    return RankSlice(rows, sizes + [1] * filler, filler)
