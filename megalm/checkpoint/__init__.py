@@ -1,0 +1,20 @@
+"""Checkpoints that know no layout. docs/checkpoints.md gives the format."""
+
+from megalm.checkpoint._folder import CheckpointFolder
+from megalm.checkpoint._loading import describe_checkpoint, load_section, open_checkpoint, read_tensor
+from megalm.checkpoint._locks import Lock
+from megalm.checkpoint._manifest import FORMAT_VERSION, Checkpoint, DamagedCheckpoint
+from megalm.checkpoint._saving import CheckpointWriter
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Checkpoint",
+    "CheckpointFolder",
+    "CheckpointWriter",
+    "DamagedCheckpoint",
+    "Lock",
+    "describe_checkpoint",
+    "load_section",
+    "open_checkpoint",
+    "read_tensor",
+]

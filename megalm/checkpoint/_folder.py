@@ -1,0 +1,124 @@
+"""A run's folder of checkpoints: their names, their readers, and which are kept."""
+
+import logging
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from megalm.checkpoint._locks import Lock
+from megalm.checkpoint._manifest import Checkpoint
+from megalm.config import CheckpointConfig
+from megalm.errors import UserError
+from megalm.files import sync_folder
+
+_log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"step_(\d{8,})")
+_TURN_SECONDS = 60  # A turn lasts for a few calls to the file system.
+
+
+class CheckpointFolder:
+    """Anyone may list and read. Only the holder of the run's lock may call the methods that change it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._locks = path / ".locks"
+        self._scores: dict[int, float | None] = {}
+
+    def steps(self) -> list[int]:
+        """Of the committed checkpoints, oldest first."""
+        names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
+        return sorted(int(match[1]) for name in names if (match := _NAME.fullmatch(name)))
+
+    def of_step(self, step: int) -> Path:
+        return self.path / f"step_{step:08d}"
+
+    def new_staging(self) -> Path:
+        # A random name, since the ranks of a killed job may still be writing to theirs.
+        staging = self.path / f".staging-{uuid.uuid4().hex}"
+        staging.mkdir(parents=True)
+        return staging
+
+    def commit(self, staging: Path, step: int) -> None:
+        for folder in [*(entry for entry in staging.iterdir() if entry.is_dir()), staging]:
+            sync_folder(folder)
+        staging.rename(self.of_step(step))
+        sync_folder(self.path)
+
+    def sweep(self) -> None:
+        """Remove what a killed job left half written or half deleted."""
+        for leftover in [*self.path.glob(".staging-*"), *self.path.glob(".deleting-*")]:
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def set_aside(self, step: int) -> Path:
+        """Free a damaged checkpoint's name, and keep its files for whoever wants to salvage them."""
+        path = self.of_step(step)
+        return path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:6]}"))
+
+    def prune(self, config: CheckpointConfig) -> None:
+        steps = self.steps()
+        keep = set(steps[-config.keep_last :])
+        keep |= {step for step in steps if config.keep_every and step % config.keep_every == 0}
+        if config.keep_best and (
+            scored := [(s, step) for step in steps if (s := self._score(step)) is not None]
+        ):
+            keep.add(min(scored)[1])
+        for step in sorted(set(steps) - keep):
+            doomed = self.path / f".deleting-{uuid.uuid4().hex}"
+            with self._turn():
+                if self._has_reader(self.of_step(step).name):
+                    continue  # The next save tries again.
+                self.of_step(step).rename(doomed)
+            shutil.rmtree(doomed, ignore_errors=True)
+
+    def _score(self, step: int) -> float | None:
+        if step not in self._scores:
+            try:
+                self._scores[step] = Checkpoint(self.of_step(step)).manifest.valid_loss
+            except UserError:
+                self._scores[step] = None
+        return self._scores[step]
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        """Keep the checkpoint `name` from being pruned. Whether it still exists must be checked inside."""
+        reader = Lock(self._locks / f"{name}.{uuid.uuid4().hex}.reader", str(self.path / name))
+        try:
+            try:
+                if _NAME.fullmatch(name):  # Nothing else is ever pruned.
+                    with self._turn():
+                        reader.acquire(_TURN_SECONDS)
+            except OSError as error:
+                _log.warning(
+                    "%s cannot be locked (%s), so a live run could prune it.",
+                    self.path / name,
+                    error.strerror,
+                )
+            yield
+        finally:
+            reader.remove()
+
+    def _has_reader(self, name: str) -> bool:
+        for path in self._locks.glob(f"{name}.*.reader*"):
+            reader = Lock(path.with_name(path.name.partition(".reader")[0] + ".reader"), name)
+            try:
+                if reader.is_held():
+                    return True
+            except PermissionError:  # Another user's, which cannot be tested.
+                return True
+            reader.remove()
+        return False
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """So that no reader arrives between a pruner's look for readers and its rename."""
+        self._locks.mkdir(exist_ok=True)
+        turn = Lock(self._locks / "turn", str(self.path))
+        turn.acquire(_TURN_SECONDS)
+        try:
+            yield
+        finally:
+            turn.release()
