@@ -1,0 +1,52 @@
+"""The `megalm` command. Each module here parses, calls and prints, and imports torch only when it runs."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from megalm.cli import inspect, plot, prepare, tokenizer, train
+from megalm.errors import Interrupted, exit_status
+from megalm.signals import handle_stop_signals
+
+_app = typer.Typer(
+    help="Pretrain transformers on one device or many. The parallel layout never changes the run.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _module in (train, prepare, tokenizer, inspect, plot):
+    _app.command(_module.__name__.rpartition(".")[2].replace("_", "-"))(_module.command)
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, so that a progress bar can keep its place below the lines."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except OSError:  # A job that lost its terminal must still save.
+            sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+
+
+def _interrupt(received: signal.Signals) -> None:
+    raise Interrupted(f"Interrupted by {received.name}.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for name in ("megalm", "data_utils", "fp16"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_Stderr()], False
+        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    handle_stop_signals(_interrupt)
+    try:
+        _app(list(sys.argv[1:] if arguments is None else arguments), prog_name="megalm")
+    except BaseException as error:
+        if (status := exit_status(error)) is None:
+            raise
+        print(f"megalm: {error}", file=sys.stderr)
+        sys.exit(status)

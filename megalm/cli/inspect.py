@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from megalm.errors import UserError
+
+
+def command(
+    path: Annotated[
+        Path, typer.Argument(help="A checkpoint, a run folder, a prepared corpus or a tokenizer.")
+    ],
+    tensors: Annotated[bool, typer.Option("--tensors", help="List a checkpoint's tensors too.")] = False,
+) -> None:
+    """Check a checkpoint, run, corpus or tokenizer, and describe it as JSON. Damage gives exit status 2."""
+    from data_utils.indexed import describe_corpus, is_corpus
+    from data_utils.tokenization import describe_tokenizer, is_tokenizer
+
+    if (path / "checkpoints").is_dir() or any(path.glob("step_*")):
+        facts = _describe_run(path, tensors)
+    elif (path / "manifest.json").exists() or (path.is_dir() and path.name.startswith("step_")):
+        facts = _describe_checkpoint(path, tensors)
+    elif tensors:
+        raise UserError(f"--tensors needs a checkpoint or a run folder, and {path} is neither.")
+    elif is_corpus(path) or path.suffix in (".bin", ".idx"):
+        facts = describe_corpus(path)
+    elif is_tokenizer(path):
+        facts = describe_tokenizer(path)
+    else:
+        problem = (
+            "is no checkpoint, run folder, prepared corpus or tokenizer"
+            if path.exists()
+            else "does not exist"
+        )
+        raise UserError(f"{path} {problem}.")
+    print(json.dumps(facts, indent=2, ensure_ascii=False))
+    if damage := [entry["damage"] for entry in facts.get("checkpoints", []) if not entry["intact"]]:
+        raise UserError(" ".join(damage))
+
+
+def _describe_checkpoint(path: Path, tensors: bool) -> dict[str, Any]:
+    from megalm.checkpoint import describe_checkpoint, open_checkpoint
+
+    with open_checkpoint(path) as checkpoint:
+        return {**describe_checkpoint(checkpoint, tensors=tensors), "intact": True}
+
+
+def _describe_run(path: Path, tensors: bool) -> dict[str, Any]:
+    from megalm.checkpoint import CheckpointFolder
+
+    folder = CheckpointFolder(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
+    entries = []
+    for step in folder.steps():
+        try:
+            entries.append(_describe_checkpoint(folder.of_step(step), tensors))
+        except UserError as error:
+            if folder.of_step(step).exists():  # Or else a live run has just pruned it.
+                entries.append(
+                    {"path": str(folder.of_step(step)), "step": step, "intact": False, "damage": str(error)}
+                )
+    newest = max((entry["step"] for entry in entries if entry["intact"]), default=None)
+    return {"kind": "run", "path": str(path), "step": newest, "checkpoints": entries}

@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or their metrics.jsonl.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The image. By default curves.png in the first run.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(help="A key of metrics.jsonl to draw. Repeat it for more panels.")
+    ] = None,
+    by_tokens: Annotated[
+        bool, typer.Option("--by-tokens", help="Put tokens on the x axis, not steps.")
+    ] = False,
+) -> None:
+    """Draw the curves of one or more runs to a PNG, and print its path."""
+    from megalm.plotting import plot_runs
+
+    print(plot_runs(runs, output, metric or (), by_tokens=by_tokens))

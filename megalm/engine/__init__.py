@@ -1,0 +1,31 @@
+"""The one loop and the one step. They know no model and no dataset: only a Task, a Backend and callbacks."""
+
+from megalm.engine._console import Console
+from megalm.engine._controls import Controls
+from megalm.engine._evaluate import Evaluate, evaluate
+from megalm.engine._guard import Diverged, Guard
+from megalm.engine._loop import Callback, Loop, Progress
+from megalm.engine._report import Report
+from megalm.engine._save import Save
+from megalm.engine._step import Request, StepResult, launch_step
+from megalm.engine._trackers import MetricsFile, TensorBoard, read_metrics
+
+__all__ = [
+    "Callback",
+    "Console",
+    "Controls",
+    "Diverged",
+    "Evaluate",
+    "Guard",
+    "Loop",
+    "MetricsFile",
+    "Progress",
+    "Report",
+    "Request",
+    "Save",
+    "StepResult",
+    "TensorBoard",
+    "evaluate",
+    "launch_step",
+    "read_metrics",
+]

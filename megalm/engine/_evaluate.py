@@ -1,0 +1,44 @@
+"""Validation and test losses, in which each token counts once on any layout."""
+
+import torch
+import torch.distributed as dist
+
+import mpu
+from megalm.contracts import Backend, Task
+from megalm.engine._loop import Callback, Loop
+from megalm.engine._step import StepResult
+from megalm.world import World
+
+
+def evaluate(task: Task, backend: Backend, world: World, split: str) -> dict[str, float]:
+    """The task's first loss term on "valid" or "test", over all sources and, if there are several, for each."""
+    sets = task.evaluation_sets(split)
+    if not sets:
+        return {}
+    totals = torch.zeros(len(sets), 2, dtype=torch.float64, device=world.device)  # [source, (sum, count)]
+    for total, batches in zip(totals, sets.values(), strict=True):
+        for batch in batches:
+            total[0] += backend.evaluate(batch, task.loss_sums)[0]
+            total[1] += task.counts(batch)[0]
+            world.tick()
+    if mpu.get_data_parallel_world_size() > 1:
+        dist.all_reduce(totals, group=mpu.get_data_parallel_group())
+    by_key = {f"{split}_loss": totals.sum(0)}
+    if len(sets) > 1:
+        by_key.update({f"{split}_loss/{name}": total for name, total in zip(sets, totals, strict=True)})
+    return {key: float(total[0] / total[1]) for key, total in by_key.items()}
+
+
+class Evaluate(Callback):
+    """Validates at an interval, and scores the test data after the last step."""
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        for split, due in (
+            ("valid", loop.is_due(self._every)),
+            ("test", loop.progress.step == loop.last_step),
+        ):
+            if due and (losses := evaluate(loop.task, loop.backend, loop.world, split)):
+                loop.record(losses)

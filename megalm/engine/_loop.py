@@ -1,0 +1,134 @@
+"""The training loop. Everything that is not a step is a callback."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from megalm.contracts import Backend, State, Task
+from megalm.engine._step import Request, StepResult, launch_step, read_step, share
+from megalm.timers import PhaseTimers
+from megalm.world import World
+
+
+class Callback:
+    """Hooks into the loop, called in the order of its list of callbacks."""
+
+    def start(self, loop: "Loop") -> None:
+        """Before the first step. `loop.progress` tells where a resumed run stands."""
+
+    def requests(self) -> set[Request]:
+        """What this rank wants of all ranks after the present step."""
+        return set()
+
+    def after_step(self, loop: "Loop", result: StepResult) -> None:
+        """After step `loop.progress.step`."""
+
+    def on_metrics(self, row: Mapping[str, Any]) -> None:
+        """A row that some callback has recorded."""
+
+    def before_save(self) -> None:
+        """The last chance to make durable what a resume from this step will not write again."""
+
+    def close(self) -> None:
+        """After the last step, or after an error."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON data for the checkpoint, the same on all ranks."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore a `state_dict` that was not empty."""
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    skipped_steps: int = 0
+
+
+@dataclass
+class Loop:
+    """Runs from `progress.step` to `last_step`, or to `stop_at`, or until some rank requests a stop."""
+
+    task: Task
+    backend: Backend
+    world: World
+    timers: PhaseTimers
+    last_step: int
+    callbacks: Sequence[Callback] = ()
+    stop_at: int | None = None
+    skip_steps: Collection[int] = ()
+    progress: Progress = field(default_factory=Progress)
+    step_seconds: float = 0.0
+    step_metrics: dict[str, Any] = field(default_factory=dict)
+    stopping: bool = False
+
+    def run(self) -> None:
+        with ExitStack() as started:
+            for callback in self.callbacks:
+                callback.start(self)
+                started.callback(callback.close)
+            end = min(self.last_step, self.stop_at or self.last_step)
+            self.stopping = self.progress.step >= end
+            while not self.stopping:
+                began = time.perf_counter()
+                result = self._step(self.progress.step + 1)
+                self.step_seconds, self.step_metrics = time.perf_counter() - began, {}
+                self.progress.step += 1
+                self.progress.tokens += result.tokens
+                self.progress.skipped_steps += result.skipped is not None
+                self.stopping = self.progress.step >= end or Request.STOP in result.requests
+                self.world.tick()
+                for callback in self.callbacks:
+                    callback.after_step(self, result)
+
+    def _step(self, step: int) -> StepResult:
+        if step in self.skip_steps:
+            _, requests = share(torch.zeros(0, device=self.world.device), self._requests())
+            return StepResult(requests, skipped="skip_steps")
+        with self.timers.phase("data"):
+            batches = self.task.micro_batches(step)
+        launched = launch_step(self.task, self.backend, batches)
+        return read_step(self.task, self.backend, launched, self._requests())
+
+    def _requests(self) -> set[Request]:
+        return {request for callback in self.callbacks for request in callback.requests()}
+
+    def is_due(self, every: int) -> bool:
+        """Whether work with this interval falls on the present step. The last step is due too, unless it is 0."""
+        return every > 0 and (self.progress.step % every == 0 or self.progress.step == self.last_step)
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Hand a row of metrics for the present step to every callback."""
+        row = {"step": self.progress.step, **metrics}
+        self.step_metrics.update(row)
+        for callback in self.callbacks:
+            callback.on_metrics(row)
+
+    def state(self) -> State:
+        """All that the next step depends on."""
+        backend = self.backend.state()
+        callbacks = {
+            type(callback).__name__: state for callback in self.callbacks if (state := callback.state_dict())
+        }
+        values = {
+            "progress": asdict(self.progress),
+            "task": self.task.state_dict(self.progress.step),
+            "backend": backend.values,
+            "callbacks": callbacks,
+        }
+        return State(backend.shards, values)
+
+    def load_values(self, values: Mapping[str, Any]) -> None:
+        """Restore `state().values`, after its tensors."""
+        self.progress = Progress(**values["progress"])
+        self.task.load_state_dict(values["task"])
+        self.backend.load_values(values["backend"])
+        for callback in self.callbacks:
+            if state := values["callbacks"].get(type(callback).__name__):
+                callback.load_state_dict(state)

@@ -1,0 +1,58 @@
+"""The training rows of the metrics: loss, speed, memory and where the time goes."""
+
+from typing import Any
+
+from megalm.engine._loop import Callback, Loop
+from megalm.engine._step import StepResult
+from megalm.hardware import peak_memory
+
+
+class Report(Callback):
+    """Losses are those of the row's own step. Speeds and times are means since the last row.
+
+    `peak_tokens_per_s` is the rate at which the model would use all of the devices' arithmetic.
+    """
+
+    def __init__(self, every: int, peak_tokens_per_s: float | None = None) -> None:
+        self._every = every
+        self._peak_tokens_per_s = peak_tokens_per_s
+        self._steps, self._tokens, self._seconds = 0, 0, 0.0
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        if result.skipped == "skip_steps":
+            if loop.is_due(self._every):
+                loop.record({"skipped": result.skipped})
+            return
+        self._steps += 1
+        self._tokens += result.tokens
+        self._seconds += loop.step_seconds
+        if loop.is_due(self._every):
+            loop.record(self._row(loop, result))
+            self._steps, self._tokens, self._seconds = 0, 0, 0.0
+        elif not self._every:
+            loop.timers.collect()  # Or GPU events would pile up.
+
+    def _row(self, loop: Loop, result: StepResult) -> dict[str, Any]:
+        rate = self._tokens / self._seconds
+        row: dict[str, Any] = {
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": result.lr,
+            "tokens": loop.progress.tokens,
+            "tokens_per_s": rate,
+        }
+        if len(result.terms) > 1:
+            row.update({f"loss/{name}": value for name, value in result.terms.items()})
+        if result.loss_scale is not None:
+            row["loss_scale"] = result.loss_scale
+        if result.skipped:
+            row["skipped"] = result.skipped
+        if loop.progress.skipped_steps:
+            row["skipped_steps"] = loop.progress.skipped_steps
+        if self._peak_tokens_per_s:
+            row["mfu"] = round(rate / self._peak_tokens_per_s, 4)
+        row["peak_memory_mib"] = round(peak_memory(loop.world.device) / 2**20)
+        phases = {"step": self._seconds, **loop.timers.collect()}
+        return row | {
+            f"time_ms/{name}": round(1000 * total / self._steps, 3) for name, total in phases.items()
+        }

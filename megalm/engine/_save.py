@@ -1,0 +1,53 @@
+"""When to save."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from megalm.checkpoint import CheckpointWriter
+from megalm.contracts import State
+from megalm.engine._loop import Callback, Loop
+from megalm.engine._step import Request, StepResult
+from megalm.errors import RunFailed
+
+
+class Save(Callback):
+    """Saves at an interval, on request, and when the run stops early. It must follow the callbacks that log.
+
+    `state` gives what is saved, and `config` goes into each manifest.
+    """
+
+    def __init__(
+        self,
+        writer: CheckpointWriter,
+        every: int,
+        config: Mapping[str, Any],
+        state: Callable[[Loop], State] = Loop.state,
+    ) -> None:
+        self._writer = writer
+        self._every = every
+        self._config = config
+        self._state = state
+
+    def requests(self) -> set[Request]:
+        # Ranks learn of a background failure at different steps. This brings them to `save` together.
+        return {Request.SAVE} if self._writer.failed else set()
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        step = loop.progress.step
+        early = loop.stopping and (step < loop.last_step or step == loop.stop_at)
+        if not (loop.is_due(self._every) or early or result.requests):
+            return
+        if (name := loop.backend.drifted_parameter()) is not None:
+            raise RunFailed(
+                f"At step {step}, ranks hold different values of {name}, which should be equal, so it was not "
+                "saved. Suspect the hardware, or a layer that lacks an all-reduce."
+            )
+        for callback in loop.callbacks:
+            callback.before_save()
+        score = loop.step_metrics.get("valid_loss", math.nan)
+        facts = {"config": self._config, "valid_loss": score if math.isfinite(score) else None}
+        self._writer.save(step, self._state(loop), wait=loop.stopping, **facts)
+
+    def close(self) -> None:
+        self._writer.close()

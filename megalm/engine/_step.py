@@ -1,0 +1,88 @@
+"""One training step. The device runs all of it before the host reads anything back."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import mpu
+from megalm.contracts import Backend, Batch, Task
+
+
+class Request(enum.Enum):
+    """What any one rank may ask of all, to be done after the present step."""
+
+    SAVE = enum.auto()
+    STOP = enum.auto()
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank. `skipped` says why the weights did not change, if they did not."""
+
+    requests: frozenset[Request]
+    skipped: Literal["overflow", "no_targets", "skip_steps"] | None = None
+    loss: float = 0.0
+    terms: dict[str, float] = field(default_factory=dict)
+    grad_norm: float = 0.0
+    lr: float = 0.0
+    loss_scale: float | None = None
+    at_lowest_scale: bool = True
+    tokens: int = 0
+
+
+def launch_step(
+    task: Task, backend: Backend, batches: Sequence[Batch]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Queue a step. Returns this rank's loss sums, the global counts, the norm and the overflow flag."""
+    counts = torch.stack([task.counts(batch) for batch in batches]).sum(0)
+    if mpu.get_data_parallel_world_size() > 1:
+        dist.all_reduce(counts, group=mpu.get_data_parallel_group())
+    factors = torch.stack(
+        [term.weight / count for term, count in zip(task.terms, counts.clamp(min=1), strict=True)]
+    )
+    sums = backend.accumulate(batches, task.loss_sums, factors)
+    grad_norm, overflow = backend.apply(skip=counts[0] == 0)
+    return sums, counts, grad_norm, overflow
+
+
+def read_step(
+    task: Task, backend: Backend, launched: tuple[Tensor, Tensor, Tensor, Tensor], requests: set[Request]
+) -> StepResult:
+    """Wait for a launched step, and tell the backend how it went."""
+    sums, counts, grad_norm, overflow = launched
+    own_sums = sums.double() * (mpu.get_model_parallel_rank() == 0)  # The group's other ranks hold copies.
+    totals, agreed = share(own_sums, requests)
+    norm, overflowed, *sizes = torch.cat(
+        [torch.stack([grad_norm, overflow.float()]).double(), counts]
+    ).tolist()
+    terms = {
+        term.name: total / max(size, 1) for term, total, size in zip(task.terms, totals, sizes, strict=True)
+    }
+    result = StepResult(
+        agreed,
+        skipped="no_targets" if not sizes[0] else "overflow" if overflowed else None,
+        loss=sum(term.weight * terms[term.name] for term in task.terms),
+        terms=terms,
+        grad_norm=norm,
+        lr=backend.lr,
+        loss_scale=backend.loss_scale,
+        at_lowest_scale=not backend.can_lower_loss_scale,
+        tokens=int(sizes[0]),
+    )
+    backend.finish_step(bool(overflowed), applied=result.skipped is None)
+    return result
+
+
+def share(values: Tensor, requests: set[Request]) -> tuple[list[float], frozenset[Request]]:
+    """The sum of `values` over all ranks, and all their requests, in one collective."""
+    message = torch.cat([values, values.new_tensor([request in requests for request in Request])])
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.all_reduce(message)
+    numbers = message.tolist()
+    asked = zip(Request, numbers[len(values) :], strict=True)
+    return numbers[: len(values)], frozenset(request for request, count in asked if count)

@@ -1,0 +1,57 @@
+"""The job's notice board, in its rendezvous store: who is alive, and who failed first and why."""
+
+import json
+import uuid
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+_FAILURE, _PROGRESS, _RESULT = "megalm/failure", "megalm/progress", "megalm/result"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`crashed` means that a restart may help. `ranks` are those at fault."""
+
+    status: int
+    message: str
+    crashed: bool = False
+    ranks: tuple[int, ...] = ()
+
+
+class Board:
+    """Its calls raise `torch.distributed.DistError` once the store's host is gone."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+
+    def claim(self, failure: Failure) -> bool:
+        """Post a failure. Only the first claim succeeds, and its maker tells the user."""
+        text = json.dumps({"id": uuid.uuid4().hex, **asdict(failure)})
+        return self._store.compare_set(_FAILURE, "", text).decode() == text
+
+    def failure(self) -> Failure | None:
+        posted = self._read(_FAILURE)
+        return posted and Failure(
+            posted["status"], posted["message"], posted["crashed"], tuple(posted["ranks"])
+        )
+
+    def progress(self, made: bool = False) -> int:
+        """A number that grows while any rank makes progress."""
+        return self._store.add(_PROGRESS, int(made))
+
+    def beat(self, rank: int, pulse: dict[str, Any]) -> None:
+        self._store.set(f"megalm/pulse/{rank}", json.dumps(pulse))
+
+    def pulse(self, rank: int) -> dict[str, Any] | None:
+        return self._read(f"megalm/pulse/{rank}")
+
+    def post_result(self, status: int) -> None:
+        self._store.set(_RESULT, json.dumps(status))
+
+    def result(self) -> int | None:
+        return self._read(_RESULT)
+
+    def _read(self, key: str) -> Any:
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None

@@ -1,0 +1,129 @@
+"""A thread in every rank that ends it when the job has failed or hangs, and finds the rank to blame."""
+
+import faulthandler
+import os
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+import mpu
+from megalm.errors import EXIT_FAILED
+from megalm.launch._board import Board, Failure
+from megalm.world import World
+
+_BEAT_SECONDS = 0.5
+_SILENT_SECONDS = 3.0
+
+
+def report(failure: Failure) -> None:
+    with suppress(OSError):  # A closed terminal must not keep a rank alive.
+        print(f"megalm: {failure.message}", file=sys.stderr, flush=True)
+
+
+class Watchdog:
+    """`timeout` and `world` are set once they are known. Until then nothing counts as a hang."""
+
+    def __init__(self, board: Board, rank: int, size: int, hosts_store: bool) -> None:
+        self.timeout: float | None = None
+        self.world: World | None = None
+        self._board = board
+        self._rank, self._size = rank, size
+        self._hosts_store = hosts_store
+        self._beats = 0
+        self._done = threading.Event()
+        self._ending = threading.Lock()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def end(self, failure: Failure) -> NoReturn:
+        """Exit at once. An orderly exit could block on a collective whose other side is gone."""
+        self._ending.acquire()  # For good: a second thread must not exit under the first one's message.
+        try:
+            if self._board.claim(failure):
+                report(failure)
+            failure = self._board.failure() or failure
+        except dist.DistError:
+            report(failure)
+        if self._hosts_store:
+            time.sleep(3 * _BEAT_SECONDS)  # For the others to read the cause.
+        os._exit(failure.status)
+
+    def _watch(self) -> None:
+        ticks, progress, since = -1, -1, time.monotonic()
+        try:
+            while True:
+                self._beat()
+                if (failure := self._board.failure()) is not None:
+                    self._end_for(failure)
+                world, now = self.world, time.monotonic()
+                total = self._board.progress(world is None or world.unhurried or world.ticks != ticks)
+                ticks = world.ticks if world else ticks
+                if total != progress:
+                    progress, since = total, now
+                elif self.timeout is not None and now - since > self.timeout:
+                    self._end_for(self._explain_hang())
+                if self._done.wait(_BEAT_SECONDS):
+                    return
+        except dist.DistError:
+            if not self._done.is_set():
+                message = f"Rank {self._rank} lost the job's first host or its launcher, and ends."
+                self.end(Failure(EXIT_FAILED, message, crashed=True))
+
+    def _end_for(self, failure: Failure) -> NoReturn:
+        if self._rank in failure.ranks[:1]:
+            faulthandler.dump_traceback(sys.__stderr__ or 2)  # Where it is stuck.
+        self.end(failure)
+
+    def _beat(self) -> None:
+        self._beats += 1
+        where = f"process {os.getpid()} on {socket.gethostname()}"
+        self._board.beat(
+            self._rank, {"beats": self._beats, "collectives": self._collectives(), "where": where}
+        )
+
+    def _collectives(self) -> int:
+        """How many this rank has entered. All ranks make the same calls, so one that is stuck lags behind."""
+        groups: list[Any] = [dist.group.WORLD, self.world and self.world.group]
+        with suppress(
+            RuntimeError, AttributeError
+        ):  # The groups come and go, and the count is private to torch.
+            groups += [mpu.get_model_parallel_group(), mpu.get_data_parallel_group()]
+            return sum(group._get_sequence_number_for_group() for group in groups if group)
+        return 0
+
+    def silent_ranks(self) -> Failure | None:
+        """Listen for a few seconds. Returns a failure that was posted meanwhile, or one that names the silent."""
+        before = [self._board.pulse(rank) for rank in range(self._size)]
+        deadline = time.monotonic() + _SILENT_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            self._beat()
+            if (failure := self._board.failure()) is not None:
+                return failure
+        silent = [rank for rank in range(self._size) if self._board.pulse(rank) == before[rank]]
+        return self._blame(silent, "stopped answering: dead, suspended or cut off") if silent else None
+
+    def _explain_hang(self) -> Failure:
+        if (failure := self.silent_ranks()) is not None:
+            return failure
+        entered = [(self._board.pulse(rank) or {}).get("collectives", 0) for rank in range(self._size)]
+        lagging = [rank for rank, count in enumerate(entered) if count == min(entered)]
+        return self._blame(lagging, f"made no progress for {self.timeout:g} s (run.hang_timeout)")
+
+    def _blame(self, ranks: list[int], what: str) -> Failure:
+        names = [
+            f"{rank} ({(self._board.pulse(rank) or {}).get('where', 'never seen')})" for rank in ranks[:8]
+        ]
+        more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+        return Failure(
+            EXIT_FAILED, f"Rank {', '.join(names)}{more} {what}.", crashed=True, ranks=tuple(ranks)
+        )

@@ -1,0 +1,105 @@
+"""Which differences between a config and a saved run are contradictions."""
+
+from typing import Any
+
+from megalm.checkpoint import Checkpoint
+from megalm.config import Config
+from megalm.corpora import Corpora
+from megalm.errors import UserError
+
+SHAPE_KEYS = (
+    "arch",
+    "layers",
+    "hidden",
+    "heads",
+    "ffn_hidden",
+    "vocab_size",
+    "max_positions",
+    "bias",
+    "norm_eps",
+)
+
+
+def check_shape(config: Config, saved: Config, checkpoint: Checkpoint) -> None:
+    """The saved weights mean nothing in another shape, so no override helps here."""
+    for key in SHAPE_KEYS:
+        attribute = "ffn_size" if key == "ffn_hidden" else key
+        now, then = getattr(config.model, attribute), getattr(saved.model, attribute)
+        if now != then:
+            raise UserError(
+                f"model.{key} is {now}, but {checkpoint.path} was trained with {then}. A saved model's shape "
+                "cannot change: restore the value, or start a new run in another run.dir."
+            )
+
+
+def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
+    """What decides the losses, by the key that a user would change. All else may differ on a resume."""
+    whole = {section: getattr(config, section).model_dump(mode="json") for section in ("optim", "fp16")}
+    weights = data["weights"]
+    return {
+        "run.seed": config.run.seed,
+        "model.attention_dropout": config.model.attention_rate,
+        "model.hidden_dropout": config.model.hidden_rate,
+        "data.split": config.data.split,
+        "data.split_by": config.data.split_by,
+        "data.train": ([source["content"] for source in data["sources"]], weights),
+        "data.seq_len": config.data.seq_len,
+        "data.reset_positions": config.data.reset_positions,
+        "data.reset_attention": config.data.reset_attention,
+        "train.global_batch": config.global_batch,
+        "train.precision": config.train.precision,
+        "train.clip_grad": config.train.clip_grad,
+        "train.label_smoothing": config.train.label_smoothing,
+        **{f"{section}.{key}": value for section, values in whole.items() for key, value in values.items()},
+    }
+
+
+def check_changes(
+    config: Config, corpora: Corpora, steps: int, saved: Config, checkpoint: Checkpoint
+) -> list[str]:
+    """Refuse what contradicts the saved run, unless run.allow_changes names it. Returns notices."""
+    state = checkpoint.manifest.state
+    now, then = _course(config, corpora.identity()), _course(saved, state["data"])
+    shown = {"data.train": (_show_data(corpora.identity()), _show_data(state["data"]))}
+    notices = []
+
+    decay_end, saved_decay_end = (
+        config.optim.decay_steps or steps,
+        saved.optim.decay_steps or state["last_step"],
+    )
+    if decay_end == saved_decay_end:
+        now["optim.decay_steps"] = then["optim.decay_steps"]
+    elif config.optim.decay_steps is saved.optim.decay_steps is None and config.optim.schedule != "constant":
+        notices.append(
+            f"The run now has {steps} steps, not {saved_decay_end}, and the learning rate decays over them. "
+            f"Set optim.decay_steps={saved_decay_end} to keep the old schedule."
+        )
+    done = {step for step in config.train.skip_steps if step <= checkpoint.step}
+    if not done <= set(saved.train.skip_steps):
+        now["train.skip_steps"], then["train.skip_steps"] = config.train.skip_steps, saved.train.skip_steps
+
+    refused = {}
+    for key in (key for key in now if now[key] != then[key]):
+        new, old = shown.get(key, (now[key], then[key]))
+        name = _as_written(key, config)
+        if {key, name, key.split(".")[0]} & set(config.run.allow_changes):
+            notices.append(f"{name} changes from {old} to {new} at step {checkpoint.step + 1}.")
+        else:
+            refused[name] = f"{name} is {new}, and was {old}"
+    if refused:
+        raise UserError(
+            f"The config contradicts the run saved in {checkpoint.path}: {'; '.join(refused.values())}. Restore "
+            f"that, choose another run.dir, or go on with the change by 'run.allow_changes=[{','.join(refused)}]'."
+        )
+    return notices
+
+
+def _as_written(key: str, config: Config) -> str:
+    if key.endswith("_dropout") and getattr(config.model, key.removeprefix("model.")) is None:
+        return "model.dropout"
+    return "train.global_tokens" if key == "train.global_batch" and config.train.global_tokens else key
+
+
+def _show_data(data: dict[str, Any]) -> str:
+    sources = ", ".join(f"{source['name']} (content {source['content'][:8]})" for source in data["sources"])
+    return f"[{sources}]" + (f" at weights {data['weights']}" if data["weights"] else "")

@@ -1,0 +1,95 @@
+"""The run folder: one job holds it, every host sees it, and it has room."""
+
+import json
+import logging
+import shutil
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megalm.checkpoint import CheckpointFolder, Lock
+from megalm.config import RunConfig, dump_config
+from megalm.errors import UserError
+from megalm.files import disk_errors, replace_file
+from megalm.run._setup import Setup
+from megalm.world import World
+
+_log = logging.getLogger(__name__)
+
+_VISIBLE_SECONDS = 10.0  # How long a network file system may take to show a new file.
+
+
+class RunFolder:
+    def __init__(self, config: RunConfig) -> None:
+        self.path = Path(config.dir).expanduser()
+        self.checkpoints = CheckpointFolder(self.path / "checkpoints")
+        self._timeout = config.lock_timeout
+        self._lock = Lock(self.path / ".lock", f"the run folder {self.path}")
+
+    def _writing(self) -> Any:
+        return disk_errors(
+            UserError, f"The run folder {self.path} cannot be written", "Mend that, or change run.dir."
+        )
+
+    @contextmanager
+    def held(self, world: World, *, quiet: bool = False) -> Iterator[None]:
+        """Rank 0 takes the lock, and every rank shows that it can read and write here."""
+        try:
+            world.first(lambda: self._acquire(quiet))
+            probe = self.checkpoints.path / world.first(
+                self._writing()(lambda: self.checkpoints.new_staging().name)
+            )
+            try:
+                world.each(lambda: self._check_visible(probe, world.rank))
+            finally:
+                if world.rank == 0:
+                    self.checkpoints.sweep()
+            yield
+        finally:
+            self._lock.release()
+
+    def _acquire(self, quiet: bool) -> None:
+        for path in (self.path, self.checkpoints.path):
+            if path.is_file():
+                raise UserError(f"{path} is a file, where the run needs a folder. Change run.dir.")
+        with self._writing():
+            self.checkpoints.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(self._timeout, announce_lease=not quiet)
+
+    def _check_visible(self, probe: Path, rank: int) -> None:
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not probe.is_dir():
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"Rank {rank} on {socket.gethostname()} does not see the run folder {self.path.absolute()} "
+                    "that rank 0 writes. Put run.dir on a file system that all hosts share."
+                )
+            time.sleep(0.2)
+        with self._writing():
+            replace_file(probe / uuid.uuid4().hex, "probe")
+
+    def begin(self, setup: Setup, step: int, checkpoint_bytes: int) -> None:
+        """On rank 0, once nothing stands against going on from `step`."""
+        with self._writing():
+            free = shutil.disk_usage(self.path).free
+            if free < checkpoint_bytes:
+                raise UserError(
+                    f"The disk of {self.path} has {free / 2**20:,.0f} MiB free, and a checkpoint needs "
+                    f"{checkpoint_bytes / 2**20:,.0f} MiB. Make room, or change run.dir."
+                )
+            for damaged in (later for later in self.checkpoints.steps() if later > step):
+                _log.warning("The damaged checkpoint is kept as %s.", self.checkpoints.set_aside(damaged))
+            replace_file(self.path / "config.yaml", dump_config(setup.config))
+            setup.corpora.tokenizer.save(self.path / "tokenizer")
+
+    def complete_checkpoint(self, setup: Setup, staging: Path) -> None:
+        setup.corpora.tokenizer.save(staging / "tokenizer")
+        self._lock.check()
+
+    def note_rollback(self, record: dict[str, Any]) -> None:
+        with (self.path / "rollbacks.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")

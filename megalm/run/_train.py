@@ -1,0 +1,167 @@
+"""A job: hold the run folder, start from the right checkpoint, run the loop, and roll back if it diverges."""
+
+import gc
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+import mpu
+from megalm.checkpoint import open_checkpoint
+from megalm.config import Config
+from megalm.corpora import check_files
+from megalm.engine import Callback, Diverged
+from megalm.errors import RunFailed, exit_status
+from megalm.files import disk_errors
+from megalm.run._build import build_loop, build_model, introduce
+from megalm.run._folder import RunFolder
+from megalm.run._setup import Origin, check_layout, resolve
+from megalm.run._state import restore, seed_generators
+from megalm.tasks import CausalLMTask
+from megalm.world import PATIENCE, World
+
+_log = logging.getLogger(__name__)
+
+_ROLLBACK_MEMORY_STEPS = 1000
+_CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and Adam's two moments.
+_ORIGIN_VERBS = {"resume": "Resuming from", "branch": "Branching from", "weights": "Taking the weights of"}
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """How a job ended. It "stopped" at train.stop_at, and was "interrupted" by a signal, file or time limit."""
+
+    status: Literal["finished", "stopped", "interrupted"]
+    step: int
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
+def check_run(config: Config, ranks: int) -> None:
+    """Raise what a job of `ranks` would raise before its first step, and prepare its data. It starts no rank."""
+    world = World(alone=True)
+    _check_quickly(config, ranks)
+    folder = RunFolder(config.run)
+    with folder.held(world, quiet=True), _origin(config, folder, world, quick=True) as origin:
+        resolve(config, origin, ranks, progress=True)
+
+
+def train(
+    config: Config,
+    world: World | None = None,
+    *,
+    callbacks: Sequence[Callback] = (),
+    started: float | None = None,
+) -> RunResult:
+    """Run or resume `config`, in this process alone or as one of torch.distributed's ranks.
+
+    `callbacks` run after evaluation and before saving. run.time_limit counts from the time `started`.
+    """
+    with ExitStack() as stack:
+        job = world or stack.enter_context(closing(World("cuda" if torch.cuda.is_available() else "cpu")))
+        job.each(lambda: _check_quickly(config, job.size))
+        folder = RunFolder(config.run)
+        stack.enter_context(folder.held(job))
+        stack.enter_context(disk_errors(RunFailed, f"The run in {folder.path} failed"))
+        mpu.initialize_model_parallel(config.parallel.tensor, timeout=PATIENCE)
+        stack.push(_release_groups)
+        deadline = config.run.time_limit and (started or time.time()) + config.run.time_limit
+        divergences: list[int] = []
+        while True:
+            try:
+                return _attempt(config, job, folder, callbacks, deadline)
+            except Diverged as diverged:
+                divergences.append(diverged.step)
+                config = _plan_rollback(config, diverged, divergences, job, folder)
+            gc.collect()  # The next attempt needs the memory of this one's model.
+
+
+def _release_groups(kind: object, error: BaseException | None, traceback: object) -> None:
+    # After a crash, peers may be gone, and closing a group with work in flight can block.
+    if error is None or exit_status(error) is not None:
+        mpu.destroy_model_parallel()
+
+
+def _check_quickly(config: Config, ranks: int) -> None:
+    check_layout(config, ranks, model=not (config.model.init_from or config.run.resume_from))
+    check_files(config.data)
+
+
+@contextmanager
+def _origin(
+    config: Config, folder: RunFolder, world: World, *, quick: bool = False
+) -> Iterator[Origin | None]:
+    own = str(folder.path) if world.first(folder.checkpoints.steps) else None
+    choices: list[tuple[str | None, Literal["resume", "branch", "weights"]]] = [
+        (own, "resume"),
+        (config.run.resume_from, "branch"),
+        (config.model.init_from, "weights"),
+    ]
+    for path, kind in choices:
+        if path is not None:
+            with open_checkpoint(Path(path).expanduser(), world, quick=quick) as checkpoint:
+                yield Origin(checkpoint, kind)
+            return
+    yield None
+
+
+def _attempt(
+    config: Config, world: World, folder: RunFolder, callbacks: Sequence[Callback], deadline: float | None
+) -> RunResult:
+    with ExitStack() as stack:
+        with _origin(config, folder, world) as origin:
+            with world.taking_its_time():
+                setup = world.each(lambda: resolve(config, origin, world.size, progress=world.rank == 0))
+            config, step = setup.config, origin.step if origin else 0
+            if step >= min(setup.steps, config.train.stop_at or setup.steps):
+                key = "the run's length" if step >= setup.steps else "train.stop_at"
+                _log.info("%s is at step %d already. To go on, raise %s.", folder.path, step, key)
+                return RunResult("finished" if step >= setup.steps else "stopped", step)
+
+            seed_generators(config.run.seed, step)
+            with world.taking_its_time():
+                model = build_model(config, world.device, initialize=origin is None)
+            task = stack.enter_context(closing(CausalLMTask(config, setup.corpora, world.device)))
+            loop = build_loop(setup, model, task, world, folder, callbacks, deadline)
+            if origin is not None:
+                _log.info("%s %s.", _ORIGIN_VERBS[origin.kind], origin.checkpoint.path)
+                restore(loop, origin, config.checkpoint.load_in_turn)
+
+        needed = _CHECKPOINT_BYTES_PER_PARAMETER * model.parameter_count() if config.train.save_every else 0
+        world.first(lambda: folder.begin(setup, step, needed))
+        introduce(setup, model, task, world)
+        for notice in setup.notices:
+            _log.warning(notice)
+        loop.run()
+    step = loop.progress.step
+    status: Any = (
+        "finished" if step == setup.steps else "stopped" if step == config.train.stop_at else "interrupted"
+    )
+    return RunResult(status, step, loop.step_metrics)
+
+
+def _plan_rollback(
+    config: Config, diverged: Diverged, divergences: Sequence[int], world: World, folder: RunFolder
+) -> Config:
+    """The config with which the next attempt, resuming as any job would, leaves out the offending batches."""
+    recent = [step for step in divergences[:-1] if abs(diverged.step - step) < _ROLLBACK_MEMORY_STEPS]
+    if len(recent) >= config.guard.max_rollbacks:
+        tried = f" {len(recent)} rollback(s) did not help." if recent else ""
+        raise RunFailed(
+            f"{diverged}{tried} The checkpoints in {folder.checkpoints.path} are intact. Try a lower optim.lr, "
+            "or run.resume_from an earlier one."
+        ) from None
+    with _origin(config, folder, world, quick=True) as origin:
+        back_to = origin.step if origin else 0
+    first = max(back_to + 1, diverged.step - config.guard.skip_batches + 1)
+    skipped = list(range(first, diverged.step + 1))
+    record = {"step": diverged.step, "cause": diverged.cause, "back_to": back_to, "skip_steps": skipped}
+    world.first(lambda: folder.note_rollback(record))
+    _log.warning(
+        "%s Rolling back to step %d, and leaving out steps %d to %d.", diverged, back_to, first, diverged.step
+    )
+    return config.replace("train", skip_steps=sorted({*config.train.skip_steps, *skipped}))
