@@ -47,17 +47,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight, dtype=wide) if for_weight else None
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         counted = (target != loss.ignore_index).unsqueeze(1)
-        buffer = None if half else hidden.new_empty(min(rows, len(hidden)), loss.width)
+        buffer = hidden.new_empty(0 if half else min(rows, len(hidden)), loss.width)
         losses = hidden.new_empty(len(hidden), dtype=wide)
         ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
 
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             x = hidden[chunk]  # [rows, hidden]
-            if buffer is None:
-                logits = _wide_product(x, weight.t())
-            else:
-                logits = torch.mm(x, weight.t(), out=buffer[: len(x)])
+            logits = _wide_product(x, weight.t()) if half else torch.mm(x, weight.t(), out=buffer[: len(x)])
             losses[chunk] = loss.evaluate_(logits, target[chunk], gradient=for_hidden or for_weight)
             if not (for_hidden or for_weight):
                 continue

@@ -35,7 +35,7 @@ def run_as_rank(work: Callable[[World, Callable[[float], None]], int]) -> int:
     if launched:
         _die_with_launcher()
     store, hosts_store = _connect(place) if place.size > 1 or launched else (dist.HashStore(), False)
-    board = Board(store.clone())
+    board = Board(store.clone())  # type: ignore[attr-defined]
     watchdog = Watchdog(board, place.rank, place.size, hosts_store)
     try:
         world = watchdog.world = _join(place, store)

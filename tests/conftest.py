@@ -1,0 +1,36 @@
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from tests import ranks
+
+# Only ranks under the gpu marker see GPUs, so that every other test means the same on any machine.
+_GPUS = torch.cuda.device_count()
+os.environ["MEGALM_TEST_GPUS"] = str(_GPUS)
+os.environ["MEGALM_TEST_VISIBLE_GPUS"] = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(_GPUS))))
+os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["MEGALM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    yield
+    ranks.stop_workers()
+
+
+def _on_device(body, *args):
+    with ranks.device():
+        return body(*args)
+
+
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def on_any_ranks(request):
+    """`on_ranks` on gloo and again on NCCL, with the rank's device as torch's default."""
+
+    def run(count, body, *args, tensor=None):
+        body = partial(_on_device, body)
+        return ranks.on_ranks(count, body, *args, tensor=tensor or count, backend=request.param)
+
+    return run

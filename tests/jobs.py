@@ -1,0 +1,93 @@
+"""The megalm command as users start it: a process of its own, which may start ranks."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from megalm.config import dump_config
+from tests.runs import tiny
+from tests.shared_data import REPO
+
+MEGALM = [sys.executable, "-m", "megalm"]
+
+
+def megalm(*arguments, **options):
+    command = [*MEGALM, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def write_config(folder, **sections):
+    """The tiny config as a file, for a run in `folder`/run."""
+    path = Path(folder) / "tiny.yaml"
+    path.write_text(dump_config(tiny(Path(folder) / "run", **sections)))
+    return path
+
+
+def assert_one_message(done, *words, status=2):
+    assert (done.returncode, done.stdout) == (status, ""), done.stderr
+    (message,) = [line for line in done.stderr.splitlines() if line.startswith("megalm: ")]
+    assert "Traceback" not in done.stderr
+    assert all(word in message for word in words), message
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def is_alive(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+class Job:
+    """A command in the background. Leaving the block kills what is left of it."""
+
+    def __init__(self, folder, *command, env=None):
+        self.run_dir, self._log = Path(folder) / "run", Path(folder) / f"job-{time.monotonic_ns()}.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdout=log, stderr=log, cwd=REPO, env=os.environ | (env or {})
+            )
+        self._seen = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.wait()
+        for pid in filter(is_alive, self._seen):
+            os.kill(pid, signal.SIGKILL)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def ranks(self):
+        """The process id of each rank that runs now."""
+        found = {}
+        for pid in Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split():
+            with suppress(OSError, StopIteration):
+                variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+                found[next(int(v[5:]) for v in variables if v.startswith(b"RANK="))] = int(pid)
+        self._seen.update(dict.fromkeys(found.values()))
+        return found
+
+    def wait_for(self, words, count=1):
+        wait_until(lambda: self.log.count(words) >= count or self.process.poll() is not None)
+        assert self.log.count(words) >= count, self.log
+        self.ranks()
+
+    def wait(self, seconds=120):
+        """The exit status. No rank may outlive the job."""
+        status = self.process.wait(seconds)
+        wait_until(lambda: not any(map(is_alive, self._seen)), 10)
+        return status

@@ -1,0 +1,94 @@
+"""Runs a test body on real ranks. The processes are reused, since starting one costs more than most tests."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pickle import dumps, loads
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import mpu
+
+_TIMEOUT_SECONDS = 400
+_SLOW_IMPORTS = ["tests.ranks", "megalm.run", "torch._dynamo", "torch.distributed.checkpoint", "tensorboardX"]
+_workers = {"gloo": [], "nccl": []}
+
+
+def on_ranks(count, body, *args, tensor=None, backend="gloo"):
+    """`body(*args)` of each of `count` ranks. With `tensor`, mpu's groups of that size exist already."""
+    if backend == "nccl" and count > int(os.environ["MEGALM_TEST_GPUS"]):
+        pytest.skip(f"needs {count} GPU(s)")
+    pool = _workers[backend]
+    pool.extend(_start(backend, rank) for rank in range(len(pool), count))
+    pipes = [pipe for _, pipe in pool[:count]]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for pipe in pipes:
+                pipe.send_bytes(dumps((f"{folder}/store", count, tensor, body, args)))
+            return _collect(pipes)
+        except BaseException:  # The other ranks may be waiting for the one that failed.
+            stop_workers()
+            raise
+
+
+def device():
+    """Of the rank that calls it."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def stop_workers():
+    for pool in _workers.values():
+        while pool:
+            process, _ = pool.pop()
+            process.kill()
+            process.join()
+
+
+def _collect(pipes):
+    results, deadline = {}, time.monotonic() + _TIMEOUT_SECONDS
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        ready = wait(waiting, max(0, deadline - time.monotonic()))
+        assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} did not finish"
+        for pipe in ready:
+            passed, results[pipe] = loads(pipe.recv_bytes())
+            if not passed:
+                pytest.fail(f"Rank {pipes.index(pipe)} failed:\n{results[pipe]}", pytrace=False)
+    return [results[pipe] for pipe in pipes]
+
+
+def _start(backend, rank):
+    context = multiprocessing.get_context("forkserver" if backend == "gloo" else "spawn")
+    context.set_forkserver_preload(_SLOW_IMPORTS)
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs, backend, rank), daemon=True)
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _serve(pipe, backend, rank):
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["MEGALM_TEST_VISIBLE_GPUS"]
+        torch.cuda.set_device(rank)
+    while True:
+        message = pipe.recv_bytes()
+        try:
+            store, count, tensor, body, args = loads(message)
+            names = "gloo" if backend == "gloo" else "cpu:gloo,cuda:nccl"
+            dist.init_process_group(names, store=dist.FileStore(store, count), rank=rank, world_size=count)
+            if tensor:
+                mpu.initialize_model_parallel(tensor)
+            torch.manual_seed(0)
+            outcome = dumps((True, body(*args)))
+            dist.all_reduce(torch.zeros(1))  # No rank may hang up on one that is still reading.
+            mpu.destroy_model_parallel()
+            dist.destroy_process_group()
+        except BaseException:
+            outcome = dumps((False, traceback.format_exc()))
+        pipe.send_bytes(outcome)

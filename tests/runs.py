@@ -1,0 +1,116 @@
+"""Tiny runs on real text, and what they leave in their folder."""
+
+import json
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+from megalm.checkpoint import CheckpointFolder, open_checkpoint, read_tensor
+from megalm.config import config_from_dict
+from megalm.engine import Callback
+from megalm.run import train
+from tests.ranks import on_ranks
+
+TEXT = str(Path(sysconfig.get_path("stdlib")) / "textwrap.py")
+OTHER_TEXT = str(Path(sysconfig.get_path("stdlib")) / "bisect.py")
+
+# Dropout is on, clipping triggers, and no tensor-parallel size divides the vocabulary.
+TINY = {
+    "model": {"layers": 2, "hidden": 32, "heads": 4, "dropout": 0.1, "vocab_size": 401},
+    "data": {"train": TEXT, "split": [97, 3], "tokenizer": "byte", "seq_len": 16},
+    "train": {"steps": 20, "global_batch": 8, "clip_grad": 0.5, "eval_every": 10, "peak_tflops": 1},
+    "optim": {"lr": 3e-3, "warmup_steps": 2},
+}
+
+
+def tiny(folder, **sections):
+    """The tiny config with some keys changed, as in `tiny(folder, train={"steps": 5})`."""
+    base = {**TINY, "run": {"dir": str(folder)}}
+    return config_from_dict({name: base.get(name, {}) | sections.get(name, {}) for name in base | sections})
+
+
+def _train(config, callbacks):
+    return train(config, callbacks=callbacks)
+
+
+def run(folder, ranks=1, tensor=1, callbacks=(), backend="gloo", **sections):
+    """Train or resume the tiny config on some layout, and return the result of rank 0."""
+    config = tiny(folder, **sections).replace("parallel", tensor=tensor)
+    return on_ranks(ranks, _train, config, callbacks, backend=backend)[0]
+
+
+def _failure(config, callbacks, kind):
+    with pytest.raises(kind) as raised:
+        train(config, callbacks=callbacks)
+    return str(raised.value)
+
+
+def failure(kind, folder, ranks=1, tensor=1, callbacks=(), **sections):
+    """The message with which every rank of a run fails."""
+    config = tiny(folder, **sections).replace("parallel", tensor=tensor)
+    (message,) = set(on_ranks(ranks, _failure, config, callbacks, kind))
+    return message
+
+
+def rows(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def curve(folder, key="loss"):
+    return [row[key] for row in rows(folder) if key in row]
+
+
+def assert_same_run(folder, reference, tolerance=1e-4):
+    """With no tolerance, the last checkpoints must be equal too."""
+    assert curve(folder, "step") == curve(reference, "step")
+    for key in ("lr", "tokens", "loss_scale"):
+        assert curve(folder, key) == curve(reference, key)
+    for key in ("loss", "grad_norm", "valid_loss"):
+        expected = curve(reference, key)
+        assert curve(folder, key) == (pytest.approx(expected, rel=tolerance) if tolerance else expected)
+    for section in () if tolerance else ("model", "optimizer"):
+        torch.testing.assert_close(tensors(folder, section), tensors(reference, section), rtol=0, atol=0)
+
+
+def tensors(path, section="model"):
+    with open_checkpoint(path) as checkpoint:
+        return {name: read_tensor(checkpoint, name, section) for name in checkpoint.manifest.tensors[section]}
+
+
+def saved_steps(folder):
+    return CheckpointFolder(Path(folder) / "checkpoints").steps()
+
+
+def step_folder(folder, step):
+    return CheckpointFolder(Path(folder) / "checkpoints").of_step(step)
+
+
+class At(Callback):
+    """Calls `action(loop, *args)` after some steps, on one rank or on all."""
+
+    def __init__(self, steps, action, *args, rank=None):
+        self.steps, self.action, self.args, self.rank = steps, action, args, rank
+
+    def after_step(self, loop, result):
+        if loop.progress.step in self.steps and self.rank in (None, loop.world.rank):
+            self.action(loop, *self.args)
+
+
+class Poison(Callback):
+    """Multiplies the loss of some steps or, given a `parameter`, its gradient, on one rank or on all."""
+
+    def __init__(self, steps, factor=float("nan"), parameter=None, rank=None):
+        self.steps, self.factor, self.parameter, self.rank = steps, factor, parameter, rank
+
+    def start(self, loop):
+        def spoil(value):
+            due = loop.progress.step + 1 in self.steps and self.rank in (None, loop.world.rank)
+            return value * self.factor if due and loop.backend.model.training else value
+
+        if self.parameter:
+            loop.backend.model.get_parameter(self.parameter).register_hook(spoil)
+        else:
+            loss_sums = loop.task.loss_sums
+            loop.task.loss_sums = lambda model, batch: spoil(loss_sums(model, batch))

@@ -1,0 +1,66 @@
+"""Whole runs on NCCL. The tests of mpu and fp16 run there too, under the same marker."""
+
+import pytest
+import torch
+
+from data_utils.tokenization import load_tokenizer
+from megalm.corpora import open_corpora
+from megalm.engine import launch_step
+from megalm.run._build import build_backend, build_model
+from megalm.run._state import seed_generators
+from megalm.tasks import CausalLMTask
+from megalm.timers import PhaseTimers
+from tests.ranks import device, on_ranks
+from tests.runs import assert_same_run, curve, run, tiny
+
+pytestmark = pytest.mark.gpu
+LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2)]
+
+
+@pytest.mark.parametrize(("ranks", "tensor"), LAYOUTS)
+@pytest.mark.parametrize("option", ["exact", "recompute", "compile"])
+def test_gpus_give_the_cpus_run(reference, tmp_path, ranks, tensor, option):
+    run(tmp_path, ranks, tensor, backend="nccl", train={"exact": True, option: True})
+    assert_same_run(tmp_path, reference)
+
+
+@pytest.mark.parametrize(("ranks", "tensor"), LAYOUTS)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_tuned_path_tracks_fp32(reference, tmp_path, ranks, tensor, precision):
+    run(tmp_path, ranks, tensor, backend="nccl", train={"precision": precision}, fp16={"initial_scale": 1024})
+    assert curve(tmp_path) == pytest.approx(curve(reference), rel=0.02)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_resume_is_bit_for_bit(tmp_path, precision):
+    for name, stop_at in [("whole", None), ("broken", 7), ("broken", None)]:
+        run(
+            tmp_path / name, backend="nccl", train={"precision": precision, "exact": True, "stop_at": stop_at}
+        )
+    assert_same_run(tmp_path / "broken", tmp_path / "whole", tolerance=0)
+
+
+def test_a_run_moves_from_the_cpu_to_a_gpu_and_back(reference, tmp_path):
+    for backend, stop_at in [("gloo", 6), ("nccl", 13), ("gloo", None)]:
+        run(tmp_path, backend=backend, train={"exact": True, "stop_at": stop_at})
+    assert_same_run(tmp_path, reference)
+
+
+def _step_without_a_wait(config):
+    seed_generators(0, 0)
+    task = CausalLMTask(config, open_corpora(config, load_tokenizer("byte")), device())
+    backend = build_backend(config, build_model(config, device()), 2, PhaseTimers(device()))
+    launch_step(task, backend, task.micro_batches(1))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, _, norm, _ = launch_step(task, backend, task.micro_batches(2))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        task.close()
+    return norm.item()
+
+
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_a_step_never_waits_for_the_host(tensor):
+    config = tiny("unused", model={"max_positions": 16}, train={"precision": "bf16", "micro_batch": 4})
+    assert on_ranks(tensor, _step_without_a_wait, config, tensor=tensor, backend="nccl")[0] > 0

@@ -1,0 +1,199 @@
+"""One step: how losses are summed, what is updated, and what never touches the host."""
+
+import copy
+import json
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import mpu
+from data_utils.tokenization import load_tokenizer
+from megalm.backends import DDPBackend
+from megalm.contracts import LossTerm
+from megalm.corpora import open_corpora
+from megalm.engine import Loop, launch_step
+from megalm.optim import AnnealingLR
+from megalm.run._build import build_backend, build_model
+from megalm.tasks import CausalLMTask
+from megalm.tasks._slices import rank_slice
+from megalm.timers import PhaseTimers
+from megalm.world import World
+from tests.ranks import on_ranks
+from tests.runs import At, curve, rows, run, tensors, tiny
+
+CPU = torch.device("cpu")
+
+
+class _Table:
+    """A task whose tokens' losses are given: `values` times one weight, where `real` is true."""
+
+    terms = (LossTerm("table"),)
+
+    def __init__(self, values, real, micro_batch):
+        part = rank_slice(
+            len(values), micro_batch, mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
+        )
+        own = [torch.tensor(table)[list(part.rows)].split(part.sizes) for table in (values, real)]
+        self._batches = [{"values": v, "real": r} for v, r in zip(*own, strict=True)]
+
+    def micro_batches(self, step):
+        return self._batches
+
+    def counts(self, batch):
+        return batch["real"].sum().view(1)
+
+    def loss_sums(self, model, batch):
+        return model((batch["values"] * batch["real"]).view(-1, 1)).sum().view(1)
+
+
+def _one_sgd_step(values, real, micro_batch):
+    model, timers = nn.Linear(1, 1, bias=False), PhaseTimers(CPU)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), weight_decay=0.5)
+    backend = DDPBackend(model, optimizer, AnnealingLR(optimizer, 0.1, 0, 1), timers)
+    result = Loop(_Table(values, real, micro_batch), backend, World(), timers, 1)._step(1)
+    return result.loss, result.grad_norm, result.skipped, round(model.weight.item(), 6)
+
+
+@pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 2), (1, 1), (2, 1)])
+def test_the_loss_is_one_sum_over_one_count(ranks, micro_batch):
+    values, real = [[4.0, 9, 9], [0, 0, 0]], [[1, 0, 0], [1, 1, 1]]
+    assert set(on_ranks(ranks, _one_sgd_step, values, real, micro_batch, tensor=1)) == {(1, 1, None, 0.85)}
+
+
+def test_a_short_last_micro_batch_weighs_what_it_holds():
+    values = [[0.0], [0], [0], [0], [5]] * 2
+    assert set(on_ranks(2, _one_sgd_step, values, [[1]] * 10, 2, tensor=1)) == {(1, 1, None, 0.85)}
+
+
+@pytest.mark.parametrize(
+    ("real", "expected"), [([[1], [0]], (4, 4, None, 0.55)), ([[0], [0]], (0, 0, "no_targets", 1))]
+)
+def test_ranks_without_targets(real, expected):
+    assert set(on_ranks(2, _one_sgd_step, [[4.0], [7]], real, 1, tensor=1)) == {expected}
+
+
+def test_a_step_without_targets_is_counted_and_reported(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "p" * 300, "text": "t" * 20}))
+    data = {"train": str(tmp_path / "a.jsonl"), "split": None}
+    run(tmp_path / "run", 2, data=data, train={"global_batch": 2, "steps": 10})
+    skipped = [row for row in rows(tmp_path / "run") if row.get("skipped") == "no_targets"]
+    assert 7 <= len(skipped) == rows(tmp_path / "run")[-1]["skipped_steps"] < 10
+    assert {row["loss"] for row in skipped} == {0}
+
+
+def _plain_loop(config):
+    """The run as anyone would write it, with torch's own loss, clipping and AdamW."""
+    task = CausalLMTask(config, open_corpora(config, load_tokenizer("byte")), CPU)
+    model = build_model(config, CPU)
+    matrices = [p for name, p in model.named_parameters() if "norm" not in name and "bias" not in name]
+    others = [p for name, p in model.named_parameters() if "norm" in name or "bias" in name]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95))
+    numbers = []
+    for step in range(1, 21):
+        (batch,) = task.micro_batches(step)
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(batch["tokens"], keys=batch["keys"]).transpose(1, 2), batch["labels"])
+        loss.backward()
+        numbers.append((loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()))
+        optimizer.step()
+    task.close()
+    return zip(*numbers, strict=True)
+
+
+def test_the_loop_equals_a_plain_one(tmp_path):
+    optim = {"schedule": "constant", "warmup_steps": 0}
+    run(tmp_path, 4, 2, optim=optim, train={"micro_batch": 3})
+    losses, norms = _plain_loop(tiny(tmp_path, optim=optim, model={"max_positions": 16}))
+    assert curve(tmp_path) == pytest.approx(losses, rel=1e-5)
+    assert curve(tmp_path, "grad_norm") == pytest.approx(norms, rel=1e-4)
+
+
+def _decay(config):
+    model = build_model(config, CPU)
+    for parameter in model.parameters():
+        parameter.detach().add_(1)
+    before = copy.deepcopy(model.state_dict())
+    backend = build_backend(config, model, 1, PhaseTimers(CPU))
+    tokens = torch.zeros(1, 4, dtype=torch.long)
+    backend.accumulate([{}], lambda model, _: model(tokens, labels=tokens).view(1), torch.zeros(1))
+    backend.apply(torch.tensor(False))
+    for name, value in model.state_dict().items():
+        assert_close(value, before[name] * (1 if "norm" in name or "bias" in name else 0.99))
+
+
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_weight_decay_spares_norms_and_biases(tensor):
+    optim = {"lr": 0.1, "schedule": "constant", "warmup_steps": 0}
+    on_ranks(2, _decay, tiny("unused", optim=optim, model={"max_positions": 4}), tensor=tensor)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_validation_counts_each_token_once_on_any_layout_and_in_any_round(tmp_path, ranks):
+    text = "Five samples of sixteen tokens, and the last one is short of that length"
+    (tmp_path / "valid.txt").write_text(text + "\n")
+    data = {"split": None, "valid": str(tmp_path / "valid.txt")}
+    run(tmp_path / "run", ranks, data=data, train={"steps": 2, "eval_every": 1}, optim={"lr": 0})
+    model = build_model(tiny(tmp_path, model={"max_positions": 16}), CPU).eval()
+    tokenizer = load_tokenizer("byte")
+    ids = torch.tensor([*tokenizer.encode(text + "\n"), tokenizer.eod_id])
+    logits = torch.cat([model(window.unsqueeze(0))[0] for window in ids[:-1].split(16)])
+    assert curve(tmp_path / "run", "valid_loss") == pytest.approx(
+        [F.cross_entropy(logits, ids[1:]).item()] * 2
+    )
+
+
+class _OnlyMeta(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        seen = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
+        stray = [
+            t for t in seen if not t.is_meta and t.dtype != torch.uint8
+        ]  # Generator states are host bytes.
+        assert not stray, f"{func} has a tensor on {stray[0].device}"
+        return result
+
+
+def _meta_step(config):
+    meta = torch.device("meta")
+    task = CausalLMTask(config, open_corpora(config, load_tokenizer("byte")), CPU)
+    batches = [{name: value.to(meta) for name, value in batch.items()} for batch in task.micro_batches(1)]
+    task.close()
+    mpu.model_parallel_seed(0)
+    model = build_model(config, meta)
+    backend = build_backend(config, model, 1, PhaseTimers(meta))
+    # torch has a meta kernel for fused AdamW, and leaves the device off its list.
+    with mock.patch("torch.optim.adam._device_dtype_check_for_fused"), _OnlyMeta():
+        for _ in range(2):
+            assert all(tensor.is_meta for tensor in launch_step(task, backend, batches))
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("tensor", [1, 2])
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_step_on_the_meta_device(tensor, tuned):
+    """A meta tensor has no value, so a wait for one raises."""
+    train = {"micro_batch": 3, "recompute": tuned, "exact": tuned, "label_smoothing": 0.1 * tuned}
+    data = {"reset_positions": tuned, "reset_attention": tuned}
+    on_ranks(
+        tensor, _meta_step, tiny("unused", train=train, data=data, model={"max_positions": 16}), tensor=tensor
+    )
+
+
+def _assert_copies_equal(loop):
+    assert loop.backend.drifted_parameter() is None
+
+
+def test_replicated_parameters_stay_identical_across_a_resume(tmp_path):
+    callbacks = [At(range(21), _assert_copies_equal)]
+    run(tmp_path, 4, 2, callbacks, train={"stop_at": 9})
+    assert run(tmp_path, 4, 2, callbacks).status == "finished"
+    assert "embedding.tokens.weight" in tensors(tmp_path)
+    assert not [name for name in tensors(tmp_path) if "head" in name]
