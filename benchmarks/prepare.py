@@ -11,16 +11,15 @@ corpus, with its workers' start and its progress bar. Results go to stdout as JS
 import argparse
 import itertools
 import json
-import multiprocessing
 import resource
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from measuring import in_fresh_process
 
 from data_utils.preparation import prepare
 from data_utils.tokenization import load_tokenizer
@@ -78,18 +77,13 @@ def _peak_megabytes(who: int) -> int:
     return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024) // 10**6
 
 
-def _in_fresh_process(function: Callable[..., dict[str, float]], *arguments: Any) -> dict[str, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def _compare_rates(text: str, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     path, megabytes = folder / "rate.jsonl", args.sizes[0]
     _write_input(text, path, megabytes)
     library, ours = [], []
     for _ in range(args.repeats):  # In turns, so that a noisy spell hits both.
-        theirs = _in_fresh_process(_time_library, path, args.tokenizer)
-        result = _in_fresh_process(_time_prepare, path, args.tokenizer, args.workers)
+        theirs = in_fresh_process(_time_library, path, args.tokenizer)
+        result = in_fresh_process(_time_prepare, path, args.tokenizer, args.workers)
         if theirs["tokens"] != result["tokens"]:
             sys.exit(f"The library made {theirs['tokens']:.0f} tokens and prepare {result['tokens']}.")
         library.append(megabytes / theirs["seconds"])
@@ -121,7 +115,7 @@ def main() -> None:
         for name, megabytes in itertools.product(("documents.jsonl", "one-line.txt"), args.sizes):
             path = Path(folder, name)
             _write_input(text, path, megabytes)
-            result = _in_fresh_process(_time_prepare, path, args.tokenizer, args.workers)
+            result = in_fresh_process(_time_prepare, path, args.tokenizer, args.workers)
             path.unlink()
             row = {"measure": "growth", "input": name, "megabytes": megabytes, **result}
             print(json.dumps(row), flush=True)

@@ -15,6 +15,7 @@ import pytest
 
 from tests.jobs import MEGALM, Job, assert_one_message, megalm, wait_until, write_config
 from tests.runs import assert_same_run, curve, run, saved_steps
+from tests.shared_data import REPO
 
 pytestmark = pytest.mark.slow
 
@@ -156,3 +157,10 @@ def test_max_restarts_goes_on_from_the_last_checkpoint(tmp_path):
         assert all(words in job.log for words in ("Rank 1 ", "SIGKILL", "restart 1 of 1", "Resuming from"))
     run(tmp_path / "whole", 2, train=settings)
     assert_same_run(job.run_dir, tmp_path / "whole", tolerance=0)
+
+
+def test_a_short_fault_campaign():
+    campaign = [sys.executable, REPO / "benchmarks/fault_campaign.py", "--kills", "4", "--seed", "1"]
+    result = json.loads(subprocess.run(campaign, stdout=subprocess.PIPE, check=True).stdout)
+    assert result["equals_unbroken_run"]
+    assert result["of the launcher"] + result["of a rank"] == 4
