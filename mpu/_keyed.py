@@ -6,6 +6,7 @@ the other ranks hold. Changing any constant here changes every run.
 
 import hashlib
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -42,9 +43,40 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ _shift(x, 31)
 
 
+def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Hide a hash from torch.compile. Its C++ assumes that integers never overflow, and hashes live on that."""
+    operator = torch.library.custom_op(f"mpu::{function.__name__.lstrip('_')}", function, mutates_args=())
+    operator.register_fake(function)
+    return lambda *arguments: (operator if torch.compiler.is_compiling() else function)(*arguments)
+
+
+@_uncompiled
+def _fold_keys(keys: Tensor, site: int) -> Tensor:
+    return _mix(keys ^ _signed((-1 - site) * _STEP, 64))
+
+
+@_uncompiled
+def _index_keys(keys: Tensor, count: int, start: int) -> Tensor:
+    indices = torch.arange(start, start + count, device=keys.device)
+    return _mix(keys.unsqueeze(-1) + _mix(indices + _STEP))
+
+
+def _kept(keys: Tensor, features: Tensor, p: float) -> Tensor:
+    # Both sides are well mixed already, so the work on every element can be short and in 32 bits.
+    bits = (keys >> 32).int().unsqueeze(-1) ^ (features >> 32).int()
+    bits *= _FAST_A
+    bits ^= bits >> 15
+    bits *= _FAST_B
+    bits &= 0x7FFFFFFF
+    return bits >= int(p * 2**31)
+
+
+_kept_on_cpu = _uncompiled(_kept)  # Triton's integers wrap, so on a GPU the mask may be fused.
+
+
 def fold_keys(keys: Tensor, site: int) -> Tensor:
     """Unrelated int64 keys for a numbered site, such as a layer. Its numbers never clash with an index's."""
-    return _mix(keys ^ _signed((-1 - site) * _STEP, 64))
+    return _fold_keys(keys, site)
 
 
 def index_keys(keys: Tensor, count: int, start: int = 0) -> Tensor:
@@ -52,8 +84,7 @@ def index_keys(keys: Tensor, count: int, start: int = 0) -> Tensor:
 
     `start` is the global index of this rank's first one.
     """
-    indices = torch.arange(start, start + count, device=keys.device)
-    return _mix(keys.unsqueeze(-1) + _mix(indices + _STEP))
+    return _index_keys(keys, count, start)
 
 
 def keyed_dropout(x: Tensor, p: float, keys: Tensor, first_feature: int = 0) -> Tensor:
@@ -69,13 +100,8 @@ def keyed_dropout(x: Tensor, p: float, keys: Tensor, first_feature: int = 0) -> 
     if p == 0:
         return x
     features = index_keys(keys.new_zeros(()), x.shape[-1], first_feature)
-    # Both sides are well mixed already, so the work on every element can be short and in 32 bits.
-    bits = (keys >> 32).int().unsqueeze(-1) ^ (features >> 32).int()
-    bits *= _FAST_A
-    bits ^= bits >> 15
-    bits *= _FAST_B
-    bits &= 0x7FFFFFFF
-    return x * (bits >= int(p * 2**31)) * (1 / (1 - p))
+    kept = (_kept_on_cpu if x.device.type == "cpu" else _kept)(keys, features, p)
+    return x * kept * (1 / (1 - p))
 
 
 @torch.no_grad()

@@ -6,6 +6,8 @@ import torch
 
 from tests import ranks
 
+pytest.register_assert_rewrite("tests.runs", "tests.jobs")
+
 # Only ranks under the gpu marker see GPUs, so that every other test means the same on any machine.
 _GPUS = torch.cuda.device_count()
 os.environ["MEGALM_TEST_GPUS"] = str(_GPUS)

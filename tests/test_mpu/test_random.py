@@ -48,6 +48,15 @@ def test_dropout_passes_gradients_through_its_mask():
     assert_close((y, x.grad), (x * _mask(7, 33, 0.3), 2 * _mask(7, 33, 0.3)))
 
 
+@pytest.mark.slow
+def test_compiling_changes_no_mask():
+    def drop(x, keys):
+        return mpu.keyed_dropout(x, 0.5, mpu.index_keys(mpu.index_keys(mpu.fold_keys(keys, 1), 4), 16))
+
+    x, keys = torch.ones(8, 4, 16, 3), mpu.index_keys(torch.tensor(5), 8)
+    assert torch.equal(torch.compile(drop, fullgraph=True)(x, keys), drop(x, keys))
+
+
 def test_keyed_weights_are_normal_and_the_same_for_any_cut():
     shape, whole = (700, 1000), torch.empty(700, 1000)
     mpu.keyed_normal_(whole, mpu.Box.whole("w", shape), seed=3, std=0.5)
