@@ -4,7 +4,8 @@
 
 The two take turns, each in a fresh process, on the same batches. megalm's rate is the `tokens_per_s` of
 its metrics, data included; transformers gets its batches ready-made. Memory is the process's peak
-resident size, or on a GPU the allocator's peak. It prints the medians as JSON.
+resident size, or on a GPU the allocator's peak. It prints the medians as JSON; that of the speed ratio is
+taken over pairs of neighbouring turns, which meet the same load from outside.
 """
 
 import argparse
@@ -86,7 +87,7 @@ def main() -> None:
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="byte needs no download")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
 
     config = make_config(args)
@@ -99,7 +100,8 @@ def main() -> None:
         "shape": args.shape,
         "megalm": {"tokens_per_s": round(rate), "peak_mib": round(memory)},
         "transformers": {"tokens_per_s": round(their_rate), "peak_mib": round(their_memory)},
-        "speed_ratio": round(rate / their_rate, 2),
+        "speed_ratio": round(statistics.median(turn[0] / turn[2] for turn in turns), 2),
+        "speed_ratios": [round(turn[0] / turn[2], 2) for turn in turns],
         "memory_ratio": round(memory / their_memory, 2),
     }
     print(json.dumps(result))

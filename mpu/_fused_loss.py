@@ -14,7 +14,7 @@ from mpu._mappings import copy_to_model_parallel_region
 from mpu._tensors import product_dtype, sum_dtype
 
 # Logits in a chunk. A GPU needs larger products than a CPU to be kept busy.
-_CHUNK_LOGITS = {"cpu": 1 << 24}
+_CHUNK_LOGITS = {"cpu": 1 << 25}
 _CHUNK_LOGITS_ELSEWHERE = 1 << 28
 _CHUNK_MULTIPLE = 128
 

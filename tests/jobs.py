@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from tests.runs import tiny
 from tests.shared_data import REPO
 
 MEGALM = [sys.executable, "-m", "megalm"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
 def megalm(*arguments, **options):
@@ -32,6 +34,11 @@ def assert_one_message(done, *words, status=2):
     (message,) = [line for line in done.stderr.splitlines() if line.startswith("megalm: ")]
     assert "Traceback" not in done.stderr
     assert all(word in message for word in words), message
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=120):

@@ -117,7 +117,9 @@ def split_corpus(
     shares = whole_weights(weights, "split")
     size = len(corpus.tokens) if by == "tokens" else len(corpus.document_starts) - 1
     cuts = list(pairwise(size * share // sum(shares) for share in accumulate(shares, initial=0)))
-    names = [f"part {number} of {corpus.name}" for number in range(1, len(shares) + 1)]
+    roles = ["the training part", "the validation part", "the test part"][: len(shares)]
+    roles += [f"part {number}" for number in range(4, len(shares) + 1)]
+    names = [f"{role} of {corpus.name}" for role in roles]
     for name, share, (start, stop) in zip(names, shares, cuts, strict=True):
         if share and start == stop:
             raise DataError(

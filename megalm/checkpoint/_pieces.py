@@ -14,8 +14,9 @@ from megalm.checkpoint._manifest import describe_file
 from megalm.contracts import Shard
 from mpu import Box
 
-# A file is put together in memory, so this bounds what a save needs beyond the state itself.
-_FILE_BYTES = 64 * 2**20
+# A file is put together in memory, partly under the GIL. From 32 MiB, glibc maps fresh pages for each one,
+# which makes that six times slower.
+_FILE_BYTES = 30 * 2**20
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,15 @@ class CheckpointWriter:
         self._config = config
         self._before_commit = before_commit
         self._tick = world.tick
-        self._world = World()  # Its own, for its own thread.
+        self._world: World | None = None
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+
+    def reserve(self, state: State) -> None:
+        """Take the memory that background saves need now, when a lack of it loses no work."""
+        if self._config.background:
+            self._snapshot.take(own_pieces(state.shards))
 
     def save(self, step: int, state: State, *, wait: bool = False, **facts: Any) -> None:
         """Save `state`, with the manifest's `config` and `valid_loss` as `facts`.
@@ -49,14 +54,15 @@ class CheckpointWriter:
         raised by the next `save` or `wait`.
         """
         self.wait()
+        world = self._world = self._world or World()  # Its own, for its own thread.
         pieces = own_pieces(state.shards)
         facts = {**facts, "step": step, "state": state.values}
         if wait or not self._config.background:
-            self._write(pieces, facts)
+            self._write(world, pieces, facts)
             return
         self._thread = threading.Thread(
             target=self._write_in_background,
-            args=(self._snapshot.take(pieces), facts),
+            args=(world, self._snapshot.take(pieces), facts),
             name="save",
             daemon=True,
         )
@@ -76,16 +82,18 @@ class CheckpointWriter:
 
     def close(self) -> None:
         self.wait()
-        self._world.close()
+        if self._world is not None:
+            self._world.close()
+            self._world = None
 
-    def _write_in_background(self, pieces: Sequence[Piece], facts: Mapping[str, Any]) -> None:
+    def _write_in_background(self, world: World, pieces: Sequence[Piece], facts: Mapping[str, Any]) -> None:
         try:
-            self._write(pieces, facts)
+            self._write(world, pieces, facts)
         except BaseException as error:
             self._error = error
 
-    def _write(self, pieces: Sequence[Piece], facts: Mapping[str, Any]) -> None:
-        world, step, started = self._world, facts["step"], time.monotonic()
+    def _write(self, world: World, pieces: Sequence[Piece], facts: Mapping[str, Any]) -> None:
+        step, started = facts["step"], time.monotonic()
 
         def reporting(action: Callable[[], Any]) -> Callable[[], Any]:
             what = f"Rank {world.rank} could not save step {step} in {self._folder.path}"

@@ -68,13 +68,17 @@ class Loop:
     step_metrics: dict[str, Any] = field(default_factory=dict)
     stopping: bool = False
 
+    @property
+    def final_step(self) -> int:
+        """Of this job, where `last_step` is the run's."""
+        return min(self.last_step, self.stop_at or self.last_step)
+
     def run(self) -> None:
         with ExitStack() as started:
             for callback in self.callbacks:
                 callback.start(self)
                 started.callback(callback.close)
-            end = min(self.last_step, self.stop_at or self.last_step)
-            self.stopping = self.progress.step >= end
+            self.stopping = self.progress.step >= self.final_step
             while not self.stopping:
                 began = time.perf_counter()
                 result = self._step(self.progress.step + 1)
@@ -82,7 +86,7 @@ class Loop:
                 self.progress.step += 1
                 self.progress.tokens += result.tokens
                 self.progress.skipped_steps += result.skipped is not None
-                self.stopping = self.progress.step >= end or Request.STOP in result.requests
+                self.stopping = self.progress.step >= self.final_step or Request.STOP in result.requests
                 self.world.tick()
                 for callback in self.callbacks:
                     callback.after_step(self, result)

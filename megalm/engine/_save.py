@@ -29,6 +29,10 @@ class Save(Callback):
         self._config = config
         self._state = state
 
+    def start(self, loop: Loop) -> None:
+        if self._every and (loop.progress.step // self._every + 1) * self._every < loop.final_step:
+            self._writer.reserve(self._state(loop))
+
     def requests(self) -> set[Request]:
         # Ranks learn of a background failure at different steps. This brings them to `save` together.
         return {Request.SAVE} if self._writer.failed else set()

@@ -186,7 +186,7 @@ def test_the_fingerprint_follows_content_and_split():
         (lambda: PackedWindows(MemoryCorpus([]), 4), "memory has 0 of the 2 tokens"),
         (
             lambda: PackedWindows(split_corpus(MemoryCorpus([100]), [99, 1])[1], 4),
-            "part 2 of memory has 1 of",
+            "validation part of memory has 1 of",
         ),
         (lambda: PackedWindows(MemoryCorpus([5]), 0), "at least 1"),
         (lambda: split_corpus(MemoryCorpus([100]), [9, 1], by="documents"), "split by tokens"),

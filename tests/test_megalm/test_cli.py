@@ -42,7 +42,7 @@ def megalm(capsys):
         (["train.global_batch=3"], ["train.global_batch", "3 example(s)", "4 data-parallel"]),
         (["data.train=absent.txt"], ["absent.txt"]),
         (["data.valid=absent.txt"], ["absent.txt"]),
-        (["data.split=[1000000, 1]"], ["part 2 of textwrap.py", "larger share"]),
+        (["data.split=[1000000, 1]"], ["validation part of textwrap.py", "larger share"]),
         (["data.seq_len=100000"], ["textwrap.py", "data.seq_len"]),
         (["model.vocab_size=100"], ["model.vocab_size (100)"]),
         (["model.init_from=absent"], ["no checkpoint in absent"]),

@@ -13,14 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import MEGALM, Job, assert_one_message, megalm, wait_until, write_config
+from tests.jobs import MEGALM, TORCHRUN, Job, assert_one_message, free_port, megalm, wait_until, write_config
 from tests.runs import assert_same_run, curve, run, saved_steps
 from tests.shared_data import REPO
 
 pytestmark = pytest.mark.slow
 
 ENDLESS = {"steps": 10**6, "eval_every": 0, "save_every": 0}
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
 def _endless(folder, *options, **sections):
@@ -38,8 +37,7 @@ def test_nproc_trains_and_the_same_command_resumes(reference, tmp_path):
 
 
 def test_ranks_of_another_launcher(reference, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     command = (*MEGALM, "train", write_config(tmp_path))
     with (
         Job(tmp_path, *command, env={**shared, "RANK": "0"}) as first,
@@ -163,4 +161,4 @@ def test_a_short_fault_campaign():
     campaign = [sys.executable, REPO / "benchmarks/fault_campaign.py", "--kills", "4", "--seed", "1"]
     result = json.loads(subprocess.run(campaign, stdout=subprocess.PIPE, check=True).stdout)
     assert result["equals_unbroken_run"]
-    assert result["of the launcher"] + result["of a rank"] == 4
+    assert result.get("of the launcher", 0) + result.get("of a rank", 0) == 4

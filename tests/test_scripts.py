@@ -1,0 +1,74 @@
+"""The scripts that the README tells users to run."""
+
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from megalm.config import load_config
+from tests.jobs import Job, free_port, write_config
+from tests.runs import TEXT, curve
+from tests.shared_data import REPO
+
+SCRIPT = REPO / "scripts/pretrain_gpt2_distributed.sh"
+
+
+def _pretrain(folder, *arguments, **variables):
+    env = {**os.environ, "PYTHON": sys.executable, **variables}
+    return subprocess.run(["bash", SCRIPT, *arguments], cwd=folder, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_quick_start_needs_no_download_and_resumes(tmp_path):
+    for step in (2, 4):
+        done = _pretrain(tmp_path, f"train.stop_at={step}", "train.log_every=1", HF_HUB_OFFLINE="1")
+        assert done.returncode == 0, done.stderr
+    assert "tensor 2 x data 1" in done.stderr
+    assert "Resuming from" in done.stderr
+    assert curve(tmp_path / "runs/quickstart", "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_users_path_stays_text(tmp_path):
+    data = shutil.copy(TEXT, tmp_path / "it's $HOME: a, #b.txt")
+    done = _pretrain(tmp_path, "train.stop_at=1", DATA=str(data), NPROC="1")
+    assert done.returncode == 0, done.stderr
+    assert load_config(tmp_path / json.loads(done.stdout)["run"] / "config.yaml").data.train[0].path == [
+        str(data)
+    ]
+
+
+@pytest.mark.slow
+def test_one_script_on_each_host_makes_one_job(tmp_path):
+    hosts = {"NNODES": "2", "NPROC": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared = {"PYTHON": sys.executable, "CONFIG": str(write_config(tmp_path)), "TENSOR": "2", **hosts}
+    with (
+        Job(tmp_path, "bash", SCRIPT, env={**shared, "NODE_RANK": "0"}) as first,
+        Job(tmp_path, "bash", SCRIPT, env={**shared, "NODE_RANK": "1"}) as second,
+    ):
+        assert (first.wait(), second.wait()) == (0, 0), first.log
+    assert "tensor 2 x data 1" in first.log
+    assert len(curve(tmp_path / "run")) == 20
+
+
+def test_gpus_that_torch_cannot_use_stop_the_script(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: a stand-in'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    done = _pretrain(tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="99")
+    assert done.returncode == 1
+    assert "GPUs that the torch of" in done.stderr
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_a_new_environment_borrows_the_torch_that_is_there(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    script = runpy.run_path(shutil.copy(REPO / "scripts/find_python.py", tmp_path / "scripts"))
+    python = str(tmp_path / ".venv/bin/python")
+    script["make_venv"](python)
+    where = "import importlib.util; print(importlib.util.find_spec('torch').origin)"
+    assert script["ask"](python, where) == script["ask"](sys.executable, where) != ""
