@@ -16,6 +16,8 @@ from mpu._groups import (
     get_model_parallel_rank,
     get_model_parallel_src_rank,
     get_model_parallel_world_size,
+    get_replica_group,
+    get_shard_group,
     initialize_model_parallel,
     model_parallel_is_initialized,
 )
@@ -27,7 +29,7 @@ from mpu._mappings import (
     reduce_from_model_parallel_region,
     scatter_to_model_parallel_region,
 )
-from mpu._recompute import checkpoint, partition_activations_in_checkpoint
+from mpu._recompute import checkpoint, partition_activations_in_checkpoint, replaying
 from mpu._rng import (
     RNGTracker,
     get_rng_state,
@@ -67,8 +69,10 @@ __all__ = [
     "get_model_parallel_rank",
     "get_model_parallel_src_rank",
     "get_model_parallel_world_size",
+    "get_replica_group",
     "get_rng_state",
     "get_rng_tracker",
+    "get_shard_group",
     "grad_norm",
     "index_keys",
     "initialize_model_parallel",
@@ -81,6 +85,7 @@ __all__ = [
     "model_parallel_seed",
     "partition_activations_in_checkpoint",
     "reduce_from_model_parallel_region",
+    "replaying",
     "scatter_to_model_parallel_region",
     "set_rng_state",
     "shard_map",

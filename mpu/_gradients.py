@@ -1,7 +1,9 @@
 """The gradient norm of a model whose parameters are partly split and partly replicated."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,28 +16,42 @@ from mpu._tensors import sum_dtype
 def grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2) -> Tensor:
     """The norm of the whole model's gradient, the same on every model rank. The host does not wait for it.
 
-    A parameter with `model_parallel` set is a shard. Any other is a copy, and counts once.
+    A parameter with `model_parallel` set is a shard. Any other is a copy, and counts once. Either may be
+    split further by FSDP, or over the process group in its attribute `sharded_over`.
     """
     parameters = _listed(parameters)
     order, ranks = float(norm_type), get_model_parallel_world_size()
     if order <= 0:
         raise ValueError(f"norm_type is {norm_type}; it must be above 0")
+    operation = dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM
+    kinds: dict[tuple[bool, Any], list[Tensor]] = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            kind = (getattr(parameter, "model_parallel", False), _shard_group(parameter))
+            kinds[kind].append(_local(parameter.grad))
     total = torch.zeros((), dtype=torch.float64, device=parameters[0].device if parameters else "cpu")
-    for split in (True, False):
-        grads = [
-            p.grad for p in parameters if p.grad is not None and getattr(p, "model_parallel", False) == split
-        ]
-        if not grads:
-            continue
-        norms = _partial_norms(grads, order).double()
-        if order == math.inf:
-            total = torch.maximum(total, norms.max())
-        else:  # Every copy adds its share, so that a NaN in any one of them shows.
-            total = total + norms.pow(order).sum() / (1 if split else ranks)
+    for (split, group), grads in kinds.items():
+        norms = _partial_norms(
+            [grad for grad in grads if grad.numel()] or [total.new_zeros(1)], order
+        ).double()
+        # Every copy adds its share, so that a NaN in any one of them shows.
+        part = norms.max() if order == math.inf else norms.pow(order).sum() / (1 if split else ranks)
+        if group is not None:
+            dist.all_reduce(part, operation, group=group)
+        total = torch.maximum(total, part) if order == math.inf else total + part
     if ranks > 1:
-        operation = dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM
         dist.all_reduce(total, operation, group=get_model_parallel_group())
     return (total if order == math.inf else total.pow(1 / order)).float()
+
+
+def _local(grad: Any) -> Tensor:
+    return grad.to_local() if hasattr(grad, "to_local") else grad
+
+
+def _shard_group(parameter: Any) -> dist.ProcessGroup | None:
+    if hasattr(parameter, "device_mesh"):  # FSDP shards along the last axis of its mesh.
+        return parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
+    return getattr(parameter, "sharded_over", None)
 
 
 def _partial_norms(grads: list[Tensor], order: float) -> Tensor:
@@ -50,7 +66,7 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_
     """Scale the gradients by min(1, max_norm / (norm + 1e-6)), and return the norm they had."""
     parameters = _listed(parameters)
     norm = grad_norm(parameters, norm_type)
-    if grads := [p.grad for p in parameters if p.grad is not None]:
+    if grads := [_local(p.grad) for p in parameters if p.grad is not None]:
         torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
     return norm
 

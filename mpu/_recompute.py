@@ -27,25 +27,25 @@ def partition_activations_in_checkpoint(flag: bool) -> None:
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, keeping nothing but `args`. The second run draws the first one's random numbers."""
     partition = _partition and get_model_parallel_world_size() > 1
-    replay = _Replay()
     with torch.autograd.graph.saved_tensors_hooks(_keep_share, _join_shares) if partition else nullcontext():
-        return torch.utils.checkpoint.checkpoint(
-            lambda *inputs: replay.run(function, inputs), *args, use_reentrant=False
-        )
+        return torch.utils.checkpoint.checkpoint(replaying(function), *args, use_reentrant=False)
 
 
-class _Replay:
-    """Rewinds the tracker for every run but the first. torch rewinds its own generators."""
+def replaying(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the RNG tracker rewound for each call after the first.
 
-    def __init__(self) -> None:
-        self._states: dict[str, Tensor] | None = None
+    It is what another library's recomputation lacks. They all rewind torch's own generators.
+    """
+    first: list[dict[str, Tensor]] = []
 
-    def run(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-        if self._states is None:
-            self._states = get_rng_tracker().get_states()
-            return function(*inputs)
-        with _tracker_at(self._states):
-            return function(*inputs)
+    def run(*args: Any) -> Any:
+        if not first:
+            first.append(get_rng_tracker().get_states())
+            return function(*args)
+        with _tracker_at(first[0]):
+            return function(*args)
+
+    return run
 
 
 @contextmanager

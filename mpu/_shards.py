@@ -4,7 +4,7 @@ Initialisation, saving and loading all go through it, which is why none of them 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -27,6 +27,17 @@ class Box:
     def whole(cls, name: str, shape: Sequence[int]) -> Self:
         origin = (0,) * len(shape)
         return cls(name, tuple(shape), origin, tuple(shape), origin)
+
+    def within(self, corner: Sequence[int], extent: Sequence[int]) -> Self:
+        """What is left, perhaps nothing, where a rank keeps only one block of its tensor."""
+        offset, size, local_offset = [], [], []
+        for axis, (first, length) in enumerate(zip(corner, extent, strict=True)):
+            before = min(max(0, first - self.local_offset[axis]), self.size[axis])
+            start = self.local_offset[axis] + before
+            offset.append(self.offset[axis] + before)
+            size.append(max(0, min(self.size[axis] - before, first + length - start)))
+            local_offset.append(min(max(0, start - first), length))
+        return replace(self, offset=tuple(offset), size=tuple(size), local_offset=tuple(local_offset))
 
     def of_local(self, local: Tensor) -> Tensor:
         """The view of the rank's tensor that this box covers."""
@@ -116,9 +127,13 @@ class ShardedModule(nn.Module):
         return tuple(boxes)
 
     def _mark_shards(self) -> None:
-        # `clip_grad_norm` reads the first attribute, and DeepSpeed the second.
         for name in self._splits:
-            vars(getattr(self, name)).update(model_parallel=True, tensor_model_parallel=True)
+            _mark(getattr(self, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in vars(self).get("_splits", ()):  # As FSDP does, with new parameters.
+            _mark(value)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         super()._apply(*args, **kwargs)
@@ -132,6 +147,11 @@ class ShardedModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._mark_shards()
+
+
+def _mark(shard: Tensor) -> None:
+    # `clip_grad_norm` reads the first attribute, and DeepSpeed the second.
+    vars(shard).update(model_parallel=True, tensor_model_parallel=True)
 
 
 def shard_map(module: nn.Module) -> dict[str, Placement]:
