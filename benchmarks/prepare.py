@@ -89,12 +89,14 @@ def _compare_rates(text: str, folder: Path, args: argparse.Namespace) -> dict[st
         library.append(megabytes / theirs["seconds"])
         ours.append(megabytes / result["seconds"])
     path.unlink()
+    ratios = [own / theirs for own, theirs in zip(ours, library, strict=True)]
     return {
         "measure": "rate",
         "megabytes": megabytes,
         "library_mb_per_s": round(statistics.median(library), 2),
         "prepare_mb_per_s": round(statistics.median(ours), 2),
-        "ratio": round(statistics.median(ours) / statistics.median(library), 3),
+        "ratio": round(statistics.median(ratios), 2),
+        "ratios": [round(ratio, 2) for ratio in ratios],
     }
 
 
@@ -102,9 +104,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text_file", type=Path)
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="one that `tokenizers` runs")
-    parser.add_argument("--sizes", type=float, nargs="+", default=[100, 1000], help="MB of text")
+    parser.add_argument(
+        "--sizes",
+        type=float,
+        nargs="+",
+        default=[100, 1000],
+        help="MB of text; one size gives the rate alone",
+    )
     parser.add_argument("--workers", type=int, help="by default one a core")
-    parser.add_argument("--repeats", type=int, default=3, help="of the rate, at the first size; 0 skips it")
+    parser.add_argument("--repeats", type=int, default=5, help="of the rate, at the first size; 0 skips it")
     parser.add_argument("--scratch", type=Path, help="a folder with room for twice the largest size")
     args = parser.parse_args()
 
@@ -112,7 +120,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         if args.repeats:
             print(json.dumps(_compare_rates(text, Path(folder), args)), flush=True)
-        for name, megabytes in itertools.product(("documents.jsonl", "one-line.txt"), args.sizes):
+        growth = args.sizes if len(args.sizes) > 1 else []
+        for name, megabytes in itertools.product(("documents.jsonl", "one-line.txt"), growth):
             path = Path(folder, name)
             _write_input(text, path, megabytes)
             result = in_fresh_process(_time_prepare, path, args.tokenizer, args.workers)

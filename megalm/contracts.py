@@ -1,10 +1,11 @@
 """What the loop, the tasks, the backends and the checkpoint store agree on."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from mpu import Box
 
@@ -56,6 +57,35 @@ class Shard:
     copies: int = 1
 
 
+@dataclass(frozen=True)
+class Holding:
+    """What a rank holds of the parameter `name`. `boxes` place it, and some may be empty.
+
+    `split` says that the tensor group splits it. The other parts lie on the ranks of `groups`.
+    Of the `copies` ranks with this part, this is number `copy`.
+    """
+
+    name: str
+    tensor: Tensor
+    boxes: tuple[Box, ...]
+    split: bool = False
+    groups: tuple[ProcessGroup, ...] = ()
+    copy: int = 0
+    copies: int = 1
+
+    def shards(self, values: Tensor, suffix: str = "") -> list[Shard]:
+        """The parts of `values`, which is laid out as `tensor` is, under names that end in `suffix`."""
+        return [
+            Shard(
+                replace(box, name=box.name + suffix, local_offset=(0,) * len(box.size)),
+                box.of_local(values.detach()),
+                self.copy,
+                self.copies,
+            )
+            for box in self.boxes
+        ]
+
+
 @dataclass
 class State:
     """Training state with no layout in it: tensors by section and name, and JSON data."""
@@ -69,11 +99,13 @@ class Backend(Protocol):
 
     model: nn.Module
 
-    def accumulate(self, batches: Sequence[Batch], loss_sums: "LossSums", factors: Tensor) -> Tensor:
-        """Make the gradient of `loss_sums @ factors`, summed over batches and ranks. Returns this rank's sums."""
+    def step(
+        self, batches: Sequence[Batch], loss_sums: "LossSums", factors: Tensor, skip: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Clip and apply the gradient of `loss_sums @ factors`, summed over batches and ranks, unless `skip`.
 
-    def apply(self, skip: Tensor) -> tuple[Tensor, Tensor]:
-        """Clip and update, unless `skip` is true. Returns the norm and the overflow flag, on the device."""
+        Returns this rank's sums, the gradient's norm and the overflow flag, all on the device.
+        """
 
     def finish_step(self, overflow: bool, applied: bool) -> None:
         """Move the loss scale and the schedule on, once the host knows how the step went."""
@@ -99,10 +131,16 @@ class Backend(Protocol):
         """The name of a parameter whose copies differ between ranks. Every rank must call it."""
 
     def state(self) -> State:
-        """The sections "model" and "optimizer". Writing to their tensors loads them."""
+        """The sections "model" and "optimizer". To load them, write to their tensors and call `adopt`."""
+
+    def adopt(self) -> None:
+        """Take up what was written to the tensors of the last `state`. Every rank must call it."""
 
     def load_values(self, values: Mapping[str, Any]) -> None:
         """Restore `state().values`, after the tensors."""
+
+    def close(self) -> None:
+        """Let go of what would outlive this object."""
 
 
 LossSums = Callable[[nn.Module, Batch], Tensor]

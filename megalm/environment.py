@@ -1,6 +1,9 @@
-"""What a launcher tells a rank through its environment."""
+"""What a launcher tells a rank: torchrun, deepspeed, megalm's own, Slurm's srun or OpenMPI's mpirun."""
 
 import os
+import re
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megalm.errors import UserError
@@ -9,27 +12,89 @@ from megalm.errors import UserError
 LAUNCHER_PID = "MEGALM_LAUNCHER_PID"
 STARTED = "MEGALM_STARTED"
 
+LOOPBACK = "127.0.0.1"
+_DEFAULT_PORT = 29500
+_LOCAL_RANK_OPTION = re.compile(r"--local[_-]rank(?:=(.*))?")
+
+# Rank, size and local rank. The first set that is present counts: torchrun or mpirun may run under srun.
+_VARIABLES = {
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+}
+
 
 @dataclass(frozen=True)
 class RankEnvironment:
-    rank: int
-    size: int
-    local_rank: int
+    """A rank's place in its job, and where rank 0's host listens."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    address: str = LOOPBACK
+    port: int = _DEFAULT_PORT
+    launcher: str | None = None
+
+
+def take_local_rank(arguments: Sequence[str]) -> list[str]:
+    """The arguments without the option that some launchers add. Its value goes to LOCAL_RANK."""
+    kept, rest = [], iter(arguments)
+    for argument in rest:
+        if match := _LOCAL_RANK_OPTION.fullmatch(argument):
+            value = next(rest, "") if match[1] is None else match[1]
+            if value != "-1":  # By custom, that of a process with no launcher.
+                os.environ["LOCAL_RANK"] = str(_number("--local_rank", value))
+        else:
+            kept.append(argument)
+    return kept
 
 
 def rank_environment() -> RankEnvironment | None:
     """None in a process that no launcher started."""
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-        return None
-    try:
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        place = RankEnvironment(rank, size, int(os.environ.get("LOCAL_RANK", 0)))
-    except ValueError as error:
-        raise UserError(f"RANK, WORLD_SIZE and LOCAL_RANK must be whole numbers: {error}.") from None
-    if not 0 <= rank < size:
-        raise UserError(f"RANK is {rank}, outside a WORLD_SIZE of {size}.")
-    if size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise UserError(
-            f"WORLD_SIZE is {size}, so MASTER_ADDR and MASTER_PORT must say where rank 0 listens."
-        )
-    return place
+    for launcher, names in _VARIABLES.items():
+        if names[0] not in os.environ or names[1] not in os.environ:
+            continue
+        rank, size, local_rank = (_number(name, os.environ.get(name, "0")) for name in names)
+        if rank >= size:
+            raise UserError(f"{names[0]} is {rank}, outside a {names[1]} of {size}.")
+        if size == 1 and launcher != "torchrun":  # Such as a shell under srun, which may start its own ranks.
+            return None
+        return RankEnvironment(rank, size, local_rank, _address(launcher, size), _port(), launcher)
+    return None
+
+
+def _number(name: str, value: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", value.strip()):
+        raise UserError(f"{name} is {value!r}, but it must be a whole number.")
+    return int(value)
+
+
+def _address(launcher: str, size: int) -> str:
+    if address := os.environ.get("MASTER_ADDR"):
+        return address
+    one_host = {
+        "openmpi": os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size),
+        "slurm": os.environ.get("SLURM_STEP_NUM_NODES") == "1",
+    }
+    if size == 1 or one_host.get(launcher):
+        return LOOPBACK
+    nodes = {"slurm": "SLURM_STEP_NODELIST", "openmpi": "SLURM_JOB_NODELIST"}.get(launcher, "")
+    if os.environ.get(nodes):
+        return first_host(os.environ[nodes])
+    hint = ", as by mpirun -x MASTER_ADDR=HOST" if launcher == "openmpi" else ""
+    raise UserError(f"This job has {size} ranks, so set MASTER_ADDR to the host of rank 0{hint}.")
+
+
+def _port() -> int:
+    if text := os.environ.get("MASTER_PORT"):
+        if not 0 < (port := _number("MASTER_PORT", text)) < 2**16:
+            raise UserError(f"MASTER_PORT is {port}, but it must lie from 1 to 65535.")
+        return port
+    # Jobs may share a host, so each takes its own, below the range that Linux hands out.
+    job = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")]
+    return 20000 + zlib.crc32(repr(job).encode()) % 10000 if any(job) else _DEFAULT_PORT
+
+
+def first_host(nodes: str) -> str:
+    """Of a list in Slurm's short form, such as rack[1-2]-gpu[07,09],login."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]

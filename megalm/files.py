@@ -1,9 +1,20 @@
 """Writing files so that a crash or a power cut leaves the old content or the new, never a mixture."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_VISIBLE_SECONDS = 10.0
+
+
+def becomes_visible(path: Path) -> bool:
+    """Whether what another host has just made shows here. A network file system may take some seconds."""
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return path.exists()
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from megalm.engine import read_metrics
 from megalm.errors import UserError
+from megalm.extras import import_extra
 from megalm.files import disk_errors
 
 _DEFAULT_METRICS = ("loss", "valid_loss", "grad_norm", "lr", "tokens_per_s", "loss_scale")
@@ -22,11 +23,7 @@ def plot_runs(
     runs: Sequence[Path], output: Path | None = None, metrics: Sequence[str] = (), *, by_tokens: bool = False
 ) -> Path:
     """Draw a panel for each metric, with a line for each run. Returns the image's path."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise UserError("Plotting needs matplotlib: pip install 'megalm[plot]'") from None
-
+    drawing = import_extra("matplotlib.figure", "Plotting")
     files = [run / "metrics.jsonl" if run.is_dir() else run for run in runs]
     curves = {str(run): _read_curves(file) for run, file in zip(runs, files, strict=True)}
     known = sorted({key for run in curves.values() for key in run})
@@ -36,7 +33,7 @@ def plot_runs(
     panels = list(metrics) or [name for name in _DEFAULT_METRICS if name in known] or known
     columns = min(len(panels), 2 if len(panels) == 4 else 3)
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(5 * columns, 3.4 * rows + 0.5), layout="constrained")
+    figure = drawing.Figure(figsize=(5 * columns, 3.4 * rows + 0.5), layout="constrained")
     lines: dict[str, Any] = {}
     for number, name in enumerate(panels, start=1):
         axes = figure.add_subplot(rows, columns, number)

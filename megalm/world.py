@@ -1,6 +1,8 @@
 """All the ranks of a job, and how they agree on things that are not tensors."""
 
 import json
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +17,17 @@ _T = TypeVar("_T")
 
 # A rank may wait for another's data or disk for any time. It is the watchdog that ends a hung job.
 PATIENCE = timedelta(days=20)
+
+
+def join_ranks(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+
+
+def stay_on_loopback() -> None:
+    """For a job on one host. gloo and NCCL would listen on its public address."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
 
 
 class World:

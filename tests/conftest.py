@@ -13,6 +13,7 @@ _GPUS = torch.cuda.device_count()
 os.environ["MEGALM_TEST_GPUS"] = str(_GPUS)
 os.environ["MEGALM_TEST_VISIBLE_GPUS"] = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(_GPUS))))
 os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 
 @pytest.fixture(scope="session", autouse=True)

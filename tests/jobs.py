@@ -59,9 +59,10 @@ class Job:
 
     def __init__(self, folder, *command, env=None):
         self.run_dir, self._log = Path(folder) / "run", Path(folder) / f"job-{time.monotonic_ns()}.log"
+        variables = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, cwd=REPO, env=os.environ | (env or {})
+                list(map(str, command)), stdout=log, stderr=log, cwd=REPO, env=variables
             )
         self._seen = {}
 

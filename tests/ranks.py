@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -15,7 +16,14 @@ import torch.distributed as dist
 import mpu
 
 _TIMEOUT_SECONDS = 400
-_SLOW_IMPORTS = ["tests.ranks", "megalm.run", "torch._dynamo", "torch.distributed.checkpoint", "tensorboardX"]
+_SLOW_IMPORTS = [
+    "tests.ranks",
+    "megalm.run",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "tensorboardX",
+    "deepspeed",
+]
 _workers = {"gloo": [], "nccl": []}
 
 
@@ -71,6 +79,13 @@ def _start(backend, rank):
     return process, ours
 
 
+def _reset_deepspeed():
+    """It numbers modules and parameters by the process, and ranks with unlike pasts would disagree."""
+    if zero := sys.modules.get("deepspeed.runtime.zero.parameter_offload"):
+        zero.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__[0][0] = 0
+        zero.Init.param_id = 0
+
+
 def _serve(pipe, backend, rank):
     torch.set_num_threads(1)
     if backend == "nccl":
@@ -85,6 +100,7 @@ def _serve(pipe, backend, rank):
             if tensor:
                 mpu.initialize_model_parallel(tensor)
             torch.manual_seed(0)
+            _reset_deepspeed()
             outcome = dumps((True, body(*args)))
             dist.all_reduce(torch.zeros(1))  # No rank may hang up on one that is still reading.
             mpu.destroy_model_parallel()

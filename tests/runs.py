@@ -24,6 +24,18 @@ TINY = {
     "optim": {"lr": 3e-3, "warmup_steps": 2},
 }
 
+FSDP = {"backend": "fsdp"}
+SHARDED = {
+    "fsdp": {"parallel": FSDP},
+    "hsdp": {"parallel": FSDP, "fsdp": {"sharding": "hybrid", "shard_size": 2}},
+    **{f"zero{stage}": {"parallel": {"backend": "deepspeed", "zero": stage}} for stage in (1, 2, 3)},
+}
+OFFLOADED = {
+    "fsdp offload": {"parallel": FSDP, "fsdp": {"offload": True}},
+    "zero2 offload": {**SHARDED["zero2"], "deepspeed": {"offload": "optimizer"}},
+    "zero3 offload": {**SHARDED["zero3"], "deepspeed": {"offload": "all"}},
+}
+
 
 def tiny(folder, **sections):
     """The tiny config with some keys changed, as in `tiny(folder, train={"steps": 5})`."""
@@ -109,8 +121,13 @@ class Poison(Callback):
             due = loop.progress.step + 1 in self.steps and self.rank in (None, loop.world.rank)
             return value * self.factor if due and loop.backend.model.training else value
 
+        def hook_weight(module, _):  # During a pass, since FSDP has other parameters outside it.
+            if not vars(weight := getattr(module, name)).setdefault("poisoned", False):
+                weight.poisoned = weight.register_hook(spoil)
+
         if self.parameter:
-            loop.backend.model.get_parameter(self.parameter).register_hook(spoil)
+            path, _, name = self.parameter.rpartition(".")
+            loop.backend.model.get_submodule(path).register_forward_pre_hook(hook_weight)
         else:
             loss_sums = loop.task.loss_sums
             loop.task.loss_sums = lambda model, batch: spoil(loss_sums(model, batch))

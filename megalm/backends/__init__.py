@@ -1,5 +1,11 @@
-"""Ways to run a step over the data-parallel ranks. Each is a `megalm.contracts.Backend`."""
+"""Ways to run a step over the data-parallel ranks. Each is a `megalm.contracts.Backend`.
 
+Each takes a model on the meta device, and holds zeros until its `state` is filled and adopted.
+"""
+
+from megalm.backends._base import Recipe
 from megalm.backends._ddp import DDPBackend
+from megalm.backends._deepspeed import DeepSpeedBackend, deepspeed_recompute
+from megalm.backends._fsdp import FSDPBackend
 
-__all__ = ["DDPBackend"]
+__all__ = ["DDPBackend", "DeepSpeedBackend", "FSDPBackend", "Recipe", "deepspeed_recompute"]

@@ -1,25 +1,22 @@
 """Keeping the copies of a parameter equal on all ranks that hold one, and noticing when they are not."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import mpu
+from megalm.contracts import Holding
 
 
-def _is_split(parameter: Tensor) -> bool:
-    return getattr(parameter, "model_parallel", False)
-
-
-def share_replicated_gradients(parameters: Mapping[str, Tensor]) -> None:
+def share_replicated_gradients(holdings: Sequence[Holding]) -> None:
     """Average, over the tensor group, the gradients that its ranks each computed in full.
 
     They are equal in theory. On GPUs, ranks may pick different kernels, and the copies would drift apart.
     """
     size = mpu.get_model_parallel_world_size()
-    grads = [p.grad for p in parameters.values() if p.grad is not None and not _is_split(p)]
+    grads = [held.tensor.grad for held in holdings if held.tensor.grad is not None and not held.split]
     if size == 1 or not grads:
         return
     flat = torch.cat([grad.reshape(-1) for grad in grads]).div_(size)
@@ -28,21 +25,19 @@ def share_replicated_gradients(parameters: Mapping[str, Tensor]) -> None:
     torch._foreach_copy_(grads, [part.view_as(grad) for part, grad in zip(parts, grads, strict=True)])
 
 
-def find_drift(parameters: Mapping[str, Tensor]) -> str | None:
+def find_drift(holdings: Sequence[Holding], replicas: dist.ProcessGroup | None) -> str | None:
     """The first fp32 parameter whose copies differ in any bit, the same name on every rank."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return None
-    sums = torch.stack(
-        [p.detach().view(torch.int32).sum(dtype=torch.int32) for p in parameters.values()]
-    ).long()
-    replicated = torch.tensor([not _is_split(p) for p in parameters.values()], device=sums.device)
-    differs = (
-        _varies(sums, mpu.get_data_parallel_group())
-        | _varies(sums, mpu.get_model_parallel_group()) & replicated
-    )
-    anywhere = differs.int()
+    checksums = dict.fromkeys((held.name for held in holdings), 0)
+    for held in holdings:
+        checksums[held.name] += int(held.tensor.detach().view(torch.int32).sum(dtype=torch.int32))
+    split = {held.name: held.split for held in holdings}
+    sums = torch.tensor(list(checksums.values()), device=holdings[0].tensor.device)
+    differs = _varies(sums, mpu.get_model_parallel_group()) & (sums.new_tensor(list(split.values())) == 0)
+    anywhere = (differs if replicas is None else differs | _varies(sums, replicas)).int()
     dist.all_reduce(anywhere)
-    return next((name for name, count in zip(parameters, anywhere.tolist(), strict=True) if count), None)
+    return next((name for name, count in zip(checksums, anywhere.tolist(), strict=True) if count), None)
 
 
 def _varies(values: Tensor, group: dist.ProcessGroup | None) -> Tensor:

@@ -4,7 +4,7 @@ from megalm.checkpoint._folder import CheckpointFolder
 from megalm.checkpoint._loading import describe_checkpoint, load_section, open_checkpoint, read_tensor
 from megalm.checkpoint._locks import Lock
 from megalm.checkpoint._manifest import FORMAT_VERSION, Checkpoint, DamagedCheckpoint
-from megalm.checkpoint._saving import CheckpointWriter
+from megalm.checkpoint._saving import CheckpointWriter, bytes_to_write
 
 __all__ = [
     "FORMAT_VERSION",
@@ -13,6 +13,7 @@ __all__ = [
     "CheckpointWriter",
     "DamagedCheckpoint",
     "Lock",
+    "bytes_to_write",
     "describe_checkpoint",
     "load_section",
     "open_checkpoint",

@@ -17,6 +17,7 @@ from mpu import Box
 # A file is put together in memory, partly under the GIL. From 32 MiB, glibc maps fresh pages for each one,
 # which makes that six times slower.
 _FILE_BYTES = 30 * 2**20
+_OPEN_FILES = 8
 
 
 @dataclass(frozen=True)
@@ -92,14 +93,18 @@ def write_pieces(
 
 
 def _group_into_files(pieces: Sequence[Piece]) -> list[dict[str, Piece]]:
+    """A name can stand in a file only once, and under ZeRO a rank has several boxes of each."""
     groups: list[dict[str, Piece]] = []
-    used = 0
+    used: list[int] = []
     for piece in pieces:
-        if not groups or piece.box.name in groups[-1] or used + piece.tensor.nbytes > _FILE_BYTES:
+        name, size = piece.box.name, piece.tensor.nbytes
+        recent = range(max(0, len(groups) - _OPEN_FILES), len(groups))
+        fits = (n for n in recent if name not in groups[n] and used[n] + size <= _FILE_BYTES)
+        if (number := next(fits, len(groups))) == len(groups):
             groups.append({})
-            used = 0
-        groups[-1][piece.box.name] = piece
-        used += piece.tensor.nbytes
+            used.append(0)
+        groups[number][name] = piece
+        used[number] += size
     return groups
 
 
@@ -116,7 +121,7 @@ def _write_file(folder: Path, rank: int, number: int, count: int, group: Mapping
         data = TensorWriteData(chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.box.shape))
         items.append(WriteItem(MetadataIndex(name), WriteItemType.SHARD, tensor_data=data))
     planner = DefaultSavePlanner()
-    planner.state_dict = {name: _standalone(piece.tensor) for name, piece in group.items()}
+    planner.state_dict = _standalone({name: piece.tensor for name, piece in group.items()})
     numbers = {**dict.fromkeys(group, number), "": count}  # The largest number gives "-of-N" in the name.
     plan = SavePlan(items, storage_data={"shard_index": rank + 1, "fqn_to_index_mapping": numbers})
     writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
@@ -124,7 +129,12 @@ def _write_file(folder: Path, rank: int, number: int, count: int, group: Mapping
     return folder / writer.write_data(plan, planner).wait()[0].storage_data.relative_path
 
 
-def _standalone(tensor: Tensor) -> Tensor:
+def _standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory, as the step counts of a fused layer's parts do."""
-    whole = tensor.dim() and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=not whole)
+    apart, seen = {}, set()
+    for name, tensor in tensors.items():
+        whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        copy = not whole or tensor.data_ptr() in seen
+        apart[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=copy)
+        seen.add(tensor.data_ptr())
+    return apart

@@ -20,6 +20,11 @@ from megalm.world import World
 _log = logging.getLogger(__name__)
 
 
+def bytes_to_write(state: State) -> int:
+    """This rank's share of a checkpoint of `state`."""
+    return sum(piece.tensor.nbytes for piece in own_pieces(state.shards))
+
+
 class CheckpointWriter:
     """Every rank makes one and calls it alike.
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import typer
 
-from megalm.cli import inspect, plot, prepare, tokenizer, train
+from megalm.cli import doctor, inspect, plot, prepare, tokenizer, train
+from megalm.environment import rank_environment, take_local_rank
 from megalm.errors import Interrupted, exit_status
 from megalm.signals import handle_stop_signals
 
@@ -19,7 +20,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _module in (train, prepare, tokenizer, inspect, plot):
+for _module in (train, prepare, tokenizer, inspect, plot, doctor):
     _app.command(_module.__name__.rpartition(".")[2].replace("_", "-"))(_module.command)
 
 
@@ -37,14 +38,19 @@ def _interrupt(received: signal.Signals) -> None:
     raise Interrupted(f"Interrupted by {received.name}.")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def _log_to_stderr(first_rank: bool) -> None:
     for name in ("megalm", "data_utils", "fp16"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Stderr()], False
-        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        logger.setLevel(logging.INFO if first_rank else logging.ERROR)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     handle_stop_signals(_interrupt)
     try:
-        _app(list(sys.argv[1:] if arguments is None else arguments), prog_name="megalm")
+        own = take_local_rank(sys.argv[1:] if arguments is None else arguments)
+        _log_to_stderr((place := rank_environment()) is None or place.rank == 0)
+        _app(own, prog_name="megalm")
     except BaseException as error:
         if (status := exit_status(error)) is None:
             raise

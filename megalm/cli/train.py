@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megalm.environment import STARTED, rank_environment
-from megalm.errors import EXIT_FINISHED, EXIT_INTERRUPTED, UserError
+from megalm.cli import _launching as launching
+from megalm.environment import STARTED
+from megalm.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 
 if TYPE_CHECKING:
     from megalm.world import World
@@ -22,7 +23,13 @@ def command(
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4. Values are YAML."),
     ] = None,
-    nproc: Annotated[int | None, typer.Option(min=1, help="Start this many ranks on this host.")] = None,
+    nproc: launching.Nproc = None,
+    hostfile: launching.Hostfile = None,
+    master_addr: launching.MasterAddr = None,
+    master_port: launching.MasterPort = None,
+    ssh: launching.Ssh = None,
+    export: launching.Export = None,
+    dry_run: launching.DryRun = False,
     max_restarts: Annotated[
         int,
         typer.Option(min=0, help="After a crash or a hang, go on from the last checkpoint this many times."),
@@ -35,25 +42,19 @@ def command(
     from megalm.config import load_config
 
     started, overrides = float(os.environ.get(STARTED, time.time())), overrides or []
-    launched = rank_environment() is not None
+    launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run, max_restarts)
     loaded = (
-        None if launched else load_config(config, overrides)
-    )  # Before torch, for a quick answer to a typo.
+        None if launch.is_rank else load_config(config, overrides)
+    )  # Before torch, to answer a typo quickly.
 
-    from megalm.launch import launch_local, run_as_rank
     from megalm.run import check_run, train
 
-    if loaded is not None and ((nproc or 1) > 1 or max_restarts):
-        check_run(loaded, nproc or 1)
-        arguments = ["-m", "megalm", "train", "--", config, *overrides]
-        options = {"hang_timeout": loaded.run.hang_timeout, "started": started}
-        raise typer.Exit(launch_local(arguments, nproc or 1, max_restarts=max_restarts, **options))
+    if loaded is not None and launch.starts_ranks:
+        check_run(loaded, launch.ranks, prepare=not dry_run)
+        arguments = ["train", "--", config, *overrides]
+        raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel.tensor))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
-        if launched and (nproc or max_restarts):
-            raise UserError(
-                "A launcher started this process already, so leave out --nproc and --max-restarts."
-            )
         own = loaded or load_config(config, overrides)
         set_hang_timeout(own.run.hang_timeout)
         result = train(own, world, started=started)
@@ -69,4 +70,4 @@ def command(
             )
         return EXIT_INTERRUPTED if result.status == "interrupted" else EXIT_FINISHED
 
-    raise typer.Exit(run_as_rank(work))
+    raise typer.Exit(launch.join(work))

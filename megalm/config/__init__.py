@@ -1,11 +1,14 @@
 """The typed config of a run. docs/config.md lists its keys."""
 
+from megalm.config._deepspeed import DeepSpeedJson
 from megalm.config._loading import config_from_dict, dump_config, load_config
 from megalm.config._schema import (
     CheckpointConfig,
     Config,
     DataConfig,
+    DeepSpeedConfig,
     Fp16Config,
+    FsdpConfig,
     GuardConfig,
     ModelConfig,
     OptimConfig,
@@ -13,13 +16,17 @@ from megalm.config._schema import (
     RunConfig,
     SourceConfig,
     TrainConfig,
+    WandbConfig,
 )
 
 __all__ = [
     "CheckpointConfig",
     "Config",
     "DataConfig",
+    "DeepSpeedConfig",
+    "DeepSpeedJson",
     "Fp16Config",
+    "FsdpConfig",
     "GuardConfig",
     "ModelConfig",
     "OptimConfig",
@@ -27,6 +34,7 @@ __all__ = [
     "RunConfig",
     "SourceConfig",
     "TrainConfig",
+    "WandbConfig",
     "config_from_dict",
     "dump_config",
     "load_config",

@@ -182,6 +182,10 @@ class TrainConfig(Section):
     """Compile each block with `torch.compile`."""
     exact: bool = False
     """On GPUs, use keyed attention dropout and deterministic kernels, as the CPU always does. Slower."""
+    apex: Annotated[list[Literal["adam", "layer_norm"]], BeforeValidator(listed)] = Field(
+        default_factory=list
+    )
+    """Kernels to take from NVIDIA's apex in place of torch's."""
     log_every: Count = 1
     """Steps between training rows in the metrics."""
     eval_every: Count = 1000
@@ -213,41 +217,72 @@ class TrainConfig(Section):
         return self
 
 
+_ENDING = ("cosine", "linear", "exponential", "cosine_restarts", "wsd")
+_USED_ONLY_BY = {
+    "betas": ("name", ("adamw", "adamw_8bit", "lamb", "lion", "muon")),
+    "eps": ("name", ("adamw", "adamw_8bit", "lamb", "muon")),
+    "momentum": ("name", ("sgd", "muon")),
+    "decay_steps": ("schedule", _ENDING),
+    "min_lr": ("schedule", (*_ENDING, "inverse_sqrt")),
+    "cycles": ("schedule", ("cosine_restarts",)),
+    "cooldown_steps": ("schedule", ("wsd",)),
+}
+
+
 class OptimConfig(Section):
     """The optimizer and its schedule."""
 
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "sgd", "adafactor", "lion", "lamb", "adamw_8bit", "muon"] = "adamw"
+    """The optimizer. Muon leaves embeddings, norms and biases to AdamW."""
     lr: Amount = 6e-4
     """The peak learning rate."""
     betas: tuple[Rate, Rate] = (0.9, 0.95)
-    """The decay rates of Adam's moments."""
+    """The decay rates of the moments of AdamW, LAMB and Lion."""
     eps: Positive = 1e-8
-    """Adam's epsilon."""
+    """The epsilon of AdamW and LAMB."""
+    momentum: Rate = 0.95
+    """The momentum of SGD and Muon."""
     weight_decay: Amount = 0.1
     """The decay of matrices. Biases and norms have none."""
-    schedule: Literal["cosine", "linear", "exponential", "constant"] = "cosine"
-    """How the rate falls after the warm-up."""
+    schedule: Literal[
+        "cosine", "linear", "exponential", "constant", "cosine_restarts", "inverse_sqrt", "wsd"
+    ] = "cosine"
+    """How the rate falls after the warm-up. wsd is warm-up, stable, decay."""
     warmup_steps: Count = 0
     """Steps over which the rate rises to its peak."""
+    warmup: Literal["linear", "log"] = "linear"
+    """How it rises."""
     decay_steps: Size | None = None
     """The step at which the rate reaches `min_lr`. By default the last."""
     min_lr: Amount | None = None
-    """The final rate. By default a tenth of `lr`, and 0 for the linear schedule."""
+    """The floor of the rate. By default 0 for `linear`, `wsd` and `inverse_sqrt`, and else a tenth of `lr`."""
+    cycles: Size = 2
+    """How many times `cosine_restarts` falls from the peak to the floor."""
+    cooldown_steps: Size | None = None
+    """The last steps, over which `wsd` falls linearly. By default a tenth of the run."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.schedule == "constant" and (self.min_lr is not None or self.decay_steps is not None):
-            raise ValueError("optim.min_lr and optim.decay_steps mean nothing to the constant schedule")
+        for key, (chooser, users) in _USED_ONLY_BY.items():
+            choice = getattr(self, chooser)
+            if choice not in users and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"optim.{key} means nothing where optim.{chooser} is {choice}; remove it")
         if self.min_lr is not None and self.min_lr > self.lr:
             raise ValueError(f"optim.min_lr ({self.min_lr:g}) is above optim.lr ({self.lr:g})")
         if self.schedule == "exponential" and self.min_lr == 0:
             raise ValueError("The exponential schedule never reaches 0; raise optim.min_lr")
+        if self.schedule == "inverse_sqrt" and not self.warmup_steps:
+            raise ValueError("The inverse_sqrt schedule takes its scale from optim.warmup_steps; set that")
         if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
             raise ValueError(
                 "optim.decay_steps counts the warm-up too, so it must be above optim.warmup_steps"
             )
         return self
+
+    @property
+    def has_an_end(self) -> bool:
+        """Whether the schedule depends on the length of the run."""
+        return self.schedule in _ENDING
 
 
 class Fp16Config(Section):
@@ -284,16 +319,63 @@ class ParallelConfig(Section):
     """Only 1 is supported."""
     sequence: bool = False
     """Only false is supported."""
-    backend: Literal["ddp"] = "ddp"
-    """How gradients are reduced over the data-parallel ranks."""
-    zero: Count = 2
-    """DeepSpeed's ZeRO stage. The `ddp` backend takes only the default."""
+    backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    """How the data-parallel ranks share the state and sum their gradients."""
+    zero: Annotated[Count, Field(ge=1, le=3)] = 2
+    """DeepSpeed's ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key in ("pipeline", "context", "expert", "sequence", "zero"):
+        for key in ("pipeline", "context", "expert", "sequence"):
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"This version supports only the default of parallel.{key}; remove the key")
+        return self
+
+
+class FsdpConfig(Section):
+    """Where `parallel.backend` is fsdp."""
+
+    sharding: Literal["full", "grad_op", "hybrid"] = "full"
+    """`grad_op` keeps the weights whole during a step. `hybrid` shards within groups, and copies across them."""
+    shard_size: Size | None = None
+    """Data-parallel ranks in a `hybrid` group. By default those of a host."""
+    prefetch: Size = 1
+    """Blocks whose weights are gathered ahead of their use."""
+    offload: bool = False
+    """Keep the weights, gradients and optimizer on the host."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.shard_size is not None and self.sharding != "hybrid":
+            raise ValueError("fsdp.shard_size means nothing unless fsdp.sharding is hybrid")
+        return self
+
+
+class DeepSpeedConfig(Section):
+    """Where `parallel.backend` is deepspeed."""
+
+    config: Text | None = None
+    """A DeepSpeed JSON file. It supplies what this config leaves out, and may not contradict it."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What stays on the host. The optimizer is then DeepSpeed's CPU Adam. `all` needs ZeRO stage 3."""
+    recompute: bool = False
+    """Recompute each block with DeepSpeed's activation checkpointing."""
+
+
+class WandbConfig(Section):
+    """Weights & Biases. Its own `WANDB_*` variables work too."""
+
+    project: Text | None = None
+    """Log to this project. By default nothing is logged."""
+    entity: Text | None = None
+    """The team or user."""
+    name: Text | None = None
+    """The run's name. By default the folder's."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.project is None and (self.entity or self.name):
+            raise ValueError("Set wandb.project, or nothing is logged to Weights & Biases")
         return self
 
 
@@ -337,14 +419,23 @@ class Config(Section):
     optim: OptimConfig = OptimConfig()
     fp16: Fp16Config = Fp16Config()
     parallel: ParallelConfig = ParallelConfig()
+    fsdp: FsdpConfig = FsdpConfig()
+    deepspeed: DeepSpeedConfig = DeepSpeedConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     guard: GuardConfig = GuardConfig()
+    wandb: WandbConfig = WandbConfig()
 
     @property
     def global_batch(self) -> int:
         """Samples in a step, whichever key gives them."""
         budget = self.train.global_tokens
         return budget // self.data.seq_len if budget else self.train.global_batch or 16
+
+    @property
+    def offloads(self) -> bool:
+        """Whether the optimizer runs on the host, whatever the device."""
+        by_backend = {"fsdp": self.fsdp.offload, "deepspeed": self.deepspeed.offload != "none"}
+        return by_backend.get(self.parallel.backend, False)
 
     def replace(self, section: str, **values: Any) -> Self:
         """A copy with other values for some keys of one section."""

@@ -9,6 +9,7 @@ from megalm.engine._report import Report
 from megalm.engine._save import Save
 from megalm.engine._step import Request, StepResult, launch_step
 from megalm.engine._trackers import MetricsFile, TensorBoard, read_metrics
+from megalm.engine._wandb import WeightsAndBiases
 
 __all__ = [
     "Callback",
@@ -25,6 +26,7 @@ __all__ = [
     "Save",
     "StepResult",
     "TensorBoard",
+    "WeightsAndBiases",
     "evaluate",
     "launch_step",
     "read_metrics",

@@ -45,8 +45,7 @@ def launch_step(
     factors = torch.stack(
         [term.weight / count for term, count in zip(task.terms, counts.clamp(min=1), strict=True)]
     )
-    sums = backend.accumulate(batches, task.loss_sums, factors)
-    grad_norm, overflow = backend.apply(skip=counts[0] == 0)
+    sums, grad_norm, overflow = backend.step(batches, task.loss_sums, factors, skip=counts[0] == 0)
     return sums, counts, grad_norm, overflow
 
 

@@ -4,37 +4,36 @@ import ctypes
 import os
 import signal
 import socket
-import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from megalm.environment import LAUNCHER_PID, RankEnvironment, rank_environment
 from megalm.errors import EXIT_FAILED, EXIT_FINISHED, UserError, exit_status
-from megalm.hardware import keep_freed_memory
+from megalm.hardware import cpu_cores, keep_freed_memory
 from megalm.launch._board import Board, Failure
+from megalm.launch._network import connect
 from megalm.launch._watchdog import Watchdog
-from megalm.world import PATIENCE, World
+from megalm.world import World, join_ranks
 
 _PR_SET_PDEATHSIG = 1
-_JOIN_TIMEOUT = timedelta(minutes=30)
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+Work = Callable[[World, Callable[[float], None]], int]
 
 
-def run_as_rank(work: Callable[[World, Callable[[float], None]], int]) -> int:
+def run_as_rank(work: Work) -> int:
     """Run `work(world, set_hang_timeout)`, which returns an exit status, alone or under any launcher.
 
     An error on any rank ends all their processes, and is reported once.
     """
-    place = rank_environment() or RankEnvironment(0, 1, 0)
+    place = rank_environment() or RankEnvironment()
     launched = LAUNCHER_PID in os.environ
     if launched:
         _die_with_launcher()
-    store, hosts_store = _connect(place) if place.size > 1 or launched else (dist.HashStore(), False)
+    store, hosts_store = connect(place) if place.size > 1 or launched else (dist.HashStore(), False)
     board = Board(store.clone())  # type: ignore[attr-defined]
     watchdog = Watchdog(board, place.rank, place.size, hosts_store)
     try:
@@ -58,49 +57,24 @@ def _die_with_launcher() -> None:
         os._exit(EXIT_FAILED)
 
 
-def listen_on_loopback(port: int = 0) -> dist.TCPStore:
-    """A store that only this host can reach. torch's own listens on every interface."""
-    listener = socket.create_server(("127.0.0.1", port), backlog=1024)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-
-
-def _connect(place: RankEnvironment) -> tuple[dist.Store, bool]:
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    hosts_store = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    if address in _LOOPBACK:
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
-    try:
-        if hosts_store and address in _LOOPBACK[:2]:
-            store = listen_on_loopback(port)
-        else:
-            store = dist.TCPStore(
-                address, port, is_master=hosts_store, timeout=_JOIN_TIMEOUT, wait_for_workers=False
-            )
-    except (OSError, dist.DistError) as error:
-        cause = str(error).splitlines()[0]
-        raise UserError(f"Rank {place.rank} cannot use MASTER_ADDR {address}, port {port}: {cause}") from None
-    # torchrun keeps its store over a restart, and the dead attempt's addresses with it.
-    return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), hosts_store
-
-
 def _join(place: RankEnvironment, store: dist.Store) -> World:
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        check_gpus(place.local_rank + 1)
-        device = torch.device("cuda", place.local_rank)
+        # srun may show each task nothing but its own GPU.
+        own_only = place.launcher == "slurm" and torch.cuda.device_count() == 1
+        device = torch.device("cuda", 0 if own_only else place.local_rank)
+        check_gpus(device.index + 1)
         torch.cuda.set_device(device)
     else:
         keep_freed_memory()
     if place.size > 1:
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(
-            backend, store=store, rank=place.rank, world_size=place.size, timeout=PATIENCE
-        )
-    return World(device)
+        join_ranks(device, store, place.rank, place.size)
+    world = World(device)
+    cores = cpu_cores()
+    sharing = world.gather([socket.gethostname(), cores]).count([socket.gethostname(), cores])
+    if sharing > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, len(cores) // sharing))
+    return world
 
 
 def check_gpus(ranks_here: int) -> None:

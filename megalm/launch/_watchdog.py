@@ -97,6 +97,7 @@ class Watchdog:
             RuntimeError, AttributeError
         ):  # The groups come and go, and the count is private to torch.
             groups += [mpu.get_model_parallel_group(), mpu.get_data_parallel_group()]
+            groups += [mpu.get_shard_group(), mpu.get_replica_group()]
             return sum(group._get_sequence_number_for_group() for group in groups if group)
         return 0
 

@@ -1,7 +1,8 @@
 """The decoder-only transformer."""
 
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,16 @@ from megalm.nn import Block, Embedding
 class Decoder(nn.Module):
     """GPT-2, split over the tensor-parallel group. `Decoder.build` makes one with its initial weights.
 
-    `recompute` trades time for memory. `keyed_attention_dropout=False` lets a fused kernel draw that
-    dropout from the RNG tracker, which is faster on a GPU but makes the mask depend on the layout.
+    `recompute`, such as `mpu.checkpoint`, runs each block. `keyed_attention_dropout=False` lets a fused
+    kernel draw that dropout from the RNG tracker, which is faster on a GPU but depends on the layout.
     """
 
     def __init__(
-        self, config: ModelConfig, *, recompute: bool = False, keyed_attention_dropout: bool = True
+        self,
+        config: ModelConfig,
+        *,
+        recompute: Callable[..., Any] | None = None,
+        keyed_attention_dropout: bool = True,
     ) -> None:
         super().__init__()
         self.config = config
@@ -28,10 +33,14 @@ class Decoder(nn.Module):
         self.embedding = Embedding(config)
         self.blocks = nn.ModuleList(Block(config, keyed_attention_dropout) for _ in range(config.layers))
         self.final_norm = mpu.LayerNorm(config.hidden, config.norm_eps, bias=config.bias)
+        shapes = {
+            box.name: box.shape for placement in mpu.shard_map(self).values() for box in placement.boxes
+        }
+        self.parameter_count = sum(map(math.prod, shapes.values()))  # Of the whole model, without padding.
 
     @classmethod
     def build(
-        cls, config: ModelConfig, seed: int | None, device: torch.device | str = "cpu", **options: bool
+        cls, config: ModelConfig, seed: int | None, device: torch.device | str = "cpu", **options: Any
     ) -> Self:
         """This rank's shard of the model that `seed` stands for. With no seed, zeros to load weights into."""
         with torch.device("meta"):
@@ -40,10 +49,11 @@ class Decoder(nn.Module):
         for name, placement in mpu.shard_map(model).items():
             local = model.get_parameter(name).detach().zero_()
             for box in placement.boxes if seed is not None else ():
-                model._initialize(local, box, seed or 0)
+                model.initialize(local, box, seed or 0)
         return model
 
-    def _initialize(self, local: Tensor, box: mpu.Box, seed: int) -> None:
+    def initialize(self, local: Tensor, box: mpu.Box, seed: int) -> None:
+        """Give `box` of `local`, which holds zeros, its initial values."""
         if box.name.endswith("norm.weight"):
             box.of_local(local).fill_(1)
         elif box.name.endswith("output.weight"):  # These all add to the residual stream.
@@ -73,8 +83,8 @@ class Decoder(nn.Module):
         x = self.embedding(tokens, positions, keys)  # [batch, seq, hidden]
         for number, block in enumerate(self.blocks, start=1):
             inputs = (block, x, mask, None if keys is None else mpu.fold_keys(keys, number))
-            recompute = self.recompute and torch.is_grad_enabled()
-            x = mpu.checkpoint(self._run_block, *inputs) if recompute else self._run_block(*inputs)
+            recompute = self.recompute if torch.is_grad_enabled() else None
+            x = recompute(self._run_block, *inputs) if recompute else self._run_block(*inputs)
         x = self.final_norm(x)
         return (
             self.embedding.logits(x)
@@ -87,13 +97,6 @@ class Decoder(nn.Module):
             return block(x, mask, keys)
         with mpu.get_rng_tracker().fork():  # Around the block, since a fork inside would break its graph.
             return block(x, mask, keys)
-
-    def parameter_count(self) -> int:
-        """Of the whole model, without padding."""
-        shapes = {
-            box.name: box.shape for placement in mpu.shard_map(self).values() for box in placement.boxes
-        }
-        return sum(math.prod(shape) for shape in shapes.values())
 
     def flops_per_token(self, seq_len: int) -> int:
         """Of the matrix products of a forward and backward pass, counted as in the PaLM paper."""

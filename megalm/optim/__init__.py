@@ -1,6 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
-from megalm.optim._build import build_optimizer, build_schedule
+from megalm.optim._build import AdamKernel, build_optimizer, build_schedule, start_state
 from megalm.optim._schedule import AnnealingLR
 
-__all__ = ["AnnealingLR", "build_optimizer", "build_schedule"]
+__all__ = ["AdamKernel", "AnnealingLR", "build_optimizer", "build_schedule", "start_state"]

@@ -1,32 +1,102 @@
 """The optimizer and the schedule that a config asks for."""
 
+from collections.abc import Sequence
+from typing import Any, Literal
+
 import torch
-from torch import nn
+from torch import Tensor
 
 from megalm.config import OptimConfig
+from megalm.contracts import Holding
+from megalm.extras import import_extra
+from megalm.optim._adafactor import Adafactor
+from megalm.optim._base import Group, ShardAwareOptimizer, adam_state
+from megalm.optim._lamb import Lamb
+from megalm.optim._lion import Lion
+from megalm.optim._muon import Muon
 from megalm.optim._schedule import AnnealingLR
 
-
-def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
-    """Fused AdamW, which decays matrices and leaves biases and norms alone."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.dim() > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
+AdamKernel = Literal["torch", "apex", "deepspeed_cpu"]
 
 
-def build_schedule(optimizer: torch.optim.Optimizer, config: OptimConfig, steps: int) -> AnnealingLR:
+def build_optimizer(
+    holdings: Sequence[Holding], config: OptimConfig, *, adam: AdamKernel = "torch", half: bool = False
+) -> torch.optim.Optimizer:
+    """It decays matrices, and leaves biases and norms alone. `half` lets Muon multiply in bf16."""
+    groups = _groups(holdings, config)
+    lr, moments = config.lr, {"betas": config.betas, "eps": config.eps}
+    if config.name == "sgd":
+        return torch.optim.SGD(groups, lr, config.momentum, fused=True)
+    if config.name == "adafactor":
+        return Adafactor(groups, holdings, lr=lr)
+    if config.name == "lion":
+        return Lion(groups, holdings, lr=lr, betas=config.betas)
+    if config.name == "lamb":
+        return Lamb(groups, holdings, lr=lr, **moments)
+    if config.name == "muon":
+        dtype = "bfloat16" if half else "float32"
+        return Muon(groups, holdings, lr=lr, momentum=config.momentum, dtype=dtype, **moments)
+    options: dict[str, Any] = {"lr": lr, **moments}
+    if config.name == "adamw_8bit":
+        return import_extra("bitsandbytes.optim", "optim.name=adamw_8bit").AdamW8bit(groups, **options)
+    if adam == "apex":
+        return import_extra("apex.optimizers", "train.apex").FusedAdam(groups, adam_w_mode=True, **options)
+    if adam == "deepspeed_cpu":
+        kernels = import_extra("deepspeed.ops.adam", "deepspeed.offload")
+        return kernels.DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
+    return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _groups(holdings: Sequence[Holding], config: OptimConfig) -> list[Group]:
+    groups: dict[tuple[bool, bool], Group] = {}
+    for holding in holdings:
+        matrix = len(holding.boxes[0].shape) > 1
+        hidden = config.name == "muon" and matrix and holding.name.startswith("blocks.")
+        settings = {"params": [], "weight_decay": config.weight_decay * matrix, "hidden": hidden}
+        groups.setdefault((matrix, hidden), settings)["params"].append(holding.tensor)
+    return list(groups.values())
+
+
+def start_state(optimizer: Any, tensors: Sequence[tuple[Tensor, Group]] | None = None) -> None:
+    """Make the state that an optimizer would make at its first step, so that a checkpoint can be read into it.
+
+    `tensors`, each with its group, are by default those in its groups.
+    """
+    kind = type(optimizer).__name__
+    for tensor, group in tensors or [(p, own) for own in optimizer.param_groups for p in own["params"]]:
+        state = optimizer.state[tensor]
+        if isinstance(optimizer, ShardAwareOptimizer):
+            state.update(optimizer.first_state(tensor, group))
+        elif kind == "AdamW":
+            state.update(adam_state(tensor, tensor.device if group["fused"] else "cpu"))
+        elif kind == "SGD" and group["momentum"]:
+            state.update(momentum_buffer=torch.zeros_like(tensor))
+        elif kind == "AdamW8bit":
+            number = [id(own) for own in optimizer.param_groups].index(id(group))
+            optimizer.init_state(group, tensor, number, list(map(id, group["params"])).index(id(tensor)))
+        elif kind == "DeepSpeedCPUAdam":
+            state.update(adam_state(tensor), step=0)
+        elif kind == "FusedAdam":  # It counts steps by the group.
+            state.update(adam_state(tensor))
+            group["step"] = int(state.pop("step"))
+
+
+def build_schedule(optimizer: Any, config: OptimConfig, steps: int) -> AnnealingLR:
     """Update n has the rate of position n: the peak at `warmup_steps`, and the floor at the last step."""
-    ratio = config.min_lr / config.lr if config.min_lr is not None and config.lr else None
+    end = config.decay_steps or steps
+    floor = config.min_lr / config.lr if config.min_lr is not None and config.lr else None
+    if floor is None:
+        floor = 0.0 if config.schedule in ("linear", "wsd", "inverse_sqrt") else 0.1
     return AnnealingLR(
         optimizer,
         config.lr,
         config.warmup_steps,
-        max(0, (config.decay_steps or steps) - config.warmup_steps),
+        max(0, end - config.warmup_steps),
         config.schedule,
         last_iter=0,
-        decay_ratio=0.1 if ratio is None else ratio,
-        linear_ratio=ratio or 0.0,
+        decay_ratio=floor,
+        linear_ratio=floor,
+        cycles=config.cycles,
+        cooldown_iters=config.cooldown_steps or max(1, end // 10),
+        log_warmup=config.warmup == "log",
     )

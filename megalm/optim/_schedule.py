@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-_STYLES = ("linear", "cosine", "exponential", "constant")
+_STYLES = ("linear", "cosine", "exponential", "constant", "cosine_restarts", "inverse_sqrt", "wsd")
 
 
 class _HasGroups(Protocol):
@@ -15,8 +15,9 @@ class _HasGroups(Protocol):
 class AnnealingLR:
     """Rises to `start_lr` over `warmup_iter` steps, and decays over the `num_iters` steps after them.
 
-    The cosine and exponential styles end at `decay_ratio` of the peak, and the linear one at
-    `linear_ratio`. No style means constant. The first rate is that of step `last_iter + 1`.
+    The linear and wsd styles end at `linear_ratio` of the peak, and the others at `decay_ratio`. wsd holds
+    the peak until the last `cooldown_iters`, and cosine_restarts falls from it `cycles` times. No style
+    means constant. The first rate is that of step `last_iter + 1`.
     """
 
     def __init__(
@@ -30,11 +31,14 @@ class AnnealingLR:
         decay_ratio: float = 0.5,
         *,
         linear_ratio: float = 0.0,
+        cycles: int = 1,
+        cooldown_iters: int = 0,
+        log_warmup: bool = False,
     ) -> None:
         self.decay_style = (decay_style or "constant").lower()
         if self.decay_style not in _STYLES:
             raise ValueError(f"decay_style is {decay_style!r}; use one of {', '.join(_STYLES)}")
-        if min(start_lr, warmup_iter, num_iters) < 0 or not (
+        if min(start_lr, warmup_iter, num_iters, cycles - 1, cooldown_iters) < 0 or not (
             0 <= decay_ratio <= 1 and 0 <= linear_ratio <= 1
         ):
             raise ValueError(
@@ -46,20 +50,31 @@ class AnnealingLR:
         self.decay_iters = num_iters
         self.decay_ratio = decay_ratio
         self.linear_ratio = linear_ratio
+        self.cycles = cycles
+        self.cooldown_iters = cooldown_iters
+        self.log_warmup = log_warmup
         self.step(last_iter + 1)
 
     def get_lr(self) -> float:
         return self.start_lr * self._multiplier(self.position)
 
     def _multiplier(self, position: int) -> float:
-        if position <= self.warmup_iter:
-            return position / self.warmup_iter if self.warmup_iter else 1.0
-        done = min(1.0, (position - self.warmup_iter) / self.decay_iters) if self.decay_iters else 1.0
-        if self.decay_style == "linear":
-            return self.linear_ratio + (1 - self.linear_ratio) * (1 - done)
-        if self.decay_style == "cosine":
-            return self.decay_ratio + (1 - self.decay_ratio) * (1 + math.cos(math.pi * done)) / 2
-        return self.decay_ratio**done if self.decay_style == "exponential" else 1.0
+        style, warmup, length = self.decay_style, self.warmup_iter, self.decay_iters
+        if position < warmup and self.log_warmup:
+            return math.log(position) / math.log(warmup) if position > 1 else 0.0
+        if position <= warmup or style == "constant":
+            return min(1.0, position / warmup) if warmup else 1.0
+        if style == "inverse_sqrt":
+            return max(self.decay_ratio, math.sqrt(max(warmup, 1) / position))
+        left = max(0, warmup + length - position)
+        if style in ("linear", "wsd"):
+            span = min(self.cooldown_iters, length) if style == "wsd" else length
+            return self.linear_ratio + (1 - self.linear_ratio) * (min(1.0, left / span) if span else left > 0)
+        cycles = self.cycles if style == "cosine_restarts" else 1
+        done = 1 - left * cycles % length / length if length else 1.0  # Each cycle ends on the floor.
+        if style == "exponential":
+            return self.decay_ratio**done
+        return self.decay_ratio + (1 - self.decay_ratio) * (1 + math.cos(math.pi * done)) / 2
 
     def step(self, step_num: int | None = None) -> None:
         """Set the optimizer's rate for the next step, or for step `step_num`."""

@@ -8,9 +8,10 @@ from functools import partial
 import torch
 
 import mpu
-from megalm.backends import DDPBackend
+from megalm.backends import DDPBackend, DeepSpeedBackend, FSDPBackend, Recipe, deepspeed_recompute
 from megalm.checkpoint import CheckpointWriter
-from megalm.config import Config
+from megalm.config import Config, DeepSpeedJson
+from megalm.contracts import Backend
 from megalm.engine import (
     Callback,
     Console,
@@ -22,11 +23,14 @@ from megalm.engine import (
     Report,
     Save,
     TensorBoard,
+    WeightsAndBiases,
 )
 from megalm.errors import UserError
+from megalm.extras import import_extra
 from megalm.hardware import peak_flops
 from megalm.models import Decoder
-from megalm.optim import build_optimizer, build_schedule
+from megalm.optim import AdamKernel, build_optimizer, build_schedule
+from megalm.run._changes import run_identity
 from megalm.run._folder import RunFolder
 from megalm.run._setup import Setup
 from megalm.run._state import run_state
@@ -37,39 +41,54 @@ from megalm.world import World
 _log = logging.getLogger(__name__)
 
 
-def build_model(config: Config, device: torch.device, *, initialize: bool = True) -> Decoder:
+def build_model(config: Config, device: torch.device) -> Decoder:
+    """On the meta device: a backend gives it memory."""
     train = config.train
     if device.type == "cuda" and train.precision == "bf16" and not torch.cuda.is_bf16_supported(False):
         raise UserError(f"The {torch.cuda.get_device_name(device)} has no bf16. Set train.precision=fp16.")
     if device.type == "cuda" and train.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    model = Decoder.build(
-        config.model,
-        config.run.seed if initialize else None,
-        device,
-        recompute=train.recompute,
-        keyed_attention_dropout=train.exact or device.type == "cpu",
-    )
+    recompute = mpu.checkpoint if train.recompute else None
+    if config.parallel.backend == "deepspeed" and config.deepspeed.recompute:
+        recompute = deepspeed_recompute
+    keyed = train.exact or device.type == "cpu"
+    with torch.device("meta"):
+        model = Decoder(config.model, recompute=recompute, keyed_attention_dropout=keyed)
+    if "layer_norm" in train.apex:
+        fused = import_extra("apex.normalization", "train.apex").FusedLayerNorm
+        for name, norm in list(model.named_modules()):
+            if isinstance(norm, mpu.LayerNorm):
+                model.set_submodule(name, fused(norm.normalized_shape, norm.eps).to("meta"))
     if train.compile:
         for block in model.blocks:
             block.compile()
     return model
 
 
-def build_backend(config: Config, model: Decoder, steps: int, timers: PhaseTimers) -> DDPBackend:
-    optimizer = build_optimizer(model, config.optim)
-    schedule = build_schedule(optimizer, config.optim, steps)
-    train = config.train
-    return DDPBackend(
-        model,
-        optimizer,
-        schedule,
-        timers,
-        precision=train.precision,
-        fp16=config.fp16,
-        clip_grad=train.clip_grad,
+def build_backend(
+    config: Config, model: Decoder, steps: int, device: torch.device, timers: PhaseTimers
+) -> Backend:
+    train, kind = config.train, config.parallel.backend
+    adam: AdamKernel = "apex" if "adam" in train.apex else "torch"
+    if kind == "deepspeed" and config.offloads:
+        adam = "deepspeed_cpu"
+    half = train.precision != "fp32" and device.type == "cuda" and not config.offloads
+    recipe = Recipe(
+        partial(
+            build_optimizer, config=config.optim, adam=adam, half=half and torch.cuda.is_bf16_supported(False)
+        ),
+        partial(build_schedule, config=config.optim, steps=steps),
+        train.precision,
+        config.fp16,
+        train.clip_grad,
     )
+    if kind == "fsdp":
+        return FSDPBackend(model, list(model.blocks), config.fsdp, recipe, device, timers)
+    if kind == "deepspeed":
+        settings = DeepSpeedJson(config).engine_settings(config, mpu.get_data_parallel_world_size())
+        return DeepSpeedBackend(model, list(model.blocks), settings, recipe, device, timers)
+    return DDPBackend(model, recipe, device, timers)
 
 
 def build_loop(
@@ -87,11 +106,13 @@ def build_loop(
     writer = CheckpointWriter(
         folder.checkpoints, world, config.checkpoint, partial(folder.complete_checkpoint, setup)
     )
+    settings = config.model_dump(mode="json")
     outputs = [
         Console(),
         MetricsFile(folder.path / "metrics.jsonl"),
         TensorBoard(folder.path / "tensorboard"),
     ]
+    online = [WeightsAndBiases(folder.path, config.wandb, settings, run_identity(config, setup.corpora))]
     callbacks = [
         Guard(config.guard),
         *(outputs if world.rank == 0 else []),
@@ -99,23 +120,25 @@ def build_loop(
         Controls(folder.path, deadline),
         Evaluate(train.eval_every),
         *extra_callbacks,
-        Save(writer, train.save_every, config.model_dump(mode="json"), partial(run_state, setup)),
+        *(online if world.rank == 0 and config.wandb.project else []),
+        Save(writer, train.save_every, settings, partial(run_state, setup)),
     ]
-    backend = build_backend(config, model, setup.steps, timers)
+    backend = build_backend(config, model, setup.steps, world.device, timers)
     return Loop(task, backend, world, timers, setup.steps, callbacks, train.stop_at, set(train.skip_steps))
 
 
 def introduce(setup: Setup, model: Decoder, task: CausalLMTask, world: World) -> None:
     config = setup.config
     _log.info(
-        "%s with %s parameters, %s, on %d %s rank(s): tensor %d x data %d. %s steps of %d x %d tokens.",
+        "%s with %s parameters, %s, on %d %s rank(s): tensor %d x data %d, %s. %s steps of %d x %d tokens.",
         config.model.arch,
-        f"{model.parameter_count():,}",
+        f"{model.parameter_count:,}",
         config.train.precision,
         world.size,
         world.device.type,
         mpu.get_model_parallel_world_size(),
         mpu.get_data_parallel_world_size(),
+        config.parallel.backend,
         f"{setup.steps:,}",
         config.global_batch,
         config.data.seq_len,

@@ -1,5 +1,7 @@
 """Which differences between a config and a saved run are contradictions."""
 
+import hashlib
+import json
 from typing import Any
 
 from megalm.checkpoint import Checkpoint
@@ -54,6 +56,12 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def run_identity(config: Config, corpora: Corpora) -> str:
+    """The same for two configs that give the same run."""
+    shape = {key: getattr(config.model, key) for key in SHAPE_KEYS}
+    return hashlib.sha256(json.dumps([shape, _course(config, corpora.identity())]).encode()).hexdigest()[:16]
+
+
 def check_changes(
     config: Config, corpora: Corpora, steps: int, saved: Config, checkpoint: Checkpoint
 ) -> list[str]:
@@ -69,7 +77,7 @@ def check_changes(
     )
     if decay_end == saved_decay_end:
         now["optim.decay_steps"] = then["optim.decay_steps"]
-    elif config.optim.decay_steps is saved.optim.decay_steps is None and config.optim.schedule != "constant":
+    elif config.optim.decay_steps is saved.optim.decay_steps is None and config.optim.has_an_end:
         notices.append(
             f"The run now has {steps} steps, not {saved_decay_end}, and the learning rate decays over them. "
             f"Set optim.decay_steps={saved_decay_end} to keep the old schedule."

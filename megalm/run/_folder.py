@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 import socket
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +13,11 @@ from typing import Any
 from megalm.checkpoint import CheckpointFolder, Lock
 from megalm.config import RunConfig, dump_config
 from megalm.errors import UserError
-from megalm.files import disk_errors, replace_file
+from megalm.files import becomes_visible, disk_errors, replace_file
 from megalm.run._setup import Setup
 from megalm.world import World
 
 _log = logging.getLogger(__name__)
-
-_VISIBLE_SECONDS = 10.0  # How long a network file system may take to show a new file.
 
 
 class RunFolder:
@@ -61,14 +58,11 @@ class RunFolder:
             self._lock.acquire(self._timeout, announce_lease=not quiet)
 
     def _check_visible(self, probe: Path, rank: int) -> None:
-        deadline = time.monotonic() + _VISIBLE_SECONDS
-        while not probe.is_dir():
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"Rank {rank} on {socket.gethostname()} does not see the run folder {self.path.absolute()} "
-                    "that rank 0 writes. Put run.dir on a file system that all hosts share."
-                )
-            time.sleep(0.2)
+        if not becomes_visible(probe):
+            raise UserError(
+                f"Rank {rank} on {socket.gethostname()} does not see the run folder {self.path.absolute()} "
+                "that rank 0 writes. Put run.dir on a file system that all hosts share."
+            )
         with self._writing():
             replace_file(probe / uuid.uuid4().hex, "probe")
 

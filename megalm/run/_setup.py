@@ -7,10 +7,11 @@ from typing import Literal
 
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.checkpoint import Checkpoint
-from megalm.config import Config, config_from_dict
+from megalm.config import Config, DeepSpeedJson, config_from_dict
 from megalm.corpora import Corpora, choose_tokenizer, open_corpora
 from megalm.errors import UserError
 from megalm.run._changes import SHAPE_KEYS, check_changes, check_shape
+from megalm.run._layout import check_split
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Origin:
     def step(self) -> int:
         return 0 if self.kind == "weights" else self.checkpoint.step
 
+    def fits_optimizer(self, config: Config) -> bool:
+        then, now = self.config.optim, config.optim
+        # Without momentum, SGD has no state to take.
+        return self.kind != "weights" and then.name == now.name and (then.name != "sgd" or then.momentum > 0)
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -39,37 +45,21 @@ class Setup:
     notices: list[str]
 
 
-def check_layout(config: Config, ranks: int, *, model: bool = True) -> None:
-    tensor, batch = config.parallel.tensor, config.global_batch
-    if ranks % tensor:
-        raise UserError(
-            f"parallel.tensor is {tensor}, which does not divide the {ranks} rank(s) of this job. "
-            f"Start it with --nproc {tensor} or a multiple, or change parallel.tensor."
-        )
-    for key, size in (("heads", config.model.heads), ("ffn_hidden", config.model.ffn_size)) if model else ():
-        if size % tensor:
-            raise UserError(
-                f"parallel.tensor ({tensor}) must divide model.{key} ({size}). Change one of them."
-            )
-    if batch < ranks // tensor:
-        key = "train.global_tokens" if config.train.global_tokens else "train.global_batch"
-        raise UserError(
-            f"{key} gives a batch of {batch} example(s), fewer than the {ranks // tensor} data-parallel "
-            "rank(s). Raise it, or use fewer ranks."
-        )
-
-
-def resolve(config: Config, origin: Origin | None, ranks: int, *, progress: bool = False) -> Setup:
+def resolve(config: Config, origin: Origin | None, *, progress: bool = False) -> Setup:
     """It may take long: raw files are prepared here."""
     if origin is not None:
         config = _inherit(config, origin)
         check_shape(config, origin.config, origin.checkpoint)
-    check_layout(config, ranks)
+    check_split(config)
     tokenizer = _tokenizer(config, origin)
     config = _fit_model(config, tokenizer)
     corpora = open_corpora(config, tokenizer, progress=progress)
     steps = _steps(config, corpora)
-    notices = _unused_settings(config, corpora, steps)
+    notices = _unused_settings(config, corpora, steps) + DeepSpeedJson(config).notices(config)
+    if origin is not None and origin.kind != "weights" and origin.config.optim.name != config.optim.name:
+        notices.append(
+            f"{config.optim.name} starts with no state: the checkpoint has {origin.config.optim.name}'s."
+        )
     if origin is not None and origin.kind == "resume":
         notices += check_changes(config, corpora, steps, origin.config, origin.checkpoint)
     if origin is not None and origin.kind != "weights":
@@ -139,6 +129,7 @@ def _steps(config: Config, corpora: Corpora) -> int:
 
 def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
     train, scaling = config.train, config.fp16.model_dump(exclude_defaults=True)
+    backend = config.parallel.backend
     conditions = {
         "There is no data.valid, and no share for it in data.split, so nothing is validated.": (
             train.eval_every and not corpora.valid
@@ -151,6 +142,13 @@ def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
         ),
         "data.split_by has no effect without data.split.": config.data.split_by != "tokens"
         and not config.data.split,
+        f"The fsdp section has no effect, since parallel.backend is {backend}.": (
+            backend != "fsdp" and config.fsdp.model_dump(exclude_defaults=True)
+        ),
+        f"parallel.zero and the deepspeed section have no effect, since parallel.backend is {backend}.": (
+            backend != "deepspeed"
+            and (config.parallel.zero != 2 or config.deepspeed.model_dump(exclude_defaults=True))
+        ),
         f"The run ends at step {steps}, before its warm-up does.": config.optim.warmup_steps > steps,
     }
     return [notice for notice, holds in conditions.items() if holds]

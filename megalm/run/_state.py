@@ -4,8 +4,10 @@ import socket
 
 import mpu
 from megalm.checkpoint import Checkpoint, load_section, read_tensor
-from megalm.contracts import Shard, State
+from megalm.config import Config
+from megalm.contracts import Backend, Shard, State
 from megalm.engine import Loop
+from megalm.models import Decoder
 from megalm.run._setup import Origin, Setup
 from megalm.world import World
 
@@ -32,18 +34,25 @@ def seed_generators(seed: int, step: int) -> None:
     mpu.model_parallel_seed(mpu.make_key(seed, "generators", step, mpu.get_data_parallel_rank()) % 2**62)
 
 
-def restore(loop: Loop, origin: Origin, in_turn: bool) -> None:
-    checkpoint, world = origin.checkpoint, loop.world
+def initialize(backend: Backend, model: Decoder, seed: int) -> None:
+    for shard in backend.state().shards["model"]:
+        model.initialize(shard.tensor, shard.box, seed)
+    backend.adopt()
+
+
+def restore(loop: Loop, origin: Origin, config: Config) -> None:
+    checkpoint, world, in_turn = origin.checkpoint, loop.world, config.checkpoint.load_in_turn
     shards = loop.backend.state().shards
 
     def load() -> None:
-        for section in ["model"] if origin.kind == "weights" else shards:
+        for section in shards if origin.fits_optimizer(config) else ["model"]:
             load_section(checkpoint, section, shards[section], world.tick)
 
     hosts = world.gather(socket.gethostname())
     turns = [hosts[:rank].count(host) if in_turn else 0 for rank, host in enumerate(hosts)]
     for turn in range(max(turns) + 1):
         world.each(load if turn == turns[world.rank] else lambda: None)
+    loop.backend.adopt()
     if origin.kind != "weights":
         loop.load_values(checkpoint.manifest.state)
         # A stream belongs to a rank, so on another layout the fresh seeds stand.

@@ -11,24 +11,23 @@ from typing import Any, Literal
 
 import torch
 
-import mpu
-from megalm.checkpoint import open_checkpoint
+from megalm.checkpoint import bytes_to_write, open_checkpoint
 from megalm.config import Config
 from megalm.corpora import check_files
 from megalm.engine import Callback, Diverged
-from megalm.errors import RunFailed, exit_status
+from megalm.errors import RunFailed
 from megalm.files import disk_errors
 from megalm.run._build import build_loop, build_model, introduce
 from megalm.run._folder import RunFolder
-from megalm.run._setup import Origin, check_layout, resolve
-from megalm.run._state import restore, seed_generators
+from megalm.run._layout import fit_layout, process_groups
+from megalm.run._setup import Origin, resolve
+from megalm.run._state import initialize, restore, seed_generators
 from megalm.tasks import CausalLMTask
-from megalm.world import PATIENCE, World
+from megalm.world import World
 
 _log = logging.getLogger(__name__)
 
 _ROLLBACK_MEMORY_STEPS = 1000
-_CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and Adam's two moments.
 _ORIGIN_VERBS = {"resume": "Resuming from", "branch": "Branching from", "weights": "Taking the weights of"}
 
 
@@ -41,13 +40,16 @@ class RunResult:
     metrics: dict[str, Any] = field(default_factory=dict)
 
 
-def check_run(config: Config, ranks: int) -> None:
-    """Raise what a job of `ranks` would raise before its first step, and prepare its data. It starts no rank."""
-    world = World(alone=True)
-    _check_quickly(config, ranks)
-    folder = RunFolder(config.run)
-    with folder.held(world, quiet=True), _origin(config, folder, world, quick=True) as origin:
-        resolve(config, origin, ranks, progress=True)
+def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
+    """Raise what a job of `ranks` would raise before its first step, and prepare its data. It starts no rank.
+
+    Without `prepare` it writes nothing, and finds only the mistakes that need no data.
+    """
+    world, config = World(alone=True), _check_quickly(config, ranks)
+    if prepare:
+        folder = RunFolder(config.run)
+        with folder.held(world, quiet=True), _origin(config, folder, world, quick=True) as origin:
+            resolve(config, origin, progress=True)
 
 
 def train(
@@ -63,12 +65,11 @@ def train(
     """
     with ExitStack() as stack:
         job = world or stack.enter_context(closing(World("cuda" if torch.cuda.is_available() else "cpu")))
-        job.each(lambda: _check_quickly(config, job.size))
+        config = job.each(lambda: _check_quickly(config, job.size))
         folder = RunFolder(config.run)
         stack.enter_context(folder.held(job))
         stack.enter_context(disk_errors(RunFailed, f"The run in {folder.path} failed"))
-        mpu.initialize_model_parallel(config.parallel.tensor, timeout=PATIENCE)
-        stack.push(_release_groups)
+        stack.enter_context(process_groups(config, job))
         deadline = config.run.time_limit and (started or time.time()) + config.run.time_limit
         divergences: list[int] = []
         while True:
@@ -80,15 +81,10 @@ def train(
             gc.collect()  # The next attempt needs the memory of this one's model.
 
 
-def _release_groups(kind: object, error: BaseException | None, traceback: object) -> None:
-    # After a crash, peers may be gone, and closing a group with work in flight can block.
-    if error is None or exit_status(error) is not None:
-        mpu.destroy_model_parallel()
-
-
-def _check_quickly(config: Config, ranks: int) -> None:
-    check_layout(config, ranks, model=not (config.model.init_from or config.run.resume_from))
+def _check_quickly(config: Config, ranks: int) -> Config:
+    config = fit_layout(config, ranks)
     check_files(config.data)
+    return config
 
 
 @contextmanager
@@ -115,7 +111,7 @@ def _attempt(
     with ExitStack() as stack:
         with _origin(config, folder, world) as origin:
             with world.taking_its_time():
-                setup = world.each(lambda: resolve(config, origin, world.size, progress=world.rank == 0))
+                setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0))
             config, step = setup.config, origin.step if origin else 0
             if step >= min(setup.steps, config.train.stop_at or setup.steps):
                 key = "the run's length" if step >= setup.steps else "train.stop_at"
@@ -123,15 +119,18 @@ def _attempt(
                 return RunResult("finished" if step >= setup.steps else "stopped", step)
 
             seed_generators(config.run.seed, step)
-            with world.taking_its_time():
-                model = build_model(config, world.device, initialize=origin is None)
             task = stack.enter_context(closing(CausalLMTask(config, setup.corpora, world.device)))
-            loop = build_loop(setup, model, task, world, folder, callbacks, deadline)
+            with world.taking_its_time():
+                model = build_model(config, world.device)
+                loop = build_loop(setup, model, task, world, folder, callbacks, deadline)
+                stack.callback(loop.backend.close)
+                if origin is None:
+                    initialize(loop.backend, model, config.run.seed)
             if origin is not None:
                 _log.info("%s %s.", _ORIGIN_VERBS[origin.kind], origin.checkpoint.path)
-                restore(loop, origin, config.checkpoint.load_in_turn)
+                restore(loop, origin, config)
 
-        needed = _CHECKPOINT_BYTES_PER_PARAMETER * model.parameter_count() if config.train.save_every else 0
+        needed = sum(world.gather(bytes_to_write(loop.state()))) if config.train.save_every else 0
         world.first(lambda: folder.begin(setup, step, needed))
         introduce(setup, model, task, world)
         for notice in setup.notices:

@@ -202,7 +202,7 @@ def _train_with(config, target, options, rank):
     with ExitStack() as stack:
         if dist.get_rank() == rank:
             stack.enter_context(mock.patch(target, **options))
-        stack.enter_context(mock.patch("megalm.run._folder._VISIBLE_SECONDS", 0.1))
+        stack.enter_context(mock.patch("megalm.files._VISIBLE_SECONDS", 0.1))
         with pytest.raises(UserError) as raised:
             train(config)
     return str(raised.value)

@@ -11,7 +11,7 @@ from megalm.run._state import seed_generators
 from megalm.tasks import CausalLMTask
 from megalm.timers import PhaseTimers
 from tests.ranks import device, on_ranks
-from tests.runs import assert_same_run, curve, run, tiny
+from tests.runs import OFFLOADED, SHARDED, assert_same_run, curve, run, tiny
 
 pytestmark = pytest.mark.gpu
 LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2)]
@@ -40,6 +40,28 @@ def test_a_resume_is_bit_for_bit(tmp_path, precision):
     assert_same_run(tmp_path / "broken", tmp_path / "whole", tolerance=0)
 
 
+@pytest.mark.parametrize(("ranks", "tensor"), LAYOUTS)
+@pytest.mark.parametrize("name", [*SHARDED, *OFFLOADED])
+def test_each_backend_gives_the_cpus_run(reference, tmp_path, ranks, tensor, name):
+    sections = {**SHARDED, **OFFLOADED}[name]
+    if name == "hsdp":
+        sections = {**sections, "fsdp": {"sharding": "hybrid", "shard_size": 1}}
+    for stop_at in (7, None):
+        run(tmp_path, ranks, tensor, backend="nccl", train={"exact": True, "stop_at": stop_at}, **sections)
+    assert_same_run(tmp_path, reference)
+
+
+def test_apex_gives_the_same_run(reference, tmp_path):
+    pytest.importorskip("amp_C", reason="needs NVIDIA's apex, built with its CUDA extensions")
+    for stop_at in (7, None):
+        run(
+            tmp_path,
+            backend="nccl",
+            train={"exact": True, "apex": ["adam", "layer_norm"], "stop_at": stop_at},
+        )
+    assert_same_run(tmp_path, reference)
+
+
 def test_a_run_moves_from_the_cpu_to_a_gpu_and_back(reference, tmp_path):
     for backend, stop_at in [("gloo", 6), ("nccl", 13), ("gloo", None)]:
         run(tmp_path, backend=backend, train={"exact": True, "stop_at": stop_at})
@@ -49,7 +71,7 @@ def test_a_run_moves_from_the_cpu_to_a_gpu_and_back(reference, tmp_path):
 def _step_without_a_wait(config):
     seed_generators(0, 0)
     task = CausalLMTask(config, open_corpora(config, load_tokenizer("byte")), device())
-    backend = build_backend(config, build_model(config, device()), 2, PhaseTimers(device()))
+    backend = build_backend(config, build_model(config, device()), 2, device(), PhaseTimers(device()))
     launch_step(task, backend, task.micro_batches(1))
     torch.cuda.set_sync_debug_mode("error")
     try:

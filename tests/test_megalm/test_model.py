@@ -50,7 +50,7 @@ def _equals_transformers(weights, tokens, logits, loss, gradients):
     assert_close(ours, loss)
     for parameter, box in boxes:
         assert_close(box.of_local(parameter.grad), box.of_whole(gradients[box.name]), atol=1e-6, rtol=1e-4)
-    return model.parameter_count()
+    return model.parameter_count
 
 
 @pytest.mark.parametrize("tensor", [1, 2, 4])

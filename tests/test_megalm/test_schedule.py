@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -39,6 +40,24 @@ def test_a_configured_cosine_has_its_shape():
 def test_each_style(style, after_warm_up):
     schedule = AnnealingLR(_optimizer(), 1, 2, 2, style, decay_ratio=0.25)
     assert _rates(schedule, 6) == pytest.approx([0, 0.5, 1, *after_warm_up])
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"schedule": "cosine_restarts", "cycles": 4, "min_lr": 0}, [0.5, 1, *[0.5, 0] * 4]),
+        ({"schedule": "wsd", "cooldown_steps": 4}, [0.5, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0]),
+        ({"schedule": "wsd", "min_lr": 0.2}, [0.5, *[1] * 8, 0.2]),
+        (
+            {"schedule": "inverse_sqrt", "min_lr": 0.5},
+            [0.5, *(max(0.5, (2 / n) ** 0.5) for n in range(2, 11))],
+        ),
+        ({"schedule": "constant", "warmup": "log", "warmup_steps": 4}, [0, 0.5, math.log(3, 4), *[1] * 7]),
+    ],
+)
+def test_each_configured_schedule(settings, rates):
+    config = OptimConfig(**{"lr": 1, "warmup_steps": 2, **settings})
+    assert _rates(build_schedule(_optimizer(), config, steps=10), 10) == pytest.approx(rates)
 
 
 def test_an_unknown_style_is_refused():

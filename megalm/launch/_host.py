@@ -1,8 +1,8 @@
 """Starting the ranks of one host through torchrun's process manager, and seeing them to their end."""
 
-import logging
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Sequence
@@ -12,15 +12,14 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from megalm.environment import LAUNCHER_PID, STARTED
+from megalm.environment import LAUNCHER_PID, LOOPBACK, STARTED
 from megalm.errors import EXIT_FAILED, EXIT_INTERRUPTED
 from megalm.hardware import cpu_cores
 from megalm.launch._board import Board, Failure
-from megalm.launch._rank import check_gpus, listen_on_loopback
+from megalm.launch._network import open_store
+from megalm.launch._rank import check_gpus
 from megalm.launch._watchdog import report
 from megalm.signals import STOP_SIGNALS, handle_stop_signals, restore_handlers
-
-_log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3.0
@@ -28,75 +27,60 @@ _GRACE_SECONDS = 3.0
 _HANG_MARGIN_SECONDS = 15.0
 
 
-def launch_local(
-    arguments: Sequence[str],
-    ranks: int,
-    *,
-    hang_timeout: float,
-    max_restarts: int = 0,
-    started: float | None = None,
-) -> int:
-    """Run `python ARGUMENTS` as `ranks` ranks that call `run_as_rank`, and return the job's exit status.
+class HostRanks:
+    """One attempt at this host's `ranks` of a job of `size`. The host of rank 0 keeps the job's store."""
 
-    After a crash or a hang they are started again, up to `max_restarts` times.
-    """
-    check_gpus(ranks)
-    started = started or time.time()
-    restarts = 0
-    while True:
-        attempt = _Attempt(ranks, hang_timeout)
-        outcome = attempt.run(arguments, started)
-        if isinstance(outcome, int):
-            return outcome
-        if not outcome.crashed or attempt.signalled or restarts == max_restarts:
-            return outcome.status
-        restarts += 1
-        _log.warning("Restarting from the last checkpoint (restart %d of %d).", restarts, max_restarts)
-
-
-class _Attempt:
-    def __init__(self, ranks: int, hang_timeout: float) -> None:
+    def __init__(
+        self, ranks: range, size: int, hang_timeout: float, address: str = LOOPBACK, port: int = 0
+    ) -> None:
+        check_gpus(len(ranks))
         self.signalled = False
-        self._ranks = ranks
+        self._ranks, self._size = ranks, size
         self._hang_timeout = hang_timeout
-        self._store = listen_on_loopback()
+        self._address = address
+        self._store = open_store(address, port, host=0 in ranks)
+        self.port = self._store.port
         self._board = Board(dist.PrefixStore("attempt0", self._store))
         self._processes: dict[int, Popen[Any]] = {}
 
     def run(self, arguments: Sequence[str], started: float) -> int | Failure:
+        """Run `python ARGUMENTS`, which calls `run_as_rank`. Returns the job's exit status, or how it failed."""
         handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
         context: Any = start_processes(
             "rank",
             sys.executable,
-            args=dict.fromkeys(range(self._ranks), tuple(arguments)),
-            envs={rank: self._environment(rank, started) for rank in range(self._ranks)},
+            args=dict.fromkeys(range(len(self._ranks)), tuple(arguments)),
+            envs={local: self._environment(local, started) for local in range(len(self._ranks))},
             logs_specs=DefaultLogsSpecs(os.devnull),
         )
-        self._processes = {rank: handler.proc for rank, handler in context.subprocess_handlers.items()}
+        self._processes = {
+            self._ranks[local]: handler.proc for local, handler in context.subprocess_handlers.items()
+        }
         # torchrun's handlers would kill ranks that need over 30 s to save, so ours take their place.
         restore_handlers(handlers)
         handle_stop_signals(self._forward)
         try:
             return self._watch()
         finally:
-            for rank, process in self._processes.items():
-                if process.poll() is None:
-                    context.subprocess_handlers[rank].close(signal.SIGKILL)
+            for handler in context.subprocess_handlers.values():
+                if handler.proc.poll() is None:
+                    handler.close(signal.SIGKILL)
             self._wait_for_exits(10 * _GRACE_SECONDS)
             context.close(signal.SIGKILL, timeout=1)
             restore_handlers(handlers)
 
-    def _environment(self, rank: int, started: float) -> dict[str, str]:
+    def _environment(self, local_rank: int, started: float) -> dict[str, str]:
         values = {
-            "RANK": rank,
-            "LOCAL_RANK": rank,
-            "WORLD_SIZE": self._ranks,
-            "LOCAL_WORLD_SIZE": self._ranks,
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": self._store.port,
+            "RANK": self._ranks[local_rank],
+            "LOCAL_RANK": local_rank,
+            "WORLD_SIZE": self._size,
+            "LOCAL_WORLD_SIZE": len(self._ranks),
+            "MASTER_ADDR": self._address,
+            "MASTER_PORT": self.port,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": 0,
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or max(1, cpu_cores() // self._ranks),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS")
+            or max(1, len(cpu_cores()) // len(self._ranks)),
             LAUNCHER_PID: os.getpid(),
             STARTED: started,
         }
@@ -121,7 +105,7 @@ class _Attempt:
                 progress, since = total, time.monotonic()
             found = self._dead_rank(codes)
             if found is None and time.monotonic() - since > self._hang_timeout + _HANG_MARGIN_SECONDS:
-                message = f"Ranks 0 to {self._ranks - 1} have not answered for {self._hang_timeout:g} s."
+                message = f"Ranks 0 to {self._size - 1} have not answered for {self._hang_timeout:g} s."
                 found = Failure(EXIT_FAILED, message, crashed=True)
             if found is not None and self._board.claim(found):
                 report(found)
@@ -137,9 +121,8 @@ class _Attempt:
                 return Failure(EXIT_INTERRUPTED, "Interrupted before training began.")
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
-            return Failure(
-                EXIT_FAILED, f"Rank {rank} (process {self._processes[rank].pid}) {how}.{hint}", crashed=True
-            )
+            where = f"process {self._processes[rank].pid} on {socket.gethostname()}"
+            return Failure(EXIT_FAILED, f"Rank {rank} ({where}) {how}.{hint}", crashed=True)
         return None
 
     def _wait_for_exits(self, seconds: float) -> None:

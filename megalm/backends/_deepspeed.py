@@ -1,0 +1,194 @@
+"""DeepSpeed's engine with ZeRO. It reduces, clips and updates; the schedule and the loss scale stay megalm's."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import mpu
+from megalm.backends._base import HALF_TYPES, BaseBackend, Recipe, materialize, nearest_nonfinite
+from megalm.backends._state import NamedState, hold
+from megalm.backends._zero import gather_weights, stored_runs
+from megalm.contracts import Batch, LossSums
+from megalm.errors import UserError
+from megalm.extras import import_extra
+from megalm.timers import PhaseTimers
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    os.environ["LOCAL_RANK"] = (
+        os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
+    )
+    if (programs := os.path.dirname(sys.executable)) not in os.environ.get("PATH", ""):
+        os.environ["PATH"] = (
+            f"{os.environ.get('PATH', '')}{os.pathsep}{programs}"  # It builds with pip's ninja.
+        )
+    deepspeed = import_extra("deepspeed", "parallel.backend=deepspeed")
+    for handler in logging.getLogger("DeepSpeed").handlers:
+        vars(handler)["stream"] = sys.stderr
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # Its calls.
+    if device.type == "cpu":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Over a minute to build, and unused.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # Slow, but good for debugging.
+    deepspeed.init_distributed(verbose=False)
+    return deepspeed
+
+
+def deepspeed_recompute(function: Callable[..., Any], *args: Any) -> Any:
+    """`mpu.checkpoint`, by DeepSpeed's activation checkpointing. A DeepSpeedBackend must exist."""
+    # It partitions whatever it is given, and miscounts what is no tensor. So it gets the activations alone.
+    places = [place for place, value in enumerate(args) if isinstance(value, Tensor) and value.requires_grad]
+    others = {place: value for place, value in enumerate(args) if place not in places}
+
+    def run(*activations: Tensor) -> Any:
+        values = {**others, **dict(zip(places, activations, strict=True))}
+        return function(*(values[place] for place in sorted(values)))
+
+    return sys.modules["deepspeed"].checkpointing.checkpoint(
+        mpu.replaying(run), *(args[place] for place in places)
+    )
+
+
+class DeepSpeedBackend(BaseBackend):
+    """`settings` are the engine's, less the precision and clipping. ZeRO-3 gathers each of `blocks` as one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        settings: Mapping[str, Any],
+        recipe: Recipe,
+        device: torch.device,
+        timers: PhaseTimers,
+    ) -> None:
+        self._linear = torch.nn.functional.linear  # ZeRO-3 replaces it for the whole process.
+        placements = mpu.shard_map(model)
+        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        settings = {**settings, "gradient_clipping": recipe.clip_grad}
+        if recipe.precision != "fp32":
+            settings[recipe.precision] = {"enabled": True} | (
+                {"loss_scale": 1} if recipe.precision == "fp16" else {}
+            )
+        with redirect_stdout(sys.stderr):
+            deepspeed = _import_deepspeed(device)
+            config = _parse(deepspeed, settings)
+            model.to(HALF_TYPES.get(recipe.precision, torch.float32))
+            if config.zero_optimization_stage == 3:
+                _partition(deepspeed, model, blocks, settings, device)
+            materialize(model, device)
+            self._parameters = dict(model.named_parameters())
+            trained = [hold(name, p, placements[name]) for name, p in self._parameters.items()]
+            optimizer = recipe.optimizer(trained)
+            self._engine = _engine(deepspeed, model, optimizer, settings, config)
+            deepspeed.checkpointing.configure(mpu, deepspeed_config=settings)
+        entries = stored_runs(self._engine.optimizer, self._parameters, shapes, placements)
+        super().__init__(model, NamedState(optimizer, entries), recipe, device, timers)
+        self._watched: dict[str, Tensor | None] = {}
+
+    def step(
+        self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, skip: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        engine, total = self._engine, torch.zeros_like(factors)
+        if skip:
+            return total, factors.new_zeros(()), torch.zeros_like(skip)
+        self._set_training(True)
+        engine.optimizer.loss_scaler.cur_scale = self._scaler.loss_scale
+        factors = factors * mpu.get_data_parallel_world_size()  # It averages over the ranks.
+        hooks = self._watch_gradients() if getattr(engine.optimizer, "overflow", False) else []
+        with redirect_stdout(sys.stderr):
+            for number, batch in enumerate(batches, start=1):
+                engine.set_gradient_accumulation_boundary(number == len(batches))
+                with self._timers.phase("forward"):
+                    sums = loss_sums(engine, batch)
+                with self._timers.phase("backward"):
+                    engine.backward((sums * factors).sum(), scale_wrt_gas=False)
+                with self._timers.phase("optimizer"):
+                    engine.step()
+                total += sums.detach()
+        for hook in hooks:
+            hook.remove()
+        norm = factors.new_tensor(float(engine.get_global_grad_norm()))
+        return total, norm, skip.new_tensor(bool(engine.optimizer.overflow))
+
+    def _watch_gradients(self) -> list[Any]:
+        """The engine drops the gradients of a step that overflowed, so look at the next one's as they pass."""
+
+        def note(name: str, grad: Tensor) -> None:
+            self._watched[name] = grad.abs().max().float() * 0 + (self._watched[name] or 0)
+
+        self._watched = dict.fromkeys(self._parameters)
+        return [parameter.register_hook(partial(note, name)) for name, parameter in self._parameters.items()]
+
+    def nonfinite_gradient(self) -> str | None:
+        watched, self._watched = self._watched, {}
+        return nearest_nonfinite(watched)
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch, loss_sums: LossSums) -> Tensor:
+        self._set_training(False)
+        with redirect_stdout(sys.stderr):
+            return loss_sums(self._engine, batch)
+
+    def adopt(self) -> None:
+        super().adopt()
+        gather_weights(self._engine.optimizer)
+
+    def close(self) -> None:
+        self._engine.destroy()
+        torch.nn.functional.linear = self._linear
+
+
+def _parse(deepspeed: Any, settings: Mapping[str, Any]) -> Any:
+    try:
+        return deepspeed.DeepSpeedConfig(dict(settings), mpu)
+    except (ValueError, AssertionError, TypeError) as error:
+        errors = error.errors() if hasattr(error, "errors") else [{"loc": (), "msg": str(error)}]
+        causes = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}".lstrip(": ") for e in errors)
+        raise UserError(f"DeepSpeed refuses deepspeed.config: {causes}") from None
+
+
+def _partition(
+    deepspeed: Any,
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    settings: Mapping[str, Any],
+    device: torch.device,
+) -> None:
+    """For ZeRO-3, one part after another, so that no rank ever holds the whole model."""
+    options = {
+        "config_dict_or_path": dict(settings),
+        "mpu": mpu,
+        "data_parallel_group": mpu.get_data_parallel_group(),
+    }
+    inside = {module for block in blocks for module in block.modules()}
+    for block in blocks:
+        materialize(block, device)
+        deepspeed.zero.Init(block, **options)
+        deepspeed.utils.set_z3_leaf_module(block, True)
+    for module in model.modules():
+        if module not in inside:
+            materialize(module, device, recurse=False)
+    deepspeed.zero.Init(model, **options)
+    # A tied head uses its table outside that table's module, so the rest is gathered for the whole pass.
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False) if module not in inside else ():
+            deepspeed.zero.register_external_parameter(model, parameter)
+
+
+def _engine(
+    deepspeed: Any, model: nn.Module, optimizer: Any, settings: Mapping[str, Any], config: Any
+) -> Any:
+    class Engine(deepspeed.DeepSpeedEngine):
+        def _do_optimizer_sanity_check(self, basic_optimizer: Any) -> str:
+            # For stage 1 in bf16 it would pick another wrapper, which applies non-finite gradients.
+            return deepspeed.runtime.engine.ZERO_OPTIMIZATION
+
+    return Engine(None, model, optimizer, mpu=mpu, config=dict(settings), config_class=config)

@@ -1,0 +1,108 @@
+"""FSDP2: each rank holds some rows of every parameter, and a block's are gathered only while it runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import mpu
+from megalm.backends._base import HALF_TYPES, Recipe, materialize
+from megalm.backends._state import hold
+from megalm.backends._torch import TorchBackend
+from megalm.config import FsdpConfig
+from megalm.contracts import Batch, Holding, LossSums
+from megalm.timers import PhaseTimers
+
+
+class FSDPBackend(TorchBackend):
+    """Each of `blocks` is a unit. The rest of the model is one more, so a tied head stays with its table.
+
+    It shards over mpu's shard group, and replicates over its replica group.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        config: FsdpConfig,
+        recipe: Recipe,
+        device: torch.device,
+        timers: PhaseTimers,
+    ) -> None:
+        placements = mpu.shard_map(model)
+        self._replicas = mpu.get_replica_group()
+        self._keeps_weights = config.sharding == "grad_op"
+        self._root: Any = model
+        self._units: list[Any] = [*blocks, model]
+        self._shard(config, recipe, device)
+        materialize(model, torch.device("cpu") if config.offload else device)
+        self._sharded: dict[str, Any] = dict(model.named_parameters())
+        holdings = [self._hold(name, placement) for name, placement in placements.items()]
+        super().__init__(model, holdings, recipe, device, timers)
+
+    def _shard(self, config: FsdpConfig, recipe: Recipe, device: torch.device) -> None:
+        from torch.distributed import fsdp
+
+        options: dict[str, Any] = {
+            "mesh": _mesh(device),
+            "mp_policy": fsdp.MixedPrecisionPolicy(HALF_TYPES.get(recipe.precision), torch.float32),
+        }
+        if config.offload:
+            options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        *blocks, root = self._units
+        for unit in self._units:
+            # The backward pass starts where the forward one ends, so the last units would be gathered again.
+            reshard = not self._keeps_weights and unit not in self._units[-2:]
+            fsdp.fully_shard(unit, reshard_after_forward=reshard, **options)
+            unit.set_gradient_divide_factor(1.0)  # The loss is divided by its global count already.
+            unit.set_force_sum_reduction_for_comms(True)
+        if config.prefetch > 1:  # FSDP itself looks one ahead.
+            root.set_modules_to_forward_prefetch(blocks[: config.prefetch])
+            for number, block in enumerate(blocks):
+                block.set_modules_to_forward_prefetch(blocks[number + 1 :][: config.prefetch])
+                block.set_modules_to_backward_prefetch(blocks[:number][::-1][: config.prefetch])
+
+    def _hold(self, name: str, placement: mpu.Placement) -> Holding:
+        parameter, group = self._sharded[name], mpu.get_shard_group()
+        assert group is not None
+        local = parameter.detach().to_local().detach().requires_grad_(parameter.requires_grad)
+        vars(local).update(model_parallel=placement.split, sharded_over=group)  # For the gradient norm.
+        rows = -(-len(parameter) // group.size())
+        corner = (group.rank() * rows, *[0] * (local.dim() - 1))
+        return hold(name, local, placement, self._replicas, corner, sharded_over=group)
+
+    def _clear_gradients(self) -> None:
+        self._optimizer.zero_grad()
+        for parameter in self._sharded.values():
+            parameter.grad = None
+
+    @contextmanager
+    def _micro_step(self, last: bool) -> Iterator[None]:
+        # Gradients are scattered after every pass, or each rank would have to keep them whole.
+        self._root.set_requires_all_reduce(last)
+        self._root.set_reshard_after_backward(last or not self._keeps_weights)
+        yield
+        for held in self._state.holdings if last else ():
+            grad = self._sharded[held.name].grad
+            held.tensor.grad = None if grad is None else grad.to_local()
+
+    def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
+        sums = loss_sums(self.model, batch)
+        for unit in self._units if not self.model.training else ():  # No backward pass will do it.
+            unit.reshard()
+        return sums
+
+
+def _mesh(device: torch.device) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    shards, replicas = mpu.get_shard_group(), mpu.get_replica_group()
+    assert shards is not None
+    if replicas is None:
+        return DeviceMesh.from_group(shards, device.type)
+    ranks = dist.get_process_group_ranks(mpu.get_data_parallel_group())
+    grid = torch.tensor(ranks, device="cpu").view(replicas.size(), shards.size())
+    return DeviceMesh.from_group([replicas, shards], device.type, grid, mesh_dim_names=("replica", "shard"))

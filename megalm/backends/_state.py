@@ -1,0 +1,114 @@
+"""From the tensors that a rank holds to boxes of whole, named tensors: weights and optimizer state alike."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import mpu
+from megalm.contracts import Holding, Shard
+
+Block = tuple[tuple[int, ...], tuple[int, ...]]  # A corner and an extent.
+
+
+def hold(
+    name: str,
+    tensor: Tensor,
+    placement: mpu.Placement,
+    replicas: dist.ProcessGroup | None = None,
+    corner: Sequence[int] | None = None,
+    sharded_over: dist.ProcessGroup | None = None,
+) -> Holding:
+    """`tensor` is this tensor rank's parameter or, given its `corner`, a block of that."""
+    boxes = tuple(box if corner is None else box.within(corner, tensor.shape) for box in placement.boxes)
+    copy, copies = (0, 1) if replicas is None else (replicas.rank(), replicas.size())
+    if not placement.split:
+        size = mpu.get_model_parallel_world_size()
+        copy, copies = copy * size + mpu.get_model_parallel_rank(), copies * size
+    candidates = (mpu.get_model_parallel_group() if placement.split else None, sharded_over)
+    groups = tuple(group for group in candidates if group is not None and group.size() > 1)
+    return Holding(name, tensor, boxes, placement.split, groups, copy, copies)
+
+
+def blocks_of_run(shape: Sequence[int], start: int, stop: int) -> Iterator[Block]:
+    """The blocks, in order, that make up the elements from `start` to `stop` of a flattened tensor."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if not shape and start < stop:
+        yield (), ()
+    while shape and start < stop:
+        corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        axis = next(a for a, stride in enumerate(strides) if start % stride == 0 and stride <= stop - start)
+        count = min((stop - start) // strides[axis], shape[axis] - corner[axis])
+        yield corner, (*[1] * axis, count, *shape[axis + 1 :])
+        start += count * strides[axis]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A holding that lies in `owner`, the optimizer's own tensor: all of it, or a flat run from `start`."""
+
+    holding: Holding
+    owner: Tensor
+    group: dict[str, Any]
+    start: int | None = None
+
+    def view(self, values: Tensor) -> Tensor:
+        """The holding's part of `values`, which is laid out as `owner` is."""
+        like = self.holding.tensor
+        return (
+            values if self.start is None else values[self.start : self.start + like.numel()].view(like.shape)
+        )
+
+
+class NamedState:
+    """Every rank has an entry for every parameter, even if it holds nothing of it."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, entries: Sequence[Stored]) -> None:
+        self.optimizer = optimizer
+        self.holdings = [entry.holding for entry in entries]
+        self._entries = entries
+        self._counters: dict[int, tuple[dict[str, Any], Tensor]] = {}
+
+    def shards(self) -> dict[str, list[Shard]]:
+        self._counters = {}
+        weights: list[Shard] = []
+        moments: list[Shard] = []
+        common: dict[str, Tensor] = {}
+        for entry in self._entries:
+            holding = entry.holding
+            weights += holding.shards(holding.tensor)
+            for kind, value in self._state_of(entry).items():
+                if _is_like(value, entry.owner):
+                    moments += holding.shards(entry.view(value), f".{kind}")
+                    continue
+                # The same on all ranks: one for each box, a scalar, or what no box describes.
+                values = (
+                    value if isinstance(value, list) else [value] * (1 if value.dim() else len(holding.boxes))
+                )
+                common |= {
+                    f"{box.name}.{kind}": value for box, value in zip(holding.boxes, values, strict=False)
+                }
+        place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        moments += [Shard(mpu.Box.whole(name, value.shape), value, *place) for name, value in common.items()]
+        return {"model": weights, "optimizer": moments}
+
+    def _state_of(self, entry: Stored) -> dict[str, Any]:
+        """With a count of steps that is a plain number, in the state or in the group, as a tensor."""
+        state = self.optimizer.state.get(entry.owner, {})
+        for keeper in (state, entry.group):
+            if isinstance(keeper.get("step"), int):
+                counter = (keeper, torch.tensor(float(keeper["step"]), device="cpu"))
+                return {**state, "step": self._counters.setdefault(id(keeper), counter)[1]}
+        return state
+
+    def adopt(self) -> None:
+        for keeper, count in self._counters.values():
+            keeper["step"] = int(count)
+
+
+def _is_like(value: Any, owner: Tensor) -> bool:
+    return isinstance(value, Tensor) and (value.shape, value.dtype) == (owner.shape, owner.dtype)

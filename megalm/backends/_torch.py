@@ -1,0 +1,75 @@
+"""The step of the backends on torch's own wrappers, where the optimizer works on plain local tensors."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from fp16 import FP16_Optimizer
+from megalm.backends._base import BaseBackend, Recipe, nearest_nonfinite
+from megalm.backends._replicas import share_replicated_gradients
+from megalm.backends._state import NamedState, Stored
+from megalm.contracts import Batch, Holding, LossSums
+from megalm.optim import start_state
+from megalm.timers import PhaseTimers
+
+
+class TorchBackend(BaseBackend):
+    def __init__(
+        self,
+        model: nn.Module,
+        holdings: Sequence[Holding],
+        recipe: Recipe,
+        device: torch.device,
+        timers: PhaseTimers,
+    ) -> None:
+        optimizer = recipe.optimizer([held for held in holdings if held.tensor.requires_grad])
+        start_state(optimizer)
+        groups = {tensor: group for group in optimizer.param_groups for tensor in group["params"]}
+        entries = [Stored(held, held.tensor, groups.get(held.tensor, {})) for held in holdings]
+        super().__init__(model, NamedState(optimizer, entries), recipe, device, timers)
+        self._optimizer = FP16_Optimizer(optimizer)  # At scale 1 it still skips non-finite steps.
+        self._optimizer.loss_scaler = self._scaler
+
+    def _clear_gradients(self) -> None:
+        raise NotImplementedError
+
+    def _micro_step(self, last: bool) -> AbstractContextManager[None]:
+        """Around a forward and backward pass. After the last, the holdings have their summed gradients."""
+        raise NotImplementedError
+
+    def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
+        raise NotImplementedError
+
+    def step(
+        self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, skip: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        sums, holdings = self._accumulate(batches, loss_sums, factors), self._state.holdings
+        with self._timers.phase("optimizer"):
+            if self._device.type != "cpu":
+                share_replicated_gradients(holdings)
+            skip = skip.to(holdings[0].tensor.device)  # The host, if they are offloaded.
+            norm, overflow = self._optimizer.clip_and_step(self._recipe.clip_grad, skip)
+        return sums, norm.to(self._device), overflow.to(self._device)
+
+    def _accumulate(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> Tensor:
+        self._set_training(True)
+        self._clear_gradients()
+        total = torch.zeros_like(factors)
+        for number, batch in enumerate(batches, start=1):
+            with self._micro_step(last=number == len(batches)):
+                with self._timers.phase("forward"):
+                    sums = self._forward(batch, loss_sums)
+                with self._timers.phase("backward"):
+                    self._optimizer.backward((sums * factors).sum(), update_master_grads=False)
+            total += sums.detach()
+        return total
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch, loss_sums: LossSums) -> Tensor:
+        self._set_training(False)
+        return self._forward(batch, loss_sums)
+
+    def nonfinite_gradient(self) -> str | None:
+        return nearest_nonfinite({held.name: held.tensor.grad for held in self._state.holdings})

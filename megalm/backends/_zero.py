@@ -1,0 +1,69 @@
+"""Where ZeRO keeps a parameter: each rank has a flat run of it, inside a flat fp32 tensor of many."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import mpu
+from megalm.backends._state import Stored, blocks_of_run, hold
+from megalm.optim import start_state
+
+
+def _is_stage_3(zero: Any) -> bool:
+    return hasattr(zero, "fp32_partitioned_groups_flat")
+
+
+def _owners(zero: Any) -> Iterator[tuple[Tensor, dict[str, Any], list[Any]]]:
+    """Each flat tensor, with its group of the optimizer and the parameters in it."""
+    groups = zero.optimizer.param_groups
+    if not _is_stage_3(zero):
+        return zip(zero.single_partition_of_fp32_groups, groups, zero.bit16_groups, strict=True)
+    own_groups = [groups[zero.sub_group_to_group_id[number]] for number in range(len(zero.fp16_groups))]
+    return zip(zero.fp32_partitioned_groups_flat, own_groups, zero.fp16_groups, strict=True)
+
+
+def _run(zero: Any, parameter: Any) -> tuple[int, int, int]:
+    """Where this rank's run starts and stops in the parameter, and where it starts in its flat tensor."""
+    if _is_stage_3(zero):
+        _, offset, length = zero.grad_position[zero.get_param_id(parameter)]
+        start = mpu.get_data_parallel_rank() * length
+        return start, min(start + length, parameter.ds_numel), offset
+    if (mapping := parameter._hp_mapping) is None:
+        return 0, 0, 0
+    run = mapping.lp_fragment_address
+    return run.start, run.start + run.numel, mapping.hp_fragment_address.start
+
+
+def stored_runs(
+    zero: Any,
+    parameters: Mapping[str, Tensor],
+    shapes: Mapping[str, torch.Size],
+    placements: Mapping[str, mpu.Placement],
+) -> list[Stored]:
+    """This rank's blocks of each parameter. It also makes the optimizer's state."""
+    owners = {id(member): (owner, group) for owner, group, members in _owners(zero) for member in members}
+    for owner, group, _ in _owners(zero):
+        start_state(zero.optimizer, [(owner, group)])
+    entries = []
+    for name, parameter in parameters.items():
+        (owner, group), (start, stop, offset) = owners[id(parameter)], _run(zero, parameter)
+        nothing = (0,) * len(shapes[name])
+        for corner, extent in list(blocks_of_run(shapes[name], start, stop)) or [(nothing, nothing)]:
+            block = owner.detach()[offset : offset + math.prod(extent)].view(extent)
+            entries.append(Stored(hold(name, block, placements[name], corner=corner), owner, group, offset))
+            offset += block.numel()
+    return entries
+
+
+def gather_weights(zero: Any) -> None:
+    """Make the weights that the model runs on equal the flat fp32 ones."""
+    if not _is_stage_3(zero):
+        zero.update_lp_params()
+        return
+    zero._partition_all_parameters()
+    for number in range(len(zero.fp16_groups)):
+        zero._reassign_or_swap_out_partitioned_parameters(number)
+    zero._post_step(set())

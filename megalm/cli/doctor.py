@@ -1,0 +1,50 @@
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megalm.cli import _launching as launching
+from megalm.errors import EXIT_FAILED, EXIT_FINISHED
+
+if TYPE_CHECKING:
+    from megalm.world import World
+
+_HANG_SECONDS = 120
+
+
+def command(
+    path: Annotated[
+        list[str] | None, typer.Option(help="A file or folder that all hosts must share. It may be repeated.")
+    ] = None,
+    nproc: launching.Nproc = None,
+    hostfile: launching.Hostfile = None,
+    master_addr: launching.MasterAddr = None,
+    master_port: launching.MasterPort = None,
+    ssh: launching.Ssh = None,
+    export: launching.Export = None,
+    dry_run: launching.DryRun = False,
+) -> None:
+    """Print each host's versions, devices and paths, and the all-reduce speed, as JSON.
+
+    It runs under any launcher that `train` does. A problem gives exit status 1.
+    """
+    launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run)
+    if launch.starts_ranks:
+        arguments = ["doctor", *(f"--path={name}" for name in path or ())]
+        raise typer.Exit(launch.start(arguments, _HANG_SECONDS, time.time()))
+
+    def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
+        from megalm.doctor import examine
+
+        set_hang_timeout(_HANG_SECONDS)
+        findings = examine(world, path or ())
+        if world.rank == 0:
+            print(json.dumps(findings, indent=2), flush=True)
+            for problem in findings["problems"]:
+                print(f"megalm: {problem}", file=sys.stderr, flush=True)
+        return EXIT_FAILED if findings["problems"] else EXIT_FINISHED
+
+    raise typer.Exit(launch.join(work))

@@ -1,0 +1,57 @@
+"""Launching a job on this host or on several, and again after a crash."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from megalm.launch._board import Failure
+from megalm.launch._host import HostRanks
+from megalm.launch._ssh import Cluster, RemoteRanks
+
+_log = logging.getLogger(__name__)
+
+
+def launch_local(
+    arguments: Sequence[str],
+    ranks: int,
+    *,
+    hang_timeout: float,
+    max_restarts: int = 0,
+    started: float | None = None,
+) -> int:
+    """Run `python ARGUMENTS` as `ranks` ranks that call `run_as_rank`, and return the job's exit status.
+
+    After a crash or a hang they are started again, up to `max_restarts` times.
+    """
+    return _launch(lambda: HostRanks(range(ranks), ranks, hang_timeout), arguments, max_restarts, started)
+
+
+def launch_cluster(
+    arguments: Sequence[str],
+    cluster: Cluster,
+    *,
+    hang_timeout: float,
+    max_restarts: int = 0,
+    started: float | None = None,
+) -> int:
+    """As `launch_local`, on the hosts of `cluster`."""
+    return _launch(lambda: RemoteRanks(cluster, hang_timeout), arguments, max_restarts, started)
+
+
+def _launch(
+    new_attempt: Callable[[], HostRanks | RemoteRanks],
+    arguments: Sequence[str],
+    max_restarts: int,
+    started: float | None,
+) -> int:
+    started = started or time.time()
+    restarts = 0
+    while True:
+        attempt = new_attempt()
+        outcome = attempt.run(arguments, started)
+        if not isinstance(outcome, Failure):
+            return outcome
+        if not outcome.crashed or attempt.signalled or restarts == max_restarts:
+            return outcome.status
+        restarts += 1
+        _log.warning("Restarting from the last checkpoint (restart %d of %d).", restarts, max_restarts)

@@ -1,0 +1,137 @@
+"""Whether a config can run on a job's ranks, and the process groups that it needs."""
+
+import os
+import shutil
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+import mpu
+from megalm.config import Config, DeepSpeedJson
+from megalm.errors import UserError, exit_status
+from megalm.extras import check_extra
+from megalm.world import PATIENCE, World, join_ranks, stay_on_loopback
+
+_NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon")
+
+
+def fit_layout(config: Config, ranks: int) -> Config:
+    """Refuse what cannot run on `ranks`. Returns the config with the values of its DeepSpeed file."""
+    tensor = config.parallel.tensor
+    if ranks % tensor:
+        raise UserError(
+            f"parallel.tensor is {tensor}, which does not divide the {ranks} rank(s) of this job. "
+            f"Start it with --nproc {tensor} or a multiple, or change parallel.tensor."
+        )
+    data = ranks // tensor
+    if config.parallel.backend == "deepspeed":
+        check_extra("deepspeed", "parallel.backend=deepspeed")
+        config = DeepSpeedJson(config).merged(config, data)
+        _check_deepspeed(config)
+    if config.global_batch < data:
+        key = "train.global_tokens" if config.train.global_tokens else "train.global_batch"
+        raise UserError(
+            f"{key} gives a batch of {config.global_batch} example(s), fewer than the {data} data-parallel "
+            "rank(s). Raise it, or use fewer ranks."
+        )
+    if config.parallel.backend == "fsdp" and data % (config.fsdp.shard_size or 1):
+        raise UserError(
+            f"fsdp.shard_size ({config.fsdp.shard_size}) must divide the {data} data-parallel rank(s)."
+        )
+    if not (config.model.init_from or config.run.resume_from):  # Or else the shape is not known yet.
+        check_split(config)
+    _check_extras(config)
+    return config
+
+
+def check_split(config: Config) -> None:
+    tensor = config.parallel.tensor
+    for key, size in (("heads", config.model.heads), ("ffn_hidden", config.model.ffn_size)):
+        if size % tensor:
+            raise UserError(
+                f"parallel.tensor ({tensor}) must divide model.{key} ({size}). Change one of them."
+            )
+
+
+def _check_deepspeed(config: Config) -> None:
+    name, offload, zero = config.optim.name, config.deepspeed.offload, config.parallel.zero
+    if name in _NEED_WHOLE_TENSORS:
+        raise UserError(
+            f"optim.name={name} works on whole matrices, and ZeRO hands it flat runs of them. Use "
+            "parallel.backend=fsdp or ddp."
+        )
+    if offload == "all" and zero != 3:
+        raise UserError(
+            f"deepspeed.offload=all needs parallel.zero=3, not {zero}. Or offload the optimizer alone."
+        )
+    if config.train.compile and zero == 3:
+        raise UserError(
+            "train.compile does not work with parallel.zero=3. Use stage 2, or parallel.backend=fsdp."
+        )
+    if offload != "none" and name == "adamw" and not shutil.which(os.environ.get("CXX", "c++")):
+        raise UserError(
+            "deepspeed.offload builds DeepSpeed's CPU Adam, which needs a C++ compiler. Install g++."
+        )
+
+
+def _check_extras(config: Config) -> None:
+    name, parallel, apex = config.optim.name, config.parallel, config.train.apex
+    if name == "adamw_8bit" and (parallel.tensor > 1 or parallel.backend != "ddp"):
+        raise UserError(
+            "optim.name=adamw_8bit rounds its state in blocks of a whole tensor, so sharding would change the "
+            "run. It needs parallel.tensor=1 and parallel.backend=ddp."
+        )
+    if "adam" in apex and (name != "adamw" or config.offloads):
+        raise UserError(
+            "apex's FusedAdam needs optim.name=adamw, and no offload. Remove adam from train.apex."
+        )
+    if "layer_norm" in apex and not config.model.bias:
+        raise UserError("apex's FusedLayerNorm always has a bias. Remove layer_norm from train.apex.")
+    if config.train.compile and not shutil.which(os.environ.get("CXX", "c++")):
+        raise UserError("train.compile needs a C++ compiler. Install g++, or turn it off.")
+    for package, wanted_by, wanted in (
+        ("bitsandbytes", "optim.name=adamw_8bit", name == "adamw_8bit"),
+        ("apex", "train.apex", apex),
+        ("wandb", "wandb.project", config.wandb.project),
+    ):
+        if wanted:
+            check_extra(package, wanted_by)
+
+
+@contextmanager
+def process_groups(config: Config, world: World) -> Iterator[None]:
+    alone = config.parallel.backend != "ddp" and not dist.is_initialized()
+    if alone:  # FSDP and DeepSpeed need a process group, even for one rank.
+        stay_on_loopback()
+        join_ranks(world.device, dist.HashStore(), 0, 1)
+    mpu.initialize_model_parallel(
+        config.parallel.tensor, shard_size=_shard_size(config, world), timeout=PATIENCE
+    )
+    crashed = False
+    try:
+        yield
+    except BaseException as error:
+        crashed = exit_status(error) is None
+        raise
+    finally:
+        # After a crash, peers may be gone, and closing a group with work in flight can block.
+        if not crashed or world.size == 1:
+            mpu.destroy_model_parallel()
+        if alone:
+            dist.destroy_process_group()
+
+
+def _shard_size(config: Config, world: World) -> int | None:
+    if config.parallel.backend != "fsdp" or config.fsdp.sharding != "hybrid":
+        return None
+    if config.fsdp.shard_size:
+        return config.fsdp.shard_size
+    counts = set(Counter(world.gather(socket.gethostname())).values())
+    if len(counts) > 1 or min(counts) % config.parallel.tensor:
+        raise UserError(
+            f"The hosts have {sorted(counts)} ranks, which make no equal groups to shard over. Set fsdp.shard_size."
+        )
+    return min(counts) // config.parallel.tensor
