@@ -171,7 +171,7 @@ class TrainConfig(Section):
     micro_batch: Size | None = None
     """Samples in one forward pass. It changes memory and speed, not the run. By default a rank's whole share."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The type of the matrix products. Weights and gradients stay fp32."""
+    """The type of the matrix products. Updates and sums of gradients stay fp32."""
     clip_grad: Amount = 1.0
     """The largest gradient norm. 0 turns clipping off."""
     label_smoothing: Rate = 0.0
