@@ -21,7 +21,7 @@ from megalm.engine import read_metrics
 from megalm.environment import rank_environment
 from megalm.hardware import peak_memory
 from megalm.launch import launch_local, run_as_rank
-from megalm.run import train
+from megalm.run import train, tune_allocator
 from megalm.world import World
 
 BACKENDS = {
@@ -35,6 +35,7 @@ STEPS_A_JOB = 3
 
 def work(world: World, _: object) -> int:
     config = load_config(sys.argv[1], sys.argv[2:])
+    tune_allocator(config, world.device)  # As the command does.
     train(config, world)
     peak = max(world.gather(peak_memory(world.device)))
     if world.rank == 0:

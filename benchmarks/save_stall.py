@@ -24,7 +24,7 @@ from megalm.config import Config, config_from_dict
 from megalm.engine import Callback, Loop, Request, StepResult
 from megalm.hardware import peak_memory
 from megalm.launch import run_as_rank
-from megalm.run import train
+from megalm.run import train, tune_allocator
 from megalm.world import World
 
 SAVES, QUIET_STEPS = 5, 4
@@ -70,6 +70,7 @@ def run(config: Config, timed: bool) -> dict[str, Any]:
     timing, facts = Timing(Path(config.run.dir)), {}
 
     def work(world: World, _: object) -> int:
+        tune_allocator(config, world.device)  # As the command does.
         train(config, world, callbacks=[timing] if timed else [])
         facts.update(rounds=timing.rounds, peak_mib=peak_memory(world.device) // 2**20)
         return 0

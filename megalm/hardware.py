@@ -13,7 +13,7 @@ import torch
 # Dense half-precision TFLOP/s from NVIDIA's data sheets, by the first part of the name that matches.
 _HALF_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def cpu_cores() -> list[int]:
@@ -23,10 +23,18 @@ def cpu_cores() -> list[int]:
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the kernel, only to fault them in again the next step."""
+    _tune_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
+
+
+def return_freed_memory() -> None:
+    """Have glibc hand every large block back at once, where it would learn to keep those of up to 32 MiB."""
+    _tune_malloc({_M_MMAP_THRESHOLD: 2**20})
+
+
+def _tune_malloc(settings: dict[int, int]) -> None:
     with suppress(OSError, AttributeError):  # Another C library.
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        for name, value in settings.items():
+            ctypes.CDLL("libc.so.6").mallopt(name, value)
 
 
 def peak_memory(device: torch.device) -> int:

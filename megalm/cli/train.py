@@ -47,7 +47,7 @@ def command(
         None if launch.is_rank else load_config(config, overrides)
     )  # Before torch, to answer a typo quickly.
 
-    from megalm.run import check_run, train
+    from megalm.run import check_run, train, tune_allocator
 
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=not dry_run)
@@ -57,6 +57,7 @@ def command(
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
         own = loaded or load_config(config, overrides)
         set_hang_timeout(own.run.hang_timeout)
+        tune_allocator(own, world.device)
         result = train(own, world, started=started)
         if world.rank == 0:
             losses = {

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from megalm.environment import LAUNCHER_PID, RankEnvironment, rank_environment
 from megalm.errors import EXIT_FAILED, EXIT_FINISHED, UserError, exit_status
-from megalm.hardware import cpu_cores, keep_freed_memory
+from megalm.hardware import cpu_cores
 from megalm.launch._board import Board, Failure
 from megalm.launch._network import connect
 from megalm.launch._watchdog import Watchdog
@@ -45,6 +45,7 @@ def run_as_rank(work: Work) -> int:
         world.gather(None)  # Nor does the store's host, while a watchdog still uses it.
     except BaseException as error:
         watchdog.end(_explain(error, place, watchdog))
+    world.close()  # It joins gloo's threads. One that still frees a tensor as Python exits would abort.
     if dist.is_initialized():
         dist.destroy_process_group()
     return EXIT_FINISHED if launched else status
@@ -65,8 +66,6 @@ def _join(place: RankEnvironment, store: dist.Store) -> World:
         device = torch.device("cuda", 0 if own_only else place.local_rank)
         check_gpus(device.index + 1)
         torch.cuda.set_device(device)
-    else:
-        keep_freed_memory()
     if place.size > 1:
         join_ranks(device, store, place.rank, place.size)
     world = World(device)

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 import torch.distributed as dist
 
 import mpu
 from megalm.config import Config, DeepSpeedJson
 from megalm.errors import UserError, exit_status
 from megalm.extras import check_extra
+from megalm.hardware import keep_freed_memory, return_freed_memory
 from megalm.world import PATIENCE, World, join_ranks, stay_on_loopback
 
 _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon")
@@ -99,6 +101,13 @@ def _check_extras(config: Config) -> None:
     ):
         if wanted:
             check_extra(package, wanted_by)
+
+
+def tune_allocator(config: Config, device: torch.device) -> None:
+    """Set the C library's allocator for a run on the CPU. It holds for the whole process, so `train` does not."""
+    if device.type == "cpu":
+        # The gathered blocks of a sharded run would riddle a heap that is never given back.
+        keep_freed_memory() if config.parallel.backend == "ddp" else return_freed_memory()
 
 
 @contextmanager
