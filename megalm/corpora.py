@@ -7,7 +7,7 @@ from typing import Any
 
 from data_utils.indexed import IndexedCorpus, is_corpus
 from data_utils.preparation import cached_alphabet, check_inputs, open_corpus
-from data_utils.readers import ReadOptions
+from data_utils.readers import ReadOptions, check_options_apply, find_files
 from data_utils.sampling import Blend, PackedWindows, split_corpus
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
@@ -30,10 +30,23 @@ class Corpora:
         return {"tokenizer": self.tokenizer.fingerprint, "sources": sources, "weights": self.weights}
 
 
-def check_files(data: DataConfig) -> None:
-    """Refuse missing and empty inputs, before any long work."""
-    for source in (*data.train, *data.valid, *data.test):
+def check_files(data: DataConfig, run_dir: str) -> None:
+    """Refuse missing and empty inputs, and settings that none of them has a use for, before any long work."""
+    sources = (*data.train, *data.valid, *data.test)
+    for source in sources:
         check_inputs(source.path)
+    raw = [path for source in sources for path in source.path if not _is_prepared(path)]
+    check_options_apply(find_files(raw) if raw else [], _read_options(data), prefix="data.")
+    if not raw and not data.append_eod:
+        raise UserError("data.append_eod is for raw files, and all the data is prepared. Remove it.")
+    for path in raw:
+        folder = Path(path).expanduser().resolve()
+        if folder.is_dir() and Path(run_dir).expanduser().resolve().is_relative_to(folder):
+            raise UserError(f"run.dir lies inside {path}, so its files would be read as data. Move it.")
+
+
+def _is_prepared(path: str) -> bool:
+    return is_corpus(path) or path.endswith((".bin", ".idx"))
 
 
 def choose_tokenizer(data: DataConfig) -> Tokenizer:
@@ -81,7 +94,12 @@ def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False
                 f"{', '.join(source.path)} leaves {first.num_tokens if first else 0:,} tokens to train on, and "
                 f"one sample needs {data.seq_len + 1:,}. Add data, or lower data.seq_len."
             )
-        train[_unique_name(source, train)] = windows(first, config.run.seed)
+        samples = windows(first, config.run.seed)
+        if twins := [name for name, other in train.items() if other.fingerprint == samples.fingerprint]:
+            raise UserError(
+                f"{source.path[0]} holds the same text as {twins[0]}. List it once, with a weight."
+            )
+        train[_unique_name(source, train)] = samples
         for sets, part in zip(held_out, rest, strict=False):
             if part is not None:
                 sets[_unique_name(source, sets)] = windows(part)

@@ -28,9 +28,12 @@ while kill -0 "$ranks" 2>/dev/null; do wait "$ranks"; done
 wait "$ranks"
 status=$?
 
+# A pre-emption signals the ranks, and not this script.
+job=$(scontrol show job "$SLURM_JOB_ID")
+[[ ! $job =~ PreemptTime=[0-9] ]] || signalled=yes
 # 75 is interrupted; above 128, the signal came before the ranks could take it. scancel sends TERM too, but
 # then the job no longer counts as running.
-if [[ $signalled && ($status == 75 || $status -gt 128) && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
+if [[ $signalled && ($status == 75 || $status -gt 128) && $job == *JobState=RUNNING* ]]; then
   echo "Requeueing job $SLURM_JOB_ID." >&2
   scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -16,8 +16,8 @@ fi
 hostfile=$1 config=$2
 shift 2
 for argument in "$config" "$@"; do
-  if [[ $argument == *[\"\'\$\`\\%]* ]]; then
-    echo "pdsh would change the argument $argument. Put it in the config, or use megalm train --hostfile." >&2
+  if [[ ! $argument =~ ^[[:alnum:]_./=:,+@-]+$ ]]; then
+    echo "pdsh could change the argument $argument. Put it in the config, or use megalm train --hostfile." >&2
     exit 2
   fi
 done

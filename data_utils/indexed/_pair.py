@@ -171,6 +171,10 @@ class Pair:
                 f"{prefix}{BIN} and {IDX} are not the files that {prefix}{SIDECAR} describes. If another "
                 "tool wrote them anew, delete that file; if not, copy or prepare them again."
             )
+        if not self.sidecar and beside(prefix, PROMPTS).exists():
+            raise DataError(
+                f"{prefix}{PROMPTS} needs {prefix}{SIDECAR} beside it, or prompts would carry a loss."
+            )
         if prompts_size not in (None, 8 * self.index.documents):
             raise self._bad_prompts()
         self.tokenizer = self.sidecar.tokenizer if self.sidecar else None

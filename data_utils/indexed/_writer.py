@@ -134,11 +134,19 @@ class CorpusWriter:
         pair = Pair(prefix)
         if self._tokenizer:
             pair.check_tokenizer(self._tokenizer)
+        read = ContentDigest()
         for lengths, prompts in pair.document_blocks():
             self.end_documents(lengths, prompts)
+            read.lengths.update(lengths.astype("<i8").tobytes())
+            read.prompts.update(prompts.astype("<i8").tobytes())
         for tokens in pair.token_blocks():
             self.add_tokens(tokens)
+            read.tokens.update(tokens.tobytes())
         if pair.sidecar:
+            if read.hexdigest() != pair.sidecar.fingerprint:  # Or the copy would get a sound checksum.
+                raise DataError(
+                    f"{pair.prefix} does not match its checksum. Delete it, and copy or prepare it again."
+                )
             self.count_skipped(empty_records=pair.sidecar.empty_records, bad_records=pair.sidecar.bad_records)
 
     def _length_blocks(self) -> Iterator[np.ndarray]:

@@ -63,6 +63,8 @@ def prepare(
     checked_dtype(dtype, tokenizer)
     work = Preparation(label(inputs), tokenizer, options, append_eod, worker_count(workers), progress, dtype)
     found, output = find_inputs(inputs), corpus_prefix(prefix)
+    if any(item.prepared and item.path.resolve() == output.resolve() for item in found):
+        raise DataError(f"{output} is an input too, and would grow with each run. Choose another output.")
     with disk_faults(output.parent, "Free some space or choose another output, and run the command again."):
         return work.run_job(found, output, *job) if job else work.run(found, output)
 

@@ -1,5 +1,6 @@
 """From the names a user gives to a list of files, and from a file's name to its format."""
 
+import functools
 import glob
 import logging
 import os
@@ -82,10 +83,13 @@ def _expand(path: Path) -> list[Path]:
         )
     formats = sorted({file_format(file, ReadOptions()) for file in files})
     if len(formats) > 1:
-        _log.warning(
-            "%s mixes %s files, and all are read. A pattern picks some.", path, " and ".join(formats)
-        )
+        _warn_once(f"{path} mixes {' and '.join(formats)} files, and all are read. A pattern picks some.")
     return files
+
+
+@functools.cache  # A job lists its inputs several times.
+def _warn_once(message: str) -> None:
+    _log.warning(message)
 
 
 def _matches(pattern: Path) -> Iterator[Path]:
@@ -114,6 +118,10 @@ def _is_left_out(path: Path) -> bool:
     name = path.name
     if (name.startswith(".") and name != "..") or name in _CLUTTER or name.endswith(PARTS_SUFFIX):
         return True
+    if name.endswith(".idx") and path.with_suffix(".bin").exists():
+        _warn_once(
+            f"The prepared corpus {path.with_suffix('')} is left out. To use it, name that prefix, or *.idx."
+        )
     # A corpus prepared into its own input folder must not become input the next time.
     return any(
         path.with_name(name.removesuffix(suffix) + sign).exists()

@@ -33,7 +33,8 @@ def _blocks(source: Source) -> Iterator[str]:
 
 
 def _read_block(source: Source) -> str:
-    return source.text.read(_BLOCK_CHARS) + source.text.readline(_BLOCK_CHARS)
+    block = source.text.read(_BLOCK_CHARS) + source.text.readline(_BLOCK_CHARS)
+    return block.replace("\n\ufeff", "\n").removeprefix("\ufeff")  # Files that were joined with `cat`.
 
 
 def _without_bad_lines(block: str, first_line: int, source: Source) -> str:

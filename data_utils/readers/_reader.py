@@ -88,8 +88,8 @@ def read_text_file(path: str | Path, encoding: str | None = None) -> str:
     return text
 
 
-def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
-    """Refuse a setting that none of the files has a use for."""
+def check_options_apply(files: Sequence[Path], options: ReadOptions, *, prefix: str = "--") -> None:
+    """Refuse a setting that none of the files has a use for. With another `prefix`, it is named as a key."""
     tables = {"csv", "tsv"}
     keyed = {"json", "parquet", *tables}
     users = {
@@ -106,7 +106,8 @@ def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
     for name, wanted in users.items():
         if getattr(options, name) != getattr(ReadOptions(), name) and not formats & wanted:
             flag = "--no-quotes" if name == "quotes" else "--" + name.replace("_", "-")
+            flag = flag if prefix == "--" else prefix + name
             raise DataError(
                 f"{flag} is for {', '.join(sorted(wanted))} files, and no input is read as one. "
-                "Leave it out, or name the inputs' format (--format)."
+                f"Leave it out, or name the inputs' format ({prefix}format)."
             )

@@ -70,6 +70,10 @@ def _unmarked_encoding(head: bytes, path: Path) -> str:
     for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
         if high_bytes.count(0) >= max(2, 0.9 * zeros, 0.6 * len(high_bytes)):
             return encoding
+    # Other scripts have a control code there, such as 4 for Cyrillic.
+    controls = sum(map(head.count, range(1, 9)))
+    if controls > max(2, len(head) // 4):
+        raise _not_text(path)
     if zeros <= max(8, len(head) // 20):  # Scraped text and fixed-width exports hold a stray NUL or so.
         return "utf-8"
     raise _not_text(path)

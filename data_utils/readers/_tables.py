@@ -23,6 +23,7 @@ def read_table(source: Source) -> Iterator[Record]:
     text_column, prompt_column = _columns(header, source)
     lines = _Lines(source, header_line)
     rows = csv.reader(lines, strict=True, **dialect)
+    width = None  # Of the first row, which shows whether rows end in a separator.
     while True:
         number = lines.start_row()
         try:
@@ -37,20 +38,51 @@ def read_table(source: Source) -> Iterator[Record]:
             continue
         if not any(map(str.strip, row)):
             source.counts["empty_records"] += 1
-        elif len(header) > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header:
+        elif _normalized(row) == _normalized(header):
             continue  # Files that were joined with `cat` repeat the header.
-        elif len(row) <= text_column or any(map(str.strip, row[len(header) :])):
+        elif (
+            width is None
+            and not any(map(str.strip, header[1:]))
+            and _names_text(row, source)
+            and len(row) > 1
+        ):
+            header, (text_column, prompt_column) = row, _columns(row, source)  # That was a title: "Text".
+        elif len(row) != len(header) and (
+            len(row) != (width := width or len(row))
+            or len(row) <= text_column
+            or any(map(str.strip, row[len(header) :]))
+        ):
             source.bad_record(
                 number,
                 f"the row has {len(row)} cells and the header {len(header)}. "
                 f"Text that holds {dialect['delimiter']!r} or a line break needs quote marks around it",
             )
+        elif lines.number > number and dialect["delimiter"] == "\t" and _joins_rows(row):
+            raise DataError(
+                f"{source.path}, line {number}: a quote mark joins this row with the next. If quote marks are "
+                "just text, use --no-quotes."
+            )
         else:
+            width = width or len(row)
             prompt = row[prompt_column] if prompt_column is not None and prompt_column < len(row) else ""
             if is_valid(row[text_column]) and is_valid(prompt):
                 yield Record(row[text_column], prompt)
             else:
                 source.bad_record(number, BAD_ENCODING)
+
+
+def _normalized(row: Sequence[str]) -> list[str]:
+    return [cell[:200].lstrip("\ufeff").strip().lower() for cell in row]
+
+
+def _names_text(row: Sequence[str], source: Source) -> bool:
+    return bool(matching_names(row, source.options.text_key))
+
+
+def _joins_rows(row: Sequence[str]) -> bool:
+    """Whether each line of a TSV row looks like a whole row."""
+    lines = "\t".join(row).split("\n")
+    return len(row) > 1 and all(line.count("\t") == len(row) - 1 and line[0] != "\t" for line in lines)
 
 
 def _find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
@@ -59,6 +91,7 @@ def _find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
     delimiters = options.delimiter or ("\t,;|" if file_format(source.path, options) == "tsv" else ",\t;|")
     quoting = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
     widest: list[str] = []
+    above: dict[tuple[str, int], list[str]] = {}  # Lines with no empty cell, by their separator and width.
     lines = enumerate(iter(lambda: source.text.readline(_HEADER_CHARS), ""), 1)
     for number, line in itertools.islice((item for item in lines if item[1].strip()), _HEADER_SEARCH_LINES):
         if line.lower().startswith("sep=") and len(line) == len("sep=;\n"):  # Excel's hint.
@@ -69,8 +102,17 @@ def _find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
             padded = 0 < line.count(delimiter) == line.count(delimiter + " ")
             dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": padded}
             header = next(csv.reader([line], **dialect))
-            if matching_names(header, options.text_key):
+            if _names_text(header, source):
+                if len(header) > 1 and (earlier := above.get((delimiter, len(header)))):
+                    raise DataError(
+                        f"{source.path}: {no_such_key(options.text_key, earlier, 'column')}. If the header is "
+                        f"line {number}, remove the lines above it."
+                    )
                 return header, dialect, number
+            if all(map(str.strip, header)) and not any(
+                " " in cell for cell in header
+            ):  # Names, and no title.
+                above.setdefault((delimiter, len(header)), header)
             if number <= 3 and delimiter == max(delimiters, key=line.count) and len(header) > len(widest):
                 widest = header
     raise DataError(

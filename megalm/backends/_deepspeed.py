@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import mpu
 from megalm.backends._base import HALF_TYPES, BaseBackend, Recipe, materialize, nearest_nonfinite
+from megalm.backends._replicas import share_gradients_on_arrival
 from megalm.backends._state import NamedState, hold
 from megalm.backends._zero import gather_weights, stored_runs
 from megalm.contracts import Batch, LossSums
@@ -24,9 +25,9 @@ from megalm.timers import PhaseTimers
 
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
-    os.environ["LOCAL_RANK"] = (
-        os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
-    )
+    # It takes its device from one of these, and insists that they agree.
+    for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
+        os.environ[name] = str(device.index or 0)
     if (programs := os.path.dirname(sys.executable)) not in os.environ.get("PATH", ""):
         os.environ["PATH"] = (
             f"{os.environ.get('PATH', '')}{os.pathsep}{programs}"  # It builds with pip's ninja.
@@ -87,6 +88,8 @@ class DeepSpeedBackend(BaseBackend):
             self._parameters = dict(model.named_parameters())
             trained = [hold(name, p, placements[name]) for name, p in self._parameters.items()]
             optimizer = recipe.optimizer(trained)
+            if device.type != "cpu":
+                share_gradients_on_arrival(trained)
             self._engine = _engine(deepspeed, model, optimizer, settings, config)
             deepspeed.checkpointing.configure(mpu, deepspeed_config=settings)
         entries = stored_runs(self._engine.optimizer, self._parameters, shapes, placements)

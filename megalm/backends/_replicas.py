@@ -25,6 +25,18 @@ def share_replicated_gradients(holdings: Sequence[Holding]) -> None:
     torch._foreach_copy_(grads, [part.view_as(grad) for part, grad in zip(parts, grads, strict=True)])
 
 
+def share_gradients_on_arrival(holdings: Sequence[Holding]) -> None:
+    """The same for every backward pass from now on, where an engine takes each gradient as it is made."""
+    size = mpu.get_model_parallel_world_size()
+
+    def average(grad: Tensor) -> Tensor:
+        return mpu.reduce_from_model_parallel_region(grad.float()).div_(size).to(grad.dtype)
+
+    for held in holdings:
+        if size > 1 and not held.split:
+            held.tensor.register_hook(average)
+
+
 def find_drift(holdings: Sequence[Holding], replicas: dist.ProcessGroup | None) -> str | None:
     """The first fp32 parameter whose copies differ in any bit, the same name on every rank."""
     if not dist.is_initialized() or dist.get_world_size() == 1:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import mpu
 from megalm.backends._state import Stored, blocks_of_run, hold
+from megalm.errors import RunFailed
 from megalm.optim import start_state
 
 
@@ -62,6 +63,12 @@ def gather_weights(zero: Any) -> None:
     """Make the weights that the model runs on equal the flat fp32 ones."""
     if not _is_stage_3(zero):
         zero.update_lp_params()
+        for owner, _, members in _owners(zero):
+            for parameter in members:
+                start, stop, offset = _run(zero, parameter)
+                master = owner.detach()[offset : offset + stop - start].to(parameter)
+                if not torch.allclose(parameter.flatten()[start:stop], master, 0, 0, equal_nan=True):
+                    raise RunFailed("DeepSpeed keeps its weights in an order that megalm does not know.")
         return
     zero._partition_all_parameters()
     for number in range(len(zero.fp16_groups)):

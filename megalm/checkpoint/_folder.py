@@ -53,10 +53,10 @@ class CheckpointFolder:
         for leftover in [*self.path.glob(".staging-*"), *self.path.glob(".deleting-*")]:
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def set_aside(self, step: int) -> Path:
-        """Free a damaged checkpoint's name, and keep its files for whoever wants to salvage them."""
+    def set_aside(self, step: int, why: str = "damaged") -> Path:
+        """Free a bad checkpoint's name, and keep its files for whoever wants to salvage them."""
         path = self.of_step(step)
-        return path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:6]}"))
+        return path.rename(path.with_name(f"{path.name}.{why}-{uuid.uuid4().hex[:6]}"))
 
     def prune(self, config: CheckpointConfig) -> None:
         steps = self.steps()

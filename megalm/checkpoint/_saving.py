@@ -44,6 +44,7 @@ class CheckpointWriter:
         self._tick = world.tick
         self._world: World | None = None
         self._snapshot = Snapshot()
+        self._prune = True
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
@@ -52,7 +53,7 @@ class CheckpointWriter:
         if self._config.background:
             self._snapshot.take(own_pieces(state.shards))
 
-    def save(self, step: int, state: State, *, wait: bool = False, **facts: Any) -> None:
+    def save(self, step: int, state: State, *, wait: bool = False, prune: bool = True, **facts: Any) -> None:
         """Save `state`, with the manifest's `config` and `valid_loss` as `facts`.
 
         In the background, it returns once the state is copied. A failure then shows in `failed`, and is
@@ -61,6 +62,7 @@ class CheckpointWriter:
         self.wait()
         world = self._world = self._world or World()  # Its own, for its own thread.
         pieces = own_pieces(state.shards)
+        self._prune = prune
         facts = {**facts, "step": step, "state": state.values}
         if wait or not self._config.background:
             self._write(world, pieces, facts)
@@ -129,6 +131,7 @@ class CheckpointWriter:
         write_manifest(staging, Manifest.model_validate({**facts, "tensors": tensors, "files": files}))
         self._folder.commit(staging, facts["step"])
         try:
-            self._folder.prune(self._config)
+            if self._prune:
+                self._folder.prune(self._config)
         except (OSError, UserError) as error:  # Too many checkpoints are no reason to stop a run.
             _log.warning("Old checkpoints could not be pruned: %s", error)

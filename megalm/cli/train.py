@@ -65,10 +65,9 @@ def command(
                 for key, value in result.metrics.items()
                 if key.endswith("loss") and math.isfinite(value)
             }
-            print(
-                json.dumps({"status": result.status, "run": own.run.dir, "step": result.step, **losses}),
-                flush=True,
-            )
+            facts = {"status": result.status, "run": own.run.dir, "step": result.step, **losses}
+            skipped = {"skipped_steps": result.skipped_steps} if result.skipped_steps else {}
+            print(json.dumps(facts | skipped), flush=True)
         return EXIT_INTERRUPTED if result.status == "interrupted" else EXIT_FINISHED
 
     raise typer.Exit(launch.join(work))

@@ -42,6 +42,8 @@ _NAMES = {
 _ONLY: dict[str, tuple[Any, ...]] = {
     "fp16.auto_cast": (False,),
     "fp16.consecutive_hysteresis": (False,),
+    "gradient_predivide_factor": (1,),
+    "prescale_gradients": (False,),
     "optimizer.params.adam_w_mode": (True,),
     "optimizer.params.bias_correction": (True,),
     "optimizer.params.torch_adam": (True, False),
@@ -62,25 +64,29 @@ _TRANSLATED = (
     "fp16.initial_scale_power",
     "fp16.loss_scale",
     "scheduler.params.cos_min_ratio",
+    "zero_optimization.round_robin_gradients",
     "zero_optimization.stage",
     "zero_optimization.cpu_offload",
-    "zero_optimization.cpu_offload_params",
+    "zero_optimization.cpu_offload_param",
 )
+# Of ZeRO's many options, those that leave each weight where `backends/_zero.py` looks for it.
+_ZERO_TUNING = """allgather_bucket_size allgather_partitions contiguous_gradients ignore_unused_parameters
+    offload_optimizer.pin_memory offload_param.pin_memory overlap_comm reduce_bucket_size reduce_scatter
+    stage3_gather_16bit_weights_on_model_save stage3_max_live_parameters stage3_max_reuse_distance
+    stage3_param_persistence_threshold stage3_prefetch_bucket_size sub_group_size"""
 _FOR_THE_ENGINE = (
     "activation_checkpointing",
     "communication_data_type",
     "comms_logger",
-    "data_types",
+    "data_types.grad_accum_dtype",
     "dump_state",
     "flops_profiler",
-    "gradient_predivide_factor",
     "memory_breakdown",
-    "prescale_gradients",
     "steps_per_print",
     "wall_clock_breakdown",
     "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
-    "zero_optimization",
+    *(f"zero_optimization.{key}" for key in _ZERO_TUNING.split()),
 )
 _KNOWN = (*_SAME_MEANING, *_NAMES, *_ONLY, *_TRANSLATED, *_FOR_THE_ENGINE)
 _MAX_DEPTH = 8
@@ -91,11 +97,12 @@ class DeepSpeedJson:
 
     def __init__(self, config: Config) -> None:
         self._path = config.deepspeed.config if config.parallel.backend == "deepspeed" else None
-        self._values = dict(self._flatten(_read(self._path))) if self._path else {}
+        self._written = dict(self._flatten(_read(self._path))) if self._path else {}
+        self._values = {key: value for key, value in self._written.items() if value not in ("auto", None)}
         for key, value in self._values.items():
             if key in _ONLY and value not in _ONLY[key]:
                 self._refuse(key, f"megalm supports only {' or '.join(map(repr, _ONLY[key]))} there")
-            if key not in _KNOWN and key.partition(".")[0] not in _FOR_THE_ENGINE:
+            if key not in _KNOWN and not _is_for_the_engine(key):
                 near = difflib.get_close_matches(key, _KNOWN, n=1, cutoff=0.8)
                 self._refuse(
                     key, "megalm does not support that key" + "".join(f". Did you mean {n}?" for n in near)
@@ -105,7 +112,7 @@ class DeepSpeedJson:
         for key, value in section.items():
             if isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH:
                 yield from self._flatten(value, f"{prefix}{key}.")
-            elif value not in ("auto", None):
+            else:
                 yield prefix + key, value
 
     def _refuse(self, key: str, reason: str) -> NoReturn:
@@ -174,7 +181,7 @@ class DeepSpeedJson:
         return rate if isinstance(rate, int | float) else config.optim.lr
 
     def _offloads(self) -> dict[str, bool]:
-        keys = ("cpu_offload", "offload_optimizer.device", "cpu_offload_params", "offload_param.device")
+        keys = ("cpu_offload", "offload_optimizer.device", "cpu_offload_param", "offload_param.device")
         present = [key for key in (f"zero_optimization.{key}" for key in keys) if key in self._values]
         return {key: self._values[key] in ("cpu", True) for key in present}
 
@@ -211,6 +218,8 @@ class DeepSpeedJson:
         optimizer, schedule = (str(self._values.get(key, "")).lower() for key in _NAMES)
         if schedule:
             yield "", "optim.warmup", "log"
+        if schedule and "scheduler.params.warmup_num_steps" not in self._written:
+            yield "", "optim.warmup_steps", 1000
         if schedule == "warmupcosinelr":
             yield "", "optim.min_lr", 1e-4 * self._peak_rate(config)
         if optimizer == "sgd":
@@ -237,6 +246,10 @@ class DeepSpeedJson:
 
     def notices(self, config: Config) -> list[str]:
         notices = []
+        if "optimizer.type" in self._values and "schedule" not in config.optim.model_fields_set:
+            notices.append(f"{self._path} has no scheduler, so optim.schedule is {config.optim.schedule}.")
+        if self._values.get("zero_optimization.round_robin_gradients"):
+            notices.append(f"round_robin_gradients of {self._path} is off: it hides where each weight lies.")
         if self._values.get("zero_optimization.stage") == 0:
             notices.append(f"ZeRO stage 0 of {self._path} runs as stage 1: the same run, in less memory.")
         if (
@@ -253,16 +266,13 @@ class DeepSpeedJson:
         hidden, offload = config.model.hidden, config.deepspeed.offload
         block = max(12 * hidden**2, 2**20)
         flat = {
+            "communication_data_type": "fp32",
             "data_types.grad_accum_dtype": "fp32",
             "activation_checkpointing.number_checkpoints": config.model.layers,
             "zero_optimization.reduce_bucket_size": block,
             "zero_optimization.stage3_prefetch_bucket_size": block,
             "zero_optimization.stage3_param_persistence_threshold": 10 * hidden,
-            **{
-                key: value
-                for key, value in self._values.items()
-                if key.partition(".")[0] in _FOR_THE_ENGINE and key not in _TRANSLATED
-            },
+            **{key: value for key, value in self._values.items() if _is_for_the_engine(key)},
             "zero_optimization.stage": config.parallel.zero,
             "zero_optimization.offload_optimizer.device": "none" if offload == "none" else "cpu",
             "zero_optimization.offload_param.device": "cpu" if offload == "all" else "none",
@@ -279,6 +289,10 @@ class DeepSpeedJson:
                 section = section.setdefault(name, {})
             section[last] = value
         return settings
+
+
+def _is_for_the_engine(key: str) -> bool:
+    return key in _FOR_THE_ENGINE or key.partition(".")[0] in _FOR_THE_ENGINE
 
 
 def _passes(config: Config, data_ranks: int) -> int:

@@ -78,7 +78,7 @@ def _validate(values: Mapping[str, Any], origin: Callable[[KeyPath], str]) -> Co
     except ValidationError as failure:
         # A misspelt key is the likely cause of any other error, such as a missing one.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        whole_section = len(error["loc"]) == 1 and error["type"] == "value_error"
+        whole_section = len(error["loc"]) <= 1 and error["type"] == "value_error"
         raise UserError(("" if whole_section else origin(error["loc"])) + _explain(error)) from None
     for key in config.run.allow_changes:
         if key not in _KEYS and key not in _SECTIONS:
@@ -93,7 +93,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     if kind == "missing":
         return f"{_dotted(key)} is missing, and has no default."
     reason = error["msg"].removeprefix("Value error, ").split(", unable to parse")[0]
-    if kind == "value_error" and len(key) == 1:
+    if kind == "value_error" and len(key) <= 1:
         return f"{reason}."
     if kind == "model_type":
         reason = "it must be a set of keys with their values"

@@ -58,14 +58,6 @@ class ModelConfig(Section):
     init_from: Text | None = None
     """A checkpoint or run folder to take the weights from, and the shape keys that are not set."""
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        # With init_from, a size that is not given is not known yet.
-        known = self.init_from is None or {"hidden", "heads"} <= self.model_fields_set
-        if known and self.hidden % self.heads:
-            raise ValueError(f"model.heads ({self.heads}) must divide model.hidden ({self.hidden})")
-        return self
-
     @property
     def ffn_size(self) -> int:
         return self.ffn_hidden or 4 * self.hidden
@@ -193,7 +185,7 @@ class TrainConfig(Section):
     eval_samples: Size | None = None
     """Validate on only the first so many samples of each source."""
     save_every: Count = 1000
-    """Steps between checkpoints. The last step is saved too."""
+    """Steps between checkpoints. The last step is saved too, unless this is 0."""
     stop_at: Size | None = None
     """Save and exit with status 0 after this step. The schedule is that of the whole run."""
     skip_steps: Annotated[list[Size], BeforeValidator(listed)] = Field(default_factory=list)
@@ -291,7 +283,7 @@ class Fp16Config(Section):
     loss_scale: Positive | None = None
     """A fixed scale. By default the scale is dynamic, by the keys below."""
     initial_scale: Positive = 65536
-    """The first scale."""
+    """The scale at step 1."""
     min_scale: Positive = 1
     """The scale's floor."""
     window: Size = 1000
@@ -363,7 +355,7 @@ class DeepSpeedConfig(Section):
 
 
 class WandbConfig(Section):
-    """Weights & Biases. Its own `WANDB_*` variables work too."""
+    """Weights & Biases. Once `project` is set, its `WANDB_*` variables supply the rest."""
 
     project: Text | None = None
     """Log to this project. By default nothing is logged."""
@@ -424,6 +416,14 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     guard: GuardConfig = GuardConfig()
     wandb: WandbConfig = WandbConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        model = self.model
+        inherits = model.init_from or self.run.resume_from  # Then a size that is not given is not known yet.
+        if (not inherits or {"hidden", "heads"} <= model.model_fields_set) and model.hidden % model.heads:
+            raise ValueError(f"model.heads ({model.heads}) must divide model.hidden ({model.hidden})")
+        return self
 
     @property
     def global_batch(self) -> int:

@@ -1,10 +1,13 @@
 """Validation and test losses, in which each token counts once on any layout."""
 
+import math
+
 import torch
 import torch.distributed as dist
 
 import mpu
 from megalm.contracts import Backend, Task
+from megalm.engine._guard import Diverged
 from megalm.engine._loop import Callback, Loop
 from megalm.engine._step import StepResult
 from megalm.world import World
@@ -41,4 +44,6 @@ class Evaluate(Callback):
             ("test", loop.progress.step == loop.last_step),
         ):
             if due and (losses := evaluate(loop.task, loop.backend, loop.world, split)):
+                if not math.isfinite(loss := losses[f"{split}_loss"]):
+                    raise Diverged(loop.progress.step, f"{split}_loss is {loss}")
                 loop.record(losses)

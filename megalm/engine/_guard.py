@@ -16,12 +16,16 @@ _log = logging.getLogger(__name__)
 
 
 class Diverged(RunFailed):
-    """Raised on all ranks at the same `step`, so that they can roll back together."""
+    """Raised on all ranks at the same `step`, so that they can roll back together.
 
-    def __init__(self, step: int, cause: str) -> None:
+    `at_once` says that the loss was never sound since the weights were loaded, so they may be at fault.
+    """
+
+    def __init__(self, step: int, cause: str, *, at_once: bool = False) -> None:
         super().__init__(f"The run diverged at step {step}: {cause}.")
         self.step = step
         self.cause = cause
+        self.at_once = at_once
 
 
 class Guard(Callback):
@@ -29,6 +33,10 @@ class Guard(Callback):
         self._config = config
         self._losses: deque[float] = deque(maxlen=config.spike_window)
         self._overflows = 0
+        self._was_sound = False
+
+    def start(self, loop: Loop) -> None:
+        self._loop = loop
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
         step = loop.progress.step
@@ -37,13 +45,23 @@ class Guard(Callback):
         if result.skipped in ("no_targets", "skip_steps"):
             return
         if not math.isfinite(result.loss):
-            raise Diverged(step, f"the loss is {result.loss}")
+            raise Diverged(step, f"the loss is {result.loss}", at_once=not self._was_sound)
         self._check_overflows(loop, result)
         if self._config.spike and len(self._losses) == self._losses.maxlen:
             median = statistics.median(self._losses)
             if result.loss > self._config.spike * median:
-                raise Diverged(step, f"the loss spiked to {result.loss:.4f} from a median of {median:.4f}")
+                cause = f"the loss spiked to {result.loss:.4f} from a median of {median:.4f}"
+                raise Diverged(step, cause, at_once=not self._was_sound)
         self._losses.append(result.loss)
+        self._was_sound = True
+
+    def before_save(self) -> None:
+        """A step's loss is that of the weights before it, and says nothing of those about to be saved."""
+        loop = self._loop
+        weights = loop.backend.state().shards["model"]
+        name = next((shard.box.name for shard in weights if not shard.tensor.sum().isfinite()), None)
+        if names := [name for name in loop.world.gather(name) if name]:
+            raise Diverged(loop.progress.step, f"{names[0]} is not finite")
 
     def _check_overflows(self, loop: Loop, result: StepResult) -> None:
         incurable = result.skipped == "overflow" and result.at_lowest_scale

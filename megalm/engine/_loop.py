@@ -67,6 +67,7 @@ class Loop:
     step_seconds: float = 0.0
     step_metrics: dict[str, Any] = field(default_factory=dict)
     stopping: bool = False
+    _told_to_stop: bool = False
 
     @property
     def final_step(self) -> int:
@@ -86,7 +87,8 @@ class Loop:
                 self.progress.step += 1
                 self.progress.tokens += result.tokens
                 self.progress.skipped_steps += result.skipped is not None
-                self.stopping = self.progress.step >= self.final_step or Request.STOP in result.requests
+                self._told_to_stop = Request.STOP in result.requests
+                self.stopping = self.progress.step >= self.final_step or self._told_to_stop
                 self.world.tick()
                 for callback in self.callbacks:
                     callback.after_step(self, result)
@@ -102,6 +104,10 @@ class Loop:
 
     def _requests(self) -> set[Request]:
         return {request for callback in self.callbacks for request in callback.requests()}
+
+    def stop_is_wanted(self) -> bool:
+        """After an error that all ranks share: whether any has been asked to stop."""
+        return any(self.world.gather(self._told_to_stop or Request.STOP in self._requests()))
 
     def is_due(self, every: int) -> bool:
         """Whether work with this interval falls on the present step. The last step is due too, unless it is 0."""

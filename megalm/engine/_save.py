@@ -28,6 +28,7 @@ class Save(Callback):
         self._every = every
         self._config = config
         self._state = state
+        self._updated = False
 
     def start(self, loop: Loop) -> None:
         if self._every and (loop.progress.step // self._every + 1) * self._every < loop.final_step:
@@ -40,7 +41,10 @@ class Save(Callback):
     def after_step(self, loop: Loop, result: StepResult) -> None:
         step = loop.progress.step
         early = loop.stopping and (step < loop.last_step or step == loop.stop_at)
-        if not (loop.is_due(self._every) or early or result.requests):
+        # Saving the same weights again must not push out the older ones that a rollback may need.
+        self._updated |= result.skipped is None
+        due = loop.is_due(self._every) and (self._updated or loop.stopping)
+        if not (due or early or result.requests):
             return
         if (name := loop.backend.drifted_parameter()) is not None:
             raise RunFailed(
@@ -51,7 +55,8 @@ class Save(Callback):
             callback.before_save()
         score = loop.step_metrics.get("valid_loss", math.nan)
         facts = {"config": self._config, "valid_loss": score if math.isfinite(score) else None}
-        self._writer.save(step, self._state(loop), wait=loop.stopping, **facts)
+        self._writer.save(step, self._state(loop), wait=loop.stopping, prune=self._updated, **facts)
+        self._updated = False
 
     def close(self) -> None:
         self._writer.close()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,7 +27,11 @@ class WeightsAndBiases(Callback):
         self._mark_path = self._folder / "wandb.json"
         self._config = config
         self._settings = settings
-        self._mark: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "identity": identity, "step": 0}
+        self._mark: dict[str, Any] = {
+            "id": os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12],
+            "identity": identity,
+            "step": 0,
+        }
 
     def start(self, loop: Loop) -> None:
         wandb = import_extra("wandb", "wandb.project")
@@ -37,10 +42,11 @@ class WeightsAndBiases(Callback):
         self._note()
         try:
             self._run = wandb.init(
-                **self._config.model_dump() | {"name": self._config.name or self._folder.name},
+                **self._config.model_dump()
+                | {"name": self._config.name or os.environ.get("WANDB_NAME", self._folder.name)},
                 id=self._mark["id"],
                 resume="allow",
-                dir=self._folder,
+                dir=os.environ.get("WANDB_DIR", self._folder),
                 settings=wandb.Settings(console="off", quiet=True),
             )
         except wandb.Error as error:

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from subprocess import Popen
 from typing import Any
 
@@ -21,6 +22,7 @@ from megalm.launch._rank import check_gpus
 from megalm.launch._watchdog import report
 from megalm.signals import STOP_SIGNALS, handle_stop_signals, restore_handlers
 
+_STORE_TIMEOUT = timedelta(seconds=20)  # The store is up before another host is told of it.
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3.0
 # The ranks' watchdogs give the better report, so they get this long to speak first.
@@ -38,7 +40,7 @@ class HostRanks:
         self._ranks, self._size = ranks, size
         self._hang_timeout = hang_timeout
         self._address = address
-        self._store = open_store(address, port, host=0 in ranks)
+        self._store = open_store(address, port, host=0 in ranks, timeout=_STORE_TIMEOUT)
         self.port = self._store.port
         self._board = Board(dist.PrefixStore("attempt0", self._store))
         self._processes: dict[int, Popen[Any]] = {}

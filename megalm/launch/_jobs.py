@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from megalm.launch._board import Failure
 from megalm.launch._host import HostRanks
@@ -23,7 +24,7 @@ def launch_local(
 
     After a crash or a hang they are started again, up to `max_restarts` times.
     """
-    return _launch(lambda: HostRanks(range(ranks), ranks, hang_timeout), arguments, max_restarts, started)
+    return _launch(lambda _: HostRanks(range(ranks), ranks, hang_timeout), arguments, max_restarts, started)
 
 
 def launch_cluster(
@@ -35,11 +36,11 @@ def launch_cluster(
     started: float | None = None,
 ) -> int:
     """As `launch_local`, on the hosts of `cluster`."""
-    return _launch(lambda: RemoteRanks(cluster, hang_timeout), arguments, max_restarts, started)
+    return _launch(partial(RemoteRanks, cluster, hang_timeout), arguments, max_restarts, started)
 
 
 def _launch(
-    new_attempt: Callable[[], HostRanks | RemoteRanks],
+    new_attempt: Callable[[int], HostRanks | RemoteRanks],
     arguments: Sequence[str],
     max_restarts: int,
     started: float | None,
@@ -47,7 +48,7 @@ def _launch(
     started = started or time.time()
     restarts = 0
     while True:
-        attempt = new_attempt()
+        attempt = new_attempt(restarts)
         outcome = attempt.run(arguments, started)
         if not isinstance(outcome, Failure):
             return outcome

@@ -14,21 +14,21 @@ from megalm.errors import UserError
 from megalm.world import stay_on_loopback
 
 _JOIN_TIMEOUT = timedelta(minutes=30)
-_LOOPBACK_NAMES = (LOOPBACK, "localhost")
+LOOPBACK_NAMES = (LOOPBACK, "localhost")
 _SIOCGIFADDR = 0x8915
 
 
-def open_store(address: str, port: int, *, host: bool) -> dist.TCPStore:
+def open_store(address: str, port: int, *, host: bool, timeout: timedelta = _JOIN_TIMEOUT) -> dist.TCPStore:
     """The job's store, which this process may `host`. Port 0 then stands for a free one."""
     try:
-        if host and address in _LOOPBACK_NAMES:  # torch's own listener takes every interface.
+        if host and address in LOOPBACK_NAMES:  # torch's own listener takes every interface.
             listener = socket.create_server((LOOPBACK, port), backlog=1024)
             port = listener.getsockname()[1]
             return dist.TCPStore(
                 LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
         socket.getaddrinfo(address, port)  # torch would try an unknown name until its time is up.
-        return dist.TCPStore(address, port, is_master=host, timeout=_JOIN_TIMEOUT, wait_for_workers=False)
+        return dist.TCPStore(address, port, is_master=host, timeout=timeout, wait_for_workers=False)
     except (OSError, dist.DistError) as error:
         raise UserError(
             f"{socket.gethostname()} cannot use the master address {address}, port {port}: "
@@ -40,7 +40,7 @@ def connect(place: RankEnvironment) -> tuple[dist.Store, bool]:
     """The store of this attempt at the job, and whether this rank hosts it."""
     hosts_store = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     store = open_store(place.address, place.port, host=hosts_store)
-    if place.address in (*_LOOPBACK_NAMES, "::1"):
+    if place.address in (*LOOPBACK_NAMES, "::1"):
         stay_on_loopback()
     elif interface := _interface_towards(place.address):
         # gloo would offer the address of the host's name, which on many hosts is a loopback one.

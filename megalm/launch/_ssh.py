@@ -17,6 +17,7 @@ from typing import Any
 from megalm.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_MISTAKE, UserError
 from megalm.launch._board import Failure
 from megalm.launch._hostfile import Host
+from megalm.launch._network import LOOPBACK_NAMES
 from megalm.launch._watchdog import report
 from megalm.signals import handle_stop_signals, restore_handlers
 
@@ -27,6 +28,7 @@ SILENCE_SECONDS = 20
 
 _BEAT_SECONDS = 1.0
 _GRACE_SECONDS = 5.0
+_LONGEST_PAUSE_SECONDS = 300
 # The user's options come first, and ssh keeps the first value that it gets.
 _SSH_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 _FORWARDED = ("NCCL_", "GLOO_", "TORCH_", "TORCHINDUCTOR_", "PYTORCH_", "OMP_", "HF_", "WANDB_", "MEGALM_")
@@ -42,6 +44,15 @@ class Cluster:
     port: int = 0
     ssh: Sequence[str] = ("ssh",)
     export: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.address in LOOPBACK_NAMES and (
+            far := [h for h in self.hosts if h.name not in LOOPBACK_NAMES]
+        ):
+            raise UserError(
+                f"{far[0].name} cannot reach the first host as {self.address}. Give that host's name on the network, "
+                "in the hostfile or as --master-addr."
+            )
 
     @property
     def size(self) -> int:
@@ -109,9 +120,10 @@ class _Connection:
 
 
 class RemoteRanks:
-    """One attempt at a job on several hosts."""
+    """One attempt at a job on several hosts. After `restarts`, a host that does not answer may yet come back."""
 
-    def __init__(self, cluster: Cluster, hang_timeout: float) -> None:
+    def __init__(self, cluster: Cluster, hang_timeout: float, restarts: int = 0) -> None:
+        self._restarts = restarts
         self.signalled = False
         self._cluster = cluster
         self._hang_timeout = hang_timeout
@@ -120,6 +132,7 @@ class RemoteRanks:
         self._ready: set[Host] = set()
 
     def run(self, arguments: Sequence[str], started: float) -> int | Failure:
+        time.sleep(min(_LONGEST_PAUSE_SECONDS, 5 * self._restarts**2))
         handlers = handle_stop_signals(self._forward)
         try:
             for host in self._cluster.hosts:
@@ -174,7 +187,7 @@ class RemoteRanks:
 
     def _lost(self, host: Host, status: int) -> Failure:
         which = f"{host.target} (ranks {host.ranks[0]} to {host.ranks[-1]})"
-        if host in self._ready:
+        if host in self._ready or self._restarts:
             return Failure(EXIT_FAILED, f"Lost {which}: ssh ended with status {status}.", crashed=True)
         return Failure(
             EXIT_MISTAKE,

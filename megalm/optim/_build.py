@@ -1,8 +1,12 @@
 """The optimizer and the schedule that a config asks for."""
 
+import logging
 from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
+import filelock
 import torch
 from torch import Tensor
 
@@ -15,6 +19,8 @@ from megalm.optim._lamb import Lamb
 from megalm.optim._lion import Lion
 from megalm.optim._muon import Muon
 from megalm.optim._schedule import AnnealingLR
+
+_log = logging.getLogger(__name__)
 
 AdamKernel = Literal["torch", "apex", "deepspeed_cpu"]
 
@@ -42,9 +48,21 @@ def build_optimizer(
     if adam == "apex":
         return import_extra("apex.optimizers", "train.apex").FusedAdam(groups, adam_w_mode=True, **options)
     if adam == "deepspeed_cpu":
-        kernels = import_extra("deepspeed.ops.adam", "deepspeed.offload")
-        return kernels.DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
+        return _cpu_adam(groups, **options)
     return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _cpu_adam(groups: list[Group], **options: Any) -> torch.optim.Optimizer:
+    from torch.utils.cpp_extension import _get_build_directory
+
+    kernels = import_extra("deepspeed.ops.adam", "deepspeed.offload")
+    folder = Path(_get_build_directory("cpu_adam", verbose=False))
+    with filelock.FileLock(folder / "megalm.lock"):
+        # torch's own lock is a plain file, which a killed build leaves, and which it waits on for ever.
+        (folder / "lock").unlink(missing_ok=True)
+        if not any(folder.glob("*.so")):
+            _log.info("Building DeepSpeed's CPU Adam, once, in %s. It takes about a minute.", folder)
+        return kernels.DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
 
 
 def _groups(holdings: Sequence[Holding], config: OptimConfig) -> list[Group]:
@@ -100,3 +118,9 @@ def build_schedule(optimizer: Any, config: OptimConfig, steps: int) -> Annealing
         cooldown_iters=config.cooldown_steps or max(1, end // 10),
         log_warmup=config.warmup == "log",
     )
+
+
+def rate_at(config: OptimConfig, steps: int, update: int) -> float:
+    schedule = build_schedule(SimpleNamespace(param_groups=[]), config, steps)
+    schedule.step(update)
+    return schedule.get_lr()

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
 from typing import Any
 
 from megalm.checkpoint import Checkpoint
 from megalm.config import Config
 from megalm.corpora import Corpora
 from megalm.errors import UserError
+from megalm.optim import rate_at
 
 SHAPE_KEYS = (
     "arch",
@@ -37,7 +39,8 @@ def check_shape(config: Config, saved: Config, checkpoint: Checkpoint) -> None:
 def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     """What decides the losses, by the key that a user would change. All else may differ on a resume."""
     whole = {section: getattr(config, section).model_dump(mode="json") for section in ("optim", "fp16")}
-    weights = data["weights"]
+    del whole["fp16"]["initial_scale"]  # The checkpoint has the present scale.
+    weights = data["weights"] and [round(weight / sum(data["weights"]), 12) for weight in data["weights"]]
     return {
         "run.seed": config.run.seed,
         "model.attention_dropout": config.model.attention_rate,
@@ -99,6 +102,26 @@ def check_changes(
             f"The config contradicts the run saved in {checkpoint.path}: {'; '.join(refused.values())}. Restore "
             f"that, choose another run.dir, or go on with the change by 'run.allow_changes=[{','.join(refused)}]'."
         )
+    return notices
+
+
+def describe_continuation(config: Config, steps: int, saved: Config, checkpoint: Checkpoint) -> list[str]:
+    """What may surprise whoever goes on from `checkpoint`, in its own folder or in a branch."""
+    state, notices = checkpoint.manifest.state, []
+    orders = [(c.run.seed, c.data.seq_len, c.data.split, c.data.split_by) for c in (config, saved)]
+    if orders[0] != orders[1]:
+        notices.append(
+            "With another run.seed, data.seq_len or data.split the samples come in a new order, so some that "
+            "were seen will come again before the epoch ends."
+        )
+    position = state["backend"]["schedule"]["position"]
+    now, then = rate_at(config.optim, steps, position), rate_at(saved.optim, state["last_step"], position)
+    if not math.isclose(now, then, rel_tol=0.05):
+        notices.append(f"The learning rate jumps from {then:.3g} to {now:.3g} at step {checkpoint.step + 1}.")
+    if ahead := sorted(
+        s for s in set(saved.train.skip_steps) - set(config.train.skip_steps) if s > checkpoint.step
+    ):
+        notices.append(f"The steps {ahead} stay left out, as in the saved run's train.skip_steps.")
     return notices
 
 

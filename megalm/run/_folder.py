@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from data_utils.errors import DataError
+from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import CheckpointFolder, Lock
 from megalm.config import RunConfig, dump_config
 from megalm.errors import UserError
@@ -18,6 +20,20 @@ from megalm.run._setup import Setup
 from megalm.world import World
 
 _log = logging.getLogger(__name__)
+
+_WRITTEN = "# The resolved config. Each job of this run writes it anew.\n"
+
+
+def _keep(path: Path) -> None:
+    kept = path.rename(path.with_stem(f"{path.stem}.previous-{uuid.uuid4().hex[:6]}"))
+    _log.warning("The run writes its own %s. The one that was there is now %s.", path, kept.name)
+
+
+def _fingerprint(tokenizer: Path) -> str | None:
+    try:
+        return load_tokenizer(tokenizer.absolute()).fingerprint if tokenizer.is_dir() else None
+    except DataError:
+        return None
 
 
 class RunFolder:
@@ -77,8 +93,16 @@ class RunFolder:
                 )
             for damaged in (later for later in self.checkpoints.steps() if later > step):
                 _log.warning("The damaged checkpoint is kept as %s.", self.checkpoints.set_aside(damaged))
-            replace_file(self.path / "config.yaml", dump_config(setup.config))
-            setup.corpora.tokenizer.save(self.path / "tokenizer")
+            config, tokenizer = self.path / "config.yaml", self.path / "tokenizer"
+            if config.exists() and not config.read_bytes().startswith(_WRITTEN.encode()):
+                _keep(config)
+            # What was meant for one job must not bind the next.
+            lasting = setup.config.replace("train", stop_at=None).replace("run", allow_changes=[])
+            replace_file(config, _WRITTEN + dump_config(lasting))
+            if _fingerprint(tokenizer) != setup.corpora.tokenizer.fingerprint:
+                if tokenizer.exists():
+                    _keep(tokenizer)
+                setup.corpora.tokenizer.save(tokenizer)
 
     def complete_checkpoint(self, setup: Setup, staging: Path) -> None:
         setup.corpora.tokenizer.save(staging / "tokenizer")

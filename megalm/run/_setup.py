@@ -1,8 +1,10 @@
 """Filling in what a config leaves open, and refusing what cannot run, before any model is built."""
 
+import itertools
 import math
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from data_utils.tokenization import Tokenizer, load_tokenizer
@@ -10,7 +12,7 @@ from megalm.checkpoint import Checkpoint
 from megalm.config import Config, DeepSpeedJson, config_from_dict
 from megalm.corpora import Corpora, choose_tokenizer, open_corpora
 from megalm.errors import UserError
-from megalm.run._changes import SHAPE_KEYS, check_changes, check_shape
+from megalm.run._changes import SHAPE_KEYS, check_changes, check_shape, describe_continuation
 from megalm.run._layout import check_split
 
 
@@ -62,7 +64,10 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
         )
     if origin is not None and origin.kind == "resume":
         notices += check_changes(config, corpora, steps, origin.config, origin.checkpoint)
+    if origin is not None and config.run.resume_from:
+        config = _pin_branch(config, origin)
     if origin is not None and origin.kind != "weights":
+        notices += describe_continuation(config, steps, origin.config, origin.checkpoint)
         config = config.replace(
             "train", skip_steps=sorted({*config.train.skip_steps, *origin.config.train.skip_steps})
         )
@@ -72,6 +77,23 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
             "from its checkpoint: give it more steps, or use model.init_from to count from 0."
         )
     return Setup(config, corpora, steps, notices)
+
+
+def _pin_branch(config: Config, origin: Origin) -> Config:
+    """Name the very checkpoint, since a run folder's newest one changes."""
+    if origin.kind == "branch":
+        return config.replace("run", resume_from=str(origin.checkpoint.path.resolve()))
+    pinned = origin.config.run.resume_from
+    asked = Path(config.run.resume_from or "").expanduser().resolve()
+    # Where the saved path is gone, the runs were moved, and nothing can be told.
+    if not pinned or (
+        Path(pinned).parent.exists() and asked.exists() and not Path(pinned).is_relative_to(asked)
+    ):
+        raise UserError(
+            f"{config.run.dir} has checkpoints of its own, which did not start from {config.run.resume_from}. "
+            "Give the branch a new run.dir, or remove run.resume_from."
+        )
+    return config.replace("run", resume_from=pinned)
 
 
 def _inherit(config: Config, origin: Origin) -> Config:
@@ -121,8 +143,9 @@ def _steps(config: Config, corpora: Corpora) -> int:
     if train.tokens:
         return -(-train.tokens // (config.global_batch * config.data.seq_len))
     if train.epochs:
+        weighted = zip(corpora.train.values(), corpora.weights or itertools.repeat(1), strict=False)
         return math.ceil(
-            train.epochs * sum(len(windows) for windows in corpora.train.values()) / config.global_batch
+            train.epochs * sum(len(windows) for windows, weight in weighted if weight) / config.global_batch
         )
     return train.steps or 0
 
@@ -149,6 +172,7 @@ def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
             backend != "deepspeed"
             and (config.parallel.zero != 2 or config.deepspeed.model_dump(exclude_defaults=True))
         ),
+        "train.save_every is 0, so the trained model is saved only if the job is stopped early.": not train.save_every,
         f"The run ends at step {steps}, before its warm-up does.": config.optim.warmup_steps > steps,
     }
     return [notice for notice, holds in conditions.items() if holds]

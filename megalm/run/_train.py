@@ -15,11 +15,12 @@ from megalm.checkpoint import bytes_to_write, open_checkpoint
 from megalm.config import Config
 from megalm.corpora import check_files
 from megalm.engine import Callback, Diverged
-from megalm.errors import RunFailed
+from megalm.errors import RunFailed, UserError
 from megalm.files import disk_errors
 from megalm.run._build import build_loop, build_model, introduce
 from megalm.run._folder import RunFolder
 from megalm.run._layout import fit_layout, process_groups
+from megalm.run._rollbacks import Rollbacks
 from megalm.run._setup import Origin, resolve
 from megalm.run._state import initialize, restore, seed_generators
 from megalm.tasks import CausalLMTask
@@ -27,7 +28,6 @@ from megalm.world import World
 
 _log = logging.getLogger(__name__)
 
-_ROLLBACK_MEMORY_STEPS = 1000
 _ORIGIN_VERBS = {"resume": "Resuming from", "branch": "Branching from", "weights": "Taking the weights of"}
 
 
@@ -38,6 +38,7 @@ class RunResult:
     status: Literal["finished", "stopped", "interrupted"]
     step: int
     metrics: dict[str, Any] = field(default_factory=dict)
+    skipped_steps: int = 0
 
 
 def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
@@ -71,19 +72,22 @@ def train(
         stack.enter_context(disk_errors(RunFailed, f"The run in {folder.path} failed"))
         stack.enter_context(process_groups(config, job))
         deadline = config.run.time_limit and (started or time.time()) + config.run.time_limit
-        divergences: list[int] = []
+        rollbacks = Rollbacks(job, folder)
         while True:
             try:
                 return _attempt(config, job, folder, callbacks, deadline)
             except Diverged as diverged:
-                divergences.append(diverged.step)
-                config = _plan_rollback(config, diverged, divergences, job, folder)
+                with _origin(config, folder, job, quick=True) as origin:
+                    back_to = origin.step if origin else 0
+                config = rollbacks.plan(config, diverged, back_to)
             gc.collect()  # The next attempt needs the memory of this one's model.
 
 
 def _check_quickly(config: Config, ranks: int) -> Config:
     config = fit_layout(config, ranks)
-    check_files(config.data)
+    if config.run.resume_from and config.model.init_from:
+        raise UserError("run.resume_from and model.init_from each give the weights. Set one of them to null.")
+    check_files(config.data, config.run.dir)
     return config
 
 
@@ -135,32 +139,19 @@ def _attempt(
         introduce(setup, model, task, world)
         for notice in setup.notices:
             _log.warning(notice)
-        loop.run()
-    step = loop.progress.step
+        try:
+            loop.run()
+        except Diverged as diverged:
+            if not loop.stop_is_wanted():
+                raise
+            _log.warning("%s Stopping as asked, with no save. The next job will roll back.", diverged)
+            return RunResult("interrupted", loop.progress.step)
+    step, skipped = loop.progress.step, loop.progress.skipped_steps
+    if step == skipped == setup.steps:
+        raise RunFailed(
+            f"All {step} steps were skipped, so nothing was trained. The log above has the causes."
+        )
     status: Any = (
         "finished" if step == setup.steps else "stopped" if step == config.train.stop_at else "interrupted"
     )
-    return RunResult(status, step, loop.step_metrics)
-
-
-def _plan_rollback(
-    config: Config, diverged: Diverged, divergences: Sequence[int], world: World, folder: RunFolder
-) -> Config:
-    """The config with which the next attempt, resuming as any job would, leaves out the offending batches."""
-    recent = [step for step in divergences[:-1] if abs(diverged.step - step) < _ROLLBACK_MEMORY_STEPS]
-    if len(recent) >= config.guard.max_rollbacks:
-        tried = f" {len(recent)} rollback(s) did not help." if recent else ""
-        raise RunFailed(
-            f"{diverged}{tried} The checkpoints in {folder.checkpoints.path} are intact. Try a lower optim.lr, "
-            "or run.resume_from an earlier one."
-        ) from None
-    with _origin(config, folder, world, quick=True) as origin:
-        back_to = origin.step if origin else 0
-    first = max(back_to + 1, diverged.step - config.guard.skip_batches + 1)
-    skipped = list(range(first, diverged.step + 1))
-    record = {"step": diverged.step, "cause": diverged.cause, "back_to": back_to, "skip_steps": skipped}
-    world.first(lambda: folder.note_rollback(record))
-    _log.warning(
-        "%s Rolling back to step %d, and leaving out steps %d to %d.", diverged, back_to, first, diverged.step
-    )
-    return config.replace("train", skip_steps=sorted({*config.train.skip_steps, *skipped}))
+    return RunResult(status, step, loop.step_metrics, skipped)

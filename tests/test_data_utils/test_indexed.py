@@ -221,3 +221,23 @@ def test_damage_to_the_other_files(tmp_path, suffix, content, message):
         (tmp_path / f"a{suffix}").write_bytes(content)
     with pytest.raises(DataError, match=message):
         IndexedCorpus(tmp_path / "a")
+
+
+def test_a_merge_refuses_a_flipped_bit_that_no_sample_sees(tmp_path):
+    with CorpusWriter(tmp_path / "a", WIDE) as writer:
+        writer.add_document(np.ones(500_000, int))
+    with open(tmp_path / "a.bin", "r+b") as file:
+        file.seek(5000)
+        file.write(b"\x03")
+    with pytest.raises(DataError, match="does not match its checksum"):
+        merge_corpora([tmp_path / "a"], tmp_path / "b")
+    assert not is_corpus(tmp_path / "b")
+
+
+def test_prompts_without_their_sidecar_are_refused(tmp_path):
+    with CorpusWriter(tmp_path / "a", WIDE) as writer:
+        writer.add_tokens(np.ones(5, int))
+        writer.end_documents(np.array([5]), np.array([2]))
+    (tmp_path / "a.meta.json").unlink()
+    with pytest.raises(DataError, match="prompts would carry a loss"):
+        IndexedCorpus(tmp_path / "a")

@@ -206,3 +206,45 @@ def test_bad_options(option):
 def test_an_option_that_no_input_uses_is_refused(tmp_path):
     with pytest.raises(DataError, match="--text-key is for"):
         check_options_apply([tmp_path / "a.txt"], ReadOptions(text_key="body"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.csv", b"id,type,content\n1,text,Hello\n2,image,cat.png\n", "'content'.*If the header is line 2"),
+        ("a.csv", b"id,text,label\n0,a,b\n1,Hello\nworld,pos\n", "line 3: the row has 2 cells"),
+        ("a.csv", b"id,text,label\n0,a,b\n1,Hello, world,\n", "line 3: the row has 4 cells"),
+        ("a.tsv", b'id\ttext\n1\t"Open\n2\tbetween\n3\tclose"\n', "line 2: a quote mark joins"),
+        ("a.txt", "Привет мир".encode("utf-16-le"), "does not look like text"),
+    ],
+)
+def test_what_could_be_misread_is_refused(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=words):
+        _texts(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Text,,\nid,text,label\n1,a,x\n2,b,y\n"),
+        ("a.csv", "text\na\nText\nb\n"),
+        ("a.csv", "id,text\n1,a,\n2,b,\n"),
+        ("a.txt", "a\n\ufeffb\n"),
+    ],
+)
+def test_titles_and_joined_files(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert _texts(tmp_path / name) == ["a", "b"]
+
+
+def _texts(path):
+    with open_source(path, ReadOptions(document="line"), Counter()) as source:
+        return [record.text for record in read_records(source)]
+
+
+def test_a_prepared_corpus_in_a_folder_is_not_left_out_in_silence(tmp_path, caplog):
+    for name in ("notes.txt", "web.bin", "web.idx"):
+        (tmp_path / name).write_text("x")
+    assert find_files([tmp_path]) == [tmp_path / "notes.txt"]
+    assert f"{tmp_path / 'web'} is left out" in caplog.text

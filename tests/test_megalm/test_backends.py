@@ -11,8 +11,10 @@ from torch.testing import assert_close
 
 import mpu
 from megalm.backends import DDPBackend, DeepSpeedBackend, FSDPBackend, Recipe
+from megalm.backends._replicas import share_gradients_on_arrival
 from megalm.backends._state import blocks_of_run
 from megalm.config import DeepSpeedJson
+from megalm.contracts import Holding
 from megalm.errors import RunFailed
 from megalm.optim import AnnealingLR
 from megalm.run._layout import process_groups
@@ -212,27 +214,38 @@ def test_an_altered_copy_is_caught(tmp_path, name, tensor):
     )
 
 
-def _norm_of_512_ones(config):
+def _norm_of_602_ones(config):
     cpu, model = torch.device("cpu"), nn.Linear(1, 2, bias=False)
     optimizer = lambda holdings: torch.optim.SGD([held.tensor for held in holdings])  # noqa: E731
     common = (Recipe(optimizer, lambda own: AnnealingLR(own, 0.1, 0, 1), "bf16"), cpu, PhaseTimers(cpu))
     with process_groups(config, World()):
         if config.parallel.backend == "deepspeed":
-            backend = DeepSpeedBackend(model, [], DeepSpeedJson(config).engine_settings(config, 1), *common)
+            backend = DeepSpeedBackend(model, [], DeepSpeedJson(config).engine_settings(config, 2), *common)
         else:
             fsdp = config.parallel.backend == "fsdp"
             backend = FSDPBackend(model, [], config.fsdp, *common) if fsdp else DDPBackend(model, *common)
         one = torch.ones(1, 1, dtype=torch.bfloat16)
         loss = lambda model, _: model(one)[0, :1].float()  # noqa: E731
-        norm = backend.step([{}] * 512, loss, torch.ones(1), torch.tensor(False))[1].item()
+        norm = backend.step([{}] * 301, loss, torch.ones(1), torch.tensor(False))[1].item()
         backend.close()
     return norm
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "zero1", "zero2", "zero3", "zero2 offload", "zero3 offload"])
 def test_bf16_gradients_add_up_in_fp32(name):
-    config = tiny("unused", train={"global_batch": 512, "micro_batch": 1}, **{**BACKENDS, **OFFLOADED}[name])
-    assert on_ranks(1, _norm_of_512_ones, config) == [512]
+    config = tiny("unused", train={"global_batch": 602, "micro_batch": 1}, **{**BACKENDS, **OFFLOADED}[name])
+    assert on_ranks(2, _norm_of_602_ones, config) == [602] * 2  # bf16 has no such number.
+
+
+def _gradient_of_a_copy():
+    weight = torch.ones(1, requires_grad=True)
+    share_gradients_on_arrival([Holding("weight", weight, ())])
+    (weight * mpu.get_model_parallel_rank()).sum().backward()
+    return weight.grad.item()
+
+
+def test_copies_get_one_gradient_where_kernels_disagree():
+    assert on_ranks(2, _gradient_of_a_copy, tensor=2) == [0.5, 0.5]
 
 
 def test_blocks_make_up_any_run_of_a_flat_tensor():

@@ -217,7 +217,7 @@ def _train_with(config, target, options, rank):
             1,
             "be written: Read-only",
         ),
-        ("pathlib.Path.is_dir", {"return_value": False}, 1, "does not see the run folder"),
+        ("pathlib.Path.exists", {"return_value": False}, 1, "does not see the run folder"),
         ("shutil.disk_usage", {"return_value.free": 1000}, 0, "MiB free, and a checkpoint needs"),
     ],
 )

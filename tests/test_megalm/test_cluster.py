@@ -108,7 +108,13 @@ def test_doctor_sees_both_hosts_and_a_missing_path(hosts, tmp_path):
 def test_under_mpirun(hosts, reference, tmp_path):
     mpirun = [program("mpirun"), "--allow-run-as-root", "--oversubscribe", "-np", 2]
     with Job(
-        tmp_path, *hosts.on(0), *mpirun, *MEGALM, "train", write_config(tmp_path), "parallel.tensor=2"
+        tmp_path,
+        *hosts.on(0),
+        *mpirun,
+        *MEGALM,
+        "train",
+        write_config(tmp_path),
+        "parallel={tensor: 2, backend: deepspeed}",
     ) as job:
         assert job.wait() == 0, job.log
     assert job.log.count("step 20/20 | loss") == 1
@@ -135,7 +141,11 @@ SlurmdPidFile={folder}/slurmd.pid
 SlurmctldLogFile={folder}/slurmctld.log
 SlurmdLogFile={folder}/slurmd.log
 NodeName=node0 NodeAddr={address} CPUs=2
-PartitionName=all Nodes=node0 Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+SchedulerParameters=sched_interval=2,batch_sched_delay=0
+PartitionName=all Nodes=node0 Default=YES State=UP GraceTime=60
+PartitionName=urgent Nodes=node0 State=UP PriorityTier=9
 """)
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1")  # It uses none, and would look for one.
     env = {**os.environ, "SLURM_CONF": str(folder / "slurm.conf"), "PYTHON": sys.executable}
@@ -148,7 +158,7 @@ PartitionName=all Nodes=node0 Default=YES State=UP
             command, env=env, cwd=REPO, stdout=subprocess.PIPE, text=True, timeout=60
         ).stdout.strip()
 
-    wait_until(lambda: time.sleep(0.3) or call("sinfo", "-h", "-o", "%T") == "idle", 30)
+    wait_until(lambda: time.sleep(0.3) or call("sinfo", "-h", "-p", "all", "-o", "%T") == "idle", 30)
     return call
 
 
@@ -165,13 +175,16 @@ def test_the_sbatch_script_saves_on_the_signal_and_requeues_but_not_when_cancell
         )
 
     wait_until(lambda: "step 3/" in log.read_text(), 60)
-    slurm("scancel", "--batch", "--signal=USR1", job)
-    wait_for_state("PENDING")
-    (saved,) = saved_steps(tmp_path / "run")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")  # Slurm would wait two minutes.
-    wait_until(lambda: f"step {saved + 2}/" in log.read_text(), 90)
+    warning = ("scancel", "--batch", "--signal=USR1", job)
+    pre_emption = ("sbatch", "--partition=urgent", "--ntasks=2", "--output=/dev/null", "--wrap=true")
+    for cause in (warning, pre_emption):
+        slurm(*cause)
+        wait_for_state("PENDING")
+        step = f"step {saved_steps(tmp_path / 'run')[-1] + 2}/"
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")  # Slurm would wait two minutes.
+        wait_until(lambda step=step: step in log.read_text(), 90)
     slurm("scancel", job)
     wait_for_state("CANCELLED")
-    assert log.read_text().count("Requeueing") == log.read_text().count("Resuming from") == 1
+    assert log.read_text().count("Requeueing") == log.read_text().count("Resuming from") == 2
     assert "tensor 1 x data 2" in log.read_text()
     assert curve(tmp_path / "run", "step") == list(range(1, saved_steps(tmp_path / "run")[-1] + 1))

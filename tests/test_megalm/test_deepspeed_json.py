@@ -98,6 +98,8 @@ def test_auto_takes_the_configs_value_and_the_rest_reaches_the_engine(tmp_path):
             "cpu_offload",
         ),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, {}, "nvme.*only 'cpu' or 'none'"),
+        ({"zero_optimization": {"zenflow": {"topk_ratio": 0.1}}}, {}, "zenflow.*does not support"),
+        ({"zero_optimization": False}, {}, "zero_optimization is False"),
         ({"gradient_cliping": 1}, {}, "Did you mean gradient_clipping?"),
         ({"train_batch_size": "many"}, {}, "ds.json.*whole number|ds.json.*integer"),
         ('{"steps_per_print": 1,\n "steps_per_print": 2}', {}, "steps_per_print twice"),
@@ -117,12 +119,32 @@ def _refused(config):
 
 
 def test_what_deepspeed_refuses_gets_one_message(tmp_path):
-    config = _merged(tmp_path, {"zero_optimization": {"overlap_com": True}})
-    assert all("overlap_com" in message for message in on_ranks(2, _refused, config))
+    config = _merged(tmp_path, {"zero_optimization": {"overlap_comm": "often"}})
+    assert all("overlap_comm" in message for message in on_ranks(2, _refused, config))
 
 
-def test_partitioned_activations_change_nothing(reference, tmp_path):
-    (tmp_path / "ds.json").write_text('{"activation_checkpointing": {"partition_activations": true}}')
-    deepspeed = {"config": str(tmp_path / "ds.json"), "recompute": True}
-    run(tmp_path / "run", 2, 2, parallel={"backend": "deepspeed"}, deepspeed=deepspeed)
+TUNINGS = {
+    "partitioned activations": {"activation_checkpointing": {"partition_activations": True}},
+    "stage 1": {"stage": 1, "round_robin_gradients": True, "overlap_comm": True, "reduce_bucket_size": 500},
+    "stage 2": {
+        "stage": 2,
+        "contiguous_gradients": False,
+        "reduce_scatter": False,
+        "allgather_bucket_size": 500,
+    },
+    "stage 3": {
+        "stage": 3,
+        "sub_group_size": 2000,
+        "reduce_bucket_size": 500,
+        "stage3_max_reuse_distance": 0,
+    },
+}
+
+
+@pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
+def test_tuning_changes_nothing(reference, tmp_path, tuning):
+    zero = "stage" in tuning
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": tuning} if zero else tuning))
+    deepspeed = {"config": str(tmp_path / "ds.json"), "recompute": not zero}
+    run(tmp_path / "run", 2, 1 if zero else 2, parallel={"backend": "deepspeed"}, deepspeed=deepspeed)
     assert_same_run(tmp_path / "run", reference)

@@ -51,6 +51,22 @@ def test_each_backend_gives_the_cpus_run(reference, tmp_path, ranks, tensor, nam
     assert_same_run(tmp_path, reference)
 
 
+@pytest.mark.parametrize("name", ["fsdp", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_each_backend_in_half_precision_with_recomputation(reference, tmp_path, name, precision):
+    train = {"precision": precision, "recompute": True, "micro_batch": 3}
+    run(tmp_path, backend="nccl", train=train, fp16={"initial_scale": 1024}, **SHARDED[name])
+    assert curve(tmp_path) == pytest.approx(curve(reference), rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adafactor", "lion", "lamb", "muon", "adamw_8bit"])
+def test_each_optimizer_gives_the_cpus_run(tmp_path, name):
+    run(tmp_path / "cpu", optim={"name": name})
+    for stop_at in (7, None):
+        run(tmp_path / "gpu", backend="nccl", optim={"name": name}, train={"exact": True, "stop_at": stop_at})
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 0.02 if name == "adamw_8bit" else 1e-4)
+
+
 def test_apex_gives_the_same_run(reference, tmp_path):
     pytest.importorskip("amp_C", reason="needs NVIDIA's apex, built with its CUDA extensions")
     for stop_at in (7, None):

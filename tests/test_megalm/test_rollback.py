@@ -1,12 +1,16 @@
 import json
+import math
+import signal
 
 import pytest
+import torch
 
 from megalm.config import load_config
+from megalm.engine import Callback
 from megalm.errors import RunFailed
 from megalm.run import train
 from tests.ranks import on_ranks
-from tests.runs import Poison, assert_same_run, curve, failure, rows, run, saved_steps
+from tests.runs import At, Poison, assert_same_run, curve, failure, rows, run, saved_steps, tensors
 
 SETTINGS = {"train": {"save_every": 5}, "guard": {"skip_batches": 2}}
 
@@ -70,3 +74,38 @@ def test_retries_are_bounded(tmp_path, limit):
     message = failure(RunFailed, tmp_path, 2, 1, [Poison(range(6, 21))], **sections)
     assert f"diverged at step {6 + limit}: the loss is nan" in message
     assert saved_steps(tmp_path) == [5]
+
+
+class _Ruin(Callback):
+    """Makes the update of a step write `value` into a weight."""
+
+    def __init__(self, step, value):
+        self.step, self.value = step, value
+
+    def after_step(self, loop, result):
+        if loop.progress.step == self.step and not result.skipped:
+            loop.backend.model.final_norm.weight.detach()[:2] = torch.tensor([self.value, -self.value])
+
+
+@pytest.mark.parametrize(("value", "targets"), [(math.nan, [2]), (3e38, [4, 2])])
+def test_a_rollback_finds_the_last_good_checkpoint_when_a_saved_step_did_the_harm(tmp_path, value, targets):
+    result = run(tmp_path, 2, 1, [_Ruin(4, value)], train={"save_every": 2}, guard={"skip_batches": 1})
+    assert [row["back_to"] for row in _rollbacks(tmp_path)] == targets
+    assert (result.status, result.skipped_steps) == ("finished", len(targets))
+    assert tensors(tmp_path)["final_norm.weight"].abs().max() < 2
+    assert len(list(tmp_path.glob("checkpoints/step_00000004.diverged-*"))) == len(targets) - 1
+
+
+def test_a_last_step_that_ruins_the_model_is_no_success(tmp_path):
+    optim = {"name": "sgd", "lr": 1e30, "warmup_steps": 0, "schedule": "constant"}
+    assert "nothing was trained" in failure(RunFailed, tmp_path, train={"steps": 1}, optim=optim)
+    assert "valid_loss is nan" in _rollbacks(tmp_path)[0]["cause"]
+
+
+def _terminate(loop):
+    signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_stop_request_outlives_a_divergence(tmp_path):
+    result = run(tmp_path, 2, 1, [At([7], _terminate, rank=1), Poison([8])], **SETTINGS)
+    assert (result.status, saved_steps(tmp_path)) == ("interrupted", [5])
