@@ -1,5 +1,10 @@
 """Cross entropy over a vocabulary that is split across the model group."""
 
+import functools
+import importlib.util
+import os
+import shutil
+import sysconfig
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +21,7 @@ _PADDING_LOGIT = -1e30
 
 @dataclass(frozen=True)
 class ShardLoss:
-    """The loss and its gradient for one rank's `width` columns of logits, in the logits' own memory."""
+    """The loss and its gradient for one rank's `width` columns of logits."""
 
     width: int
     vocab_size: int
@@ -31,45 +36,74 @@ class ShardLoss:
             raise ValueError(f"label_smoothing is {self.label_smoothing}; it must be from 0 to 1")
         check_token_ids(target, self.vocab_size, self.ignore_index)
 
-    def evaluate_(self, logits: Tensor, target: Tensor, gradient: bool) -> Tensor:
-        """The loss of each row of `logits` [rows, width], which it overwrites.
+    def evaluate_(
+        self, logits: Tensor, target: Tensor, gradient: torch.dtype | None, lift: float = 1.0
+    ) -> tuple[Tensor, Tensor | None]:
+        """The loss of each row of `logits` [rows, width], and `lift` times its gradient, of type `gradient`.
 
-        With `gradient` they become each row's gradient. The caller must mask those of ignored rows,
-        which it can do on a smaller tensor.
+        It may overwrite the logits. The caller must mask the gradients of ignored rows, which it can do
+        on a smaller tensor.
         """
         start = get_model_parallel_rank() * self.width
         real = max(0, min(self.width, self.vocab_size - start))
-        smoothing = self.label_smoothing
+        peak, spread = 1 - self.label_smoothing, self.label_smoothing / self.vocab_size
         column = (target - start).clamp(0, self.width - 1).unsqueeze(1)
         owned = (target >= start) & (target < start + real)
+        kernels = _triton_kernels() if logits.is_cuda and logits.dtype == torch.float32 else None
 
         # The logit that the smoothed target expects. Each rank knows one term of it.
-        expected = torch.where(owned, logits.gather(1, column).squeeze(1), 0) * (1 - smoothing)
-        if smoothing:
-            expected += logits[:, :real].sum(1) * (smoothing / self.vocab_size)
-        logits[:, real:].fill_(_PADDING_LOGIT)
-        largest = logits.amax(1)
-        probabilities = torch.softmax(logits, 1, out=logits)
-        log_sum = largest - probabilities.amax(1).log()
+        expected = torch.where(owned, logits.gather(1, column).squeeze(1), 0) * peak
+        if kernels:
+            log_sum, sums = kernels.row_statistics(logits, real)
+        else:
+            sums = logits[:, :real].sum(1) if spread else None
+            logits[:, real:].fill_(_PADDING_LOGIT)
+            largest = logits.amax(1)
+            probabilities = torch.softmax(logits, 1, out=logits)
+            log_sum = largest - probabilities.amax(1).log()
+        if spread:
+            expected += sums * spread
 
         # One collective, where a global maximum, sum and target would take three.
         log_sums, expected = stack_ranks(torch.stack([log_sum, expected])).unbind(1)
         log_total = log_sums.logsumexp(0)
-        if gradient:
-            if len(log_sums) > 1:
-                probabilities.mul_((log_sum - log_total).exp().unsqueeze(1))
-            if smoothing:
-                probabilities[:, :real].sub_(smoothing / self.vocab_size)
-            probabilities.scatter_add_(1, column, owned.unsqueeze(1).to(logits.dtype) * (smoothing - 1))
-        return torch.where(target == self.ignore_index, 0, log_total - expected.sum(0))
+        losses = torch.where(target == self.ignore_index, 0, log_total - expected.sum(0))
+        if gradient is None:
+            return losses, None
+        if kernels:
+            return losses, kernels.row_gradients(
+                logits, real, log_total, target - start, spread, peak, lift, gradient
+            )
+        if len(log_sums) > 1:
+            probabilities.mul_((log_sum - log_total).exp().unsqueeze(1))
+        if spread:
+            probabilities[:, :real].sub_(spread)
+        probabilities.scatter_add_(1, column, owned.unsqueeze(1).to(logits.dtype) * -peak)
+        return losses, (probabilities if lift == 1 else probabilities.mul_(lift)).to(gradient)
+
+
+@functools.cache
+def _triton_kernels() -> Any:
+    """None without Triton, which comes with torch for CUDA, or without the C compiler that it needs."""
+    compilers = (os.environ.get("CC", "gcc"), "clang")
+    if importlib.util.find_spec("triton") is None or not any(map(shutil.which, compilers)):
+        return None
+    if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+        return None
+    return (
+        importlib.import_module("mpu._loss_kernels") if torch.cuda.get_device_capability() >= (8, 0) else None
+    )
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, loss: ShardLoss) -> Tensor:
         work = logits.to(sum_dtype(logits), memory_format=torch.contiguous_format, copy=True)
-        losses = loss.evaluate_(work.view(-1, loss.width), target.reshape(-1), ctx.needs_input_grad[0])
-        ctx.save_for_backward(work, target == loss.ignore_index)
+        wanted = work.dtype if ctx.needs_input_grad[0] else None
+        losses, gradient = loss.evaluate_(work.view(-1, loss.width), target.reshape(-1), wanted)
+        ctx.save_for_backward(
+            None if gradient is None else gradient.view_as(work), target == loss.ignore_index
+        )
         return losses.view(target.shape)
 
     @staticmethod

@@ -55,12 +55,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + rows)
             x = hidden[chunk]  # [rows, hidden]
             logits = _wide_product(x, weight.t()) if half else torch.mm(x, weight.t(), out=buffer[: len(x)])
-            losses[chunk] = loss.evaluate_(logits, target[chunk], gradient=for_hidden or for_weight)
-            if not (for_hidden or for_weight):
+            wanted = dtype if for_hidden or for_weight else None
+            losses[chunk], grad = loss.evaluate_(logits, target[chunk], wanted, ctx.lift)  # [rows, width]
+            if grad is None:
                 continue
-            grad = logits  # [rows, width]
-            if half:
-                grad = torch.mul(logits, ctx.lift, out=torch.empty_like(logits, dtype=dtype))
             if grad_hidden is not None:
                 grad_hidden[chunk] = (_wide_product(grad, weight) if half else grad @ weight) * counted[chunk]
             if grad_weight is not None and half:

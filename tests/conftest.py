@@ -10,8 +10,9 @@ pytest.register_assert_rewrite("tests.runs", "tests.jobs")
 
 # Only ranks under the gpu marker see GPUs, so that every other test means the same on any machine.
 _GPUS = torch.cuda.device_count()
-os.environ["MEGALM_TEST_GPUS"] = str(_GPUS)
-os.environ["MEGALM_TEST_VISIBLE_GPUS"] = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(_GPUS))))
+_VISIBLE = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(_GPUS))))
+os.environ.setdefault("MEGALM_TEST_GPUS", str(_GPUS))  # A worker of pytest-xdist inherits both.
+os.environ.setdefault("MEGALM_TEST_VISIBLE_GPUS", _VISIBLE)
 os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
@@ -23,17 +24,12 @@ def _own_cache(tmp_path_factory):
     ranks.stop_workers()
 
 
-def _on_device(body, *args):
-    with ranks.device():
-        return body(*args)
-
-
 @pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
 def on_any_ranks(request):
     """`on_ranks` on gloo and again on NCCL, with the rank's device as torch's default."""
 
     def run(count, body, *args, tensor=None):
-        body = partial(_on_device, body)
+        body = partial(ranks.on_device, body)
         return ranks.on_ranks(count, body, *args, tensor=tensor or count, backend=request.param)
 
     return run

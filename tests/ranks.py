@@ -29,8 +29,8 @@ _workers = {"gloo": [], "nccl": []}
 
 def on_ranks(count, body, *args, tensor=None, backend="gloo"):
     """`body(*args)` of each of `count` ranks. With `tensor`, mpu's groups of that size exist already."""
-    if backend == "nccl" and count > int(os.environ["MEGALM_TEST_GPUS"]):
-        pytest.skip(f"needs {count} GPU(s)")
+    if backend == "nccl" and not gpus():
+        pytest.skip("needs a GPU")
     pool = _workers[backend]
     pool.extend(_start(backend, rank) for rank in range(len(pool), count))
     pipes = [pipe for _, pipe in pool[:count]]
@@ -44,9 +44,18 @@ def on_ranks(count, body, *args, tensor=None, backend="gloo"):
             raise
 
 
+def gpus():
+    return int(os.environ["MEGALM_TEST_GPUS"])
+
+
 def device():
     """Of the rank that calls it."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def on_device(body, *args):
+    with device():
+        return body(*args)
 
 
 def stop_workers():
@@ -90,12 +99,13 @@ def _serve(pipe, backend, rank):
     torch.set_num_threads(1)
     if backend == "nccl":
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["MEGALM_TEST_VISIBLE_GPUS"]
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % gpus())
     while True:
         message = pipe.recv_bytes()
         try:
             store, count, tensor, body, args = loads(message)
-            names = "gloo" if backend == "gloo" else "cpu:gloo,cuda:nccl"
+            # NCCL takes one rank a GPU. With too few, the ranks share them and gloo carries their tensors.
+            names = "gloo" if backend == "gloo" or count > gpus() else "cpu:gloo,cuda:nccl"
             dist.init_process_group(names, store=dist.FileStore(store, count), rank=rank, world_size=count)
             if tensor:
                 mpu.initialize_model_parallel(tensor)

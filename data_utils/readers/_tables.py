@@ -47,11 +47,7 @@ def read_table(source: Source) -> Iterator[Record]:
             and len(row) > 1
         ):
             header, (text_column, prompt_column) = row, _columns(row, source)  # That was a title: "Text".
-        elif len(row) != len(header) and (
-            len(row) != (width := width or len(row))
-            or len(row) <= text_column
-            or any(map(str.strip, row[len(header) :]))
-        ):
+        elif not _fits(row, header, text_column, width):
             source.bad_record(
                 number,
                 f"the row has {len(row)} cells and the header {len(header)}. "
@@ -77,6 +73,13 @@ def _normalized(row: Sequence[str]) -> list[str]:
 
 def _names_text(row: Sequence[str], source: Source) -> bool:
     return bool(matching_names(row, source.options.text_key))
+
+
+def _fits(row: Sequence[str], header: Sequence[str], text_column: int, usual_width: int | None) -> bool:
+    """Empty cells may be added or dropped at the end, unless that could hide text that broke out of its cell."""
+    if len(row) <= text_column or any(map(str.strip, row[len(header) :])):
+        return False
+    return len(row) in (len(header), usual_width or len(row)) or text_column == len(header) - 1
 
 
 def _joins_rows(row: Sequence[str]) -> bool:

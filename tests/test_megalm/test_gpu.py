@@ -7,10 +7,10 @@ from data_utils.tokenization import load_tokenizer
 from megalm.corpora import open_corpora
 from megalm.engine import launch_step
 from megalm.run._build import build_backend, build_model
-from megalm.run._state import seed_generators
+from megalm.run._state import initialize, seed_generators
 from megalm.tasks import CausalLMTask
 from megalm.timers import PhaseTimers
-from tests.ranks import device, on_ranks
+from tests.ranks import device, gpus, on_ranks
 from tests.runs import OFFLOADED, SHARDED, assert_same_run, curve, run, tiny
 
 pytestmark = pytest.mark.gpu
@@ -40,7 +40,7 @@ def test_a_resume_is_bit_for_bit(tmp_path, precision):
     assert_same_run(tmp_path / "broken", tmp_path / "whole", tolerance=0)
 
 
-@pytest.mark.parametrize(("ranks", "tensor"), LAYOUTS)
+@pytest.mark.parametrize(("ranks", "tensor"), [(1, 1), (4, 2)])
 @pytest.mark.parametrize("name", [*SHARDED, *OFFLOADED])
 def test_each_backend_gives_the_cpus_run(reference, tmp_path, ranks, tensor, name):
     sections = {**SHARDED, **OFFLOADED}[name]
@@ -87,7 +87,8 @@ def test_a_run_moves_from_the_cpu_to_a_gpu_and_back(reference, tmp_path):
 def _step_without_a_wait(config):
     seed_generators(0, 0)
     task = CausalLMTask(config, open_corpora(config, load_tokenizer("byte")), device())
-    backend = build_backend(config, build_model(config, device()), 2, device(), PhaseTimers(device()))
+    model = build_model(config, device())
+    initialize(backend := build_backend(config, model, 2, device(), PhaseTimers(device())), model, 0)
     launch_step(task, backend, task.micro_batches(1))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -100,5 +101,7 @@ def _step_without_a_wait(config):
 
 @pytest.mark.parametrize("tensor", [1, 2])
 def test_a_step_never_waits_for_the_host(tensor):
+    if tensor > gpus():
+        pytest.skip(f"needs {tensor} GPU(s)")
     config = tiny("unused", model={"max_positions": 16}, train={"precision": "bf16", "micro_batch": 4})
     assert on_ranks(tensor, _step_without_a_wait, config, tensor=tensor, backend="nccl")[0] > 0
