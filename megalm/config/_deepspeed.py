@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -113,7 +114,7 @@ class DeepSpeedJson:
             if isinstance(value, dict) and prefix.count(".") < _MAX_DEPTH:
                 yield from self._flatten(value, f"{prefix}{key}.")
             else:
-                yield prefix + key, value
+                yield prefix + key, _plain(value)
 
     def _refuse(self, key: str, reason: str) -> NoReturn:
         raise UserError(
@@ -289,6 +290,15 @@ class DeepSpeedJson:
                 section = section.setdefault(name, {})
             section[last] = value
         return settings
+
+
+def _plain(value: Any) -> Any:
+    """Files that a shell script wrote often have their numbers in quote marks."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"\d{1,18}(\.\d*)?([eE][-+]?\d\d?)?", value := value.strip()):
+        return int(number) if (number := float(value)).is_integer() else number
+    return value
 
 
 def _is_for_the_engine(key: str) -> bool:

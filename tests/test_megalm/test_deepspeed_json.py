@@ -59,7 +59,7 @@ def test_auto_takes_the_configs_value_and_the_rest_reaches_the_engine(tmp_path):
     content = {
         "train_batch_size": "auto",
         "gradient_accumulation_steps": 3,
-        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "eps": 1e-6}},
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "eps": "1e-6"}},
         "zero_optimization": {"stage": "auto", "overlap_comm": True, "reduce_bucket_size": "auto"},
     }
     config = _merged(tmp_path, content, train={"global_batch": 24}, optim={"lr": 0.5}, parallel={"zero": 3})
