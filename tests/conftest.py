@@ -14,6 +14,8 @@ _VISIBLE = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(_GPUS))))
 os.environ.setdefault("MEGALM_TEST_GPUS", str(_GPUS))  # A worker of pytest-xdist inherits both.
 os.environ.setdefault("MEGALM_TEST_VISIBLE_GPUS", _VISIBLE)
 os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+torch.set_num_threads(1)  # Tests run side by side, and threads that wait for a busy core spin.
+os.environ.update(OMP_NUM_THREADS="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 

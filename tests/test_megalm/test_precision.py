@@ -32,7 +32,9 @@ def test_all_ranks_skip_one_ranks_overflow_and_carry_on(tmp_path):
         "fp16": {"initial_scale": 16, "hysteresis": 1},
         "checkpoint": {"keep_last": 0},
     }
-    run(tmp_path, 4, 2, [Poison([3], math.inf, SHARD, rank=3)], **sections)
+    for stop_at in (3, None):
+        sections["train"]["stop_at"] = stop_at
+        run(tmp_path, 4, 2, [Poison([3], math.inf, SHARD, rank=3)], **sections)
     assert curve(tmp_path, "loss_scale") == [16, 16, 16, 8, 8]
     assert curve(tmp_path, "skipped") == ["overflow"]
     assert curve(tmp_path, "lr")[2] == curve(tmp_path, "lr")[3]
