@@ -30,7 +30,7 @@ BACKENDS = {
     "hsdp": ["parallel.backend=fsdp", "fsdp={sharding: hybrid, shard_size: 2}"],
     **{f"zero{stage}": ["parallel.backend=deepspeed", f"parallel.zero={stage}"] for stage in (1, 2, 3)},
 }
-STEPS_A_JOB = 3
+STEPS_A_JOB = 2
 
 
 def work(world: World, _: object) -> int:

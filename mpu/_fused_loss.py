@@ -23,7 +23,9 @@ _FP16_LIFT = 2.0**15
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """The fp32 product of two half matrices."""
+    """The product of two matrices, in fp32 if they are half."""
+    if a.dtype == sum_dtype(a):
+        return a @ b
     if a.device.type == "cpu":  # It has no kernel that mixes the types.
         return a.float() @ b.float()
     return torch.mm(a, b, out_dtype=torch.float32)
@@ -61,7 +63,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 continue
             if grad_hidden is not None:
                 grad_hidden[chunk] = (_wide_product(grad, weight) if half else grad @ weight) * counted[chunk]
-            if grad_weight is not None and half:
+            if grad_weight is not None and (half or loss.width == 1):  # cuBLAS takes one row for a bias.
                 grad_weight += _wide_product(grad.t(), x * counted[chunk])
             elif grad_weight is not None:
                 grad_weight.addmm_(grad.t(), x * counted[chunk])

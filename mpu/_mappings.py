@@ -82,14 +82,35 @@ class _Gather(torch.autograd.Function):
         return _split(grad)
 
 
+# For torch.compile. It gives wrong gradients for the classes above in torch 2.11, and cannot look into these.
+@torch.library.custom_op("mpu::copy", mutates_args=())
+def _compiled_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+@torch.library.custom_op("mpu::reduce", mutates_args=())
+def _compiled_reduce(x: Tensor) -> Tensor:
+    return _sum(x)
+
+
+_compiled_copy.register_fake(lambda x: x.new_empty(x.shape))
+_compiled_reduce.register_fake(lambda x: x.new_empty(x.shape))
+_compiled_copy.register_autograd(lambda _, grad: _compiled_reduce(grad))
+_compiled_reduce.register_autograd(lambda _, grad: grad)
+
+
 def copy_to_model_parallel_region(x: Tensor) -> Tensor:
     """Forward: the identity. Backward: the sum over the model group."""
-    return x if get_model_parallel_world_size() == 1 else _Copy.apply(x)
+    if get_model_parallel_world_size() == 1:
+        return x
+    return _compiled_copy(x) if torch.compiler.is_compiling() else _Copy.apply(x)
 
 
 def reduce_from_model_parallel_region(x: Tensor) -> Tensor:
     """Forward: the sum over the model group. Backward: the identity."""
-    return x if get_model_parallel_world_size() == 1 else _Reduce.apply(x)
+    if get_model_parallel_world_size() == 1:
+        return x
+    return _compiled_reduce(x) if torch.compiler.is_compiling() else _Reduce.apply(x)
 
 
 def scatter_to_model_parallel_region(x: Tensor) -> Tensor:
