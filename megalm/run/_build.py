@@ -147,6 +147,15 @@ def introduce(setup: Setup, model: Decoder, task: CausalLMTask, world: World) ->
         _log.info(
             "%s: %s samples, read %.3g times by the end.", name, f"{len(setup.corpora.train[name]):,}", epochs
         )
+    if (config.parallel.backend, config.parallel.zero, world.device.type) == (
+        "deepspeed",
+        3,
+        "cuda",
+    ) and world.size > 1:
+        _log.warning(
+            "ZeRO-3 on several GPU ranks gave other losses than one process in its only test (docs/parallelism.md). "
+            "Compare the first steps with parallel.backend=fsdp, or use that."
+        )
     if not model.blocks[0].attention.keyed_dropout and config.model.attention_rate:  # type: ignore[union-attr]
         _log.info(
             "The fused kernel's attention dropout depends on the layout. train.exact=true removes that."
