@@ -12,7 +12,17 @@ from data_utils.indexed import (
 from data_utils.prefetch import Prefetcher
 from data_utils.preparation import cached_alphabet, check_inputs, open_corpus, prepare
 from data_utils.readers import ReadOptions, find_files, read_text_file, read_texts
-from data_utils.sampling import IGNORE_INDEX, Blend, Corpus, CorpusPart, PackedWindows, split_corpus
+from data_utils.sampling import (
+    IGNORE_INDEX,
+    Blend,
+    Corpus,
+    CorpusPart,
+    DocumentWindows,
+    PackedWindows,
+    RowStreams,
+    StreamWindows,
+    split_corpus,
+)
 from data_utils.tokenization import (
     LanguageReport,
     Tokenizer,
@@ -30,11 +40,14 @@ __all__ = [
     "CorpusPart",
     "CorpusWriter",
     "DataError",
+    "DocumentWindows",
     "IndexedCorpus",
     "LanguageReport",
     "PackedWindows",
     "Prefetcher",
     "ReadOptions",
+    "RowStreams",
+    "StreamWindows",
     "Tokenizer",
     "cached_alphabet",
     "check_inputs",

@@ -36,7 +36,13 @@ class Task(Protocol):
         """How many things each term sums over [terms]. It needs no forward pass."""
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Each term's sum [terms]. It has no side effects."""
+        """Each term's sum [terms]. It changes nothing outside `batch`, and may be run again."""
+
+    def finish_step(self, ran: bool) -> None:
+        """Take up what the step's passes left for the next. A step that was left out has not `ran`."""
+
+    def shards(self) -> "list[Shard]":
+        """The tensors that one step hands to the next, such as memory. To load them, write to them."""
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """The data position after `step`, as JSON data that is the same on all ranks."""

@@ -1,17 +1,34 @@
 """From the config's data section to a tokenizer and samples, and the position that a run has reached in them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from data_utils.errors import DataError
 from data_utils.indexed import IndexedCorpus, is_corpus
 from data_utils.preparation import cached_alphabet, check_inputs, open_corpus
 from data_utils.readers import ReadOptions, check_options_apply, find_files
-from data_utils.sampling import Blend, PackedWindows, split_corpus
+from data_utils.sampling import (
+    Blend,
+    CorpusPart,
+    DocumentWindows,
+    PackedWindows,
+    RowStreams,
+    StreamWindows,
+    Windows,
+    split_corpus,
+)
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
 from megalm.errors import UserError
+
+_SAMPLES: dict[str, type[Windows]] = {
+    "packed": PackedWindows,
+    "document": DocumentWindows,
+    "stream": StreamWindows,
+}
 
 
 @dataclass(frozen=True)
@@ -19,10 +36,10 @@ class Corpora:
     """A run's samples, by the name of their source. `weights` go with `train`."""
 
     tokenizer: Tokenizer
-    train: dict[str, PackedWindows]
+    train: dict[str, Windows]
     weights: list[float] | None
-    valid: dict[str, PackedWindows]
-    test: dict[str, PackedWindows]
+    valid: dict[str, Windows]
+    test: dict[str, Windows]
 
     def identity(self) -> dict[str, Any]:
         """What the training data is, wherever its files lie."""
@@ -70,7 +87,7 @@ def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False
     data = config.data
 
     def corpus(source: SourceConfig) -> IndexedCorpus:
-        options = _read_options(data)
+        options = replace(_read_options(data), text_key=source.text_key or data.text_key)
         return open_corpus(
             source.path,
             tokenizer,
@@ -80,21 +97,24 @@ def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False
             progress=progress,
         )
 
-    def windows(part: Any, seed: int | None = None) -> PackedWindows:
-        resets = {"reset_positions": data.reset_positions, "reset_attention": data.reset_attention}
-        return PackedWindows(part, data.seq_len, seed=seed, **resets)
+    def windows(part: Any, training: bool = False) -> Windows:
+        kind = _SAMPLES[config.samples]
+        options = {key: getattr(data, key) for key in ("reset_positions", "reset_attention", "mask_eod_loss")}
+        shuffled = training and (kind is not StreamWindows or data.shuffle_stream)
+        length = data.seq_len if training else data.eval_seq_len or data.seq_len
+        return kind(part, length, seed=config.run.seed if shuffled else None, **options)
 
-    train: dict[str, PackedWindows] = {}
-    held_out: tuple[dict[str, PackedWindows], ...] = ({}, {})
+    train: dict[str, Windows] = {}
+    held_out: tuple[dict[str, Windows], ...] = ({}, {})
     for source in data.train:
         # The split has a seed of its own: another run.seed must not move validation text into training.
-        first, *rest = split_corpus(corpus(source), data.split or [1], by=data.split_by)
-        if first is None or first.num_tokens <= data.seq_len:
+        first, *rest = _split(corpus(source), data)
+        if first is None or (first.num_tokens <= data.seq_len and config.samples != "document"):
             raise UserError(
                 f"{', '.join(source.path)} leaves {first.num_tokens if first else 0:,} tokens to train on, and "
                 f"one sample needs {data.seq_len + 1:,}. Add data, or lower data.seq_len."
             )
-        samples = windows(first, config.run.seed)
+        samples = windows(first, training=True)
         if twins := [name for name, other in train.items() if other.fingerprint == samples.fingerprint]:
             raise UserError(
                 f"{source.path[0]} holds the same text as {twins[0]}. List it once, with a weight."
@@ -107,8 +127,17 @@ def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False
         for source in sources:
             sets[_unique_name(source, sets)] = windows(corpus(source))
     weights = [source.weight for source in data.train if source.weight is not None] or None
-    Blend(list(train.values()), weights)  # It refuses weights that draw nothing.
-    return Corpora(tokenizer, train, weights, *held_out)
+    corpora = Corpora(tokenizer, train, weights, *held_out)
+    if train:
+        DataPosition(config, corpora)  # It refuses weights that draw nothing, and too few samples.
+    return corpora
+
+
+def _split(corpus: IndexedCorpus, data: DataConfig) -> list[CorpusPart | None]:
+    if data.split_by == "auto":
+        with suppress(DataError):
+            return split_corpus(corpus, data.split or [1], by="documents")
+    return split_corpus(corpus, data.split or [1], by=data.split_by.replace("auto", "tokens"))
 
 
 def _read_options(data: DataConfig) -> ReadOptions:
@@ -132,13 +161,21 @@ class DataPosition:
         self._corpora = corpora
         self._batch, self._seq_len = config.global_batch, config.data.seq_len
         self._contents = [windows.fingerprint for windows in corpora.train.values()]
-        self._recipe = [self._contents, corpora.weights, self._batch, self._seq_len]
+        self._recipe: list[Any] = [self._contents, corpora.weights, self._batch, self._seq_len]
+        if config.samples != "packed":
+            self._recipe += [config.samples, config.data.shuffle_stream and config.run.seed]
+        self._streams = config.samples == "stream"
         self._retired: dict[str, int] = {}
         self._begin(0, [0] * len(self._contents))
 
     def _begin(self, step: int, starts: Sequence[int]) -> None:
         self._origin = step
-        self.blend = Blend(list(self._corpora.train.values()), self._corpora.weights, starts=starts)
+        sources = list(self._corpora.train.values())
+        self.blend = (
+            RowStreams(sources, self._batch, starts=starts)
+            if self._streams
+            else Blend(sources, self._corpora.weights, starts=starts)
+        )
 
     def first_sample(self, step: int) -> int:
         return (step - self._origin - 1) * self._batch
@@ -154,9 +191,11 @@ class DataPosition:
             "used_tokens": {**self._retired, **{content: count * self._seq_len for content, count in used}},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Returns whether the saved stretch goes on."""
         self._retired = dict(state["used_tokens"])
         if state["recipe"] == self._recipe:
             self._begin(state["origin"], state["starts"])
         else:
             self._begin(state["step"], [-(-self._retired.get(c, 0) // self._seq_len) for c in self._contents])
+        return state["recipe"] == self._recipe

@@ -10,6 +10,7 @@ _HOW_TO_GET = {
     "apex": "build it from github.com/NVIDIA/apex with its CUDA extensions. PyPI's apex is another package.",
     "bitsandbytes": "pip install 'megalm[8bit]'",
     "deepspeed": "pip install 'megalm[deepspeed]'",
+    "lm_eval": "pip install 'megalm[harness]'",
     "matplotlib": "pip install 'megalm[plot]'",
     "wandb": "pip install 'megalm[wandb]'",
 }

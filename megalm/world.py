@@ -51,11 +51,11 @@ class World:
     @contextmanager
     def taking_its_time(self) -> Iterator[None]:
         """Work of any length, which the watchdog must not take for a hang."""
-        self.unhurried = True
+        before, self.unhurried = self.unhurried, True
         try:
             yield
         finally:
-            self.unhurried = False
+            self.unhurried = before
             self.tick()
 
     def gather(self, value: Any) -> list[Any]:

@@ -5,9 +5,13 @@ from torch import Tensor, nn
 
 from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
 from mpu._linear import even_spans
-from mpu._mappings import gather_from_model_parallel_region, reduce_from_model_parallel_region
+from mpu._mappings import (
+    copy_to_model_parallel_region,
+    gather_from_model_parallel_region,
+    reduce_from_model_parallel_region,
+)
 from mpu._shards import InitMethod, ShardedModule, Span
-from mpu._tensors import check_token_ids
+from mpu._tensors import check_token_ids, linear
 
 
 class VocabParallelEmbedding(ShardedModule):
@@ -46,6 +50,11 @@ class VocabParallelEmbedding(ShardedModule):
         elsewhere = (ids < self.vocab_start_index) | (ids >= self.vocab_end_index)
         rows = F.embedding((ids - self.vocab_start_index).masked_fill(elsewhere, 0), self.weight)
         return reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The table as an output layer: logits [..., num_embeddings] of the real tokens, whole on every rank."""
+        local = linear(copy_to_model_parallel_region(hidden), self.weight)
+        return gather_from_model_parallel_region(local)[..., : self.num_embeddings]
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"

@@ -16,7 +16,7 @@ from mpu._mappings import (
     scatter_to_model_parallel_region,
 )
 from mpu._shards import InitMethod, ShardedModule, Span
-from mpu._tensors import divide, product_dtype
+from mpu._tensors import divide, linear, product_dtype
 
 
 def even_spans(total: int, stride: int = 1, part: str | None = None) -> list[Span]:
@@ -96,9 +96,10 @@ class ColumnParallelLinear(ShardedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         if get_model_parallel_world_size() == 1:
-            return F.linear(x, self.weight, self.bias)
-        if torch.compiler.is_compiling():  # The compiler cannot trace a collective that is left running.
-            y = F.linear(copy_to_model_parallel_region(x), self.weight, self.bias)
+            return linear(x, self.weight, self.bias)
+        # The compiler cannot trace a collective that is left running.
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            y = linear(copy_to_model_parallel_region(x), self.weight, self.bias)
         else:
             dtype = product_dtype(x)
             bias = None if self.bias is None else self.bias.to(dtype)
@@ -141,10 +142,10 @@ class RowParallelLinear(ShardedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         if get_model_parallel_world_size() == 1:
-            return F.linear(x, self.weight, self.bias)
+            return linear(x, self.weight, self.bias)
         if not self.input_is_parallel:
             x = scatter_to_model_parallel_region(x.unflatten(-1, (self._stride, -1))).flatten(-2)
-        y = reduce_from_model_parallel_region(F.linear(x, self.weight))
+        y = reduce_from_model_parallel_region(linear(x, self.weight))
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def extra_repr(self) -> str:

@@ -14,7 +14,7 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
 INTRODUCTION = """\
 # Config
 
-<!-- Written by scripts/config_reference.py from megalm/config/_schema.py. -->
+<!-- Written by scripts/config_reference.py from the schema in megalm/config. -->
 
 A config is a YAML file with the sections below. Arguments such as `optim.lr=3e-4` or
 `'data.train=[a.txt, b.txt]'` override it, and their values are YAML too.

@@ -21,3 +21,15 @@ def unavailable(reason):
     if os.environ.get("MEGALM_TEST_REQUIRE_DATA"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def hub_model(name):
+    """The folder of a published model, fetched if need be."""
+    from megalm.convert import open_model
+    from megalm.errors import UserError
+
+    try:
+        with open_model(name) as model:
+            return model.path
+    except UserError as error:
+        unavailable(f"needs {name} from the Hugging Face hub: {error}")

@@ -1,6 +1,5 @@
 """The scripts that the README tells users to run."""
 
-import json
 import os
 import runpy
 import shutil
@@ -29,16 +28,20 @@ def test_the_quick_start_needs_no_download_and_resumes(tmp_path):
         assert done.returncode == 0, done.stderr
     assert "tensor 2 x data 1" in done.stderr
     assert "Resuming from" in done.stderr
+    assert "A sample:\nThe " in done.stderr
     assert curve(tmp_path / "runs/quickstart", "step") == [1, 2, 3, 4]
 
 
 @pytest.mark.slow
 def test_a_users_path_stays_text(tmp_path):
     data = shutil.copy(TEXT, tmp_path / "it's $HOME: a, #b.txt")
-    done = _pretrain(tmp_path, "train.stop_at=1", DATA=str(data), NPROC="1")
-    assert done.returncode == 0, done.stderr
-    assert load_config(tmp_path / json.loads(done.stdout)["run"] / "config.yaml").data.train[0].path == [
-        str(data)
+    for arguments in (["train.stop_at=1"], ["--train-iters", "1", "--num-layers", "1", "--save", "runs"]):
+        done = _pretrain(tmp_path, *arguments, DATA=str(data), NPROC="1")
+        assert done.returncode == 0, done.stderr
+    configs = [load_config(path) for path in tmp_path.glob("runs/*/config.yaml")]
+    assert sorted((c.model.layers, c.data.train[0].path) for c in configs) == [
+        (1, [str(data)]),
+        (3, [str(data)]),
     ]
 
 

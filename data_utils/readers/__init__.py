@@ -5,6 +5,7 @@ from data_utils.readers._options import MAX_NESTING, MAX_RECORD_CHARS, ReadOptio
 from data_utils.readers._reader import (
     check_options_apply,
     open_source,
+    read_documents,
     read_records,
     read_text_file,
     read_texts,
@@ -24,6 +25,7 @@ __all__ = [
     "file_format",
     "find_files",
     "open_source",
+    "read_documents",
     "read_records",
     "read_text_file",
     "read_texts",

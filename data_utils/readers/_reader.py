@@ -62,21 +62,38 @@ def read_records(source: Source) -> Iterator[Record | TokenRecord]:
         _log.warning("%s: bad records skipped: %d.", source.path, source.skipped)
 
 
-def read_texts(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[str]:  # noqa: B008
-    """All the text of the inputs, prompts too: a string a document, and a long document in pieces."""
+def _text_records(inputs: Inputs, options: ReadOptions) -> Iterator[Record]:
     for path in find_files(inputs):
         with open_source(path, options, Counter()) as source:
             for record in read_records(source):
                 if isinstance(record, TokenRecord):
                     raise DataError(f"{path} holds token ids, and text is needed here. Give the text itself.")
-                for text in (record.prompt, record.text):
-                    for start in range(0, len(text), _PIECE_CHARS):
-                        yield text[start : start + _PIECE_CHARS]
+                yield record
 
 
-def read_text_file(path: str | Path, encoding: str | None = None) -> str:
+def read_texts(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[str]:  # noqa: B008
+    """All the text of the inputs, prompts too: a string a document, and a long document in pieces."""
+    for record in _text_records(inputs, options):
+        for text in (record.prompt, record.text):
+            for start in range(0, len(text), _PIECE_CHARS):
+                yield text[start : start + _PIECE_CHARS]
+
+
+def read_documents(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[Record]:  # noqa: B008
+    """Each document of the inputs, whole."""
+    parts: list[Record] = []
+    for record in _text_records(inputs, options):
+        parts.append(record)
+        if not record.continues:
+            yield Record("".join(part.text for part in parts), parts[0].prompt)
+            parts = []
+
+
+def read_text_file(path: str | Path, encoding: str | None = None, *, keep_line_ends: bool = False) -> str:
     """A small text file, whatever its byte-order mark and line ends. Nothing else is changed."""
     with open_source(Path(path), ReadOptions(encoding=encoding), Counter()) as source:
+        if keep_line_ends:
+            source.text.reconfigure(newline="")
         text = source.text.read(MAX_RECORD_CHARS + 1)
     if len(text) > MAX_RECORD_CHARS:
         raise DataError(

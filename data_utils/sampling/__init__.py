@@ -1,7 +1,19 @@
-"""Samples addressed by index: splits, packed windows and blends. See docs/sampling.md."""
+"""Samples addressed by index: splits, windows and blends. See docs/sampling.md."""
 
-from data_utils.sampling._blend import Blend
+from data_utils.sampling._blend import Blend, RowStreams
+from data_utils.sampling._documents import DocumentWindows, StreamWindows
 from data_utils.sampling._parts import Corpus, CorpusPart, split_corpus
-from data_utils.sampling._windows import IGNORE_INDEX, PackedWindows
+from data_utils.sampling._windows import IGNORE_INDEX, PackedWindows, Windows
 
-__all__ = ["IGNORE_INDEX", "Blend", "Corpus", "CorpusPart", "PackedWindows", "split_corpus"]
+__all__ = [
+    "IGNORE_INDEX",
+    "Blend",
+    "Corpus",
+    "CorpusPart",
+    "DocumentWindows",
+    "PackedWindows",
+    "RowStreams",
+    "StreamWindows",
+    "Windows",
+    "split_corpus",
+]

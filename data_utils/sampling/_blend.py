@@ -1,15 +1,17 @@
 """Several sources, interleaved by weight."""
 
 import operator
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.sampling._schedule import Schedule
 from data_utils.sampling._weights import whole_weights
-from data_utils.sampling._windows import PackedWindows
+from data_utils.sampling._windows import Windows
 
 
 class Blend:
@@ -22,7 +24,7 @@ class Blend:
 
     def __init__(
         self,
-        sources: Sequence[PackedWindows],
+        sources: Sequence[Windows],
         weights: Sequence[float] | None = None,
         *,
         starts: Sequence[int] | None = None,
@@ -50,7 +52,7 @@ class Blend:
         self._schedule = Schedule(whole_weights(weights, "blend"))
 
     def read(self, indices: Iterable[int]) -> dict[str, np.ndarray]:
-        """The samples at `indices`, in the form of `PackedWindows.read`."""
+        """The samples at `indices`, in the form of `Windows.read`."""
         rows, wanted = defaultdict(list), defaultdict(list)
         for row, index in enumerate(indices):
             number, sample = self.locate(index)
@@ -82,7 +84,7 @@ class Blend:
         return [count / len(source) for count, source in zip(self.used(n), self.sources, strict=True)]
 
 
-def _layout(source: PackedWindows) -> tuple[int, bool, bool]:
+def _layout(source: Windows) -> tuple[int, bool, bool]:
     return source.seq_len, source.reset_positions, source.reset_attention
 
 
@@ -90,3 +92,31 @@ def _not_negative(index: int) -> int:
     if index < 0:
         raise IndexError(f"Sample {index} is before the start of the blend")
     return operator.index(index)
+
+
+class RowStreams(Blend):
+    """Batches whose rows continue from one to the next, for a model with memory.
+
+    The sources, end to end, are one ring of `count` samples. Row b of batch t is its sample
+    t + b * (count // rows). Sample i of this sequence is row i % rows of batch i // rows.
+    """
+
+    def __init__(self, sources: Sequence[Windows], rows: int, *, starts: Sequence[int] | None = None) -> None:
+        super().__init__(sources, starts=starts)
+        self._firsts = list(accumulate(map(len, sources), initial=0))
+        self._rows = rows
+        if self._firsts[-1] < rows:
+            raise DataError(
+                f"The training data makes {self._firsts[-1]} samples, and each of the batch's {rows} rows needs "
+                "its own. Add data, or lower the batch or the sequence length."
+            )
+
+    def locate(self, index: int) -> tuple[int, int]:
+        count, (batch, row) = self._firsts[-1], divmod(_not_negative(index), self._rows)
+        sample = (sum(self.starts) // self._rows + batch + row * (count // self._rows)) % count
+        number = bisect_right(self._firsts, sample) - 1
+        return number, sample - self._firsts[number]
+
+    def drawn(self, n: int) -> list[int]:
+        """By the sources' sizes, which is exact at the end of each epoch."""
+        return [b - a for a, b in pairwise(n * first // self._firsts[-1] for first in self._firsts)]

@@ -14,7 +14,7 @@ _SMALL_BYTES = 2**26
 
 
 def gather_rows(array: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """`array[places]` as int64, for places [rows, n] that never fall along a row."""
+    """`array[places]` as int64, for places [rows, n]."""
     mapping = _read_only_mapping(array) if array.nbytes > _SMALL_BYTES else None
     if mapping is None:
         return np.asarray(array[places], np.int64)
@@ -22,7 +22,7 @@ def gather_rows(array: np.ndarray, places: np.ndarray) -> np.ndarray:
     rows = np.empty(places.shape, np.int64)
     for row, wanted in zip(rows, places, strict=True):
         row[:] = array[wanted]
-        first, last = (offset + int(wanted[end]) * array.itemsize for end in (0, -1))
+        first, last = (offset + int(end) * array.itemsize for end in (wanted.min(), wanted.max()))
         start = max(0, (first - _REACH) // mmap.PAGESIZE * mmap.PAGESIZE)
         # The pages stay in the page cache, which all ranks of a machine share.
         mapping.madvise(mmap.MADV_DONTNEED, start, last + _REACH - start)

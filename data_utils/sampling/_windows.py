@@ -2,7 +2,9 @@
 
 import hashlib
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +16,17 @@ from data_utils.sampling._permutation import permute, shuffle_key
 IGNORE_INDEX = -100
 
 
-class PackedWindows:
-    """Windows of `seq_len` tokens, each a pure function of its sample index.
+class Located(NamedTuple):
+    """Places [samples, seq_len] in the corpus's tokens, which of them only pad a row, and further outputs."""
 
-    Window w reads the stream from w * seq_len, and its labels from one token later. So an epoch
-    predicts every token once, but for the stream's first, which nothing precedes.
+    inputs: np.ndarray
+    targets: np.ndarray
+    padding: np.ndarray
+    extras: dict[str, np.ndarray]
+
+
+class Windows(ABC):
+    """Samples of `seq_len` tokens, each a pure function of its index.
 
     With a `seed`, epochs follow one another without end, each in a new order. Without one there is
     a single epoch, in order, as validation wants it.
@@ -35,6 +43,7 @@ class PackedWindows:
         seed: int | None = None,
         reset_positions: bool = False,
         reset_attention: bool = False,
+        mask_eod_loss: bool = False,
     ) -> None:
         if seq_len < 1:
             raise DataError(f"The sequence length is {seq_len}. It must be at least 1.")
@@ -44,7 +53,8 @@ class PackedWindows:
         self.seed = seed
         self.reset_positions = reset_positions
         self.reset_attention = reset_attention
-        self._resets = reset_positions or reset_attention
+        self._skips_first_tokens = reset_positions or reset_attention or mask_eod_loss
+        self._index()
 
         mend = "Add data, or give this part a larger share of the split."
         if self._part.num_tokens < 2:
@@ -58,9 +68,15 @@ class PackedWindows:
                 + mend
             )
 
+    def _index(self) -> None:  # noqa: B027
+        """Work out what `_locate` needs."""
+
+    @abstractmethod
     def __len__(self) -> int:
         """The number of windows in an epoch."""
-        return -(-(self._part.num_tokens - 1) // self.seq_len)
+
+    @abstractmethod
+    def _locate(self, windows: np.ndarray) -> Located: ...
 
     @property
     def fingerprint(self) -> str:
@@ -73,30 +89,28 @@ class PackedWindows:
         "tokens" and "labels" are always there, "positions" with `reset_positions`, and "documents",
         which numbers the documents of each row from 0, with `reset_attention`.
         """
-        corpus, last = self._part.corpus, self._part.num_tokens - 1
-        places = self._windows(indices)[:, None] * self.seq_len + np.arange(self.seq_len + 1)
-        padding = places[:, 1:] > last
-        located = self._part._locate(np.minimum(places, last))  # [samples, seq_len + 1]
-        tokens = gather_rows(corpus.tokens, located)
+        corpus = self._part.corpus
+        inputs, targets, padding, extras = self._locate(self._windows(indices))
+        located = np.hstack([inputs, targets])
+        tokens, labels = np.hsplit(gather_rows(corpus.tokens, located), 2)
 
-        ignored, extras = padding, {}
-        prompt_lengths = corpus.prompt_lengths
-        if self._resets or prompt_lengths is not None:
+        ignored, prompt_lengths = padding, corpus.prompt_lengths
+        if self._skips_first_tokens or prompt_lengths is not None:
             documents = np.searchsorted(corpus.document_starts, located, side="right") - 1
-            offsets = located - corpus.document_starts[documents]
+            offsets, target_offsets = np.hsplit(located - corpus.document_starts[documents], 2)
             if prompt_lengths is not None:
-                ignored = ignored | (offsets < prompt_lengths[documents])[:, 1:]
-            if self._resets:
-                ignored = ignored | (offsets[:, 1:] == 0)
+                ignored = ignored | (target_offsets < prompt_lengths[documents[:, self.seq_len :]])
+            if self._skips_first_tokens:
+                ignored = ignored | (target_offsets == 0)
             # A row begins anew even in the middle of a document: the model sees nothing before it.
-            positions = np.minimum(offsets[:, :-1], np.arange(self.seq_len))
+            positions = np.minimum(offsets, np.arange(self.seq_len))
             if self.reset_positions:
                 extras["positions"] = positions
             if self.reset_attention:
                 extras["documents"] = np.cumsum(positions == 0, axis=1, dtype=np.int64) - 1
         return {
-            "tokens": np.where(padding, 0, tokens[:, :-1]),
-            "labels": np.where(ignored, IGNORE_INDEX, tokens[:, 1:]),
+            "tokens": np.where(padding, 0, tokens),
+            "labels": np.where(ignored, IGNORE_INDEX, labels),
             **extras,
         }
 
@@ -119,14 +133,30 @@ class PackedWindows:
     def _count_targets(self) -> int:
         corpus = self._part.corpus
         prompt_lengths = corpus.prompt_lengths
-        if not self._resets and prompt_lengths is None:
+        if not self._skips_first_tokens and prompt_lengths is None:
             return self._part.num_tokens - 1
         stream_start = self._part._locate(np.zeros(1, np.int64))[0]
         count = 0
         for documents, starts, stops in self._part._spans():
-            first_target = starts + (self._resets | (starts == stream_start))
+            first_target = starts + (self._skips_first_tokens | (starts == stream_start))
             if prompt_lengths is not None:
                 prompt_ends = corpus.document_starts[documents] + prompt_lengths[documents].astype(np.int64)
                 first_target = np.maximum(first_target, prompt_ends)
             count += int(np.maximum(stops - first_target, 0).sum())
         return count
+
+
+class PackedWindows(Windows):
+    """Window w reads the stream from w * seq_len, and its labels from one token later.
+
+    So an epoch predicts every token once, but for the stream's first, which nothing precedes.
+    """
+
+    def __len__(self) -> int:
+        return -(-(self._part.num_tokens - 1) // self.seq_len)
+
+    def _locate(self, windows: np.ndarray) -> Located:
+        last = self._part.num_tokens - 1
+        places = windows[:, None] * self.seq_len + np.arange(self.seq_len + 1)
+        located = self._part._locate(np.minimum(places, last))
+        return Located(located[:, :-1], located[:, 1:], places[:, 1:] > last, {})

@@ -3,6 +3,7 @@
 from data_utils.tokenization._base import Tokenizer
 from data_utils.tokenization._files import is_tokenizer
 from data_utils.tokenization._load import describe_tokenizer, load_tokenizer
+from data_utils.tokenization._sentencepiece import train_sentencepiece
 from data_utils.tokenization._train import LanguageReport, files_by_language, train_tokenizer
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "files_by_language",
     "is_tokenizer",
     "load_tokenizer",
+    "train_sentencepiece",
     "train_tokenizer",
 ]

@@ -5,6 +5,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -17,6 +18,18 @@ from data_utils.tokenization._special import is_own_marker, language_tag
 
 MANIFEST = "megalm_tokenizer.json"
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    tokenization: list[int]
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    token: str
+    Id: int
 
 
 class Tokenizer(ABC):
@@ -86,6 +99,11 @@ class Tokenizer(ABC):
         facts = json.dumps([self._kind, self.eod_id, self._rules()], sort_keys=True)
         return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
+    @property
+    def published_prefix(self) -> list[int]:
+        """The ids that transformers would put before a text, such as Llama's `<s>`. `encode` adds none."""
+        return []
+
     def encode(self, text: str) -> list[int]:
         """The ids of a text. Nothing is added, and text that spells a special token stays text."""
         return self.encode_batch([text])[0].tolist()
@@ -118,6 +136,16 @@ class Tokenizer(ABC):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the files that `load_tokenizer(folder)` and transformers' AutoTokenizer read."""
+        try:
+            for file_name, content in self._saved_files().items():
+                Path(folder, file_name).parent.mkdir(parents=True, exist_ok=True)
+                _replace(Path(folder, file_name), content)
+        except OSError as error:
+            raise DataError(
+                f"The tokenizer cannot be saved in {folder}: {error.strerror}. Choose another folder."
+            ) from None
+
+    def _saved_files(self) -> dict[str, bytes]:
         manifest = {
             "format_version": FORMAT_VERSION,
             "kind": self._kind,
@@ -135,14 +163,26 @@ class Tokenizer(ABC):
         files["tokenizer_config.json"] = json_bytes(for_transformers, indent=2)
         # The manifest comes last: a folder that has one is complete.
         files[MANIFEST] = json_bytes(manifest, indent=2)
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            for file_name, content in files.items():
-                _replace(Path(folder, file_name), content)
-        except OSError as error:
-            raise DataError(
-                f"The tokenizer cannot be saved in {folder}: {error.strerror}. Choose another folder."
-            ) from None
+        return files
+
+    # The early Megatron-LM's names.
+
+    @property
+    def num_tokens(self) -> int:
+        return self.vocab_size
+
+    def EncodeAsIds(self, text: str) -> Tokenization:
+        return Tokenization(self.encode(text))
+
+    def DecodeIds(self, ids: Tokenization | Iterable[int]) -> str:
+        return self.decode(ids.tokenization if isinstance(ids, Tokenization) else ids)
+
+    def get_command(self, name: str) -> Command:
+        """A special token by its role, such as "eos" or "pad"."""
+        roles = {"pad": self._roles["eos"], "eod": self._roles["eos"], **self._roles}
+        if (token := roles.get(name, roles.get(name.lower()))) is None:
+            raise DataError(f"{self.name} has no command {name!r}. It has {', '.join(roles)}.")
+        return Command(name, token, self._vocab[token])
 
     @abstractmethod
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]: ...

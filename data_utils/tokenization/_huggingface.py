@@ -71,6 +71,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def _decoder(self) -> Any:
         return _parse(self._spec, self.name)
 
+    @property
+    def published_prefix(self) -> list[int]:
+        encoding = self._decoder.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         try:
             encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)

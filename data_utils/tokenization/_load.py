@@ -10,6 +10,12 @@ from data_utils.errors import DataError
 from data_utils.readers import read_text_file
 from data_utils.tokenization import _files
 from data_utils.tokenization._base import FORMAT_VERSION, MANIFEST, Tokenizer
+from data_utils.tokenization._commands import (
+    INNER_FOLDER,
+    CommandTokenizer,
+    with_leading_commands,
+    with_paragraph_end,
+)
 from data_utils.tokenization._hub import hub_folder
 from data_utils.tokenization._huggingface import HuggingFaceTokenizer
 from data_utils.tokenization._sentencepiece import (
@@ -18,7 +24,7 @@ from data_utils.tokenization._sentencepiece import (
     looks_like_sentencepiece,
 )
 from data_utils.tokenization._simple import ByteTokenizer, CharTokenizer
-from data_utils.tokenization._special import check_langs
+from data_utils.tokenization._special import ADDED_EOD, check_langs
 from data_utils.tokenization._vocab_files import bpe_spec, wordpiece_spec
 
 
@@ -62,6 +68,8 @@ def _find(name: str) -> Tokenizer:
     if not name.strip():
         raise DataError("The tokenizer's name is empty. Give byte, char, a path or a hub name.")
     path = Path(os.path.expanduser(name))
+    if not os.path.exists(path) and (older := _by_older_name(name)) is not None:
+        return older
     if os.path.isdir(path):
         return _from_folder(name, path)
     if os.path.isfile(path):
@@ -71,6 +79,23 @@ def _find(name: str) -> Tokenizer:
         vocab, merges = sorted(pair, key=_files.is_merges)
         return _from_file(name, vocab, merges)
     return _from_folder(name, hub_folder(name))
+
+
+def _by_older_name(name: str) -> Tokenizer | None:
+    if name.endswith("+eop"):
+        return with_paragraph_end(name, load_tokenizer(name.removesuffix("+eop")))
+    if name == "CharacterLevelTokenizer":
+        return with_leading_commands(name, ByteTokenizer(()), 256)
+    kind, _, file = name.partition(":")
+    if kind not in ("SentencePieceTokenizer", "ChineseSPTokenizer"):
+        return None
+    if not isinstance(inner := _find(file), SentencePieceTokenizer):
+        raise DataError(f"{kind} needs a SentencePiece .model file, and {file} is none.")
+    if kind == "SentencePieceTokenizer":
+        return with_leading_commands(name, inner, inner.piece_count)
+    return CommandTokenizer(
+        name, inner, inner.piece_count, [], [ADDED_EOD], {"eos": ADDED_EOD, "pad": ADDED_EOD}
+    )
 
 
 def _from_folder(name: str, folder: Path) -> Tokenizer:
@@ -126,6 +151,14 @@ def _from_manifest(name: str, path: Path) -> Tokenizer:
         tokenizer = HuggingFaceTokenizer(
             name, _files.read_json(path.with_name("tokenizer.json")), saved["roles"]
         )
+    elif well_formed and kind == "commands":
+        inner = _from_manifest(name, path.parent / INNER_FOLDER / MANIFEST)
+        try:
+            tokenizer = CommandTokenizer(
+                name, inner, saved["size"], saved["before"], saved["after"], saved["roles"]
+            )
+        except (KeyError, TypeError, ValueError):
+            raise DataError(f"{path} is damaged. Copy the tokenizer's folder again.") from None
     else:
         raise DataError(f"{path} is damaged. Copy the tokenizer's folder again.")
     if tokenizer.fingerprint != saved.get("fingerprint"):

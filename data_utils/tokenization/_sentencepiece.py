@@ -1,8 +1,10 @@
 """SentencePiece models, run by their own library so that the ids are exactly its ids."""
 
 import hashlib
+import io
 import logging
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -16,6 +18,7 @@ from data_utils.tokenization._special import settle_roles, usual_special_tokens
 _log = logging.getLogger(__name__)
 
 MODEL_FILE = "tokenizer.model"
+_TRAINING_LINES = 1_000_000
 
 
 def looks_like_sentencepiece(head: bytes) -> bool:
@@ -30,6 +33,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.name, self._model = name, model
         processor = self._processor
         self._pieces = processor.id_to_piece(list(range(processor.get_piece_size())))
+        self.piece_count = len(self._pieces)
         vocab = {piece: number for number, piece in enumerate(self._pieces)}
         special = {
             piece
@@ -78,6 +82,27 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _files(self) -> dict[str, bytes]:
         return {MODEL_FILE: self._model}
+
+
+def train_sentencepiece(texts: Iterable[str], vocab_size: int, model_type: str) -> bytes:
+    """The content of a .model file, by the library's own trainer, on a sample of the texts' lines."""
+    import sentencepiece
+
+    model, lines = io.BytesIO(), (line for text in texts for line in text.splitlines())
+    options: Any = {"input_sentence_size": _TRAINING_LINES, "hard_vocab_limit": False, "minloglevel": 2}
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines,
+            model_writer=model,
+            vocab_size=vocab_size,
+            model_type=model_type,
+            **options,
+        )
+    except RuntimeError as error:
+        raise DataError(
+            f"SentencePiece could not train a tokenizer: {str(error).rpartition('] ')[2] or error}"
+        ) from None
+    return model.getvalue()
 
 
 def _as_control(model: bytes, token: str) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import mpu
 from megalm.backends._base import HALF_TYPES, BaseBackend, Recipe, materialize, nearest_nonfinite
@@ -46,16 +47,19 @@ def _import_deepspeed(device: torch.device) -> Any:
 def deepspeed_recompute(function: Callable[..., Any], *args: Any) -> Any:
     """`mpu.checkpoint`, by DeepSpeed's activation checkpointing. A DeepSpeedBackend must exist."""
     # It partitions whatever it is given, and miscounts what is no tensor. So it gets the activations alone.
-    places = [place for place, value in enumerate(args) if isinstance(value, Tensor) and value.requires_grad]
-    others = {place: value for place, value in enumerate(args) if place not in places}
+    leaves, structure = tree_flatten(args)
+    places = [
+        place for place, value in enumerate(leaves) if isinstance(value, Tensor) and value.requires_grad
+    ]
+    others = {place: value for place, value in enumerate(leaves) if place not in places}
 
     def run(*activations: Tensor) -> Any:
         values = {**others, **dict(zip(places, activations, strict=True))}
-        return function(*(values[place] for place in sorted(values)))
+        return function(*tree_unflatten([values[place] for place in sorted(values)], structure))
 
-    return sys.modules["deepspeed"].checkpointing.checkpoint(
-        mpu.replaying(run), *(args[place] for place in places)
-    )
+    # It also empties them, and all but the first may be other blocks' inputs too.
+    copies = [leaves[place].clone() if place != places[0] else leaves[place] for place in places]
+    return sys.modules["deepspeed"].checkpointing.checkpoint(mpu.replaying(run), *copies)
 
 
 class DeepSpeedBackend(BaseBackend):

@@ -41,6 +41,7 @@ class CheckpointWriter:
         self._folder = folder
         self._config = config
         self._before_commit = before_commit
+        self.after_commit: Callable[[int], None] = lambda step: None  # On rank 0.
         self._tick = world.tick
         self._world: World | None = None
         self._snapshot = Snapshot()
@@ -130,6 +131,7 @@ class CheckpointWriter:
                 files[name] = describe_file(path)
         write_manifest(staging, Manifest.model_validate({**facts, "tensors": tensors, "files": files}))
         self._folder.commit(staging, facts["step"])
+        self.after_commit(facts["step"])
         try:
             if self._prune:
                 self._folder.prune(self._config)

@@ -8,7 +8,19 @@ from collections.abc import Sequence
 
 import typer
 
-from megalm.cli import doctor, inspect, plot, prepare, tokenizer, train
+from megalm.cli import (
+    doctor,
+    eval,
+    export,
+    generate,
+    import_,
+    inspect,
+    plot,
+    prepare,
+    pretrain_gpt2,
+    tokenizer,
+    train,
+)
 from megalm.environment import rank_environment, take_local_rank
 from megalm.errors import Interrupted, exit_status
 from megalm.signals import handle_stop_signals
@@ -20,8 +32,22 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _module in (train, prepare, tokenizer, inspect, plot, doctor):
-    _app.command(_module.__name__.rpartition(".")[2].replace("_", "-"))(_module.command)
+for _module in (
+    train,
+    prepare,
+    tokenizer,
+    eval,
+    generate,
+    export,
+    import_,
+    inspect,
+    plot,
+    doctor,
+    pretrain_gpt2,
+):
+    _app.command(_module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-"))(_module.command)
+# Their lists are separated by spaces, which typer cannot read. It only lists them.
+_OWN_PARSERS = {"pretrain-gpt2": pretrain_gpt2.main}
 
 
 class _Stderr(logging.Handler):
@@ -45,11 +71,15 @@ def _log_to_stderr(first_rank: bool) -> None:
         logger.setLevel(logging.INFO if first_rank else logging.ERROR)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None, *, command: str | None = None) -> None:
     handle_stop_signals(_interrupt)
     try:
-        own = take_local_rank(sys.argv[1:] if arguments is None else arguments)
+        own = take_local_rank(
+            [*([command] if command else []), *(sys.argv[1:] if arguments is None else arguments)]
+        )
         _log_to_stderr((place := rank_environment()) is None or place.rank == 0)
+        if own and own[0] in _OWN_PARSERS:
+            sys.exit(_OWN_PARSERS[own[0]](own[1:]))
         _app(own, prog_name="megalm")
     except BaseException as error:
         if (status := exit_status(error)) is None:

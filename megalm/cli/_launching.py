@@ -35,13 +35,13 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print the rank map as JSON, a
 
 @dataclass(frozen=True)
 class Launch:
-    nproc: int | None
-    hostfile: str | None
-    master_addr: str | None
-    master_port: int | None
-    ssh: str | None
-    export: list[str] | None
-    dry_run: bool
+    nproc: int | None = None
+    hostfile: str | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    ssh: str | None = None
+    export: list[str] | None = None
+    dry_run: bool = False
     max_restarts: int = 0
 
     @property

@@ -9,7 +9,8 @@ from megalm.errors import UserError
 
 def command(
     path: Annotated[
-        Path, typer.Argument(help="A checkpoint, a run folder, a prepared corpus or a tokenizer.")
+        Path,
+        typer.Argument(help="A checkpoint, a run folder, a model folder, a prepared corpus or a tokenizer."),
     ],
     tensors: Annotated[bool, typer.Option("--tensors", help="List a checkpoint's tensors too.")] = False,
 ) -> None:
@@ -23,6 +24,11 @@ def command(
         facts = _describe_checkpoint(path, tensors)
     elif tensors:
         raise UserError(f"--tensors needs a checkpoint or a run folder, and {path} is neither.")
+    elif (path / "config.json").is_file():
+        from megalm.convert import open_model
+
+        with open_model(path) as model:
+            facts = model.describe()
     elif is_corpus(path) or path.suffix in (".bin", ".idx"):
         facts = describe_corpus(path)
     elif is_tokenizer(path):

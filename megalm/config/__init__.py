@@ -1,25 +1,25 @@
 """The typed config of a run. docs/config.md lists its keys."""
 
+from megalm.config._data import DataConfig, SourceConfig
 from megalm.config._deepspeed import DeepSpeedJson
 from megalm.config._loading import config_from_dict, dump_config, load_config
+from megalm.config._model import SHAPE_KEYS, ModelConfig
 from megalm.config._schema import (
     CheckpointConfig,
     Config,
-    DataConfig,
     DeepSpeedConfig,
     Fp16Config,
     FsdpConfig,
     GuardConfig,
-    ModelConfig,
     OptimConfig,
     ParallelConfig,
     RunConfig,
-    SourceConfig,
     TrainConfig,
     WandbConfig,
 )
 
 __all__ = [
+    "SHAPE_KEYS",
     "CheckpointConfig",
     "Config",
     "DataConfig",

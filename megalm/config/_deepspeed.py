@@ -26,6 +26,7 @@ _SAME_MEANING = {
     "optimizer.params.betas": "optim.betas",
     "optimizer.params.eps": "optim.eps",
     "optimizer.params.momentum": "optim.momentum",
+    "optimizer.params.torch_adam": "deepspeed.torch_adam",
     "optimizer.params.weight_decay": "optim.weight_decay",
     "scheduler.params.warmup_max_lr": "optim.lr",
     "scheduler.params.warmup_num_steps": "optim.warmup_steps",
@@ -47,7 +48,6 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "prescale_gradients": (False,),
     "optimizer.params.adam_w_mode": (True,),
     "optimizer.params.bias_correction": (True,),
-    "optimizer.params.torch_adam": (True, False),
     "scheduler.params.warmup_min_lr": (0,),
     "scheduler.params.warmup_min_ratio": (0,),
     "zero_optimization.compute_grad_norm": (True,),
@@ -99,6 +99,7 @@ class DeepSpeedJson:
     def __init__(self, config: Config) -> None:
         self._path = config.deepspeed.config if config.parallel.backend == "deepspeed" else None
         self._written = dict(self._flatten(_read(self._path))) if self._path else {}
+        self._written |= {key: "auto" for key in config.deepspeed.ignore if key in self._written}
         self._values = {key: value for key, value in self._written.items() if value not in ("auto", None)}
         for key, value in self._values.items():
             if key in _ONLY and value not in _ONLY[key]:
@@ -247,6 +248,8 @@ class DeepSpeedJson:
 
     def notices(self, config: Config) -> list[str]:
         notices = []
+        if absent := [key for key in config.deepspeed.ignore if self._path and key not in self._written]:
+            notices.append(f"{self._path} has no {absent[0]} for deepspeed.ignore to leave out.")
         if "optimizer.type" in self._values and "schedule" not in config.optim.model_fields_set:
             notices.append(f"{self._path} has no scheduler, so optim.schedule is {config.optim.schedule}.")
         if self._values.get("zero_optimization.round_robin_gradients"):

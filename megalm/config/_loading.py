@@ -1,5 +1,6 @@
 """From a YAML file and key=value overrides to a Config, or to one message that names the mistake."""
 
+import copy
 import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,8 @@ import yaml
 from pydantic import ValidationError
 
 from data_utils.readers import read_text_file
-from megalm.config._schema import Config, SourceConfig
+from megalm.config._data import SourceConfig
+from megalm.config._schema import Config
 from megalm.config._yaml import KeyPath, YamlDocument
 from megalm.errors import UserError
 
@@ -26,25 +28,38 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     values = {} if document.value is None else document.value
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold sections such as `model:` and `data:`, each with its keys.")
+    return _overridden(values, overrides, lambda key: _line_of(key, document, path))
+
+
+def config_from_dict(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """A Config from nested dictionaries, as a YAML file would give them."""
+    return _overridden(copy.deepcopy(dict(values)), overrides, lambda key: "")
+
+
+def _line_of(key: KeyPath, document: YamlDocument, path: str | os.PathLike[str]) -> str:
+    lines = [document.lines[key[:n]] for n in range(1, len(key) + 1) if key[:n] in document.lines]
+    return f"{path}, line {lines[-1]}: " if lines else f"{path}: "
+
+
+def _overridden(
+    values: dict[str, Any], overrides: Sequence[str], written: Callable[[KeyPath], str]
+) -> Config:
     overridden = [key for override in overrides for key in _apply(override, values)]
 
     def origin(key: KeyPath) -> str:
         if any(key[: len(changed)] == changed or changed[: len(key)] == key for changed in overridden):
             return "Command line: "
-        lines = [document.lines[key[:n]] for n in range(1, len(key) + 1) if key[:n] in document.lines]
-        return f"{path}, line {lines[-1]}: " if lines else f"{path}: "
+        return written(key)
 
     return _validate(values, origin)
 
 
-def config_from_dict(values: Mapping[str, Any]) -> Config:
-    """A Config from nested dictionaries, as a YAML file would give them."""
-    return _validate(values, lambda key: "")
-
-
-def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back to an equal config."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def dump_config(config: Config, *, stated_only: bool = False) -> str:
+    """YAML that `load_config` reads back to an equal config. `stated_only` leaves out the keys that are not set."""
+    values = config.model_dump(mode="json", exclude_unset=stated_only)
+    return yaml.safe_dump(
+        {name: keys for name, keys in values.items() if keys}, sort_keys=False, allow_unicode=True
+    )
 
 
 def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:

@@ -1,10 +1,12 @@
-"""Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
+"""The config and its smaller sections. docs/config.md is generated from the docstrings of their keys."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megalm.config._values import Amount, Count, Positive, Rate, Seconds, Section, Size, Text, listed
+from megalm.config._data import DataConfig
+from megalm.config._model import ModelConfig
+from megalm.config._values import Amount, Count, Positive, Rate, Seconds, Section, Size, Steps, Text, listed
 
 
 class RunConfig(Section):
@@ -16,6 +18,8 @@ class RunConfig(Section):
     """Decides the initial weights, the order of the data and dropout."""
     resume_from: Text | None = None
     """A checkpoint or run folder to branch from, with its optimizer and data position."""
+    start_step: Count = 0
+    """With `model.init_from`: count the steps, the schedule and the data on from this step."""
     allow_changes: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
     """Keys or sections that may differ from the saved run on resuming, such as `[optim.lr]`."""
     time_limit: Seconds | None = None
@@ -24,127 +28,6 @@ class RunConfig(Section):
     """End the job if a rank makes no progress for this long."""
     lock_timeout: Seconds = 5
     """How long to wait for a run folder that another job holds."""
-
-
-class ModelConfig(Section):
-    """The network."""
-
-    arch: Literal["gpt2"] = "gpt2"
-    """The architecture."""
-    layers: Size = 12
-    """Transformer blocks."""
-    hidden: Size = 768
-    """The width of the residual stream."""
-    heads: Size = 12
-    """Attention heads."""
-    ffn_hidden: Size | None = None
-    """The width inside the feed-forward layers. By default 4 x `hidden`."""
-    vocab_size: Size | None = None
-    """By default the tokenizer's."""
-    max_positions: Size | None = None
-    """The longest sequence that the model can read. By default `data.seq_len`."""
-    bias: bool = True
-    """Whether linear layers and norms have biases."""
-    norm_eps: Positive = 1e-5
-    """The epsilon of the layer norms."""
-    init_std: Positive = 0.02
-    """The spread of the initial weights. Output projections take it over sqrt(2 x `layers`)."""
-    dropout: Rate = 0.1
-    """Every dropout rate that is not set on its own."""
-    attention_dropout: Rate | None = None
-    """Dropout of attention probabilities."""
-    hidden_dropout: Rate | None = None
-    """Dropout of embeddings and of each sublayer's output."""
-    init_from: Text | None = None
-    """A checkpoint or run folder to take the weights from, and the shape keys that are not set."""
-
-    @property
-    def ffn_size(self) -> int:
-        return self.ffn_hidden or 4 * self.hidden
-
-    @property
-    def attention_rate(self) -> float:
-        return self.dropout if self.attention_dropout is None else self.attention_dropout
-
-    @property
-    def hidden_rate(self) -> float:
-        return self.dropout if self.hidden_dropout is None else self.hidden_dropout
-
-
-class SourceConfig(Section):
-    """An entry of `data.train`, `data.valid` or `data.test`. A path alone stands for `{path: ...}`."""
-
-    path: Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
-    """Files, folders or globs that are read as one corpus, or the prefix of a .bin and .idx pair."""
-    weight: Amount | None = None
-    """Its share of the training samples. Without weights, sources count by size."""
-    name: Text | None = None
-    """Its name in the metrics. By default the file's."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
-
-
-Sources = Annotated[list[SourceConfig], BeforeValidator(listed)]
-
-
-class DataConfig(Section):
-    """The text, and how it becomes samples."""
-
-    train: Annotated[Sources, Field(min_length=1)]
-    """The sources to train on."""
-    valid: Sources = Field(default_factory=list)
-    """Sources to validate on, each reported on its own."""
-    test: Sources = Field(default_factory=list)
-    """Sources to score once, after the last step."""
-    split: Annotated[list[Amount], Field(min_length=2, max_length=3)] | None = None
-    """Weights that cut each training source into train, validation and test parts, such as `[98, 1, 1]`."""
-    split_by: Literal["tokens", "documents"] = "tokens"
-    """Cut contiguous ranges of tokens, or deal out shuffled whole documents."""
-    tokenizer: Text | None = None
-    """`byte`, `char`, a path or a hub name. By default the checkpoint's or the corpus's, or else `byte`."""
-    langs: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
-    """Language tags for the byte and char tokenizers."""
-    seq_len: Size = 1024
-    """Tokens in a sample."""
-    reset_positions: bool = False
-    """Count positions from each document's start."""
-    reset_attention: bool = False
-    """Hide earlier documents of the same sample."""
-    append_eod: bool = True
-    """End each document of a raw file with the end-of-document token."""
-    format: Literal["text", "json", "csv", "tsv", "parquet", "npy"] | None = None
-    """The format of raw files. By default their names show it."""
-    document: Literal["file", "line", "paragraph"] = "file"
-    """What a document is in plain text."""
-    text_key: Text = "text"
-    """The JSON key or table column with the text."""
-    prompt_key: str = "prompt"
-    """The key or column whose text comes first and carries no loss."""
-    delimiter: Text | None = None
-    """The column separator of tables. By default the header shows it."""
-    quotes: bool = True
-    """Whether quote marks in a table enclose cells."""
-    encoding: Text | None = None
-    """The encoding of files with no byte-order mark. By default UTF-8."""
-    skip_bad_records: bool = False
-    """Count and skip bad records, where they would be an error."""
-    cache_dir: Text | None = None
-    """Where raw files are kept once prepared. By default `$MEGALM_CACHE`, or `~/.cache/megalm`."""
-    prefetch: Count = 2
-    """Batches read ahead in the background."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if len({source.weight is None for source in self.train}) > 1:
-            raise ValueError("Give a weight to every source of data.train, or to none")
-        if any(source.weight is not None for source in self.valid + self.test):
-            raise ValueError("Only sources of data.train take a weight; the others count each token once")
-        if self.split and not self.split[0]:
-            raise ValueError("The first weight of data.split is 0, which leaves nothing to train on")
-        return self
 
 
 class TrainConfig(Section):
@@ -170,6 +53,8 @@ class TrainConfig(Section):
     """Smoothing of the training loss. Validation has none."""
     recompute: bool = False
     """Recompute each block in the backward pass, to save memory."""
+    recompute_layers: Size = 1
+    """Blocks that are recomputed as one."""
     compile: bool = False
     """Compile each block with `torch.compile`."""
     exact: bool = False
@@ -184,6 +69,8 @@ class TrainConfig(Section):
     """Steps between validations. The last step is validated too."""
     eval_samples: Size | None = None
     """Validate on only the first so many samples of each source."""
+    eval_batch: Size | None = None
+    """Samples that a rank scores at once. By default as in training."""
     save_every: Count = 1000
     """Steps between checkpoints. The last step is saved too, unless this is 0."""
     stop_at: Size | None = None
@@ -240,11 +127,11 @@ class OptimConfig(Section):
         "cosine", "linear", "exponential", "constant", "cosine_restarts", "inverse_sqrt", "wsd"
     ] = "cosine"
     """How the rate falls after the warm-up. wsd is warm-up, stable, decay."""
-    warmup_steps: Count = 0
+    warmup_steps: Steps = 0
     """Steps over which the rate rises to its peak."""
     warmup: Literal["linear", "log"] = "linear"
     """How it rises."""
-    decay_steps: Size | None = None
+    decay_steps: Steps | None = None
     """The step at which the rate reaches `min_lr`. By default the last."""
     min_lr: Amount | None = None
     """The floor of the rate. By default 0 for `linear`, `wsd` and `inverse_sqrt`, and else a tenth of `lr`."""
@@ -348,8 +235,12 @@ class DeepSpeedConfig(Section):
 
     config: Text | None = None
     """A DeepSpeed JSON file. It supplies what this config leaves out, and may not contradict it."""
+    ignore: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    """Keys of that file to read as "auto", such as `gradient_accumulation_steps`."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What stays on the host. The optimizer is then DeepSpeed's CPU Adam. `all` needs ZeRO stage 3."""
+    torch_adam: bool = False
+    """Run torch's AdamW on the host, which is slower but needs no compiler."""
     recompute: bool = False
     """Recompute each block with DeepSpeed's activation checkpointing."""
 
@@ -384,6 +275,14 @@ class CheckpointConfig(Section):
     """Write while training goes on, from a copy in host memory."""
     load_in_turn: bool = False
     """Have the ranks of a host read one after another, to bound host memory."""
+    skip_saving: Annotated[list[Literal["optimizer", "generators"]], BeforeValidator(listed)] = Field(
+        default_factory=list
+    )
+    """State to leave out. A run that resumes without it is no longer the same run."""
+    skip_loading: Annotated[list[Literal["optimizer", "schedule", "generators"]], BeforeValidator(listed)] = (
+        Field(default_factory=list)
+    )
+    """State that this job starts afresh, though the checkpoint has it."""
 
 
 class GuardConfig(Section):
@@ -419,10 +318,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        model = self.model
-        inherits = model.init_from or self.run.resume_from  # Then a size that is not given is not known yet.
-        if (not inherits or {"hidden", "heads"} <= model.model_fields_set) and model.hidden % model.heads:
-            raise ValueError(f"model.heads ({model.heads}) must divide model.hidden ({model.hidden})")
+        if not (self.model.init_from or self.run.resume_from):  # Or else the shape is not known yet.
+            self.model.check_shape()
+        if not self.data.train and not (self.model.init_from and self.data.test):
+            raise ValueError("data.train is missing, and has no default")
+        if self.run.start_step and not self.model.init_from:
+            raise ValueError("run.start_step means nothing without model.init_from")
         return self
 
     @property
@@ -430,6 +331,10 @@ class Config(Section):
         """Samples in a step, whichever key gives them."""
         budget = self.train.global_tokens
         return budget // self.data.seq_len if budget else self.train.global_batch or 16
+
+    @property
+    def samples(self) -> str:
+        return self.data.samples or ("stream" if self.model.positions == "relative" else "packed")
 
     @property
     def offloads(self) -> bool:

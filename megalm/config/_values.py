@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 _SCIENTIFIC = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
 _DURATION = re.compile(r"(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m)?(?:([\d.]+)s)?")
@@ -40,6 +40,7 @@ def listed(value: Any) -> Any:
 Count = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**63)]
 Size = Annotated[int, BeforeValidator(_number), Field(gt=0, lt=2**63)]
 Amount = Annotated[float, BeforeValidator(_number), Field(ge=0)]
+Steps = Annotated[Amount, PlainSerializer(lambda count: int(count) if count % 1 == 0 else count)]
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
 Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]

@@ -2,7 +2,7 @@
 
 from megalm.engine._console import Console
 from megalm.engine._controls import Controls
-from megalm.engine._evaluate import Evaluate, evaluate
+from megalm.engine._evaluate import Evaluate, FinalTest, evaluate
 from megalm.engine._guard import Diverged, Guard
 from megalm.engine._loop import Callback, Loop, Progress
 from megalm.engine._report import Report
@@ -17,6 +17,7 @@ __all__ = [
     "Controls",
     "Diverged",
     "Evaluate",
+    "FinalTest",
     "Guard",
     "Loop",
     "MetricsFile",

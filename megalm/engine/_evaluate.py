@@ -1,19 +1,23 @@
 """Validation and test losses, in which each token counts once on any layout."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import mpu
-from megalm.contracts import Backend, Task
+from megalm.contracts import Batch, LossSums, Task
 from megalm.engine._guard import Diverged
 from megalm.engine._loop import Callback, Loop
 from megalm.engine._step import StepResult
 from megalm.world import World
 
 
-def evaluate(task: Task, backend: Backend, world: World, split: str) -> dict[str, float]:
+def evaluate(
+    task: Task, forward: Callable[[Batch, LossSums], Tensor], world: World, split: str
+) -> dict[str, float]:
     """The task's first loss term on "valid" or "test", over all sources and, if there are several, for each."""
     sets = task.evaluation_sets(split)
     if not sets:
@@ -21,7 +25,7 @@ def evaluate(task: Task, backend: Backend, world: World, split: str) -> dict[str
     totals = torch.zeros(len(sets), 2, dtype=torch.float64, device=world.device)  # [source, (sum, count)]
     for total, batches in zip(totals, sets.values(), strict=True):
         for batch in batches:
-            total[0] += backend.evaluate(batch, task.loss_sums)[0]
+            total[0] += forward(batch, task.loss_sums)[0]
             total[1] += task.counts(batch)[0]
             world.tick()
     if mpu.get_data_parallel_world_size() > 1:
@@ -33,17 +37,25 @@ def evaluate(task: Task, backend: Backend, world: World, split: str) -> dict[str
 
 
 class Evaluate(Callback):
-    """Validates at an interval, and scores the test data after the last step."""
+    """Validates at an interval."""
 
     def __init__(self, every: int) -> None:
         self._every = every
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
-        for split, due in (
-            ("valid", loop.is_due(self._every)),
-            ("test", loop.progress.step == loop.last_step),
+        if loop.is_due(self._every) and (
+            losses := evaluate(loop.task, loop.backend.evaluate, loop.world, "valid")
         ):
-            if due and (losses := evaluate(loop.task, loop.backend, loop.world, split)):
-                if not math.isfinite(loss := losses[f"{split}_loss"]):
-                    raise Diverged(loop.progress.step, f"{split}_loss is {loss}")
-                loop.record(losses)
+            if not math.isfinite(losses["valid_loss"]):
+                raise Diverged(loop.progress.step, f"valid_loss is {losses['valid_loss']}")
+            loop.record(losses)
+
+
+class FinalTest(Callback):
+    """Scores the test data after the last step. It follows the save, so that it cannot cost the weights."""
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        if loop.progress.step == loop.last_step and (
+            losses := evaluate(loop.task, loop.backend.evaluate, loop.world, "test")
+        ):
+            loop.record(losses)

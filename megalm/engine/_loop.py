@@ -33,6 +33,9 @@ class Callback:
     def before_save(self) -> None:
         """The last chance to make durable what a resume from this step will not write again."""
 
+    def after_save(self, step: int) -> None:
+        """On rank 0, once that checkpoint is committed. It may run in the thread that wrote it."""
+
     def close(self) -> None:
         """After the last step, or after an error."""
 
@@ -83,6 +86,7 @@ class Loop:
             while not self.stopping:
                 began = time.perf_counter()
                 result = self._step(self.progress.step + 1)
+                self.task.finish_step(ran=result.skipped in (None, "overflow"))
                 self.step_seconds, self.step_metrics = time.perf_counter() - began, {}
                 self.progress.step += 1
                 self.progress.tokens += result.tokens
@@ -132,7 +136,7 @@ class Loop:
             "backend": backend.values,
             "callbacks": callbacks,
         }
-        return State(backend.shards, values)
+        return State({**backend.shards, "task": self.task.shards()}, values)
 
     def load_values(self, values: Mapping[str, Any]) -> None:
         """Restore `state().values`, after its tensors."""

@@ -31,6 +31,11 @@ class Save(Callback):
         self._updated = False
 
     def start(self, loop: Loop) -> None:
+        def announce(step: int) -> None:
+            for callback in loop.callbacks:
+                callback.after_save(step)
+
+        self._writer.after_commit = announce
         if self._every and (loop.progress.step // self._every + 1) * self._every < loop.final_step:
             self._writer.reserve(self._state(loop))
 

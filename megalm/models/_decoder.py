@@ -1,65 +1,26 @@
 """The decoder-only transformer."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mpu
-from megalm.config import ModelConfig
-from megalm.nn import Block, Embedding
+from megalm.models._base import Transformer
+from megalm.nn import Block, Cache, Embedding, View, make_norm
 
 
-class Decoder(nn.Module):
-    """GPT-2, split over the tensor-parallel group. `Decoder.build` makes one with its initial weights.
+class Decoder(Transformer):
+    """GPT-2, Llama or Transformer-XL."""
 
-    `recompute`, such as `mpu.checkpoint`, runs each block. `keyed_attention_dropout=False` lets a fused
-    kernel draw that dropout from the RNG tracker, which is faster on a GPU but depends on the layout.
-    """
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        *,
-        recompute: Callable[..., Any] | None = None,
-        keyed_attention_dropout: bool = True,
-    ) -> None:
-        super().__init__()
-        self.config = config
-        self.recompute = recompute
-        self._uses_tracker = not keyed_attention_dropout and config.attention_rate > 0
+    def _add_layers(self) -> None:
+        config = self.config
         self.embedding = Embedding(config)
-        self.blocks = nn.ModuleList(Block(config, keyed_attention_dropout) for _ in range(config.layers))
-        self.final_norm = mpu.LayerNorm(config.hidden, config.norm_eps, bias=config.bias)
-        shapes = {
-            box.name: box.shape for placement in mpu.shard_map(self).values() for box in placement.boxes
-        }
-        self.parameter_count = sum(map(math.prod, shapes.values()))  # Of the whole model, without padding.
-
-    @classmethod
-    def build(
-        cls, config: ModelConfig, seed: int | None, device: torch.device | str = "cpu", **options: Any
-    ) -> Self:
-        """This rank's shard of the model that `seed` stands for. With no seed, zeros to load weights into."""
-        with torch.device("meta"):
-            model = cls(config, **options)
-        model.to_empty(device=device)
-        for name, placement in mpu.shard_map(model).items():
-            local = model.get_parameter(name).detach().zero_()
-            for box in placement.boxes if seed is not None else ():
-                model.initialize(local, box, seed or 0)
-        return model
-
-    def initialize(self, local: Tensor, box: mpu.Box, seed: int) -> None:
-        """Give `box` of `local`, which holds zeros, its initial values."""
-        if box.name.endswith("norm.weight"):
-            box.of_local(local).fill_(1)
-        elif box.name.endswith("output.weight"):  # These all add to the residual stream.
-            mpu.keyed_normal_(local, box, seed, self.config.init_std / math.sqrt(2 * self.config.layers))
-        elif box.name.endswith("weight"):
-            mpu.keyed_normal_(local, box, seed, self.config.init_std)
+        self.blocks = nn.ModuleList(Block(config, self.keyed_attention_dropout) for _ in range(config.layers))
+        self.final_norm = make_norm(config)
 
     def forward(
         self,
@@ -68,49 +29,95 @@ class Decoder(nn.Module):
         mask: Tensor | None = None,
         *,
         labels: Tensor | None = None,
-        keys: Tensor | None = None,
         label_smoothing: float = 0.0,
-    ) -> Tensor:
+        keys: Tensor | None = None,
+        step_key: Tensor | None = None,
+        select: Any = ...,
+        cache: Cache | None = None,
+        memory: Sequence[Tensor] | None = None,
+    ) -> Any:
         """Logits [batch, seq, vocab] or, given `labels` [batch, seq], the summed loss. A label of -100 has none.
 
-        `mask` [batch, 1, seq, seq] is true where a query sees a key, and causal by default. In training,
-        `keys` [batch] decide each sample's dropout; without them, torch's generator draws them.
+        mask: [batch, 1, seq, keys], true where a query sees a key. By default it is causal.
+        keys, step_key: decide the dropout of each sample [batch], and that which all samples share.
+        select: an index into [batch, seq], for the outputs that are wanted.
+        cache: the tokens follow those in it, and join them.
+        memory: each layer's earlier inputs [batch, length, hidden], as `empty_memory` begins them. The result
+            is then a pair, with the memory for the next segment.
         """
-        if not self.training or not (self.config.attention_rate or self.config.hidden_rate):
-            keys = None
-        elif keys is None:
-            keys = torch.randint(2**62, tokens.shape[:1], device=tokens.device)
-        x = self.embedding(tokens, positions, keys)  # [batch, seq, hidden]
-        for number, block in enumerate(self.blocks, start=1):
-            inputs = (block, x, mask, None if keys is None else mpu.fold_keys(keys, number))
-            recompute = self.recompute if torch.is_grad_enabled() else None
-            x = recompute(self._run_block, *inputs) if recompute else self._run_block(*inputs)
-        x = self.final_norm(x)
-        return (
-            self.embedding.logits(x)
-            if labels is None
-            else self.embedding.loss_sum(x, labels, label_smoothing)
-        )
+        config, device, length = self.config, tokens.device, tokens.shape[1]
+        keys = self._dropout_keys(keys, tokens.shape[:1], device)
+        key_count = length + (memory[0].shape[1] if memory else 0)
+        if cache is not None:
+            positions, mask = cache.advance(length, device, config.attention_span)
+            key_count = cache.length
+        elif positions is None:
+            if config.positions == "learned" and length > (config.max_positions or 0):
+                raise ValueError(
+                    f"The input has {length} tokens, and the model has {config.max_positions} positions"
+                )
+            positions = torch.arange(length, device=device).unsqueeze(0)
+        if config.positions == "relative":
+            step_key = self._dropout_keys(step_key, (), device)
+        elif memory is not None:
+            raise ValueError(f"Memory needs relative positions, and the model's are {config.positions}")
+        inputs: dict[int, Tensor] = {}
 
-    def _run_block(self, block: nn.Module, x: Tensor, mask: Tensor | None, keys: Tensor | None) -> Tensor:
-        if keys is None or not self._uses_tracker:
-            return block(x, mask, keys)
-        with mpu.get_rng_tracker().fork():  # Around the block, since a fork inside would break its graph.
-            return block(x, mask, keys)
+        def run_block(number: int, x: Tensor, view: View) -> Tensor:
+            if memory is not None:
+                inputs[number] = x.detach()[:, max(0, length - (config.memory or 0)) :].clone()
+                view = view._replace(memory=memory[number])
+            own_keys = None if keys is None else mpu.fold_keys(keys, number + 1)
+            return self.blocks[number](x, view, own_keys, cache and cache.layers[number])
+
+        x = self.embedding(tokens, positions, keys)  # [batch, seq, hidden]
+        view = self.embedding.positions.view(positions, key_count, mask, step_key)
+        x = self._run_blocks(config.layers, run_block, x, view)
+        hidden = self.final_norm(x[select])
+        if labels is None:
+            output = self.embedding.logits(hidden)
+        else:
+            output = self.embedding.loss_sum(hidden, labels[select], label_smoothing)
+        if memory is None:
+            return output
+        joined = [
+            torch.cat([old.to(x.dtype), new], 1)
+            for old, new in zip(memory, [*inputs.values(), x.detach()], strict=False)
+        ]
+        return output, [states[:, max(0, key_count - (config.memory or 0)) :] for states in joined]
+
+    def empty_memory(self, batch: int, device: torch.device) -> list[Tensor]:
+        return [torch.zeros(batch, 0, self.config.hidden, device=device)] * self.config.layers
 
     def flops_per_token(self, seq_len: int) -> int:
         """Of the matrix products of a forward and backward pass, counted as in the PaLM paper."""
         config = self.config
-        block = 4 * config.hidden + 2 * config.ffn_size + 2 * seq_len
-        return 6 * config.hidden * (config.layers * block + self.embedding.vocab_size)
+        per_token = [
+            shape for name, shape in self.shapes.items() if "blocks." in name and "relative" not in name
+        ]
+        matrices = sum(math.prod(shape) for shape in per_token if shape[1:])
+        scores = 2 * config.layers * config.heads * config.head_width * (seq_len + (config.memory or 0))
+        return 6 * (matrices + scores + config.hidden * self.embedding.vocab_size)
 
 
 class GPT2Model(Decoder):
-    """The decoder with Megatron's call: (input_ids, position_ids, attention_mask) to (logits,)."""
+    """The decoder with Megatron's call: (input_ids, position_ids, attention_mask, *mems) to (logits, *mems).
+
+    The mems are each layer's last inputs, and then the last outputs. A mask's columns end with the input's.
+    """
 
     def forward(  # type: ignore[override]
-        self, input_ids: Tensor, position_ids: Tensor | None = None, attention_mask: Tensor | None = None
-    ) -> tuple[Tensor]:
-        return (
-            super().forward(input_ids, position_ids, None if attention_mask is None else attention_mask == 1),
-        )
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *mems: Tensor,
+    ) -> tuple[Tensor, ...]:
+        key_count, mask = input_ids.shape[1] + (mems[0].shape[1] if mems else 0), None
+        if attention_mask is not None:
+            mask = F.pad(attention_mask == 1, (key_count - attention_mask.shape[-1], 0), value=True)
+        if not (self.config.memory or mems):
+            return (super().forward(input_ids, position_ids, mask),)
+        empty = self.empty_memory(len(input_ids), input_ids.device)
+        logits, memory = super().forward(input_ids, position_ids, mask, memory=mems or [*empty, empty[0]])
+        return logits, *memory

@@ -1,13 +1,14 @@
-"""Causal self-attention. Each rank of a tensor group computes its own heads."""
+"""Attention. Each rank of a tensor group computes its own heads."""
 
-import math
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mpu
 from megalm.config import ModelConfig
+from megalm.nn._cache import LayerCache
+from megalm.nn._norms import HeadNorm
+from megalm.nn._positions import SCHEMES
+from megalm.nn._view import View, masked
 
 
 class SelfAttention(nn.Module):
@@ -15,39 +16,53 @@ class SelfAttention(nn.Module):
 
     def __init__(self, config: ModelConfig, keyed_dropout: bool = True) -> None:
         super().__init__()
-        width = config.hidden
-        self.head_size = mpu.divide(width, config.heads)
-        self.local_heads = mpu.divide(config.heads, mpu.get_model_parallel_world_size())
+        ranks, size = mpu.get_model_parallel_world_size(), config.head_width
+        self.head_size = size
+        self.local_heads = mpu.divide(config.heads, ranks)
+        self.local_kv_heads = mpu.divide(config.kv_head_count, ranks)
         self.first_head = mpu.get_model_parallel_rank() * self.local_heads
         self.rate = config.attention_rate
         self.keyed_dropout = keyed_dropout
-        parts = {"query": width, "key": width, "value": width}
-        self.qkv = mpu.ColumnParallelLinear(width, 3 * width, config.bias, gather_output=False, parts=parts)
-        self.output = mpu.RowParallelLinear(width, width, config.bias, input_is_parallel=True)
+        parts = {"query": config.heads * size} | dict.fromkeys(("key", "value"), config.kv_head_count * size)
+        self.qkv = mpu.ColumnParallelLinear(
+            config.hidden, sum(parts.values()), config.bias, gather_output=False, parts=parts
+        )
+        self.query_norm = HeadNorm(size, config.norm_eps) if config.qk_norm else None
+        self.key_norm = HeadNorm(size, config.norm_eps) if config.qk_norm else None
+        self.positions = SCHEMES[config.positions].in_attention(config)
+        self.output = mpu.RowParallelLinear(
+            parts["query"], config.hidden, config.bias, input_is_parallel=True
+        )
 
-    def forward(self, x: Tensor, mask: Tensor | None, keys: Tensor | None) -> Tensor:
-        """`mask` [batch, 1, seq, seq] is true where a query sees a key. By default it is causal."""
-        qkv = self.qkv(x).unflatten(-1, (3, self.local_heads, self.head_size))
-        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))  # [batch, heads, seq, head size]
-        if keys is not None and self.rate and self.keyed_dropout:
-            context = self._attend_with_keyed_dropout(query, key, value, mask, keys)
-        else:
-            rate = 0.0 if keys is None else self.rate
-            context = F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal=mask is None)
-        return self.output(context.transpose(1, 2).flatten(2))
+    def forward(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None = None) -> Tensor:
+        counts = [self.local_heads, self.local_kv_heads, self.local_kv_heads]
+        parts = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(counts, 2)
+        query, key, value = (part.transpose(1, 2) for part in parts)  # [batch, heads, seq, head size]
+        if view.memory is not None:  # It leads `x`, and asks nothing.
+            query = query[:, :, view.memory.shape[1] :]
+        if self.query_norm is not None and self.key_norm is not None:
+            query, key = self.query_norm(query), self.key_norm(key)
+        mask = view.mask
+        if self.positions is not None:
+            query, key, mask = self.positions(query, key, view, cache)
+        if cache is not None:
+            key, value = cache.extend(key, value)
+        return self.output(self._attend(query, key, value, mask, keys).transpose(1, 2).flatten(2))
 
-    def _attend_with_keyed_dropout(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keys: Tensor
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keys: Tensor | None
     ) -> Tensor:
-        length = query.shape[2]
-        if mask is None:
-            mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
-        scores = (query * self.head_size**-0.5) @ key.transpose(2, 3)  # [batch, heads, seq, seq]
-        scores += scores.new_zeros(mask.shape).masked_fill_(~mask, -math.inf)
-        row_keys = mpu.index_keys(mpu.index_keys(keys, self.local_heads, self.first_head), length)
-        return mpu.keyed_dropout(scores.softmax(-1), self.rate, row_keys) @ value
-
-
-def document_mask(documents: Tensor) -> Tensor:
-    """A causal mask [batch, 1, seq, seq] that keeps each token within its document's number [batch, seq]."""
-    return (documents.unsqueeze(2) == documents.unsqueeze(1)).tril().unsqueeze(1)
+        rate, group = 0.0 if keys is None else self.rate, self.local_heads // self.local_kv_heads
+        by_hand = rate and self.keyed_dropout
+        if group > 1 and (by_hand or (mask is not None and not query.is_cpu)):  # No GPU kernel has both.
+            key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
+        if keys is not None and by_hand:
+            scores = masked((query * self.head_size**-0.5) @ key.transpose(2, 3), mask)
+            row_keys = mpu.index_keys(mpu.index_keys(keys, self.local_heads, self.first_head), query.shape[2])
+            return mpu.keyed_dropout(scores.softmax(-1), rate, row_keys) @ value
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(query.dtype)
+        causal = mask is None and query.shape[2] > 1
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, rate, is_causal=causal, enable_gqa=group > 1
+        )

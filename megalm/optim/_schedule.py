@@ -25,14 +25,14 @@ class AnnealingLR:
         optimizer: _HasGroups,
         start_lr: float,
         warmup_iter: float,
-        num_iters: int,
+        num_iters: float,
         decay_style: str | None = None,
         last_iter: int = -1,
         decay_ratio: float = 0.5,
         *,
         linear_ratio: float = 0.0,
         cycles: int = 1,
-        cooldown_iters: int = 0,
+        cooldown_iters: float = 0,
         log_warmup: bool = False,
     ) -> None:
         self.decay_style = (decay_style or "constant").lower()

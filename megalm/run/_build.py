@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ from megalm.engine import (
     Console,
     Controls,
     Evaluate,
+    FinalTest,
     Guard,
     Loop,
     MetricsFile,
@@ -41,6 +43,15 @@ from megalm.world import World
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class JobOptions:
+    """What the caller of `train` adds to the config. `deadline` is a `time.time()`."""
+
+    callbacks: Sequence[Callback]
+    deadline: float | None
+    console: bool
+
+
 def build_model(config: Config, device: torch.device) -> Decoder:
     """On the meta device: a backend gives it memory."""
     train = config.train
@@ -54,14 +65,19 @@ def build_model(config: Config, device: torch.device) -> Decoder:
         recompute = deepspeed_recompute
     keyed = train.exact or device.type == "cpu"
     with torch.device("meta"):
-        model = Decoder(config.model, recompute=recompute, keyed_attention_dropout=keyed)
+        model = Decoder(
+            config.model,
+            recompute=recompute,
+            recompute_layers=train.recompute_layers,
+            keyed_attention_dropout=keyed,
+        )
     if "layer_norm" in train.apex:
         fused = import_extra("apex.normalization", "train.apex").FusedLayerNorm
         for name, norm in list(model.named_modules()):
             if isinstance(norm, mpu.LayerNorm):
                 model.set_submodule(name, fused(norm.normalized_shape, norm.eps).to("meta"))
     if train.compile:
-        for block in model.blocks:
+        for block in model.all_blocks():
             block.compile()
     return model
 
@@ -71,7 +87,7 @@ def build_backend(
 ) -> Backend:
     train, kind = config.train, config.parallel.backend
     adam: AdamKernel = "apex" if "adam" in train.apex else "torch"
-    if kind == "deepspeed" and config.offloads:
+    if kind == "deepspeed" and config.offloads and not config.deepspeed.torch_adam:
         adam = "deepspeed_cpu"
     half = train.precision != "fp32" and device.type == "cuda" and not config.offloads
     recipe = Recipe(
@@ -84,10 +100,10 @@ def build_backend(
         train.clip_grad,
     )
     if kind == "fsdp":
-        return FSDPBackend(model, list(model.blocks), config.fsdp, recipe, device, timers)
+        return FSDPBackend(model, model.all_blocks(), config.fsdp, recipe, device, timers)
     if kind == "deepspeed":
         settings = DeepSpeedJson(config).engine_settings(config, mpu.get_data_parallel_world_size())
-        return DeepSpeedBackend(model, list(model.blocks), settings, recipe, device, timers)
+        return DeepSpeedBackend(model, model.all_blocks(), settings, recipe, device, timers)
     return DDPBackend(model, recipe, device, timers)
 
 
@@ -96,19 +112,18 @@ def build_loop(
     model: Decoder,
     task: CausalLMTask,
     world: World,
+    timers: PhaseTimers,
     folder: RunFolder,
-    extra_callbacks: Sequence[Callback],
-    deadline: float | None,
+    job: JobOptions,
 ) -> Loop:
     config, train = setup.config, setup.config.train
-    timers = PhaseTimers(world.device)
     peak = train.peak_tflops * 1e12 if train.peak_tflops else peak_flops(world.device, train.precision)
     writer = CheckpointWriter(
         folder.checkpoints, world, config.checkpoint, partial(folder.complete_checkpoint, setup)
     )
     settings = config.model_dump(mode="json")
     outputs = [
-        Console(),
+        *([Console()] if job.console else []),
         MetricsFile(folder.path / "metrics.jsonl"),
         TensorBoard(folder.path / "tensorboard"),
     ]
@@ -117,11 +132,12 @@ def build_loop(
         Guard(config.guard),
         *(outputs if world.rank == 0 else []),
         Report(train.log_every, peak * world.size / model.flops_per_token(config.data.seq_len)),
-        Controls(folder.path, deadline),
+        Controls(folder.path, job.deadline),
         Evaluate(train.eval_every),
-        *extra_callbacks,
-        *(online if world.rank == 0 and config.wandb.project else []),
+        *job.callbacks,
         Save(writer, train.save_every, settings, partial(run_state, setup)),
+        FinalTest(),
+        *(online if world.rank == 0 and config.wandb.project else []),
     ]
     backend = build_backend(config, model, setup.steps, world.device, timers)
     return Loop(task, backend, world, timers, setup.steps, callbacks, train.stop_at, set(train.skip_steps))
@@ -156,7 +172,7 @@ def introduce(setup: Setup, model: Decoder, task: CausalLMTask, world: World) ->
             "ZeRO-3 on several GPU ranks gave other losses than one process in its only test (docs/parallelism.md). "
             "Compare the first steps with parallel.backend=fsdp, or use that."
         )
-    if not model.blocks[0].attention.keyed_dropout and config.model.attention_rate:  # type: ignore[union-attr]
+    if not model.keyed_attention_dropout and config.model.attention_rate:
         _log.info(
             "The fused kernel's attention dropout depends on the layout. train.exact=true removes that."
         )

@@ -7,31 +7,19 @@ from typing import Any
 
 from megalm.checkpoint import Checkpoint
 from megalm.config import Config
+from megalm.convert import StoredModel
 from megalm.corpora import Corpora
 from megalm.errors import UserError
 from megalm.optim import rate_at
 
-SHAPE_KEYS = (
-    "arch",
-    "layers",
-    "hidden",
-    "heads",
-    "ffn_hidden",
-    "vocab_size",
-    "max_positions",
-    "bias",
-    "norm_eps",
-)
 
-
-def check_shape(config: Config, saved: Config, checkpoint: Checkpoint) -> None:
+def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool) -> None:
     """The saved weights mean nothing in another shape, so no override helps here."""
-    for key in SHAPE_KEYS:
-        attribute = "ffn_size" if key == "ffn_hidden" else key
-        now, then = getattr(config.model, attribute), getattr(saved.model, attribute)
-        if now != then:
+    now, then = config.model.shape(), saved.config.shape()
+    for key in now:
+        if now[key] != then[key] and not (fine_tuning and key in saved.config.context_keys):
             raise UserError(
-                f"model.{key} is {now}, but {checkpoint.path} was trained with {then}. A saved model's shape "
+                f"model.{key} is {now[key]}, but {saved.path} was trained with {then[key]}. A saved model's shape "
                 "cannot change: restore the value, or start a new run in another run.dir."
             )
 
@@ -49,6 +37,9 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
         "data.split_by": config.data.split_by,
         "data.train": ([source["content"] for source in data["sources"]], weights),
         "data.seq_len": config.data.seq_len,
+        "data.samples": config.samples,
+        "data.shuffle_stream": config.data.shuffle_stream,
+        "data.mask_eod_loss": config.data.mask_eod_loss,
         "data.reset_positions": config.data.reset_positions,
         "data.reset_attention": config.data.reset_attention,
         "train.global_batch": config.global_batch,
@@ -61,7 +52,7 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
 
 def run_identity(config: Config, corpora: Corpora) -> str:
     """The same for two configs that give the same run."""
-    shape = {key: getattr(config.model, key) for key in SHAPE_KEYS}
+    shape = config.model.shape()
     return hashlib.sha256(json.dumps([shape, _course(config, corpora.identity())]).encode()).hexdigest()[:16]
 
 
@@ -114,8 +105,13 @@ def describe_continuation(config: Config, steps: int, saved: Config, checkpoint:
             "With another run.seed, data.seq_len or data.split the samples come in a new order, so some that "
             "were seen will come again before the epoch ends."
         )
+    if config.model.memory and config.global_batch != saved.global_batch:
+        notices.append(
+            "With another batch the rows are spread over the text anew, and their memory starts empty."
+        )
     position = state["backend"]["schedule"]["position"]
-    now, then = rate_at(config.optim, steps, position), rate_at(saved.optim, state["last_step"], position)
+    start = 1 if "schedule" in config.checkpoint.skip_loading else position
+    now, then = rate_at(config.optim, steps, start), rate_at(saved.optim, state["last_step"], position)
     if not math.isclose(now, then, rel_tol=0.05):
         notices.append(f"The learning rate jumps from {then:.3g} to {now:.3g} at step {checkpoint.step + 1}.")
     if ahead := sorted(

@@ -98,6 +98,7 @@ class RunFolder:
                 _keep(config)
             # What was meant for one job must not bind the next.
             lasting = setup.config.replace("train", stop_at=None).replace("run", allow_changes=[])
+            lasting = lasting.replace("checkpoint", skip_loading=[])
             replace_file(config, _WRITTEN + dump_config(lasting))
             if _fingerprint(tokenizer) != setup.corpora.tokenizer.fingerprint:
                 if tokenizer.exists():

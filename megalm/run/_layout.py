@@ -50,12 +50,8 @@ def fit_layout(config: Config, ranks: int) -> Config:
 
 
 def check_split(config: Config) -> None:
-    tensor = config.parallel.tensor
-    for key, size in (("heads", config.model.heads), ("ffn_hidden", config.model.ffn_size)):
-        if size % tensor:
-            raise UserError(
-                f"parallel.tensor ({tensor}) must divide model.{key} ({size}). Change one of them."
-            )
+    if problem := config.model.split_problem(config.parallel.tensor):
+        raise UserError(f"parallel.tensor {problem}")
 
 
 def _check_deepspeed(config: Config) -> None:
@@ -73,9 +69,15 @@ def _check_deepspeed(config: Config) -> None:
         raise UserError(
             "train.compile does not work with parallel.zero=3. Use stage 2, or parallel.backend=fsdp."
         )
-    if offload != "none" and name == "adamw" and not shutil.which(os.environ.get("CXX", "c++")):
+    if (
+        offload != "none"
+        and name == "adamw"
+        and not config.deepspeed.torch_adam
+        and not shutil.which(os.environ.get("CXX", "c++"))
+    ):
         raise UserError(
-            "deepspeed.offload builds DeepSpeed's CPU Adam, which needs a C++ compiler. Install g++."
+            "deepspeed.offload builds DeepSpeed's CPU Adam, which needs a C++ compiler. Install g++, or "
+            "set deepspeed.torch_adam=true."
         )
 
 
@@ -90,8 +92,10 @@ def _check_extras(config: Config) -> None:
         raise UserError(
             "apex's FusedAdam needs optim.name=adamw, and no offload. Remove adam from train.apex."
         )
-    if "layer_norm" in apex and not config.model.bias:
-        raise UserError("apex's FusedLayerNorm always has a bias. Remove layer_norm from train.apex.")
+    if "layer_norm" in apex and not (config.model.bias and config.model.norm == "layer"):
+        raise UserError(
+            "apex's FusedLayerNorm is a LayerNorm, and always has a bias. Remove layer_norm from train.apex."
+        )
     if config.train.compile and not shutil.which(os.environ.get("CXX", "c++")):
         raise UserError("train.compile needs a C++ compiler. Install g++, or turn it off.")
     for package, wanted_by, wanted in (

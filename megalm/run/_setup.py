@@ -5,36 +5,17 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from data_utils.tokenization import Tokenizer, load_tokenizer
-from megalm.checkpoint import Checkpoint
-from megalm.config import Config, DeepSpeedJson, config_from_dict
+from data_utils.tokenization import Tokenizer
+from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict
+from megalm.convert import Usage
 from megalm.corpora import Corpora, choose_tokenizer, open_corpora
 from megalm.errors import UserError
-from megalm.run._changes import SHAPE_KEYS, check_changes, check_shape, describe_continuation
+from megalm.run._changes import check_changes, check_shape, describe_continuation
 from megalm.run._layout import check_split
+from megalm.run._origin import Origin
 
-
-@dataclass(frozen=True)
-class Origin:
-    """The checkpoint that a job starts from: its run's own, run.resume_from's, or model.init_from's."""
-
-    checkpoint: Checkpoint
-    kind: Literal["resume", "branch", "weights"]
-
-    @property
-    def config(self) -> Config:
-        return config_from_dict(self.checkpoint.manifest.config)
-
-    @property
-    def step(self) -> int:
-        return 0 if self.kind == "weights" else self.checkpoint.step
-
-    def fits_optimizer(self, config: Config) -> bool:
-        then, now = self.config.optim, config.optim
-        # Without momentum, SGD has no state to take.
-        return self.kind != "weights" and then.name == now.name and (then.name != "sgd" or then.momentum > 0)
+_FITTED_KEYS = ("vocab_size", "max_positions", "memory", "attention_span")  # By default, to the data.
 
 
 @dataclass(frozen=True)
@@ -45,45 +26,55 @@ class Setup:
     corpora: Corpora
     steps: int
     notices: list[str]
+    usage: Usage
 
 
 def resolve(config: Config, origin: Origin | None, *, progress: bool = False) -> Setup:
     """It may take long: raw files are prepared here."""
     if origin is not None:
         config = _inherit(config, origin)
-        check_shape(config, origin.config, origin.checkpoint)
+        check_shape(config, origin.model, fine_tuning=origin.kind == "weights")
     check_split(config)
+    if origin is not None and origin.kind == "weights":
+        origin.model.outline()
     tokenizer = _tokenizer(config, origin)
     config = _fit_model(config, tokenizer)
+    _check_samples(config)
     corpora = open_corpora(config, tokenizer, progress=progress)
     steps = _steps(config, corpora)
     notices = _unused_settings(config, corpora, steps) + DeepSpeedJson(config).notices(config)
-    if origin is not None and origin.kind != "weights" and origin.config.optim.name != config.optim.name:
-        notices.append(
-            f"{config.optim.name} starts with no state: the checkpoint has {origin.config.optim.name}'s."
-        )
-    if origin is not None and origin.kind == "resume":
-        notices += check_changes(config, corpora, steps, origin.config, origin.checkpoint)
-    if origin is not None and config.run.resume_from:
-        config = _pin_branch(config, origin)
-    if origin is not None and origin.kind != "weights":
-        notices += describe_continuation(config, steps, origin.config, origin.checkpoint)
+    if origin is not None and origin.checkpoint and (saved := origin.config):
+        if not origin.takes("optimizer", config) and (config.optim.name != "sgd" or config.optim.momentum):
+            has = (
+                f"has {saved.optim.name}'s"
+                if "optimizer" in origin.checkpoint.manifest.tensors
+                else "has none"
+            )
+            notices.append(f"{config.optim.name} starts with no state: the checkpoint {has}.")
+        if origin.kind == "resume":
+            notices += check_changes(config, corpora, steps, saved, origin.checkpoint)
+        if config.run.resume_from:
+            config = _pin_branch(config, origin, saved)
+        notices += describe_continuation(config, steps, saved, origin.checkpoint)
         config = config.replace(
-            "train", skip_steps=sorted({*config.train.skip_steps, *origin.config.train.skip_steps})
+            "train", skip_steps=sorted({*config.train.skip_steps, *saved.train.skip_steps})
         )
-    if origin is not None and origin.kind == "branch" and steps <= origin.step:
+    if origin is not None and origin.kind != "resume" and config.data.train and steps <= origin.step:
+        key = "run.resume_from" if origin.kind == "branch" else "run.start_step"
         raise UserError(
-            f"run.resume_from is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
-            "from its checkpoint: give it more steps, or use model.init_from to count from 0."
+            f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
+            "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
-    return Setup(config, corpora, steps, notices)
+    # Training puts nothing before a document, so the model will need nothing before a prompt.
+    usage = origin.model.usage.model_copy(update={"prefix": []}) if origin else Usage()
+    return Setup(config, corpora, steps, notices, usage)
 
 
-def _pin_branch(config: Config, origin: Origin) -> Config:
+def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
     """Name the very checkpoint, since a run folder's newest one changes."""
     if origin.kind == "branch":
-        return config.replace("run", resume_from=str(origin.checkpoint.path.resolve()))
-    pinned = origin.config.run.resume_from
+        return config.replace("run", resume_from=str(origin.model.path.resolve()))
+    pinned = saved.run.resume_from
     asked = Path(config.run.resume_from or "").expanduser().resolve()
     # Where the saved path is gone, the runs were moved, and nothing can be told.
     if not pinned or (
@@ -98,44 +89,61 @@ def _pin_branch(config: Config, origin: Origin) -> Config:
 
 def _inherit(config: Config, origin: Origin) -> Config:
     """A model that comes from another run keeps that run's shape, where the config gives none."""
-    saved = origin.config.model
+    own = config.model.model_dump(exclude_unset=True)
     derived = config.model.init_from or config.run.resume_from
-    unset = [key for key in SHAPE_KEYS if derived and key not in config.model.model_fields_set]
-    unset += [key for key in ("vocab_size", "max_positions") if getattr(config.model, key) is None]
-    values = {**config.model.model_dump(), **{key: getattr(saved, key) for key in unset}}
-    return config_from_dict({**config.model_dump(), "model": values})
+    unset = [key for key in SHAPE_KEYS if derived and key not in own]
+    unset += [key for key in _FITTED_KEYS if getattr(config.model, key) is None]
+    model = own | {key: getattr(origin.model.config, key) for key in unset}
+    return config_from_dict({**config.model_dump(exclude_unset=True), "model": model})
 
 
 def _tokenizer(config: Config, origin: Origin | None) -> Tokenizer:
-    if origin is None:
+    name, stored = config.data.tokenizer, origin.model.tokenizer if origin else None
+    if origin is not None and stored is None and name is None:
+        raise UserError(
+            f"{origin.model.path} comes with no tokenizer. Set data.tokenizer to the one that it knows."
+        )
+    if origin is None or stored is None:
         return choose_tokenizer(config.data)
-    stored = load_tokenizer(origin.checkpoint.path / "tokenizer")
-    name, saved = config.data.tokenizer, origin.config.data
     # The stored one needs no hub, and keeps a char alphabet when the data changes. A file may have been edited.
-    same_name = name == saved.tokenizer and config.data.langs == saved.langs
+    saved = origin.config.data if origin.config else None
+    same_name = (name, config.data.langs) == (saved.tokenizer, saved.langs) if saved else name == stored.name
     if name is None or (same_name and not os.path.exists(name)):
         return stored
     tokenizer = choose_tokenizer(config.data)
     if tokenizer.fingerprint != stored.fingerprint:
         raise UserError(
-            f"data.tokenizer is {name}, but {origin.checkpoint.path} was trained with another tokenizer "
-            f"({saved.tokenizer or stored.name}). Set data.tokenizer to null to use the checkpoint's."
+            f"data.tokenizer is {name}, but {origin.model.path} was trained with another tokenizer "
+            f"({(saved and saved.tokenizer) or stored.name}). Set data.tokenizer to null to use the model's."
         )
     return tokenizer
 
 
 def _fit_model(config: Config, tokenizer: Tokenizer) -> Config:
-    vocab_size = config.model.vocab_size or tokenizer.vocab_size
-    positions = config.model.max_positions or config.data.seq_len
-    if vocab_size < tokenizer.vocab_size:
+    model, data = config.model, config.data
+    longest, key = max((data.seq_len, "seq_len"), (data.eval_seq_len or 0, "eval_seq_len"))
+    sizes = {"vocab_size": tokenizer.vocab_size, "max_positions": longest}
+    if model.positions == "relative":
+        sizes = {**sizes, **dict.fromkeys(("max_positions", "memory", "attention_span"), data.seq_len)}
+    elif (model.max_positions or longest) < longest:
+        raise UserError(f"data.{key} ({longest}) is above the model's max_positions ({model.max_positions}).")
+    if (model.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         raise UserError(
-            f"model.vocab_size ({vocab_size}) is below the tokenizer's {tokenizer.vocab_size}. Remove it."
+            f"model.vocab_size ({model.vocab_size}) is below the tokenizer's {tokenizer.vocab_size}. Remove it."
         )
-    if positions < config.data.seq_len:
+    return config.replace(
+        "model", **{key: size for key, size in sizes.items() if getattr(model, key) is None}
+    )
+
+
+def _check_samples(config: Config) -> None:
+    if config.model.memory and config.samples != "stream":
         raise UserError(
-            f"data.seq_len ({config.data.seq_len}) is above the model's max_positions ({positions})."
+            f"Memory needs rows that go on from step to step, and data.samples is {config.samples}. Remove that, "
+            "or set model.memory=0."
         )
-    return config.replace("model", vocab_size=vocab_size, max_positions=positions)
+    if config.samples == "stream" and any(source.weight is not None for source in config.data.train):
+        raise UserError("A stream reads its sources end to end, so remove the weights from data.train.")
 
 
 def _steps(config: Config, corpora: Corpora) -> int:
@@ -171,6 +179,18 @@ def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
         f"parallel.zero and the deepspeed section have no effect, since parallel.backend is {backend}.": (
             backend != "deepspeed"
             and (config.parallel.zero != 2 or config.deepspeed.model_dump(exclude_defaults=True))
+        ),
+        f"data.shuffle_stream has no effect on {config.samples} samples, which are always shuffled.": (
+            config.data.shuffle_stream and config.samples != "stream"
+        ),
+        f"data.reset_positions changes only the loss mask, since model.positions is {config.model.positions}.": (
+            config.data.reset_positions and config.model.positions in ("alibi", "relative", "none")
+        ),
+        "train.recompute_layers has no effect without recomputation.": (
+            train.recompute_layers > 1 and not (train.recompute or config.deepspeed.recompute)
+        ),
+        "deepspeed.torch_adam has no effect without deepspeed.offload.": (
+            config.deepspeed.torch_adam and not config.offloads
         ),
         "train.save_every is 0, so the trained model is saved only if the job is stopped early.": not train.save_every,
         f"The run ends at step {steps}, before its warm-up does.": config.optim.warmup_steps > steps,

@@ -3,27 +3,29 @@
 import gc
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from megalm.checkpoint import bytes_to_write, open_checkpoint
+from megalm.checkpoint import bytes_to_write
 from megalm.config import Config
+from megalm.convert import DTYPES
 from megalm.corpora import check_files
-from megalm.engine import Callback, Diverged
+from megalm.engine import Callback, Diverged, evaluate
 from megalm.errors import RunFailed, UserError
 from megalm.files import disk_errors
-from megalm.run._build import build_loop, build_model, introduce
+from megalm.run._build import JobOptions, build_loop, build_model, introduce
 from megalm.run._folder import RunFolder
 from megalm.run._layout import fit_layout, process_groups
+from megalm.run._origin import open_origin
 from megalm.run._rollbacks import Rollbacks
-from megalm.run._setup import Origin, resolve
+from megalm.run._setup import resolve
 from megalm.run._state import initialize, restore, seed_generators
 from megalm.tasks import CausalLMTask
+from megalm.timers import PhaseTimers
 from megalm.world import World
 
 _log = logging.getLogger(__name__)
@@ -49,7 +51,8 @@ def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
     world, config = World(alone=True), _check_quickly(config, ranks)
     if prepare:
         folder = RunFolder(config.run)
-        with folder.held(world, quiet=True), _origin(config, folder, world, quick=True) as origin:
+        holding = folder.held(world, quiet=True) if config.data.train else nullcontext()
+        with holding, open_origin(config, world, quick=True) as origin:
             resolve(config, origin, progress=True)
 
 
@@ -59,26 +62,33 @@ def train(
     *,
     callbacks: Sequence[Callback] = (),
     started: float | None = None,
+    console: bool = True,
 ) -> RunResult:
     """Run or resume `config`, in this process alone or as one of torch.distributed's ranks.
 
-    `callbacks` run after evaluation and before saving. run.time_limit counts from the time `started`.
+    `callbacks` run after validation and before saving. run.time_limit counts from the time `started`.
+    Without `console`, no progress is shown.
     """
     with ExitStack() as stack:
         job = world or stack.enter_context(closing(World("cuda" if torch.cuda.is_available() else "cpu")))
         config = job.each(lambda: _check_quickly(config, job.size))
+        if not config.data.train:
+            with process_groups(config, job):
+                return _score_only(config, job)
         folder = RunFolder(config.run)
         stack.enter_context(folder.held(job))
         stack.enter_context(disk_errors(RunFailed, f"The run in {folder.path} failed"))
         stack.enter_context(process_groups(config, job))
         deadline = config.run.time_limit and (started or time.time()) + config.run.time_limit
-        rollbacks = Rollbacks(job, folder)
+        rollbacks, found = Rollbacks(job, folder), job.first(folder.checkpoints.steps)
         while True:
             try:
-                return _attempt(config, job, folder, callbacks, deadline)
+                return _attempt(config, job, folder, JobOptions(callbacks, deadline, console))
             except Diverged as diverged:
-                with _origin(config, folder, job, quick=True) as origin:
+                with open_origin(config, job, quick=True) as origin:
                     back_to = origin.step if origin else 0
+                    if origin and origin.kind == "resume" and back_to not in found:  # This job saved it.
+                        config = config.replace("checkpoint", skip_loading=[])
                 config = rollbacks.plan(config, diverged, back_to)
             gc.collect()  # The next attempt needs the memory of this one's model.
 
@@ -91,29 +101,23 @@ def _check_quickly(config: Config, ranks: int) -> Config:
     return config
 
 
-@contextmanager
-def _origin(
-    config: Config, folder: RunFolder, world: World, *, quick: bool = False
-) -> Iterator[Origin | None]:
-    own = str(folder.path) if world.first(folder.checkpoints.steps) else None
-    choices: list[tuple[str | None, Literal["resume", "branch", "weights"]]] = [
-        (own, "resume"),
-        (config.run.resume_from, "branch"),
-        (config.model.init_from, "weights"),
-    ]
-    for path, kind in choices:
-        if path is not None:
-            with open_checkpoint(Path(path).expanduser(), world, quick=quick) as checkpoint:
-                yield Origin(checkpoint, kind)
-            return
-    yield None
+def _score_only(config: Config, world: World) -> RunResult:
+    """With no training data there is no optimizer, and nothing is written."""
+    with open_origin(config, world) as origin, world.taking_its_time():
+        assert origin is not None
+        setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0))
+        dtype = DTYPES[config.train.precision]
+        model = world.each(lambda: origin.model.build(world.device, dtype, setup.config.model))
+    task = CausalLMTask(setup.config, setup.corpora, world.device)
+    with torch.no_grad():
+        return RunResult(
+            "finished", origin.step, evaluate(task, lambda batch, sums: sums(model, batch), world, "test")
+        )
 
 
-def _attempt(
-    config: Config, world: World, folder: RunFolder, callbacks: Sequence[Callback], deadline: float | None
-) -> RunResult:
+def _attempt(config: Config, world: World, folder: RunFolder, options: JobOptions) -> RunResult:
     with ExitStack() as stack:
-        with _origin(config, folder, world) as origin:
+        with open_origin(config, world) as origin:
             with world.taking_its_time():
                 setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0))
             config, step = setup.config, origin.step if origin else 0
@@ -123,15 +127,16 @@ def _attempt(
                 return RunResult("finished" if step >= setup.steps else "stopped", step)
 
             seed_generators(config.run.seed, step)
-            task = stack.enter_context(closing(CausalLMTask(config, setup.corpora, world.device)))
+            timers = PhaseTimers(world.device)
+            task = stack.enter_context(closing(CausalLMTask(config, setup.corpora, world.device, timers)))
             with world.taking_its_time():
                 model = build_model(config, world.device)
-                loop = build_loop(setup, model, task, world, folder, callbacks, deadline)
+                loop = build_loop(setup, model, task, world, timers, folder, options)
                 stack.callback(loop.backend.close)
                 if origin is None:
                     initialize(loop.backend, model, config.run.seed)
             if origin is not None:
-                _log.info("%s %s.", _ORIGIN_VERBS[origin.kind], origin.checkpoint.path)
+                _log.info("%s %s.", _ORIGIN_VERBS[origin.kind], origin.model.path)
                 restore(loop, origin, config)
 
         needed = sum(world.gather(bytes_to_write(loop.state()))) if config.train.save_every else 0

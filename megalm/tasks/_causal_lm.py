@@ -1,6 +1,7 @@
-"""Next-token prediction on packed windows of text."""
+"""Next-token prediction on windows of text."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,70 +9,95 @@ import torch
 from torch import Tensor, nn
 
 import mpu
-from data_utils.prefetch import Prefetcher
-from data_utils.sampling import IGNORE_INDEX, Blend, PackedWindows
+from data_utils.sampling import IGNORE_INDEX, Blend, Windows
 from megalm.config import Config
-from megalm.contracts import Batch, LossTerm
+from megalm.contracts import Batch, Shard
 from megalm.corpora import Corpora, DataPosition
 from megalm.errors import UserError
-from megalm.nn import document_mask
-from megalm.tasks._slices import RankSlice, rank_slice
+from megalm.nn import document_mask, history_mask
+from megalm.tasks._base import Rows, TokenTask
+from megalm.tasks._memory import SegmentMemory
+from megalm.tasks._slices import RankSlice
+from megalm.timers import PhaseTimers
+
+_LENGTH_MULTIPLE = 16  # Fewer shapes mean fewer kernels to choose or compile.
 
 
-class CausalLMTask:
+class CausalLMTask(TokenTask):
     """A `Task`. The batch of step n is the n-th run of `global_batch` samples of the blend."""
 
-    terms: Sequence[LossTerm] = (LossTerm("lm"),)
-
-    def __init__(self, config: Config, corpora: Corpora, device: torch.device) -> None:
-        self._config = config
+    def __init__(
+        self, config: Config, corpora: Corpora, device: torch.device, timers: PhaseTimers | None = None
+    ) -> None:
+        super().__init__(config, device, timers)
         self._corpora = corpora
-        self._device = device
         self._vocab_size = config.model.vocab_size or corpora.tokenizer.vocab_size
-        self._position = DataPosition(config, corpora)
         self._slice = self._slice_of(config.global_batch)
-        self._prefetcher: Prefetcher[dict[str, Tensor]] | None = None
-        optional = {"positions": config.data.reset_positions, "documents": config.data.reset_attention}
+        self._streams = config.samples == "stream"
+        self._memory = self._new_memory(self._slice) if corpora.train else None
+        optional = {
+            "positions": config.data.reset_positions,
+            "documents": config.data.reset_attention and not self._streams,
+            "offsets": self._streams,
+        }
         self._fields = ["tokens", "labels", *(name for name, wanted in optional.items() if wanted)]
 
-    def micro_batches(self, step: int) -> list[Batch]:
-        rows = None
-        if mpu.get_model_parallel_rank() == 0:
-            self._prefetcher = self._prefetcher or Prefetcher(self._read_step, self._config.data.prefetch)
-            rows = self._prefetcher.get(step)
-        return self._hand_on([*self._fields, "keys"], rows, self._slice)
+    @cached_property
+    def _position(self) -> DataPosition:
+        return DataPosition(self._config, self._corpora)
 
-    def _read_step(self, step: int) -> dict[str, Tensor]:
-        rows = self._read(self._position.blend, self._position.first_sample(step), self._slice)
-        step_key = torch.tensor(mpu.make_key(self._config.run.seed, "dropout", step), device="cpu")
-        return {**rows, "keys": mpu.index_keys(step_key, len(rows["tokens"]), self._slice.rows.start)}
+    def _new_memory(self, part: RankSlice) -> SegmentMemory | None:
+        return SegmentMemory(self._config.model, part, self._device) if self._config.model.memory else None
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        batches = self._hand_on([*self._fields, "keys", "step_keys"], self._prefetched(step), self._slice)
+        return self._memory.lend(batches) if self._memory else batches
+
+    def _read_step(self, step: int) -> Rows:
+        first = self._position.first_sample(step)
+        indices = range(first, first + self._config.global_batch)
+        return self._read(self._position.blend, indices, self._slice) | self._keys(step, self._slice)
 
     def evaluation_sets(self, split: str) -> Mapping[str, Iterator[Batch]]:
         limit = self._config.train.eval_samples if split == "valid" else None
         sources = self._corpora.valid if split == "valid" else self._corpora.test
         return {name: self._evaluation_batches(windows, limit) for name, windows in sources.items()}
 
-    def _evaluation_batches(self, windows: PackedWindows, limit: int | None) -> Iterator[Batch]:
-        count, stride = min(len(windows), limit or len(windows)), self._config.global_batch
-        for first in range(0, count, stride):
-            part = self._slice_of(min(stride, count - first))
-            rows = self._read(windows, first, part) if mpu.get_model_parallel_rank() == 0 else None
-            yield from self._hand_on(self._fields, rows, part)
+    def _evaluation_batches(self, windows: Windows, limit: int | None) -> Iterator[Batch]:
+        """Each row reads a stretch of its own in order, with a memory that starts empty."""
+        count, train = min(len(windows), limit or len(windows)), self._config.train
+        rows = self._config.global_batch
+        if train.eval_batch and not self._config.model.memory:  # With memory, the rows decide the result.
+            rows = train.eval_batch * mpu.get_data_parallel_world_size()
+        turns = -(-count // rows)
+        firsts = range(0, count, turns)
+        part = self._slice_of(len(firsts), train.eval_batch)
+        memory = self._new_memory(part)
+        for turn in range(turns):
+            indices = [first + turn if first + turn < count else None for first in firsts]
+            own = self._read(windows, indices, part) if mpu.get_model_parallel_rank() == 0 else None
+            batches = self._hand_on(self._fields, own, part)
+            yield from memory.lend(batches) if memory else batches
+            if memory:
+                memory.advance(windows.seq_len)
 
-    def _slice_of(self, batch: int) -> RankSlice:
-        rank, ranks = mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
-        return rank_slice(batch, self._config.train.micro_batch, rank, ranks)
-
-    def _read(self, samples: Blend | PackedWindows, first: int, part: RankSlice) -> dict[str, Tensor]:
-        indices = [first + row for row in part.rows] + [first] * part.filler
+    def _read(self, samples: Blend | Windows, batch: Sequence[int | None], part: RankSlice) -> Rows:
+        """The part's rows of a batch of sample indices. None stands for a row with no loss."""
+        wanted = [batch[row] for row in part.rows] + [None] * part.filler
+        indices = [index or 0 for index in wanted]
         rows = samples.read(indices)
         self._check_ids(rows, samples, indices)
-        if part.filler:
-            rows["labels"][-1] = IGNORE_INDEX
+        rows["labels"][[index is None for index in wanted]] = IGNORE_INDEX
+        if self._config.samples == "document":  # The padding that all rows share.
+            last = int(np.flatnonzero((rows["labels"] != IGNORE_INDEX).any(0)).max(initial=0))
+            rows = {
+                name: values[:, : (last // _LENGTH_MULTIPLE + 1) * _LENGTH_MULTIPLE]
+                for name, values in rows.items()
+            }
         return {name: torch.from_numpy(values) for name, values in rows.items()}
 
     def _check_ids(
-        self, rows: Mapping[str, np.ndarray], samples: Blend | PackedWindows, indices: list[int]
+        self, rows: Mapping[str, np.ndarray], samples: Blend | Windows, indices: list[int]
     ) -> None:
         """On the host, where the message can name the id and its corpus."""
         ids = np.hstack([rows["tokens"], np.where(rows["labels"] == IGNORE_INDEX, 0, rows["labels"])])
@@ -84,38 +110,47 @@ class CausalLMTask:
                 f"{self._vocab_size} tokens. Set data.tokenizer to the one that it was made with."
             )
 
-    def _hand_on(self, fields: list[str], rows: Mapping[str, Tensor] | None, part: RankSlice) -> list[Batch]:
-        shared = mpu.broadcast_data(fields, rows, torch.int64, device=self._device)
-        pieces = zip(*(shared[name].split(part.sizes) for name in fields), strict=True)
-        return [dict(zip(fields, piece, strict=True)) for piece in pieces]
-
-    def counts(self, batch: Batch) -> Tensor:
-        return (batch["labels"] != IGNORE_INDEX).sum().view(1)
-
     def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
-        training = "keys" in batch
-        return model(
-            batch["tokens"],
+        tokens, memory, training = batch["tokens"], batch.get("memory"), "keys" in batch
+        mask = document_mask(batch["documents"]) if "documents" in batch else None
+        if "offsets" in batch:
+            mask = history_mask(
+                batch["offsets"], tokens.shape[1] + (0 if memory is None else memory.shape[2])
+            )
+        loss = model(
+            tokens,
             batch.get("positions"),
-            document_mask(batch["documents"]) if "documents" in batch else None,
+            mask,
             labels=batch["labels"],
-            keys=batch.get("keys"),
             label_smoothing=self._config.train.label_smoothing if training else 0.0,
-        ).view(1)
+            keys=batch.get("keys"),
+            step_key=batch["step_keys"][0] if training else None,
+            memory=None if memory is None else memory.unbind(1),
+        )
+        if memory is not None:
+            loss, following = loss
+            batch["next_memory"].copy_(torch.stack(following, 1).detach())
+        return loss.view(1)
+
+    def finish_step(self, ran: bool) -> None:
+        if self._memory and ran:
+            self._memory.advance(self._config.data.seq_len)
+        elif self._memory:  # The rows have jumped a segment.
+            self._memory.clear()
+
+    def shards(self) -> list[Shard]:
+        return [self._memory.shard(self._config.global_batch)] if self._memory and self._memory.filled else []
 
     def state_dict(self, step: int) -> dict[str, Any]:
-        return self._position.state_dict(step)
+        return self._position.state_dict(step) | ({"memory": self._memory.filled} if self._memory else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.close()  # What was read ahead is of the old position.
-        self._position.load_state_dict(state)
+        goes_on = self._position.load_state_dict(state)
+        if self._memory:
+            self._memory.filled = state.get("memory", 0) if goes_on else 0
 
     def epochs(self, step: int) -> dict[str, float]:
         """How many times each source will have been read after `step`."""
         repeats = self._position.blend.repeats(self._position.first_sample(step + 1))
         return dict(zip(self._corpora.train, repeats, strict=True))
-
-    def close(self) -> None:
-        if self._prefetcher is not None:
-            self._prefetcher.close()
-            self._prefetcher = None

@@ -1,5 +1,12 @@
+import logging
+import signal
+import subprocess
+from unittest import mock
+
 import pytest
 
+from megalm.cli import main
+from megalm.signals import STOP_SIGNALS, restore_handlers
 from tests.runs import run
 
 
@@ -9,3 +16,22 @@ def reference(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     run(folder)
     return folder
+
+
+@pytest.fixture
+def megalm(capsys):
+    """The command, run in this process. It may start no rank."""
+
+    def call(*arguments):
+        with (
+            pytest.raises(SystemExit) as ended,
+            mock.patch("megalm.launch.launch_local", side_effect=AssertionError),
+        ):
+            main(list(map(str, arguments)))
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield call
+    restore_handlers(handlers)
+    for logger in map(logging.getLogger, ("megalm", "data_utils", "fp16")):
+        logger.handlers, logger.propagate, logger.level = [], True, logging.NOTSET

@@ -1,36 +1,13 @@
 """The commands, run in this process where they start no rank."""
 
 import json
-import logging
 import shutil
-import signal
-import subprocess
-from unittest import mock
 
 import pytest
 
-from megalm.cli import main
-from megalm.signals import STOP_SIGNALS, restore_handlers
 from tests.jobs import assert_one_message, write_config
 from tests.runs import TEXT, curve, run, step_folder, tensors
 from tests.shared_data import shared_file
-
-
-@pytest.fixture
-def megalm(capsys):
-    def call(*arguments):
-        with (
-            pytest.raises(SystemExit) as ended,
-            mock.patch("megalm.launch.launch_local", side_effect=AssertionError),
-        ):
-            main(list(map(str, arguments)))
-        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
-
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    yield call
-    restore_handlers(handlers)
-    for logger in map(logging.getLogger, ("megalm", "data_utils", "fp16")):
-        logger.handlers, logger.propagate, logger.level = [], True, logging.NOTSET
 
 
 @pytest.mark.parametrize(
@@ -48,7 +25,7 @@ def megalm(capsys):
         ([f"data.train=[{TEXT}, {TEXT}]"], ["same text", "List it once"]),
         (["model.init_from=a", "run.resume_from=b"], ["each give the weights"]),
         (["model.vocab_size=100"], ["model.vocab_size (100)"]),
-        (["model.init_from=absent"], ["no checkpoint in absent"]),
+        (["model.init_from=./absent"], ["./absent does not exist"]),
         ([f"run.dir={TEXT}"], ["is a file"]),
         (["run.dir=/proc/nowhere"], ["/proc/nowhere cannot be written"]),
     ],

@@ -31,6 +31,9 @@ def test_without_extras_or_a_compiler_all_else_works(reference, tmp_path):
     assert_one_message(megalm("train", config, "train.compile=true"), "C++ compiler")
     assert megalm("train", config, "parallel.backend=fsdp", "--nproc", 2).returncode == 0
     assert_same_run(tmp_path / "run", reference)
+    exported = megalm("export", tmp_path / "run", tmp_path / "out")
+    assert (exported.returncode, "transformers is not installed" in exported.stderr) == (0, True)
+    assert megalm("generate", tmp_path / "out", "--prompt", "def").stdout.startswith("def")
 
 
 def _records(data):

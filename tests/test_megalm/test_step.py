@@ -44,6 +44,9 @@ class _Table:
     def micro_batches(self, step):
         return self._batches
 
+    def finish_step(self, ran):
+        pass
+
     def counts(self, batch):
         return batch["real"].sum().view(1)
 

@@ -1,0 +1,104 @@
+"""What the commands that use a trained model share."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from megalm.cli._launching import Launch
+from megalm.errors import EXIT_FINISHED, UserError
+
+if TYPE_CHECKING:
+    from megalm.world import World
+
+_HANG_SECONDS = 600
+
+
+def _precision(value: str | None) -> str | None:
+    names = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+    if value not in (None, *names, *names.values()):
+        raise UserError(f"--dtype is {value}. Choose one of {', '.join(names.values())}.")
+    return value and names.get(value, value)
+
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, a model folder or a hub name.")
+]
+Nproc = Annotated[int | None, typer.Option(min=1, help="Split the model over this many ranks on this host.")]
+TensorSize = Annotated[
+    int | None, typer.Option(min=1, help="Split it over only so many. The rest then split the data.")
+]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="fp32|bf16|fp16", callback=_precision, help="The type of the weights.")
+]
+TokenizerName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For a model that comes with none: a path or a hub name.")
+]
+Window = Annotated[
+    int | None, typer.Option(min=1, help="The most tokens read at once. By default the model's positions.")
+]
+TextKey = Annotated[str, typer.Option(help="The JSON key or table column of the text.")]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model and the ranks that run it."""
+
+    model: str
+    nproc: int | None
+    tensor: int | None
+    dtype: str | None
+    tokenizer: str | None
+    window: int | None = None
+
+    def run(self, context: typer.Context, use: Callable[[Any, "World"], None]) -> NoReturn:
+        """Call `use(loaded model, world)` on every rank, and exit."""
+        launch = Launch(self.nproc)
+        if launch.starts_ranks:
+            from megalm.convert import open_model
+            from megalm.inference import check_usable
+
+            tensor = self._tensor_size(launch.ranks)
+            with open_model(self.model, quick=True) as stored:
+                check_usable(stored, tensor, self.tokenizer)
+            raise typer.Exit(launch.start(_arguments_of_a_rank(context), _HANG_SECONDS, time.time()))
+
+        def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
+            import mpu
+            from megalm.hardware import keep_freed_memory
+            from megalm.inference import load
+            from megalm.world import PATIENCE
+
+            mpu.initialize_model_parallel(self._tensor_size(world.size), timeout=PATIENCE)
+            options: Any = {"dtype": self.dtype or "fp32", "tokenizer": self.tokenizer, "window": self.window}
+            with world.taking_its_time():
+                model = load(self.model, world=world, **options)
+                keep_freed_memory()
+                use(model, world)
+            mpu.destroy_model_parallel()
+            return EXIT_FINISHED
+
+        raise typer.Exit(launch.join(work))
+
+    def _tensor_size(self, ranks: int) -> int:
+        if ranks % (self.tensor or ranks):
+            raise UserError(
+                f"--tensor is {self.tensor}, which does not divide the {ranks} rank(s). Set --nproc."
+            )
+        return self.tensor or ranks
+
+
+def _arguments_of_a_rank(context: typer.Context) -> list[str]:
+    """This command again, without --nproc."""
+    options, positional = [], []
+    for parameter in context.command.params:
+        value, flag = context.params[parameter.name or ""], parameter.opts[0]
+        if parameter.param_type_name == "argument":
+            positional.append(str(value))
+        elif value is True:
+            options.append(flag)
+        elif flag != "--nproc" and value is not None and value is not False:
+            options += [f"{flag}={item}" for item in (value if isinstance(value, list | tuple) else [value])]
+    return [context.info_name or "", *options, "--", *positional]

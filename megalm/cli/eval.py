@@ -1,0 +1,67 @@
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from megalm.cli import _inference as inference
+from megalm.errors import UserError
+
+if TYPE_CHECKING:
+    from megalm.world import World
+
+
+def command(
+    context: typer.Context,
+    model: inference.Model,
+    data: Annotated[
+        str, typer.Option(metavar="FILE", help="Plain text, or documents as JSON lines or a table.")
+    ],
+    task: Annotated[
+        str, typer.Option(metavar="perplexity|last-word", help="What to measure.")
+    ] = "perplexity",
+    stride: Annotated[
+        int | None, typer.Option(min=1, help="Tokens between windows. By default they do not overlap.")
+    ] = None,
+    text_key: inference.TextKey = "text",
+    window: inference.Window = None,
+    nproc: inference.Nproc = None,
+    tensor: inference.TensorSize = None,
+    dtype: inference.Dtype = None,
+    tokenizer: inference.TokenizerName = None,
+) -> None:
+    """Score a model on a text, and print the result as JSON.
+
+    Example: megalm eval openai-community/gpt2 --data test.txt --stride 512
+    """
+    if task not in ("perplexity", "last-word"):
+        raise UserError(f"--task is {task}. Choose perplexity or last-word.")
+    if stride and task != "perplexity":
+        raise UserError("--stride is for --task perplexity.")
+    pairs = _read(data, text_key, by_line=task == "last-word")
+
+    def use(loaded: Any, world: "World") -> None:
+        scores = (
+            loaded.perplexity(pairs, stride)
+            if task == "perplexity"
+            else loaded.last_word([prompt + text for prompt, text in pairs])
+        )
+        if world.rank == 0:
+            print(json.dumps({"model": model, "task": task, **scores}), flush=True)
+
+    inference.Job(model, nproc, tensor, dtype, tokenizer, window).run(context, use)
+
+
+def _read(data: str, text_key: str, by_line: bool) -> list[tuple[str, str]]:
+    from data_utils import readers
+
+    files, pairs = readers.find_files(data), []
+    readers.check_options_apply(files, readers.ReadOptions(text_key=text_key))
+    options = readers.ReadOptions(text_key=text_key, document="line")
+    for path in files:
+        if readers.file_format(path, options) == "text" and not by_line:
+            pairs.append(("", readers.read_text_file(path, keep_line_ends=True)))
+        else:
+            pairs += [(record.prompt, record.text) for record in readers.read_documents([path], options)]
+    if not any(text for _, text in pairs):
+        raise UserError(f"{data} holds no text to score.")
+    return pairs

@@ -1,0 +1,37 @@
+import json
+from typing import Annotated, Any
+
+import typer
+
+from megalm.cli import _inference as inference
+
+Out = Annotated[str, typer.Argument(metavar="OUT", help="A new folder.")]
+Check = Annotated[
+    bool, typer.Option(help="Compare logits with transformers'. It holds the whole model in memory, in fp32.")
+]
+
+
+def command(
+    model: inference.Model,
+    out: Out,
+    kind: Annotated[
+        str,
+        typer.Option(
+            "--format", metavar="hf|megalm", help="For transformers, or for megalm with any architecture."
+        ),
+    ] = "hf",
+    dtype: inference.Dtype = None,
+    tokenizer: inference.TokenizerName = None,
+    check: Check = True,
+) -> None:
+    """Write a model's weights, config and tokenizer to a folder, and describe it as JSON.
+
+    Example: megalm export runs/demo demo-hf --dtype bf16
+    """
+    convert(model, out, dtype, format=kind, tokenizer=tokenizer, check=check)
+
+
+def convert(model: str, out: str, dtype: str | None, **options: Any) -> None:
+    from megalm.convert import DTYPES, export_model
+
+    print(json.dumps(export_model(model, out, dtype=DTYPES.get(dtype or ""), **options), indent=2))

@@ -1,0 +1,69 @@
+"""The proof of a conversion: transformers, on whichever side it can read, gives megalm's logits of the other."""
+
+import importlib.util
+import logging
+from typing import Any
+
+import torch
+
+from megalm.convert._folder import CONFIG, FAMILIES
+from megalm.convert._stored import StoredModel
+from megalm.convert._tensor_files import read_json
+from megalm.errors import RunFailed
+
+_log = logging.getLogger(__name__)
+
+_TOKENS = 48
+_TOLERANCE = 1e-3  # Of the largest logit. The order of fp32 sums gives about 1e-6.
+_TEXT = "The quick brown fox, 12 years old,\n  jumps."
+
+
+def compare_with_transformers(source: StoredModel, written: StoredModel) -> float | None:
+    """The largest error of a logit, over the largest logit. None if there was nothing to compare with."""
+    readable = [
+        side for side in (written, source) if read_json(side.path / CONFIG).get("model_type") in FAMILIES
+    ]
+    if not readable:
+        return None
+    if importlib.util.find_spec("transformers") is None:
+        _log.warning("The logits are not checked, since transformers is not installed.")
+        return None
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    theirs, config = readable[0], source.config
+    length = min(_TOKENS, config.max_positions or 0)
+    tokens = torch.randint(config.vocab_size or 0, (2, length), generator=torch.Generator().manual_seed(0))
+    # One model in memory at a time.
+    actual = _logits((source if theirs is written else written).build(), written.dtype, tokens)
+    loader: Any = transformers.AutoModelForCausalLM
+    expected = _logits(loader.from_pretrained(theirs.path, dtype=torch.float32), written.dtype, tokens).logits
+    error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    if not error <= _TOLERANCE:
+        raise RunFailed(
+            f"megalm and transformers {transformers.__version__} differ on {source.path} by {error:.2g} of the "
+            "largest logit, so nothing was written."
+        )
+    _compare_tokenizers(theirs, transformers)
+    return error
+
+
+@torch.no_grad()
+def _logits(model: Any, rounding: torch.dtype, tokens: torch.Tensor) -> Any:
+    for parameter in model.parameters():
+        parameter.copy_(parameter.to(rounding))
+    return model.eval()(tokens)
+
+
+def _compare_tokenizers(stored: StoredModel, transformers: Any) -> None:
+    if stored.tokenizer is None:
+        return
+    text = "".join(c for c in _TEXT if stored.tokenizer.model != "char" or c in stored.tokenizer.vocab)
+    try:
+        ids = transformers.AutoTokenizer.from_pretrained(stored.path, trust_remote_code=False)(text).input_ids
+    except Exception:  # Each class fails in a way of its own.
+        ids = None
+    if ids != stored.usage.prefix + stored.tokenizer.encode(text):
+        _log.warning(
+            "transformers does not tokenize as megalm does with these files. Use data_utils.load_tokenizer."
+        )

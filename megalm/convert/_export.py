@@ -1,0 +1,144 @@
+"""Writing a stored model as a folder for transformers or for megalm, one tensor after another."""
+
+import os
+import shutil
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from data_utils.tokenization import Tokenizer
+from megalm.config import ModelConfig
+from megalm.contracts import Shard
+from megalm.convert._check import compare_with_transformers
+from megalm.convert._family import Family
+from megalm.convert._folder import CHAT_TEMPLATE, CONFIG, FAMILIES, GENERATION, FolderModel
+from megalm.convert._open import open_model
+from megalm.convert._stored import Shapes, StoredModel
+from megalm.convert._tensor_files import read_json, write_json, write_tensors
+from megalm.errors import UserError
+from megalm.files import disk_errors
+from megalm.models import Decoder
+from mpu import Box
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: Literal["hf", "megalm"] = "hf",
+    dtype: torch.dtype | None = None,
+    tokenizer: str | None = None,
+    check: bool = True,
+    shape: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write `model` to the new folder `out`, in this process alone, and return facts about it.
+
+    `dtype` is by default the stored one. With `check`, transformers must give megalm's logits for whichever
+    side it can read. Nothing is left at `out` unless all went well.
+    """
+    out = Path(out).expanduser()
+    if format not in ("hf", "megalm"):
+        raise UserError(f"The format is {format!r}. Choose hf or megalm.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already. Remove it, or choose another folder.")
+    staging = out.resolve().with_name(f".{out.resolve().name[:100]}.partial-{uuid.uuid4().hex[:8]}")
+    with open_model(model, shape=shape) as stored, disk_errors(UserError, f"{out} cannot be written"):
+        for key, value in (shape or {}).items():
+            if (stored_value := getattr(stored.config, key)) != value:
+                raise UserError(
+                    f"{stored.path} has model.{key}={stored_value}, not {value}. Leave that option out."
+                )
+        family = Family() if format == "megalm" else _family_for(stored)
+        own_tokenizer = stored.choose_tokenizer(tokenizer)
+        try:
+            staging.mkdir(parents=True)
+            _write(staging, stored, family, dtype or stored.dtype, own_tokenizer)
+            written = FolderModel(staging)
+            facts = {**written.describe(), "path": str(out), "format": format}
+            if check:
+                facts["logit_error"] = compare_with_transformers(stored, written)
+            staging.replace(out.resolve())
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    return facts
+
+
+def _losses(family: Family, config: ModelConfig) -> list[str]:
+    """The settings that do not survive the family's config.json. Missing biases can be written as zeros."""
+    try:
+        kept = family.read_config(family.write_config(config), Path(CONFIG)).shape()
+    except UserError:
+        return [f"model.head_size={config.head_width}"]
+    kept |= {"arch": config.arch, "bias": kept["bias"] and config.bias}
+    return [f"model.{key}={value}" for key, value in config.shape().items() if kept[key] != value]
+
+
+def _family_for(stored: StoredModel) -> Family:
+    losses = {name: _losses(family, stored.config) for name, family in FAMILIES.items()}
+    nearest = min(losses, key=lambda name: (bool(losses[name]), name != stored.config.arch))
+    if losses[nearest]:
+        raise UserError(
+            f"{stored.path} has {', '.join(losses[nearest])}, which transformers' {nearest} cannot express. "
+            "Hand it over with --format megalm."
+        )
+    return FAMILIES[nearest]
+
+
+def _write(
+    folder: Path, stored: StoredModel, family: Family, dtype: torch.dtype, tokenizer: Tokenizer | None
+) -> None:
+    settings, usage = family.write_config(stored.config), stored.usage
+    with torch.device("meta"):
+        shapes = Decoder(family.read_config(settings, folder / CONFIG)).shapes
+    _write_weights(folder, stored, family, shapes, dtype)
+    generation = (
+        dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer and tokenizer.eod_id) | usage.generation
+    )
+    if tokenizer is not None and tokenizer.pad_id != tokenizer.eod_id:
+        generation.setdefault("pad_token_id", tokenizer.pad_id)
+    generation.pop("_from_model_config", None)  # Or transformers may make it anew from config.json.
+    ids = {key: value for key, value in generation.items() if key.endswith("_token_id")}
+    write_json(folder / CONFIG, {**settings, **ids, "dtype": str(dtype).removeprefix("torch.")})
+    write_json(folder / GENERATION, generation)
+    if tokenizer is not None:
+        tokenizer.save(folder)
+        # A model that megalm trained has never seen the start token that its tokenizer may add.
+        if tokenizer.published_prefix != usage.prefix:
+            write_json(
+                folder / "tokenizer.json", read_json(folder / "tokenizer.json") | {"post_processor": None}
+            )
+    if usage.chat_template is not None:
+        (folder / CHAT_TEMPLATE).write_text(usage.chat_template, encoding="utf-8")
+
+
+def _write_weights(
+    folder: Path, stored: StoredModel, family: Family, shapes: Shapes, dtype: torch.dtype
+) -> None:
+    present, members = stored.outline().shapes, defaultdict(list)
+    for name in shapes:
+        members[family.place(name).name].append(name)
+    stored_shapes = {
+        theirs: family.place(ours[0]).stored_shape(shapes[ours[0]]) for theirs, ours in members.items()
+    }
+
+    def make(theirs: str) -> Tensor:
+        whole = torch.zeros(stored_shapes[theirs], dtype=dtype)
+        for name in (name for name in members[theirs] if name in present):
+            place = family.place(name)
+            rows = place.rows(shapes[name])
+            part = (whole.t() if place.transposed else whole)[rows.start : rows.stop]
+            stored.load([Shard(Box.whole(name, shapes[name]), part)])
+            if not part.isfinite().all():
+                raise UserError(
+                    f"{name} of {stored.path} is not finite as {dtype}. If it is too large, use bf16."
+                )
+        return whole
+
+    write_tensors(folder, stored_shapes, dtype, make)

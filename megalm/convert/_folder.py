@@ -1,0 +1,119 @@
+"""A folder with a config.json and weights: transformers', or megalm's own."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from data_utils.readers import read_text_file
+from data_utils.tokenization import Tokenizer, is_tokenizer, load_tokenizer
+from megalm.contracts import Shard
+from megalm.convert._family import FORMAT, Family
+from megalm.convert._gpt2 import GPT2
+from megalm.convert._llama import Llama
+from megalm.convert._stored import Shapes, StoredModel, Usage
+from megalm.convert._tensor_files import TensorFiles, read_json
+from megalm.errors import UserError
+
+CONFIG, GENERATION, CHAT_TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
+FAMILIES: dict[str, Family] = {family.name: family for family in (GPT2(), Llama())}
+
+
+def is_model_folder(path: Path) -> bool:
+    return (path / CONFIG).is_file()
+
+
+def family_of(settings: Mapping[str, Any], path: Path) -> Family:
+    if settings.get("format") == FORMAT:
+        return Family()
+    if (kind := str(settings.get("model_type"))) not in FAMILIES:
+        raise UserError(f"{path}: model_type is {kind:.80}, and megalm reads only {', '.join(FAMILIES)}.")
+    return FAMILIES[kind]
+
+
+class FolderModel(StoredModel):
+    def __init__(self, path: Path) -> None:
+        self.path, settings = path, read_json(path / CONFIG)
+        self._family = family = family_of(settings, path / CONFIG)
+        config = family.read_config(settings, path / CONFIG)
+        self._files = files = TensorFiles(path)
+        if config.layers > len(files.shapes):
+            raise UserError(
+                f"{path} holds {len(files.shapes)} tensors, too few for {config.layers:,} layers."
+            )
+        kinds = {dtype for name, dtype in files.dtypes.items() if not re.fullmatch(family.leftovers, name)}
+        dtype = kinds.pop() if len(kinds) == 1 else None
+        super().__init__(path, config, dtype or torch.float32, self._read_usage(settings))
+
+    def _read_usage(self, settings: Mapping[str, Any]) -> Usage:
+        ids = {key: value for key, value in settings.items() if key.endswith("_token_id")}
+        template = read_json(self.path / "tokenizer_config.json").get("chat_template")
+        if (self.path / CHAT_TEMPLATE).exists():
+            template = read_text_file(self.path / CHAT_TEMPLATE)
+        prefix = self.tokenizer.published_prefix if self.tokenizer else []
+        generation = read_json(self.path / GENERATION) or ids
+        try:
+            return Usage(
+                generation=generation,
+                chat_template=template if isinstance(template, str) else None,
+                prefix=prefix,
+            )
+        except ValidationError:
+            raise UserError(f"The tokenizer of {self.path} starts texts with ids that are none.") from None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.path.absolute()) if is_tokenizer(self.path) else None
+
+    def _stored_name(self, name: str) -> str | None:
+        others = [
+            other for other, tied in self._family.ties.items() if tied == name and self.config.tie_embeddings
+        ]
+        spellings = [
+            spelt for own in (name, *others) for spelt in (own, own.removeprefix(self._family.prefix))
+        ]
+        return next((spelt for spelt in spellings if spelt in self._files.shapes), None)
+
+    def check(self, shapes: Shapes) -> None:
+        files, family, used = self._files, self._family, set()
+        for ours, shape in shapes.items():
+            place = family.place(ours)
+            if (name := self._stored_name(place.name)) is None:
+                raise UserError(f"{self.path} lacks the tensor {place.name}, which its {CONFIG} calls for.")
+            if files.shapes[name] != place.stored_shape(shape):
+                raise UserError(
+                    f"In {self.path}, {name} has the shape {list(files.shapes[name])}, where {CONFIG} calls for "
+                    f"{list(place.stored_shape(shape))}."
+                )
+            if files.dtypes[name] is None:
+                raise UserError(f"In {self.path}, {name} is quantized. megalm reads floating-point weights.")
+            used.add(name)
+        for name in sorted(files.shapes.keys() - used):
+            tied = self._stored_name(family.ties.get(name) or family.ties.get(family.prefix + name, ""))
+            if tied and files.read(name).equal(files.read(tied)):
+                continue
+            if not re.fullmatch(family.leftovers, name):
+                why = (
+                    f"is tied to {tied} by {CONFIG}, but differs"
+                    if tied
+                    else f"has no place in the model of {CONFIG}"
+                )
+                raise UserError(
+                    f"In {self.path}, the tensor {name} {why}. Dropping it would change the model."
+                )
+
+    @torch.no_grad()
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        for shard in (shard for shard in shards if shard.tensor.numel()):
+            box, place = shard.box, self._family.place(shard.box.name)
+            corner = (place.rows(box.shape)[box.offset[0]], *box.offset[1:])
+            slices = tuple(slice(start, start + size) for start, size in zip(corner, box.size, strict=True))
+            values = self._files.read(
+                self._stored_name(place.name) or "", slices[::-1] if place.transposed else slices
+            )
+            shard.tensor.copy_(values.t() if place.transposed else values)
+            tick()

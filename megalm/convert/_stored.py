@@ -1,0 +1,110 @@
+"""A trained model on disk, whatever its format."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, NonNegativeInt
+
+import mpu
+from data_utils.tokenization import Tokenizer, load_tokenizer
+from megalm.checkpoint import Checkpoint, load_section
+from megalm.config import ModelConfig, config_from_dict
+from megalm.contracts import Shard
+from megalm.errors import UserError
+from megalm.models import Decoder
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Usage(BaseModel):
+    """How a published model's makers want it used. It travels with the weights."""
+
+    generation: dict[str, Any] = {}  # Their generation_config.json.
+    chat_template: str | None = None
+    prefix: list[NonNegativeInt] = []  # The tokens before every prompt.
+
+
+class StoredModel(ABC):
+    """`open_model` makes one. `dtype` is that of the stored weights."""
+
+    def __init__(self, path: Path, config: ModelConfig, dtype: torch.dtype, usage: Usage) -> None:
+        self.path = path
+        self.config = config
+        self.dtype = dtype
+        self.usage = usage
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return None
+
+    def choose_tokenizer(self, name: str | None = None) -> Tokenizer | None:
+        """The one that `name` stands for, or else the model's own."""
+        tokenizer = self.tokenizer if name is None else load_tokenizer(name)
+        if name and tokenizer and tokenizer.vocab_size > (self.config.vocab_size or 0):
+            raise UserError(
+                f"The tokenizer {name} has {tokenizer.vocab_size:,} tokens, and {self.path} only "
+                f"{self.config.vocab_size:,}. Give the one that it was trained with."
+            )
+        return tokenizer
+
+    @abstractmethod
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        """Fill each shard, reading no more than it needs."""
+
+    def check(self, shapes: Shapes) -> None:  # noqa: B027
+        """Raise unless the files hold just these tensors. It reads none of them."""
+
+    def outline(self, config: ModelConfig | None = None) -> Decoder:
+        """The model on the meta device, once the files are known to fit it."""
+        with torch.device("meta"):
+            model = Decoder(config or self.config)
+        self.check(model.shapes)
+        return model
+
+    def build(
+        self,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        config: ModelConfig | None = None,
+    ) -> Decoder:
+        """This rank's shard of the model, for inference. `config` may give it another context."""
+        model = self.outline(config).to(dtype).to_empty(device=device).eval().requires_grad_(False)
+        shards = []
+        for name, placement in mpu.shard_map(model).items():
+            local = model.get_parameter(name).zero_()
+            shards += [Shard(box, box.of_local(local)) for box in placement.boxes]
+        self.load(shards)
+        return model
+
+    def describe(self) -> dict[str, Any]:
+        """Facts, fit for JSON."""
+        return {
+            "kind": "model",
+            "path": str(self.path),
+            "parameters": sum(map(math.prod, self.outline().shapes.values())),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "tokenizer": self.tokenizer and self.tokenizer.model,
+            "model": self.config.shape(),
+        }
+
+
+class CheckpointModel(StoredModel):
+    """The weights of a training checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        manifest = checkpoint.manifest
+        usage = Usage.model_validate(manifest.state.get("usage", {}))
+        super().__init__(checkpoint.path, config_from_dict(manifest.config).model, torch.float32, usage)
+        self._checkpoint = checkpoint
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer((self.path / "tokenizer").absolute())
+
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        load_section(self._checkpoint, "model", shards, tick)

@@ -1,0 +1,110 @@
+"""What --save, --load and --finetune mean: which folder the run lives in, and what it starts from."""
+
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megalm.checkpoint import CheckpointFolder, open_checkpoint
+from megalm.config import Config, config_from_dict, load_config
+from megalm.convert import find_iteration, saved_iteration
+from megalm.errors import UserError
+from megalm.frontends._flags import Flags
+
+_STAMP = r"\d\d-\d\d-\d\d-\d\d(-\d+)?"
+
+
+@dataclass(frozen=True)
+class Start:
+    """`saved` is the config of the checkpoint at `step` that the run will go on from."""
+
+    folder: Path
+    resume_from: Path | None = None
+    init_from: str | None = None
+    step: int = 0
+    saved: Config | None = None
+
+
+def _is_run(path: Path) -> bool:
+    return ((path / "checkpoints").is_dir() and (path / ".lock").exists()) or bool(_steps(path))
+
+
+def _steps(run: Path) -> list[int]:
+    return CheckpointFolder(run / "checkpoints").steps()
+
+
+def _runs_in(folder: Path, experiment: str) -> list[Path]:
+    """Newest first. The names have no year, so the files' times decide."""
+    named = [path for path in folder.glob("*") if re.fullmatch(re.escape(experiment) + _STAMP, path.name)]
+    runs = filter(_is_run, named)
+    return sorted(
+        runs, key=lambda run: (bool(_steps(run)), (run / "checkpoints").stat().st_mtime), reverse=True
+    )
+
+
+def _new_run(root: Path, experiment: str) -> Path:
+    name = experiment + time.strftime("%m-%d-%H-%M")
+    return next(path for n in range(1, 10**6) if not (path := root / (name + f"-{n}" * (n > 1))).exists())
+
+
+def _going_on(folder: Path, resume_from: Path | None = None) -> Start:
+    """From the folder's own checkpoint if it has one."""
+    if not _steps(folder) and resume_from is None:
+        return Start(folder)
+    with open_checkpoint(folder if _steps(folder) else resume_from or "", quick=True) as checkpoint:
+        return Start(folder, resume_from, None, checkpoint.step, config_from_dict(checkpoint.manifest.config))
+
+
+def _from_weights(root: Path, experiment: str, source: str, step: int = 0) -> Start:
+    """The run that started from these weights before, or else a new one."""
+    for run in _runs_in(root, experiment):
+        with suppress(UserError):
+            if (
+                started := load_config(run / "config.yaml")
+            ).model.init_from == source and started.run.start_step == step:
+                own = _going_on(run)
+                return Start(run, None, source, own.step or step, own.saved)
+    return Start(_new_run(root, experiment), None, source, step)
+
+
+def find_model(flags: Flags) -> str:
+    """What --load names. In a folder of runs, that is the newest of this experiment."""
+    path = Path(flags.load).expanduser()
+    runs = [] if _is_run(path) else _runs_in(path, flags.experiment_name)
+    return str((runs[0] if runs else path).resolve()) if path.exists() else flags.load
+
+
+def find_start(flags: Flags) -> Start:
+    experiment = flags.experiment_name
+    if os.sep in experiment:
+        raise UserError(f"--experiment-name is {experiment}, but it must be a name and no path.")
+    root = Path(flags.save or Path(flags.summary_dir, "runs")).expanduser()
+    if not flags.load:
+        flags.unused("without --load", "finetune", "no_load_optim", "no_load_lr_scheduler", "no_load_rng")
+        return Start(_new_run(root, experiment))
+    source, in_place = find_model(flags), root.resolve() == Path(flags.load).expanduser().resolve()
+    loaded = Path(source)
+    is_checkpoint = loaded.name.startswith("step_") and loaded.parent.name == "checkpoints"
+    if _is_run(loaded) or is_checkpoint:
+        if flags.finetune and not in_place:
+            return _from_weights(root, experiment, source)
+        folder = loaded if in_place else root / (loaded.parents[1] if is_checkpoint else loaded).name
+        if is_checkpoint and folder.resolve() == loaded.parents[1]:  # Going back must not mix two histories.
+            folder = folder.with_name(f"{folder.name}-from-{loaded.name}")
+        start = _going_on(folder, None if folder.resolve() == loaded else loaded)
+        return (
+            replace(start, init_from=start.saved.model.init_from)
+            if start.saved and not start.resume_from
+            else start
+        )
+    if (iteration := find_iteration(loaded) if loaded.is_dir() else None) is not None:
+        return _from_weights(root, experiment, source, 0 if flags.finetune else saved_iteration(iteration))
+    if in_place and not flags.finetune and not (loaded / "config.json").exists():
+        return Start(_new_run(root, experiment))
+    if loaded.is_dir() and not (loaded / "config.json").exists():
+        raise UserError(
+            f"--load is {flags.load}, which holds no checkpoint, and no run of the experiment {experiment}."
+        )
+    return _from_weights(root, experiment, source)

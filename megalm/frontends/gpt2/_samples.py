@@ -1,0 +1,74 @@
+"""Generation by pretrain_gpt2's flags."""
+
+import logging
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import mpu
+from megalm.errors import UserError
+from megalm.files import disk_errors
+from megalm.frontends._flags import Flags
+from megalm.frontends.gpt2._runs import find_model
+from megalm.frontends.gpt2._translate import (
+    GENERATION_FLAGS,
+    is_older_checkpoint,
+    stated_shape,
+    stated_tokenizer,
+)
+from megalm.inference import load, read_prompts, show, typed_prompts
+from megalm.world import PATIENCE, World
+
+_log = logging.getLogger(__name__)
+
+_ALSO_USED = """load experiment_name seed fp16 model_parallel_size test_data_path nproc local_rank num_attention_heads
+    layernorm_epsilon transformer_xl mem_length seq_length tokenizer_type tokenizer_path tokenizer_model_type cache_dir
+    hierarchical"""
+
+
+def write_samples(flags: Flags, world: World) -> None:
+    idle = [
+        name
+        for name, flag in flags.flags.items()
+        if not flag.idle and name not in (*GENERATION_FLAGS, *_ALSO_USED.split())
+    ]
+    flags.unused("in generation", *idle)
+    name = find_model(flags)
+    tokenizer = stated_tokenizer(flags, has_its_own=not is_older_checkpoint(name))
+    for notice in flags.notices:
+        _log.warning(notice)
+    if flags.model_parallel_size != world.size:
+        raise UserError(
+            f"Generation needs just the {flags.model_parallel_size} rank(s) of --model-parallel-size."
+        )
+    prompts: Iterable[str] = (
+        read_prompts(flags.test_data_path) if flags.test_data_path else typed_prompts(world)
+    )
+    mpu.initialize_model_parallel(world.size, timeout=PATIENCE)
+    model = load(
+        name,
+        dtype="fp16" if flags.fp16 else "fp32",
+        tokenizer=tokenizer,
+        world=world,
+        shape=stated_shape(flags),
+    )
+    path = Path("samples", f"sample-{time.strftime('%m-%d-%H-%M')}.txt")
+    settings = {key: getattr(flags, key) for key in ("temperature", "top_k", "top_p", "seed")}
+    for number, prompt in enumerate(prompts):
+        try:
+            (ids,) = model.check_prompts([prompt])
+            if len(ids) >= flags.out_seq_length:
+                raise UserError(f"It has {len(ids)} tokens, which leaves none of --out-seq-length.")
+        except UserError as error:
+            _log.warning("Prompt %d is left out. %s", number + 1, error)
+            continue
+        text = prompt + "".join(
+            model.stream(prompt, number=number, max_new_tokens=flags.out_seq_length - len(ids), **settings)
+        )
+        if world.rank == 0:
+            show(text)
+            with disk_errors(UserError, f"{path} cannot be written"):
+                path.parent.mkdir(exist_ok=True)
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(text + "\n")
+    mpu.destroy_model_parallel()

@@ -1,0 +1,206 @@
+"""From the flags to a megalm config."""
+
+from pathlib import Path
+from typing import Any
+
+from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict
+from megalm.convert import find_iteration
+from megalm.errors import UserError
+from megalm.extras import check_extra
+from megalm.frontends._flags import Flags, dotted, nested
+from megalm.frontends.gpt2._data import data_keys, tokenizer_name
+from megalm.frontends.gpt2._runs import Start, find_model, find_start
+
+GENERATION_FLAGS = ("temperature", "top_k", "top_p", "out_seq_length")
+_TOKENIZER_FLAGS = {"tokenizer_type", "tokenizer_path", "tokenizer_model_type", "hierarchical"}
+_BATCH_IN_JSON = ["train_batch_size", "gradient_accumulation_steps"]
+
+Keys = dict[str, Any]
+
+
+def translate(flags: Flags, ranks: int) -> Config:
+    """For a job of `ranks`. What the user should know is added to `flags.notices`."""
+    flags.unused("in training", *GENERATION_FLAGS)
+    keys = flags.keys() | data_keys(flags)
+    if not keys["data.train"] and not (flags.load and keys["data.test"]):
+        raise UserError("Give --train-data to train, or --load to score --test-data or to generate.")
+    start = (
+        find_start(flags)
+        if keys["data.train"]
+        else Start(Path(flags.summary_dir, "runs"), None, find_model(flags))
+    )
+    replicas = max(1, ranks // max(1, flags.model_parallel_size))
+    _fit_model(keys, flags, start)
+    keys |= _samples(flags) | _saving(flags, start) | _backend(flags)
+    keys |= {"train.precision": "fp16" if flags.fp16 else "fp32", "optim.betas": [0.9, 0.999]}
+    keys["train.global_batch"] = flags.batch_size * replicas
+    from_json = _from_json(keys, flags, replicas)
+    keys |= from_json
+    if "optim.schedule" not in from_json:
+        keys |= _schedule(flags, start, keys["optim.lr"])
+    if start.saved and (batch := start.saved.global_batch) != keys["train.global_batch"]:
+        flags.notices.append(
+            f"The run keeps its global batch of {batch}, in place of {keys['train.global_batch']}."
+        )
+        keys |= {"train.global_batch": batch, "deepspeed.ignore": _BATCH_IN_JSON if from_json else []}
+    eval_batch = flags.eval_batch_size * replicas if flags.eval_batch_size else keys["train.global_batch"]
+    keys |= (
+        {"train.eval_samples": flags.eval_iters * eval_batch} if flags.eval_iters else {"train.eval_every": 0}
+    )
+    return config_from_dict(nested(keys), flags.set or ())
+
+
+def stated_shape(flags: Flags) -> Keys:
+    """What an mp_rank checkpoint does not tell."""
+    lengths = {"memory": flags.mem_length, "attention_span": flags.seq_length} if flags.transformer_xl else {}
+    return {"heads": flags.num_attention_heads, "norm_eps": flags.layernorm_epsilon, **lengths}
+
+
+def is_older_checkpoint(model: str | None) -> bool:
+    return bool(model and Path(model).is_dir() and find_iteration(Path(model)))
+
+
+def stated_tokenizer(flags: Flags, has_its_own: bool) -> str | None:
+    return None if has_its_own and not _TOKENIZER_FLAGS & flags.given.keys() else tokenizer_name(flags)
+
+
+def _fit_model(keys: Keys, flags: Flags, start: Start) -> None:
+    """A loaded model supplies the shape and the tokenizer, where no flag is given for them."""
+    older = is_older_checkpoint(start.init_from)
+    loads = bool(start.saved or start.init_from)
+    if loads:
+        for key in {f"model.{key}" for key in SHAPE_KEYS} & keys.keys() - flags.given_keys().keys():
+            del keys[key]
+    if flags.transformer_xl:
+        flags.unused("with --transformer-xl", "max_position_embeddings")
+        keys.pop("model.max_positions", None)
+        keys["model.arch"] = "transformer_xl"
+    elif not loads:
+        flags.unused("without --transformer-xl", "mem_length")
+        del keys["model.memory"]
+    if start.saved:
+        saved = start.saved.model.model_dump(include=set(SHAPE_KEYS), exclude_defaults=True)
+        keys.update({f"model.{key}": value for key, value in saved.items()} | keys)
+    elif older:
+        keys.update({f"model.{key}": value for key, value in stated_shape(flags).items()})
+    if keys.get("model.arch") != "transformer_xl" and start.saved and keys.pop("model.memory", None):
+        flags.unused("without --transformer-xl", "mem_length")
+    keys["data.tokenizer"] = stated_tokenizer(flags, bool(start.saved) or (loads and not older))
+
+
+def _samples(flags: Flags) -> Keys:
+    streams = flags.transformer_xl or flags.xl_dataset
+    if streams:
+        flags.unused("on a stream", "sample_one_document")
+    else:
+        flags.unused("without --xl-dataset: these samples are always shuffled", "shuffle")
+    kind = "stream" if streams else "document" if flags.sample_one_document else None
+    return {
+        "data.samples": kind,
+        "data.shuffle_stream": streams and flags.shuffle,
+        "data.mask_eod_loss": True,
+    }
+
+
+def _saving(flags: Flags, start: Start) -> Keys:
+    def named(**wanted: bool) -> list[str]:
+        return [name for name, on in wanted.items() if on]
+
+    keys: Keys = {
+        "run.dir": str(start.folder),
+        "run.resume_from": start.resume_from and str(start.resume_from),
+        "model.init_from": start.init_from,
+        "checkpoint.load_in_turn": True,
+        "checkpoint.keep_last": 0,
+        "checkpoint.skip_saving": named(optimizer=flags.no_save_optim, generators=flags.no_save_rng),
+    }
+    if start.init_from and (step := start.saved.run.start_step if start.saved else start.step):
+        keys["run.start_step"] = step
+        if not start.saved:
+            flags.notices.append(
+                f"The mp_rank files give the weights and iteration {step}. AdamW starts with no state."
+            )
+    if not flags.finetune:  # Run again, a fine-tuning run resumes with all of its own state.
+        skipped = named(
+            optimizer=flags.no_load_optim, schedule=flags.no_load_lr_scheduler, generators=flags.no_load_rng
+        )
+        keys["checkpoint.skip_loading"] = skipped
+        keys["run.allow_changes"] = ["optim"] if flags.no_load_lr_scheduler else []
+    if not flags.save:
+        flags.unused("without --save", "save_interval")
+        keys["train.save_every"] = 0
+    if flags.exit_interval is not None:
+        if flags.exit_interval < 1:
+            raise UserError(f"--exit-interval is {flags.exit_interval}, but it must be at least 1.")
+        keys["train.stop_at"] = (start.step // flags.exit_interval + 1) * flags.exit_interval
+    return keys
+
+
+def _backend(flags: Flags) -> Keys:
+    recompute = flags.checkpoint_activations
+    if not recompute:
+        flags.unused("without --checkpoint-activations", "deepspeed_activation_checkpointing")
+    if not (flags.cpu_optimizer and flags.deepspeed):
+        flags.unused("without --cpu-optimizer and --deepspeed", "cpu_torch_adam")
+    if not flags.deepspeed:
+        flags.unused(
+            "without --deepspeed", "deepspeed_config", *["deepspeed_activation_checkpointing"] * recompute
+        )
+        on_host = {"parallel.backend": "fsdp", "fsdp.offload": True} if flags.cpu_optimizer else {}
+        return {"train.recompute": recompute, **on_host}
+    check_extra("deepspeed", "--deepspeed")
+    its_own = recompute and flags.deepspeed_activation_checkpointing
+    keys = {"parallel.backend": "deepspeed", "parallel.zero": 1, "deepspeed.config": flags.deepspeed_config}
+    if flags.cpu_optimizer:
+        keys |= {"deepspeed.offload": "optimizer", "deepspeed.torch_adam": flags.cpu_torch_adam}
+    return {**keys, "deepspeed.recompute": its_own, "train.recompute": recompute and not its_own}
+
+
+def _from_json(keys: Keys, flags: Flags, replicas: int) -> Keys:
+    """What the DeepSpeed file says, and the batch that follows from it."""
+    if not keys.get("deepspeed.config"):
+        return {}
+    least = {"run.dir": "-", "data.train": "-", "train.steps": 1, "parallel.backend": "deepspeed"}
+    least["deepspeed.config"] = keys["deepspeed.config"]
+
+    def stated(more: Keys) -> Keys:
+        bare = config_from_dict(nested(least | more))
+        found = dotted(DeepSpeedJson(bare).merged(bare, replicas).model_dump(exclude_unset=True))
+        return {key: value for key, value in found.items() if key not in least}
+
+    found = stated({})
+    if "train.global_batch" not in found:  # It may still give the accumulation.
+        found = stated({"train.micro_batch": flags.batch_size})
+    elif "train.micro_batch" not in found:
+        found["train.micro_batch"] = flags.batch_size
+    for key, flag in flags.given_keys().items():
+        if key in found and found[key] != keys.get(key):
+            flags.notices.append(
+                f"{flag} gives way to {flags.deepspeed_config}, which sets {key} to {found[key]}."
+            )
+    if "optim.schedule" in found:
+        flags.unused(
+            f"beside the scheduler of {flags.deepspeed_config}", "warmup", "lr_decay_iters", "lr_decay_ratio"
+        )
+    return found
+
+
+def _schedule(flags: Flags, start: Start, peak: float) -> Keys:
+    style, length = flags.lr_decay_style, flags.lr_decay_iters or flags.train_iters
+    warmup = round(flags.warmup * length, 9)
+    keys: Keys = {}
+    if (saved := start.saved) and not flags.no_load_lr_scheduler:
+        if warmup != saved.optim.warmup_steps:  # A run that is made longer must not warm up again.
+            warmup = saved.optim.warmup_steps
+            flags.notices.append(
+                f"The warm-up stays at the saved {warmup:g} updates. --no-load-lr-scheduler starts anew."
+            )
+        keys["run.allow_changes"] = ["optim.decay_steps"]
+    keys["optim.warmup_steps"] = warmup
+    if style != "constant":
+        keys["optim.decay_steps"] = warmup + length
+    if style in ("cosine", "exponential"):
+        keys["optim.min_lr"] = flags.lr_decay_ratio * peak
+    else:
+        flags.unused(f"with the {style} schedule", "lr_decay_ratio")
+    return keys

@@ -1,0 +1,64 @@
+"""What every loaded model has: its tokenizer, and a way to deal work out to the data-parallel ranks."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import mpu
+from data_utils.tokenization import Tokenizer
+from megalm.convert import Usage
+from megalm.errors import UserError
+from megalm.world import World
+
+_log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_REPORT_SECONDS = 20
+
+
+class LoadedModel:
+    """`module` is this rank's shard of the network. All ranks of `world` must make the same calls."""
+
+    def __init__(
+        self, module: Any, tokenizer: Tokenizer, usage: Usage | None = None, world: World | None = None
+    ) -> None:
+        self.module = module
+        self.tokenizer = tokenizer
+        self.usage = usage or Usage()
+        self.device = next(module.parameters()).device
+        self._world = world
+        self._replicas = mpu.get_data_parallel_world_size() if world else 1
+        self._reported = time.monotonic()
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self.tokenizer.encode_batch(texts)
+        largest = max((int(ids.max()) for ids in encoded if len(ids)), default=0)
+        if largest >= (size := self.module.config.vocab_size):
+            raise UserError(
+                f"The tokenizer gives the id {largest}, outside the model's vocabulary of {size}."
+            )
+        return [ids.tolist() for ids in encoded]
+
+    def _never_written(self, end_ids: Sequence[int]) -> list[int]:
+        """Ids that only fill the model's vocabulary, and the padding token."""
+        size, pad = self.module.config.vocab_size, self.tokenizer.pad_id
+        return [
+            *range(self.tokenizer.vocab_size, size),
+            *([pad] if pad not in end_ids and pad < size else []),
+        ]
+
+    def _dealt(self, items: Sequence[_T], work: Callable[[Sequence[_T]], list[Any]]) -> list[Any]:
+        """`work(items)`, which gives JSON data for each. Every replica does a share, and all get the whole."""
+        if self._world is None or self._replicas == 1:
+            return work(items)
+        share = items[mpu.get_data_parallel_rank() :: self._replicas]
+        shares = self._world.gather(self._world.each(lambda: work(share)))[
+            :: mpu.get_model_parallel_world_size()
+        ]
+        return [shares[number % self._replicas][number // self._replicas] for number in range(len(items))]
+
+    def _report(self, done: int, total: int) -> None:
+        if time.monotonic() - self._reported > _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            _log.info("%.0f%% done.", 100 * done / total)

@@ -1,0 +1,46 @@
+"""From the name of a model to one that is ready to use."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import mpu
+from data_utils.tokenization import Tokenizer
+from megalm.convert import DTYPES, StoredModel, open_model
+from megalm.errors import UserError
+from megalm.inference._language_model import LanguageModel
+from megalm.world import World
+
+
+def check_usable(stored: StoredModel, tensor: int, tokenizer: str | None) -> Tokenizer:
+    if problem := stored.config.split_problem(tensor):
+        raise UserError(f"The tensor-parallel size {problem} With --tensor, further ranks split the data.")
+    if (chosen := stored.choose_tokenizer(tokenizer)) is None:
+        raise UserError(f"{stored.path} comes with no tokenizer. Name one with --tokenizer.")
+    return chosen
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str = "fp32",
+    tokenizer: str | None = None,
+    window: int | None = None,
+    world: World | None = None,
+    shape: Mapping[str, Any] | None = None,
+) -> LanguageModel:
+    """Load a run folder, a checkpoint, a model folder or a hub name, by default onto the GPU if there is one.
+
+    It is split over mpu's tensor group. Given a `world`, the data-parallel ranks share the work of each call.
+    `shape` holds the model keys that an mp_rank checkpoint does not store.
+    """
+    if not isinstance(dtype, torch.dtype) and dtype not in DTYPES:
+        raise UserError(f"The dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
+    device = device or (world.device if world else "cuda" if torch.cuda.is_available() else "cpu")
+    with open_model(model, world, shape=shape) as stored:
+        chosen = check_usable(stored, mpu.get_model_parallel_world_size(), tokenizer)
+        module = stored.build(device, dtype if isinstance(dtype, torch.dtype) else DTYPES[dtype])
+    return LanguageModel(module, chosen, stored.usage, world, window)

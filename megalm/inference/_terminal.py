@@ -1,0 +1,48 @@
+"""Prompts from files and the keyboard, and a model's text on stdout."""
+
+import sys
+from collections.abc import Iterator
+
+from data_utils import readers
+from megalm.errors import Interrupted, UserError
+from megalm.world import World
+
+_QUIT = "stop"
+
+
+def read_prompts(file: str) -> list[str]:
+    """Every line of plain text is a prompt, even an empty one, so that rows and lines stay paired."""
+    options, prompts = readers.ReadOptions(text_key="prompt", prompt_key=""), []
+    for path in readers.find_files(file):
+        if readers.file_format(path, options) != "text":
+            prompts += [record.text for record in readers.read_documents([path], options)]
+        elif text := readers.read_text_file(path):
+            prompts += text.removesuffix("\n").split("\n")
+    if not prompts:
+        raise UserError(f"{file} holds no prompt.")
+    return prompts
+
+
+def typed_prompts(world: World) -> Iterator[str]:
+    """The lines of rank 0's stdin, on every rank, until `stop` or its end."""
+
+    def ask() -> str | None:
+        if sys.stdin.isatty():
+            print(">>> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.buffer.readline().decode(sys.stdin.encoding, "replace")
+        return None if line.strip() == _QUIT or not line else line.rstrip("\r\n")
+
+    return iter(lambda: world.first(ask), None)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Print a model's text. On a terminal, control codes are spelled out, so that they stay text."""
+    if sys.stdout.isatty():
+        text = "".join(
+            c if c in "\n\t" or (c >= " " and not "\x7f" <= c <= "\x9f") else ascii(c)[1:-1] for c in text
+        )
+    try:
+        sys.stdout.buffer.write((text + end).encode(sys.stdout.encoding, "backslashreplace"))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise Interrupted("The output was closed.") from None

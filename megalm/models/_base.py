@@ -1,0 +1,101 @@
+"""What all whole models share: their initial weights, and the way that they run their blocks."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+import mpu
+from megalm.config import ModelConfig
+from megalm.nn import Block
+
+
+class Transformer(nn.Module):
+    """Split over the tensor-parallel group. `build` makes one with its initial weights.
+
+    `recompute`, such as `mpu.checkpoint`, runs each `recompute_layers` blocks. `keyed_attention_dropout=False`
+    lets a fused kernel draw that dropout from the RNG tracker, which is faster on a GPU but depends on the layout.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        recompute: Callable[..., Any] | None = None,
+        recompute_layers: int = 1,
+        keyed_attention_dropout: bool = True,
+    ) -> None:
+        super().__init__()
+        config.check_shape()
+        self.config = config
+        self.recompute = recompute
+        self.recompute_layers = recompute_layers
+        self.keyed_attention_dropout = keyed_attention_dropout
+        self._add_layers()
+        # Of the whole tensors, without padding. A backend may hide them later.
+        self.shapes = {
+            box.name: box.shape for placement in mpu.shard_map(self).values() for box in placement.boxes
+        }
+
+    def _add_layers(self) -> None:
+        raise NotImplementedError
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def all_blocks(self) -> list[Block]:
+        """In the order in which they run. Recomputation, compilation and sharding cut at their borders."""
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    @classmethod
+    def build(
+        cls, config: ModelConfig, seed: int | None, device: torch.device | str = "cpu", **options: Any
+    ) -> Self:
+        """This rank's shard of the model that `seed` stands for. With no seed, zeros to load weights into."""
+        with torch.device("meta"):
+            model = cls(config, **options)
+        model.to_empty(device=device)
+        for name, placement in mpu.shard_map(model).items():
+            local = model.get_parameter(name).detach().zero_()
+            for box in placement.boxes if seed is not None else ():
+                model.initialize(local, box, seed or 0)
+        return model
+
+    def initialize(self, local: Tensor, box: mpu.Box, seed: int) -> None:
+        """Give `box` of `local`, which holds zeros, its initial values."""
+        if box.name.endswith("norm.weight"):
+            box.of_local(local).fill_(1)
+        elif box.name.endswith("output.weight"):  # These all add to the residual stream.
+            mpu.keyed_normal_(local, box, seed, self.config.init_std / math.sqrt(2 * self.config.layers))
+        elif box.name.endswith("weight"):
+            mpu.keyed_normal_(local, box, seed, self.config.init_std)
+
+    def _dropout_keys(
+        self, keys: Tensor | None, shape: tuple[int, ...], device: torch.device
+    ) -> Tensor | None:
+        """None where there is no dropout. Without keys in training, torch's generator draws them."""
+        if not self.training or not self.config.drops_out:
+            return None
+        return torch.randint(2**62, shape, device=device) if keys is None else keys
+
+    def _run_blocks(self, count: int, run_block: Callable[..., Tensor], x: Tensor, *shared: Any) -> Tensor:
+        """`x = run_block(number, x, *shared)` for each number. Whatever needs a gradient must be in `shared`."""
+        forks = self.training and not self.keyed_attention_dropout and self.config.attention_rate
+
+        def run(numbers: range, x: Tensor, *shared: Any) -> Tensor:
+            # Around the blocks, since a fork inside would break their graphs.
+            with mpu.get_rng_tracker().fork() if forks else nullcontext():
+                for number in numbers:
+                    x = run_block(number, x, *shared)
+            return x
+
+        if self.recompute is None or not torch.is_grad_enabled():
+            return run(range(count), x, *shared)
+        for first in range(0, count, self.recompute_layers):
+            x = self.recompute(run, range(first, min(first + self.recompute_layers, count)), x, *shared)
+        return x

@@ -1,0 +1,80 @@
+"""The keys and values of the tokens that a decoder has read, so that each new token costs one position."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megalm.nn._view import distances
+
+
+class LayerCache:
+    """One attention's. It has room to spare, so that a step copies only what it adds."""
+
+    def __init__(self) -> None:
+        self._room: Tensor | None = None  # [2, batch, heads, capacity, head size]
+        self._start = self._stop = 0
+        self._constants: dict[int, Tensor] = {}
+
+    def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add [batch, heads, new, head size], and return all that is held."""
+        new, held = key.shape[2], self._stop - self._start
+        if self._room is None or self._stop + new > self._room.shape[3]:
+            room = key.new_empty(2, *key.shape[:2], (held + new) * 5 // 4 + 16, key.shape[3])
+            if self._room is not None:
+                room[:, :, :, :held] = self._room[:, :, :, self._start : self._stop]
+            self._room, self._start, self._stop = room, 0, held
+        keys, values = self._room[:, :, :, self._start : self._stop + new]
+        keys[:, :, held:], values[:, :, held:] = key, value
+        self._stop += new
+        return keys, values
+
+    def constant(self, name: int, make: Callable[[], Tensor]) -> Tensor:
+        """What is the same for every row and step."""
+        if name not in self._constants:
+            self._constants[name] = make()
+        return self._constants[name]
+
+    def select(self, rows: Tensor) -> None:
+        if self._room is not None:
+            self._room = self._room.index_select(1, rows)
+
+    def keep_last(self, count: int) -> None:
+        self._start = max(self._start, self._stop - count)
+
+
+class Cache:
+    """A whole decoder's. `padding` [batch] counts the tokens before each row's first real one."""
+
+    def __init__(self, layers: int, padding: Tensor | None = None) -> None:
+        self.layers = [LayerCache() for _ in range(layers)]
+        self.length = 0  # Of the keys that are held.
+        self._seen = 0
+        self._padding = padding
+
+    def advance(
+        self, count: int, device: torch.device, span: int | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The positions [batch or 1, count] and the mask of the next `count` tokens, which see `span` at most."""
+        if span is not None and self.length >= span:
+            self.length = span - 1
+            for layer in self.layers:
+                layer.keep_last(self.length)
+        self._seen += count
+        self.length += count
+        places = torch.arange(self._seen - self.length, self._seen, device=device).unsqueeze(0)
+        if self._padding is None and count in (1, self.length):
+            return places[:, -count:], None
+        back = distances(count, self.length, device)
+        if self._padding is None:
+            return places[:, -count:], back >= 0
+        places = places - self._padding.unsqueeze(1)
+        # Padding sees itself, since a row that sees nothing has no softmax.
+        mask = (back == 0) | ((back > 0) & (places >= 0)[:, None, None])
+        return places[:, -count:].clamp(min=0), mask
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows of the batch, in this order. A row may be repeated."""
+        self._padding = None if self._padding is None else self._padding[rows]
+        for layer in self.layers:
+            layer.select(rows)

@@ -1,0 +1,52 @@
+"""What the queries of an attention see. Queries are the last positions of the keys."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class View(NamedTuple):
+    """A model makes one for each pass, and all its blocks share it.
+
+    mask: broadcasts to [batch, heads, queries, keys]. It is true where a query sees a key, or else holds
+        numbers to add to the scores. None is causal, for one query or for as many as there are keys.
+    terms: what the position scheme has prepared for its part in each attention.
+    memory: [batch, length, hidden] states before the input, which give keys and values too. Each block has
+        its own.
+    """
+
+    mask: Tensor | None = None
+    terms: tuple[Tensor, ...] = ()
+    memory: Tensor | None = None
+
+
+def distances(queries: int, keys: int, device: torch.device) -> Tensor:
+    """How far back each key lies from each query [queries, keys]."""
+    places = torch.arange(keys, device=device)
+    return places[keys - queries :, None] - places
+
+
+def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+def document_mask(documents: Tensor) -> Tensor:
+    """A causal mask [batch, 1, seq, seq] that keeps each token within its document's number [batch, seq]."""
+    return (documents.unsqueeze(2) == documents.unsqueeze(1)).tril().unsqueeze(1)
+
+
+def history_mask(history: Tensor, keys: int) -> Tensor:
+    """A mask [batch, 1, seq, keys] in which each token sees itself and `history` [batch, seq] before it."""
+    back = distances(history.shape[1], keys, history.device)
+    return ((back >= 0) & (back <= history.unsqueeze(2))).unsqueeze(1)
+
+
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`scores` [..., queries, keys] under a View's mask."""
+    if mask is None:
+        mask = causal_mask(scores.shape[-2], scores.shape[-1], scores.device)
+    if mask.dtype == torch.bool:  # Adding needs no mask in the backward pass.
+        mask = scores.new_zeros(mask.shape).masked_fill_(~mask, -math.inf)
+    return scores + mask.to(scores.dtype)

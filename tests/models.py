@@ -1,0 +1,50 @@
+"""Tiny models whose every parameter is random, so that no bias or norm can be mislaid unseen."""
+
+import torch
+
+import mpu
+from data_utils.tokenization import load_tokenizer
+from megalm.config import ModelConfig
+from megalm.inference import LanguageModel
+from megalm.models import Decoder
+
+SIZES = {"layers": 2, "hidden": 32, "heads": 4, "ffn_hidden": 48, "vocab_size": 271, "max_positions": 24}
+XL = {"arch": "transformer_xl", "memory": 12, "attention_span": 12}
+VARIANTS = {
+    "learned": {},
+    "llama": {"arch": "llama", "kv_heads": 2, "qk_norm": True},
+    "alibi": {"positions": "alibi", "activation": "relu2", "tie_embeddings": False},
+    "sinusoidal": {"positions": "sinusoidal", "scale_embedding": True, "activation": "geglu"},
+    "none": {"positions": "none", "head_size": 6},
+    "relative": XL,
+}
+
+
+def random_model(kind=Decoder, **keys):
+    """This rank's shard of the same model on any layout."""
+    model = kind.build(ModelConfig(**SIZES | {"dropout": 0} | keys), None).eval()
+    for name, placement in mpu.shard_map(model).items():
+        for box in placement.boxes:
+            mpu.keyed_normal_(model.get_parameter(name), box, 0, 1 if "norm.weight" in name else 0.3)
+    return model
+
+
+def language_model(world=None, **keys):
+    return LanguageModel(random_model(**keys), load_tokenizer("byte"), world=world)
+
+
+def random_tokens(*shape):
+    return torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
+
+
+def random_transformers(kind, **settings):
+    import transformers
+
+    sizes = {"vocab_size": 271, "num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
+    ids = {"bos_token_id": 256, "eos_token_id": 256, "max_position_embeddings": 24}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **sizes | ids | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.detach().add_(torch.randn_like(parameter) / 5)
+    return model
