@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 
+import mpu
 from megalm.cli import main
+from megalm.launch._watchdog import Watchdog, report
 from megalm.signals import STOP_SIGNALS, restore_handlers
 from tests.runs import run
 
@@ -18,6 +20,12 @@ def reference(tmp_path_factory):
     return folder
 
 
+def _end_without_exiting(watchdog, failure):
+    watchdog.stop()
+    report(failure)
+    raise SystemExit(failure.status)
+
+
 @pytest.fixture
 def megalm(capsys):
     """The command, run in this process. It may start no rank."""
@@ -26,8 +34,10 @@ def megalm(capsys):
         with (
             pytest.raises(SystemExit) as ended,
             mock.patch("megalm.launch.launch_local", side_effect=AssertionError),
+            mock.patch.object(Watchdog, "end", _end_without_exiting),
         ):
             main(list(map(str, arguments)))
+        mpu.destroy_model_parallel()
         return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
 
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
