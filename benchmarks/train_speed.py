@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -50,8 +51,9 @@ def time_megalm(config: Config, overrides: list[str]) -> tuple[float, float]:
         Path(folder, "config.yaml").write_text(dump_config(config.replace("run", dir=f"{folder}/run")))
         command = [sys.executable, "-m", "megalm", "train", f"{folder}/config.yaml", *overrides]
         subprocess.run(command, check=True, stdout=sys.stderr)
-        rows = list(read_metrics(Path(folder, "run", "metrics.jsonl")))[WARM_UP_STEPS:]
-    return statistics.harmonic_mean(row["tokens_per_s"] for row in rows), rows[-1]["peak_memory_mib"]
+        rows = list(read_metrics(Path(folder, "run", "metrics.jsonl")))[WARM_UP_STEPS - 1 :]
+    tokens = [row["tokens"] - before["tokens"] for before, row in pairwise(rows)]
+    return statistics.harmonic_mean([row["tokens_per_s"] for row in rows[1:]], tokens), rows[-1]["peak_memory_mib"]
 
 
 def time_transformers(config: Config) -> tuple[float, float]:

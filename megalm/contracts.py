@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from megalm.world import World
 from mpu import Box
 
 # One micro-batch, on the device.
@@ -33,7 +34,15 @@ class Task(Protocol):
         """This rank's slice of each source of "valid" or "test", by name."""
 
     def counts(self, batch: Batch) -> Tensor:
-        """How many things each term sums over [terms]. It needs no forward pass."""
+        """How many things each term sums over, and then any other tallies. It needs no forward pass."""
+
+    def summarize(self, tallies: Sequence[int]) -> dict[str, float]:
+        """Metrics for a training row, from all `counts` since the last."""
+        return {}
+
+    def scores(self, split: str, run: "RunModel", world: World) -> dict[str, float]:
+        """Metrics of "valid" or "test" besides the loss, the same on all ranks."""
+        return {}
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
         """Each term's sum [terms]. It changes nothing outside `batch`, and may be run again."""
@@ -116,8 +125,8 @@ class Backend(Protocol):
     def finish_step(self, overflow: bool, applied: bool) -> None:
         """Move the loss scale and the schedule on, once the host knows how the step went."""
 
-    def evaluate(self, batch: Batch, loss_sums: "LossSums") -> Tensor:
-        """This rank's sums, with no dropout and no gradient."""
+    def evaluate(self, batch: Batch, function: Callable[[nn.Module, Batch], Any]) -> Any:
+        """`function(model, batch)`, such as a task's `loss_sums`, with no dropout and no gradient."""
 
     @property
     def lr(self) -> float:
@@ -150,3 +159,4 @@ class Backend(Protocol):
 
 
 LossSums = Callable[[nn.Module, Batch], Tensor]
+RunModel = Callable[[Batch, Callable[[nn.Module, Batch], Any]], Any]  # Such as `Backend.evaluate`.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from megalm.errors import UserError
 from megalm.extras import import_extra
 from megalm.inference import load
 
@@ -32,6 +33,10 @@ class MegalmLM(LM):
         if str(options.get("device")).startswith("cuda") and not torch.cuda.is_available():
             del options["device"]  # The command's default.
         self.model = load(str(pretrained), **options)
+        if self.model.config.has_encoder:
+            raise UserError(
+                f"{pretrained} is an encoder-decoder, and the harness's tasks here need a decoder."
+            )
         self._batch_size = int(batch_size) if str(batch_size).isdigit() else max_batch_size or 16
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:

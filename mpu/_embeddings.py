@@ -18,10 +18,12 @@ class VocabParallelEmbedding(ShardedModule):
     """An embedding in which each rank holds a range of the tokens.
 
     Any vocabulary size works: every shard is padded with zero rows to one length, a multiple of
-    `pad_to_multiple_of`. Padding is no part of the whole tensor, and its ids are refused.
+    `pad_to_multiple_of`. Padding is no part of the whole tensor, and its ids are refused. A `bias` is added to
+    the `logits`.
     """
 
     weight: nn.Parameter
+    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -30,6 +32,7 @@ class VocabParallelEmbedding(ShardedModule):
         init_method: InitMethod = nn.init.xavier_normal_,
         *,
         pad_to_multiple_of: int = 1,
+        bias: bool = False,
     ) -> None:
         super().__init__()
         self.num_embeddings = num_embeddings
@@ -41,6 +44,10 @@ class VocabParallelEmbedding(ShardedModule):
         self.vocab_end_index = min(self.vocab_start_index + rows, num_embeddings)
         span = Span(num_embeddings, self.vocab_start_index, self.vocab_end_index - self.vocab_start_index)
         self._add_shard("weight", (rows, embedding_dim), 0, [span])
+        if bias:
+            self._add_shard("bias", (rows,), 0, [span])
+        else:
+            self.register_parameter("bias", None)
         self._initialize_weight(init_method)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -53,7 +60,7 @@ class VocabParallelEmbedding(ShardedModule):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The table as an output layer: logits [..., num_embeddings] of the real tokens, whole on every rank."""
-        local = linear(copy_to_model_parallel_region(hidden), self.weight)
+        local = linear(copy_to_model_parallel_region(hidden), self.weight, self.bias)
         return gather_from_model_parallel_region(local)[..., : self.num_embeddings]
 
     def extra_repr(self) -> str:

@@ -37,6 +37,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         target: Tensor,
         loss: ShardLoss,
         rows: int,
@@ -44,9 +45,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         wide = sum_dtype(weight)
         half = dtype in (torch.float16, torch.bfloat16)
-        for_hidden, for_weight = ctx.needs_input_grad[:2]
+        for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad_hidden = torch.empty_like(hidden, dtype=wide) if for_hidden else None
         grad_weight = torch.zeros_like(weight, dtype=wide) if for_weight else None
+        grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         counted = (target != loss.ignore_index).unsqueeze(1)
         buffer = hidden.new_empty(0 if half else min(rows, len(hidden)), loss.width)
@@ -57,10 +59,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + rows)
             x = hidden[chunk]  # [rows, hidden]
             logits = _wide_product(x, weight.t()) if half else torch.mm(x, weight.t(), out=buffer[: len(x)])
-            wanted = dtype if for_hidden or for_weight else None
+            if bias is not None:
+                logits += bias
+            wanted = dtype if any(ctx.needs_input_grad) else None
             losses[chunk], grad = loss.evaluate_(logits, target[chunk], wanted, ctx.lift)  # [rows, width]
             if grad is None:
                 continue
+            if grad_bias is not None:
+                grad_bias += (grad * counted[chunk]).sum(0, dtype=wide)
             if grad_hidden is not None:
                 grad_hidden[chunk] = (_wide_product(grad, weight) if half else grad @ weight) * counted[chunk]
             if grad_weight is not None and (half or loss.width == 1):  # cuBLAS takes one row for a bias.
@@ -68,7 +74,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             elif grad_weight is not None:
                 grad_weight.addmm_(grad.t(), x * counted[chunk])
 
-        ctx.save_for_backward(grad_hidden, grad_weight)
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return losses.sum()
 
     @staticmethod
@@ -83,12 +89,13 @@ def linear_cross_entropy(
     weight: Tensor,
     target: Tensor,
     *,
+    bias: Tensor | None = None,
     vocab_size: int | None = None,
     label_smoothing: float = 0.0,
     ignore_index: int = -100,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """The summed cross entropy of `hidden @ weight.T`, where `weight` is this rank's rows of the vocabulary.
+    """The summed cross entropy of `hidden @ weight.T + bias`, from this rank's rows of the vocabulary.
 
     `hidden` [..., features] and `target` [...] are the same on all model ranks, and so is the result.
     The gradients are made in the same pass, so it can be differentiated only once.
@@ -108,8 +115,8 @@ def linear_cross_entropy(
     elif chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}; it must be at least 1")
     if not torch.is_grad_enabled():
-        hidden, weight = hidden.detach(), weight.detach()
+        hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
     dtype = product_dtype(hidden)
     hidden = copy_to_model_parallel_region(hidden).reshape(-1, hidden.shape[-1])
     with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
-        return _LinearCrossEntropy.apply(hidden, weight, target.reshape(-1), loss, chunk_size, dtype)
+        return _LinearCrossEntropy.apply(hidden, weight, bias, target.reshape(-1), loss, chunk_size, dtype)

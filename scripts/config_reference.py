@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from megalm.config import Config, SourceConfig
+from megalm.config import Config, PairConfig, SourceConfig
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
 
@@ -53,13 +53,20 @@ def section(title: str, schema: type[BaseModel]) -> str:
     for key, field in schema.model_fields.items():
         choices = choices_of(field.annotation)
         listed = f" One of {', '.join(choices)}." if len(choices) > 1 else ""
-        lines.append(f"| `{key}` | {default_of(field)} | {field.description}{listed} |")
+        lines.append(f"| `{field.alias or key}` | {default_of(field)} | {field.description}{listed} |")
     return "\n".join(lines) + "\n"
 
 
 def page() -> str:
     sections = [section(name, field.annotation) for name, field in Config.model_fields.items()]
-    return "\n".join([INTRODUCTION, *sections, section("A data source", SourceConfig)])
+    return "\n".join(
+        [
+            INTRODUCTION,
+            *sections,
+            section("A data source", SourceConfig),
+            section("A parallel source", PairConfig),
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import mpu
 from data_utils.tokenization import load_tokenizer
 from megalm.config import ModelConfig
 from megalm.inference import LanguageModel
-from megalm.models import Decoder
+from megalm.models import model_class
 
 SIZES = {"layers": 2, "hidden": 32, "heads": 4, "ffn_hidden": 48, "vocab_size": 271, "max_positions": 24}
 XL = {"arch": "transformer_xl", "memory": 12, "attention_span": 12}
@@ -18,11 +18,13 @@ VARIANTS = {
     "none": {"positions": "none", "head_size": 6},
     "relative": XL,
 }
+MBART = {"arch": "mbart", "encoder_layers": 1, "encoder_heads": 2, "encoder_ffn_hidden": 24}
 
 
-def random_model(kind=Decoder, **keys):
+def random_model(kind=None, **keys):
     """This rank's shard of the same model on any layout."""
-    model = kind.build(ModelConfig(**SIZES | {"dropout": 0} | keys), None).eval()
+    config = ModelConfig(**SIZES | {"dropout": 0} | keys)
+    model = (kind or model_class(config)).build(config, None).eval()
     for name, placement in mpu.shard_map(model).items():
         for box in placement.boxes:
             mpu.keyed_normal_(model.get_parameter(name), box, 0, 1 if "norm.weight" in name else 0.3)

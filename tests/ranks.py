@@ -1,5 +1,6 @@
 """Runs a test body on real ranks. The processes are reused, since starting one costs more than most tests."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -97,6 +98,7 @@ def _reset_deepspeed():
 
 def _serve(pipe, backend, rank):
     torch.set_num_threads(1)
+    gc.freeze()  # DeepSpeed collects garbage often, and would walk all that was imported.
     if backend == "nccl":
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["MEGALM_TEST_VISIBLE_GPUS"]
         torch.cuda.set_device(rank % gpus())

@@ -131,3 +131,35 @@ class Poison(Callback):
         else:
             loss_sums = loop.task.loss_sums
             loop.task.loss_sums = lambda model, batch: spoil(loss_sums(model, batch))
+
+
+def toy_pairs(folder, count=60):
+    """Sections for an encoder-decoder, on lines of uneven length whose "German" is their last words in capitals."""
+    lines = [line.strip()[:40] for line in Path(TEXT).read_text().splitlines() if line.strip()][:count]
+    for name, own in {"en": lines, "de": [" ".join(line.upper().split()[-3:]) for line in lines]}.items():
+        (Path(folder) / name).write_text("\n".join(own) + "\n")
+    pair = {"from": "en", "to": "de", "source": f"{folder}/en", "target": f"{folder}/de"}
+    return {
+        "model": {"arch": "mbart", "encoder_layers": 1, "max_positions": 48},
+        "data": {
+            "train": [],
+            "mono": {"en": pair["source"]},
+            "parallel": [pair],
+            "split": [11, 1],
+            "seq_len": 36,
+        },
+        "train": {
+            "global_batch": None,
+            "global_tokens": 200,
+            "label_smoothing": 0.1,
+            "steps": 8,
+            "eval_every": 8,
+        },
+        "translate": {"beam": 2, "max_length": 0.3, "batch": 2},
+    }
+
+
+def merged(*layers):
+    """Sections for `run`, each over those before."""
+    names = {name for layer in layers for name in layer}
+    return {name: {k: v for layer in layers for k, v in layer.get(name, {}).items()} for name in names}

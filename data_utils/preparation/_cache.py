@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from data_utils.errors import DataError
 from data_utils.indexed import IndexedCorpus, is_corpus
@@ -94,6 +95,35 @@ def cached_alphabet(
     with disk_faults(cache, _MEND):
         name = digest([item.stamp for item in found], reading_key(found, options))
         return _remembered(cache / "alphabets" / f"{name}.json", found, scan)
+
+
+def cached_folder(
+    groups: Sequence[Inputs], key: Any, build: Callable[[Path], Any], *, cache_dir: str | Path | None = None
+) -> tuple[Path, Any]:
+    """A folder that `build` has filled from the groups of raw inputs, and the JSON data that it returned.
+
+    `key` is JSON data that holds whatever else decides the result.
+    """
+    found, cache = [find_inputs(inputs) for inputs in groups], _cache_folder(cache_dir)
+    for item in (item for group in found for item in group if item.prepared):
+        raise DataError(f"{item.path} holds token ids, and text is needed here. Give the text itself.")
+    with disk_faults(cache, _MEND):
+        contents = [(_content_key(group, cache), reading_key(group, ReadOptions())) for group in found]
+        entry = cache / "texts" / digest(contents, key)
+
+        def sizes() -> dict[str, int]:
+            return {path.name: path.stat().st_size for path in entry.glob("*.bin")}
+
+        def fill() -> str:
+            _log.info("Indexing %s once, into %s.", label(groups[0]), entry)
+            return json.dumps([build(entry), sizes()])
+
+        note, inputs = entry / "facts.json", [item for group in found for item in group]
+        facts, saved_sizes = json.loads(_remembered(note, inputs, fill))
+        if saved_sizes != sizes():  # Some of its files were deleted or cut off.
+            note.unlink(missing_ok=True)
+            facts, _ = json.loads(_remembered(note, inputs, fill))
+        return entry, facts
 
 
 def _cache_folder(cache_dir: str | Path | None) -> Path:

@@ -1,6 +1,7 @@
 """Streaming readers for the files that corpora come in. docs/data.md describes the formats."""
 
 from data_utils.readers._files import PARTS_SUFFIX, Inputs, as_list, file_format, find_files
+from data_utils.readers._lines import read_lines, read_pairs
 from data_utils.readers._options import MAX_NESTING, MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers._reader import (
     check_options_apply,
@@ -26,6 +27,8 @@ __all__ = [
     "find_files",
     "open_source",
     "read_documents",
+    "read_lines",
+    "read_pairs",
     "read_records",
     "read_text_file",
     "read_texts",

@@ -3,6 +3,9 @@
 from data_utils.sampling._blend import Blend, RowStreams
 from data_utils.sampling._documents import DocumentWindows, StreamWindows
 from data_utils.sampling._parts import Corpus, CorpusPart, split_corpus
+from data_utils.sampling._permutation import permute, shuffle_key
+from data_utils.sampling._schedule import Schedule
+from data_utils.sampling._weights import whole_weights
 from data_utils.sampling._windows import IGNORE_INDEX, PackedWindows, Windows
 
 __all__ = [
@@ -13,7 +16,11 @@ __all__ = [
     "DocumentWindows",
     "PackedWindows",
     "RowStreams",
+    "Schedule",
     "StreamWindows",
     "Windows",
+    "permute",
+    "shuffle_key",
     "split_corpus",
+    "whole_weights",
 ]

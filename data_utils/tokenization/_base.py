@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from data_utils.errors import DataError
+from data_utils.tokenization._resampling import Resampler
 from data_utils.tokenization._special import is_own_marker, language_tag
 
 MANIFEST = "megalm_tokenizer.json"
@@ -85,11 +87,12 @@ class Tokenizer(ABC):
     def lang_id(self, lang: str) -> int:
         """The id of a language's tag: `<2de>` for "de", or a published tag such as "de_DE" as it is."""
         for tag in (language_tag(lang), lang):
-            if tag in self._special:
+            if tag in self._special and tag not in self._roles.values():
                 return self._special[tag]
+        known = self.langs or [tag for tag in self._special if re.fullmatch("[a-z]{2}_[A-Z]{2}", tag)]
         raise DataError(
             f"The tokenizer {self.name} has no tag for the language {lang!r}"
-            + (f"; it has {', '.join(self.langs)}" if self.langs else "")
+            + (f"; it has {', '.join(known)}" if known else "")
             + ". Train one with `megalm tokenizer --langs`, or use the byte or char tokenizer."
         )
 
@@ -119,6 +122,12 @@ class Tokenizer(ABC):
             # Each library reports half a surrogate pair in an obscure way of its own.
             _refuse_surrogates(texts)
             raise
+
+    def resampler(self, strength: float, nbest: int) -> Resampler:
+        """What draws other cuts of a word. `strength` is BPE's dropout rate, or a unigram model's alpha."""
+        raise DataError(
+            f"Subword sampling needs a BPE or unigram tokenizer, and {self.name} is {self.model}."
+        )
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         """The text of the ids, with special tokens spelled out unless `skip_special` is set."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.tokenization._base import Tokenizer, json_bytes
+from data_utils.tokenization._resampling import Resampler, bpe_dropout, unigram_sampling
 from data_utils.tokenization._spec import Spec, added_token
 from data_utils.tokenization._special import is_own_marker, settle_roles
 
@@ -75,6 +76,16 @@ class HuggingFaceTokenizer(Tokenizer):
     def published_prefix(self) -> list[int]:
         encoding = self._decoder.encode("a")
         return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    def resampler(self, strength: float, nbest: int) -> Resampler:
+        model = self._spec["model"]
+        if self.model == "Unigram":
+            scores = {token: score for token, score in model["vocab"] if token not in self._special}
+            return unigram_sampling(scores, strength, nbest)
+        if self.model != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+            return super().resampler(strength, nbest)
+        ranks = {(left, right): rank for rank, (left, right) in enumerate(_merges(model))}
+        return bpe_dropout(lambda left, right: ranks.get((left, right)), strength)
 
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         try:

@@ -13,6 +13,7 @@ import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.tokenization._base import Tokenizer
+from data_utils.tokenization._resampling import Resampler, bpe_dropout, unigram_sampling
 from data_utils.tokenization._special import settle_roles, usual_special_tokens
 
 _log = logging.getLogger(__name__)
@@ -66,6 +67,15 @@ class SentencePieceTokenizer(Tokenizer):
             raise DataError(
                 f"{self.name} is a SentencePiece model that is damaged or cut off. Copy it again."
             ) from None
+
+    def resampler(self, strength: float, nbest: int) -> Resampler:
+        pieces = enumerate(self._pieces[: self.piece_count])
+        scores = {piece: self._processor.get_score(n) for n, piece in pieces if piece not in self._special}
+        if any(score % 1 for score in scores.values()):  # Those of BPE are ranks, negated.
+            return unigram_sampling(scores, strength, nbest)
+        return bpe_dropout(
+            lambda left, right: -scores[left + right] if left + right in scores else None, strength
+        )
 
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(ids, np.int32) for ids in self._processor.encode(texts)] if texts else []

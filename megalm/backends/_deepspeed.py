@@ -139,10 +139,10 @@ class DeepSpeedBackend(BaseBackend):
         return nearest_nonfinite(watched)
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch, loss_sums: LossSums) -> Tensor:
+    def evaluate(self, batch: Batch, function: LossSums) -> Tensor:
         self._set_training(False)
         with redirect_stdout(sys.stderr):
-            return loss_sums(self._engine, batch)
+            return function(self._engine, batch)
 
     def adopt(self) -> None:
         super().adopt()

@@ -67,9 +67,9 @@ class TorchBackend(BaseBackend):
         return total
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch, loss_sums: LossSums) -> Tensor:
+    def evaluate(self, batch: Batch, function: LossSums) -> Tensor:
         self._set_training(False)
-        return self._forward(batch, loss_sums)
+        return self._forward(batch, function)
 
     def nonfinite_gradient(self) -> str | None:
         return nearest_nonfinite({held.name: held.tensor.grad for held in self._state.holdings})

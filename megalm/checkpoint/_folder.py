@@ -5,7 +5,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from megalm.checkpoint._locks import Lock
@@ -63,9 +63,10 @@ class CheckpointFolder:
         keep = set(steps[-config.keep_last :])
         keep |= {step for step in steps if config.keep_every and step % config.keep_every == 0}
         if config.keep_best and (
-            scored := [(s, step) for step in steps if (s := self._score(step)) is not None]
+            scored := [(s, step) for step in steps if (s := self._score(step, config)) is not None]
         ):
-            keep.add(min(scored)[1])
+            keep.add(best := min(scored)[1])
+            self._point_to(best)
         for step in sorted(set(steps) - keep):
             doomed = self.path / f".deleting-{uuid.uuid4().hex}"
             with self._turn():
@@ -74,13 +75,21 @@ class CheckpointFolder:
                 self.of_step(step).rename(doomed)
             shutil.rmtree(doomed, ignore_errors=True)
 
-    def _score(self, step: int) -> float | None:
+    def _score(self, step: int, config: CheckpointConfig) -> float | None:
         if step not in self._scores:
             try:
-                self._scores[step] = Checkpoint(self.of_step(step)).manifest.valid_loss
+                manifest = Checkpoint(self.of_step(step)).manifest
+                self._scores[step] = config.badness({"valid_loss": manifest.valid_loss, **manifest.metrics})
             except UserError:
                 self._scores[step] = None
         return self._scores[step]
+
+    def _point_to(self, step: int) -> None:
+        link, new = self.path.parent / "best", self.path / f".deleting-{uuid.uuid4().hex}"
+        if link.is_symlink() or not link.exists():
+            with suppress(OSError):  # Not every file system has links.
+                new.symlink_to(self.of_step(step).relative_to(link.parent))
+                new.replace(link)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:

@@ -33,6 +33,8 @@ def open_checkpoint(
     alone, and skips in silence.
     """
     path, world = Path(path), world or World(alone=True)
+    if path.name == "best":  # The link moves, and only a step's own name can be locked.
+        path = Path(world.first(lambda: os.path.realpath(path)))
     rejected: dict[str, str] = {}
     while (name := world.first(lambda: _next_candidate(path, rejected))) is not None:
         candidate = Path(name)
@@ -146,6 +148,7 @@ def describe_checkpoint(checkpoint: Checkpoint, *, tensors: bool = False) -> dic
         "step": manifest.step,
         "tokens": manifest.state.get("progress", {}).get("tokens"),
         "valid_loss": manifest.valid_loss,
+        "metrics": manifest.metrics,
         "parameters": sum(math.prod(entry.shape) for entry in manifest.tensors.get("model", {}).values()),
         "files": len(manifest.files),
         "bytes": sum(entry.bytes for entry in manifest.files.values()),

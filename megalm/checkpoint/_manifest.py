@@ -44,6 +44,7 @@ class FileEntry(BaseModel):
 class Manifest(BaseModel):
     step: NonNegativeInt
     valid_loss: float | None = None
+    metrics: dict[str, float] = {}
     config: dict[str, Any] = {}
     state: dict[str, Any] = {}
     tensors: dict[str, dict[str, TensorEntry]]

@@ -20,6 +20,7 @@ from megalm.cli import (
     pretrain_gpt2,
     tokenizer,
     train,
+    translate,
 )
 from megalm.environment import rank_environment, take_local_rank
 from megalm.errors import Interrupted, exit_status
@@ -38,6 +39,7 @@ for _module in (
     tokenizer,
     eval,
     generate,
+    translate,
     export,
     import_,
     inspect,

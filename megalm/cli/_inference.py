@@ -39,6 +39,13 @@ TokenizerName = Annotated[
 Window = Annotated[
     int | None, typer.Option(min=1, help="The most tokens read at once. By default the model's positions.")
 ]
+Average = Annotated[
+    int, typer.Option(min=1, help="Take the mean of so many checkpoints of a run, ending with the named one.")
+]
+From = Annotated[
+    str | None, typer.Option("--from", metavar="LANG", help="By default that of the first direction trained.")
+]
+To = Annotated[str | None, typer.Option("--to", metavar="LANG", help="The language to translate to.")]
 TextKey = Annotated[str, typer.Option(help="The JSON key or table column of the text.")]
 
 
@@ -52,6 +59,8 @@ class Job:
     dtype: str | None
     tokenizer: str | None
     window: int | None = None
+    average: int = 1
+    translates: bool = False
 
     def run(self, context: typer.Context, use: Callable[[Any, "World"], None]) -> NoReturn:
         """Call `use(loaded model, world)` on every rank, and exit."""
@@ -61,7 +70,8 @@ class Job:
             from megalm.inference import check_usable
 
             tensor = self._tensor_size(launch.ranks)
-            with open_model(self.model, quick=True) as stored:
+            with open_model(self.model, quick=True, average=self.average) as stored:
+                self._check_kind(stored.config.has_encoder)
                 check_usable(stored, tensor, self.tokenizer)
             raise typer.Exit(launch.start(_arguments_of_a_rank(context), _HANG_SECONDS, time.time()))
 
@@ -74,7 +84,8 @@ class Job:
             mpu.initialize_model_parallel(self._tensor_size(world.size), timeout=PATIENCE)
             options: Any = {"dtype": self.dtype or "fp32", "tokenizer": self.tokenizer, "window": self.window}
             with world.taking_its_time():
-                model = load(self.model, world=world, **options)
+                model = load(self.model, world=world, average=self.average, **options)
+                self._check_kind(model.config.has_encoder)
                 keep_freed_memory()
                 use(model, world)
             mpu.destroy_model_parallel()
@@ -82,12 +93,26 @@ class Job:
 
         raise typer.Exit(launch.join(work))
 
+    def _check_kind(self, has_encoder: bool) -> None:
+        if has_encoder and not self.translates:
+            raise UserError(
+                f"{self.model} is an encoder-decoder. Use `megalm translate`, which also scores pairs."
+            )
+        if self.translates and not has_encoder:
+            raise UserError(f"{self.model} has no encoder, so it cannot translate. Use `megalm generate`.")
+
     def _tensor_size(self, ranks: int) -> int:
         if ranks % (self.tensor or ranks):
             raise UserError(
                 f"--tensor is {self.tensor}, which does not divide the {ranks} rank(s). Set --nproc."
             )
         return self.tensor or ranks
+
+
+def direction(source: str | None, target: str | None) -> tuple[str, str] | None:
+    if (source is None) != (target is None):
+        raise UserError("Give both --from and --to, or neither.")
+    return None if source is None or target is None else (source, target)
 
 
 def _arguments_of_a_rank(context: typer.Context) -> list[str]:

@@ -23,12 +23,24 @@ def command(
     dtype: inference.Dtype = None,
     tokenizer: inference.TokenizerName = None,
     check: Check = True,
+    average: inference.Average = 1,
+    source: inference.From = None,
+    target: inference.To = None,
 ) -> None:
     """Write a model's weights, config and tokenizer to a folder, and describe it as JSON.
 
     Example: megalm export runs/demo demo-hf --dtype bf16
     """
-    convert(model, out, dtype, format=kind, tokenizer=tokenizer, check=check)
+    convert(
+        model,
+        out,
+        dtype,
+        format=kind,
+        tokenizer=tokenizer,
+        check=check,
+        average=average,
+        direction=inference.direction(source, target),
+    )
 
 
 def convert(model: str, out: str, dtype: str | None, **options: Any) -> None:

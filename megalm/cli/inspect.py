@@ -10,15 +10,33 @@ from megalm.errors import UserError
 def command(
     path: Annotated[
         Path,
-        typer.Argument(help="A checkpoint, a run folder, a model folder, a prepared corpus or a tokenizer."),
+        typer.Argument(
+            help="A checkpoint, a run folder, a model folder, a prepared corpus, a tokenizer or a config."
+        ),
     ],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For a config.")
+    ] = None,
     tensors: Annotated[bool, typer.Option("--tensors", help="List a checkpoint's tensors too.")] = False,
 ) -> None:
-    """Check a checkpoint, run, corpus or tokenizer, and describe it as JSON. Damage gives exit status 2."""
+    """Check a checkpoint, run, corpus or tokenizer, and describe it as JSON. Damage gives exit status 2.
+
+    For a config, show a few examples as the model will see them, noise included.
+
+    Example: megalm inspect configs/mbart_quickstart.yaml noise.ratio=0.5
+    """
     from data_utils.indexed import describe_corpus, is_corpus
     from data_utils.tokenization import describe_tokenizer, is_tokenizer
 
-    if (path / "checkpoints").is_dir() or any(path.glob("step_*")):
+    is_config = path.suffix.lower() in (".yaml", ".yml")
+    if overrides and not is_config:
+        raise UserError(f"{overrides[0]} is one argument too many: {path} is no config.")
+    if is_config and not tensors:
+        from megalm.config import load_config
+        from megalm.run import preview
+
+        facts = preview(load_config(path, overrides or ()))
+    elif (path / "checkpoints").is_dir() or any(path.glob("step_*")):
         facts = _describe_run(path, tensors)
     elif (path / "manifest.json").exists() or (path.is_dir() and path.name.startswith("step_")):
         facts = _describe_checkpoint(path, tensors)
@@ -66,4 +84,5 @@ def _describe_run(path: Path, tensors: bool) -> dict[str, Any]:
                     {"path": str(folder.of_step(step)), "step": step, "intact": False, "damage": str(error)}
                 )
     newest = max((entry["step"] for entry in entries if entry["intact"]), default=None)
-    return {"kind": "run", "path": str(path), "step": newest, "checkpoints": entries}
+    best = {"best": (path / "best").resolve().name} if (path / "best").exists() else {}
+    return {"kind": "run", "path": str(path), "step": newest, **best, "checkpoints": entries}

@@ -1,6 +1,6 @@
 """The typed config of a run. docs/config.md lists its keys."""
 
-from megalm.config._data import DataConfig, SourceConfig
+from megalm.config._data import DataConfig, PairConfig, SourceConfig
 from megalm.config._deepspeed import DeepSpeedJson
 from megalm.config._loading import config_from_dict, dump_config, load_config
 from megalm.config._model import SHAPE_KEYS, ModelConfig
@@ -17,6 +17,7 @@ from megalm.config._schema import (
     TrainConfig,
     WandbConfig,
 )
+from megalm.config._seq2seq import NoiseConfig, Search, TranslateConfig
 
 __all__ = [
     "SHAPE_KEYS",
@@ -29,11 +30,15 @@ __all__ = [
     "FsdpConfig",
     "GuardConfig",
     "ModelConfig",
+    "NoiseConfig",
     "OptimConfig",
+    "PairConfig",
     "ParallelConfig",
     "RunConfig",
+    "Search",
     "SourceConfig",
     "TrainConfig",
+    "TranslateConfig",
     "WandbConfig",
     "config_from_dict",
     "dump_config",

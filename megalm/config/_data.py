@@ -2,15 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from megalm.config._values import Amount, Count, Section, Size, Text, listed
+from megalm.config._values import Amount, Count, Positive, Section, Share, Size, Text, listed
+
+Paths = Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
 
 
 class SourceConfig(Section):
     """An entry of `data.train`, `data.valid` or `data.test`. A path alone stands for `{path: ...}`."""
 
-    path: Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
+    path: Paths
     """Files, folders or globs that are read as one corpus, or the prefix of a .bin and .idx pair."""
     weight: Amount | None = None
     """Its share of the training samples. Without weights, sources count by size."""
@@ -25,7 +27,42 @@ class SourceConfig(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
+class PairConfig(Section):
+    """An entry of `data.parallel` or `data.valid_parallel`. Line n of one side goes with line n of the other."""
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    from_: Text = Field(alias="from")
+    """The source's language."""
+    to: Text
+    """The target's language."""
+    source: Paths
+    """Plain text files, folders or globs, read end to end."""
+    target: Paths
+    """The same for the target."""
+
+
 Sources = Annotated[list[SourceConfig], BeforeValidator(listed)]
+Pairs = Annotated[list[PairConfig], BeforeValidator(listed)]
+
+# The keys that only one kind of model reads.
+DECODER_KEYS = (
+    *("train", "valid", "test", "eval_seq_len", "samples", "shuffle_stream", "mask_eod_loss"),
+    *("reset_positions", "reset_attention", "append_eod", "prompt_key"),
+)
+SEQ2SEQ_KEYS = (
+    *(
+        "mono",
+        "parallel",
+        "valid_mono",
+        "valid_parallel",
+        "parallel_share",
+        "temperature",
+        "order",
+        "buckets",
+    ),
+    *("max_words", "max_source_words", "max_target_words", "windows", "window_delimiter"),
+)
 
 
 class DataConfig(Section):
@@ -37,6 +74,34 @@ class DataConfig(Section):
     """Sources to validate on, each reported on its own."""
     test: Sources = Field(default_factory=list)
     """Sources to score once, after the last step."""
+    mono: dict[Text, Paths] = Field(default_factory=dict)
+    """For an encoder-decoder: text to denoise, by language, as in `{en: a.en, de: a.de}`."""
+    parallel: Pairs = Field(default_factory=list)
+    """For an encoder-decoder: pairs to translate or summarise."""
+    valid_mono: dict[Text, Paths] = Field(default_factory=dict)
+    """Text whose denoising loss is reported, by language."""
+    valid_parallel: Pairs = Field(default_factory=list)
+    """Pairs whose loss, BLEU and chrF are reported, by direction."""
+    parallel_share: Share = 0.5
+    """The share of the steps that are parallel, where both kinds are given."""
+    temperature: Positive = 5.0
+    """Within each kind, a corpus's share goes by its lines to the power 1 over this."""
+    order: Literal["shuffled", "sorted", "bucketed"] = "shuffled"
+    """How those examples are grouped into batches. The last two save padding."""
+    buckets: Annotated[list[Size], BeforeValidator(listed)] = Field(
+        default_factory=lambda: [20, 40, 60, 80, 100]
+    )
+    """The lengths, in subwords, at which a new bucket begins."""
+    max_words: Size | None = None
+    """Truncate monolingual examples to this many words."""
+    max_source_words: Size | None = None
+    """The same for parallel sources."""
+    max_target_words: Size | None = None
+    """The same for parallel targets."""
+    windows: bool = False
+    """Cut a monolingual example that is too long into several, so that nothing is lost."""
+    window_delimiter: Text = " "
+    """Where windows may be cut. Documents are cut between sentences."""
     split: Annotated[list[Amount], Field(min_length=2, max_length=3)] | None = None
     """Weights that cut each training source into train, validation and test parts, such as `[98, 1, 1]`."""
     split_by: Literal["tokens", "documents", "auto"] = "tokens"
@@ -44,9 +109,9 @@ class DataConfig(Section):
     tokenizer: Text | None = None
     """`byte`, `char`, a path or a hub name. By default the checkpoint's or the corpus's, or else `byte`."""
     langs: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
-    """Language tags for the byte and char tokenizers."""
+    """Language tags for the byte and char tokenizers. By default the languages of the data."""
     seq_len: Size = 1024
-    """Tokens in a sample."""
+    """Tokens in a sample, or the most on a side of an example."""
     eval_seq_len: Size | None = None
     """Tokens in a validation or test sample. By default `seq_len`."""
     samples: Literal["packed", "document", "stream"] | None = None
@@ -91,3 +156,17 @@ class DataConfig(Section):
         if self.split and not self.split[0]:
             raise ValueError("The first weight of data.split is 0, which leaves nothing to train on")
         return self
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.train or self.mono or self.parallel)
+
+    def text_paths(self) -> list[list[str]]:
+        """Those of each corpus and side."""
+        pairs = [side for pair in self.parallel + self.valid_parallel for side in (pair.source, pair.target)]
+        sources = [source.path for source in (*self.train, *self.valid, *self.test)]
+        return [*sources, *self.mono.values(), *self.valid_mono.values(), *pairs]
+
+    def languages(self) -> list[str]:
+        pairs = [lang for pair in self.parallel + self.valid_parallel for lang in (pair.from_, pair.to)]
+        return sorted({*self.langs, *self.mono, *self.valid_mono, *pairs})

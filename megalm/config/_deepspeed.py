@@ -272,7 +272,8 @@ class DeepSpeedJson:
         flat = {
             "communication_data_type": "fp32",
             "data_types.grad_accum_dtype": "fp32",
-            "activation_checkpointing.number_checkpoints": config.model.layers,
+            "activation_checkpointing.number_checkpoints": config.model.layers
+            + config.model.has_encoder * config.model.encoder.layers,
             "zero_optimization.reduce_bucket_size": block,
             "zero_optimization.stage3_prefetch_bucket_size": block,
             "zero_optimization.stage3_param_persistence_threshold": 10 * hidden,
@@ -283,7 +284,10 @@ class DeepSpeedJson:
             "zero_force_ds_cpu_optimizer": False,
             "train_micro_batch_size_per_gpu": config.train.micro_batch
             or -(-config.global_batch // data_ranks),
-            "gradient_accumulation_steps": _passes(config, data_ranks),
+            # Where their number varies, all that matters is that it expects several.
+            "gradient_accumulation_steps": max(
+                _passes(config, data_ranks), 2 if config.model.has_encoder and config.micro_batch() else 1
+            ),
         }
         settings: dict[str, Any] = {}
         for key, value in flat.items():
@@ -310,7 +314,7 @@ def _is_for_the_engine(key: str) -> bool:
 
 def _passes(config: Config, data_ranks: int) -> int:
     share = -(-config.global_batch // data_ranks)
-    return -(-share // (config.train.micro_batch or share))
+    return -(-share // (config.micro_batch() or share))
 
 
 def _read(path: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from data_utils.readers import read_text_file
-from megalm.config._data import SourceConfig
+from megalm.config._data import PairConfig, SourceConfig
 from megalm.config._schema import Config
 from megalm.config._yaml import KeyPath, YamlDocument
 from megalm.errors import UserError
@@ -118,6 +118,8 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 def _unknown(key: KeyPath) -> str:
     name, last = _dotted(key), str(key[-1]).lower()
+    if len(key) > 2 and str(key[1]).endswith("parallel"):
+        return f"{name} is not a key. A pair has {', '.join(PairConfig.model_json_schema()['properties'])}."
     if len(key) > 2:
         return f"{name} is not a key. A source has {', '.join(SourceConfig.model_fields)}."
     if name in _KEYS:

@@ -1,11 +1,13 @@
 """The config and its smaller sections. docs/config.md is generated from the docstrings of their keys."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megalm.config._data import DataConfig
+from megalm.config._data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
 from megalm.config._model import ModelConfig
+from megalm.config._seq2seq import NoiseConfig, TranslateConfig
 from megalm.config._values import Amount, Count, Positive, Rate, Seconds, Section, Size, Steps, Text, listed
 
 
@@ -45,6 +47,8 @@ class TrainConfig(Section):
     """A budget of tokens for a step, in place of `global_batch`."""
     micro_batch: Size | None = None
     """Samples in one forward pass. It changes memory and speed, not the run. By default a rank's whole share."""
+    micro_tokens: Size | None = None
+    """A budget of tokens for one forward pass, in place of `micro_batch`."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The type of the matrix products. Updates and sums of gradients stay fp32."""
     clip_grad: Amount = 1.0
@@ -71,6 +75,8 @@ class TrainConfig(Section):
     """Validate on only the first so many samples of each source."""
     eval_batch: Size | None = None
     """Samples that a rank scores at once. By default as in training."""
+    patience: Count = 0
+    """End the run after so many validations with no new best `checkpoint.best_by`. 0 is off."""
     save_every: Count = 1000
     """Steps between checkpoints. The last step is saved too, unless this is 0."""
     stop_at: Size | None = None
@@ -89,10 +95,13 @@ class TrainConfig(Section):
             raise ValueError(
                 f"{' and '.join(lengths)} each give the length of the run; set all but one to null"
             )
-        if self.global_batch and self.global_tokens:
-            raise ValueError(
-                "train.global_batch and train.global_tokens both size the batch; set one to null"
-            )
+        for size in ("global", "micro"):
+            if getattr(self, f"{size}_batch") and getattr(self, f"{size}_tokens"):
+                raise ValueError(
+                    f"train.{size}_batch and train.{size}_tokens both size the batch; set one to null"
+                )
+        if self.patience and not self.eval_every:
+            raise ValueError("train.patience counts validations, and train.eval_every is 0")
         return self
 
 
@@ -270,7 +279,9 @@ class CheckpointConfig(Section):
     keep_every: Count = 0
     """Also keep those whose step is a multiple of this."""
     keep_best: bool = True
-    """Also keep the one with the lowest validation loss, among those saved at a validated step."""
+    """Also keep the best among those saved at a validated step. `RUN/best` points to it."""
+    best_by: Text | None = None
+    """A validation metric, such as `valid_bleu`. Each new best is then saved. By default `valid_loss` only ranks."""
     background: bool = True
     """Write while training goes on, from a copy in host memory."""
     load_in_turn: bool = False
@@ -283,6 +294,11 @@ class CheckpointConfig(Section):
         Field(default_factory=list)
     )
     """State that this job starts afresh, though the checkpoint has it."""
+
+    def badness(self, metrics: Mapping[str, Any]) -> float | None:
+        """The metric that ranks checkpoints, negated unless it is a loss."""
+        key = self.best_by or "valid_loss"
+        return None if metrics.get(key) is None else metrics[key] * (1 if "loss" in key.split("/")[0] else -1)
 
 
 class GuardConfig(Section):
@@ -306,6 +322,8 @@ class Config(Section):
     run: RunConfig
     model: ModelConfig = ModelConfig()
     data: DataConfig
+    noise: NoiseConfig = NoiseConfig()
+    translate: TranslateConfig = TranslateConfig()
     train: TrainConfig
     optim: OptimConfig = OptimConfig()
     fp16: Fp16Config = Fp16Config()
@@ -319,18 +337,51 @@ class Config(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not (self.model.init_from or self.run.resume_from):  # Or else the shape is not known yet.
-            self.model.check_shape()
-        if not self.data.train and not (self.model.init_from and self.data.test):
-            raise ValueError("data.train is missing, and has no default")
+            self.check_model()
+        if not self.data.trains and not (self.model.init_from and self.data.test):
+            wanted = "data.mono or data.parallel" if self.model.has_encoder else "data.train"
+            raise ValueError(f"{wanted} is missing, and has no default")
         if self.run.start_step and not self.model.init_from:
             raise ValueError("run.start_step means nothing without model.init_from")
         return self
 
+    def check_model(self) -> None:
+        """Raise ValueError for a shape that cannot be, or for keys that this kind of model would not read."""
+        self.model.check_shape()
+        arch = f"model.arch is {self.model.arch}"
+        if self.model.has_encoder:
+            for key in self.data.changed(*DECODER_KEYS):
+                raise ValueError(
+                    f"data.{key} means nothing where {arch}. It trains on data.mono and data.parallel, and "
+                    "validates on data.valid_mono and data.valid_parallel"
+                )
+            return
+        stated = {
+            "data": self.data.changed(*SEQ2SEQ_KEYS),
+            "noise": self.noise.changed(),
+            "translate": self.translate.changed(),
+        }
+        for key in (f"{section}.{key}" for section, keys in stated.items() for key in keys):
+            raise ValueError(f"{key} is for an encoder-decoder such as mbart, and {arch}")
+
+    @property
+    def batch_varies(self) -> bool:
+        return bool(self.train.global_tokens and (self.data.mono or self.data.parallel))
+
     @property
     def global_batch(self) -> int:
-        """Samples in a step, whichever key gives them."""
+        """Samples in a step, whichever key gives them. Where `batch_varies`, the fewest."""
         budget = self.train.global_tokens
-        return budget // self.data.seq_len if budget else self.train.global_batch or 16
+        return (
+            max(budget // self.data.seq_len, int(self.batch_varies))
+            if budget
+            else self.train.global_batch or 16
+        )
+
+    def micro_batch(self, length: int | None = None) -> int | None:
+        """Samples of that length in a forward pass, whichever key gives them."""
+        budget = self.train.micro_tokens
+        return max(1, budget // (length or self.data.seq_len)) if budget else self.train.micro_batch
 
     @property
     def samples(self) -> str:
@@ -341,6 +392,11 @@ class Config(Section):
         """Whether the optimizer runs on the host, whatever the device."""
         by_backend = {"fsdp": self.fsdp.offload, "deepspeed": self.deepspeed.offload != "none"}
         return by_backend.get(self.parallel.backend, False)
+
+    def is_changed(self, key: str) -> bool:
+        """Whether a key such as `data.order` is not at its default."""
+        section, _, name = key.partition(".")
+        return bool(getattr(self, section).changed(name))
 
     def replace(self, section: str, **values: Any) -> Self:
         """A copy with other values for some keys of one section."""

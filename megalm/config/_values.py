@@ -14,6 +14,15 @@ _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, use_attribute_docstrings=True)
 
+    def changed(self, *keys: str) -> list[str]:
+        """Those of `keys`, or of all keys, that are not at their default."""
+        fields = type(self).model_fields
+        return [
+            key
+            for key in keys or fields
+            if getattr(self, key) != fields[key].get_default(call_default_factory=True)
+        ]
+
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
@@ -43,5 +52,6 @@ Amount = Annotated[float, BeforeValidator(_number), Field(ge=0)]
 Steps = Annotated[Amount, PlainSerializer(lambda count: int(count) if count % 1 == 0 else count)]
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
 Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
+Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]

@@ -18,6 +18,7 @@ _TOLERANCE = 1e-3  # Of the largest logit. The order of fp32 sums gives about 1e
 _TEXT = "The quick brown fox, 12 years old,\n  jumps."
 
 
+@torch.no_grad()
 def compare_with_transformers(source: StoredModel, written: StoredModel) -> float | None:
     """The largest error of a logit, over the largest logit. None if there was nothing to compare with."""
     readable = [
@@ -35,9 +36,16 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
     length = min(_TOKENS, config.max_positions or 0)
     tokens = torch.randint(config.vocab_size or 0, (2, length), generator=torch.Generator().manual_seed(0))
     # One model in memory at a time.
-    actual = _logits((source if theirs is written else written).build(), written.dtype, tokens)
-    loader: Any = transformers.AutoModelForCausalLM
-    expected = _logits(loader.from_pretrained(theirs.path, dtype=torch.float32), written.dtype, tokens).logits
+    ours = (source if theirs is written else written).build()
+    actual = _rounded(ours, written.dtype)(tokens, *[tokens.flip(1)] * config.has_encoder)
+    del ours
+    loader: Any = (
+        transformers.AutoModelForSeq2SeqLM if config.has_encoder else transformers.AutoModelForCausalLM
+    )
+    inputs = {"decoder_input_ids": tokens.flip(1)} if config.has_encoder else {}
+    expected = _rounded(loader.from_pretrained(theirs.path, dtype=torch.float32), written.dtype)(
+        tokens, **inputs
+    ).logits
     error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
     if not error <= _TOLERANCE:
         raise RunFailed(
@@ -48,11 +56,10 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
     return error
 
 
-@torch.no_grad()
-def _logits(model: Any, rounding: torch.dtype, tokens: torch.Tensor) -> Any:
-    for parameter in model.parameters():
-        parameter.copy_(parameter.to(rounding))
-    return model.eval()(tokens)
+def _rounded(model: Any, dtype: torch.dtype) -> Any:
+    for tensor in model.state_dict().values():
+        tensor.copy_(tensor.to(dtype))
+    return model.eval()
 
 
 def _compare_tokenizers(stored: StoredModel, transformers: Any) -> None:
@@ -63,6 +70,8 @@ def _compare_tokenizers(stored: StoredModel, transformers: Any) -> None:
         ids = transformers.AutoTokenizer.from_pretrained(stored.path, trust_remote_code=False)(text).input_ids
     except Exception:  # Each class fails in a way of its own.
         ids = None
+    if ids and stored.config.has_encoder:  # The layout's tokens depend on the languages.
+        ids = [token for token in ids if token not in stored.tokenizer.special_tokens.values()]
     if ids != stored.usage.prefix + stored.tokenizer.encode(text):
         _log.warning(
             "transformers does not tokenize as megalm does with these files. Use data_utils.load_tokenizer."

@@ -11,18 +11,21 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from data_utils.seq2seq import TokenLayout
 from data_utils.tokenization import Tokenizer
 from megalm.config import ModelConfig
 from megalm.contracts import Shard
+from megalm.convert._bart import Bart
 from megalm.convert._check import compare_with_transformers
+from megalm.convert._directions import frame_sources, search_settings
 from megalm.convert._family import Family
-from megalm.convert._folder import CHAT_TEMPLATE, CONFIG, FAMILIES, GENERATION, FolderModel
+from megalm.convert._folder import CHAT_TEMPLATE, CONFIG, DIRECTION, FAMILIES, GENERATION, FolderModel
 from megalm.convert._open import open_model
 from megalm.convert._stored import Shapes, StoredModel
 from megalm.convert._tensor_files import read_json, write_json, write_tensors
 from megalm.errors import UserError
 from megalm.files import disk_errors
-from megalm.models import Decoder
+from megalm.models import model_class
 from mpu import Box
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,11 +40,14 @@ def export_model(
     tokenizer: str | None = None,
     check: bool = True,
     shape: Mapping[str, Any] | None = None,
+    average: int = 1,
+    direction: tuple[str, str] | None = None,
 ) -> dict[str, Any]:
     """Write `model` to the new folder `out`, in this process alone, and return facts about it.
 
     `dtype` is by default the stored one. With `check`, transformers must give megalm's logits for whichever
-    side it can read. Nothing is left at `out` unless all went well.
+    side it can read. Nothing is left at `out` unless all went well. `direction` holds the languages that an
+    encoder-decoder will translate between where none are named.
     """
     out = Path(out).expanduser()
     if format not in ("hf", "megalm"):
@@ -49,12 +55,18 @@ def export_model(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Remove it, or choose another folder.")
     staging = out.resolve().with_name(f".{out.resolve().name[:100]}.partial-{uuid.uuid4().hex[:8]}")
-    with open_model(model, shape=shape) as stored, disk_errors(UserError, f"{out} cannot be written"):
+    with (
+        open_model(model, shape=shape, average=average) as stored,
+        disk_errors(UserError, f"{out} cannot be written"),
+    ):
         for key, value in (shape or {}).items():
             if (stored_value := getattr(stored.config, key)) != value:
                 raise UserError(
                     f"{stored.path} has model.{key}={stored_value}, not {value}. Leave that option out."
                 )
+        if direction and not stored.config.has_encoder:
+            raise UserError(f"{stored.path} does not translate, so leave out --from and --to.")
+        stored.usage = stored.usage.model_copy(update={"direction": direction or stored.usage.direction})
         family = Family() if format == "megalm" else _family_for(stored)
         own_tokenizer = stored.choose_tokenizer(tokenizer)
         try:
@@ -76,12 +88,20 @@ def _losses(family: Family, config: ModelConfig) -> list[str]:
         kept = family.read_config(family.write_config(config), Path(CONFIG)).shape()
     except UserError:
         return [f"model.head_size={config.head_width}"]
-    kept |= {"arch": config.arch, "bias": kept["bias"] and config.bias}
+    kept |= {
+        "arch": config.arch,
+        **{key: kept[key] and getattr(config, key) for key in ("bias", "output_bias")},
+    }
     return [f"model.{key}={value}" for key, value in config.shape().items() if kept[key] != value]
 
 
 def _family_for(stored: StoredModel) -> Family:
-    losses = {name: _losses(family, stored.config) for name, family in FAMILIES.items()}
+    alike = {
+        name: family
+        for name, family in FAMILIES.items()
+        if isinstance(family, Bart) == stored.config.has_encoder
+    }
+    losses = {name: _losses(family, stored.config) for name, family in alike.items()}
     nearest = min(losses, key=lambda name: (bool(losses[name]), name != stored.config.arch))
     if losses[nearest]:
         raise UserError(
@@ -95,12 +115,18 @@ def _write(
     folder: Path, stored: StoredModel, family: Family, dtype: torch.dtype, tokenizer: Tokenizer | None
 ) -> None:
     settings, usage = family.write_config(stored.config), stored.usage
+    written = family.read_config(settings, folder / CONFIG)
     with torch.device("meta"):
-        shapes = Decoder(family.read_config(settings, folder / CONFIG)).shapes
+        shapes = model_class(written)(written).shapes
     _write_weights(folder, stored, family, shapes, dtype)
-    generation = (
-        dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer and tokenizer.eod_id) | usage.generation
-    )
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer and tokenizer.eod_id)
+    generation = ends | usage.generation
+    layout = TokenLayout(written.token_layout, tokenizer) if written.token_layout and tokenizer else None
+    if usage.direction:
+        settings[DIRECTION] = usage.direction
+    if layout and isinstance(family, Bart):
+        settings["forced_eos_token_id"] = None  # Its default is BART's end token.
+        generation = ends | search_settings(written, usage, layout)
     if tokenizer is not None and tokenizer.pad_id != tokenizer.eod_id:
         generation.setdefault("pad_token_id", tokenizer.pad_id)
     generation.pop("_from_model_config", None)  # Or transformers may make it anew from config.json.
@@ -109,8 +135,10 @@ def _write(
     write_json(folder / GENERATION, generation)
     if tokenizer is not None:
         tokenizer.save(folder)
+        if layout:
+            frame_sources(folder, usage, layout)
         # A model that megalm trained has never seen the start token that its tokenizer may add.
-        if tokenizer.published_prefix != usage.prefix:
+        elif tokenizer.published_prefix != usage.prefix:
             write_json(
                 folder / "tokenizer.json", read_json(folder / "tokenizer.json") | {"post_processor": None}
             )
@@ -131,10 +159,9 @@ def _write_weights(
     def make(theirs: str) -> Tensor:
         whole = torch.zeros(stored_shapes[theirs], dtype=dtype)
         for name in (name for name in members[theirs] if name in present):
-            place = family.place(name)
-            rows = place.rows(shapes[name])
-            part = (whole.t() if place.transposed else whole)[rows.start : rows.stop]
-            stored.load([Shard(Box.whole(name, shapes[name]), part)])
+            place, box = family.place(name), Box.whole(name, shapes[name])
+            part = place.as_ours(whole[place.slices(box)])
+            stored.load([Shard(box, part)])
             if not part.isfinite().all():
                 raise UserError(
                     f"{name} of {stored.path} is not finite as {dtype}. If it is too large, use bf16."

@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import ValidationError
+from torch import Tensor
 
 from megalm.config import ModelConfig
+from megalm.convert._tensor_files import TensorFiles
 from megalm.errors import UserError
+from mpu import Box
 
 FORMAT = "megalm-model"
 FORMAT_VERSION = 1
@@ -27,19 +30,33 @@ ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class Place:
-    """Where one of our tensors lies in their tensor `name`: it is `part` of `parts` equal runs of rows."""
+    """Where one of our tensors lies in their tensor `name`: it is `part` of `parts` equal runs of rows.
+
+    `unused` rows come before those. A vector `as_row` is their matrix of one row.
+    """
 
     name: str
     transposed: bool = False
     part: int = 0
     parts: int = 1
-
-    def rows(self, shape: tuple[int, ...]) -> range:
-        return range(self.part * shape[0], (self.part + 1) * shape[0])
+    unused: int = 0
+    as_row: bool = False
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        whole = (self.parts * shape[0], *shape[1:])
+        whole = (*[1] * self.as_row, self.unused + self.parts * shape[0], *shape[1:])
         return whole[::-1] if self.transposed else whole
+
+    def slices(self, box: Box) -> tuple[slice, ...]:
+        """Those of their tensor that hold `box`."""
+        corner = (self.unused + self.part * box.shape[0] + box.offset[0], *box.offset[1:])
+        own = (
+            *[slice(0, 1)] * self.as_row,
+            *(slice(at, at + n) for at, n in zip(corner, box.size, strict=True)),
+        )
+        return own[::-1] if self.transposed else own
+
+    def as_ours(self, sliced: Tensor) -> Tensor:
+        return sliced.t() if self.transposed else sliced[0] if self.as_row else sliced
 
 
 class Inexpressible(ValueError):
@@ -78,6 +95,12 @@ class Family:
     def _their_key(self, key: str) -> str:
         return f"model.{key}"
 
+    def refine(
+        self, config: ModelConfig, settings: Mapping[str, Any], folder: Path, files: TensorFiles
+    ) -> ModelConfig:
+        """With what only the folder's other files tell."""
+        return config
+
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         """The nearest that config.json can say. Reading it back shows what was lost."""
         model = config.model_dump(mode="json", exclude={"init_from"})
@@ -107,6 +130,7 @@ class TransformersFamily(Family):
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         values = config.model_dump() | config.shape()
         values |= {"dropout": config.hidden_rate, "attention_dropout": config.attention_rate}
+        values["activation_dropout"] = config.activation_rate
         settings = {theirs: values[ours] for ours, (theirs, _) in self.keys.items()}
         return {"architectures": [self.architecture], "model_type": self.name, **settings}
 

@@ -11,7 +11,9 @@ from pydantic import ValidationError
 
 from data_utils.readers import read_text_file
 from data_utils.tokenization import Tokenizer, is_tokenizer, load_tokenizer
+from megalm.config import ModelConfig
 from megalm.contracts import Shard
+from megalm.convert._bart import Bart, MBart
 from megalm.convert._family import FORMAT, Family
 from megalm.convert._gpt2 import GPT2
 from megalm.convert._llama import Llama
@@ -20,7 +22,17 @@ from megalm.convert._tensor_files import TensorFiles, read_json
 from megalm.errors import UserError
 
 CONFIG, GENERATION, CHAT_TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
-FAMILIES: dict[str, Family] = {family.name: family for family in (GPT2(), Llama())}
+DIRECTION = "megalm_direction"
+# Older models have these in their config.json.
+_SEARCH_KEYS = (
+    "num_beams",
+    "length_penalty",
+    "no_repeat_ngram_size",
+    "min_length",
+    "max_length",
+    "early_stopping",
+)
+FAMILIES: dict[str, Family] = {family.name: family for family in (GPT2(), Llama(), Bart(), MBart())}
 
 
 def is_model_folder(path: Path) -> bool:
@@ -41,29 +53,31 @@ class FolderModel(StoredModel):
         self._family = family = family_of(settings, path / CONFIG)
         config = family.read_config(settings, path / CONFIG)
         self._files = files = TensorFiles(path)
-        if config.layers > len(files.shapes):
-            raise UserError(
-                f"{path} holds {len(files.shapes)} tensors, too few for {config.layers:,} layers."
-            )
+        if (layers := max(config.layers, config.encoder.layers)) > len(files.shapes):
+            raise UserError(f"{path} holds {len(files.shapes)} tensors, too few for {layers:,} layers.")
+        config = family.refine(config, settings, path, files)
         kinds = {dtype for name, dtype in files.dtypes.items() if not re.fullmatch(family.leftovers, name)}
         dtype = kinds.pop() if len(kinds) == 1 else None
-        super().__init__(path, config, dtype or torch.float32, self._read_usage(settings))
+        super().__init__(path, config, dtype or torch.float32, self._read_usage(settings, config))
 
-    def _read_usage(self, settings: Mapping[str, Any]) -> Usage:
-        ids = {key: value for key, value in settings.items() if key.endswith("_token_id")}
-        template = read_json(self.path / "tokenizer_config.json").get("chat_template")
+    def _read_usage(self, settings: Mapping[str, Any], config: ModelConfig) -> Usage:
+        older = {
+            key: value for key, value in settings.items() if key.endswith("_token_id") or key in _SEARCH_KEYS
+        }
+        for_tokenizer = read_json(self.path / "tokenizer_config.json")
+        template, kind = for_tokenizer.get("chat_template"), for_tokenizer.get("tokenizer_class")
         if (self.path / CHAT_TEMPLATE).exists():
             template = read_text_file(self.path / CHAT_TEMPLATE)
-        prefix = self.tokenizer.published_prefix if self.tokenizer else []
-        generation = read_json(self.path / GENERATION) or ids
         try:
             return Usage(
-                generation=generation,
+                generation=read_json(self.path / GENERATION) or older,
                 chat_template=template if isinstance(template, str) else None,
-                prefix=prefix,
+                prefix=self.tokenizer.published_prefix if self.tokenizer and not config.has_encoder else [],
+                direction=settings.get(DIRECTION),
+                tokenizer_class=kind if str(kind).startswith("MBart") else None,
             )
         except ValidationError:
-            raise UserError(f"The tokenizer of {self.path} starts texts with ids that are none.") from None
+            raise UserError(f"{self.path} has a start token or a {DIRECTION} that is none.") from None
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -110,10 +124,7 @@ class FolderModel(StoredModel):
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         for shard in (shard for shard in shards if shard.tensor.numel()):
             box, place = shard.box, self._family.place(shard.box.name)
-            corner = (place.rows(box.shape)[box.offset[0]], *box.offset[1:])
-            slices = tuple(slice(start, start + size) for start, size in zip(corner, box.size, strict=True))
-            values = self._files.read(
-                self._stored_name(place.name) or "", slices[::-1] if place.transposed else slices
+            shard.tensor.copy_(
+                place.as_ours(self._files.read(self._stored_name(place.name) or "", place.slices(box)))
             )
-            shard.tensor.copy_(values.t() if place.transposed else values)
             tick()

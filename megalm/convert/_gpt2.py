@@ -61,4 +61,4 @@ class GPT2(TransformersFamily):
     def place(self, name: str) -> Place:
         theirs = super().place(name).name
         parts = [number for number, part in enumerate(_FUSED) if part in name]
-        return Place(theirs, ".c_" in theirs, *([parts[0], len(_FUSED)] if parts else []))
+        return Place(theirs, ".c_" in theirs, sum(parts), len(_FUSED) if parts else 1)

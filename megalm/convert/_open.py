@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint import open_checkpoint
+from megalm.checkpoint import Checkpoint, CheckpointFolder, open_checkpoint
 from megalm.convert._folder import CONFIG, FolderModel, is_model_folder
 from megalm.convert._hub import hub_model
 from megalm.convert._megatron import MegatronModel, find_iteration
-from megalm.convert._stored import CheckpointModel, StoredModel
+from megalm.convert._stored import AveragedModel, CheckpointModel, StoredModel
 from megalm.errors import UserError
 from megalm.world import World
 
@@ -22,19 +22,37 @@ def open_model(
     *,
     quick: bool = False,
     shape: Mapping[str, Any] | None = None,
+    average: int = 1,
 ) -> Iterator[StoredModel]:
     """A run folder's newest checkpoint, a checkpoint, a model folder or a hub name. See `open_checkpoint`.
 
-    An mp_rank checkpoint takes from `shape` the model keys that it does not store.
+    An mp_rank checkpoint takes from `shape` the model keys that it does not store. `average` takes the mean
+    of so many checkpoints of a run, which end with the named one.
     """
     path, world = Path(name).expanduser(), world or World(alone=True)
     with world.taking_its_time():
         stored = world.each(lambda: _unless_checkpoint(os.fspath(name), path, shape or {}))
+    if stored is not None and average != 1:
+        raise UserError(f"--average needs a run folder or one of its checkpoints, and {name} is neither.")
     if stored is not None:
         yield stored
         return
-    with open_checkpoint(path, world, quick=quick) as checkpoint:
-        yield CheckpointModel(checkpoint)
+    with ExitStack() as held:
+        last = held.enter_context(open_checkpoint(path, world, quick=quick))
+        paths = world.first(lambda: _before(last, average))
+        earlier = [held.enter_context(open_checkpoint(own, world, quick=quick)) for own in paths]
+        yield AveragedModel([*earlier, last]) if earlier else CheckpointModel(last)
+
+
+def _before(last: Checkpoint, count: int) -> list[str]:
+    folder = CheckpointFolder(last.path.parent)
+    steps = [step for step in folder.steps() if step < last.step] if count != 1 else []
+    if not 1 <= count <= len(steps) + 1:
+        raise UserError(
+            f"--average is {count}, and {folder.path} has {len(steps) + 1} checkpoint(s) up to step {last.step}. "
+            "checkpoint.keep_last sets how many a run keeps."
+        )
+    return [str(folder.of_step(step)) for step in steps[len(steps) + 1 - count :]]
 
 
 def _unless_checkpoint(name: str, path: Path, shape: Mapping[str, Any]) -> StoredModel | None:

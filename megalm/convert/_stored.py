@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from megalm.checkpoint import Checkpoint, load_section
 from megalm.config import ModelConfig, config_from_dict
 from megalm.contracts import Shard
 from megalm.errors import UserError
-from megalm.models import Decoder
+from megalm.models import Decoder, model_class
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -27,6 +28,8 @@ class Usage(BaseModel):
     generation: dict[str, Any] = {}  # Their generation_config.json.
     chat_template: str | None = None
     prefix: list[NonNegativeInt] = []  # The tokens before every prompt.
+    direction: tuple[str, str] | None = None  # The languages to translate from and to, where none are named.
+    tokenizer_class: str | None = None  # Of transformers, where that adds the language tags.
 
 
 class StoredModel(ABC):
@@ -62,7 +65,7 @@ class StoredModel(ABC):
     def outline(self, config: ModelConfig | None = None) -> Decoder:
         """The model on the meta device, once the files are known to fit it."""
         with torch.device("meta"):
-            model = Decoder(config or self.config)
+            model = model_class(config or self.config)(config or self.config)
         self.check(model.shapes)
         return model
 
@@ -108,3 +111,20 @@ class CheckpointModel(StoredModel):
 
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         load_section(self._checkpoint, "model", shards, tick)
+
+
+class AveragedModel(CheckpointModel):
+    """The mean of the weights of some checkpoints. All else is that of the last."""
+
+    def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
+        super().__init__(checkpoints[-1])
+        self._all = checkpoints
+
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        for shard in shards:
+            total = torch.zeros(shard.box.size, dtype=torch.float64, device="cpu")
+            one = replace(shard, tensor=torch.empty_like(total, dtype=torch.float32))
+            for checkpoint in self._all:
+                load_section(checkpoint, "model", [one], tick)
+                total += one.tensor
+            shard.tensor.copy_(total / len(self._all))

@@ -1,5 +1,6 @@
 """The one loop and the one step. They know no model and no dataset: only a Task, a Backend and callbacks."""
 
+from megalm.engine._best import Best
 from megalm.engine._console import Console
 from megalm.engine._controls import Controls
 from megalm.engine._evaluate import Evaluate, FinalTest, evaluate
@@ -12,6 +13,7 @@ from megalm.engine._trackers import MetricsFile, TensorBoard, read_metrics
 from megalm.engine._wandb import WeightsAndBiases
 
 __all__ = [
+    "Best",
     "Callback",
     "Console",
     "Controls",

@@ -18,6 +18,7 @@ _FORMATS = {
     "lr": "lr {:.2e}",
     "loss_scale": "scale {:g}",
     "tokens_per_s": "{:,.0f} tokens/s",
+    "padding": "padding {:.0%}",
     "mfu": "MFU {:.0%}",
     "peak_memory_mib": "{:,} MiB",
     "skipped": "skipped: {}",

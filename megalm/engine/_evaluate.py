@@ -1,24 +1,23 @@
 """Validation and test losses, in which each token counts once on any layout."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 import mpu
-from megalm.contracts import Batch, LossSums, Task
+from megalm.contracts import RunModel, Task
 from megalm.engine._guard import Diverged
 from megalm.engine._loop import Callback, Loop
 from megalm.engine._step import StepResult
 from megalm.world import World
 
 
-def evaluate(
-    task: Task, forward: Callable[[Batch, LossSums], Tensor], world: World, split: str
-) -> dict[str, float]:
-    """The task's first loss term on "valid" or "test", over all sources and, if there are several, for each."""
+def evaluate(task: Task, forward: RunModel, world: World, split: str) -> dict[str, float]:
+    """The task's first loss term on "valid" or "test", over all sources and, if there are several, for each.
+
+    The task's own scores follow.
+    """
     sets = task.evaluation_sets(split)
     if not sets:
         return {}
@@ -33,7 +32,10 @@ def evaluate(
     by_key = {f"{split}_loss": totals.sum(0)}
     if len(sets) > 1:
         by_key.update({f"{split}_loss/{name}": total for name, total in zip(sets, totals, strict=True)})
-    return {key: float(total[0] / total[1]) for key, total in by_key.items()}
+    losses = {key: float(total[0] / total[1]) for key, total in by_key.items()}
+    if not all(map(math.isfinite, losses.values())):
+        return losses
+    return losses | {f"{split}_{key}": score for key, score in task.scores(split, forward, world).items()}
 
 
 class Evaluate(Callback):

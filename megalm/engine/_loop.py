@@ -70,6 +70,7 @@ class Loop:
     step_seconds: float = 0.0
     step_metrics: dict[str, Any] = field(default_factory=dict)
     stopping: bool = False
+    new_best: bool = False  # The present step's validation is the best so far, and worth a checkpoint.
     _told_to_stop: bool = False
 
     @property
@@ -112,6 +113,10 @@ class Loop:
     def stop_is_wanted(self) -> bool:
         """After an error that all ranks share: whether any has been asked to stop."""
         return any(self.world.gather(self._told_to_stop or Request.STOP in self._requests()))
+
+    def end_early(self) -> None:
+        """Make the present step the run's last."""
+        self.last_step, self.stopping = self.progress.step, True
 
     def is_due(self, every: int) -> bool:
         """Whether work with this interval falls on the present step. The last step is due too, unless it is 0."""

@@ -1,5 +1,6 @@
 """The training rows of the metrics: loss, speed, memory and where the time goes."""
 
+from itertools import zip_longest
 from typing import Any
 
 from megalm.engine._loop import Callback, Loop
@@ -17,6 +18,7 @@ class Report(Callback):
         self._every = every
         self._peak_tokens_per_s = peak_tokens_per_s
         self._steps, self._tokens, self._seconds = 0, 0, 0.0
+        self._tallies: list[int] = []
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
         if result.skipped == "skip_steps":
@@ -26,9 +28,10 @@ class Report(Callback):
         self._steps += 1
         self._tokens += result.tokens
         self._seconds += loop.step_seconds
+        self._tallies = [sum(pair) for pair in zip_longest(self._tallies, result.tallies, fillvalue=0)]
         if loop.is_due(self._every):
             loop.record(self._row(loop, result))
-            self._steps, self._tokens, self._seconds = 0, 0, 0.0
+            self._steps, self._tokens, self._seconds, self._tallies = 0, 0, 0.0, []
         elif not self._every:
             loop.timers.collect()  # Or GPU events would pile up.
 
@@ -40,6 +43,7 @@ class Report(Callback):
             "lr": result.lr,
             "tokens": loop.progress.tokens,
             "tokens_per_s": rate,
+            **loop.task.summarize(self._tallies),
         }
         if len(result.terms) > 1:
             row.update({f"loss/{name}": value for name, value in result.terms.items()})

@@ -1,6 +1,5 @@
 """When to save."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,7 +47,9 @@ class Save(Callback):
         early = loop.stopping and (step < loop.last_step or step == loop.stop_at)
         # Saving the same weights again must not push out the older ones that a rollback may need.
         self._updated |= result.skipped is None
-        due = loop.is_due(self._every) and (self._updated or loop.stopping)
+        due = (loop.is_due(self._every) or (loop.new_best and self._every > 0)) and (
+            self._updated or loop.stopping
+        )
         if not (due or early or result.requests):
             return
         if (name := loop.backend.drifted_parameter()) is not None:
@@ -58,8 +59,8 @@ class Save(Callback):
             )
         for callback in loop.callbacks:
             callback.before_save()
-        score = loop.step_metrics.get("valid_loss", math.nan)
-        facts = {"config": self._config, "valid_loss": score if math.isfinite(score) else None}
+        metrics = {key: value for key, value in loop.step_metrics.items() if key.startswith("valid_")}
+        facts = {"config": self._config, "valid_loss": metrics.get("valid_loss"), "metrics": metrics}
         self._writer.save(step, self._state(loop), wait=loop.stopping, prune=self._updated, **facts)
         self._updated = False
 

@@ -33,6 +33,7 @@ class StepResult:
     loss_scale: float | None = None
     at_lowest_scale: bool = True
     tokens: int = 0
+    tallies: Sequence[int] = ()
 
 
 def launch_step(
@@ -43,7 +44,7 @@ def launch_step(
     if mpu.get_data_parallel_world_size() > 1:
         dist.all_reduce(counts, group=mpu.get_data_parallel_group())
     factors = torch.stack(
-        [term.weight / count for term, count in zip(task.terms, counts.clamp(min=1), strict=True)]
+        [term.weight / count for term, count in zip(task.terms, counts.clamp(min=1), strict=False)]
     )
     sums, grad_norm, overflow = backend.step(batches, task.loss_sums, factors, skip=counts[0] == 0)
     return sums, counts, grad_norm, overflow
@@ -60,7 +61,7 @@ def read_step(
         [torch.stack([grad_norm, overflow.float()]).double(), counts]
     ).tolist()
     terms = {
-        term.name: total / max(size, 1) for term, total, size in zip(task.terms, totals, sizes, strict=True)
+        term.name: total / max(size, 1) for term, total, size in zip(task.terms, totals, sizes, strict=False)
     }
     result = StepResult(
         agreed,
@@ -72,6 +73,7 @@ def read_step(
         loss_scale=backend.loss_scale,
         at_lowest_scale=not backend.can_lower_loss_scale,
         tokens=int(sizes[0]),
+        tallies=[int(size) for size in sizes],
     )
     backend.finish_step(bool(overflowed), applied=result.skipped is None)
     return result

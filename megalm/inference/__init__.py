@@ -1,19 +1,25 @@
-"""Using a trained model: generating text and scoring it. See docs/inference.md."""
+"""Using a trained model: generating, translating and scoring. See docs/inference.md."""
 
 from megalm.inference._decoding import Draft, decode_steps
 from megalm.inference._language_model import LanguageModel
 from megalm.inference._load import check_usable, load
+from megalm.inference._metrics import translation_scores
 from megalm.inference._sampling import Sampling
 from megalm.inference._terminal import read_prompts, show, typed_prompts
+from megalm.inference._translator import Translator, as_published, make_search
 
 __all__ = [
     "Draft",
     "LanguageModel",
     "Sampling",
+    "Translator",
+    "as_published",
     "check_usable",
     "decode_steps",
     "load",
+    "make_search",
     "read_prompts",
     "show",
+    "translation_scores",
     "typed_prompts",
 ]

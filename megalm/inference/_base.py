@@ -5,8 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 import mpu
 from data_utils.tokenization import Tokenizer
+from megalm.config import ModelConfig
 from megalm.convert import Usage
 from megalm.errors import UserError
 from megalm.world import World
@@ -18,15 +21,31 @@ _REPORT_SECONDS = 20
 
 
 class LoadedModel:
-    """`module` is this rank's shard of the network. All ranks of `world` must make the same calls."""
+    """`module` is this rank's shard of the network. All ranks of `world` must make the same calls.
+
+    `window` is the most tokens that it reads at once.
+    """
 
     def __init__(
-        self, module: Any, tokenizer: Tokenizer, usage: Usage | None = None, world: World | None = None
+        self,
+        module: Any,
+        tokenizer: Tokenizer,
+        usage: Usage | None = None,
+        world: World | None = None,
+        window: int | None = None,
+        *,
+        config: ModelConfig | None = None,
+        device: torch.device | None = None,
     ) -> None:
         self.module = module
         self.tokenizer = tokenizer
         self.usage = usage or Usage()
-        self.device = next(module.parameters()).device
+        self.config: ModelConfig = config or module.config
+        self.device = device or next(module.parameters()).device
+        positions = self.config.max_positions or 0
+        self.window = positions if window is None else window
+        if self.window < 1 or (self.config.has_position_table and self.window > positions):
+            raise UserError(f"The window is {window}, and the model has {positions} positions.")
         self._world = world
         self._replicas = mpu.get_data_parallel_world_size() if world else 1
         self._reported = time.monotonic()
@@ -34,7 +53,7 @@ class LoadedModel:
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self.tokenizer.encode_batch(texts)
         largest = max((int(ids.max()) for ids in encoded if len(ids)), default=0)
-        if largest >= (size := self.module.config.vocab_size):
+        if largest >= (size := self.config.vocab_size or 0):
             raise UserError(
                 f"The tokenizer gives the id {largest}, outside the model's vocabulary of {size}."
             )
@@ -42,7 +61,7 @@ class LoadedModel:
 
     def _never_written(self, end_ids: Sequence[int]) -> list[int]:
         """Ids that only fill the model's vocabulary, and the padding token."""
-        size, pad = self.module.config.vocab_size, self.tokenizer.pad_id
+        size, pad = self.config.vocab_size or 0, self.tokenizer.pad_id
         return [
             *range(self.tokenizer.vocab_size, size),
             *([pad] if pad not in end_ids and pad < size else []),
@@ -59,6 +78,8 @@ class LoadedModel:
         return [shares[number % self._replicas][number // self._replicas] for number in range(len(items))]
 
     def _report(self, done: int, total: int) -> None:
+        if self._world:
+            self._world.tick()
         if time.monotonic() - self._reported > _REPORT_SECONDS:
             self._reported = time.monotonic()
             _log.info("%.0f%% done.", 100 * done / total)

@@ -25,7 +25,7 @@ _LEAD_IN = 8  # Tokens of the prompt that are decoded too, since some tokenizers
 
 
 class LanguageModel(LoadedModel):
-    """`megalm.load` makes one. `window` is the most tokens that it reads at once."""
+    """`megalm.load` makes one."""
 
     def __init__(
         self,
@@ -35,19 +35,14 @@ class LanguageModel(LoadedModel):
         world: World | None = None,
         window: int | None = None,
     ) -> None:
-        super().__init__(module, tokenizer, usage, world)
-        config = module.config
-        self.window: int = config.max_positions if window is None else window
-        if self.window < 1 or (config.positions == "learned" and self.window > config.max_positions):
-            raise UserError(f"The window is {window}, and the model has {config.max_positions} positions.")
+        super().__init__(module, tokenizer, usage, world, window)
         stated = self.usage.generation.get("eos_token_id")
         self._end_ids = (
             [tokenizer.eod_id] if stated is None else stated if isinstance(stated, list) else [stated]
         )
         self._told_of_window = False
-        self._longest_text = (
-            None if config.positions == "relative" else self.window
-        )  # Its span slides by itself.
+        # A relative span slides by itself.
+        self._longest_text = None if self.config.positions == "relative" else self.window
 
     @overload
     def generate(self, prompts: str, *, batch_size: int = ..., **settings: Any) -> str: ...
@@ -161,7 +156,7 @@ class LanguageModel(LoadedModel):
         ]
         prompts, bodies = (self._encode([pair[side] for pair in pairs]) for side in (0, 1))
         passages: list[Passage] = []
-        size, has_memory = 0, self.module.config.memory
+        size, has_memory = 0, self.config.memory
         for (_, text), prompt, body in zip(pairs, prompts, bodies, strict=True):
             window = len(prompt + body) if has_memory else self.window
             passages += strided_passages(prompt + body, max(1, len(prompt)), window, stride)
@@ -231,7 +226,7 @@ class LanguageModel(LoadedModel):
                 self._report(done, len(asked))
             return scores
 
-        longest = self.window + (self.module.config.memory or 0)
+        longest = self.window + (self.config.memory or 0)
         passages = [Passage((context + rest)[-longest - 1 :], len(rest)) for context, rest in pairs]
         return [(log_probability, greedy) for log_probability, greedy in self._dealt(passages, work)]
 

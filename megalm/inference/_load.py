@@ -11,6 +11,7 @@ from data_utils.tokenization import Tokenizer
 from megalm.convert import DTYPES, StoredModel, open_model
 from megalm.errors import UserError
 from megalm.inference._language_model import LanguageModel
+from megalm.inference._translator import Translator
 from megalm.world import World
 
 
@@ -31,16 +32,20 @@ def load(
     window: int | None = None,
     world: World | None = None,
     shape: Mapping[str, Any] | None = None,
-) -> LanguageModel:
+    average: int = 1,
+) -> Any:
     """Load a run folder, a checkpoint, a model folder or a hub name, by default onto the GPU if there is one.
 
     It is split over mpu's tensor group. Given a `world`, the data-parallel ranks share the work of each call.
+    The result is a `LanguageModel` or, for an encoder-decoder, a `Translator`. `average` is as in `open_model`.
     `shape` holds the model keys that an mp_rank checkpoint does not store.
     """
     if not isinstance(dtype, torch.dtype) and dtype not in DTYPES:
         raise UserError(f"The dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
     device = device or (world.device if world else "cuda" if torch.cuda.is_available() else "cpu")
-    with open_model(model, world, shape=shape) as stored:
+    with open_model(model, world, shape=shape, average=average) as stored:
         chosen = check_usable(stored, mpu.get_model_parallel_world_size(), tokenizer)
         module = stored.build(device, dtype if isinstance(dtype, torch.dtype) else DTYPES[dtype])
-    return LanguageModel(module, chosen, stored.usage, world, window)
+    return (Translator if stored.config.has_encoder else LanguageModel)(
+        module, chosen, stored.usage, world, window
+    )

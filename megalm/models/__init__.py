@@ -2,5 +2,6 @@
 
 from megalm.models._base import Transformer
 from megalm.models._decoder import Decoder, GPT2Model
+from megalm.models._encoder_decoder import EncoderDecoder, model_class
 
-__all__ = ["Decoder", "GPT2Model", "Transformer"]
+__all__ = ["Decoder", "EncoderDecoder", "GPT2Model", "Transformer", "model_class"]

@@ -70,7 +70,7 @@ class Transformer(nn.Module):
         """Give `box` of `local`, which holds zeros, its initial values."""
         if box.name.endswith("norm.weight"):
             box.of_local(local).fill_(1)
-        elif box.name.endswith("output.weight"):  # These all add to the residual stream.
+        elif self.config.init == "scaled" and box.name.endswith("output.weight"):  # They add to the residual.
             mpu.keyed_normal_(local, box, seed, self.config.init_std / math.sqrt(2 * self.config.layers))
         elif box.name.endswith("weight"):
             mpu.keyed_normal_(local, box, seed, self.config.init_std)
@@ -82,6 +82,11 @@ class Transformer(nn.Module):
         if not self.training or not self.config.drops_out:
             return None
         return torch.randint(2**62, shape, device=device) if keys is None else keys
+
+    def _positions(self, length: int, device: torch.device) -> Tensor:
+        if self.config.has_position_table and length > (limit := self.config.max_positions or 0):
+            raise ValueError(f"The input has {length} tokens, and the model has {limit} positions")
+        return torch.arange(length, device=device).unsqueeze(0)
 
     def _run_blocks(self, count: int, run_block: Callable[..., Tensor], x: Tensor, *shared: Any) -> Tensor:
         """`x = run_block(number, x, *shared)` for each number. Whatever needs a gradient must be in `shared`."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import mpu
 from megalm.models._base import Transformer
-from megalm.nn import Block, Cache, Embedding, View, make_norm
+from megalm.nn import Block, Cache, Embedding, View, final_norm
 
 
 class Decoder(Transformer):
@@ -19,8 +19,11 @@ class Decoder(Transformer):
     def _add_layers(self) -> None:
         config = self.config
         self.embedding = Embedding(config)
-        self.blocks = nn.ModuleList(Block(config, self.keyed_attention_dropout) for _ in range(config.layers))
-        self.final_norm = make_norm(config)
+        self.blocks = nn.ModuleList(
+            Block(config, self.keyed_attention_dropout, cross=config.has_encoder)
+            for _ in range(config.layers)
+        )
+        self.final_norm = final_norm(config)
 
     def forward(
         self,
@@ -35,6 +38,7 @@ class Decoder(Transformer):
         select: Any = ...,
         cache: Cache | None = None,
         memory: Sequence[Tensor] | None = None,
+        source: tuple[Tensor, Tensor] | None = None,
     ) -> Any:
         """Logits [batch, seq, vocab] or, given `labels` [batch, seq], the summed loss. A label of -100 has none.
 
@@ -44,6 +48,7 @@ class Decoder(Transformer):
         cache: the tokens follow those in it, and join them.
         memory: each layer's earlier inputs [batch, length, hidden], as `empty_memory` begins them. The result
             is then a pair, with the memory for the next segment.
+        source: an encoder's states, and the mask of the attention over them.
         """
         config, device, length = self.config, tokens.device, tokens.shape[1]
         keys = self._dropout_keys(keys, tokens.shape[:1], device)
@@ -52,11 +57,7 @@ class Decoder(Transformer):
             positions, mask = cache.advance(length, device, config.attention_span)
             key_count = cache.length
         elif positions is None:
-            if config.positions == "learned" and length > (config.max_positions or 0):
-                raise ValueError(
-                    f"The input has {length} tokens, and the model has {config.max_positions} positions"
-                )
-            positions = torch.arange(length, device=device).unsqueeze(0)
+            positions = self._positions(length, device)
         if config.positions == "relative":
             step_key = self._dropout_keys(step_key, (), device)
         elif memory is not None:
@@ -70,8 +71,10 @@ class Decoder(Transformer):
             own_keys = None if keys is None else mpu.fold_keys(keys, number + 1)
             return self.blocks[number](x, view, own_keys, cache and cache.layers[number])
 
-        x = self.embedding(tokens, positions, keys)  # [batch, seq, hidden]
+        x = self.embedding(self.embedding.vectors(tokens), positions, keys)  # [batch, seq, hidden]
         view = self.embedding.positions.view(positions, key_count, mask, step_key)
+        if source is not None:
+            view = view._replace(source=source[0], source_mask=source[1])
         x = self._run_blocks(config.layers, run_block, x, view)
         hidden = self.final_norm(x[select])
         if labels is None:
@@ -84,7 +87,7 @@ class Decoder(Transformer):
             torch.cat([old.to(x.dtype), new], 1)
             for old, new in zip(memory, [*inputs.values(), x.detach()], strict=False)
         ]
-        return output, [states[:, max(0, key_count - (config.memory or 0)) :] for states in joined]
+        return output, [states[:, max(0, states.shape[1] - (config.memory or 0)) :] for states in joined]
 
     def empty_memory(self, batch: int, device: torch.device) -> list[Tensor]:
         return [torch.zeros(batch, 0, self.config.hidden, device=device)] * self.config.layers
@@ -96,7 +99,8 @@ class Decoder(Transformer):
             shape for name, shape in self.shapes.items() if "blocks." in name and "relative" not in name
         ]
         matrices = sum(math.prod(shape) for shape in per_token if shape[1:])
-        scores = 2 * config.layers * config.heads * config.head_width * (seq_len + (config.memory or 0))
+        attentions = 2 * config.layers + config.encoder.layers if config.has_encoder else config.layers
+        scores = 2 * attentions * config.heads * config.head_width * (seq_len + (config.memory or 0))
         return 6 * (matrices + scores + config.hidden * self.embedding.vocab_size)
 
 

@@ -1,22 +1,25 @@
 """The layers of a transformer, on mpu's parallel linears. An architecture is a set of options on these."""
 
-from megalm.nn._attention import SelfAttention
+from megalm.nn._attention import CrossAttention, SelfAttention
 from megalm.nn._block import Block
 from megalm.nn._cache import Cache, LayerCache
-from megalm.nn._embedding import Embedding
+from megalm.nn._embedding import Embedding, StackInput
 from megalm.nn._feed_forward import FeedForward
-from megalm.nn._norms import make_norm
+from megalm.nn._norms import final_norm, make_norm
 from megalm.nn._view import View, document_mask, history_mask
 
 __all__ = [
     "Block",
     "Cache",
+    "CrossAttention",
     "Embedding",
     "FeedForward",
     "LayerCache",
     "SelfAttention",
+    "StackInput",
     "View",
     "document_mask",
+    "final_norm",
     "history_mask",
     "make_norm",
 ]

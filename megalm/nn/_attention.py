@@ -6,13 +6,16 @@ from torch import Tensor, nn
 import mpu
 from megalm.config import ModelConfig
 from megalm.nn._cache import LayerCache
+from megalm.nn._dropout import Site
 from megalm.nn._norms import HeadNorm
 from megalm.nn._positions import SCHEMES
 from megalm.nn._view import View, masked
 
 
-class SelfAttention(nn.Module):
+class _Attention(nn.Module):
     """With `keyed_dropout` the mask is the same on any layout. Without it, the fused kernel draws its own."""
+
+    site: int
 
     def __init__(self, config: ModelConfig, keyed_dropout: bool = True) -> None:
         super().__init__()
@@ -24,45 +27,91 @@ class SelfAttention(nn.Module):
         self.rate = config.attention_rate
         self.keyed_dropout = keyed_dropout
         parts = {"query": config.heads * size} | dict.fromkeys(("key", "value"), config.kv_head_count * size)
-        self.qkv = mpu.ColumnParallelLinear(
-            config.hidden, sum(parts.values()), config.bias, gather_output=False, parts=parts
-        )
-        self.query_norm = HeadNorm(size, config.norm_eps) if config.qk_norm else None
-        self.key_norm = HeadNorm(size, config.norm_eps) if config.qk_norm else None
-        self.positions = SCHEMES[config.positions].in_attention(config)
+        self._add_inputs(config, parts)
+        self.query_norm = HeadNorm(size, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.key_norm = HeadNorm(size, config.norm_eps) if config.qk_norm else nn.Identity()
         self.output = mpu.RowParallelLinear(
             parts["query"], config.hidden, config.bias, input_is_parallel=True
         )
 
-    def forward(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None = None) -> Tensor:
-        counts = [self.local_heads, self.local_kv_heads, self.local_kv_heads]
-        parts = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(counts, 2)
-        query, key, value = (part.transpose(1, 2) for part in parts)  # [batch, heads, seq, head size]
-        if view.memory is not None:  # It leads `x`, and asks nothing.
-            query = query[:, :, view.memory.shape[1] :]
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
-        mask = view.mask
-        if self.positions is not None:
-            query, key, mask = self.positions(query, key, view, cache)
-        if cache is not None:
-            key, value = cache.extend(key, value)
-        return self.output(self._attend(query, key, value, mask, keys).transpose(1, 2).flatten(2))
+    def _add_inputs(self, config: ModelConfig, parts: dict[str, int]) -> None:
+        raise NotImplementedError
+
+    def _heads(self, projected: Tensor, counts: list[int]) -> list[Tensor]:
+        """Each part as [batch, heads, seq, head size]."""
+        return [
+            part.transpose(1, 2) for part in projected.unflatten(-1, (-1, self.head_size)).split(counts, 2)
+        ]
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keys: Tensor | None
     ) -> Tensor:
+        """Returns [batch, seq, local heads x head size]."""
         rate, group = 0.0 if keys is None else self.rate, self.local_heads // self.local_kv_heads
         by_hand = rate and self.keyed_dropout
         if group > 1 and (by_hand or (mask is not None and not query.is_cpu)):  # No GPU kernel has both.
             key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
         if keys is not None and by_hand:
             scores = masked((query * self.head_size**-0.5) @ key.transpose(2, 3), mask)
-            row_keys = mpu.index_keys(mpu.index_keys(keys, self.local_heads, self.first_head), query.shape[2])
-            return mpu.keyed_dropout(scores.softmax(-1), rate, row_keys) @ value
-        if mask is not None and mask.is_floating_point():
-            mask = mask.to(query.dtype)
-        causal = mask is None and query.shape[2] > 1
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, rate, is_causal=causal, enable_gqa=group > 1
+            head_keys = mpu.index_keys(mpu.fold_keys(keys, self.site), self.local_heads, self.first_head)
+            mixed = (
+                mpu.keyed_dropout(scores.softmax(-1), rate, mpu.index_keys(head_keys, query.shape[2])) @ value
+            )
+        else:
+            if mask is not None and mask.is_floating_point():
+                mask = mask.to(query.dtype)
+            causal = mask is None and query.shape[2] > 1
+            mixed = F.scaled_dot_product_attention(
+                query, key, value, mask, rate, is_causal=causal, enable_gqa=group > 1
+            )
+        return mixed.transpose(1, 2).flatten(2)
+
+
+def _projection(config: ModelConfig, parts: dict[str, int]) -> mpu.ColumnParallelLinear:
+    return mpu.ColumnParallelLinear(
+        config.hidden, sum(parts.values()), config.bias, gather_output=False, parts=parts
+    )
+
+
+class SelfAttention(_Attention):
+    site = Site.PROBABILITIES
+
+    def _add_inputs(self, config: ModelConfig, parts: dict[str, int]) -> None:
+        self.qkv = _projection(config, parts)
+        self.positions = SCHEMES[config.positions].in_attention(config)
+
+    def forward(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None = None) -> Tensor:
+        query, key, value = self._heads(self.qkv(x), [self.local_heads, *[self.local_kv_heads] * 2])
+        if view.memory is not None:  # It leads `x`, and asks nothing.
+            query = query[:, :, view.memory.shape[1] :]
+        query, key, mask = self.query_norm(query), self.key_norm(key), view.mask
+        if self.positions is not None:
+            query, key, mask = self.positions(query, key, view, cache)
+        if cache is not None:
+            key, value = cache.extend(key, value)
+        return self.output(self._attend(query, key, value, mask, keys))
+
+
+class CrossAttention(_Attention):
+    """Over `view.source`. Several consecutive rows of `x`, such as a beam's, may share one of its rows."""
+
+    site = Site.CROSS_PROBABILITIES
+
+    def _add_inputs(self, config: ModelConfig, parts: dict[str, int]) -> None:
+        self.query = _projection(config, {"query": parts["query"]})
+        self.key_value = _projection(config, {name: parts[name] for name in ("key", "value")})
+
+    def forward(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None = None) -> Tensor:
+        assert view.source is not None
+        if cache is not None and cache.source is not None:
+            key, value = cache.source
+        else:
+            key, value = self._heads(self.key_value(view.source), [self.local_kv_heads] * 2)
+            key = self.key_norm(key)
+            if cache is not None:
+                cache.source = key, value
+        (query,) = self._heads(
+            self.query(x).reshape(len(key), -1, self.local_heads * self.head_size), [self.local_heads]
         )
+        mixed = self._attend(self.query_norm(query), key, value, view.source_mask, keys)
+        return self.output(mixed.reshape(*x.shape[:2], -1))

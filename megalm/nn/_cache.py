@@ -9,12 +9,13 @@ from megalm.nn._view import distances
 
 
 class LayerCache:
-    """One attention's. It has room to spare, so that a step copies only what it adds."""
+    """One block's. It has room to spare, so that a step copies only what it adds."""
 
     def __init__(self) -> None:
         self._room: Tensor | None = None  # [2, batch, heads, capacity, head size]
         self._start = self._stop = 0
         self._constants: dict[int, Tensor] = {}
+        self.source: tuple[Tensor, Tensor] | None = None  # The keys and values of the cross-attention.
 
     def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add [batch, heads, new, head size], and return all that is held."""
@@ -35,9 +36,16 @@ class LayerCache:
             self._constants[name] = make()
         return self._constants[name]
 
-    def select(self, rows: Tensor) -> None:
+    def select(self, rows: Tensor, sources: Tensor | None) -> None:
         if self._room is not None:
-            self._room = self._room.index_select(1, rows)
+            held = slice(self._start, self._stop)
+            kept = self._room[:, :, :, held].index_select(1, rows)
+            if len(rows) > self._room.shape[1]:
+                self._room = self._room.new_empty(2, len(rows), *self._room.shape[2:])
+            self._room = self._room[:, : len(rows)]
+            self._room[:, :, :, held] = kept
+        if self.source is not None and sources is not None:
+            self.source = self.source[0][sources], self.source[1][sources]
 
     def keep_last(self, count: int) -> None:
         self._start = max(self._start, self._stop - count)
@@ -73,8 +81,8 @@ class Cache:
         mask = (back == 0) | ((back > 0) & (places >= 0)[:, None, None])
         return places[:, -count:].clamp(min=0), mask
 
-    def select(self, rows: Tensor) -> None:
-        """Go on with these rows of the batch, in this order. A row may be repeated."""
+    def select(self, rows: Tensor, sources: Tensor | None = None) -> None:
+        """Go on with these rows of the batch, which may repeat, and with these rows of the encoder's states."""
         self._padding = None if self._padding is None else self._padding[rows]
         for layer in self.layers:
-            layer.select(rows)
+            layer.select(rows, sources)

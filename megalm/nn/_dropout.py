@@ -1,12 +1,24 @@
-"""Dropout of the residual stream, which every rank of a tensor group holds whole."""
+"""Dropout of activations, by each sample's key."""
 
 from torch import Tensor
 
 import mpu
 
 
-def hidden_dropout(x: Tensor, rate: float, keys: Tensor | None, site: int) -> Tensor:
-    """Drop features of `x` [batch, seq, hidden] by each sample's key [batch]. No keys, no dropout."""
+class Site:
+    """The places where a block draws. Renumbering them changes every run."""
+
+    PROBABILITIES, ATTENTION_OUTPUT, FEED_FORWARD_OUTPUT, ACTIVATION, CROSS_PROBABILITIES, CROSS_OUTPUT = (
+        range(6)
+    )
+
+
+def hidden_dropout(x: Tensor, rate: float, keys: Tensor | None, site: int, *, split: bool = False) -> Tensor:
+    """Drop features of `x` [batch, seq, features] by `keys` [batch]. No keys, no dropout.
+
+    With `split`, each rank of the tensor group holds a share of the features.
+    """
     if keys is None or not rate:
         return x
-    return mpu.keyed_dropout(x, rate, mpu.index_keys(mpu.fold_keys(keys, site), x.shape[1]))
+    first_feature = mpu.get_model_parallel_rank() * x.shape[-1] if split else 0
+    return mpu.keyed_dropout(x, rate, mpu.index_keys(mpu.fold_keys(keys, site), x.shape[1]), first_feature)

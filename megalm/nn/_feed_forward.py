@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 import mpu
 from megalm.config import ModelConfig
+from megalm.nn._cache import LayerCache
+from megalm.nn._dropout import Site, hidden_dropout
+from megalm.nn._view import View
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
@@ -23,6 +26,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.activation = _GATES.get(config.activation, config.activation)
         self.gated = config.gated
+        self.rate = config.activation_rate
         parts = dict.fromkeys(("gate", "up") if self.gated else ("up",), config.ffn_size)
         self.up = mpu.ColumnParallelLinear(
             config.hidden, sum(parts.values()), config.bias, gather_output=False, parts=parts
@@ -31,9 +35,9 @@ class FeedForward(nn.Module):
             config.ffn_size, config.hidden, config.bias, input_is_parallel=True
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None = None) -> Tensor:
         x, activation = self.up(x), _ACTIVATIONS[self.activation]
-        if not self.gated:
-            return self.output(activation(x))
-        gate, x = x.chunk(2, -1)
-        return self.output(activation(gate) * x)
+        if self.gated:
+            gate, x = x.chunk(2, -1)
+        x = activation(gate) * x if self.gated else activation(x)
+        return self.output(hidden_dropout(x, self.rate, keys, Site.ACTIVATION, split=True))

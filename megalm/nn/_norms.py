@@ -13,6 +13,10 @@ def make_norm(config: ModelConfig) -> nn.Module:
     return mpu.LayerNorm(config.hidden, config.norm_eps, bias=config.bias)
 
 
+def final_norm(config: ModelConfig) -> nn.Module:
+    return nn.Identity() if config.post_norm else make_norm(config)
+
+
 class HeadNorm(nn.RMSNorm):
     """One weight serves all heads, so each tensor rank has only a part of its gradient."""
 

@@ -15,11 +15,14 @@ class View(NamedTuple):
     terms: what the position scheme has prepared for its part in each attention.
     memory: [batch, length, hidden] states before the input, which give keys and values too. Each block has
         its own.
+    source, source_mask: an encoder's states [batch, length, hidden], and the mask of the attention over them.
     """
 
     mask: Tensor | None = None
     terms: tuple[Tensor, ...] = ()
     memory: Tensor | None = None
+    source: Tensor | None = None
+    source_mask: Tensor | None = None
 
 
 def distances(queries: int, keys: int, device: torch.device) -> Tensor:

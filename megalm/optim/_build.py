@@ -69,7 +69,7 @@ def _groups(holdings: Sequence[Holding], config: OptimConfig) -> list[Group]:
     groups: dict[tuple[bool, bool], Group] = {}
     for holding in holdings:
         matrix = len(holding.boxes[0].shape) > 1
-        hidden = config.name == "muon" and matrix and holding.name.startswith("blocks.")
+        hidden = config.name == "muon" and matrix and "blocks" in holding.name.split(".")
         settings = {"params": [], "weight_decay": config.weight_decay * matrix, "hidden": hidden}
         groups.setdefault((matrix, hidden), settings)["params"].append(holding.tensor)
     return list(groups.values())

@@ -14,6 +14,7 @@ from megalm.checkpoint import CheckpointWriter
 from megalm.config import Config, DeepSpeedJson
 from megalm.contracts import Backend
 from megalm.engine import (
+    Best,
     Callback,
     Console,
     Controls,
@@ -30,13 +31,13 @@ from megalm.engine import (
 from megalm.errors import UserError
 from megalm.extras import import_extra
 from megalm.hardware import peak_flops
-from megalm.models import Decoder
+from megalm.models import Decoder, model_class
 from megalm.optim import AdamKernel, build_optimizer, build_schedule
 from megalm.run._changes import run_identity
 from megalm.run._folder import RunFolder
 from megalm.run._setup import Setup
 from megalm.run._state import run_state
-from megalm.tasks import CausalLMTask
+from megalm.tasks import TokenTask
 from megalm.timers import PhaseTimers
 from megalm.world import World
 
@@ -65,7 +66,7 @@ def build_model(config: Config, device: torch.device) -> Decoder:
         recompute = deepspeed_recompute
     keyed = train.exact or device.type == "cpu"
     with torch.device("meta"):
-        model = Decoder(
+        model = model_class(config.model)(
             config.model,
             recompute=recompute,
             recompute_layers=train.recompute_layers,
@@ -110,7 +111,7 @@ def build_backend(
 def build_loop(
     setup: Setup,
     model: Decoder,
-    task: CausalLMTask,
+    task: TokenTask,
     world: World,
     timers: PhaseTimers,
     folder: RunFolder,
@@ -131,9 +132,10 @@ def build_loop(
     callbacks = [
         Guard(config.guard),
         *(outputs if world.rank == 0 else []),
-        Report(train.log_every, peak * world.size / model.flops_per_token(config.data.seq_len)),
+        Report(train.log_every, peak * world.size / model.flops_per_token(task.typical_length)),
         Controls(folder.path, job.deadline),
         Evaluate(train.eval_every),
+        *([Best(config.checkpoint, train.patience)] if config.checkpoint.best_by or train.patience else []),
         *job.callbacks,
         Save(writer, train.save_every, settings, partial(run_state, setup)),
         FinalTest(),
@@ -143,10 +145,10 @@ def build_loop(
     return Loop(task, backend, world, timers, setup.steps, callbacks, train.stop_at, set(train.skip_steps))
 
 
-def introduce(setup: Setup, model: Decoder, task: CausalLMTask, world: World) -> None:
+def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World) -> None:
     config = setup.config
     _log.info(
-        "%s with %s parameters, %s, on %d %s rank(s): tensor %d x data %d, %s. %s steps of %d x %d tokens.",
+        "%s with %s parameters, %s, on %d %s rank(s): tensor %d x data %d, %s.",
         config.model.arch,
         f"{model.parameter_count:,}",
         config.train.precision,
@@ -155,14 +157,9 @@ def introduce(setup: Setup, model: Decoder, task: CausalLMTask, world: World) ->
         mpu.get_model_parallel_world_size(),
         mpu.get_data_parallel_world_size(),
         config.parallel.backend,
-        f"{setup.steps:,}",
-        config.global_batch,
-        config.data.seq_len,
     )
-    for name, epochs in task.epochs(setup.steps).items():
-        _log.info(
-            "%s: %s samples, read %.3g times by the end.", name, f"{len(setup.corpora.train[name]):,}", epochs
-        )
+    for line in task.describe(setup.steps):
+        _log.info("%s", line)
     if (config.parallel.backend, config.parallel.zero, world.device.type) == (
         "deepspeed",
         3,

@@ -12,6 +12,16 @@ from megalm.corpora import Corpora
 from megalm.errors import UserError
 from megalm.optim import rate_at
 
+_SEQ2SEQ_COURSE = (
+    "parallel_share",
+    "temperature",
+    "order",
+    "buckets",
+    "max_words",
+    "max_source_words",
+    "max_target_words",
+)
+
 
 def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool) -> None:
     """The saved weights mean nothing in another shape, so no override helps here."""
@@ -26,13 +36,17 @@ def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool) -> Non
 
 def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     """What decides the losses, by the key that a user would change. All else may differ on a resume."""
-    whole = {section: getattr(config, section).model_dump(mode="json") for section in ("optim", "fp16")}
+    whole = {
+        section: getattr(config, section).model_dump(mode="json") for section in ("optim", "fp16", "noise")
+    }
     del whole["fp16"]["initial_scale"]  # The checkpoint has the present scale.
     weights = data["weights"] and [round(weight / sum(data["weights"]), 12) for weight in data["weights"]]
     return {
         "run.seed": config.run.seed,
         "model.attention_dropout": config.model.attention_rate,
         "model.hidden_dropout": config.model.hidden_rate,
+        "model.activation_dropout": config.model.activation_rate,
+        **{f"data.{key}": getattr(config.data, key) for key in _SEQ2SEQ_COURSE},
         "data.split": config.data.split,
         "data.split_by": config.data.split_by,
         "data.train": ([source["content"] for source in data["sources"]], weights),
@@ -42,7 +56,9 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
         "data.mask_eod_loss": config.data.mask_eod_loss,
         "data.reset_positions": config.data.reset_positions,
         "data.reset_attention": config.data.reset_attention,
-        "train.global_batch": config.global_batch,
+        "train.global_batch": config.global_batch
+        if not config.batch_varies
+        else f"{config.train.global_tokens} tokens",
         "train.precision": config.train.precision,
         "train.clip_grad": config.train.clip_grad,
         "train.label_smoothing": config.train.label_smoothing,
@@ -122,6 +138,8 @@ def describe_continuation(config: Config, steps: int, saved: Config, checkpoint:
 
 
 def _as_written(key: str, config: Config) -> str:
+    if key == "data.train" and config.model.has_encoder:
+        return "data.parallel" if config.data.parallel else "data.mono"
     if key.endswith("_dropout") and getattr(config.model, key.removeprefix("model.")) is None:
         return "model.dropout"
     return "train.global_tokens" if key == "train.global_batch" and config.train.global_tokens else key

@@ -33,7 +33,7 @@ def fit_layout(config: Config, ranks: int) -> Config:
         check_extra("deepspeed", "parallel.backend=deepspeed")
         config = DeepSpeedJson(config).merged(config, data)
         _check_deepspeed(config)
-    if config.global_batch < data:
+    if config.global_batch < data and not config.batch_varies:
         key = "train.global_tokens" if config.train.global_tokens else "train.global_batch"
         raise UserError(
             f"{key} gives a batch of {config.global_batch} example(s), fewer than the {data} data-parallel "

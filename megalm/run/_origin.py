@@ -37,7 +37,7 @@ class Origin:
 @contextmanager
 def open_origin(config: Config, world: World, *, quick: bool = False) -> Iterator[Origin | None]:
     folder = Path(config.run.dir).expanduser()
-    own = world.first(CheckpointFolder(folder / "checkpoints").steps) if config.data.train else []
+    own = world.first(CheckpointFolder(folder / "checkpoints").steps) if config.data.trains else []
     if own or config.run.resume_from:
         path = folder if own else Path(config.run.resume_from or "").expanduser()
         with open_checkpoint(path, world, quick=quick) as checkpoint:

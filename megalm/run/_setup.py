@@ -1,19 +1,22 @@
 """Filling in what a config leaves open, and refusing what cannot run, before any model is built."""
 
-import itertools
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from data_utils.tokenization import Tokenizer
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict
 from megalm.convert import Usage
 from megalm.corpora import Corpora, choose_tokenizer, open_corpora
 from megalm.errors import UserError
+from megalm.inference import as_published
 from megalm.run._changes import check_changes, check_shape, describe_continuation
 from megalm.run._layout import check_split
 from megalm.run._origin import Origin
+from megalm.tasks import make_task
 
 _FITTED_KEYS = ("vocab_size", "max_positions", "memory", "attention_span")  # By default, to the data.
 
@@ -34,6 +37,10 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
     if origin is not None:
         config = _inherit(config, origin)
         check_shape(config, origin.model, fine_tuning=origin.kind == "weights")
+        try:
+            config.check_model()
+        except ValueError as error:
+            raise UserError(f"With the shape of {origin.model.path}: {error}.") from None
     check_split(config)
     if origin is not None and origin.kind == "weights":
         origin.model.outline()
@@ -41,7 +48,8 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
     config = _fit_model(config, tokenizer)
     _check_samples(config)
     corpora = open_corpora(config, tokenizer, progress=progress)
-    steps = _steps(config, corpora)
+    steps = corpora.steps(config)
+    _check_best_by(config, corpora)
     notices = _unused_settings(config, corpora, steps) + DeepSpeedJson(config).notices(config)
     if origin is not None and origin.checkpoint and (saved := origin.config):
         if not origin.takes("optimizer", config) and (config.optim.name != "sgd" or config.optim.momentum):
@@ -59,15 +67,13 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
         config = config.replace(
             "train", skip_steps=sorted({*config.train.skip_steps, *saved.train.skip_steps})
         )
-    if origin is not None and origin.kind != "resume" and config.data.train and steps <= origin.step:
+    if origin is not None and origin.kind != "resume" and config.data.trains and steps <= origin.step:
         key = "run.resume_from" if origin.kind == "branch" else "run.start_step"
         raise UserError(
             f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
             "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
-    # Training puts nothing before a document, so the model will need nothing before a prompt.
-    usage = origin.model.usage.model_copy(update={"prefix": []}) if origin else Usage()
-    return Setup(config, corpora, steps, notices, usage)
+    return Setup(config, corpora, steps, notices, _usage(config, origin))
 
 
 def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
@@ -146,25 +152,58 @@ def _check_samples(config: Config) -> None:
         raise UserError("A stream reads its sources end to end, so remove the weights from data.train.")
 
 
-def _steps(config: Config, corpora: Corpora) -> int:
-    train = config.train
-    if train.tokens:
-        return -(-train.tokens // (config.global_batch * config.data.seq_len))
-    if train.epochs:
-        weighted = zip(corpora.train.values(), corpora.weights or itertools.repeat(1), strict=False)
-        return math.ceil(
-            train.epochs * sum(len(windows) for windows, weight in weighted if weight) / config.global_batch
-        )
-    return train.steps or 0
+def _check_best_by(config: Config, corpora: Corpora) -> None:
+    if not (config.checkpoint.best_by or config.train.patience):
+        return
+    task = make_task(config, corpora, torch.device("cpu"))
+    names = task.metric_names() if config.train.eval_every else []
+    if (metric := config.checkpoint.best_by or "valid_loss") not in names:
+        key = "checkpoint.best_by" if config.checkpoint.best_by else "train.patience"
+        raise UserError(f"{key} follows {metric}, but validation gives {', '.join(names) or 'nothing'}.")
+
+
+def _usage(config: Config, origin: Origin | None) -> Usage:
+    usage = origin.model.usage if origin else Usage()
+    directions = [(pair.from_, pair.to) for pair in config.data.parallel] + [
+        (lang, lang) for lang in config.data.mono
+    ]
+    # Training puts nothing before a document, so the model will need nothing before a prompt.
+    changes: dict[str, Any] = {"prefix": [], "direction": directions[0] if directions else None}
+    if config.model.has_encoder:  # It is then used as it was validated.
+        changes["generation"] = as_published(config.translate)
+    return usage.model_copy(update=changes)
 
 
 def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
     train, scaling = config.train, config.fp16.model_dump(exclude_defaults=True)
-    backend = config.parallel.backend
+    backend, data, policy = config.parallel.backend, config.data, config.noise.parallel_sources
+    valid = "valid_mono or data.valid_parallel" if config.model.has_encoder else "valid"
+    masked_pairs = [p for p in data.parallel if policy == "always" or (policy != "never" and p.from_ == p.to)]
+    masks = data.mono or data.valid_mono or masked_pairs
     conditions = {
-        "There is no data.valid, and no share for it in data.split, so nothing is validated.": (
+        f"There is no data.{valid}, and no share for it in data.split, so nothing is validated.": (
             train.eval_every and not corpora.valid
         ),
+        **{
+            f"{key} has no effect without {needed}.": config.is_changed(key) and not present
+            for keys, needed, present in (
+                ("data.parallel_share", "both data.mono and data.parallel", data.mono and data.parallel),
+                ("data.buckets", "data.order=bucketed", data.order == "bucketed"),
+                ("data.window_delimiter", "data.windows", data.windows),
+                (
+                    "data.max_words data.windows noise.documents",
+                    "monolingual data",
+                    data.mono or data.valid_mono,
+                ),
+                ("noise.objective noise.ratio noise.span_mean noise.future", "text to mask", masks),
+                (
+                    "data.max_source_words data.max_target_words",
+                    "parallel data",
+                    data.parallel or data.valid_parallel,
+                ),
+            )
+            for key in keys.split()
+        },
         f"The fp16 section has no effect, since train.precision is {train.precision}.": (
             scaling and train.precision != "fp16"
         ),

@@ -24,7 +24,7 @@ from megalm.run._origin import open_origin
 from megalm.run._rollbacks import Rollbacks
 from megalm.run._setup import resolve
 from megalm.run._state import initialize, restore, seed_generators
-from megalm.tasks import CausalLMTask
+from megalm.tasks import make_task
 from megalm.timers import PhaseTimers
 from megalm.world import World
 
@@ -51,9 +51,20 @@ def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
     world, config = World(alone=True), _check_quickly(config, ranks)
     if prepare:
         folder = RunFolder(config.run)
-        holding = folder.held(world, quiet=True) if config.data.train else nullcontext()
+        holding = folder.held(world, quiet=True) if config.data.trains else nullcontext()
         with holding, open_origin(config, world, quick=True) as origin:
             resolve(config, origin, progress=True)
+
+
+def preview(config: Config, count: int = 6) -> dict[str, Any]:
+    """The first examples of a run as text, and facts about its data, fit for JSON. It prepares the data."""
+    check_files(config.data, config.run.dir)
+    with open_origin(config, World(alone=True), quick=True) as origin:
+        setup = resolve(config, origin, progress=True)
+    if not config.data.trains:
+        raise UserError("The config has no training data to show.")
+    with closing(make_task(setup.config, setup.corpora, torch.device("cpu"))) as task:
+        return {"kind": "config", "data": task.describe(setup.steps), "examples": task.preview(count)}
 
 
 def train(
@@ -72,7 +83,7 @@ def train(
     with ExitStack() as stack:
         job = world or stack.enter_context(closing(World("cuda" if torch.cuda.is_available() else "cpu")))
         config = job.each(lambda: _check_quickly(config, job.size))
-        if not config.data.train:
+        if not config.data.trains:
             with process_groups(config, job):
                 return _score_only(config, job)
         folder = RunFolder(config.run)
@@ -108,7 +119,7 @@ def _score_only(config: Config, world: World) -> RunResult:
         setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0))
         dtype = DTYPES[config.train.precision]
         model = world.each(lambda: origin.model.build(world.device, dtype, setup.config.model))
-    task = CausalLMTask(setup.config, setup.corpora, world.device)
+    task = make_task(setup.config, setup.corpora, world.device)
     with torch.no_grad():
         return RunResult(
             "finished", origin.step, evaluate(task, lambda batch, sums: sums(model, batch), world, "test")
@@ -128,7 +139,7 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
 
             seed_generators(config.run.seed, step)
             timers = PhaseTimers(world.device)
-            task = stack.enter_context(closing(CausalLMTask(config, setup.corpora, world.device, timers)))
+            task = stack.enter_context(closing(make_task(config, setup.corpora, world.device, timers)))
             with world.taking_its_time():
                 model = build_model(config, world.device)
                 loop = build_loop(setup, model, task, world, timers, folder, options)
@@ -157,6 +168,6 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
             f"All {step} steps were skipped, so nothing was trained. The log above has the causes."
         )
     status: Any = (
-        "finished" if step == setup.steps else "stopped" if step == config.train.stop_at else "interrupted"
+        "finished" if step == loop.last_step else "stopped" if step == config.train.stop_at else "interrupted"
     )
     return RunResult(status, step, loop.step_metrics, skipped)

@@ -1,5 +1,20 @@
 """What is trained: the batch of each step and its loss terms. Each is a `megalm.contracts.Task`."""
 
-from megalm.tasks._causal_lm import CausalLMTask
+import torch
 
-__all__ = ["CausalLMTask"]
+from megalm.config import Config
+from megalm.corpora import Corpora, LineCorpora
+from megalm.tasks._base import TokenTask
+from megalm.tasks._causal_lm import CausalLMTask
+from megalm.tasks._seq2seq import Seq2SeqTask
+from megalm.timers import PhaseTimers
+
+__all__ = ["CausalLMTask", "Seq2SeqTask", "TokenTask", "make_task"]
+
+
+def make_task(
+    config: Config, corpora: Corpora, device: torch.device, timers: PhaseTimers | None = None
+) -> TokenTask:
+    if isinstance(corpora, LineCorpora):
+        return Seq2SeqTask(config, corpora, device, timers)
+    return CausalLMTask(config, corpora, device, timers)

@@ -1,6 +1,6 @@
 """What the tasks share: a rank reads its slice of each batch ahead of time, and hands it to its tensor group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -9,14 +9,14 @@ import mpu
 from data_utils.prefetch import Prefetcher
 from data_utils.sampling import IGNORE_INDEX
 from megalm.config import Config
-from megalm.contracts import Batch, LossTerm, Shard
+from megalm.contracts import Batch, LossTerm, Shard, Task
 from megalm.tasks._slices import RankSlice, rank_slice
 from megalm.timers import PhaseTimers
 
 Rows = dict[str, Tensor]
 
 
-class TokenTask:
+class TokenTask(Task):
     """Most of a `Task` whose loss is a sum over the labels that are not ignored."""
 
     terms: Sequence[LossTerm] = (LossTerm("lm"),)
@@ -25,13 +25,13 @@ class TokenTask:
         self._config = config
         self._device = device
         self._timers = timers or PhaseTimers(torch.device("cpu"))
-        self._prefetcher: Prefetcher[Rows] | None = None
+        self._prefetcher: Prefetcher[list[Rows]] | None = None
 
-    def _read_step(self, step: int) -> Rows:
-        """This rank's rows of a step. It runs on the first rank of a tensor group, in a thread."""
+    def _read_step(self, step: int) -> list[Rows]:
+        """This rank's micro-batches of a step. It runs on the first rank of a tensor group, in a thread."""
         raise NotImplementedError
 
-    def _prefetched(self, step: int) -> Rows | None:
+    def _prefetched(self, step: int) -> list[Rows] | None:
         if mpu.get_model_parallel_rank():
             return None
         self._prefetcher = self._prefetcher or Prefetcher(self._read_step, self._config.data.prefetch)
@@ -44,14 +44,43 @@ class TokenTask:
         keys = mpu.index_keys(step_key, sum(part.sizes), part.rows.start)
         return {"keys": keys, "step_keys": mpu.fold_keys(step_key, 0).expand_as(keys)}
 
-    def _slice_of(self, batch: int, micro_batch: int | None = None) -> RankSlice:
+    def _slice_of(self, batch: int, micro_batch: int | None = None, length: int | None = None) -> RankSlice:
         rank, ranks = mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
-        return rank_slice(batch, micro_batch or self._config.train.micro_batch, rank, ranks)
+        return rank_slice(batch, micro_batch or self._config.micro_batch(length), rank, ranks)
 
-    def _hand_on(self, fields: list[str], rows: Mapping[str, Tensor] | None, part: RankSlice) -> list[Batch]:
-        shared = mpu.broadcast_data(fields, rows, torch.int64, device=self._device)
-        pieces = zip(*(shared[name].split(part.sizes) for name in fields), strict=True)
-        return [dict(zip(fields, piece, strict=True)) for piece in pieces]
+    @staticmethod
+    def _split(rows: Rows, part: RankSlice) -> list[Rows]:
+        pieces = zip(*(values.split(part.sizes) for values in rows.values()), strict=True)
+        return [dict(zip(rows, piece, strict=True)) for piece in pieces]
+
+    def _hand_on(self, fields: Sequence[str], own: Sequence[Rows] | None, part: RankSlice) -> list[Batch]:
+        """The micro-batches of the tensor group's first rank, on all its ranks' devices."""
+        names = [{name: f"{number}.{name}" for name in fields} for number in range(len(part.sizes))]
+        flat = {
+            key: rows[name]
+            for rows, keys in zip(own or (), names, strict=False)
+            for name, key in keys.items()
+        }
+        shared = mpu.broadcast_data(
+            [key for keys in names for key in keys.values()], flat, torch.int64, device=self._device
+        )
+        return [{name: shared[key] for name, key in keys.items()} for keys in names]
+
+    def describe(self, steps: int) -> list[str]:
+        """Lines for the start of a run of `steps`."""
+        raise NotImplementedError
+
+    def preview(self, count: int) -> list[dict[str, str]]:
+        """The first examples of training, as text."""
+        raise NotImplementedError
+
+    def metric_names(self) -> list[str]:
+        """Those that a validation gives."""
+        raise NotImplementedError
+
+    @property
+    def typical_length(self) -> int:
+        return self._config.data.seq_len
 
     def counts(self, batch: Batch) -> Tensor:
         return (batch["labels"] != IGNORE_INDEX).sum().view(1)
@@ -66,3 +95,8 @@ class TokenTask:
         if self._prefetcher is not None:
             self._prefetcher.close()
             self._prefetcher = None
+
+
+def metric_names(metric: str, sources: Collection[str]) -> list[str]:
+    """One over all sources and, if there are several, one for each."""
+    return [metric] * bool(sources) + [f"{metric}/{name}" for name in sources if len(sources) > 1]

@@ -12,10 +12,10 @@ import mpu
 from data_utils.sampling import IGNORE_INDEX, Blend, Windows
 from megalm.config import Config
 from megalm.contracts import Batch, Shard
-from megalm.corpora import Corpora, DataPosition
+from megalm.corpora import DataPosition, WindowCorpora
 from megalm.errors import UserError
 from megalm.nn import document_mask, history_mask
-from megalm.tasks._base import Rows, TokenTask
+from megalm.tasks._base import Rows, TokenTask, metric_names
 from megalm.tasks._memory import SegmentMemory
 from megalm.tasks._slices import RankSlice
 from megalm.timers import PhaseTimers
@@ -27,7 +27,7 @@ class CausalLMTask(TokenTask):
     """A `Task`. The batch of step n is the n-th run of `global_batch` samples of the blend."""
 
     def __init__(
-        self, config: Config, corpora: Corpora, device: torch.device, timers: PhaseTimers | None = None
+        self, config: Config, corpora: WindowCorpora, device: torch.device, timers: PhaseTimers | None = None
     ) -> None:
         super().__init__(config, device, timers)
         self._corpora = corpora
@@ -53,10 +53,11 @@ class CausalLMTask(TokenTask):
         batches = self._hand_on([*self._fields, "keys", "step_keys"], self._prefetched(step), self._slice)
         return self._memory.lend(batches) if self._memory else batches
 
-    def _read_step(self, step: int) -> Rows:
+    def _read_step(self, step: int) -> list[Rows]:
         first = self._position.first_sample(step)
         indices = range(first, first + self._config.global_batch)
-        return self._read(self._position.blend, indices, self._slice) | self._keys(step, self._slice)
+        rows = self._read(self._position.blend, indices, self._slice) | self._keys(step, self._slice)
+        return self._split(rows, self._slice)
 
     def evaluation_sets(self, split: str) -> Mapping[str, Iterator[Batch]]:
         limit = self._config.train.eval_samples if split == "valid" else None
@@ -75,7 +76,11 @@ class CausalLMTask(TokenTask):
         memory = self._new_memory(part)
         for turn in range(turns):
             indices = [first + turn if first + turn < count else None for first in firsts]
-            own = self._read(windows, indices, part) if mpu.get_model_parallel_rank() == 0 else None
+            own = (
+                self._split(self._read(windows, indices, part), part)
+                if mpu.get_model_parallel_rank() == 0
+                else None
+            )
             batches = self._hand_on(self._fields, own, part)
             yield from memory.lend(batches) if memory else batches
             if memory:
@@ -154,3 +159,23 @@ class CausalLMTask(TokenTask):
         """How many times each source will have been read after `step`."""
         repeats = self._position.blend.repeats(self._position.first_sample(step + 1))
         return dict(zip(self._corpora.train, repeats, strict=True))
+
+    def describe(self, steps: int) -> list[str]:
+        return [
+            f"{steps:,} steps of {self._config.global_batch} x {self._config.data.seq_len} tokens.",
+            *(
+                f"{name}: {len(self._corpora.train[name]):,} samples, read {epochs:.3g} times by the end."
+                for name, epochs in self.epochs(steps).items()
+            ),
+        ]
+
+    def preview(self, count: int) -> list[dict[str, str]]:
+        rows, decode = self._position.blend.read(range(count)), self._corpora.tokenizer.decode
+        pairs = zip(rows["tokens"], rows["labels"], strict=True)
+        return [
+            {"input": decode(tokens), "labels": decode(labels[labels != IGNORE_INDEX])}
+            for tokens, labels in pairs
+        ]
+
+    def metric_names(self) -> list[str]:
+        return metric_names("valid_loss", self._corpora.valid)

@@ -211,7 +211,7 @@ def test_the_harness_adapter_agrees_with_its_transformers_model(tmp_path):
     for method, requests in asked.items():
         found = [getattr(lm, method)([Instance(method, {}, r, 0) for r in requests]) for lm in (ours, theirs)]
         for own, expected in zip(*found, strict=True):
-            assert own == pytest.approx(expected, rel=1e-4)
+            assert own == (expected if isinstance(own, str) else pytest.approx(expected, rel=1e-4))
 
 
 def test_bad_settings_are_refused():

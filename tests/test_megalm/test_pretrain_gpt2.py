@@ -147,8 +147,10 @@ def test_lines_tags_tracker_and_resuming(megalm, tmp_path):
     second = megalm("pretrain-gpt2", *flags, "--log-interval", 2, "--exit-interval", 4)
     number, ms = r"\d\.\d{6}E[+-]\d\d", r"\d+\.\d\d"
     assert re.fullmatch(
-        rf" iteration {6:8d}/{6:8d} \| elapsed time per iteration \(ms\): \d+\.\d \| learning rate \d\.\d{{3}}E-\d\d \| lm loss {number} \|\n"
-        rf"time \(ms\) \| forward: {ms} \| backward: {ms} \| optimizer: {ms} \| batch generator: {ms} \| data loader: {ms}\n"
+        rf" iteration {6:8d}/{6:8d} \| elapsed time per iteration \(ms\): \d+\.\d \| "
+        rf"learning rate \d\.\d{{3}}E-\d\d \| lm loss {number} \|\n"
+        rf"time \(ms\) \| forward: {ms} \| backward: {ms} \| optimizer: {ms} \| "
+        rf"batch generator: {ms} \| data loader: {ms}\n"
         + "".join(
             rf" validation loss at {where} \| LM loss: {number} \| LM PPL: {number}\n"
             for where in (

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import mpu
 from data_utils.tokenization import load_tokenizer
 from megalm.backends import DDPBackend, Recipe
-from megalm.contracts import LossTerm
+from megalm.contracts import LossTerm, Task
 from megalm.corpora import open_corpora
 from megalm.engine import Loop, launch_step
 from megalm.models import Decoder
@@ -29,7 +29,7 @@ from tests.runs import At, curve, rows, run, tensors, tiny
 CPU = torch.device("cpu")
 
 
-class _Table:
+class _Table(Task):
     """A task whose tokens' losses are given: `values` times one weight, where `real` is true."""
 
     terms = (LossTerm("table"),)

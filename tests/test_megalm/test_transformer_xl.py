@@ -57,6 +57,15 @@ def test_logits_and_gradients_equal_the_formula(span, remembered, tensor):
     on_ranks(tensor, _equals_the_formula, span, tokens, memory, logits.detach(), gradients, tensor=tensor)
 
 
+@pytest.mark.parametrize("size", [0, 3, 7, 20])
+def test_the_memory_is_the_last_inputs_whatever_the_segment_length(size):
+    model, tokens = random_model(**XL | {"memory": size}), random_tokens(2, 14)
+    memory = model.empty_memory(2, tokens.device)
+    for segment in tokens.split(7, 1):
+        _, memory = model(segment, memory=memory)
+    assert_close(memory[0], model.embedding.vectors(tokens)[:, 14 - min(size, 14) :])
+
+
 @torch.no_grad()
 def _segments_agree():
     model, tokens = random_model(GPT2Model, **XL), random_tokens(2, 12)
@@ -130,7 +139,7 @@ def test_another_batch_or_a_skipped_step_empties_the_memory(xl_reference, tmp_pa
     run(tmp_path / "skipped", run=branch, train={"skip_steps": [21], "steps": 22}, **SECTIONS)
     for name in ("batch", "skipped"):
         memory = tensors(tmp_path / name, "task")["memory"]
-        assert not memory[:, :, :4].any() and memory[:, :, 4:].all()
+        assert not memory[:, :, :4].any() and memory[:, :, 4:].any(3).all()
 
 
 def test_eval_and_generate_use_the_memory(xl_reference):

@@ -52,8 +52,13 @@ def translate(flags: Flags, ranks: int) -> Config:
 
 def stated_shape(flags: Flags) -> Keys:
     """What an mp_rank checkpoint does not tell."""
-    lengths = {"memory": flags.mem_length, "attention_span": flags.seq_length} if flags.transformer_xl else {}
-    return {"heads": flags.num_attention_heads, "norm_eps": flags.layernorm_epsilon, **lengths}
+    if flags.transformer_xl:
+        return {
+            "norm_eps": flags.layernorm_epsilon,
+            "memory": flags.mem_length,
+            "attention_span": flags.seq_length,
+        }
+    return {"norm_eps": flags.layernorm_epsilon, "heads": flags.num_attention_heads}
 
 
 def is_older_checkpoint(model: str | None) -> bool:

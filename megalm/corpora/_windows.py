@@ -1,15 +1,16 @@
-"""From the config's data section to a tokenizer and samples, and the position that a run has reached in them."""
+"""A decoder's samples, and the position that a run has reached in them."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from data_utils.errors import DataError
-from data_utils.indexed import IndexedCorpus, is_corpus
-from data_utils.preparation import cached_alphabet, check_inputs, open_corpus
-from data_utils.readers import ReadOptions, check_options_apply, find_files
+from data_utils.indexed import IndexedCorpus
+from data_utils.preparation import open_corpus
 from data_utils.sampling import (
     Blend,
     CorpusPart,
@@ -20,8 +21,9 @@ from data_utils.sampling import (
     Windows,
     split_corpus,
 )
-from data_utils.tokenization import Tokenizer, load_tokenizer
+from data_utils.tokenization import Tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
+from megalm.corpora._inputs import read_options, unique_name
 from megalm.errors import UserError
 
 _SAMPLES: dict[str, type[Windows]] = {
@@ -32,7 +34,7 @@ _SAMPLES: dict[str, type[Windows]] = {
 
 
 @dataclass(frozen=True)
-class Corpora:
+class WindowCorpora:
     """A run's samples, by the name of their source. `weights` go with `train`."""
 
     tokenizer: Tokenizer
@@ -46,48 +48,26 @@ class Corpora:
         sources = [{"name": name, "content": windows.fingerprint} for name, windows in self.train.items()]
         return {"tokenizer": self.tokenizer.fingerprint, "sources": sources, "weights": self.weights}
 
-
-def check_files(data: DataConfig, run_dir: str) -> None:
-    """Refuse missing and empty inputs, and settings that none of them has a use for, before any long work."""
-    sources = (*data.train, *data.valid, *data.test)
-    for source in sources:
-        check_inputs(source.path)
-    raw = [path for source in sources for path in source.path if not _is_prepared(path)]
-    check_options_apply(find_files(raw) if raw else [], _read_options(data), prefix="data.")
-    if not raw and not data.append_eod:
-        raise UserError("data.append_eod is for raw files, and all the data is prepared. Remove it.")
-    for path in raw:
-        folder = Path(path).expanduser().resolve()
-        if folder.is_dir() and Path(run_dir).expanduser().resolve().is_relative_to(folder):
-            raise UserError(f"run.dir lies inside {path}, so its files would be read as data. Move it.")
+    def steps(self, config: Config) -> int:
+        train = config.train
+        if train.tokens:
+            return -(-train.tokens // (config.global_batch * config.data.seq_len))
+        if train.epochs:
+            weighted = zip(self.train.values(), self.weights or itertools.repeat(1), strict=False)
+            return math.ceil(
+                train.epochs
+                * sum(len(windows) for windows, weight in weighted if weight)
+                / config.global_batch
+            )
+        return train.steps or 0
 
 
-def _is_prepared(path: str) -> bool:
-    return is_corpus(path) or path.endswith((".bin", ".idx"))
-
-
-def choose_tokenizer(data: DataConfig) -> Tokenizer:
-    """The one that the config names, or else the one that a prepared corpus came with, or else bytes."""
-    name: str | Path | None = data.tokenizer
-    if name is None:
-        prepared = [path for source in data.train for path in source.path if is_corpus(path)]
-        name = IndexedCorpus(prepared[0]).tokenizer_path if prepared else "byte"
-        if name is None:
-            raise UserError(f"{prepared[0]} does not say which tokenizer made it. Set data.tokenizer.")
-
-    def alphabet() -> str:
-        paths = [path for source in (*data.train, *data.valid, *data.test) for path in source.path]
-        return cached_alphabet(list(dict.fromkeys(paths)), _read_options(data), cache_dir=data.cache_dir)
-
-    return load_tokenizer(name, alphabet=alphabet, langs=data.langs)
-
-
-def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> Corpora:
+def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> WindowCorpora:
     """Prepare what is not prepared yet, and refuse a part too small to use."""
     data = config.data
 
     def corpus(source: SourceConfig) -> IndexedCorpus:
-        options = replace(_read_options(data), text_key=source.text_key or data.text_key)
+        options = replace(read_options(data), text_key=source.text_key or data.text_key)
         return open_corpus(
             source.path,
             tokenizer,
@@ -119,15 +99,15 @@ def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False
             raise UserError(
                 f"{source.path[0]} holds the same text as {twins[0]}. List it once, with a weight."
             )
-        train[_unique_name(source, train)] = samples
+        train[unique_name(source.name or Path(source.path[0]).name, train)] = samples
         for sets, part in zip(held_out, rest, strict=False):
             if part is not None:
-                sets[_unique_name(source, sets)] = windows(part)
+                sets[unique_name(source.name or Path(source.path[0]).name, sets)] = windows(part)
     for sets, sources in zip(held_out, (data.valid, data.test), strict=True):
         for source in sources:
-            sets[_unique_name(source, sets)] = windows(corpus(source))
+            sets[unique_name(source.name or Path(source.path[0]).name, sets)] = windows(corpus(source))
     weights = [source.weight for source in data.train if source.weight is not None] or None
-    corpora = Corpora(tokenizer, train, weights, *held_out)
+    corpora = WindowCorpora(tokenizer, train, weights, *held_out)
     if train:
         DataPosition(config, corpora)  # It refuses weights that draw nothing, and too few samples.
     return corpora
@@ -140,16 +120,6 @@ def _split(corpus: IndexedCorpus, data: DataConfig) -> list[CorpusPart | None]:
     return split_corpus(corpus, data.split or [1], by=data.split_by.replace("auto", "tokens"))
 
 
-def _read_options(data: DataConfig) -> ReadOptions:
-    shared = [field.name for field in fields(ReadOptions) if field.name in DataConfig.model_fields]
-    return ReadOptions(**{name: getattr(data, name) for name in shared})
-
-
-def _unique_name(source: SourceConfig, taken: Mapping[str, Any]) -> str:
-    name = source.name or Path(source.path[0]).name
-    return next(n for n in (name, *(f"{name}-{i + 2}" for i in range(len(taken)))) if n not in taken)
-
-
 class DataPosition:
     """Which samples of the blend each step takes.
 
@@ -157,7 +127,7 @@ class DataPosition:
     source continues from its own next sample.
     """
 
-    def __init__(self, config: Config, corpora: Corpora) -> None:
+    def __init__(self, config: Config, corpora: WindowCorpora) -> None:
         self._corpora = corpora
         self._batch, self._seq_len = config.global_batch, config.data.seq_len
         self._contents = [windows.fingerprint for windows in corpora.train.values()]

@@ -1,0 +1,58 @@
+"""Lines whose numbers matter: those of parallel files, and of files to translate."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+
+from data_utils.errors import DataError
+from data_utils.readers._files import Inputs, as_list, file_format, find_files
+from data_utils.readers._options import MAX_RECORD_CHARS, ReadOptions
+from data_utils.readers._reader import open_source
+from data_utils.readers._streams import is_valid
+
+
+def read_lines(inputs: Inputs, encoding: str | None = None) -> Iterator[str]:
+    """Every line, blank ones too, without the white space at its ends.
+
+    Only a line feed ends a line, as for `wc -l`. In a file that has none, a carriage return does.
+    """
+    options = ReadOptions(encoding=encoding)
+    for path in find_files(inputs):
+        if (kind := file_format(path, options)) != "text":
+            raise DataError(f"{path} is named as a {kind} file, and plain text is needed, an example a line.")
+        with open_source(path, options, Counter()) as source:
+            source.text.reconfigure(newline="\n")
+            for number, line in enumerate(iter(lambda: source.text.readline(MAX_RECORD_CHARS), ""), start=1):
+                _check(line, path, number)
+                unbroken = number == 1 and not line.endswith("\n")
+                for own in line.removesuffix("\r").split("\r") if unbroken else [line]:
+                    yield own.lstrip("\ufeff").strip()
+
+
+def _check(line: str, path: Path, number: int) -> None:
+    if len(line) >= MAX_RECORD_CHARS:
+        raise DataError(
+            f"{path}, line {number}: it is longer than {MAX_RECORD_CHARS:,} characters. Split it."
+        )
+    if not is_valid(line):
+        raise DataError(
+            f"{path}, line {number}: this is not valid Unicode text. Save it as UTF-8, or name its encoding."
+        )
+
+
+def read_pairs(source: Inputs, target: Inputs, encoding: str | None = None) -> Iterator[tuple[str, str]]:
+    """Line n of each side. Unequal lengths are an error at the end, unless only blank lines are left over."""
+    counts, surplus = [0, 0], False
+    for one, other in zip_longest(read_lines(source, encoding), read_lines(target, encoding)):
+        counts = [counts[0] + (one is not None), counts[1] + (other is not None)]
+        if one is not None and other is not None:
+            yield one, other
+        else:
+            surplus |= bool(one or other)
+    if surplus:
+        first, second = (", ".join(map(str, as_list(side))) for side in (source, target))
+        raise DataError(
+            f"{first} has {counts[0]:,} lines and {second} has {counts[1]:,}, so they cannot be paired. "
+            "Check that both are whole."
+        )

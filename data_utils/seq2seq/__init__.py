@@ -1,0 +1,23 @@
+"""From monolingual and parallel text to noised examples and batches. See docs/translation.md."""
+
+from data_utils.seq2seq._batches import Batching, BatchPlan, PlannedBatch
+from data_utils.seq2seq._corpora import LineOptions, open_mono, open_parallel
+from data_utils.seq2seq._examples import Example, ExampleMaker
+from data_utils.seq2seq._layouts import RESERVED, TokenLayout
+from data_utils.seq2seq._lines import Lines
+from data_utils.seq2seq._noise import Noise
+
+__all__ = [
+    "RESERVED",
+    "BatchPlan",
+    "Batching",
+    "Example",
+    "ExampleMaker",
+    "LineOptions",
+    "Lines",
+    "Noise",
+    "PlannedBatch",
+    "TokenLayout",
+    "open_mono",
+    "open_parallel",
+]

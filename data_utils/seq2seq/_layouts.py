@@ -1,0 +1,56 @@
+"""Where the tags and end tokens stand in what the encoder and the decoder read."""
+
+from collections.abc import Sequence
+
+from data_utils.errors import DataError
+from data_utils.tokenization import Tokenizer
+
+RESERVED = 2  # No layout adds more to a side.
+
+# The tokens before and after the source, and before and after the target.
+_LAYOUTS = {
+    "mbart": ((), ("end", "tag"), ("tag",), ("end",)),
+    "mbart25": ((), ("end", "tag"), ("tag",), ("end", "tag")),
+    "mbart50": (("tag",), ("end",), ("end", "tag"), ("end",)),
+    "bart": (("start",), ("end",), ("end", "start"), ("end",)),
+}
+
+
+class TokenLayout:
+    """The decoder reads all of a target but its last token, and predicts all but its first."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._parts = _LAYOUTS[name]
+        self.has_tags = "tag" in self._parts[2]
+
+    def _ids(self, part: int, lang: str | None) -> list[int]:
+        tokenizer = self.tokenizer
+        if self.has_tags and lang is None:
+            raise DataError("This model needs to be told the languages. Give --from and --to.")
+        tag = tokenizer.lang_id(lang or "") if self.has_tags else 0
+        return [
+            tokenizer.eod_id if role == "end" else tag if role == "tag" else self.start_id
+            for role in self._parts[part]
+        ]
+
+    @property
+    def start_id(self) -> int:
+        if self.tokenizer.bos_id is None:
+            raise DataError(f"The tokenizer {self.tokenizer.name} has no <s> token, which is needed here.")
+        return self.tokenizer.bos_id
+
+    def source_frame(self, lang: str | None) -> tuple[list[int], list[int]]:
+        """The ids before and after a source."""
+        return self._ids(0, lang), self._ids(1, lang)
+
+    def source(self, ids: Sequence[int], lang: str | None) -> list[int]:
+        before, after = self.source_frame(lang)
+        return [*before, *ids, *after]
+
+    def prompt(self, lang: str | None) -> list[int]:
+        """What the decoder reads before the first token of the text."""
+        return self._ids(2, lang)
+
+    def target(self, ids: Sequence[int], lang: str | None) -> list[int]:
+        return [*self.prompt(lang), *ids, *self._ids(3, lang)]

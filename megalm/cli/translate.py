@@ -1,0 +1,142 @@
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import typer
+from typer import Option
+
+from megalm.cli import _inference as inference
+from megalm.errors import UserError
+
+if TYPE_CHECKING:
+    from megalm.world import World
+
+_log = logging.getLogger(__name__)
+
+
+def command(
+    context: typer.Context,
+    model: inference.Model,
+    file: Annotated[str, Option("--input", metavar="FILE", help="Plain text, a line to translate a line.")],
+    source: inference.From = None,
+    target: inference.To = None,
+    reference: Annotated[
+        str | None, Option(metavar="FILE", help="Report BLEU and chrF against its lines.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Write the lines here. BLEU then goes to stdout, and not stderr."),
+    ] = None,
+    beam: Annotated[int | None, Option(help="Hypotheses for each line. By default 4.")] = None,
+    length_penalty: Annotated[
+        float | None, Option(help="The power of the length that divides a score.")
+    ] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1 makes repeats less likely.")] = None,
+    no_repeat_ngram: Annotated[int | None, Option(help="No run of so many tokens comes twice.")] = None,
+    no_source_ngram: Annotated[
+        int | None, Option(help="No run of so many is copied from the source.")
+    ] = None,
+    max_length: Annotated[
+        float | None, Option(help="Times the source's tokens. By default 2. -N is N tokens.")
+    ] = None,
+    min_length: Annotated[float | None, Option(help="In the same way. By default 0.1.")] = None,
+    all_beams: Annotated[
+        bool, Option("--all-beams", help="Print JSON rows with every text and its score.")
+    ] = False,
+    keep_special_tokens: Annotated[bool, Option("--keep-special-tokens", help="Such as masks.")] = False,
+    score: Annotated[
+        bool, Option("--score", help="Print JSON rows with the loss of each reference instead.")
+    ] = False,
+    bleu_tokenizer: Annotated[
+        str | None, Option(metavar="13a|none|intl|zh|char", help="By default 13a.")
+    ] = None,
+    lowercase: Annotated[
+        bool, Option("--lowercase", help="Count BLEU and chrF without regard to case.")
+    ] = False,
+    batch_size: Annotated[int, Option(min=1, help="Lines that a replica translates at once.")] = 32,
+    encoding: Annotated[
+        str | None, Option(help="Of files with no byte-order mark. By default UTF-8.")
+    ] = None,
+    average: inference.Average = 1,
+    window: inference.Window = None,
+    nproc: inference.Nproc = None,
+    tensor: inference.TensorSize = None,
+    dtype: inference.Dtype = None,
+    tokenizer: inference.TokenizerName = None,
+) -> None:
+    """Translate or summarise, one line out for each line in. A model's generation config replaces the defaults.
+
+    Example: megalm translate runs/ende --input test.en --from en --to de --reference test.de
+    """
+    from data_utils.readers import read_lines, read_pairs
+    from megalm.config import Search, TranslateConfig
+    from megalm.inference import make_search, show, translation_scores
+
+    settings = {
+        key: context.params[key] for key in Search.model_fields if context.params.get(key) is not None
+    }
+    make_search(settings)
+    inference.direction(source, target)
+    for_bleu = [name for name in ("bleu_tokenizer", "lowercase") if context.params[name]]
+    for_search = [*settings, *(name for name in ("all_beams", "keep_special_tokens") if context.params[name])]
+    for name in (*for_bleu, *["score"] * score) if reference is None else (*for_bleu, *for_search) * score:
+        why = "without --reference" if reference is None else "with --score"
+        raise UserError(f"--{name.replace('_', '-')} means nothing {why}.")
+    known = get_args(TranslateConfig.model_fields["bleu_tokenizer"].annotation)
+    if bleu_tokenizer not in (None, *known):
+        raise UserError(f"--bleu-tokenizer is {bleu_tokenizer}. Choose one of {', '.join(known)}.")
+    pairs = [] if reference is None else list(read_pairs([file], [reference], encoding))
+    lines = list(read_lines([file], encoding))
+    if output is not None:
+        _check_output(Path(output).expanduser(), file, reference)
+
+    def use(loaded: Any, world: "World") -> None:
+        best: list[str] = []
+        summary: dict[str, Any] = {}
+
+        def translated() -> Iterator[str]:
+            options = {"batch_size": batch_size, "keep_special_tokens": keep_special_tokens, **settings}
+            for beams in loaded.hypotheses(lines, source, target, **options):
+                best.append(beams[0][0])
+                yield (
+                    json.dumps([{"text": text, "score": own} for text, own in beams])
+                    if all_beams
+                    else best[-1]
+                )
+
+        rows = translated()
+        if score:
+            losses = loaded.score(pairs, source, target, batch_size=batch_size)
+            total, count = map(sum, zip(*losses, strict=True))
+            summary = {"loss": total / count, "tokens": count}
+            rows = (json.dumps({"loss": loss, "tokens": tokens}) for loss, tokens in losses)
+        if output is None or world.rank:
+            for row in rows:
+                show(row) if world.rank == 0 else None
+        else:
+            _write(Path(output).expanduser(), rows)
+        if world.rank == 0 and pairs:
+            references = [text for _, text in pairs]
+            summary = summary or translation_scores(
+                best[: len(pairs)], references, bleu_tokenizer or "13a", lowercase
+            )
+            (_log.info if output is None else show)(json.dumps({**summary, "lines": len(pairs)}))
+
+    inference.Job(model, nproc, tensor, dtype, tokenizer, window, average, translates=True).run(context, use)
+
+
+def _check_output(path: Path, *inputs: str | None) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"--output is {path}, which is no file in a folder that exists.")
+    if path.resolve() in {Path(name).expanduser().resolve() for name in inputs if name}:
+        raise UserError(f"--output is {path}, which would overwrite an input.")
+
+
+def _write(path: Path, rows: Iterator[str]) -> None:
+    from megalm.files import disk_errors, replace_file
+
+    text = "".join(f"{row}\n" for row in rows)
+    with disk_errors(UserError, f"{path} cannot be written"):
+        replace_file(path, text)

@@ -1,0 +1,55 @@
+"""What makes transformers, given raw text, use an exported encoder-decoder as `megalm translate` does."""
+
+from pathlib import Path
+from typing import Any
+
+from data_utils.seq2seq import TokenLayout
+from megalm.config import ModelConfig, Search
+from megalm.convert._stored import Usage
+from megalm.convert._tensor_files import read_json, write_json
+
+
+def search_settings(config: ModelConfig, usage: Usage, layout: TokenLayout) -> dict[str, Any]:
+    """For generation_config.json. transformers has no length relative to the source's."""
+    search, tokenizer = Search(), layout.tokenizer
+    settings: dict[str, Any] = {
+        "num_beams": search.beam,
+        "early_stopping": search.early_stopping,
+        "min_length": 0,
+        "max_length": config.max_positions,
+        "pad_token_id": tokenizer.pad_id,
+    }
+    if tokenizer.vocab_size < (config.vocab_size or 0):
+        settings["suppress_tokens"] = list(range(tokenizer.vocab_size, config.vocab_size or 0))
+    settings |= usage.generation
+    if usage.direction or not layout.has_tags:
+        start, *forced = layout.prompt(usage.direction and usage.direction[1])
+        settings |= {"decoder_start_token_id": start, "forced_bos_token_id": forced[0] if forced else None}
+    return settings
+
+
+def frame_sources(folder: Path, usage: Usage, layout: TokenLayout) -> None:
+    """Have the tokenizer in `folder` put the layout's tokens around a text."""
+    if usage.tokenizer_class:
+        languages = dict(zip(("src_lang", "tgt_lang"), usage.direction or (), strict=False))
+        path = folder / "tokenizer_config.json"
+        write_json(path, read_json(path) | {"tokenizer_class": usage.tokenizer_class, **languages})
+    if (layout.has_tags and not usage.direction) or not (path := folder / "tokenizer.json").exists():
+        return
+    spelling = {number: token for token, number in layout.tokenizer.special_tokens.items()}
+    before, after = layout.source_frame(usage.direction and usage.direction[0])
+
+    def template(*texts: str) -> list[Any]:
+        marks = [
+            [{"SpecialToken": {"id": spelling[n], "type_id": 0}} for n in ids] for ids in (before, after)
+        ]
+        return [*marks[0], *({"Sequence": {"id": text, "type_id": 0}} for text in texts), *marks[1]]
+
+    tokens = {spelling[n]: {"id": spelling[n], "ids": [n], "tokens": [spelling[n]]} for n in before + after}
+    frame = {
+        "type": "TemplateProcessing",
+        "single": template("A"),
+        "pair": template("A", "B"),
+        "special_tokens": tokens,
+    }
+    write_json(path, read_json(path) | {"post_processor": frame})

@@ -1,0 +1,29 @@
+"""From the config's data section to a tokenizer and examples."""
+
+from data_utils.tokenization import Tokenizer
+from megalm.config import Config
+from megalm.corpora._inputs import check_files, choose_tokenizer
+from megalm.corpora._lines import LineCorpora, LinePosition, open_lines
+from megalm.corpora._windows import DataPosition, WindowCorpora, open_windows
+
+__all__ = [
+    "Corpora",
+    "DataPosition",
+    "LineCorpora",
+    "LinePosition",
+    "WindowCorpora",
+    "check_files",
+    "choose_tokenizer",
+    "open_corpora",
+]
+
+Corpora = WindowCorpora | LineCorpora
+
+
+def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> Corpora:
+    """Prepare what is not prepared yet, and refuse what cannot be used."""
+    return (
+        open_lines(config, tokenizer)
+        if config.model.has_encoder
+        else open_windows(config, tokenizer, progress=progress)
+    )

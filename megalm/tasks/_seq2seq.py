@@ -1,0 +1,219 @@
+"""Denoising and translation: a target, given a source."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import mpu
+from data_utils.sampling import IGNORE_INDEX
+from data_utils.seq2seq import RESERVED, Batching, Example, Lines, PlannedBatch
+from megalm.config import Config, Search
+from megalm.contracts import Batch, RunModel
+from megalm.corpora import LineCorpora, LinePosition
+from megalm.inference import Translator, translation_scores
+from megalm.tasks._base import Rows, TokenTask, metric_names
+from megalm.tasks._slices import RankSlice
+from megalm.timers import PhaseTimers
+from megalm.world import World
+
+_FIELDS = ("source", "tokens", "labels", "truncated")
+_PADDING = -1  # Of a source, since the padding token may be the end token too.
+
+
+class Seq2SeqTask(TokenTask):
+    """A `Task`. The global batch is cut by the examples' stored lengths, and a rank noises only its own rows."""
+
+    def __init__(
+        self, config: Config, corpora: LineCorpora, device: torch.device, timers: PhaseTimers | None = None
+    ) -> None:
+        super().__init__(config, device, timers)
+        self._corpora = corpora
+        self._position = LinePosition(config, corpora)
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        part = self._part_of(self._position.batch(step)[1])
+        return self._hand_on([*_FIELDS, "keys", "step_keys"], self._prefetched(step), part)
+
+    def _part_of(self, batch: PlannedBatch, micro_batch: int | None = None) -> RankSlice:
+        return self._slice_of(len(batch.numbers), micro_batch, batch.longest)
+
+    def _read_step(self, step: int) -> list[Rows]:
+        part = self._part_of(self._position.batch(step)[1])
+        pieces = zip(
+            _collate(self._step_examples(step, part.rows), part),
+            self._split(self._keys(step, part), part),
+            strict=True,
+        )
+        return [rows | keys for rows, keys in pieces]
+
+    def _step_examples(self, step: int, rows: range) -> list[Example]:
+        (corpora, batch), seed = self._position.batch(step), self._config.run.seed
+        budget = self._config.train.global_tokens
+        options = {
+            "batch_key": mpu.make_key(seed, "noise", step),
+            "room": budget and budget // len(batch.numbers) - RESERVED,
+        }
+        return self._examples(
+            corpora, batch, {row: mpu.make_key(seed, "noise", step, row) for row in rows}, **options
+        )
+
+    def _examples(
+        self, corpora: Sequence[Lines], batch: PlannedBatch, keys: Mapping[int, int], **options: Any
+    ) -> list[Example]:
+        """Those of the rows that have `keys`."""
+        made = {}
+        for number, lines in enumerate(corpora):
+            own = [row for row in keys if batch.corpora[row] == number]
+            for row, texts in zip(own, lines.read(batch.numbers[own]) if own else (), strict=True):
+                made[row] = self._corpora.maker.make(texts, lines.langs, keys[row], **options)
+        return [made[row] for row in keys]
+
+    def _held_out(self, split: str) -> dict[str, tuple[Lines, np.ndarray]]:
+        limit = self._config.train.eval_samples if split == "valid" else None
+        sources = self._corpora.valid if split == "valid" else self._corpora.test
+        return {
+            name: (lines, np.arange(min(len(lines), limit or len(lines)))) for name, lines in sources.items()
+        }
+
+    def evaluation_sets(self, split: str) -> Mapping[str, Iterator[Batch]]:
+        return {name: self._evaluation_batches(*own) for name, own in self._held_out(split).items()}
+
+    def _evaluation_batches(self, lines: Lines, numbers: np.ndarray) -> Iterator[Batch]:
+        """An example's noise goes by its number, so that every validation of every run sees the same."""
+        train, lengths = self._config.train, lines.lengths(numbers)
+        rows = train.eval_batch and train.eval_batch * mpu.get_data_parallel_world_size()
+        rows = rows or (None if train.global_tokens else self._config.global_batch)
+        for own in Batching(rows, train.global_tokens, "sorted").cut(lengths):
+            batch = PlannedBatch(np.zeros_like(own), own, int(lengths[own].max()) + RESERVED)
+            part = self._part_of(batch, train.eval_batch)
+            keys = {row: mpu.make_key("held out", own[row]) for row in part.rows}
+            reads = mpu.get_model_parallel_rank() == 0
+            pieces = _collate(self._examples([lines], batch, keys, training=False), part) if reads else None
+            yield from self._hand_on(_FIELDS, pieces, part)
+
+    def counts(self, batch: Batch) -> Tensor:
+        scored, read = batch["labels"] != IGNORE_INDEX, batch["source"] != _PADDING
+        real = scored[:, :1]  # A filler row is not.
+        tallies = (scored, ~scored & real, read & real, ~read & real, real, batch["truncated"])
+        return torch.stack([tally.sum() for tally in tallies])
+
+    def summarize(self, tallies: Sequence[int]) -> dict[str, float]:
+        target, target_padding, source, source_padding, examples, truncated = tallies
+        padding = source_padding + target_padding
+        return {
+            "padding": round(padding / max(1, padding + source + target), 4),
+            "count/examples": examples,
+            "count/truncated": truncated,
+            "count/source_tokens": source,
+            "count/source_padding": source_padding,
+            "count/target_tokens": target,
+            "count/target_padding": target_padding,
+        }
+
+    def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
+        source, training = batch["source"], "keys" in batch
+        loss = model(
+            source.clamp(min=0),
+            batch["tokens"],
+            source != _PADDING,
+            labels=batch["labels"],
+            label_smoothing=self._config.train.label_smoothing if training else 0.0,
+            keys=batch.get("keys"),
+        )
+        return loss.view(1)
+
+    def _translated(self, split: str) -> dict[str, tuple[Lines, np.ndarray]]:
+        return {
+            name: own
+            for name, own in self._held_out(split).items()
+            if own[0].langs[1:] and self._config.translate.metrics
+        }
+
+    def scores(self, split: str, run: RunModel, world: World) -> dict[str, float]:
+        config, found = self._config.translate, {}
+        for name, (lines, numbers) in self._translated(split).items():
+            sources, references = zip(*lines.read(numbers), strict=True)
+            clipped = [self._corpora.maker.clipped_source(text) for text in sources]
+            texts = run({}, lambda model, _: self._translate(model, world, clipped, lines.langs))  # noqa: B023
+            found[name] = translation_scores(texts, references, config.bleu_tokenizer, config.lowercase)
+        metrics: dict[str, float] = {}
+        for metric in ("bleu", "chrf"):
+            values = [own[metric] for own in found.values()]
+            metrics.update(zip(metric_names(metric, found), [fmean(values or [0]), *values], strict=False))
+        return metrics
+
+    def _translate(
+        self, model: nn.Module, world: World, sources: Sequence[str], langs: Sequence[str]
+    ) -> list[str]:
+        config = self._config
+        shards = mpu.get_data_parallel_group() if config.parallel.backend != "ddp" else None
+        options: Any = {"config": config.model, "device": self._device, "in_step_with": shards}
+        translator = Translator(model, self._corpora.tokenizer, None, world, config.data.seq_len, **options)
+        settings = config.translate.model_dump(include=set(Search.model_fields))
+        return translator.translate(
+            sources, langs[0], langs[1], batch_size=config.translate.batch, **settings
+        )
+
+    def metric_names(self) -> list[str]:
+        scored = [metric_names(f"valid_{metric}", self._translated("valid")) for metric in ("bleu", "chrf")]
+        return metric_names("valid_loss", self._corpora.valid) + scored[0] + scored[1]
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        return self._position.state_dict(step)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.close()  # What was read ahead is of the old position.
+        self._position.load_state_dict(state)
+
+    @property
+    def typical_length(self) -> int:
+        examples, labels = self._position.typical()
+        return round(labels / examples)
+
+    def describe(self, steps: int) -> list[str]:
+        (examples, labels), outlook = self._position.typical(), self._position.outlook(steps)
+        rows = [["Corpus", "Examples", "Share", "Read by the end", "Truncated", "Blank", "File"]]
+        for name, lines in self._corpora.train.items():
+            share, repeats = outlook[lines.fingerprint]
+            counts = (f"{lines.overlong:,}", f"{lines.blank:,}")
+            rows.append(
+                [name, f"{len(lines):,}", f"{share:.1%}", f"{repeats:.3g} times", *counts, lines.name]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return [f"{steps:,} steps of about {examples:,.0f} examples and {labels:,.0f} target tokens.", *table]
+
+    def preview(self, count: int) -> list[dict[str, str]]:
+        """One of each step, since those of a step are alike."""
+        decode = self._corpora.tokenizer.decode
+        examples = [self._step_examples(step, range(1))[0] for step in range(1, count + 1)]
+        return [
+            {"encoder": decode(source), "decoder": decode(target[:-1]), "labels": decode(target[1:])}
+            for source, target, _ in examples
+        ]
+
+
+def _collate(examples: Sequence[Example], part: RankSlice) -> list[Rows]:
+    """Micro-batches, each padded to its own longest."""
+    rows, pieces = [*examples, *[Example([0], [0, IGNORE_INDEX])] * part.filler], []
+    for size in part.sizes:
+        own, rows = rows[:size], rows[size:]
+        columns = {
+            "source": _padded([example.source for example in own], _PADDING),
+            "tokens": _padded([example.target[:-1] for example in own], 0),
+            "labels": _padded([example.target[1:] for example in own], IGNORE_INDEX),
+            "truncated": np.array([example.truncated for example in own], np.int64),
+        }
+        pieces.append({name: torch.from_numpy(values) for name, values in columns.items()})
+    return pieces
+
+
+def _padded(rows: Sequence[Sequence[int]], fill: int) -> np.ndarray:
+    table = np.full((len(rows), max(map(len, rows))), fill, np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row)] = row
+    return table
