@@ -71,7 +71,10 @@ def compare_search(run: str, file: str, beam: int, repeats: int) -> dict[str, An
     lines, ours, found = sorted(read_lines([file]), key=len), megalm.load(run), {}
     with tempfile.TemporaryDirectory() as folder:
         export_model(run, folder)
-        theirs, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+        theirs, tokenizer = (
+            AutoModelForSeq2SeqLM.from_pretrained(folder),
+            AutoTokenizer.from_pretrained(folder),
+        )
     theirs.to(ours.device)
 
     def run_megalm() -> None:
@@ -102,11 +105,17 @@ def main() -> None:
 
     loop = [f"train.steps={WARM_UP_STEPS + args.steps}", "train={log_every: 1, eval_every: 0, save_every: 0}"]
     config = load_config(args.config, [*loop, "optim.name=adamw", *args.overrides])
-    turns = [(time_megalm(config, [])[0], in_fresh_process(time_transformers, config)) for _ in range(args.repeats)]
+    turns = [
+        (time_megalm(config, [])[0], in_fresh_process(time_transformers, config)) for _ in range(args.repeats)
+    ]
     ours, theirs = map(list, zip(*turns, strict=True))
     print(json.dumps({"work": "training", **summarize(megalm=ours, transformers=theirs)}), flush=True)
     if args.model:
-        print(json.dumps({"work": "beam search", **compare_search(args.model, args.input, args.beam, args.repeats)}))
+        print(
+            json.dumps(
+                {"work": "beam search", **compare_search(args.model, args.input, args.beam, args.repeats)}
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -53,7 +53,9 @@ def time_megalm(config: Config, overrides: list[str]) -> tuple[float, float]:
         subprocess.run(command, check=True, stdout=sys.stderr)
         rows = list(read_metrics(Path(folder, "run", "metrics.jsonl")))[WARM_UP_STEPS - 1 :]
     tokens = [row["tokens"] - before["tokens"] for before, row in pairwise(rows)]
-    return statistics.harmonic_mean([row["tokens_per_s"] for row in rows[1:]], tokens), rows[-1]["peak_memory_mib"]
+    return statistics.harmonic_mean([row["tokens_per_s"] for row in rows[1:]], tokens), rows[-1][
+        "peak_memory_mib"
+    ]
 
 
 def time_transformers(config: Config) -> tuple[float, float]:

@@ -3,12 +3,11 @@
 run: {dir: runs/mbart_quickstart}
 model: {arch: mbart, layers: 2, hidden: 96, heads: 4, ffn_hidden: 256, dropout: 0, positions: rotary, encoder_positions: learned}
 data:
-  mono: {en: runs/python_lines/en.txt, py: runs/python_lines/py.txt}
+  mono: {en: runs/python_text/lines_en.txt, py: runs/python_text/lines_py.txt}
   split: [99, 1]
   split_by: documents
   tokenizer: byte
   seq_len: 64
-  windows: true
   order: sorted
 noise: {ratio: 0.3, span_mean: 1.5}
 train: {steps: 400, global_tokens: 1024, log_every: 20, eval_every: 100, save_every: 200}

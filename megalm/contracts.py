@@ -148,6 +148,10 @@ class Backend(Protocol):
     def state(self) -> State:
         """The sections "model" and "optimizer". To load them, write to their tensors and call `adopt`."""
 
+    def gradients(self) -> list[Shard]:
+        """Those of the last step that this backend still has, under their weights' names."""
+        return []
+
     def adopt(self) -> None:
         """Take up what was written to the tensors of the last `state`. Every rank must call it."""
 

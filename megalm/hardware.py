@@ -46,6 +46,15 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def memory_in_use(device: torch.device) -> int:
+    """As `peak_memory`, but now. Where the system does not tell, it is the peak."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    if sys.platform == "linux":
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
+    return peak_memory(device)
+
+
 def peak_flops(device: torch.device, precision: str) -> float:
     """A known GPU's rated FLOP/s, or else the rate of a matrix product measured here and now."""
     on_gpu = device.type == "cuda"

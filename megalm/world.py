@@ -42,7 +42,11 @@ class World:
         self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
         self.group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
         self.ticks = 0
-        self.unhurried = False
+        self._long_work: set[object] = set()
+
+    @property
+    def unhurried(self) -> bool:
+        return bool(self._long_work)
 
     def tick(self) -> None:
         """Tell the watchdog that this rank has got something done."""
@@ -51,11 +55,11 @@ class World:
     @contextmanager
     def taking_its_time(self) -> Iterator[None]:
         """Work of any length, which the watchdog must not take for a hang."""
-        before, self.unhurried = self.unhurried, True
+        self._long_work.add(work := object())  # It may nest, and another thread may have some too.
         try:
             yield
         finally:
-            self.unhurried = before
+            self._long_work.remove(work)
             self.tick()
 
     def gather(self, value: Any) -> list[Any]:

@@ -21,7 +21,7 @@ from mpu._groups import (
     initialize_model_parallel,
     model_parallel_is_initialized,
 )
-from mpu._keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, make_key
+from mpu._keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, keyed_uniform, make_key
 from mpu._linear import ColumnParallelLinear, RowParallelLinear
 from mpu._mappings import (
     copy_to_model_parallel_region,
@@ -78,6 +78,7 @@ __all__ = [
     "initialize_model_parallel",
     "keyed_dropout",
     "keyed_normal_",
+    "keyed_uniform",
     "linear_cross_entropy",
     "make_key",
     "model_parallel_cuda_manual_seed",

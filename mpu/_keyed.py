@@ -87,6 +87,11 @@ def index_keys(keys: Tensor, count: int, start: int = 0) -> Tensor:
     return _index_keys(keys, count, start)
 
 
+def keyed_uniform(keys: Tensor) -> Tensor:
+    """An fp32 number between 0 and 1, and never either, for each key from `fold_keys` or `index_keys`."""
+    return ((keys >> 41) + (2**22 + 0.5)) / 2**23
+
+
 def keyed_dropout(x: Tensor, p: float, keys: Tensor, first_feature: int = 0) -> Tensor:
     """Dropout whose mask is a function of each row's key and each element's index in the row.
 

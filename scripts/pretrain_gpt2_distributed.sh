@@ -31,12 +31,12 @@ fi
 arguments=("$@")
 given() { printf '%s\n' "${arguments[@]}" | grep -qE "^--($1)(=|$)"; }
 flags=$(printf '%s\n' "$@" | grep -E '^--' | grep -vE '^--(max-restarts|dry-run)(=|$)' || true)
-if [[ -n $flags && -n ${CONFIG:-} ]]; then
-  echo "Give either CONFIG or the flags of pretrain-gpt2." >&2
+if [[ -n $flags && -n ${CONFIG:-}${QUICK_START:-} ]]; then
+  echo "A config takes KEY=VALUE overrides, and not ${flags%%$'\n'*}." >&2
   exit 2
 fi
 if [[ -z ${CONFIG:-} ]]; then
-  CONFIG=$scripts/../configs/quickstart.yaml
+  CONFIG=$scripts/../configs/${QUICK_START:-quickstart}.yaml
   : "${TENSOR:=$((2 - NPROC % 2))}"
   if [[ -n ${DATA:-} ]]; then
     name=$(basename -- "$DATA")
@@ -64,7 +64,7 @@ if [[ -n $flags ]]; then  # The quick start's sizes come first, so that the user
 fi
 
 if ((NNODES == 1)); then
-  if [[ -n $flags || $CONFIG != "$scripts"/* ]] || given dry-run; then
+  if [[ -n $flags${QUICK_START:-} || $CONFIG != "$scripts"/* ]] || given dry-run; then
     exec "$python" "${train[@]}" --nproc "$NPROC" "$@"
   fi
   # In the background, with signals passed on, since the shell must outlive it to print a sample.

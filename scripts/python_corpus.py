@@ -13,15 +13,23 @@ def write(path: Path, documents: Iterable[str]) -> None:
     if path.exists():  # A run must resume on the same text, also after Python is upgraded.
         return
     partial = path.with_suffix(f".{os.getpid()}.partial")
-    partial.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    if path.suffix == ".jsonl":
+        lines = [json.dumps({"text": text}) for text in documents]
+    else:  # Short ones, for denoising.
+        lines = [
+            own for text in documents for line in text.split("\n") if 20 <= len(own := line.strip()) <= 60
+        ]
+    partial.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     partial.replace(path)
 
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    write(folder / "reference.jsonl", (topics[name] for name in sorted(topics)))
-    write(folder / "source.jsonl", (module.read_text("utf-8", "replace") for module in modules))
+    for name in ("reference.jsonl", "lines_en.txt"):
+        write(folder / name, (topics[topic] for topic in sorted(topics)))
+    for name in ("source.jsonl", "lines_py.txt"):
+        write(folder / name, (module.read_text("utf-8", "replace") for module in modules))
 
 
 if __name__ == "__main__":

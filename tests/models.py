@@ -50,3 +50,30 @@ def random_transformers(kind, **settings):
     for parameter in model.parameters():
         parameter.detach().add_(torch.randn_like(parameter) / 5)
     return model
+
+
+def random_bart(kind, vocab_size=21, seed=0, **settings):
+    import transformers
+
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "max_position_embeddings": 24}
+    sizes |= {
+        "encoder_attention_heads": 2,
+        "decoder_attention_heads": 4,
+        "encoder_ffn_dim": 24,
+        "decoder_ffn_dim": 48,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=vocab_size, scale_embedding=kind == "mbart", **sizes | settings
+    )
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    for tensor in (*model.parameters(), model.final_logits_bias):
+        tensor.detach().add_(torch.randn_like(tensor) / 5)
+    model.final_logits_bias[0, 2] += 2.5  # So that some hypotheses end by themselves.
+    return model
+
+
+def whole_weights(model):
+    """By the checkpoint's names, in one process."""
+    boxes = [(name, box) for name, placement in mpu.shard_map(model).items() for box in placement.boxes]
+    return {box.name: box.of_local(model.get_parameter(name)).detach() for name, box in boxes}

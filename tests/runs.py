@@ -88,7 +88,7 @@ def assert_same_run(folder, reference, tolerance=1e-4):
 
 def tensors(path, section="model"):
     with open_checkpoint(path) as checkpoint:
-        return {name: read_tensor(checkpoint, name, section) for name in checkpoint.manifest.tensors[section]}
+        return {name: read_tensor(checkpoint, name, section) for name in checkpoint.entries(section)}
 
 
 def saved_steps(folder):
@@ -163,3 +163,15 @@ def merged(*layers):
     """Sections for `run`, each over those before."""
     names = {name for layer in layers for name in layer}
     return {name: {k: v for layer in layers for k, v in layer.get(name, {}).items()} for name in names}
+
+
+def events(folder):
+    """Those of a TensorBoard folder."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    for path in sorted(Path(folder).glob("events.*")):
+        content = path.read_bytes()
+        while content:
+            length = int.from_bytes(content[:8], "little")
+            yield Event.FromString(content[12 : 12 + length])
+            content = content[16 + length :]

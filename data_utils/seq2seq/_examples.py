@@ -77,8 +77,13 @@ class ExampleMaker:
             )
         marker = [self._special(f"<{style if len(style) == 1 else 'X'}>")] if noise.ul2_token else []
         # An encoder must read something.
-        source = [*marker, *source] or [self._tokenizer.eod_id]
-        return Example(source, [self._layout.start_id, *target, self._tokenizer.eod_id], truncated)
+        source = [*marker, *source] or [self._layout.end_id]
+        return Example(source, [self._layout.start_id, *target, self._layout.end_id], truncated)
+
+    def target_as_source(self, pair: Example, lang: str) -> list[int]:
+        """A pair's target, laid out for the encoder."""
+        start = len(self._layout.prompt(lang))
+        return self._layout.source(pair.target[start : start - len(self._layout.target([], lang))], lang)
 
     def clipped_source(self, text: str) -> str:
         return self._options.clipped(text, self._options.max_source_words)

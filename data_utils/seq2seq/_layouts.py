@@ -21,24 +21,27 @@ class TokenLayout:
 
     def __init__(self, name: str, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        # ALBERT's tokenizer ends with [SEP], and the models on it were given these two besides.
+        added = tokenizer.vocab if tokenizer.vocab.get("[SEP]") == tokenizer.eod_id else {}
+        self.end_id = added.get("</s>", tokenizer.eod_id)
+        self._start_id = added.get("<s>", tokenizer.bos_id)
         self._parts = _LAYOUTS[name]
         self.has_tags = "tag" in self._parts[2]
 
     def _ids(self, part: int, lang: str | None) -> list[int]:
-        tokenizer = self.tokenizer
         if self.has_tags and lang is None:
             raise DataError("This model needs to be told the languages. Give --from and --to.")
-        tag = tokenizer.lang_id(lang or "") if self.has_tags else 0
+        tag = self.tokenizer.lang_id(lang or "") if self.has_tags else 0
         return [
-            tokenizer.eod_id if role == "end" else tag if role == "tag" else self.start_id
+            self.end_id if role == "end" else tag if role == "tag" else self.start_id
             for role in self._parts[part]
         ]
 
     @property
     def start_id(self) -> int:
-        if self.tokenizer.bos_id is None:
+        if self._start_id is None:
             raise DataError(f"The tokenizer {self.tokenizer.name} has no <s> token, which is needed here.")
-        return self.tokenizer.bos_id
+        return self._start_id
 
     def source_frame(self, lang: str | None) -> tuple[list[int], list[int]]:
         """The ids before and after a source."""

@@ -7,5 +7,6 @@ from megalm.backends._base import Recipe
 from megalm.backends._ddp import DDPBackend
 from megalm.backends._deepspeed import DeepSpeedBackend, deepspeed_recompute
 from megalm.backends._fsdp import FSDPBackend
+from megalm.backends._torch import TorchBackend
 
-__all__ = ["DDPBackend", "DeepSpeedBackend", "FSDPBackend", "Recipe", "deepspeed_recompute"]
+__all__ = ["DDPBackend", "DeepSpeedBackend", "FSDPBackend", "Recipe", "TorchBackend", "deepspeed_recompute"]

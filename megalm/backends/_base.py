@@ -11,7 +11,7 @@ from fp16 import DynamicLossScaler, LossScaler
 from megalm.backends._replicas import find_drift
 from megalm.backends._state import NamedState
 from megalm.config import Fp16Config
-from megalm.contracts import Holding, State
+from megalm.contracts import Holding, Shard, State
 from megalm.optim import AnnealingLR
 from megalm.timers import PhaseTimers
 
@@ -83,6 +83,9 @@ class BaseBackend:
     def state(self) -> State:
         values = {"schedule": self._schedule.state_dict(), "loss_scaler": self._scaler.state_dict()}
         return State(self._state.shards(), values)
+
+    def gradients(self) -> list[Shard]:
+        return []
 
     def adopt(self) -> None:
         self._state.adopt()

@@ -63,5 +63,5 @@ class DDPBackend(TorchBackend):
         half = HALF_TYPES.get(self._recipe.precision)
         with torch.autocast(self._device.type, half) if half else nullcontext():
             return loss_sums(
-                self._ddp if self._ddp is not None and self.model.training else self.model, batch
+                self._ddp if self._ddp is not None and torch.is_grad_enabled() else self.model, batch
             )

@@ -34,7 +34,7 @@ class FSDPBackend(TorchBackend):
     ) -> None:
         placements = mpu.shard_map(model)
         self._replicas = mpu.get_replica_group()
-        self._keeps_weights = config.sharding == "grad_op"
+        self._keeps_weights = config.sharding.endswith("grad_op")
         self._root: Any = model
         self._units: list[Any] = [*blocks, model]
         self._shard(config, recipe, device)
@@ -91,7 +91,7 @@ class FSDPBackend(TorchBackend):
 
     def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
         sums = loss_sums(self.model, batch)
-        for unit in self._units if not self.model.training else ():  # No backward pass will do it.
+        for unit in self._units if not torch.is_grad_enabled() else ():  # No backward pass will do it.
             unit.reshard()
         return sums
 

@@ -1,6 +1,6 @@
 """The step of the backends on torch's own wrappers, where the optimizer works on plain local tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -10,12 +10,16 @@ from fp16 import FP16_Optimizer
 from megalm.backends._base import BaseBackend, Recipe, nearest_nonfinite
 from megalm.backends._replicas import share_replicated_gradients
 from megalm.backends._state import NamedState, Stored
-from megalm.contracts import Batch, Holding, LossSums
+from megalm.contracts import Batch, Holding, LossSums, Shard
 from megalm.optim import start_state
 from megalm.timers import PhaseTimers
 
+_CAUTIOUS_SCALE = 256.0
+
 
 class TorchBackend(BaseBackend):
+    """`before_update(loss_scale)` may add to the summed gradients of the `trained` holdings."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -24,7 +28,9 @@ class TorchBackend(BaseBackend):
         device: torch.device,
         timers: PhaseTimers,
     ) -> None:
-        optimizer = recipe.optimizer([held for held in holdings if held.tensor.requires_grad])
+        self.trained = [held for held in holdings if held.tensor.requires_grad]
+        self.before_update: Callable[[float], None] = lambda loss_scale: None
+        optimizer = recipe.optimizer(self.trained)
         start_state(optimizer)
         groups = {tensor: group for group in optimizer.param_groups for tensor in group["params"]}
         entries = [Stored(held, held.tensor, groups.get(held.tensor, {})) for held in holdings]
@@ -45,16 +51,30 @@ class TorchBackend(BaseBackend):
     def step(
         self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, skip: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        self._set_training(True)
         sums, holdings = self._accumulate(batches, loss_sums, factors), self._state.holdings
         with self._timers.phase("optimizer"):
             if self._device.type != "cpu":
                 share_replicated_gradients(holdings)
+            self.before_update(self._scaler.loss_scale)
             skip = skip.to(holdings[0].tensor.device)  # The host, if they are offloaded.
             norm, overflow = self._optimizer.clip_and_step(self._recipe.clip_grad, skip)
         return sums, norm.to(self._device), overflow.to(self._device)
 
+    def differentiate(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> None:
+        """Leave the gradient of a step with no dropout on the `trained` holdings, and update nothing."""
+        self._set_training(False)
+        scale = min(self._scaler.loss_scale, _CAUTIOUS_SCALE)  # Nothing here could skip an overflow.
+        self._accumulate(batches, loss_sums, factors * (scale / self._scaler.loss_scale))
+        for shard in self.gradients():
+            shard.tensor.div_(scale)
+
+    def gradients(self) -> list[Shard]:
+        return [
+            s for held in self.trained if held.tensor.grad is not None for s in held.shards(held.tensor.grad)
+        ]
+
     def _accumulate(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> Tensor:
-        self._set_training(True)
         self._clear_gradients()
         total = torch.zeros_like(factors)
         for number, batch in enumerate(batches, start=1):

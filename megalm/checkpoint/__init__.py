@@ -3,11 +3,12 @@
 from megalm.checkpoint._folder import CheckpointFolder
 from megalm.checkpoint._loading import describe_checkpoint, load_section, open_checkpoint, read_tensor
 from megalm.checkpoint._locks import Lock
-from megalm.checkpoint._manifest import FORMAT_VERSION, Checkpoint, DamagedCheckpoint
+from megalm.checkpoint._manifest import FORMAT_VERSION, FROZEN, Checkpoint, DamagedCheckpoint
 from megalm.checkpoint._saving import CheckpointWriter, bytes_to_write
 
 __all__ = [
     "FORMAT_VERSION",
+    "FROZEN",
     "Checkpoint",
     "CheckpointFolder",
     "CheckpointWriter",

@@ -72,9 +72,10 @@ def _check(path: Path, world: World, quick: bool) -> tuple[Checkpoint | None, st
     def own_share() -> tuple[Checkpoint | None, str]:
         try:
             checkpoint = Checkpoint(path)
-            for name in sorted(checkpoint.manifest.files)[world.rank :: world.size]:
-                checkpoint.check_files([name], read_tensors=not quick)
-                world.tick()
+            for part in filter(None, (checkpoint, checkpoint.frozen)):
+                for name in sorted(part.manifest.files)[world.rank :: world.size]:
+                    part.check_files([name], read_tensors=not quick)
+                    world.tick()
         except DamagedCheckpoint as damage:
             return None, damage.cause
         return checkpoint, ""
@@ -90,6 +91,11 @@ def load_section(
 ) -> None:
     """Fill each shard from whichever files hold a part of it, one file in memory at a time."""
     saved = checkpoint.manifest.tensors.get(section, {})
+    if checkpoint.frozen and section == "model":
+        load_section(
+            checkpoint.frozen, section, [shard for shard in shards if shard.box.name not in saved], tick
+        )
+        shards = [shard for shard in shards if shard.box.name in saved]
     by_name = defaultdict(list)
     for shard in shards:
         name = shard.box.name
@@ -130,7 +136,7 @@ def _overlap(stored: BoxEntry, wanted: Box) -> tuple[tuple[slice, ...], tuple[sl
 
 def read_tensor(checkpoint: Checkpoint, name: str, section: str = "model") -> Tensor:
     """One whole tensor, on the host."""
-    entry = checkpoint.manifest.tensors.get(section, {}).get(name)
+    entry = checkpoint.entries(section).get(name)
     if entry is None:
         raise UserError(f"{checkpoint.path} has no tensor {name} in its section {section}.")
     whole = torch.empty(entry.shape, dtype=getattr(torch, entry.dtype), device="cpu")
@@ -149,7 +155,7 @@ def describe_checkpoint(checkpoint: Checkpoint, *, tensors: bool = False) -> dic
         "tokens": manifest.state.get("progress", {}).get("tokens"),
         "valid_loss": manifest.valid_loss,
         "metrics": manifest.metrics,
-        "parameters": sum(math.prod(entry.shape) for entry in manifest.tensors.get("model", {}).values()),
+        "parameters": sum(math.prod(entry.shape) for entry in checkpoint.entries("model").values()),
         "files": len(manifest.files),
         "bytes": sum(entry.bytes for entry in manifest.files.values()),
         "saved_on": manifest.state.get("layout"),

@@ -6,6 +6,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from megalm.errors import UserError
 from megalm.files import replace_file
 
 MANIFEST = "manifest.json"
+FROZEN = "frozen"
 FORMAT = "megalm-checkpoint"
 FORMAT_VERSION = 1
 
@@ -100,6 +102,29 @@ class Checkpoint:
         self.path = path
         self.manifest = self._read_manifest()
         self.step = self.manifest.step
+
+    @cached_property
+    def frozen(self) -> "Checkpoint | None":
+        """The weights that the run does not train, which all its checkpoints share."""
+        if (stated := self.manifest.state.get("frozen")) is None:
+            return None
+        path = self.path.resolve().parents[1] / FROZEN / Path(str(stated["name"])).name
+        if not path.is_dir():
+            raise DamagedCheckpoint(
+                self.path, f"its frozen weights belong in {path}. Copy the whole run folder"
+            )
+        if (base := Checkpoint(path)).digest != stated["digest"]:
+            raise DamagedCheckpoint(self.path, f"{path} holds other frozen weights than it was trained on")
+        return base
+
+    @property
+    def digest(self) -> str:
+        return _checksum({name: file.sha256 for name, file in self.manifest.files.items()})
+
+    def entries(self, section: str) -> dict[str, TensorEntry]:
+        """Its tensors, the frozen ones included."""
+        shared = self.frozen.manifest.tensors.get(section, {}) if self.frozen else {}
+        return shared | self.manifest.tensors.get(section, {})
 
     def _read_manifest(self) -> Manifest:
         try:

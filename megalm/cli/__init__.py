@@ -18,6 +18,7 @@ from megalm.cli import (
     plot,
     prepare,
     pretrain_gpt2,
+    pretrain_nmt,
     tokenizer,
     train,
     translate,
@@ -46,10 +47,11 @@ for _module in (
     plot,
     doctor,
     pretrain_gpt2,
+    pretrain_nmt,
 ):
     _app.command(_module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-"))(_module.command)
 # Their lists are separated by spaces, which typer cannot read. It only lists them.
-_OWN_PARSERS = {"pretrain-gpt2": pretrain_gpt2.main}
+_OWN_PARSERS = {"pretrain-gpt2": pretrain_gpt2.main, "pretrain-nmt": pretrain_nmt.main}
 
 
 class _Stderr(logging.Handler):

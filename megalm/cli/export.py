@@ -23,6 +23,9 @@ def command(
     dtype: inference.Dtype = None,
     tokenizer: inference.TokenizerName = None,
     check: Check = True,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Fold LoRA and IA3 into the weights, as hf always does.")
+    ] = False,
     average: inference.Average = 1,
     source: inference.From = None,
     target: inference.To = None,
@@ -39,6 +42,7 @@ def command(
         tokenizer=tokenizer,
         check=check,
         average=average,
+        merge=merge,
         direction=inference.direction(source, target),
     )
 

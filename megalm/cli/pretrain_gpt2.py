@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 from megalm.cli._launching import Launch
 from megalm.environment import STARTED, rank_environment
 from megalm.errors import EXIT_FINISHED, UserError
+from megalm.frontends._flags import print_config
 from megalm.frontends.gpt2 import parse
 
 if TYPE_CHECKING:
@@ -30,16 +30,18 @@ def main(arguments: Sequence[str]) -> int:
         from megalm.frontends.gpt2 import job
 
         flags = parse(arguments)
-        try:
+        with flags.own_words():
             if flags.print_config:
-                return _print_config(arguments, world.size) if world.rank == 0 else EXIT_FINISHED
+                return (
+                    print_config(job.translate(flags, world.size), flags)
+                    if world.rank == 0
+                    else EXIT_FINISHED
+                )
             if (flags.nproc or flags.hostfile) and place and STARTED not in os.environ:
                 raise UserError(
                     "A launcher started this process already, so leave out --nproc and --hostfile."
                 )
             return job.run_job(flags, world, set_hang_timeout, started)
-        except UserError as error:
-            raise UserError(flags.in_own_words(str(error))) from None
 
     if (place := rank_environment()) is not None:
         return Launch().join(work)
@@ -53,28 +55,14 @@ def main(arguments: Sequence[str]) -> int:
     from megalm.frontends.gpt2 import job
     from megalm.run import check_run
 
-    try:
+    with flags.own_words():
         if flags.print_config:
-            return _print_config(
-                arguments, launch.ranks if launch.starts_ranks else flags.model_parallel_size
-            )
+            ranks = launch.ranks if launch.starts_ranks else flags.model_parallel_size
+            return print_config(job.translate(flags, ranks), flags)
         if job.generates(flags):
             return launch.start(["pretrain-gpt2", *arguments], _HANG_SECONDS, started)
         config = job.prepared_config(flags, launch.ranks)
         check_run(config, launch.ranks)
-    except UserError as error:
-        raise UserError(flags.in_own_words(str(error))) from None
     # The folder has its name now, and a restart must find it again.
     named = ["--set", f"run.dir={json.dumps(config.run.dir, ensure_ascii=False)}"]
     return launch.start(["pretrain-gpt2", *arguments, *named], config.run.hang_timeout, started)
-
-
-def _print_config(arguments: Sequence[str], ranks: int) -> int:
-    from megalm.config import dump_config
-    from megalm.frontends.gpt2 import job
-
-    flags = parse(arguments)
-    print(dump_config(job.translate(flags, ranks), stated_only=True), end="")
-    for notice in flags.notices:
-        print(notice, file=sys.stderr)
-    return EXIT_FINISHED

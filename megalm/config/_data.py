@@ -75,7 +75,7 @@ class DataConfig(Section):
     test: Sources = Field(default_factory=list)
     """Sources to score once, after the last step."""
     mono: dict[Text, Paths] = Field(default_factory=dict)
-    """For an encoder-decoder: text to denoise, by language, as in `{en: a.en, de: a.de}`."""
+    """For an encoder-decoder: text to denoise, by language, as in `{en: a.en}`. `en/news` is another corpus of `en`."""
     parallel: Pairs = Field(default_factory=list)
     """For an encoder-decoder: pairs to translate or summarise."""
     valid_mono: dict[Text, Paths] = Field(default_factory=dict)
@@ -169,4 +169,9 @@ class DataConfig(Section):
 
     def languages(self) -> list[str]:
         pairs = [lang for pair in self.parallel + self.valid_parallel for lang in (pair.from_, pair.to)]
-        return sorted({*self.langs, *self.mono, *self.valid_mono, *pairs})
+        return sorted({*self.langs, *map(language_of, [*self.mono, *self.valid_mono]), *pairs})
+
+
+def language_of(corpus: str) -> str:
+    """Of a key of `data.mono`."""
+    return corpus.partition("/")[0]

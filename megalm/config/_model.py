@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from megalm.config._options import ADDITIONS, NEEDS, ResearchKeys, TuningKeys
 from megalm.config._values import Count, Positive, Rate, Section, Size, Text
 
 _MBART = {"activation": "gelu", "embedding_norm": True, "init": "normal", "max_positions": 1024}
@@ -28,12 +29,10 @@ _KEYS_OF_SCHEMES = {
 _ENCODER_KEYS = ("layers", "heads", "ffn_hidden", "positions", "post_norm")
 _FFN_MULTIPLE = 256
 
-Positions = Literal["learned", "sinusoidal", "rotary", "alibi", "relative", "none"]
+Positions = Literal["learned", "sinusoidal", "rotary", "xpos", "alibi", "alibi_halves", "relative", "none"]
 
 
-class ModelConfig(Section):
-    """The network. The defaults below are GPT-2's, and [models.md](models.md) lists those of each `arch`."""
-
+class _PlainKeys(Section):
     arch: Literal["gpt2", "llama", "transformer_xl", "mbart", "bart"] = "gpt2"
     """The architecture. The last two have an encoder."""
     layers: Size = 12
@@ -62,6 +61,8 @@ class ModelConfig(Section):
     """Norm after each residual sum, with no final norm."""
     embedding_norm: bool = False
     """Put a norm after the embeddings."""
+    scale_attention: bool = True
+    """Divide the scores by the square root of the head size."""
     qk_norm: bool = False
     """Put an RMSNorm on each head's queries and keys."""
     bias: bool = True
@@ -96,7 +97,7 @@ class ModelConfig(Section):
     """The encoder's `post_norm`."""
     token_layout: Literal["mbart", "mbart25", "mbart50", "bart"] | None = None
     """Where an encoder-decoder's [tags and end tokens](translation.md#token-layouts) stand."""
-    init: Literal["scaled", "normal"] = "scaled"
+    init: Literal["scaled", "normal", "xavier", "kaiming", "depth_scaled_xavier"] = "scaled"
     """How weights start. `scaled` is `normal` with output projections divided by sqrt(2 x `layers`)."""
     init_std: Positive = 0.02
     """The spread of the initial weights."""
@@ -111,12 +112,19 @@ class ModelConfig(Section):
     init_from: Text | None = None
     """A run, a checkpoint, a model folder or a hub name. It gives the weights, the shape and the tokenizer."""
 
+
+class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
+    """The network, by default GPT-2. See [models.md](models.md), and from `experts` on [options.md](options.md)."""
+
     @model_validator(mode="after")
     def _take_arch_defaults(self) -> Self:
         # Past the frozen model's guard, so that these keys still count as not set.
         for key, value in _ARCH_DEFAULTS[self.arch].items():
             if key not in self.model_fields_set or getattr(self, key) is None:
                 vars(self)[key] = value
+        for prefix in ("", "encoder_"):
+            if tying := getattr(self, f"{prefix}tying"):
+                vars(self)[f"{prefix}layers"] = len(tying)
         return self
 
     @property
@@ -127,7 +135,8 @@ class ModelConfig(Section):
     def encoder(self) -> Self:
         """This section, with the encoder's values under the plain keys."""
         own = {key: getattr(self, f"encoder_{key}") for key in _ENCODER_KEYS}
-        return self.model_copy(update={key: value for key, value in own.items() if value is not None})
+        tying = {"tying": self.encoder_tying, "adaptor_tying": self.encoder_adaptor_tying}
+        return self.model_copy(update={key: value for key, value in own.items() if value is not None} | tying)
 
     def _stacks(self) -> dict[str, Self]:
         """By the prefix of their keys."""
@@ -145,21 +154,72 @@ class ModelConfig(Section):
                 raise ValueError(
                     f"Rotary positions turn pairs of features, and a head has {stack.head_width}"
                 )
+            if stack.positions == "xpos" and stack.head_width % 4:
+                raise ValueError(
+                    f"xpos turns pairs in half of a head's features, and a head has {stack.head_width}"
+                )
+            if stack.positions == "alibi_halves" and (not prefix or stack.heads % 2):
+                raise ValueError("alibi_halves is for model.encoder_positions, with an even number of heads")
+            stack._check_options(prefix)
+        for key in self.changed(*NEEDS):
+            if not getattr(self, NEEDS[key]):
+                raise ValueError(f"model.{key} means nothing without model.{NEEDS[key]}")
         schemes = {stack.positions for stack in self._stacks().values()}
         if self.has_encoder and "relative" in schemes:
             raise ValueError(f"Relative positions only look back, so model.arch={self.arch} cannot have them")
         for key, scheme in _KEYS_OF_SCHEMES.items():
             if scheme not in schemes and (getattr(self, key) or None) != type(self).model_fields[key].default:
                 raise ValueError(f"model.{key} means nothing where model.positions is {self.positions}")
-        for key in () if self.has_encoder else ("token_layout", *(f"encoder_{key}" for key in _ENCODER_KEYS)):
-            if getattr(self, key) is not None:
-                raise ValueError(
-                    f"model.{key} means nothing where model.arch is {self.arch}, with no encoder"
+        for key in () if self.has_encoder else self.changed(*_NEED_AN_ENCODER):
+            raise ValueError(f"model.{key} means nothing where model.arch is {self.arch}, with no encoder")
+
+    def _check_options(self, prefix: str) -> None:
+        """Of one stack."""
+        deep, parts = self.adaptors in ("deep", "ffn"), self.adaptor_kronecker or 1
+        problems = {
+            "model.experts and model.adaptor_experts must each be 0, or at least 2": (
+                1 in (self.experts, self.adaptor_experts)
+            ),
+            f"model.ffn_gates ({self.ffn_gates}) must divide the feed-forward width ({self.inner_size})": (
+                self.inner_size % (self.ffn_gates or 1)
+            ),
+            "model.gate_temperature means nothing without gates": (
+                self.changed("gate_temperature") and not (self.head_gates or self.ffn_gates)
+            ),
+            "Parallel or tied adaptors stand beside the sublayers, so model.adaptors must be deep or ffn": (
+                (self.adaptor_parallel or self.adaptor_tying) and not deep
+            ),
+            f"model.{prefix}adaptor_tying needs a number for each of the {self.layers} layers": (
+                len(self.adaptor_tying) not in (0, self.layers)
+            ),
+            f"model.adaptor_kronecker ({parts}) must divide model.hidden and model.adaptor_hidden": (
+                self.hidden % parts or self.adaptor_hidden % parts
+            ),
+            "With model.prompt_hidden=0 the prompts have no network to set": (
+                not self.prompt_hidden
+                and self.changed(
+                    *(f"prompt_{key}" for key in ("activation", "dropout", "repeats", "norm", "residual"))
                 )
+            ),
+            "model.prompt_from_vocabulary needs a token table as wide as the keys of an attention": (
+                self.prompt_from_vocabulary
+                and (self.embedding_rank or self.hidden) != self.kv_head_count * self.head_width
+            ),
+            "Prompts take no positions, so relative positions cannot score them": (
+                self.prompts and self.positions == "relative"
+            ),
+            "Relative positions are scaled with the scores, so they need model.scale_attention": (
+                not self.scale_attention and self.positions == "relative"
+            ),
+        }
+        for problem in (problem for problem, holds in problems.items() if holds):
+            raise ValueError(problem)
 
     def split_problem(self, tensor: int) -> str | None:
         """Why `tensor` ranks cannot split this model, with the sizes that can."""
         sizes = {"heads": self.heads, "kv_heads": self.kv_head_count, "ffn_hidden": self.ffn_size}
+        if self.experts:
+            sizes["expert_hidden"] = self.expert_hidden
         if self.has_encoder:
             sizes |= {"encoder_heads": self.encoder.heads, "encoder_ffn_hidden": self.encoder.ffn_size}
         fits = [str(n) for n in range(1, self.heads + 1) if not any(size % n for size in sizes.values())]
@@ -187,7 +247,23 @@ class ModelConfig(Section):
     @property
     def context_keys(self) -> set[str]:
         """The keys of the shape that no tensor depends on, so that a fine-tuning run may change them."""
-        return {*_KEYS_OF_SCHEMES, "token_layout", *([] if self.has_position_table else ["max_positions"])}
+        streaming = ("causal_encoder", "wait_k")
+        return {
+            *_KEYS_OF_SCHEMES,
+            *streaming,
+            "token_layout",
+            *["max_positions"] * (not self.has_position_table),
+        }
+
+    @property
+    def addition_keys(self) -> set[str]:
+        """The keys of the shape that only add tensors, so that a fine-tuning run may turn them on."""
+        return set(ADDITIONS)
+
+    @property
+    def inner_size(self) -> int:
+        """The width inside a feed-forward layer or one of its experts."""
+        return self.expert_hidden if self.experts else self.ffn_size
 
     @property
     def kv_head_count(self) -> int:
@@ -208,7 +284,17 @@ class ModelConfig(Section):
 
     @property
     def drops_out(self) -> bool:
-        return bool(self.attention_rate or self.hidden_rate or self.activation_rate)
+        """Whether a training pass draws anything."""
+        options = (
+            self.layer_drop,
+            self.mixed_wait_k,
+            self.experts,
+            self.head_gates,
+            self.ffn_gates,
+            self.adaptors,
+            self.prompts,
+        )
+        return any((self.attention_rate, self.hidden_rate, self.activation_rate, *options))
 
     @property
     def attention_rate(self) -> float:
@@ -223,6 +309,9 @@ class ModelConfig(Section):
         return self.dropout * self.has_encoder if self.activation_dropout is None else self.activation_dropout
 
 
+_NEED_AN_ENCODER = ("token_layout", "wait_k", *(key for key in ModelConfig.model_fields if "encoder" in key))
+# A resumed run follows these, but saved weights do not depend on them.
+TRAINING_KEYS = ("layer_drop", "mixed_wait_k", "adaptor_dropout", "prompt_dropout", "train_only")
 _RATES = ("dropout", "attention_dropout", "hidden_dropout", "activation_dropout")
-_TRAINING_KEYS = ("init", "init_std", "init_from", *_RATES)
-SHAPE_KEYS = tuple(key for key in ModelConfig.model_fields if key not in _TRAINING_KEYS)
+_START = ("init", "init_std", "init_from", "prompt_init_std", "prompt_from_vocabulary")
+SHAPE_KEYS = tuple(key for key in ModelConfig.model_fields if key not in (*TRAINING_KEYS, *_RATES, *_START))

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from megalm.config._data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
 from megalm.config._model import ModelConfig
 from megalm.config._seq2seq import NoiseConfig, TranslateConfig
+from megalm.config._training_options import LoadingConfig, LossConfig
 from megalm.config._values import Amount, Count, Positive, Rate, Seconds, Section, Size, Steps, Text, listed
 
 
@@ -81,6 +82,10 @@ class TrainConfig(Section):
     """Steps between checkpoints. The last step is saved too, unless this is 0."""
     stop_at: Size | None = None
     """Save and exit with status 0 after this step. The schedule is that of the whole run."""
+    histogram_every: Count = 0
+    """Steps between histograms of the weights and gradients in TensorBoard."""
+    tf32: bool = False
+    """Let a GPU round the inputs of fp32 matrix products to TF32."""
     skip_steps: Annotated[list[Size], BeforeValidator(listed)] = Field(default_factory=list)
     """Steps whose batches are left out. Rollbacks add to this list in the run's `config.yaml`."""
     peak_tflops: Positive | None = None
@@ -107,12 +112,12 @@ class TrainConfig(Section):
 
 _ENDING = ("cosine", "linear", "exponential", "cosine_restarts", "wsd")
 _USED_ONLY_BY = {
-    "betas": ("name", ("adamw", "adamw_8bit", "lamb", "lion", "muon")),
-    "eps": ("name", ("adamw", "adamw_8bit", "lamb", "muon")),
+    "betas": ("name", ("adamw", "adamw_8bit", "adamw_rms", "lamb", "lion", "muon")),
+    "eps": ("name", ("adamw", "adamw_8bit", "adamw_rms", "lamb", "muon")),
     "momentum": ("name", ("sgd", "muon")),
     "decay_steps": ("schedule", _ENDING),
     "min_lr": ("schedule", (*_ENDING, "inverse_sqrt")),
-    "cycles": ("schedule", ("cosine_restarts",)),
+    "cycles": ("schedule", ("cosine", "cosine_restarts")),
     "cooldown_steps": ("schedule", ("wsd",)),
 }
 
@@ -120,8 +125,8 @@ _USED_ONLY_BY = {
 class OptimConfig(Section):
     """The optimizer and its schedule."""
 
-    name: Literal["adamw", "sgd", "adafactor", "lion", "lamb", "adamw_8bit", "muon"] = "adamw"
-    """The optimizer. Muon leaves embeddings, norms and biases to AdamW."""
+    name: Literal["adamw", "sgd", "adafactor", "lion", "lamb", "adamw_8bit", "adamw_rms", "muon"] = "adamw"
+    """The optimizer. Muon leaves embeddings, norms and biases to AdamW. `adamw_rms` is AdamWScale."""
     lr: Amount = 6e-4
     """The peak learning rate."""
     betas: tuple[Rate, Rate] = (0.9, 0.95)
@@ -140,12 +145,14 @@ class OptimConfig(Section):
     """Steps over which the rate rises to its peak."""
     warmup: Literal["linear", "log"] = "linear"
     """How it rises."""
+    warmup_from: Amount = 0.0
+    """Begin the schedule where a linear warm-up reaches this rate."""
     decay_steps: Steps | None = None
     """The step at which the rate reaches `min_lr`. By default the last."""
     min_lr: Amount | None = None
     """The floor of the rate. By default 0 for `linear`, `wsd` and `inverse_sqrt`, and else a tenth of `lr`."""
-    cycles: Size = 2
-    """How many times `cosine_restarts` falls from the peak to the floor."""
+    cycles: Positive | None = None
+    """How many times `cosine_restarts` falls, by default 2, or how many whole waves `cosine` makes, by default 0.5."""
     cooldown_steps: Size | None = None
     """The last steps, over which `wsd` falls linearly. By default a tenth of the run."""
 
@@ -223,7 +230,7 @@ class ParallelConfig(Section):
 class FsdpConfig(Section):
     """Where `parallel.backend` is fsdp."""
 
-    sharding: Literal["full", "grad_op", "hybrid"] = "full"
+    sharding: Literal["full", "grad_op", "hybrid", "hybrid_grad_op"] = "full"
     """`grad_op` keeps the weights whole during a step. `hybrid` shards within groups, and copies across them."""
     shard_size: Size | None = None
     """Data-parallel ranks in a `hybrid` group. By default those of a host."""
@@ -234,7 +241,7 @@ class FsdpConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.shard_size is not None and self.sharding != "hybrid":
+        if self.shard_size is not None and not self.sharding.startswith("hybrid"):
             raise ValueError("fsdp.shard_size means nothing unless fsdp.sharding is hybrid")
         return self
 
@@ -277,7 +284,11 @@ class CheckpointConfig(Section):
     keep_last: Count = 2
     """How many of the newest to keep. 0 keeps all."""
     keep_every: Count = 0
-    """Also keep those whose step is a multiple of this."""
+    """Also save and keep those whose step is a multiple of this."""
+    at_start: bool = False
+    """Also save before the first step."""
+    deploy: Text | None = None
+    """A model folder that is refreshed at each save: transformers' where that can express the model."""
     keep_best: bool = True
     """Also keep the best among those saved at a validated step. `RUN/best` points to it."""
     best_by: Text | None = None
@@ -325,6 +336,8 @@ class Config(Section):
     noise: NoiseConfig = NoiseConfig()
     translate: TranslateConfig = TranslateConfig()
     train: TrainConfig
+    loss: LossConfig = LossConfig()
+    loading: LoadingConfig = LoadingConfig()
     optim: OptimConfig = OptimConfig()
     fp16: Fp16Config = Fp16Config()
     parallel: ParallelConfig = ParallelConfig()
@@ -341,13 +354,18 @@ class Config(Section):
         if not self.data.trains and not (self.model.init_from and self.data.test):
             wanted = "data.mono or data.parallel" if self.model.has_encoder else "data.train"
             raise ValueError(f"{wanted} is missing, and has no default")
-        if self.run.start_step and not self.model.init_from:
-            raise ValueError("run.start_step means nothing without model.init_from")
+        for key in (
+            *["run.start_step"] * bool(self.run.start_step),
+            *(f"loading.{k}" for k in self.loading.changed()),
+        ):
+            if not self.model.init_from:
+                raise ValueError(f"{key} means nothing without model.init_from")
         return self
 
     def check_model(self) -> None:
         """Raise ValueError for a shape that cannot be, or for keys that this kind of model would not read."""
         self.model.check_shape()
+        self._check_loss()
         arch = f"model.arch is {self.model.arch}"
         if self.model.has_encoder:
             for key in self.data.changed(*DECODER_KEYS):
@@ -360,9 +378,35 @@ class Config(Section):
             "data": self.data.changed(*SEQ2SEQ_KEYS),
             "noise": self.noise.changed(),
             "translate": self.translate.changed(),
+            "loss": self.loss.changed("contrastive", "unify_encoder"),
+            "loading": self.loading.changed("encoder_layers")
+            + ["fresh=encoder"] * ("encoder" in self.loading.fresh),
         }
         for key in (f"{section}.{key}" for section, keys in stated.items() for key in keys):
             raise ValueError(f"{key} is for an encoder-decoder such as mbart, and {arch}")
+
+    def _check_loss(self) -> None:
+        model, loss, labels = self.model, self.loss, len(set(self.loss.domains.values()))
+        problems = {
+            "model.learned_temperature takes the place of loss.temperature; remove one": (
+                model.learned_temperature and loss.temperature != 1
+            ),
+            f"loss.domains has {labels} domain(s), so model.domains must be at least that, and at least 2": (
+                labels and model.domains < max(2, labels)
+            ),
+            f"loss.softmax_layers must lie from 0 to the {model.layers} layers of the decoder": (
+                max(loss.softmax_layers, default=0) > model.layers
+            ),
+            "loss.balance_weight means nothing without experts": (
+                loss.changed("balance_weight") and not (model.experts or model.adaptor_experts)
+            ),
+            "loss.gate_weight means nothing without gates": (
+                loss.changed("gate_weight") and not (model.head_gates or model.ffn_gates)
+            ),
+            "loss.unify_encoder needs data.parallel": loss.unify_encoder and not self.data.parallel,
+        }
+        for problem in (problem for problem, holds in problems.items() if holds):
+            raise ValueError(problem)
 
     @property
     def batch_varies(self) -> bool:

@@ -9,7 +9,7 @@ from megalm.config import ModelConfig
 from megalm.convert._family import ACTIVATIONS, Place, TransformersFamily, our_choice, their_choice
 from megalm.convert._tensor_files import TensorFiles, read_json
 
-_LAYOUT = "megalm_token_layout"
+LAYOUT = "megalm_token_layout"
 _BIAS = "final_logits_bias"
 _UNUSED_POSITIONS = 2
 
@@ -37,7 +37,7 @@ class Bart(TransformersFamily):
         "dropout": ("dropout", 0.1),
         "attention_dropout": ("attention_dropout", 0.0),
         "activation_dropout": ("activation_dropout", 0.0),
-        "token_layout": (_LAYOUT, None),
+        "token_layout": (LAYOUT, None),
     }
     fixed = {"tie_word_embeddings": True}
     names = {
@@ -74,7 +74,7 @@ class Bart(TransformersFamily):
     ) -> ModelConfig:
         """transformers never trains the output bias, so one of zeros is none."""
         changes: dict[str, Any] = {"output_bias": _BIAS in files.shapes and bool(files.read(_BIAS).any())}
-        if config.arch == "mbart" and not settings.get(_LAYOUT):
+        if config.arch == "mbart" and not settings.get(LAYOUT):
             kind = str(
                 read_json(folder / "tokenizer_config.json").get("tokenizer_class")
                 or settings.get("tokenizer_class")

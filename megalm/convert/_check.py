@@ -15,6 +15,7 @@ _log = logging.getLogger(__name__)
 
 _TOKENS = 48
 _TOLERANCE = 1e-3  # Of the largest logit. The order of fp32 sums gives about 1e-6.
+_MERGED_ROUNDINGS = 10
 _TEXT = "The quick brown fox, 12 years old,\n  jumps."
 
 
@@ -32,11 +33,13 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
     import transformers
 
     transformers.logging.disable_progress_bar()
-    theirs, config = readable[0], source.config
+    theirs, config, tolerance = readable[0], source.config, _TOLERANCE
     length = min(_TOKENS, config.max_positions or 0)
     tokens = torch.randint(config.vocab_size or 0, (2, length), generator=torch.Generator().manual_seed(0))
     # One model in memory at a time.
     ours = (source if theirs is written else written).build()
+    if ours.shapes.keys() - written.outline().shapes.keys():  # They were merged first, and rounded then.
+        tolerance = max(_TOLERANCE, _MERGED_ROUNDINGS * torch.finfo(written.dtype).eps)
     actual = _rounded(ours, written.dtype)(tokens, *[tokens.flip(1)] * config.has_encoder)
     del ours
     loader: Any = (
@@ -47,7 +50,7 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
         tokens, **inputs
     ).logits
     error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
-    if not error <= _TOLERANCE:
+    if not error <= tolerance:
         raise RunFailed(
             f"megalm and transformers {transformers.__version__} differ on {source.path} by {error:.2g} of the "
             "largest logit, so nothing was written."

@@ -17,6 +17,7 @@ def search_settings(config: ModelConfig, usage: Usage, layout: TokenLayout) -> d
         "early_stopping": search.early_stopping,
         "min_length": 0,
         "max_length": config.max_positions,
+        "eos_token_id": layout.end_id,
         "pad_token_id": tokenizer.pad_id,
     }
     if tokenizer.vocab_size < (config.vocab_size or 0):
@@ -36,7 +37,7 @@ def frame_sources(folder: Path, usage: Usage, layout: TokenLayout) -> None:
         write_json(path, read_json(path) | {"tokenizer_class": usage.tokenizer_class, **languages})
     if (layout.has_tags and not usage.direction) or not (path := folder / "tokenizer.json").exists():
         return
-    spelling = {number: token for token, number in layout.tokenizer.special_tokens.items()}
+    spelling = {number: token for token, number in layout.tokenizer.vocab.items()}
     before, after = layout.source_frame(usage.direction and usage.direction[0])
 
     def template(*texts: str) -> list[Any]:

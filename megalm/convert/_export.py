@@ -20,6 +20,7 @@ from megalm.convert._check import compare_with_transformers
 from megalm.convert._directions import frame_sources, search_settings
 from megalm.convert._family import Family
 from megalm.convert._folder import CHAT_TEMPLATE, CONFIG, DIRECTION, FAMILIES, GENERATION, FolderModel
+from megalm.convert._merge import MergedModel, merged_config
 from megalm.convert._open import open_model
 from megalm.convert._stored import Shapes, StoredModel
 from megalm.convert._tensor_files import read_json, write_json, write_tensors
@@ -42,12 +43,14 @@ def export_model(
     shape: Mapping[str, Any] | None = None,
     average: int = 1,
     direction: tuple[str, str] | None = None,
+    merge: bool = False,
 ) -> dict[str, Any]:
     """Write `model` to the new folder `out`, in this process alone, and return facts about it.
 
     `dtype` is by default the stored one. With `check`, transformers must give megalm's logits for whichever
     side it can read. Nothing is left at `out` unless all went well. `direction` holds the languages that an
-    encoder-decoder will translate between where none are named.
+    encoder-decoder will translate between where none are named. `merge` folds LoRA and IA3 into the weights,
+    as the format "hf" always does.
     """
     out = Path(out).expanduser()
     if format not in ("hf", "megalm"):
@@ -56,9 +59,13 @@ def export_model(
         raise UserError(f"{out} exists already. Remove it, or choose another folder.")
     staging = out.resolve().with_name(f".{out.resolve().name[:100]}.partial-{uuid.uuid4().hex[:8]}")
     with (
-        open_model(model, shape=shape, average=average) as stored,
+        open_model(model, shape=shape, average=average) as opened,
         disk_errors(UserError, f"{out} cannot be written"),
     ):
+        tuned = opened.config.lora_rank or opened.config.ia3
+        if merge and not tuned:
+            raise UserError(f"{opened.path} has neither LoRA nor IA3, so leave out --merge.")
+        stored = MergedModel(opened) if tuned and (merge or format == "hf") else opened
         for key, value in (shape or {}).items():
             if (stored_value := getattr(stored.config, key)) != value:
                 raise UserError(
@@ -75,7 +82,7 @@ def export_model(
             written = FolderModel(staging)
             facts = {**written.describe(), "path": str(out), "format": format}
             if check:
-                facts["logit_error"] = compare_with_transformers(stored, written)
+                facts["logit_error"] = compare_with_transformers(opened, written)
             staging.replace(out.resolve())
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -95,13 +102,18 @@ def _losses(family: Family, config: ModelConfig) -> list[str]:
     return [f"model.{key}={value}" for key, value in config.shape().items() if kept[key] != value]
 
 
-def _family_for(stored: StoredModel) -> Family:
-    alike = {
-        name: family
-        for name, family in FAMILIES.items()
-        if isinstance(family, Bart) == stored.config.has_encoder
+def transformers_can_express(config: ModelConfig) -> bool:
+    return not all(_losses(family, merged_config(config)) for family in _alike(config).values())
+
+
+def _alike(config: ModelConfig) -> dict[str, Family]:
+    return {
+        name: family for name, family in FAMILIES.items() if isinstance(family, Bart) == config.has_encoder
     }
-    losses = {name: _losses(family, stored.config) for name, family in alike.items()}
+
+
+def _family_for(stored: StoredModel) -> Family:
+    losses = {name: _losses(family, stored.config) for name, family in _alike(stored.config).items()}
     nearest = min(losses, key=lambda name: (bool(losses[name]), name != stored.config.arch))
     if losses[nearest]:
         raise UserError(

@@ -35,6 +35,11 @@ _SEARCH_KEYS = (
 FAMILIES: dict[str, Family] = {family.name: family for family in (GPT2(), Llama(), Bart(), MBart())}
 
 
+def transformers_name(config: ModelConfig, name: str) -> str:
+    """What transformers calls one of the architecture's tensors, or would."""
+    return FAMILIES.get(config.arch, Family()).place(name).name
+
+
 def is_model_folder(path: Path) -> bool:
     return (path / CONFIG).is_file()
 
@@ -48,11 +53,13 @@ def family_of(settings: Mapping[str, Any], path: Path) -> Family:
 
 
 class FolderModel(StoredModel):
-    def __init__(self, path: Path) -> None:
-        self.path, settings = path, read_json(path / CONFIG)
+    def __init__(
+        self, path: Path, settings: Mapping[str, Any] | None = None, files: TensorFiles | None = None
+    ) -> None:
+        self.path, settings = path, settings or read_json(path / CONFIG)
         self._family = family = family_of(settings, path / CONFIG)
         config = family.read_config(settings, path / CONFIG)
-        self._files = files = TensorFiles(path)
+        self._files = files = files or TensorFiles(path)
         if (layers := max(config.layers, config.encoder.layers)) > len(files.shapes):
             raise UserError(f"{path} holds {len(files.shapes)} tensors, too few for {layers:,} layers.")
         config = family.refine(config, settings, path, files)

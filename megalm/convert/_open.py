@@ -10,6 +10,7 @@ from megalm.checkpoint import Checkpoint, CheckpointFolder, open_checkpoint
 from megalm.convert._folder import CONFIG, FolderModel, is_model_folder
 from megalm.convert._hub import hub_model
 from megalm.convert._megatron import MegatronModel, find_iteration
+from megalm.convert._single_file import SingleFileModel
 from megalm.convert._stored import AveragedModel, CheckpointModel, StoredModel
 from megalm.errors import UserError
 from megalm.world import World
@@ -26,8 +27,8 @@ def open_model(
 ) -> Iterator[StoredModel]:
     """A run folder's newest checkpoint, a checkpoint, a model folder or a hub name. See `open_checkpoint`.
 
-    An mp_rank checkpoint takes from `shape` the model keys that it does not store. `average` takes the mean
-    of so many checkpoints of a run, which end with the named one.
+    Older formats take from `shape` the model keys that they do not store. `average` takes the mean of so
+    many checkpoints of a run, which end with the named one.
     """
     path, world = Path(name).expanduser(), world or World(alone=True)
     with world.taking_its_time():
@@ -58,6 +59,8 @@ def _before(last: Checkpoint, count: int) -> list[str]:
 def _unless_checkpoint(name: str, path: Path, shape: Mapping[str, Any]) -> StoredModel | None:
     if not name or not os.path.exists(path):
         return FolderModel(hub_model(name))
+    if path.is_file() and not is_model_folder(path.parent):
+        return SingleFileModel(path, shape)
     if path.is_file():
         raise UserError(
             f"{path} is a file. Give the folder of the model, with its {CONFIG} or its checkpoints."

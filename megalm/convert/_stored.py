@@ -59,6 +59,12 @@ class StoredModel(ABC):
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         """Fill each shard, reading no more than it needs."""
 
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """One whole tensor, in fp32 on the host."""
+        whole = torch.empty(shape, dtype=torch.float32, device="cpu")
+        self.load([Shard(mpu.Box.whole(name, shape), whole)])
+        return whole
+
     def check(self, shapes: Shapes) -> None:  # noqa: B027
         """Raise unless the files hold just these tensors. It reads none of them."""
 

@@ -37,23 +37,24 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 class TensorFiles:
-    """`shapes` and `dtypes` by name. A type that is not plain floating point is None."""
+    """Those of a folder, or one file. In `dtypes`, a type that is not plain floating point is None."""
 
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, torch.dtype | None] = {}
         self._where: dict[str, Path | Tensor] = {}
-        for path in _weight_files(folder):
+        for path in [folder] if folder.is_file() else _weight_files(folder):
             if path.suffix == ".safetensors":
                 with _opened(path) as file:
                     for name in file.keys():  # noqa: SIM118
                         entry = file.get_slice(name)
                         self._add(name, entry.get_shape(), _DTYPES.get(entry.get_dtype()), path)
             elif isinstance(content := load_tensors(path), dict):
-                for name, tensor in content.items():
+                weights = content["model"] if isinstance(content.get("model"), dict) else content
+                for name, tensor in weights.items():
                     if isinstance(tensor, Tensor):
                         dtype = tensor.dtype if tensor.dtype in _DTYPES.values() else None
-                        self._add(str(name), tensor.shape, dtype, tensor)
+                        self._add(str(name).removeprefix("module."), tensor.shape, dtype, tensor)
 
     def _add(self, name: str, shape: Any, dtype: torch.dtype | None, where: Path | Tensor) -> None:
         self.shapes[name], self.dtypes[name], self._where[name] = tuple(shape), dtype, where

@@ -2,7 +2,7 @@
 
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config
-from megalm.corpora._inputs import check_files, choose_tokenizer
+from megalm.corpora._inputs import check_files, choose_tokenizer, unique_name
 from megalm.corpora._lines import LineCorpora, LinePosition, open_lines
 from megalm.corpora._windows import DataPosition, WindowCorpora, open_windows
 
@@ -15,6 +15,7 @@ __all__ = [
     "check_files",
     "choose_tokenizer",
     "open_corpora",
+    "unique_name",
 ]
 
 Corpora = WindowCorpora | LineCorpora

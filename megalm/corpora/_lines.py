@@ -9,7 +9,7 @@ from typing import Any
 from data_utils import seq2seq
 from data_utils.seq2seq import Batching, BatchPlan, ExampleMaker, Lines, PlannedBatch
 from data_utils.tokenization import Tokenizer
-from megalm.config import Config, PairConfig
+from megalm.config import Config, PairConfig, language_of
 from megalm.corpora._inputs import read_options, unique_name
 from megalm.errors import UserError
 
@@ -59,38 +59,44 @@ def open_lines(config: Config, tokenizer: Tokenizer) -> LineCorpora:
         seq2seq.Noise(**noise.model_dump(exclude={"documents", "sentence_delimiter"})),
     )
 
-    def opened(mono: Mapping[str, list[str]], pairs: Sequence[PairConfig]) -> Iterator[Lines]:
-        for langs in (*([lang] for lang in mono), *([pair.from_, pair.to] for pair in pairs)):
+    def opened(mono: Mapping[str, list[str]], pairs: Sequence[PairConfig]) -> Iterator[tuple[str, Lines]]:
+        for langs in (*([language_of(name)] for name in mono), *([pair.from_, pair.to] for pair in pairs)):
             maker.check(langs)
-        for lang, paths in mono.items():
-            yield seq2seq.open_mono(
-                paths, lang, tokenizer, options, read_options(data), cache_dir=data.cache_dir
+        for name, paths in mono.items():
+            yield (
+                name,
+                seq2seq.open_mono(
+                    paths, language_of(name), tokenizer, options, read_options(data), cache_dir=data.cache_dir
+                ),
             )
         for pair in pairs:
-            yield seq2seq.open_parallel(
-                pair.source,
-                pair.target,
-                (pair.from_, pair.to),
-                tokenizer,
-                options,
-                data.encoding,
-                cache_dir=data.cache_dir,
+            yield (
+                f"{pair.from_}-{pair.to}",
+                seq2seq.open_parallel(
+                    pair.source,
+                    pair.target,
+                    (pair.from_, pair.to),
+                    tokenizer,
+                    options,
+                    data.encoding,
+                    cache_dir=data.cache_dir,
+                ),
             )
 
     sets: tuple[dict[str, Lines], ...] = ({}, {}, {})
 
-    def add(into: dict[str, Lines], lines: Lines | None) -> None:
+    def add(into: dict[str, Lines], name: str, lines: Lines | None) -> None:
         if lines is not None and any(lines.fingerprint == other.fingerprint for other in into.values()):
             raise UserError(f"{lines.name} is listed twice for {'-'.join(lines.langs)}. List it once.")
         if lines is not None:
-            into[unique_name("-".join(lines.langs), into)] = lines
+            into[unique_name(name, into)] = lines
 
-    for lines in opened(data.mono, data.parallel):
+    for name, lines in opened(data.mono, data.parallel):
         parts = lines.split(data.split, dealt=data.split_by != "tokens") if data.split else [lines]
         for into, part in zip(sets, parts, strict=False):
-            add(into, part)
-    for lines in opened(data.valid_mono, data.valid_parallel):
-        add(sets[1], lines)
+            add(into, name, part)
+    for name, lines in opened(data.valid_mono, data.valid_parallel):
+        add(sets[1], name, lines)
     return LineCorpora(tokenizer, maker, *sets)
 
 

@@ -5,7 +5,8 @@ from megalm.engine._console import Console
 from megalm.engine._controls import Controls
 from megalm.engine._evaluate import Evaluate, FinalTest, evaluate
 from megalm.engine._guard import Diverged, Guard
-from megalm.engine._loop import Callback, Loop, Progress
+from megalm.engine._histograms import Histograms
+from megalm.engine._loop import Callback, Histogram, Loop, Progress
 from megalm.engine._report import Report
 from megalm.engine._save import Save
 from megalm.engine._step import Request, StepResult, launch_step
@@ -21,6 +22,8 @@ __all__ = [
     "Evaluate",
     "FinalTest",
     "Guard",
+    "Histogram",
+    "Histograms",
     "Loop",
     "MetricsFile",
     "Progress",

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,15 @@ from megalm.contracts import Backend, State, Task
 from megalm.engine._step import Request, StepResult, launch_step, read_step, share
 from megalm.timers import PhaseTimers
 from megalm.world import World
+
+
+class Histogram(NamedTuple):
+    """`counts` of the values up to each of `limits`."""
+
+    limits: Sequence[float]
+    counts: Sequence[float]
+    total: float
+    squares: float
 
 
 class Callback:
@@ -29,6 +38,9 @@ class Callback:
 
     def on_metrics(self, row: Mapping[str, Any]) -> None:
         """A row that some callback has recorded."""
+
+    def on_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        """By name."""
 
     def before_save(self) -> None:
         """The last chance to make durable what a resume from this step will not write again."""

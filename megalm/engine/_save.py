@@ -22,11 +22,15 @@ class Save(Callback):
         every: int,
         config: Mapping[str, Any],
         state: Callable[[Loop], State] = Loop.state,
+        *,
+        also_every: int = 0,
+        at_start: bool = False,
     ) -> None:
         self._writer = writer
         self._every = every
         self._config = config
         self._state = state
+        self._also_every, self._at_start = also_every, at_start
         self._updated = False
 
     def start(self, loop: Loop) -> None:
@@ -37,6 +41,10 @@ class Save(Callback):
         self._writer.after_commit = announce
         if self._every and (loop.progress.step // self._every + 1) * self._every < loop.final_step:
             self._writer.reserve(self._state(loop))
+        if self._at_start:
+            self._writer.save(
+                loop.progress.step, self._state(loop), wait=True, prune=False, config=self._config
+            )
 
     def requests(self) -> set[Request]:
         # Ranks learn of a background failure at different steps. This brings them to `save` together.
@@ -47,9 +55,10 @@ class Save(Callback):
         early = loop.stopping and (step < loop.last_step or step == loop.stop_at)
         # Saving the same weights again must not push out the older ones that a rollback may need.
         self._updated |= result.skipped is None
-        due = (loop.is_due(self._every) or (loop.new_best and self._every > 0)) and (
-            self._updated or loop.stopping
+        wanted = loop.is_due(self._every) or (
+            self._every > 0 and (loop.new_best or loop.is_due(self._also_every))
         )
+        due = wanted and (self._updated or loop.stopping)
         if not (due or early or result.requests):
             return
         if (name := loop.backend.drifted_parameter()) is not None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megalm.engine._loop import Callback, Loop
+from megalm.engine._loop import Callback, Histogram, Loop
 
 
 def _parse_row(line: bytes) -> dict[str, Any] | None:
@@ -105,6 +105,19 @@ class TensorBoard(Callback):
         for key, value in row.items():
             if key != "step" and isinstance(value, int | float) and math.isfinite(value):
                 event.summary.value.add(tag=key, simple_value=value)
+        self._write(event)
+
+    def on_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        event = self._event(step=step)
+        for name, (limits, counts, total, squares) in histograms.items():
+            facts = {
+                "min": limits[0],
+                "max": limits[-1],
+                "num": sum(counts),
+                "sum": total,
+                "sum_squares": squares,
+            }
+            event.summary.value.add(tag=name, histo={**facts, "bucket_limit": limits, "bucket": counts})
         self._write(event)
 
     def _write(self, event: Any) -> None:

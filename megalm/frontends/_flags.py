@@ -2,11 +2,16 @@
 
 import argparse
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from megalm.errors import UserError
+from megalm.errors import EXIT_FINISHED, UserError
+
+if TYPE_CHECKING:
+    from megalm.config import Config
 
 Table = Mapping[str, Sequence["Flag"]]
 
@@ -16,6 +21,7 @@ class Flag:
     """A default of False makes a switch. Otherwise the value's `kind` is by default that of the default.
 
     `key` is the config key that takes the value as it is. An `idle` flag has nothing to do, and `help` says why.
+    One that `needs` others has no effect unless one of those is on.
     """
 
     name: str
@@ -27,6 +33,7 @@ class Flag:
     choices: Sequence[str] | None = None
     aliases: Sequence[str] = ()
     idle: bool = False
+    needs: Sequence[str] = ()
 
     @property
     def attribute(self) -> str:
@@ -35,6 +42,10 @@ class Flag:
 
 def idle(name: str, reason: str, default: Any = False, kind: Callable[[str], Any] | None = None) -> Flag:
     return Flag(name, default, reason, kind=kind, idle=True)
+
+
+def needing(switches: str, *flags: Flag) -> list[Flag]:
+    return [replace(flag, needs=switches.split()) for flag in flags]
 
 
 OWN_FLAGS = (
@@ -64,6 +75,15 @@ class Flags:
             for name in self.given
             if self.flags[name].idle
         ]
+        for name in [name for name in self.given if not self._applies(name)]:
+            self.unused(
+                f"without {' or '.join(self.flags[own].name for own in self.flags[name].needs)}", name
+            )
+            del self.given[name]
+
+    def _applies(self, name: str) -> bool:
+        needs = self.flags[name].needs
+        return not needs or any(getattr(self, own) and self._applies(own) for own in needs)
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("flags", ()):
@@ -72,7 +92,11 @@ class Flags:
 
     def keys(self) -> dict[str, Any]:
         """The values of the flags that are config keys under another name."""
-        values = {flag.key: getattr(self, name) for name, flag in self.flags.items() if flag.key}
+        values = {
+            flag.key: getattr(self, name)
+            for name, flag in self.flags.items()
+            if flag.key and self._applies(name)
+        }
         return {key: value for key, value in values.items() if value is not None}
 
     def given_keys(self) -> dict[str, str]:
@@ -85,18 +109,31 @@ class Flags:
             f"{self.flags[name].name} has no effect {reason}." for name in names if name in self.given
         ]
 
-    def in_own_words(self, message: str) -> str:
-        """A message about config keys, with the flags that stand for them."""
-        for flag in self.flags.values():
-            if flag.key:
-                message = re.sub(
-                    rf"\b{re.escape(flag.key)}\b(?![=\],])", f"{flag.key} [{flag.name}]", message, count=1
-                )
-        return message
+    @contextmanager
+    def own_words(self) -> Iterator[None]:
+        """A message about config keys gets the flags that stand for them."""
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+            for flag in (flag for flag in self.flags.values() if flag.key):
+                pattern = rf"\b{re.escape(flag.key or '')}\b(?![=\],])"
+                message = re.sub(pattern, f"{flag.key} [{flag.name}]", message, count=1)
+            raise UserError(message) from None
+
+
+def print_config(config: "Config", flags: Flags) -> int:
+    from megalm.config import dump_config
+
+    print(dump_config(config, stated_only=True), end="")
+    for notice in flags.notices:
+        print(notice, file=sys.stderr)
+    return EXIT_FINISHED
 
 
 def _options(flag: Flag) -> dict[str, Any]:
-    shown = "" if flag.default in (None, "") or flag.default is False else f" Default: {flag.default}."
+    default = " ".join(map(str, flag.default)) if flag.many and flag.default else flag.default
+    shown = "" if flag.default in (None, "") or flag.default is False else f" Default: {default}."
     text = ("No effect. " if flag.idle else "") + flag.help + shown
     options = {"dest": flag.attribute, "default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
     if flag.default is False:

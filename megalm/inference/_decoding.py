@@ -110,4 +110,4 @@ def decode_steps(
 def _start(model: Any, contexts: list[list[int]], device: torch.device) -> tuple[Cache, Tensor]:
     tokens = padded(contexts, 0, device, left=True)
     padding = [tokens.shape[1] - len(context) for context in contexts]
-    return Cache(len(model.blocks), torch.tensor(padding, device=device) if any(padding) else None), tokens
+    return Cache(model.config.layers, torch.tensor(padding, device=device) if any(padding) else None), tokens

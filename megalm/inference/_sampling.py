@@ -74,8 +74,8 @@ def choose(logits: Tensor, keys: Sequence[int], sampling: Sampling) -> Tensor:
             (logits - logits.amax(1, keepdim=True)) / max(sampling.temperature, 1e-30), sampling
         )
         # Gumbel's trick: a last-digit difference between layouts almost never changes its winner.
-        bits = mpu.index_keys(torch.tensor(keys, device=logits.device), logits.shape[1]) >> 41
-        logits = logits - (-((bits + (2**22 + 0.5)) / 2**23).log()).log()
+        draws = mpu.keyed_uniform(mpu.index_keys(torch.tensor(keys, device=logits.device), logits.shape[1]))
+        logits = logits - (-draws.log()).log()
     best, tokens = logits.max(1)
     return tokens.where(best.isfinite(), -1)
 

@@ -128,7 +128,7 @@ class Translator(LoadedModel):
         rules = Rules(
             self.config.layers,
             self._layout.prompt(target),
-            self.tokenizer.eod_id,
+            self._layout.end_id,
             (self.config.max_positions or 0) if self.config.has_position_table else math.inf,
             range(self.tokenizer.vocab_size, self.config.vocab_size or 0),
             self.usage.generation.get("forced_eos_token_id") is not None,
@@ -166,7 +166,7 @@ class Translator(LoadedModel):
             tokens = padded([prompt + ids for _, ids in batch], 0, self.device)
             ignored = [IGNORE_INDEX] * (len(prompt) - 1)
             labels = padded(
-                [[*ignored, *ids, self.tokenizer.eod_id] for _, ids in batch], IGNORE_INDEX, self.device
+                [[*ignored, *ids, self._layout.end_id] for _, ids in batch], IGNORE_INDEX, self.device
             )
             scored = labels != IGNORE_INDEX
             logits = self.module(inputs.clamp(min=0), tokens, inputs >= 0, select=scored)

@@ -1,8 +1,17 @@
 """Starting ranks, joining them into a job, and ending the job when one of them fails."""
 
 from megalm.launch._hostfile import Host, read_hostfile
-from megalm.launch._jobs import launch_cluster, launch_local
+from megalm.launch._jobs import launch_cluster, launch_local, launch_node
 from megalm.launch._rank import Work, run_as_rank
 from megalm.launch._ssh import Cluster
 
-__all__ = ["Cluster", "Host", "Work", "launch_cluster", "launch_local", "read_hostfile", "run_as_rank"]
+__all__ = [
+    "Cluster",
+    "Host",
+    "Work",
+    "launch_cluster",
+    "launch_local",
+    "launch_node",
+    "read_hostfile",
+    "run_as_rank",
+]

@@ -23,6 +23,7 @@ from megalm.launch._watchdog import report
 from megalm.signals import STOP_SIGNALS, handle_stop_signals, restore_handlers
 
 _STORE_TIMEOUT = timedelta(seconds=20)  # The store is up before another host is told of it.
+_PARTED = "megalm/parted"
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3.0
 # The ranks' watchdogs give the better report, so they get this long to speak first.
@@ -33,14 +34,20 @@ class HostRanks:
     """One attempt at this host's `ranks` of a job of `size`. The host of rank 0 keeps the job's store."""
 
     def __init__(
-        self, ranks: range, size: int, hang_timeout: float, address: str = LOOPBACK, port: int = 0
+        self,
+        ranks: range,
+        size: int,
+        hang_timeout: float,
+        address: str = LOOPBACK,
+        port: int = 0,
+        patience: timedelta = _STORE_TIMEOUT,
     ) -> None:
         check_gpus(len(ranks))
         self.signalled = False
         self._ranks, self._size = ranks, size
         self._hang_timeout = hang_timeout
         self._address = address
-        self._store = open_store(address, port, host=0 in ranks, timeout=_STORE_TIMEOUT)
+        self._store = open_store(address, port, host=0 in ranks, timeout=patience)
         self.port = self._store.port
         self._board = Board(dist.PrefixStore("attempt0", self._store))
         self._processes: dict[int, Popen[Any]] = {}
@@ -70,6 +77,14 @@ class HostRanks:
             self._wait_for_exits(10 * _GRACE_SECONDS)
             context.close(signal.SIGKILL, timeout=1)
             restore_handlers(handlers)
+
+    def part(self, hosts: int) -> None:
+        """Keep the store for a while, if it is here, until all `hosts` have read the outcome."""
+        deadline = time.monotonic() + 10 * _GRACE_SECONDS
+        gone = self._store.add(_PARTED, 1)
+        while 0 in self._ranks and gone < hosts and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            gone = self._store.add(_PARTED, 0)
 
     def _environment(self, local_rank: int, started: float) -> dict[str, str]:
         values = {

@@ -3,13 +3,20 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 
+import torch.distributed as dist
+
+from megalm.errors import RunFailed
 from megalm.launch._board import Failure
 from megalm.launch._host import HostRanks
 from megalm.launch._ssh import Cluster, RemoteRanks
 
 _log = logging.getLogger(__name__)
+
+_WAIT_FOR_FIRST_HOST = timedelta(hours=24)  # It prepares the data first.
 
 
 def launch_local(
@@ -37,6 +44,27 @@ def launch_cluster(
 ) -> int:
     """As `launch_local`, on the hosts of `cluster`."""
     return _launch(partial(RemoteRanks, cluster, hang_timeout), arguments, max_restarts, started)
+
+
+def launch_node(
+    arguments: Sequence[str],
+    ranks: range,
+    size: int,
+    address: str,
+    port: int,
+    *,
+    hang_timeout: float,
+    started: float,
+) -> int:
+    """As `launch_local`, for one of several equal hosts that are each started by hand, in any order."""
+    host = HostRanks(ranks, size, hang_timeout, address, port, _WAIT_FOR_FIRST_HOST)
+    try:
+        outcome = host.run(arguments, started)
+    except dist.DistError:
+        raise RunFailed(f"Lost the job's first host, {address}.") from None
+    with suppress(dist.DistError):
+        host.part(size // len(ranks))
+    return outcome.status if isinstance(outcome, Failure) else outcome
 
 
 def _launch(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import mpu
 from megalm.config import ModelConfig
+from megalm.models._initial import InitialWeights
 from megalm.nn import Block
 
 
@@ -35,7 +36,9 @@ class Transformer(nn.Module):
         self.recompute = recompute
         self.recompute_layers = recompute_layers
         self.keyed_attention_dropout = keyed_attention_dropout
+        self.frozen: set[str] = set()  # The names of the whole tensors that are not trained.
         self._add_layers()
+        self._initial = InitialWeights(config, self)
         # Of the whole tensors, without padding. A backend may hide them later.
         self.shapes = {
             box.name: box.shape for placement in mpu.shard_map(self).values() for box in placement.boxes
@@ -68,12 +71,7 @@ class Transformer(nn.Module):
 
     def initialize(self, local: Tensor, box: mpu.Box, seed: int) -> None:
         """Give `box` of `local`, which holds zeros, its initial values."""
-        if box.name.endswith("norm.weight"):
-            box.of_local(local).fill_(1)
-        elif self.config.init == "scaled" and box.name.endswith("output.weight"):  # They add to the residual.
-            mpu.keyed_normal_(local, box, seed, self.config.init_std / math.sqrt(2 * self.config.layers))
-        elif box.name.endswith("weight"):
-            mpu.keyed_normal_(local, box, seed, self.config.init_std)
+        self._initial.fill(local, box, seed)
 
     def _dropout_keys(
         self, keys: Tensor | None, shape: tuple[int, ...], device: torch.device

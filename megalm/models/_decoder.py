@@ -1,29 +1,34 @@
 """The decoder-only transformer."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import mpu
 from megalm.models._base import Transformer
-from megalm.nn import Block, Cache, Embedding, View, final_norm
+from megalm.models._stack import Pass, Stack
+from megalm.nn import Cache, Embedding, Notes, View
+
+_IGNORED = -100
 
 
-class Decoder(Transformer):
+def up_to_the_last(wanted: Tensor) -> Tensor:
+    """Of [batch, seq]: true for each token that is `wanted` or comes before one. The rest is padding."""
+    return wanted.flip(1).cumsum(1).flip(1) > 0
+
+
+class Decoder(Transformer, Stack):
     """GPT-2, Llama or Transformer-XL."""
 
     def _add_layers(self) -> None:
         config = self.config
         self.embedding = Embedding(config)
-        self.blocks = nn.ModuleList(
-            Block(config, self.keyed_attention_dropout, cross=config.has_encoder)
-            for _ in range(config.layers)
-        )
-        self.final_norm = final_norm(config)
+        self._add_stack(config, "decoder", self.keyed_attention_dropout)
+        self.domain_classifier = nn.Linear(config.hidden, config.domains, False) if config.domains else None
 
     def forward(
         self,
@@ -38,7 +43,9 @@ class Decoder(Transformer):
         select: Any = ...,
         cache: Cache | None = None,
         memory: Sequence[Tensor] | None = None,
-        source: tuple[Tensor, Tensor] | None = None,
+        notes: Notes | None = None,
+        head: Callable[[Any, Tensor], Any] | None = None,
+        extend_view: Callable[[View, Tensor], View] | None = None,
     ) -> Any:
         """Logits [batch, seq, vocab] or, given `labels` [batch, seq], the summed loss. A label of -100 has none.
 
@@ -48,7 +55,9 @@ class Decoder(Transformer):
         cache: the tokens follow those in it, and join them.
         memory: each layer's earlier inputs [batch, length, hidden], as `empty_memory` begins them. The result
             is then a pair, with the memory for the next segment.
-        source: an encoder's states, and the mask of the attention over them.
+        notes: where the layers leave what further loss terms need.
+        head: gives the result from this model and its final states. Sharded parameters are whole only in here.
+        extend_view: adds to the blocks' view, given the positions.
         """
         config, device, length = self.config, tokens.device, tokens.shape[1]
         keys = self._dropout_keys(keys, tokens.shape[:1], device)
@@ -58,26 +67,21 @@ class Decoder(Transformer):
             key_count = cache.length
         elif positions is None:
             positions = self._positions(length, device)
-        if config.positions == "relative":
-            step_key = self._dropout_keys(step_key, (), device)
-        elif memory is not None:
+        if memory is not None and config.positions != "relative":
             raise ValueError(f"Memory needs relative positions, and the model's are {config.positions}")
-        inputs: dict[int, Tensor] = {}
-
-        def run_block(number: int, x: Tensor, view: View) -> Tensor:
-            if memory is not None:
-                inputs[number] = x.detach()[:, max(0, length - (config.memory or 0)) :].clone()
-                view = view._replace(memory=memory[number])
-            own_keys = None if keys is None else mpu.fold_keys(keys, number + 1)
-            return self.blocks[number](x, view, own_keys, cache and cache.layers[number])
-
+        own = Pass(keys, self._dropout_keys(step_key, (), device), notes, cache, memory)
         x = self.embedding(self.embedding.vectors(tokens), positions, keys)  # [batch, seq, hidden]
-        view = self.embedding.positions.view(positions, key_count, mask, step_key)
-        if source is not None:
-            view = view._replace(source=source[0], source_mask=source[1])
-        x = self._run_blocks(config.layers, run_block, x, view)
+        view = self.embedding.positions.view(positions, key_count, mask, own.step_key)
+        if config.experts or config.adaptor_experts:
+            wanted = select if labels is None else labels != _IGNORED
+            view = view._replace(
+                real=up_to_the_last(wanted) if torch.is_tensor(wanted) else None, decoding=cache is not None
+            )
+        x = self.run_stack(self._run_blocks, x, extend_view(view, positions) if extend_view else view, own)
         hidden = self.final_norm(x[select])
-        if labels is None:
+        if head is not None:
+            output = head(self, hidden)
+        elif labels is None:
             output = self.embedding.logits(hidden)
         else:
             output = self.embedding.loss_sum(hidden, labels[select], label_smoothing)
@@ -85,7 +89,7 @@ class Decoder(Transformer):
             return output
         joined = [
             torch.cat([old.to(x.dtype), new], 1)
-            for old, new in zip(memory, [*inputs.values(), x.detach()], strict=False)
+            for old, new in zip(memory, [*own.inputs.values(), x.detach()], strict=False)
         ]
         return output, [states[:, max(0, states.shape[1] - (config.memory or 0)) :] for states in joined]
 
@@ -95,13 +99,17 @@ class Decoder(Transformer):
     def flops_per_token(self, seq_len: int) -> int:
         """Of the matrix products of a forward and backward pass, counted as in the PaLM paper."""
         config = self.config
-        per_token = [
-            shape for name, shape in self.shapes.items() if "blocks." in name and "relative" not in name
-        ]
-        matrices = sum(math.prod(shape) for shape in per_token if shape[1:])
+        matrices = 0.0
+        for name, shape in self.shapes.items():
+            if shape[1:] and "blocks." in name and not re.search("relative|prompt_params", name):
+                stack = config.encoder if name.startswith("encoder.") else config
+                uses = stack.layers / len(set(stack.tying) or range(stack.layers))
+                matrices += math.prod(shape) * uses * (2 / config.experts if ".experts." in name else 1)
         attentions = 2 * config.layers + config.encoder.layers if config.has_encoder else config.layers
         scores = 2 * attentions * config.heads * config.head_width * (seq_len + (config.memory or 0))
-        return 6 * (matrices + scores + config.hidden * self.embedding.vocab_size)
+        return 6 * round(
+            matrices + scores + (config.embedding_rank or config.hidden) * self.embedding.vocab_size
+        )
 
 
 class GPT2Model(Decoder):

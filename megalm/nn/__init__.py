@@ -3,10 +3,12 @@
 from megalm.nn._attention import CrossAttention, SelfAttention
 from megalm.nn._block import Block
 from megalm.nn._cache import Cache, LayerCache
+from megalm.nn._dropout import Site
 from megalm.nn._embedding import Embedding, StackInput
 from megalm.nn._feed_forward import FeedForward
 from megalm.nn._norms import final_norm, make_norm
-from megalm.nn._view import View, document_mask, history_mask
+from megalm.nn._sublayer import Plugin
+from megalm.nn._view import Notes, View, causal_mask, document_mask, history_mask
 
 __all__ = [
     "Block",
@@ -15,9 +17,13 @@ __all__ = [
     "Embedding",
     "FeedForward",
     "LayerCache",
+    "Notes",
+    "Plugin",
     "SelfAttention",
+    "Site",
     "StackInput",
     "View",
+    "causal_mask",
     "document_mask",
     "final_norm",
     "history_mask",

@@ -9,10 +9,11 @@ from megalm.nn._cache import LayerCache
 from megalm.nn._dropout import Site
 from megalm.nn._norms import HeadNorm
 from megalm.nn._positions import SCHEMES
+from megalm.nn._sublayer import Sublayer
 from megalm.nn._view import View, masked
 
 
-class _Attention(nn.Module):
+class Attention(Sublayer):
     """With `keyed_dropout` the mask is the same on any layout. Without it, the fused kernel draws its own."""
 
     site: int
@@ -25,6 +26,7 @@ class _Attention(nn.Module):
         self.local_kv_heads = mpu.divide(config.kv_head_count, ranks)
         self.first_head = mpu.get_model_parallel_rank() * self.local_heads
         self.rate = config.attention_rate
+        self.scale = size**-0.5 if config.scale_attention else 1.0
         self.keyed_dropout = keyed_dropout
         parts = {"query": config.heads * size} | dict.fromkeys(("key", "value"), config.kv_head_count * size)
         self._add_inputs(config, parts)
@@ -43,6 +45,22 @@ class _Attention(nn.Module):
             part.transpose(1, 2) for part in projected.unflatten(-1, (-1, self.head_size)).split(counts, 2)
         ]
 
+    def _finish(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        view: View,
+        keys: Tensor | None,
+        cache: LayerCache | None,
+    ) -> Tensor:
+        for plugin in self.plugins:
+            key, value, mask = plugin.before_scores(query, key, value, mask, view, cache)
+        return self._project(
+            self.output, ("output",), self._plugged(self._attend(query, key, value, mask, keys), view)
+        )
+
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keys: Tensor | None
     ) -> Tensor:
@@ -52,7 +70,7 @@ class _Attention(nn.Module):
         if group > 1 and (by_hand or (mask is not None and not query.is_cpu)):  # No GPU kernel has both.
             key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
         if keys is not None and by_hand:
-            scores = masked((query * self.head_size**-0.5) @ key.transpose(2, 3), mask)
+            scores = masked((query * self.scale) @ key.transpose(2, 3), mask)
             head_keys = mpu.index_keys(mpu.fold_keys(keys, self.site), self.local_heads, self.first_head)
             mixed = (
                 mpu.keyed_dropout(scores.softmax(-1), rate, mpu.index_keys(head_keys, query.shape[2])) @ value
@@ -62,7 +80,7 @@ class _Attention(nn.Module):
                 mask = mask.to(query.dtype)
             causal = mask is None and query.shape[2] > 1
             mixed = F.scaled_dot_product_attention(
-                query, key, value, mask, rate, is_causal=causal, enable_gqa=group > 1
+                query, key, value, mask, rate, is_causal=causal, scale=self.scale, enable_gqa=group > 1
             )
         return mixed.transpose(1, 2).flatten(2)
 
@@ -73,15 +91,18 @@ def _projection(config: ModelConfig, parts: dict[str, int]) -> mpu.ColumnParalle
     )
 
 
-class SelfAttention(_Attention):
+class SelfAttention(Attention):
     site = Site.PROBABILITIES
 
     def _add_inputs(self, config: ModelConfig, parts: dict[str, int]) -> None:
         self.qkv = _projection(config, parts)
         self.positions = SCHEMES[config.positions].in_attention(config)
 
-    def forward(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None = None) -> Tensor:
-        query, key, value = self._heads(self.qkv(x), [self.local_heads, *[self.local_kv_heads] * 2])
+    def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
+        query, key, value = self._heads(
+            self._project(self.qkv, ("query", "key", "value"), x),
+            [self.local_heads, *[self.local_kv_heads] * 2],
+        )
         if view.memory is not None:  # It leads `x`, and asks nothing.
             query = query[:, :, view.memory.shape[1] :]
         query, key, mask = self.query_norm(query), self.key_norm(key), view.mask
@@ -89,10 +110,10 @@ class SelfAttention(_Attention):
             query, key, mask = self.positions(query, key, view, cache)
         if cache is not None:
             key, value = cache.extend(key, value)
-        return self.output(self._attend(query, key, value, mask, keys))
+        return self._finish(query, key, value, mask, view, keys, cache)
 
 
-class CrossAttention(_Attention):
+class CrossAttention(Attention):
     """Over `view.source`. Several consecutive rows of `x`, such as a beam's, may share one of its rows."""
 
     site = Site.CROSS_PROBABILITIES
@@ -101,17 +122,21 @@ class CrossAttention(_Attention):
         self.query = _projection(config, {"query": parts["query"]})
         self.key_value = _projection(config, {name: parts[name] for name in ("key", "value")})
 
-    def forward(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None = None) -> Tensor:
+    def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
         assert view.source is not None
         if cache is not None and cache.source is not None:
             key, value = cache.source
         else:
-            key, value = self._heads(self.key_value(view.source), [self.local_kv_heads] * 2)
+            key, value = self._heads(
+                self._project(self.key_value, ("key", "value"), view.source), [self.local_kv_heads] * 2
+            )
             key = self.key_norm(key)
             if cache is not None:
                 cache.source = key, value
         (query,) = self._heads(
-            self.query(x).reshape(len(key), -1, self.local_heads * self.head_size), [self.local_heads]
+            self._project(self.query, ("query",), x).reshape(len(key), -1, self.local_heads * self.head_size),
+            [self.local_heads],
         )
-        mixed = self._attend(self.query_norm(query), key, value, view.source_mask, keys)
-        return self.output(mixed.reshape(*x.shape[:2], -1))
+        return self._finish(self.query_norm(query), key, value, view.source_mask, view, keys, cache).view_as(
+            x
+        )

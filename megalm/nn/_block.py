@@ -7,6 +7,7 @@ from megalm.config import ModelConfig
 from megalm.nn._attention import CrossAttention, SelfAttention
 from megalm.nn._cache import LayerCache
 from megalm.nn._dropout import Site, hidden_dropout
+from megalm.nn._experts import Experts
 from megalm.nn._feed_forward import FeedForward
 from megalm.nn._norms import make_norm
 from megalm.nn._view import View
@@ -27,7 +28,7 @@ class Block(nn.Module):
             self.cross_attention = CrossAttention(config, keyed_attention_dropout)
             self.sites["cross_attention"] = Site.CROSS_OUTPUT
         self.feed_forward_norm = make_norm(config)
-        self.feed_forward = FeedForward(config)
+        self.feed_forward = Experts(config) if config.experts else FeedForward(config)
         self.sites["feed_forward"] = Site.FEED_FORWARD_OUTPUT
         self.rate = config.hidden_rate
         self.post_norm = config.post_norm

@@ -1,6 +1,6 @@
 """The keys and values of the tokens that a decoder has read, so that each new token costs one position."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ class LayerCache:
     def __init__(self) -> None:
         self._room: Tensor | None = None  # [2, batch, heads, capacity, head size]
         self._start = self._stop = 0
-        self._constants: dict[int, Tensor] = {}
+        self._constants: dict[Hashable, Tensor] = {}
         self.source: tuple[Tensor, Tensor] | None = None  # The keys and values of the cross-attention.
 
     def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,7 @@ class LayerCache:
         self._stop += new
         return keys, values
 
-    def constant(self, name: int, make: Callable[[], Tensor]) -> Tensor:
+    def constant(self, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """What is the same for every row and step."""
         if name not in self._constants:
             self._constants[name] = make()

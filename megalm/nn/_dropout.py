@@ -11,6 +11,12 @@ class Site:
     PROBABILITIES, ATTENTION_OUTPUT, FEED_FORWARD_OUTPUT, ACTIVATION, CROSS_PROBABILITIES, CROSS_OUTPUT = (
         range(6)
     )
+    ROUTING, LAYER_DROP = range(6, 8)
+
+    @staticmethod
+    def named(name: str) -> int:
+        """For an option that stands in many places."""
+        return 2**8 + mpu.make_key(name) % 2**30
 
 
 def hidden_dropout(x: Tensor, rate: float, keys: Tensor | None, site: int, *, split: bool = False) -> Tensor:

@@ -1,5 +1,6 @@
 """The way into the blocks and the way out: token and position embeddings, and the output head."""
 
+import torch
 from torch import Tensor, nn
 
 import mpu
@@ -38,26 +39,44 @@ class Embedding(StackInput):
         self.vocab_size = config.vocab_size
         self.tokens = self._table(config, config.output_bias and config.tie_embeddings)
         self.head = None if config.tie_embeddings else self._table(config, config.output_bias)
+        self.projection = (
+            nn.Linear(config.embedding_rank, config.hidden, False) if config.embedding_rank else None
+        )
+        self.temperature = nn.Parameter(torch.ones(1)) if config.learned_temperature else None
 
     def _table(self, config: ModelConfig, bias: bool) -> mpu.VocabParallelEmbedding:
+        width = config.embedding_rank or config.hidden
         return mpu.VocabParallelEmbedding(
-            self.vocab_size, config.hidden, pad_to_multiple_of=_VOCAB_MULTIPLE, bias=bias
+            self.vocab_size, width, pad_to_multiple_of=_VOCAB_MULTIPLE, bias=bias
         )
 
     def vectors(self, tokens: Tensor) -> Tensor:
-        return self.tokens(tokens)
+        return self.tokens(tokens) if self.projection is None else self.projection(self.tokens(tokens))
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def _narrowed(self, hidden: Tensor) -> Tensor:
+        return hidden if self.projection is None else hidden @ self.projection.weight
+
+    def logits(self, hidden: Tensor, *, tempered: bool = True) -> Tensor:
         """Logits [..., vocab] of the real tokens, whole on every rank."""
-        return (self.head or self.tokens).logits(hidden)
+        logits = (self.head or self.tokens).logits(self._narrowed(hidden))
+        return logits / self.temperature if tempered and self.temperature is not None else logits
 
-    def loss_sum(self, hidden: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+    def loss_sum(
+        self, hidden: Tensor, labels: Tensor, label_smoothing: float, temperature: float = 1.0
+    ) -> Tensor:
         table = self.head or self.tokens
+        hidden = self._narrowed(hidden)
+        bias: Tensor | None = table.bias
+        if temperature != 1:
+            hidden, bias = hidden / temperature, None if bias is None else bias / temperature
+        if self.temperature is not None:
+            hidden = hidden / self.temperature
+            bias = None if bias is None else bias / mpu.copy_to_model_parallel_region(self.temperature)
         return mpu.linear_cross_entropy(
             hidden,
             table.weight,
             labels,
-            bias=table.bias,
+            bias=bias,
             vocab_size=self.vocab_size,
             label_smoothing=label_smoothing,
         )

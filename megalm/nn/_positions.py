@@ -86,18 +86,63 @@ class _Turn(nn.Module):
         return query, key, view.mask
 
 
+class XPos(NoPositions):
+    """Turns adjacent pairs in the first half of a head, and lets their scores fade with distance (Sun et al. 2022)."""
+
+    def view(self, positions: Tensor, key_count: int, mask: Tensor | None, step_key: Tensor | None) -> View:
+        width, device = self.config.head_width // 2, positions.device
+        places = positions[:, None, :, None]
+        angles = places * _frequencies(width, 10000.0, device)
+        fade = ((torch.arange(0, width, 2, device=device) + 0.4 * width) / (1.4 * width)) ** (places / 512)
+        return View(mask, (angles.cos(), angles.sin(), fade))
+
+    @staticmethod
+    def in_attention(config: ModelConfig) -> nn.Module:
+        return _TurnPairs()
+
+
+class _TurnPairs(nn.Module):
+    def forward(
+        self, query: Tensor, key: Tensor, view: View, cache: LayerCache | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        cos, sin, fade = view.terms
+
+        def turn(x: Tensor, scale: Tensor) -> Tensor:
+            half, rest = x.chunk(2, -1)
+            even, odd = half[..., ::2], half[..., 1::2]
+            pairs = torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1) * scale.unsqueeze(-1)
+            return torch.cat([pairs.flatten(-2).to(x.dtype), rest], -1)
+
+        return turn(query, fade), turn(key, 1 / fade), view.mask
+
+
+def _slopes(heads: int, device: torch.device) -> Tensor:
+    # Heads beyond a power of two take every other slope of the next power, as in the paper's code.
+    power, numbers = 2 ** (heads.bit_length() - 1), torch.arange(1, heads + 1, device=device)
+    return 2 ** (-8 / power * torch.where(numbers <= power, numbers, numbers - power - 0.5))
+
+
+def _own_heads(values: Tensor) -> Tensor:
+    return values.chunk(mpu.get_model_parallel_world_size())[mpu.get_model_parallel_rank()].view(1, -1, 1, 1)
+
+
 class Alibi(NoPositions):
     """Each head's scores fall with the distance, by a slope of its own."""
 
     def view(self, positions: Tensor, key_count: int, mask: Tensor | None, step_key: Tensor | None) -> View:
-        heads, device = self.config.heads, positions.device
-        # Heads beyond a power of two take every other slope of the next power, as in the paper's code.
-        power, numbers = 2 ** (heads.bit_length() - 1), torch.arange(1, heads + 1, device=device)
-        slopes = 2 ** (-8 / power * torch.where(numbers <= power, numbers, numbers - power - 0.5))
-        own = slopes.chunk(mpu.get_model_parallel_world_size())[mpu.get_model_parallel_rank()]
-        return View(
-            masked(own.view(1, -1, 1, 1) * -distances(positions.shape[1], key_count, device).abs(), mask)
-        )
+        back = distances(positions.shape[1], key_count, positions.device)
+        return View(masked(_own_heads(_slopes(self.config.heads, positions.device)) * -back.abs(), mask))
+
+
+class AlibiHalves(NoPositions):
+    """For an encoder: the first half of the heads look only back, and the second, with the same slopes, ahead."""
+
+    def view(self, positions: Tensor, key_count: int, mask: Tensor | None, step_key: Tensor | None) -> View:
+        slopes = _slopes(self.config.heads // 2, positions.device)
+        back = distances(positions.shape[1], key_count, positions.device)
+        bias = _own_heads(torch.cat([-slopes, slopes])) * back
+        # Padding sees itself, since a row that sees nothing has no softmax.
+        return View(masked(bias.masked_fill(bias > 0, -math.inf), mask).masked_fill(back == 0, 0))
 
 
 class Relative(NoPositions):
@@ -157,7 +202,9 @@ SCHEMES: dict[str, type[NoPositions]] = {
     "learned": Learned,
     "sinusoidal": Sinusoidal,
     "rotary": Rotary,
+    "xpos": XPos,
     "alibi": Alibi,
+    "alibi_halves": AlibiHalves,
     "relative": Relative,
     "none": NoPositions,
 }

@@ -1,10 +1,21 @@
 """What the queries of an attention see. Queries are the last positions of the keys."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Notes:
+    """What a pass tells its loss terms, of the `kinds` that they want. A repeated block overwrites its own."""
+
+    def __init__(self, *kinds: str) -> None:
+        self.kinds: dict[str, dict[Any, Tensor]] = {kind: {} for kind in kinds}
+
+    def add(self, kind: str, place: Any, value: Tensor) -> None:
+        if kind in self.kinds:
+            self.kinds[kind][place] = value
 
 
 class View(NamedTuple):
@@ -16,6 +27,10 @@ class View(NamedTuple):
     memory: [batch, length, hidden] states before the input, which give keys and values too. Each block has
         its own.
     source, source_mask: an encoder's states [batch, length, hidden], and the mask of the attention over them.
+    real: [batch, seq], false for the padding on the right. None if there is none.
+    decoding: the tokens go into a cache.
+    layer, step_key, notes: for the options that need them. The stack's name and the layer's number, from 1; a
+        key for what all samples of a layer draw alike; and where to leave what the loss needs.
     """
 
     mask: Tensor | None = None
@@ -23,6 +38,15 @@ class View(NamedTuple):
     memory: Tensor | None = None
     source: Tensor | None = None
     source_mask: Tensor | None = None
+    real: Tensor | None = None
+    decoding: bool = False
+    layer: tuple[str, int] | None = None
+    step_key: Tensor | None = None
+    notes: Notes | None = None
+
+    def note(self, kind: str, name: str, value: Tensor) -> None:
+        if self.notes is not None and self.layer is not None:
+            self.notes.add(kind, (*self.layer, name), value)
 
 
 def distances(queries: int, keys: int, device: torch.device) -> Tensor:

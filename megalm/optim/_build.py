@@ -1,6 +1,7 @@
 """The optimizer and the schedule that a config asks for."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from megalm.config import OptimConfig
 from megalm.contracts import Holding
 from megalm.extras import import_extra
 from megalm.optim._adafactor import Adafactor
+from megalm.optim._adamw_rms import RmsAdamW
 from megalm.optim._base import Group, ShardAwareOptimizer, adam_state
 from megalm.optim._lamb import Lamb
 from megalm.optim._lion import Lion
@@ -39,6 +41,8 @@ def build_optimizer(
         return Lion(groups, holdings, lr=lr, betas=config.betas)
     if config.name == "lamb":
         return Lamb(groups, holdings, lr=lr, **moments)
+    if config.name == "adamw_rms":
+        return RmsAdamW(groups, holdings, lr=lr, **moments)
     if config.name == "muon":
         dtype = "bfloat16" if half else "float32"
         return Muon(groups, holdings, lr=lr, momentum=config.momentum, dtype=dtype, **moments)
@@ -105,16 +109,19 @@ def build_schedule(optimizer: Any, config: OptimConfig, steps: int) -> Annealing
     floor = config.min_lr / config.lr if config.min_lr is not None and config.lr else None
     if floor is None:
         floor = 0.0 if config.schedule in ("linear", "wsd", "inverse_sqrt") else 0.1
+    reaches = 0 < config.warmup_from <= config.lr and config.warmup == "linear"
+    first = math.ceil(round(config.warmup_from / config.lr * config.warmup_steps, 9)) if reaches else 1
     return AnnealingLR(
         optimizer,
         config.lr,
         config.warmup_steps,
         max(0, end - config.warmup_steps),
         config.schedule,
-        last_iter=0,
+        last_iter=max(0, first - 1),
         decay_ratio=floor,
         linear_ratio=floor,
-        cycles=config.cycles,
+        cycles=config.cycles or 2,
+        waves=config.cycles or 0.5,
         cooldown_iters=config.cooldown_steps or max(1, end // 10),
         log_warmup=config.warmup == "log",
     )

@@ -16,8 +16,8 @@ class AnnealingLR:
     """Rises to `start_lr` over `warmup_iter` steps, and decays over the `num_iters` steps after them.
 
     The linear and wsd styles end at `linear_ratio` of the peak, and the others at `decay_ratio`. wsd holds
-    the peak until the last `cooldown_iters`, and cosine_restarts falls from it `cycles` times. No style
-    means constant. The first rate is that of step `last_iter + 1`.
+    the peak until the last `cooldown_iters`, and cosine_restarts falls from it `cycles` times. cosine makes
+    `waves` whole waves. No style means constant. The first rate is that of step `last_iter + 1`.
     """
 
     def __init__(
@@ -31,14 +31,15 @@ class AnnealingLR:
         decay_ratio: float = 0.5,
         *,
         linear_ratio: float = 0.0,
-        cycles: int = 1,
+        cycles: float = 1,
+        waves: float = 0.5,
         cooldown_iters: float = 0,
         log_warmup: bool = False,
     ) -> None:
         self.decay_style = (decay_style or "constant").lower()
         if self.decay_style not in _STYLES:
             raise ValueError(f"decay_style is {decay_style!r}; use one of {', '.join(_STYLES)}")
-        if min(start_lr, warmup_iter, num_iters, cycles - 1, cooldown_iters) < 0 or not (
+        if min(start_lr, warmup_iter, num_iters, cycles, waves, cooldown_iters) < 0 or not (
             0 <= decay_ratio <= 1 and 0 <= linear_ratio <= 1
         ):
             raise ValueError(
@@ -51,6 +52,7 @@ class AnnealingLR:
         self.decay_ratio = decay_ratio
         self.linear_ratio = linear_ratio
         self.cycles = cycles
+        self.waves = waves
         self.cooldown_iters = cooldown_iters
         self.log_warmup = log_warmup
         self.step(last_iter + 1)
@@ -70,8 +72,11 @@ class AnnealingLR:
         if style in ("linear", "wsd"):
             span = min(self.cooldown_iters, length) if style == "wsd" else length
             return self.linear_ratio + (1 - self.linear_ratio) * (min(1.0, left / span) if span else left > 0)
-        cycles = self.cycles if style == "cosine_restarts" else 1
-        done = 1 - left * cycles % length / length if length else 1.0  # Each cycle ends on the floor.
+        done = 1 - left / length if length else 1.0
+        if style == "cosine_restarts":  # Each cycle ends on the floor.
+            done = round(done * self.cycles, 12) % 1 or 1.0
+        elif style == "cosine":
+            done *= 2 * self.waves
         if style == "exponential":
             return self.decay_ratio**done
         return self.decay_ratio + (1 - self.decay_ratio) * (1 + math.cos(math.pi * done)) / 2

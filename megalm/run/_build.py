@@ -1,6 +1,7 @@
 """The model, backend, task and callbacks that a resolved config stands for."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from megalm.engine import (
     Evaluate,
     FinalTest,
     Guard,
+    Histograms,
     Loop,
     MetricsFile,
     Report,
@@ -34,7 +36,12 @@ from megalm.hardware import peak_flops
 from megalm.models import Decoder, model_class
 from megalm.optim import AdamKernel, build_optimizer, build_schedule
 from megalm.run._changes import run_identity
+from megalm.run._deploy import Deploy
 from megalm.run._folder import RunFolder
+from megalm.run._freezing import freeze
+from megalm.run._frozen import FrozenWeights
+from megalm.run._guides import watch_attention
+from megalm.run._origin import Origin
 from megalm.run._setup import Setup
 from megalm.run._state import run_state
 from megalm.tasks import TokenTask
@@ -61,6 +68,8 @@ def build_model(config: Config, device: torch.device) -> Decoder:
     if device.type == "cuda" and train.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = train.tf32
     recompute = mpu.checkpoint if train.recompute else None
     if config.parallel.backend == "deepspeed" and config.deepspeed.recompute:
         recompute = deepspeed_recompute
@@ -77,6 +86,8 @@ def build_model(config: Config, device: torch.device) -> Decoder:
         for name, norm in list(model.named_modules()):
             if isinstance(norm, mpu.LayerNorm):
                 model.set_submodule(name, fused(norm.normalized_shape, norm.eps).to("meta"))
+    freeze(model)
+    watch_attention(model, config)
     if train.compile:
         for block in model.all_blocks():
             block.compile()
@@ -116,6 +127,7 @@ def build_loop(
     timers: PhaseTimers,
     folder: RunFolder,
     job: JobOptions,
+    origin: Origin | None,
 ) -> Loop:
     config, train = setup.config, setup.config.train
     peak = train.peak_tflops * 1e12 if train.peak_tflops else peak_flops(world.device, train.precision)
@@ -136,8 +148,21 @@ def build_loop(
         Controls(folder.path, job.deadline),
         Evaluate(train.eval_every),
         *([Best(config.checkpoint, train.patience)] if config.checkpoint.best_by or train.patience else []),
+        Histograms(train.histogram_every),
+        *(
+            [Deploy(config, folder.checkpoints.of_step)]
+            if config.checkpoint.deploy and world.rank == 0
+            else []
+        ),
         *job.callbacks,
-        Save(writer, train.save_every, settings, partial(run_state, setup)),
+        Save(
+            writer,
+            train.save_every,
+            settings,
+            partial(run_state, setup, FrozenWeights(model.frozen, config, folder, origin)),
+            also_every=config.checkpoint.keep_every,
+            at_start=config.checkpoint.at_start and not (origin and origin.kind == "resume"),
+        ),
         FinalTest(),
         *(online if world.rank == 0 and config.wandb.project else []),
     ]
@@ -158,6 +183,9 @@ def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World) -> No
         mpu.get_data_parallel_world_size(),
         config.parallel.backend,
     )
+    if model.frozen:
+        trained = sum(math.prod(shape) for name, shape in model.shapes.items() if name not in model.frozen)
+        _log.info("%s of them are trained.", f"{trained:,}")
     for line in task.describe(setup.steps):
         _log.info("%s", line)
     if (config.parallel.backend, config.parallel.zero, world.device.type) == (

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from megalm.checkpoint import Checkpoint
-from megalm.config import Config
+from megalm.config import TRAINING_KEYS, Config
 from megalm.convert import StoredModel
 from megalm.corpora import Corpora
 from megalm.errors import UserError
@@ -26,18 +26,23 @@ _SEQ2SEQ_COURSE = (
 def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool) -> None:
     """The saved weights mean nothing in another shape, so no override helps here."""
     now, then = config.model.shape(), saved.config.shape()
+    free = saved.config.context_keys | saved.config.addition_keys if fine_tuning else set()
+    mend = (
+        "set loading.partial=true to take what fits" if fine_tuning else "start a new run in another run.dir"
+    )
     for key in now:
-        if now[key] != then[key] and not (fine_tuning and key in saved.config.context_keys):
+        if now[key] != then[key] and key not in free:
             raise UserError(
                 f"model.{key} is {now[key]}, but {saved.path} was trained with {then[key]}. A saved model's shape "
-                "cannot change: restore the value, or start a new run in another run.dir."
+                f"cannot change: restore the value, or {mend}."
             )
 
 
 def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     """What decides the losses, by the key that a user would change. All else may differ on a resume."""
     whole = {
-        section: getattr(config, section).model_dump(mode="json") for section in ("optim", "fp16", "noise")
+        section: getattr(config, section).model_dump(mode="json")
+        for section in ("optim", "fp16", "noise", "loss")
     }
     del whole["fp16"]["initial_scale"]  # The checkpoint has the present scale.
     weights = data["weights"] and [round(weight / sum(data["weights"]), 12) for weight in data["weights"]]
@@ -47,6 +52,7 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
         "model.hidden_dropout": config.model.hidden_rate,
         "model.activation_dropout": config.model.activation_rate,
         **{f"data.{key}": getattr(config.data, key) for key in _SEQ2SEQ_COURSE},
+        **{f"model.{key}": getattr(config.model, key) for key in TRAINING_KEYS},
         "data.split": config.data.split,
         "data.split_by": config.data.split_by,
         "data.train": ([source["content"] for source in data["sources"]], weights),
@@ -140,7 +146,11 @@ def describe_continuation(config: Config, steps: int, saved: Config, checkpoint:
 def _as_written(key: str, config: Config) -> str:
     if key == "data.train" and config.model.has_encoder:
         return "data.parallel" if config.data.parallel else "data.mono"
-    if key.endswith("_dropout") and getattr(config.model, key.removeprefix("model.")) is None:
+    if (
+        key.startswith("model.")
+        and key.endswith("_dropout")
+        and getattr(config.model, key.removeprefix("model.")) is None
+    ):
         return "model.dropout"
     return "train.global_tokens" if key == "train.global_batch" and config.train.global_tokens else key
 

@@ -17,7 +17,12 @@ from megalm.extras import check_extra
 from megalm.hardware import keep_freed_memory, return_freed_memory
 from megalm.world import PATIENCE, World, join_ranks, stay_on_loopback
 
-_NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon")
+_NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "adamw_rms")
+_USE_A_BLOCK_TWICE = ("model.tying", "model.encoder_tying", "loss.contrastive", "loss.unify_encoder")
+_REACH_INTO_BLOCKS = (
+    *(f"model.{key}" for key in ("experts", "adaptors", "head_gates", "ffn_gates")),
+    *("loss.softmax_layers", "loss.distill"),
+)
 
 
 def fit_layout(config: Config, ranks: int) -> Config:
@@ -52,6 +57,26 @@ def fit_layout(config: Config, ranks: int) -> Config:
 def check_split(config: Config) -> None:
     if problem := config.model.split_problem(config.parallel.tensor):
         raise UserError(f"parallel.tensor {problem}")
+
+
+def check_options(config: Config) -> None:
+    """Refuse the options that the backend cannot run, once the model's shape is known."""
+    if config.parallel.backend != "deepspeed":
+        return
+    for key in filter(config.is_changed, ("model.train_only", "loss.ewc")):
+        raise UserError(
+            f"{key} works on the weights' shards, which DeepSpeed keeps to itself. Use parallel.backend=fsdp."
+        )
+    for key in filter(config.is_changed, _USE_A_BLOCK_TWICE) if config.parallel.zero == 3 else ():
+        raise UserError(f"{key} runs a block twice in a pass, which ZeRO-3 cannot sum. Use stage 2, or FSDP.")
+    for key in (
+        filter(config.is_changed, _USE_A_BLOCK_TWICE + _REACH_INTO_BLOCKS)
+        if config.deepspeed.recompute
+        else ()
+    ):
+        raise UserError(
+            f"deepspeed.recompute would lose gradients of {key}. Use train.recompute in its place."
+        )
 
 
 def _check_deepspeed(config: Config) -> None:
@@ -138,7 +163,7 @@ def process_groups(config: Config, world: World) -> Iterator[None]:
 
 
 def _shard_size(config: Config, world: World) -> int | None:
-    if config.parallel.backend != "fsdp" or config.fsdp.sharding != "hybrid":
+    if config.parallel.backend != "fsdp" or not config.fsdp.sharding.startswith("hybrid"):
         return None
     if config.fsdp.shard_size:
         return config.fsdp.shard_size

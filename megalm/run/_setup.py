@@ -8,15 +8,19 @@ from typing import Any
 import torch
 
 from data_utils.tokenization import Tokenizer
-from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict
-from megalm.convert import Usage
-from megalm.corpora import Corpora, choose_tokenizer, open_corpora
+from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, language_of
+from megalm.convert import Transplant, Usage
+from megalm.corpora import Corpora, check_files, choose_tokenizer, open_corpora
 from megalm.errors import UserError
 from megalm.inference import as_published
+from megalm.models import model_class
 from megalm.run._changes import check_changes, check_shape, describe_continuation
-from megalm.run._layout import check_split
+from megalm.run._freezing import frozen_names
+from megalm.run._guides import open_parent, remembered_config
+from megalm.run._layout import check_options, check_split
 from megalm.run._origin import Origin
-from megalm.tasks import make_task
+from megalm.tasks import TokenTask, make_task
+from megalm.world import World
 
 _FITTED_KEYS = ("vocab_size", "max_positions", "memory", "attention_span")  # By default, to the data.
 
@@ -30,27 +34,35 @@ class Setup:
     steps: int
     notices: list[str]
     usage: Usage
+    transplant: Transplant | None = None
 
 
 def resolve(config: Config, origin: Origin | None, *, progress: bool = False) -> Setup:
     """It may take long: raw files are prepared here."""
     if origin is not None:
         config = _inherit(config, origin)
-        check_shape(config, origin.model, fine_tuning=origin.kind == "weights")
+        if not _transplants(config, origin):
+            check_shape(config, origin.model, fine_tuning=origin.kind == "weights")
         try:
             config.check_model()
         except ValueError as error:
             raise UserError(f"With the shape of {origin.model.path}: {error}.") from None
     check_split(config)
-    if origin is not None and origin.kind == "weights":
-        origin.model.outline()
     tokenizer = _tokenizer(config, origin)
     config = _fit_model(config, tokenizer)
     _check_samples(config)
+    check_options(config)
+    transplant = _plan_weights(config, origin, tokenizer)
+    if config.loss.parent:
+        with open_parent(config, tokenizer, World(alone=True), quick=True):
+            pass
+    if config.loss.ewc:
+        check_files(remembered_config(config).data, config.run.dir)
     corpora = open_corpora(config, tokenizer, progress=progress)
     steps = corpora.steps(config)
-    _check_best_by(config, corpora)
+    _check_best_by(config, make_task(config, corpora, torch.device("cpu")))
     notices = _unused_settings(config, corpora, steps) + DeepSpeedJson(config).notices(config)
+    notices += transplant.notices if transplant else []
     if origin is not None and origin.checkpoint and (saved := origin.config):
         if not origin.takes("optimizer", config) and (config.optim.name != "sgd" or config.optim.momentum):
             has = (
@@ -73,7 +85,7 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
             f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
             "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
-    return Setup(config, corpora, steps, notices, _usage(config, origin))
+    return Setup(config, corpora, steps, notices, _usage(config, origin), transplant)
 
 
 def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
@@ -99,12 +111,16 @@ def _inherit(config: Config, origin: Origin) -> Config:
     derived = config.model.init_from or config.run.resume_from
     unset = [key for key in SHAPE_KEYS if derived and key not in own]
     unset += [key for key in _FITTED_KEYS if getattr(config.model, key) is None]
+    if origin.kind == "weights" and config.loading.new_tokenizer:
+        unset = [key for key in unset if key != "vocab_size"]
     model = own | {key: getattr(origin.model.config, key) for key in unset}
     return config_from_dict({**config.model_dump(exclude_unset=True), "model": model})
 
 
 def _tokenizer(config: Config, origin: Origin | None) -> Tokenizer:
     name, stored = config.data.tokenizer, origin.model.tokenizer if origin else None
+    if origin is not None and origin.kind == "weights" and config.loading.new_tokenizer:
+        return choose_tokenizer(config.data)
     if origin is not None and stored is None and name is None:
         raise UserError(
             f"{origin.model.path} comes with no tokenizer. Set data.tokenizer to the one that it knows."
@@ -120,7 +136,8 @@ def _tokenizer(config: Config, origin: Origin | None) -> Tokenizer:
     if tokenizer.fingerprint != stored.fingerprint:
         raise UserError(
             f"data.tokenizer is {name}, but {origin.model.path} was trained with another tokenizer "
-            f"({(saved and saved.tokenizer) or stored.name}). Set data.tokenizer to null to use the model's."
+            f"({(saved and saved.tokenizer) or stored.name}). Set data.tokenizer to null to use the model's"
+            + (", or carry its rows over by loading.new_tokenizer=true." if origin.kind == "weights" else ".")
         )
     return tokenizer
 
@@ -152,10 +169,29 @@ def _check_samples(config: Config) -> None:
         raise UserError("A stream reads its sources end to end, so remove the weights from data.train.")
 
 
-def _check_best_by(config: Config, corpora: Corpora) -> None:
+def _transplants(config: Config, origin: Origin | None) -> bool:
+    """Whether the stored model may have any shape."""
+    return origin is not None and origin.kind == "weights" and bool(config.loading.changed())
+
+
+def _plan_weights(config: Config, origin: Origin | None, tokenizer: Tokenizer) -> Transplant | None:
+    takes_weights = origin is not None and origin.kind == "weights"
+    if not (takes_weights or config.model.train_only):
+        return None
+    with torch.device("meta"):
+        model = model_class(config.model)(config.model)
+    frozen_names(model)
+    if origin is None or not takes_weights:
+        return None
+    loading, old = config.loading, None
+    if loading.new_tokenizer and not (old := origin.model.choose_tokenizer(loading.old_tokenizer)):
+        raise UserError(f"{origin.model.path} comes with no tokenizer. Name it as loading.old_tokenizer.")
+    return Transplant(origin.model, model.shapes, loading, (old, tokenizer) if old else None)
+
+
+def _check_best_by(config: Config, task: TokenTask) -> None:
     if not (config.checkpoint.best_by or config.train.patience):
         return
-    task = make_task(config, corpora, torch.device("cpu"))
     names = task.metric_names() if config.train.eval_every else []
     if (metric := config.checkpoint.best_by or "valid_loss") not in names:
         key = "checkpoint.best_by" if config.checkpoint.best_by else "train.patience"
@@ -165,7 +201,7 @@ def _check_best_by(config: Config, corpora: Corpora) -> None:
 def _usage(config: Config, origin: Origin | None) -> Usage:
     usage = origin.model.usage if origin else Usage()
     directions = [(pair.from_, pair.to) for pair in config.data.parallel] + [
-        (lang, lang) for lang in config.data.mono
+        (lang, lang) for lang in map(language_of, config.data.mono)
     ]
     # Training puts nothing before a document, so the model will need nothing before a prompt.
     changes: dict[str, Any] = {"prefix": [], "direction": directions[0] if directions else None}
@@ -231,6 +267,13 @@ def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
         "deepspeed.torch_adam has no effect without deepspeed.offload.": (
             config.deepspeed.torch_adam and not config.offloads
         ),
+        "The model's domain classifier learns nothing without loss.domains.": config.model.domains
+        and not config.loss.domains,
+        "train.tf32 has no effect, since train.precision is not fp32 or there is no GPU.": (
+            train.tf32 and not (train.precision == "fp32" and torch.cuda.is_available())
+        ),
+        "DeepSpeed keeps no gradients, so the histograms are of the weights alone.": train.histogram_every
+        and backend == "deepspeed",
         "train.save_every is 0, so the trained model is saved only if the job is stopped early.": not train.save_every,
         f"The run ends at step {steps}, before its warm-up does.": config.optim.warmup_steps > steps,
     }

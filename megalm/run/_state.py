@@ -1,22 +1,27 @@
 """What a run's checkpoint holds beside the loop's own state, and how a job takes it all back."""
 
+import re
 import socket
+
+import torch
+import torch.distributed as dist
 
 import mpu
 from megalm.checkpoint import Checkpoint, load_section, read_tensor
-from megalm.config import Config
 from megalm.contracts import Backend, Shard, State
 from megalm.engine import Loop
 from megalm.models import Transformer
+from megalm.run._frozen import FrozenWeights
 from megalm.run._origin import Origin
 from megalm.run._setup import Setup
 from megalm.world import World
 
 _GENERATORS = "generators"
+_TABLE = "embedding.tokens.weight"
 
 
-def run_state(setup: Setup, loop: Loop) -> State:
-    state = loop.state()
+def run_state(setup: Setup, frozen: FrozenWeights, loop: Loop) -> State:
+    state = frozen.set_aside(loop, loop.state())
     prefix = f"rank{loop.world.rank}."
     streams = {f"stream.{name}": value for name, value in mpu.get_rng_tracker().get_states().items()}
     generators = {"torch": mpu.get_rng_state(), **streams}
@@ -39,19 +44,52 @@ def seed_generators(seed: int, step: int) -> None:
     mpu.model_parallel_seed(mpu.make_key(seed, "generators", step, mpu.get_data_parallel_rank()) % 2**62)
 
 
-def initialize(backend: Backend, model: Transformer, seed: int) -> None:
+def initialize(backend: Backend, model: Transformer, setup: Setup) -> None:
+    """The weights that no stored model gives."""
+    pad = setup.corpora.tokenizer.pad_id
+    zero_row = model.config.has_encoder and pad != setup.corpora.tokenizer.eod_id
     for shard in backend.state().shards["model"]:
-        model.initialize(shard.tensor, shard.box, seed)
+        if setup.transplant is None or not setup.transplant.fills(shard.box.name):
+            model.initialize(shard.tensor, shard.box, setup.config.run.seed)
+            if zero_row and shard.box.name == _TABLE and 0 <= pad - shard.box.offset[0] < shard.box.size[0]:
+                shard.tensor[pad - shard.box.offset[0]] = 0
     backend.adopt()
 
 
-def restore(loop: Loop, origin: Origin, config: Config) -> None:
-    checkpoint, world, state = origin.checkpoint, loop.world, loop.backend.state()
+def start_prompts_from_vocabulary(loop: Loop, model: Transformer, setup: Setup) -> None:
+    """Those that no stored model gave."""
+    shards, config = loop.backend.state().shards["model"], setup.config
+    for name, shape in model.shapes.items():
+        if not re.search(r"prompt_params\..*\.table$", name) or (
+            setup.transplant and setup.transplant.fills(name)
+        ):
+            continue
+        ids = [
+            mpu.make_key(config.run.seed, name, row) % setup.corpora.tokenizer.vocab_size
+            for row in range(shape[0])
+        ]
+        whole = torch.zeros(shape, device="cpu")
+        for box, values in ((s.box, s.tensor) for s in shards if s.box.name == _TABLE and s.copy == 0):
+            for row, token in zip(whole, ids, strict=True):
+                if 0 <= token - box.offset[0] < box.size[0]:
+                    row[box.offset[1] :][: box.size[1]] = values[token - box.offset[0]]
+        if loop.world.size > 1:
+            dist.all_reduce(whole, group=loop.world.group)
+        for shard in (shard for shard in shards if shard.box.name == name):
+            shard.tensor.copy_(shard.box.of_whole(whole))
+    loop.backend.adopt()
+
+
+def restore(loop: Loop, origin: Origin, setup: Setup) -> None:
+    checkpoint, world, state, config = origin.checkpoint, loop.world, loop.backend.state(), setup.config
 
     def load() -> None:
-        origin.model.load(state.shards["model"], world.tick)
+        (setup.transplant or origin.model).load(state.shards["model"], world.tick)
         if checkpoint and origin.takes("optimizer", config):
-            load_section(checkpoint, "optimizer", state.shards["optimizer"], world.tick)
+            saved = checkpoint.entries("optimizer")  # A weight that was frozen has none.
+            thawed = checkpoint.frozen is not None
+            moments = [shard for shard in state.shards["optimizer"] if not thawed or shard.box.name in saved]
+            load_section(checkpoint, "optimizer", moments, world.tick)
 
     hosts = world.gather(socket.gethostname())
     turns = [hosts[:rank].count(host) * config.checkpoint.load_in_turn for rank, host in enumerate(hosts)]
@@ -61,13 +99,15 @@ def restore(loop: Loop, origin: Origin, config: Config) -> None:
     if checkpoint is None:
         loop.progress.step = origin.step
         if "schedule" not in config.checkpoint.skip_loading:
-            loop.backend.load_values({**state.values, "schedule": {"position": origin.step + 1}})
+            position = state.values["schedule"]["position"] + origin.step
+            loop.backend.load_values({**state.values, "schedule": {"position": position}})
         return
     values = checkpoint.manifest.state
     if "schedule" in config.checkpoint.skip_loading:
         values = {**values, "backend": {**values["backend"], "schedule": state.values["schedule"]}}
     loop.load_values(values)
-    world.each(lambda: load_section(checkpoint, "task", loop.task.shards()))
+    kept = [shard for shard in loop.task.shards() if shard.box.name in checkpoint.entries("task")]
+    world.each(lambda: load_section(checkpoint, "task", kept))
     # A stream belongs to a rank, so on another layout the fresh seeds stand.
     if values["layout"] == _layout(world) and origin.takes(_GENERATORS, config):
         _restore_generators(checkpoint, f"rank{world.rank}.")

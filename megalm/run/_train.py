@@ -14,17 +14,20 @@ from megalm.checkpoint import bytes_to_write
 from megalm.config import Config
 from megalm.convert import DTYPES
 from megalm.corpora import check_files
-from megalm.engine import Callback, Diverged, evaluate
+from megalm.engine import Callback, Diverged, Loop, evaluate
 from megalm.errors import RunFailed, UserError
 from megalm.files import disk_errors
+from megalm.models import Decoder
 from megalm.run._build import JobOptions, build_loop, build_model, introduce
+from megalm.run._deploy import check_deploy
 from megalm.run._folder import RunFolder
+from megalm.run._guides import build_parent, estimate_importance, start_consolidation
 from megalm.run._layout import fit_layout, process_groups
-from megalm.run._origin import open_origin
+from megalm.run._origin import Origin, open_origin
 from megalm.run._rollbacks import Rollbacks
-from megalm.run._setup import resolve
-from megalm.run._state import initialize, restore, seed_generators
-from megalm.tasks import make_task
+from megalm.run._setup import Setup, resolve
+from megalm.run._state import initialize, restore, seed_generators, start_prompts_from_vocabulary
+from megalm.tasks import TokenTask, make_task
 from megalm.timers import PhaseTimers
 from megalm.world import World
 
@@ -109,6 +112,7 @@ def _check_quickly(config: Config, ranks: int) -> Config:
     if config.run.resume_from and config.model.init_from:
         raise UserError("run.resume_from and model.init_from each give the weights. Set one of them to null.")
     check_files(config.data, config.run.dir)
+    check_deploy(config)
     return config
 
 
@@ -126,6 +130,23 @@ def _score_only(config: Config, world: World) -> RunResult:
         )
 
 
+def _fill(loop: Loop, model: Decoder, task: TokenTask, setup: Setup, origin: Origin | None) -> None:
+    """Give the model, the optimizer and the task the state before the job's first step."""
+    saved, consolidation = origin.config if origin else None, task.objective.consolidation
+    if consolidation:
+        start_consolidation(consolidation, loop)
+    if saved is None:
+        with loop.world.taking_its_time():
+            initialize(loop.backend, model, setup)
+    if origin is not None:
+        _log.info("%s %s.", _ORIGIN_VERBS[origin.kind], origin.model.path)
+        restore(loop, origin, setup)
+    if saved is None and model.config.prompt_from_vocabulary:
+        start_prompts_from_vocabulary(loop, model, setup)
+    if consolidation and not (saved and saved.loss.ewc and saved.model.train_only == model.config.train_only):
+        estimate_importance(consolidation, loop, setup.config, setup.corpora.tokenizer)
+
+
 def _attempt(config: Config, world: World, folder: RunFolder, options: JobOptions) -> RunResult:
     with ExitStack() as stack:
         with open_origin(config, world) as origin:
@@ -139,16 +160,15 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
 
             seed_generators(config.run.seed, step)
             timers = PhaseTimers(world.device)
-            task = stack.enter_context(closing(make_task(config, setup.corpora, world.device, timers)))
             with world.taking_its_time():
+                parent = build_parent(config, setup.corpora.tokenizer, world)
+                task = stack.enter_context(
+                    closing(make_task(config, setup.corpora, world.device, timers, parent))
+                )
                 model = build_model(config, world.device)
-                loop = build_loop(setup, model, task, world, timers, folder, options)
+                loop = build_loop(setup, model, task, world, timers, folder, options, origin)
                 stack.callback(loop.backend.close)
-                if origin is None:
-                    initialize(loop.backend, model, config.run.seed)
-            if origin is not None:
-                _log.info("%s %s.", _ORIGIN_VERBS[origin.kind], origin.model.path)
-                restore(loop, origin, config)
+            _fill(loop, model, task, setup, origin)
 
         needed = sum(world.gather(bytes_to_write(loop.state()))) if config.train.save_every else 0
         world.first(lambda: folder.begin(setup, step, needed))

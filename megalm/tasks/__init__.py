@@ -4,6 +4,7 @@ import torch
 
 from megalm.config import Config
 from megalm.corpora import Corpora, LineCorpora
+from megalm.models import Decoder
 from megalm.tasks._base import TokenTask
 from megalm.tasks._causal_lm import CausalLMTask
 from megalm.tasks._seq2seq import Seq2SeqTask
@@ -13,8 +14,12 @@ __all__ = ["CausalLMTask", "Seq2SeqTask", "TokenTask", "make_task"]
 
 
 def make_task(
-    config: Config, corpora: Corpora, device: torch.device, timers: PhaseTimers | None = None
+    config: Config,
+    corpora: Corpora,
+    device: torch.device,
+    timers: PhaseTimers | None = None,
+    parent: Decoder | None = None,
 ) -> TokenTask:
     if isinstance(corpora, LineCorpora):
-        return Seq2SeqTask(config, corpora, device, timers)
-    return CausalLMTask(config, corpora, device, timers)
+        return Seq2SeqTask(config, corpora, device, timers, parent)
+    return CausalLMTask(config, corpora, device, timers, parent)

@@ -1,15 +1,19 @@
 """What the tasks share: a rank reads its slice of each batch ahead of time, and hands it to its tensor group."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import mpu
 from data_utils.prefetch import Prefetcher
 from data_utils.sampling import IGNORE_INDEX
 from megalm.config import Config
-from megalm.contracts import Batch, LossTerm, Shard, Task
+from megalm.contracts import Batch, Shard, Task
+from megalm.errors import UserError
+from megalm.losses import Objective
+from megalm.models import Decoder
 from megalm.tasks._slices import RankSlice, rank_slice
 from megalm.timers import PhaseTimers
 
@@ -19,9 +23,15 @@ Rows = dict[str, Tensor]
 class TokenTask(Task):
     """Most of a `Task` whose loss is a sum over the labels that are not ignored."""
 
-    terms: Sequence[LossTerm] = (LossTerm("lm"),)
-
-    def __init__(self, config: Config, device: torch.device, timers: PhaseTimers | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        device: torch.device,
+        timers: PhaseTimers | None = None,
+        parent: Decoder | None = None,
+    ) -> None:
+        self.objective = Objective(config, parent)
+        self.terms = self.objective.terms
         self._config = config
         self._device = device
         self._timers = timers or PhaseTimers(torch.device("cpu"))
@@ -82,14 +92,43 @@ class TokenTask(Task):
     def typical_length(self) -> int:
         return self._config.data.seq_len
 
+    def _domains(self, corpora: Collection[str]) -> dict[str, int]:
+        """The class of each training corpus, numbered by first appearance."""
+        domains = self._config.loss.domains
+        if domains and set(domains) != set(corpora):
+            raise UserError(
+                f"loss.domains must label just the training corpora, which are {', '.join(corpora)}."
+            )
+        labels = list(dict.fromkeys(domains.values()))
+        return {name: labels.index(label) for name, label in domains.items()}
+
+    def _run(self, model: Any, batch: Batch, **options: Any) -> Any:
+        """Call the model on a batch's inputs and labels."""
+        raise NotImplementedError
+
+    def _before_step(self, batches: list[Batch]) -> list[Batch]:
+        if self.objective.consolidation:
+            self.objective.consolidation.measure(self._device, applies="twin" not in batches[0])
+        return batches
+
+    def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Held-out batches have no keys, and only the plain cross entropy."""
+        return (
+            self.objective.sums(self._run, model, batch)
+            if "keys" in batch
+            else self._run(model, batch).view(1)
+        )
+
     def counts(self, batch: Batch) -> Tensor:
-        return (batch["labels"] != IGNORE_INDEX).sum().view(1)
+        return torch.stack(
+            self.objective.counts(batch) if "keys" in batch else [(batch["labels"] != IGNORE_INDEX).sum()]
+        )
 
     def finish_step(self, ran: bool) -> None:
         pass
 
     def shards(self) -> list[Shard]:
-        return []
+        return self.objective.consolidation.shards() if self.objective.consolidation else []
 
     def close(self) -> None:
         if self._prefetcher is not None:

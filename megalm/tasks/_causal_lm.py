@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 import mpu
 from data_utils.sampling import IGNORE_INDEX, Blend, Windows
@@ -14,6 +13,7 @@ from megalm.config import Config
 from megalm.contracts import Batch, Shard
 from megalm.corpora import DataPosition, WindowCorpora
 from megalm.errors import UserError
+from megalm.models import Decoder
 from megalm.nn import document_mask, history_mask
 from megalm.tasks._base import Rows, TokenTask, metric_names
 from megalm.tasks._memory import SegmentMemory
@@ -27,9 +27,15 @@ class CausalLMTask(TokenTask):
     """A `Task`. The batch of step n is the n-th run of `global_batch` samples of the blend."""
 
     def __init__(
-        self, config: Config, corpora: WindowCorpora, device: torch.device, timers: PhaseTimers | None = None
+        self,
+        config: Config,
+        corpora: WindowCorpora,
+        device: torch.device,
+        timers: PhaseTimers | None = None,
+        parent: Decoder | None = None,
     ) -> None:
-        super().__init__(config, device, timers)
+        super().__init__(config, device, timers, parent)
+        self._classes = self._domains(corpora.train)
         self._corpora = corpora
         self._vocab_size = config.model.vocab_size or corpora.tokenizer.vocab_size
         self._slice = self._slice_of(config.global_batch)
@@ -50,13 +56,22 @@ class CausalLMTask(TokenTask):
         return SegmentMemory(self._config.model, part, self._device) if self._config.model.memory else None
 
     def micro_batches(self, step: int) -> list[Batch]:
-        batches = self._hand_on([*self._fields, "keys", "step_keys"], self._prefetched(step), self._slice)
+        fields = [*self._fields, "keys", "step_keys", *["domains"] * bool(self._classes)]
+        batches = self._before_step(self._hand_on(fields, self._prefetched(step), self._slice))
         return self._memory.lend(batches) if self._memory else batches
 
     def _read_step(self, step: int) -> list[Rows]:
         first = self._position.first_sample(step)
         indices = range(first, first + self._config.global_batch)
         rows = self._read(self._position.blend, indices, self._slice) | self._keys(step, self._slice)
+        if self._classes:
+            names, own = (
+                list(self._corpora.train),
+                [indices[row] for row in self._slice.rows] + [0] * self._slice.filler,
+            )
+            rows["domains"] = torch.tensor(
+                [self._classes[names[self._position.blend.locate(i)[0]]] for i in own], device="cpu"
+            )
         return self._split(rows, self._slice)
 
     def evaluation_sets(self, split: str) -> Mapping[str, Iterator[Batch]]:
@@ -115,7 +130,7 @@ class CausalLMTask(TokenTask):
                 f"{self._vocab_size} tokens. Set data.tokenizer to the one that it was made with."
             )
 
-    def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
+    def _run(self, model: Any, batch: Batch, **options: Any) -> Any:
         tokens, memory, training = batch["tokens"], batch.get("memory"), "keys" in batch
         mask = document_mask(batch["documents"]) if "documents" in batch else None
         if "offsets" in batch:
@@ -127,15 +142,15 @@ class CausalLMTask(TokenTask):
             batch.get("positions"),
             mask,
             labels=batch["labels"],
-            label_smoothing=self._config.train.label_smoothing if training else 0.0,
             keys=batch.get("keys"),
             step_key=batch["step_keys"][0] if training else None,
             memory=None if memory is None else memory.unbind(1),
+            **options,
         )
         if memory is not None:
             loss, following = loss
             batch["next_memory"].copy_(torch.stack(following, 1).detach())
-        return loss.view(1)
+        return loss
 
     def finish_step(self, ran: bool) -> None:
         if self._memory and ran:
@@ -144,7 +159,10 @@ class CausalLMTask(TokenTask):
             self._memory.clear()
 
     def shards(self) -> list[Shard]:
-        return [self._memory.shard(self._config.global_batch)] if self._memory and self._memory.filled else []
+        remembered = (
+            [self._memory.shard(self._config.global_batch)] if self._memory and self._memory.filled else []
+        )
+        return remembered + super().shards()
 
     def state_dict(self, step: int) -> dict[str, Any]:
         return self._position.state_dict(step) | ({"memory": self._memory.filled} if self._memory else {})

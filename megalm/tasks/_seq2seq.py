@@ -15,6 +15,7 @@ from megalm.config import Config, Search
 from megalm.contracts import Batch, RunModel
 from megalm.corpora import LineCorpora, LinePosition
 from megalm.inference import Translator, translation_scores
+from megalm.models import Decoder
 from megalm.tasks._base import Rows, TokenTask, metric_names
 from megalm.tasks._slices import RankSlice
 from megalm.timers import PhaseTimers
@@ -28,29 +29,61 @@ class Seq2SeqTask(TokenTask):
     """A `Task`. The global batch is cut by the examples' stored lengths, and a rank noises only its own rows."""
 
     def __init__(
-        self, config: Config, corpora: LineCorpora, device: torch.device, timers: PhaseTimers | None = None
+        self,
+        config: Config,
+        corpora: LineCorpora,
+        device: torch.device,
+        timers: PhaseTimers | None = None,
+        parent: Decoder | None = None,
     ) -> None:
-        super().__init__(config, device, timers)
+        super().__init__(config, device, timers, parent)
+        self._classes = self._domains(corpora.train)
         self._corpora = corpora
         self._position = LinePosition(config, corpora)
 
     def micro_batches(self, step: int) -> list[Batch]:
-        part = self._part_of(self._position.batch(step)[1])
-        return self._hand_on([*_FIELDS, "keys", "step_keys"], self._prefetched(step), part)
+        (corpora, batch), loss = self._position.batch(step), self._config.loss
+        fields = [*_FIELDS, "keys", "step_keys", *["domains"] * bool(self._classes)]
+        fields += ["other_tokens", "other_labels"] * loss.contrastive + ["twin"] * self._unifies(corpora)
+        return self._before_step(self._hand_on(fields, self._prefetched(step), self._part_of(batch)))
+
+    def _unifies(self, corpora: Sequence[Lines]) -> bool:
+        return self._config.loss.unify_encoder and len(corpora[0].langs) == 2
 
     def _part_of(self, batch: PlannedBatch, micro_batch: int | None = None) -> RankSlice:
         return self._slice_of(len(batch.numbers), micro_batch, batch.longest)
 
     def _read_step(self, step: int) -> list[Rows]:
-        part = self._part_of(self._position.batch(step)[1])
-        pieces = zip(
-            _collate(self._step_examples(step, part.rows), part),
-            self._split(self._keys(step, part), part),
-            strict=True,
-        )
-        return [rows | keys for rows, keys in pieces]
+        corpora, batch = self._position.batch(step)
+        part = self._part_of(batch)
+        examples, per_row = self._step_examples(step, part.rows), self._keys(step, part)
+        own = [corpora[batch.corpora[row]] for row in part.rows]
+        if self._classes:
+            classes = {self._corpora.train[name]: number for name, number in self._classes.items()}
+            per_row["domains"] = torch.tensor(
+                [classes[lines] for lines in own] + [0] * part.filler, device="cpu"
+            )
+        pieces = [
+            rows | more
+            for rows, more in zip(_collate(examples, part), self._split(per_row, part), strict=True)
+        ]
+        if self._config.loss.contrastive:  # Each row takes the target of the one some way on, in a ring.
+            count = len(batch.numbers)
+            shift = 1 + mpu.make_key(self._config.run.seed, "contrastive", step) % max(1, count - 1)
+            others = self._step_examples(step, [(row + shift) % count for row in part.rows])
+            for rows, other in zip(pieces, _collate(others, part), strict=True):
+                rows.update(other_tokens=other["tokens"], other_labels=other["labels"])
+        if self._unifies(corpora):
+            as_source = self._corpora.maker.target_as_source
+            twins = [
+                e._replace(source=as_source(e, lines.langs[1]))
+                for e, lines in zip(examples, own, strict=True)
+            ]
+            for rows, twin in zip(pieces, _collate(twins, part), strict=True):
+                rows["twin"] = twin["source"]
+        return pieces
 
-    def _step_examples(self, step: int, rows: range) -> list[Example]:
+    def _step_examples(self, step: int, rows: Sequence[int]) -> list[Example]:
         (corpora, batch), seed = self._position.batch(step), self._config.run.seed
         budget = self._config.train.global_tokens
         options = {
@@ -98,11 +131,11 @@ class Seq2SeqTask(TokenTask):
     def counts(self, batch: Batch) -> Tensor:
         scored, read = batch["labels"] != IGNORE_INDEX, batch["source"] != _PADDING
         real = scored[:, :1]  # A filler row is not.
-        tallies = (scored, ~scored & real, read & real, ~read & real, real, batch["truncated"])
-        return torch.stack([tally.sum() for tally in tallies])
+        tallies = (~scored & real, read & real, ~read & real, real, batch["truncated"])
+        return torch.cat([super().counts(batch), torch.stack([tally.sum() for tally in tallies])])
 
     def summarize(self, tallies: Sequence[int]) -> dict[str, float]:
-        target, target_padding, source, source_padding, examples, truncated = tallies
+        target, *_, target_padding, source, source_padding, examples, truncated = tallies
         padding = source_padding + target_padding
         return {
             "padding": round(padding / max(1, padding + source + target), 4),
@@ -114,17 +147,17 @@ class Seq2SeqTask(TokenTask):
             "count/target_padding": target_padding,
         }
 
-    def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
-        source, training = batch["source"], "keys" in batch
-        loss = model(
+    def _run(self, model: Any, batch: Batch, **options: Any) -> Any:
+        keys = {"keys": batch["keys"], "step_key": batch["step_keys"][0]} if "keys" in batch else {}
+        source = batch["source"]
+        return model(
             source.clamp(min=0),
             batch["tokens"],
             source != _PADDING,
             labels=batch["labels"],
-            label_smoothing=self._config.train.label_smoothing if training else 0.0,
-            keys=batch.get("keys"),
+            **keys,
+            **options,
         )
-        return loss.view(1)
 
     def _translated(self, split: str) -> dict[str, tuple[Lines, np.ndarray]]:
         return {

@@ -13,7 +13,7 @@ from megalm.convert import export_model, open_model
 from megalm.errors import UserError
 from megalm.inference._beam import Rules, beam_search
 from megalm.nn import Cache
-from tests.models import MBART, random_model, random_tokens
+from tests.models import MBART, random_bart, random_model, random_tokens
 from tests.ranks import on_ranks
 from tests.shared_data import hub_model
 
@@ -25,27 +25,6 @@ SEARCHES = [
     {"beam": 4, "length_penalty": 2.0, "no_repeat_ngram": 2, "early_stopping": False},
     {"beam": 2, "length_penalty": 0.5, "no_source_ngram": 1, "repetition_penalty": 1.3, "min_length": -5},
 ]
-
-
-def _random_transformers(kind, vocab_size=21):
-    import transformers
-
-    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "max_position_embeddings": 24}
-    sizes |= {
-        "encoder_attention_heads": 2,
-        "decoder_attention_heads": 4,
-        "encoder_ffn_dim": 24,
-        "decoder_ffn_dim": 48,
-    }
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=vocab_size, scale_embedding=kind == "mbart", **sizes
-    )
-    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
-    for tensor in (*model.parameters(), model.final_logits_bias):
-        tensor.detach().add_(torch.randn_like(tensor) / 5)
-    model.final_logits_bias[0, 2] += 2.5  # So that some hypotheses end by themselves.
-    return model
 
 
 def _their_beams(model, source, search, prompt):
@@ -83,7 +62,7 @@ def _ours(folder, source, tokens, searches, prompt):
 
 @pytest.mark.parametrize(("kind", "prompt"), [("mbart", [4]), ("bart", [2, 0])])
 def test_a_random_model_gives_transformers_logits_and_beams(tmp_path, kind, prompt):
-    theirs = _random_transformers(kind)
+    theirs = random_bart(kind)
     theirs.save_pretrained(tmp_path / "hf")
     source, tokens = torch.tensor([SOURCES[0], SOURCES[1] + [-1] * 6]), random_tokens(2, 5) % 21
     logits = theirs(source.clamp(min=0), source >= 0, tokens).logits
@@ -117,7 +96,7 @@ def test_published_mbarts_keep_the_layout_of_transformers(tmp_path, tokenizer_cl
     ]
     tokenizer = getattr(transformers, tokenizer_class)(vocab=pieces, src_lang="en_XX", tgt_lang="de_DE")
     tokenizer.save_pretrained(tmp_path / "hf")
-    _random_transformers("mbart", len(tokenizer)).save_pretrained(tmp_path / "hf")
+    random_bart("mbart", len(tokenizer)).save_pretrained(tmp_path / "hf")
     ours, expected = package.load(tmp_path / "hf"), tokenizer("a bc", text_target="b a")
     assert ours.config.token_layout == layout
     frame, encode = TokenLayout(layout, ours.tokenizer), ours.tokenizer.encode
@@ -164,7 +143,7 @@ def test_bart_base():
         assert ours[1] == tokenizer.batch_decode(written, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("positions", ["learned", "sinusoidal", "rotary", "alibi", "none"])
+@pytest.mark.parametrize("positions", ["learned", "sinusoidal", "rotary", "xpos", "alibi", "none"])
 @torch.no_grad()
 def test_the_cache_and_padding_change_nothing(positions):
     model = random_model(
@@ -180,7 +159,7 @@ def test_the_cache_and_padding_change_nothing(positions):
 
 
 def test_what_transformers_cannot_express_is_refused(tmp_path):
-    _random_transformers("mbart", 266).save_pretrained(tmp_path / "hf")
+    random_bart("mbart", 266).save_pretrained(tmp_path / "hf")
     load_tokenizer("byte", langs=["en", "de"]).save(tmp_path / "hf")
     export_model(tmp_path / "hf", tmp_path / "own", format="megalm")
     settings = json.loads((path := tmp_path / "own/config.json").read_text())

@@ -1,0 +1,75 @@
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from megalm.cli._launching import Launch
+from megalm.environment import STARTED, rank_environment
+from megalm.errors import EXIT_FINISHED, UserError
+from megalm.frontends._flags import Flags, print_config
+from megalm.frontends.nmt import parse
+
+if TYPE_CHECKING:
+    from megalm.world import World
+
+
+def command() -> None:
+    """Train mBART with the flags of YANMTT's pretrain_nmt.py."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    started = float(os.environ.get(STARTED, time.time()))
+
+    def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
+        from megalm.frontends.nmt import job
+
+        flags = parse(arguments)
+        with flags.own_words():
+            _check_ranks(flags, None if STARTED in os.environ or not place else world.size)
+            if flags.print_config:
+                return (
+                    print_config(job.translate(flags, world.size), flags)
+                    if world.rank == 0
+                    else EXIT_FINISHED
+                )
+            return job.run_job(flags, world, set_hang_timeout, started)
+
+    if (place := rank_environment()) is not None:
+        return Launch().join(work)
+    flags = parse(arguments)
+    _check_ranks(flags)
+    if (size := flags.nodes * flags.gpus) == 1 and not flags.print_config:
+        return Launch().join(work)
+
+    from megalm.frontends.nmt import job
+    from megalm.launch import launch_node
+    from megalm.run import check_run
+
+    with flags.own_words():
+        config = job.translate(flags, size)
+        if flags.print_config:
+            return print_config(config, flags)
+        check_run(config, size, prepare=flags.nr == 0)
+    if flags.nodes == 1:
+        return Launch(size).start(["pretrain-nmt", *arguments], config.run.hang_timeout, started)
+    ranks, words = (
+        range(flags.nr * flags.gpus, (flags.nr + 1) * flags.gpus),
+        ["-m", "megalm", "pretrain-nmt", *arguments],
+    )
+    return launch_node(
+        words, ranks, size, flags.ipaddr, flags.port, hang_timeout=config.run.hang_timeout, started=started
+    )
+
+
+def _check_ranks(flags: Flags, launched: int | None = None) -> None:
+    """`launched` is the number of ranks that another launcher has started."""
+    if min(flags.nodes, flags.gpus) < 1 or not 0 <= flags.nr < flags.nodes or not 0 < flags.port < 2**16:
+        raise UserError(
+            "--nodes and --gpus must be at least 1, --nr from 0 and below --nodes, and --port a port."
+        )
+    if launched:
+        flags.unused(
+            f"under a launcher, which has started {launched} rank(s)", "nodes", "gpus", "nr", "ipaddr", "port"
+        )
+    elif flags.nodes == 1:
+        flags.unused("on one host, whose ranks meet on a free loopback port", "ipaddr", "port")

@@ -1,0 +1,74 @@
+"""A stack of blocks, as an encoder and a decoder each have one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+import mpu
+from megalm.config import ModelConfig
+from megalm.nn import Block, Cache, Notes, Site, View, final_norm
+from megalm.nn.plugins import make_adaptors, plug_in, shared_numbers
+
+
+@dataclass
+class Pass:
+    """What one pass through a stack has besides its input. It collects each layer's `inputs` for the memory."""
+
+    keys: Tensor | None = None
+    step_key: Tensor | None = None
+    notes: Notes | None = None
+    cache: Cache | None = None
+    memory: Sequence[Tensor] | None = None
+    inputs: dict[int, Tensor] = field(default_factory=dict)
+
+
+class Stack(nn.Module):
+    def _add_stack(self, config: ModelConfig, name: str, keyed_attention_dropout: bool) -> None:
+        self.stack_config, self.stack_name = config, name
+        self._order = shared_numbers(config.tying, config.layers)
+        cross = config.has_encoder and name == "decoder"
+        blocks = [Block(config, keyed_attention_dropout, cross) for _ in set(self._order)]
+        for number, block in enumerate(blocks):
+            plug_in(block, config, f"{name}.{number}")
+        self.blocks = nn.ModuleList(blocks)
+        self.adaptor_layers = make_adaptors(blocks, config)
+        self.final_norm = final_norm(config)
+        # Plain blocks are told nothing of their place, so that they all compile as one.
+        self._plain = not (
+            config.adaptors or config.prompts or config.head_gates or config.ffn_gates or config.layer_drop
+        )
+
+    def run_stack(self, run_blocks: Callable[..., Tensor], x: Tensor, view: View, own: Pass) -> Tensor:
+        """Up to the final norm. `run_blocks` is the model's, which may recompute them."""
+        config, notes = self.stack_config, own.notes
+
+        def placed(view: View, layer: int) -> tuple[View, Tensor | None]:
+            if notes is not None or not self._plain:
+                step_key = None if own.step_key is None else mpu.fold_keys(own.step_key, layer)
+                view = view._replace(layer=(self.stack_name, layer), step_key=step_key, notes=notes)
+            return view, None if own.keys is None else mpu.fold_keys(own.keys, layer)
+
+        def run_block(number: int, x: Tensor, view: View) -> Tensor:
+            if own.memory is not None:
+                own.inputs[number] = x.detach()[:, max(0, x.shape[1] - (config.memory or 0)) :].clone()
+                view = view._replace(memory=own.memory[number])
+            view, keys = placed(view, number + 1)
+            y = self.blocks[self._order[number]](x, view, keys, own.cache and own.cache.layers[number])
+            if config.layer_drop and view.step_key is not None:
+                # It runs all the same: every backend needs each parameter's gradient, if only zeros.
+                y = torch.where(
+                    mpu.keyed_uniform(mpu.fold_keys(view.step_key, Site.LAYER_DROP)) < config.layer_drop, x, y
+                )
+            view.note("states", "output", y)
+            return y
+
+        if notes is not None:
+            notes.add("states", (self.stack_name, 0, "output"), x)
+        x = run_blocks(config.layers, run_block, x, view)
+        return (
+            self.adaptor_layers["final"](x, *placed(view, config.layers + 1))
+            if config.adaptors == "final"
+            else x
+        )

@@ -1,0 +1,96 @@
+"""What attention and feed-forward layers share: the points at which options plug in."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import mpu
+from megalm.nn._cache import LayerCache
+from megalm.nn._view import View
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "silu": F.silu,
+    "tanh": torch.tanh,
+    "identity": lambda x: x,
+}
+
+
+class Plugin(nn.Module):
+    """An option on a sublayer. Each method may change what passes through it.
+
+    `starts` gives the initial spread of its tensors by the ends of their names, where a norm starts at 1 and
+    all else at `init_std`. `ones` lists other ends that start at 1.
+    """
+
+    starts: dict[str, float] = {}  # noqa: RUF012
+    ones: ClassVar[tuple[str, ...]] = ()
+
+    def after_projection(self, parts: tuple[str, ...], x: Tensor, y: Tensor) -> Tensor:
+        """`y` joins the `parts`, such as ("key", "value"), that a linear layer made of `x`."""
+        return y
+
+    def before_scores(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        view: View,
+        cache: LayerCache | None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """In an attention. Returns the key, the value and the mask."""
+        return key, value, mask
+
+    def before_output(self, inner: Tensor, view: View) -> Tensor:
+        """`inner` is this rank's share of the heads or of the inner features."""
+        return inner
+
+    def after_sublayer(self, x: Tensor, y: Tensor, view: View, keys: Tensor | None) -> Tensor:
+        """`x` went in, and `y` came out."""
+        return y
+
+
+class Sublayer(nn.Module):
+    output: nn.Module
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plugins: list[Plugin] = []
+
+    def plug(self, name: str, plugin: Plugin) -> None:
+        self.add_module(name, plugin)
+        self.plugins.append(plugin)
+
+    def forward(
+        self, x: Tensor, view: View, keys: Tensor | None = None, cache: LayerCache | None = None
+    ) -> Tensor:
+        y = self._compute(x, view, keys, cache)
+        for plugin in self.plugins:
+            y = plugin.after_sublayer(x[:, -y.shape[1] :], y, view, keys)  # Without any memory.
+        return y
+
+    def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
+        raise NotImplementedError
+
+    def _project(self, linear: nn.Module, parts: tuple[str, ...], x: Tensor) -> Tensor:
+        y = linear(x)
+        for plugin in self.plugins:
+            y = plugin.after_projection(parts, x, y)
+        return y
+
+    def _plugged(self, inner: Tensor, view: View) -> Tensor:
+        for plugin in self.plugins:
+            inner = plugin.before_output(inner, view)
+        return inner
+
+
+def own_share(whole: Tensor) -> Tensor:
+    """This tensor rank's part of the last axis of what all of them hold. The gradient is made whole again."""
+    return mpu.scatter_to_model_parallel_region(whole)

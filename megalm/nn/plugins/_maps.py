@@ -1,0 +1,38 @@
+"""The attention probabilities, which the fused kernel never makes, for a loss that compares them."""
+
+from torch import Tensor
+
+from megalm.nn._attention import Attention
+from megalm.nn._block import Block
+from megalm.nn._cache import LayerCache
+from megalm.nn._sublayer import Plugin
+from megalm.nn._view import View, masked
+
+
+class AttentionMaps(Plugin):
+    """Notes their logarithms [batch, this rank's heads, queries, keys], before any prompts or dropout."""
+
+    def __init__(self, sublayer: str, scale: float) -> None:
+        super().__init__()
+        self.sublayer, self.scale = sublayer, scale
+
+    @classmethod
+    def attach(cls, block: Block) -> None:
+        for name in block.sites:
+            if isinstance(sublayer := getattr(block, name), Attention):
+                sublayer.plugins.insert(0, cls(name, sublayer.scale))
+
+    def before_scores(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        view: View,
+        cache: LayerCache | None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        if view.notes is not None and "attention" in view.notes.kinds:
+            keys = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+            scores = ((query * self.scale) @ keys.transpose(2, 3)).float()
+            view.note("attention", self.sublayer, masked(scores, mask).log_softmax(-1))
+        return key, value, mask

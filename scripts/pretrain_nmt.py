@@ -1,0 +1,3 @@
+from megalm.cli import main
+
+main(command="pretrain-nmt")
