@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import partial
 
@@ -7,6 +8,8 @@ import torch
 from tests import ranks
 
 pytest.register_assert_rewrite("tests.runs", "tests.jobs")
+
+gc.set_threshold(50_000)  # As the command does, for quicker imports.
 
 # Only ranks under the gpu marker see GPUs, so that every other test means the same on any machine.
 _GPUS = torch.cuda.device_count()

@@ -1,5 +1,7 @@
 """The `megalm` command. Each module here parses, calls and prints, and imports torch only when it runs."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -75,8 +77,15 @@ def _log_to_stderr(first_rank: bool) -> None:
         logger.setLevel(logging.INFO if first_rank else logging.ERROR)
 
 
+def _collect_less() -> None:
+    """Importing torch makes a million objects that all stay. Looking through them takes a second, and again at exit."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None, *, command: str | None = None) -> None:
     handle_stop_signals(_interrupt)
+    _collect_less()
     try:
         own = take_local_rank(
             [*([command] if command else []), *(sys.argv[1:] if arguments is None else arguments)]

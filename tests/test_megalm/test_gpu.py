@@ -3,15 +3,17 @@
 import pytest
 import torch
 
+import megalm
 from data_utils.tokenization import load_tokenizer
 from megalm.corpora import open_corpora
 from megalm.engine import launch_step
 from megalm.run._build import build_backend, build_model
-from megalm.run._state import initialize, seed_generators
+from megalm.run._state import seed_generators
 from megalm.tasks import CausalLMTask
 from megalm.timers import PhaseTimers
+from tests.models import MANY_OPTIONS, VARIANTS
 from tests.ranks import device, gpus, on_ranks
-from tests.runs import OFFLOADED, SHARDED, assert_same_run, curve, run, tiny
+from tests.runs import OFFLOADED, SHARDED, assert_same_run, curve, merged, run, tiny, toy_pairs
 
 pytestmark = pytest.mark.gpu
 LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2)]
@@ -67,6 +69,25 @@ def test_each_optimizer_gives_the_cpus_run(tmp_path, name):
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 0.02 if name == "adamw_8bit" else 1e-4)
 
 
+@pytest.mark.parametrize(("ranks", "tensor"), [(1, 1), (2, 2)])
+@pytest.mark.parametrize("name", ["llama", "alibi", "relative", "mbart", "options"])
+def test_each_model_gives_the_cpus_run_and_text(tmp_path, name, ranks, tensor):
+    sections = {"model": VARIANTS[name]} if name in VARIANTS else toy_pairs(tmp_path)
+    sections = merged(sections, MANY_OPTIONS if name == "options" else {})
+    run(tmp_path / "cpu", **sections)
+    for folder, train in (("exact", {"exact": True}), ("bf16", {"precision": "bf16"})):
+        run(tmp_path / folder, ranks, tensor, backend="nccl", **merged(sections, {"train": train}))
+    assert_same_run(tmp_path / "exact", tmp_path / "cpu")
+    assert curve(tmp_path / "bf16") == pytest.approx(curve(tmp_path / "cpu"), rel=0.05, abs=0.05)
+    assert on_ranks(ranks, _text, tmp_path / "cpu", tensor=tensor, backend="nccl")[0] == _text(tmp_path / "cpu")
+
+
+def _text(folder):
+    model = megalm.load(folder)
+    prompts = ["def", "import re"]
+    return model.translate(prompts) if model.config.has_encoder else model.generate(prompts, max_new_tokens=6, seed=0)
+
+
 def test_apex_gives_the_same_run(reference, tmp_path):
     pytest.importorskip("amp_C", reason="needs NVIDIA's apex, built with its CUDA extensions")
     for stop_at in (7, None):
@@ -88,7 +109,7 @@ def _step_without_a_wait(config):
     seed_generators(0, 0)
     task = CausalLMTask(config, open_corpora(config, load_tokenizer("byte")), device())
     model = build_model(config, device())
-    initialize(backend := build_backend(config, model, 2, device(), PhaseTimers(device())), model, 0)
+    backend = build_backend(config, model, 2, device(), PhaseTimers(device()))
     launch_step(task, backend, task.micro_batches(1))
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -19,12 +19,13 @@ from megalm.engine import Loop, launch_step
 from megalm.models import Decoder
 from megalm.optim import AnnealingLR
 from megalm.run._build import build_backend, build_model
-from megalm.tasks import CausalLMTask
+from megalm.tasks import CausalLMTask, make_task
 from megalm.tasks._slices import rank_slice
 from megalm.timers import PhaseTimers
 from megalm.world import World
+from tests.models import MANY_OPTIONS, VARIANTS
 from tests.ranks import on_ranks
-from tests.runs import At, curve, rows, run, tensors, tiny
+from tests.runs import At, curve, merged, rows, run, tensors, tiny, toy_pairs
 
 CPU = torch.device("cpu")
 
@@ -148,7 +149,7 @@ class _OnlyMeta(TorchDispatchMode):
 
 def _meta_step(config):
     meta = torch.device("meta")
-    task = CausalLMTask(config, open_corpora(config, load_tokenizer("byte")), CPU)
+    task = make_task(config, open_corpora(config, load_tokenizer("byte", langs=["en", "de"])), CPU)
     batches = [{name: value.to(meta) for name, value in batch.items()} for batch in task.micro_batches(1)]
     task.close()
     mpu.model_parallel_seed(0)
@@ -170,6 +171,12 @@ def test_a_step_on_the_meta_device(tensor, tuned):
     on_ranks(
         tensor, _meta_step, tiny("unused", train=train, data=data, model={"max_positions": 16}), tensor=tensor
     )
+
+
+@pytest.mark.parametrize("name", ["llama", "relative", "mbart", "options"])
+def test_a_step_of_each_model_on_the_meta_device(tmp_path, name):
+    sections = {"model": VARIANTS[name] | {"max_positions": 16}} if name in VARIANTS else toy_pairs(tmp_path)
+    on_ranks(2, _meta_step, tiny("unused", **merged(sections, MANY_OPTIONS if name == "options" else {})), tensor=2)
 
 
 def _assert_copies_equal(loop):
