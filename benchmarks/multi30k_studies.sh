@@ -12,7 +12,7 @@ head -2000 train.de >few.de
 sed -n 2001,15500p train.en >mono.en # No sentence here has its translation there.
 sed -n '15501,$p' train.de >mono.de
 
-short=('train={steps: 600, global_tokens: 1024, eval_every: 200, eval_samples: 300}' 'optim={warmup_steps: 50, cooldown_steps: 360}')
+short=(model.dropout=0.25 'train={steps: 600, global_tokens: 1024, eval_every: 200, eval_samples: 300}' 'optim={warmup_steps: 50, cooldown_steps: 360}')
 few=('data.parallel=[{from: en, to: de, source: few.en, target: few.de}]' "${short[@]}")
 held_out='data.valid_mono={en: val.en, de: val.de}'
 tuned=("${few[@]}" model.init_from=runs/denoise "$held_out")
@@ -22,8 +22,8 @@ for study in "$@"; do
   case $study in
   few) keys=("${few[@]}") ;;
   denoise)
-    keys=('data={parallel: [], valid_parallel: [], mono: {en: mono.en, de: mono.de}}' "$held_out" model.dropout=0.1)
-    keys+=("${short[@]}" 'train={steps: 1200, eval_every: 600}' optim.cooldown_steps=600)
+    keys=('data={parallel: [], valid_parallel: [], mono: {en: mono.en, de: mono.de}}' "$held_out")
+    keys+=("${short[@]}" model.dropout=0.1 'train={steps: 1200, eval_every: 600}' optim.cooldown_steps=600)
     ;;
   tuned) keys=("${tuned[@]}") ;;
   lora) keys=("${tuned[@]}" 'model={lora_rank: 16, train_only: lora_adapter}' optim.lr=1e-2) ;;

@@ -1,7 +1,7 @@
 # English to German on Multi30k, in 20 minutes on two cores. docs/translation.md has the commands.
 run: {dir: runs/multi30k}
 model: {arch: mbart, layers: 4, hidden: 128, heads: 4, ffn_hidden: 256, scale_embedding: true, max_positions: 128,
-        dropout: 0.25, attention_dropout: 0, activation_dropout: 0}
+        dropout: 0.2, attention_dropout: 0, activation_dropout: 0}
 data:
   parallel: [{from: en, to: de, source: train.en, target: train.de}]
   valid_parallel: [{from: en, to: de, source: val.en, target: val.de}]

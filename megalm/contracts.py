@@ -16,7 +16,10 @@ Batch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class LossTerm:
-    """A part of the loss: a sum over the global batch, divided once by the number of things summed."""
+    """A part of the loss: a sum over the global batch, divided once by the number of things summed.
+
+    It is logged under its name, if it has one, on the steps in which it sums anything.
+    """
 
     name: str
     weight: float = 1.0

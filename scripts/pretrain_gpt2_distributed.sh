@@ -30,6 +30,7 @@ if [[ ! $NPROC =~ ^[1-9][0-9]*$ || ! ${NNODES:=1} =~ ^[1-9][0-9]*$ ]]; then
 fi
 arguments=("$@")
 given() { printf '%s\n' "${arguments[@]}" | grep -qE "^--($1)(=|$)"; }
+data_flags='train-data|test-data|test-data-path|use-npy-data-loader'
 flags=$(printf '%s\n' "$@" | grep -E '^--' | grep -vE '^--(max-restarts|dry-run)(=|$)' || true)
 if [[ -n $flags && -n ${CONFIG:-}${QUICK_START:-} ]]; then
   echo "A config takes KEY=VALUE overrides, and not ${flags%%$'\n'*}." >&2
@@ -41,7 +42,7 @@ if [[ -z ${CONFIG:-} ]]; then
   if [[ -n ${DATA:-} ]]; then
     name=$(basename -- "$DATA")
     : "${RUN_DIR:=runs/gpt2-${name//[^[:alnum:]._-]/_}}"
-  elif ! given 'train-data|test-data|use-npy-data-loader'; then
+  elif ! given "$data_flags"; then
     "$python" "$scripts/python_corpus.py"
   fi
 fi
@@ -56,10 +57,10 @@ train=(-m megalm train "$CONFIG")
 if [[ -n $flags ]]; then  # The quick start's sizes come first, so that the user's flags win.
   train=(-m megalm pretrain-gpt2 --model-parallel-size "$TENSOR" --batch-size 24 --train-iters 800 --lr 3e-3)
   train+=(--seq-length 64 --log-interval 20 --eval-interval 200 --eval-iters 10)
-  if ! given finetune; then
+  if ! given finetune && { given save || ! given load; }; then  # Or else a loaded model has its own.
     train+=(--num-layers 3 --hidden-size 128 --num-attention-heads 4 --tokenizer-type CharacterLevelTokenizer)
   fi
-  given 'train-data|test-data|use-npy-data-loader' || train+=(--train-data "${DATA:-runs/python_text/source.jsonl}")
+  given "$data_flags" || train+=(--train-data "${DATA:-runs/python_text/source.jsonl}")
   given 'save|load' || train+=(--save "${RUN_DIR:-checkpoints}" --load "${RUN_DIR:-checkpoints}")
 fi
 

@@ -20,9 +20,21 @@ VARIANTS = {
 }
 MANY_OPTIONS = {
     "model": {
-        **{"lora_rank": 2, "ia3": True, "prompts": 2, "prompt_hidden": 4, "adaptors": "deep", "adaptor_hidden": 4},
-        **{"experts": 3, "expert_hidden": 8, "head_gates": True, "layer_drop": 0.2, "positions": "xpos"},
-        **{"wait_k": 2, "mixed_wait_k": True, "learned_temperature": True, "output_bias": True},
+        "lora_rank": 2,
+        "ia3": True,
+        "prompts": 2,
+        "prompt_hidden": 4,
+        "adaptors": "deep",
+        "adaptor_hidden": 4,
+        "experts": 3,
+        "expert_hidden": 8,
+        "head_gates": True,
+        "layer_drop": 0.2,
+        "positions": "xpos",
+        "wait_k": 2,
+        "mixed_wait_k": True,
+        "learned_temperature": True,
+        "output_bias": True,
     },
     "loss": {"softmax_layers": [1], "entropy_weight": 0.1, "contrastive": True},
 }

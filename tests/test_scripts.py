@@ -34,7 +34,12 @@ def test_the_quick_start_needs_no_download_and_resumes(tmp_path):
 
 @pytest.mark.slow
 def test_the_mbart_quick_start_needs_no_download(tmp_path):
-    command = ["bash", SCRIPT.with_name("pretrain_mbart_distributed.sh"), "train.steps=2", "train.eval_samples=4"]
+    command = [
+        "bash",
+        SCRIPT.with_name("pretrain_mbart_distributed.sh"),
+        "train.steps=2",
+        "train.eval_samples=4",
+    ]
     env = {**os.environ, "PYTHON": sys.executable, "HF_HUB_OFFLINE": "1", "NPROC": "1"}
     subprocess.run(command, cwd=tmp_path, env=env, check=True)
     assert len(curve(tmp_path / "runs/mbart_quickstart", "valid_loss/py")) == 1

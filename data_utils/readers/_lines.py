@@ -6,7 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from data_utils.errors import DataError
-from data_utils.readers._files import Inputs, as_list, file_format, find_files
+from data_utils.readers._files import Inputs, file_format, find_files
 from data_utils.readers._options import MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers._reader import open_source
 from data_utils.readers._streams import is_valid
@@ -42,17 +42,24 @@ def _check(line: str, path: Path, number: int) -> None:
 
 
 def read_pairs(source: Inputs, target: Inputs, encoding: str | None = None) -> Iterator[tuple[str, str]]:
-    """Line n of each side. Unequal lengths are an error at the end, unless only blank lines are left over."""
-    counts, surplus = [0, 0], False
-    for one, other in zip_longest(read_lines(source, encoding), read_lines(target, encoding)):
-        counts = [counts[0] + (one is not None), counts[1] + (other is not None)]
-        if one is not None and other is not None:
-            yield one, other
-        else:
-            surplus |= bool(one or other)
-    if surplus:
-        first, second = (", ".join(map(str, as_list(side))) for side in (source, target))
-        raise DataError(
-            f"{first} has {counts[0]:,} lines and {second} has {counts[1]:,}, so they cannot be paired. "
-            "Check that both are whole."
-        )
+    """Line n of each side. Unequal lengths are an error: file by file, where the sides have equally many."""
+    files = find_files(source), find_files(target)
+    for sides in (
+        zip(*([[path] for path in own] for own in files), strict=True)
+        if len(files[0]) == len(files[1])
+        else [files]
+    ):
+        counts, last = [0, 0], ""
+        for one, other in zip_longest(*(read_lines(side, encoding) for side in sides)):
+            counts, last = (
+                [counts[0] + (one is not None), counts[1] + (other is not None)],
+                one or other or "",
+            )
+            if one is not None and other is not None:
+                yield one, other
+        if counts[0] != counts[1]:
+            first, second = (", ".join(map(str, side)) for side in sides)
+            raise DataError(
+                f"{first} has {counts[0]:,} lines and {second} has {counts[1]:,}, so they cannot be paired. "
+                + ("Check that both are whole." if last else "The longer ends with a blank line.")
+            )

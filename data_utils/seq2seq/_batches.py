@@ -93,7 +93,7 @@ class BatchPlan:
         self._first_pool, self._first_batches = bookmark[0], [bookmark[1]]
 
     def _choose_pool_size(self, total: int) -> int:
-        """No larger than the data, or sorting would bring the copies of an example together."""
+        """No larger than the data, or sorting would bring an example's copies from several epochs together."""
         examples = self._batching.examples
         shortest = min(c.lengths(np.arange(min(len(c), _MEASURED))).mean() for c in self.corpora) + RESERVED
         typical = examples or math.ceil((self._batching.tokens or 0) / shortest)

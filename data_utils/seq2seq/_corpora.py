@@ -1,5 +1,6 @@
 """Indexing monolingual and parallel files, once, into the cache."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -82,15 +83,18 @@ def open_mono(
         few_words = options.max_words is None or count_words(text) <= options.max_words
         return few_words and len(tokenizer.encode(text)) <= options.max_tokens
 
+    def cut_up(text: str, delimiter: str) -> Iterator[str]:
+        if delimiter.isspace():
+            return windows(text.split(delimiter), delimiter, fits)
+        return windows(re.split(f"(?<={re.escape(delimiter)})", text), "", fits)
+
     def examples() -> Iterator[Sequence[str]]:
         split = sentence_splitter(options.sentence_delimiter, texts()) if options.documents else None
         joint = "\n" if split else options.window_delimiter
         for text in texts():
             whole = "\n".join(split(text)) if split else text
             cut = options.windows and not fits(whole)
-            yield from (
-                [part.strip()] for part in (windows(whole.split(joint), joint, fits) if cut else [whole])
-            )
+            yield from ([part.strip()] for part in (cut_up(whole, joint) if cut else [whole]))
 
     return _open([inputs], [lang], examples(), tokenizer, options, asdict(reading), cache_dir)
 

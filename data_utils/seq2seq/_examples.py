@@ -1,6 +1,6 @@
 """From a stored text or pair, and a key, to what the encoder and the decoder read."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -67,7 +67,8 @@ class ExampleMaker:
             spans = noise.spans(len(words), draws, style) if noised else []
             source = self._masked(words, spans)
             if len(texts) == 1 and noise.objective != "infill":
-                listed = self._listed(words, spans, style, self._options.max_tokens if sampled else room)
+                listed, cut = self._listed(words, spans, style)
+                truncated |= cut
                 source, target = (
                     (listed, target) if noise.objective == "span_to_sentence" else (source, listed)
                 )
@@ -103,7 +104,7 @@ class ExampleMaker:
         limit = self._options.max_words
         words = list(accumulate(map(count_words, sentences), initial=0))
         tokens = list(accumulate((len(self._tokenizer.encode(f" {s}")) for s in sentences), initial=0))
-        latest = bisect_right(tokens, tokens[-1] - room - 1) - 1
+        latest = min(bisect_left(tokens, tokens[-1] - room), len(sentences) - 1)
         latest = max(
             0,
             latest,
@@ -125,13 +126,14 @@ class ExampleMaker:
             kept[span.start : span.stop] = [[self._special("mask")]]
         return [*chain(*kept)]
 
-    def _listed(self, words: _Words, spans: Sequence[range], style: str | None, room: int) -> list[int]:
-        """The spans in order, each closed by <s>. What passes `room` is taken from their text."""
+    def _listed(self, words: _Words, spans: Sequence[range], style: str | None) -> tuple[list[int], bool]:
+        """The spans in order, each closed by <s>, and whether some of their text had to give way to those."""
         closing = [] if style == "S" else [self._layout.start_id]
         pieces = [[*chain(*words[span.start : span.stop])] for span in spans]
-        for _ in range(sum(map(len, pieces)) + len(pieces) * len(closing) - room):
+        surplus = sum(map(len, pieces)) + len(pieces) * len(closing) - self._options.max_tokens
+        for _ in range(surplus):
             max(pieces, key=len).pop()
-        return [token for piece in pieces for token in (*piece, *closing)]
+        return [token for piece in pieces for token in (*piece, *closing)], surplus > 0
 
     def _special(self, name: str) -> int:
         tokenizer = self._tokenizer

@@ -43,10 +43,14 @@ class Noise:
             ratio = draws.between(self.ratio[0], self.ratio[-1])
             return self._cover(words, ratio, lambda: draws.poisson(self.span_mean), draws)
         ratio, std, *means = getattr(self, f"ul2_{style.lower()}")
-        # Or a text shorter than the style's spans would get none.
-        return self._cover(
-            words, ratio, lambda: min(int(draws.normal(draws.choice(means), std)), words), draws
-        )
+
+        def draw_length() -> int:
+            length = int(draws.normal(draws.choice(means), std))
+            return (
+                length if length <= words else max(1, int(ratio * words))
+            )  # Or a short text would get no span.
+
+        return self._cover(words, ratio, draw_length, draws)
 
     def _cover(self, words: int, ratio: float, draw_length: Callable[[], int], draws: Draws) -> list[range]:
         first = words // 2 if self.future else 0

@@ -72,9 +72,8 @@ def command(
     Sampling(**settings)
 
     def use(loaded: Any, world: "World") -> None:
-        settings.update(
-            greedy=greedy, seed=world.first(lambda: secrets.randbelow(10**6)) if seed is None else seed
-        )
+        settings["seed"] = world.first(lambda: secrets.randbelow(10**6)) if seed is None else seed
+        settings.update({"greedy": True} if greedy else {})
         if seed is None and not greedy:
             _log.info("Sampling with --seed %d.", settings["seed"])
         if interactive:

@@ -139,4 +139,7 @@ def _write(path: Path, rows: Iterator[str]) -> None:
 
     text = "".join(f"{row}\n" for row in rows)
     with disk_errors(UserError, f"{path} cannot be written"):
-        replace_file(path, text)
+        if path.exists() and not path.is_file():  # A pipe or a device.
+            path.write_text(text, encoding="utf-8")
+        else:
+            replace_file(path.resolve(), text)

@@ -117,7 +117,8 @@ _USED_ONLY_BY = {
     "momentum": ("name", ("sgd", "muon")),
     "decay_steps": ("schedule", _ENDING),
     "min_lr": ("schedule", (*_ENDING, "inverse_sqrt")),
-    "cycles": ("schedule", ("cosine", "cosine_restarts")),
+    "cycles": ("schedule", ("cosine_restarts",)),
+    "waves": ("schedule", ("cosine",)),
     "cooldown_steps": ("schedule", ("wsd",)),
 }
 
@@ -151,8 +152,10 @@ class OptimConfig(Section):
     """The step at which the rate reaches `min_lr`. By default the last."""
     min_lr: Amount | None = None
     """The floor of the rate. By default 0 for `linear`, `wsd` and `inverse_sqrt`, and else a tenth of `lr`."""
-    cycles: Positive | None = None
-    """How many times `cosine_restarts` falls, by default 2, or how many whole waves `cosine` makes, by default 0.5."""
+    cycles: Positive = 2
+    """How many times `cosine_restarts` falls from the peak to the floor."""
+    waves: Positive = 0.5
+    """How many whole waves `cosine` makes."""
     cooldown_steps: Size | None = None
     """The last steps, over which `wsd` falls linearly. By default a tenth of the run."""
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from megalm.config._values import Amount, Count, Positive, Rate, Section, Share, Size, Text, listed
 
 _Listed = BeforeValidator(listed)
+_Length = Annotated[float, Field(ge=-1e6, le=1e6)]
 _Spans = Annotated[list[Amount], Field(min_length=3)]
 
 
@@ -66,6 +67,10 @@ class NoiseConfig(Section):
         for key, needed in (("sentence_delimiter", "documents"), ("subword_nbest", "subword_sampling")):
             if self.changed(key) and not getattr(self, needed):
                 raise ValueError(f"noise.{key} means nothing without noise.{needed}")
+        if self.objective.startswith("span_") and (self.parallel_sources == "always" or not any(self.ratio)):
+            raise ValueError(
+                f"noise.objective={self.objective} needs a noise.ratio above 0, and cannot mask every pair"
+            )
         if self.sentence_delimiter is not None and not self.sentence_delimiter.strip():
             raise ValueError("noise.sentence_delimiter is blank. Give a word, such as </s>")
         for key in ("ul2_r", "ul2_ll", "ul2_lh", "ul2_sh"):
@@ -79,7 +84,7 @@ class Search(Section):
 
     beam: Annotated[Size, Field(le=1000)] = 4
     """Hypotheses for each line."""
-    length_penalty: float = 1.0
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1.0
     """A hypothesis scores its log-probability over its length to this power."""
     repetition_penalty: Positive = 1.0
     """Multiplies the log-probability of tokens that the hypothesis has."""
@@ -87,12 +92,18 @@ class Search(Section):
     """No run of so many tokens comes twice. 0 is off."""
     no_source_ngram: Count = 0
     """No run of so many tokens is copied from the source. 0 is off."""
-    max_length: float = 2.0
+    max_length: _Length = 2.0
     """The most tokens, as a multiple of the source's. A negative one is that many tokens."""
-    min_length: float = 0.1
+    min_length: _Length = 0.1
     """The fewest, in the same way."""
     early_stopping: bool = True
     """End once `beam` hypotheses are finished, and not when none could be beaten."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.max_length or 0 < self.min_length / self.max_length > 1:
+            raise ValueError("max_length must not be 0, or shorter than min_length")
+        return self
 
 
 class TranslateConfig(Search):

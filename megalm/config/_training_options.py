@@ -93,7 +93,7 @@ class LoadingConfig(Section):
     partial: bool = False
     """Take the tensors that fit, and report the others."""
     layers: dict[Size, Size] = {}
-    """`{1: 2, 2: 4}` fills the decoder's layers 1 and 2 from the saved 2 and 4, and no others."""
+    """`{1: 2, 2: 4}` fills the decoder's layers 1 and 2 from the saved 2 and 4, and no others. Tied ones count once."""
     encoder_layers: dict[Size, Size] = {}
     """The same for the encoder."""
     fresh: Annotated[list[Literal["encoder", "decoder", "embeddings"]], _Listed] = []

@@ -1,5 +1,6 @@
 """Models at rest: opening any kind, and writing one for megalm or for transformers. See docs/models.md."""
 
+from megalm.convert._directions import decoder_prompt
 from megalm.convert._export import DTYPES, export_model, transformers_can_express
 from megalm.convert._folder import transformers_name
 from megalm.convert._megatron import TRACKER, find_iteration, saved_iteration
@@ -14,6 +15,7 @@ __all__ = [
     "StoredModel",
     "Transplant",
     "Usage",
+    "decoder_prompt",
     "export_model",
     "find_iteration",
     "open_model",

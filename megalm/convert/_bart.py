@@ -88,6 +88,8 @@ class Bart(TransformersFamily):
     def place(self, name: str) -> Place:
         if name.startswith("embedding.tokens"):
             return Place("model.shared.weight") if name.endswith("weight") else Place(_BIAS, as_row=True)
+        if name == "embedding.projection.weight":  # YANMTT's name, since transformers has none.
+            return Place("model.shared_proj.weight")
         place = super().place(f"model.{name}" if name.startswith("encoder.") else f"model.decoder.{name}")
         return replace(place, unused=_UNUSED_POSITIONS * ("embed_positions" in place.name))
 

@@ -9,6 +9,14 @@ from megalm.convert._stored import Usage
 from megalm.convert._tensor_files import read_json, write_json
 
 
+def decoder_prompt(layout: TokenLayout, usage: Usage, target: str | None) -> list[int]:
+    """A published BART is given its <s> only if its generation config says so."""
+    published = not (layout.has_tags or usage.direction)
+    return layout.prompt(target)[
+        : 1 if published and usage.generation.get("forced_bos_token_id") is None else None
+    ]
+
+
 def search_settings(config: ModelConfig, usage: Usage, layout: TokenLayout) -> dict[str, Any]:
     """For generation_config.json. transformers has no length relative to the source's."""
     search, tokenizer = Search(), layout.tokenizer
@@ -20,21 +28,24 @@ def search_settings(config: ModelConfig, usage: Usage, layout: TokenLayout) -> d
         "eos_token_id": layout.end_id,
         "pad_token_id": tokenizer.pad_id,
     }
-    if tokenizer.vocab_size < (config.vocab_size or 0):
-        settings["suppress_tokens"] = list(range(tokenizer.vocab_size, config.vocab_size or 0))
     settings |= usage.generation
+    if isinstance(settings["max_length"], int):
+        settings["max_length"] = min(settings["max_length"], config.max_positions or 0)
     if usage.direction or not layout.has_tags:
-        start, *forced = layout.prompt(usage.direction and usage.direction[1])
+        start, *forced = decoder_prompt(layout, usage, usage.direction and usage.direction[1])
         settings |= {"decoder_start_token_id": start, "forced_bos_token_id": forced[0] if forced else None}
     return settings
 
 
-def frame_sources(folder: Path, usage: Usage, layout: TokenLayout) -> None:
+def frame_sources(folder: Path, usage: Usage, layout: TokenLayout, positions: int | None) -> None:
     """Have the tokenizer in `folder` put the layout's tokens around a text."""
+    stated: dict[str, Any] = {"model_max_length": positions}
     if usage.tokenizer_class:
-        languages = dict(zip(("src_lang", "tgt_lang"), usage.direction or (), strict=False))
-        path = folder / "tokenizer_config.json"
-        write_json(path, read_json(path) | {"tokenizer_class": usage.tokenizer_class, **languages})
+        stated |= dict(
+            zip(("src_lang", "tgt_lang"), usage.direction or (), strict=False),
+            tokenizer_class=usage.tokenizer_class,
+        )
+    write_json(folder / "tokenizer_config.json", read_json(folder / "tokenizer_config.json") | stated)
     if (layout.has_tags and not usage.direction) or not (path := folder / "tokenizer.json").exists():
         return
     spelling = {number: token for token, number in layout.tokenizer.vocab.items()}

@@ -141,6 +141,10 @@ def _write(
         generation = ends | search_settings(written, usage, layout)
     if tokenizer is not None and tokenizer.pad_id != tokenizer.eod_id:
         generation.setdefault("pad_token_id", tokenizer.pad_id)
+    if tokenizer is not None and tokenizer.vocab_size < (
+        written.vocab_size or 0
+    ):  # Rows that only pad the table.
+        generation.setdefault("suppress_tokens", list(range(tokenizer.vocab_size, written.vocab_size or 0)))
     generation.pop("_from_model_config", None)  # Or transformers may make it anew from config.json.
     ids = {key: value for key, value in generation.items() if key.endswith("_token_id")}
     write_json(folder / CONFIG, {**settings, **ids, "dtype": str(dtype).removeprefix("torch.")})
@@ -148,7 +152,7 @@ def _write(
     if tokenizer is not None:
         tokenizer.save(folder)
         if layout:
-            frame_sources(folder, usage, layout)
+            frame_sources(folder, usage, layout, written.max_positions)
         # A model that megalm trained has never seen the start token that its tokenizer may add.
         elif tokenizer.published_prefix != usage.prefix:
             write_json(

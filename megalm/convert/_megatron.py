@@ -36,6 +36,7 @@ _NAMES = {
 _SPLIT_BY_ROW = re.compile(r"word_embeddings|r_[wr]_bias|query_key_value|relative|h_to_4h")
 _SPLIT_BY_COLUMN = re.compile(r"(dense|4h_to_h)\.weight")
 _DEFAULT_LENGTH = 512
+_DRIFT = 0.01  # Of a tensor's largest value.
 
 
 def _rank_files(folder: Path) -> list[Path]:
@@ -76,6 +77,8 @@ class MegatronModel(StoredModel):
             raise UserError(f"{path} has the model-parallel ranks {sorted(numbered)}, so some are missing.")
         files = [load_tensors(numbered[rank]) for rank in sorted(numbered)]
         self._ranks = [_weights(content, numbered[rank]) for rank, content in enumerate(files)]
+        if len(saved := {str(content.get("iteration")) for content in files}) > 1:
+            raise UserError(f"The files of {path} are of different iterations: {', '.join(sorted(saved))}.")
         dtype = self._parts("word_embeddings.weight")[0].dtype
         super().__init__(path, self._infer_config(stated), dtype, Usage())
 
@@ -161,9 +164,19 @@ class MegatronModel(StoredModel):
                     f"In {self.path}, {name} gives the shape {whole}, where {list(shape)} belongs."
                 )
             unused.discard(name)
+            self._compare_copies(name, self._parts(name) if len(parts) == 1 else [])
         if unused:
             raise UserError(
                 f"In {self.path}, the tensor {min(unused)} has no place in a GPT-2 or Transformer-XL."
+            )
+
+    def _compare_copies(self, name: str, copies: Sequence[Tensor]) -> None:
+        """Rounding may let them drift a little. The first rank's is taken."""
+        if any(
+            (copy.float() - copies[0]).abs().max() > _DRIFT * copies[0].abs().max() for copy in copies[1:]
+        ):
+            raise UserError(
+                f"In {self.path}, the ranks hold different values of {name}, which should be equal."
             )
 
     @torch.no_grad()

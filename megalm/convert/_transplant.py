@@ -13,7 +13,8 @@ from megalm.convert._stored import Shapes, StoredModel
 from megalm.errors import UserError
 
 _BY_TOKEN = re.compile(r"embedding\.(tokens|head)\.")
-_BLOCK = re.compile(r"(encoder\.)?blocks\.(\d+)\.")
+_SHARED = re.compile(r"embedding\.(tokens|head|projection)\.")
+_BLOCK = re.compile(r"(encoder\.)?(?:blocks|adaptor_layers\.(?!final)\w+)\.(\d+)\.")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -80,7 +81,7 @@ class Transplant:
         parts = {
             "embeddings": "embedding." in name,
             "encoder": name.startswith("encoder."),
-            "decoder": not name.startswith("encoder.") and not _BY_TOKEN.match(name),
+            "decoder": not name.startswith("encoder.") and not _SHARED.match(name),
         }
         if any(parts[part] for part in self._loading.fresh):
             return ""
@@ -88,7 +89,7 @@ class Transplant:
         if not block or not (layers := self._loading.encoder_layers if block[1] else self._loading.layers):
             return name
         saved = layers.get(int(block[2]) + 1)
-        return f"{block[1] or ''}blocks.{saved - 1}.{name[block.end() :]}" if saved else ""
+        return f"{name[: block.start(2)]}{saved - 1}{name[block.end(2) :]}" if saved else ""
 
     def _carries(self, name: str) -> bool:
         return self._old_ids is not None and bool(_BY_TOKEN.match(name))

@@ -6,12 +6,19 @@ from dataclasses import asdict, dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
+import mpu
 from data_utils import seq2seq
+from data_utils.draws import Draws
 from data_utils.seq2seq import Batching, BatchPlan, ExampleMaker, Lines, PlannedBatch
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config, PairConfig, language_of
 from megalm.corpora._inputs import read_options, unique_name
 from megalm.errors import UserError
+
+_TRIED = 200
+_BLOCK = 10
 
 
 @dataclass(frozen=True)
@@ -101,7 +108,7 @@ def open_lines(config: Config, tokenizer: Tokenizer) -> LineCorpora:
 
 
 class LinePosition:
-    """Which batch each step takes. Each kind of data has its plan, and of n steps, floor(n x share) are parallel.
+    """Which batch each step takes. Each kind of data has its plan, and its exact share of every ten steps.
 
     When a run goes on under other corpora or batches, new plans begin at that step, in which each corpus
     continues after its last pool.
@@ -109,7 +116,7 @@ class LinePosition:
 
     def __init__(self, config: Config, corpora: LineCorpora) -> None:
         data, budget = config.data, config.train.global_tokens
-        self._config = config
+        self._config, self._maker = config, corpora.maker
         self._kinds = [
             [lines for lines in corpora.train.values() if len(lines.langs) == sides] for sides in (1, 2)
         ]
@@ -136,7 +143,11 @@ class LinePosition:
 
     def _batches_after(self, step: int) -> tuple[int, int]:
         """How many monolingual and parallel ones."""
-        parallel = math.floor((step - self._origin) * self._share)
+        blocks, rest = divmod(step - self._origin, _BLOCK)
+        # In a shuffled order, or every step that is logged could be of one kind.
+        turns = Draws(mpu.make_key(self._config.run.seed, "kinds", blocks)).shuffled(range(_BLOCK))[:rest]
+        before, after = (math.floor(n * _BLOCK * self._share) for n in (blocks, blocks + 1))
+        parallel = before + sum(turn < after - before for turn in turns)
         return step - self._origin - parallel, parallel
 
     def batch(self, step: int) -> tuple[Sequence[Lines], PlannedBatch]:
@@ -149,8 +160,23 @@ class LinePosition:
 
     def typical(self) -> tuple[float, float]:
         """The examples and the labels of a mean step."""
-        sizes = [(share * plan.typical()[0], plan.typical()[1]) for plan, share in self._weighted()]
+        sizes = [(share * plan.typical()[0], self._typical_labels(plan)) for plan, share in self._weighted()]
         return sum(examples for examples, _ in sizes), sum(examples * labels for examples, labels in sizes)
+
+    def _typical_labels(self, plan: BatchPlan) -> float:
+        labels = plan.typical()[1]
+        if plan.corpora[0].langs[1:] or self._config.noise.objective not in ("span_prediction", "ul2"):
+            return labels
+        kept = whole = 0  # A span list is only a part of its text.
+        for lines in plan.corpora:
+            numbers = np.arange(0, len(lines), -(-len(lines) // _TRIED))
+            made = (
+                self._maker.make(texts, lines.langs, key, batch_key=key)
+                for key, texts in enumerate(lines.read(numbers))
+            )
+            kept += sum(len(example.target) - 1 for example in made)
+            whole += int(lines.lengths(numbers).sum()) + len(numbers)
+        return labels * kept / whole
 
     def outlook(self, steps: int) -> dict[str, tuple[float, float]]:
         """By fingerprint: a corpus's share of the examples, and how often it will have been read after `steps`."""

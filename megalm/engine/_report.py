@@ -9,7 +9,7 @@ from megalm.hardware import peak_memory
 
 
 class Report(Callback):
-    """Losses are those of the row's own step. Speeds and times are means since the last row.
+    """Losses are those of the row's own step, or of the last that had that term. Speeds and times are means.
 
     `peak_tokens_per_s` is the rate at which the model would use all of the devices' arithmetic.
     """
@@ -19,6 +19,7 @@ class Report(Callback):
         self._peak_tokens_per_s = peak_tokens_per_s
         self._steps, self._tokens, self._seconds = 0, 0, 0.0
         self._tallies: list[int] = []
+        self._terms: dict[str, float] = {}
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
         if result.skipped == "skip_steps":
@@ -26,12 +27,13 @@ class Report(Callback):
                 loop.record({"skipped": result.skipped})
             return
         self._steps += 1
+        self._terms |= result.terms
         self._tokens += result.tokens
         self._seconds += loop.step_seconds
         self._tallies = [sum(pair) for pair in zip_longest(self._tallies, result.tallies, fillvalue=0)]
         if loop.is_due(self._every):
             loop.record(self._row(loop, result))
-            self._steps, self._tokens, self._seconds, self._tallies = 0, 0, 0.0, []
+            self._steps, self._tokens, self._seconds, self._tallies, self._terms = 0, 0, 0.0, [], {}
         elif not self._every:
             loop.timers.collect()  # Or GPU events would pile up.
 
@@ -45,8 +47,8 @@ class Report(Callback):
             "tokens_per_s": rate,
             **loop.task.summarize(self._tallies),
         }
-        if len(result.terms) > 1:
-            row.update({f"loss/{name}": value for name, value in result.terms.items()})
+        if len(loop.task.terms) > 1:
+            row.update({f"loss/{name}": value for name, value in self._terms.items()})
         if result.loss_scale is not None:
             row["loss_scale"] = result.loss_scale
         if result.skipped:

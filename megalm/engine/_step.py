@@ -67,7 +67,7 @@ def read_step(
         agreed,
         skipped="no_targets" if not sizes[0] else "overflow" if overflowed else None,
         loss=sum(term.weight * terms[term.name] for term in task.terms),
-        terms=terms,
+        terms={name: mean for (name, mean), size in zip(terms.items(), sizes, strict=False) if name and size},
         grad_norm=norm,
         lr=backend.lr,
         loss_scale=backend.loss_scale,

@@ -20,10 +20,11 @@ _LAST = (slice(None), -1)
 
 
 class Hypothesis(NamedTuple):
-    """`ids` are those between the prompt and the end token."""
+    """`ids` are those between the prompt and the end token. One that is `cut` has run into the limit."""
 
     score: float
     ids: list[int]
+    cut: bool = False
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,10 @@ def _settle(
                 raise RunFailed("The model's logits are not finite. If it runs in fp16, try bf16 or fp32.")
             if (token == rules.end or length >= line.most) and total > -math.inf:
                 texts = texts or written[:, len(rules.prompt) :].tolist()
-                line.finished.append(Hypothesis(total / norm, texts[row] + [token] * (token != rules.end)))
+                cut = token != rules.end or (rules.ends_by_force and length >= line.most)
+                line.finished.append(
+                    Hypothesis(total / norm, texts[row] + [token] * (token != rules.end), cut)
+                )
         line.finished[:] = sorted(line.finished, key=lambda hypothesis: -hypothesis.score)[: search.beam]
         enough = len(line.finished) == search.beam and (
             search.early_stopping or search.beam == 1 or best_running / norm <= line.finished[-1].score

@@ -91,6 +91,11 @@ class LanguageModel(LoadedModel):
             yield rest
 
     def _sampling(self, settings: dict[str, Any]) -> Sampling:
+        if (
+            self.usage.generation.get("do_sample") is False
+            and not {"temperature", "top_k", "top_p"} & settings.keys()
+        ):
+            settings = {"greedy": True, **settings}
         sampling = Sampling(**published_settings(self.usage.generation) | settings)
         return sampling if sampling.seed is not None else replace(sampling, seed=secrets.randbits(62))
 

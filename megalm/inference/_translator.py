@@ -14,7 +14,7 @@ from data_utils.sampling import IGNORE_INDEX
 from data_utils.seq2seq import RESERVED, TokenLayout
 from data_utils.tokenization import Tokenizer
 from megalm.config import ModelConfig, Search
-from megalm.convert import Usage
+from megalm.convert import Usage, decoder_prompt
 from megalm.errors import UserError
 from megalm.inference._base import LoadedModel
 from megalm.inference._beam import Rules, beam_search
@@ -48,6 +48,8 @@ def make_search(settings: Mapping[str, Any], generation: Mapping[str, Any] | Non
     except ValidationError as failure:
         error = failure.errors()[0]
         reason = "there is no such setting" if error["type"] == "extra_forbidden" else error["msg"]
+        if not error["loc"]:
+            raise UserError(f"{reason.removeprefix('Value error, ')}.") from None
         raise UserError(
             f"{error['loc'][0]} is {error['input']!r}, but {reason.replace('Input should', 'it must')}."
         ) from None
@@ -87,7 +89,6 @@ class Translator(LoadedModel):
         super().__init__(module, tokenizer, usage, world, window, config=config, device=device)
         self._layout = TokenLayout(self.config.token_layout or "mbart", tokenizer)
         self._in_step_with = in_step_with
-        self.truncated = 0  # Lines so far that had more tokens than the window.
 
     @overload
     def translate(
@@ -103,7 +104,7 @@ class Translator(LoadedModel):
         self, lines: str | Sequence[str], source: str | None = None, target: str | None = None, **options: Any
     ) -> Any:
         """The best translation of a line, or a list of them for a list. `options` are those of `hypotheses`."""
-        found = self.hypotheses([lines] if isinstance(lines, str) else lines, source, target, **options)
+        found = self.hypotheses(lines, source, target, **options)
         texts = [beams[0][0] for beams in found]
         return texts[0] if isinstance(lines, str) else texts
 
@@ -127,7 +128,7 @@ class Translator(LoadedModel):
         )
         rules = Rules(
             self.config.layers,
-            self._layout.prompt(target),
+            decoder_prompt(self._layout, self.usage, target),
             self._layout.end_id,
             (self.config.max_positions or 0) if self.config.has_position_table else math.inf,
             range(self.tokenizer.vocab_size, self.config.vocab_size or 0),
@@ -139,12 +140,20 @@ class Translator(LoadedModel):
             found = iter(beam_search(self.module, sources, search, rules, self.device, self._in_step_with))
             return [next(found) if ids else [] for ids in batch]
 
-        for beams in self._in_batches(self._fitted(lines), len, work, batch_size):
+        unfinished = 0
+        for beams in self._in_batches(
+            self._fitted([lines] if isinstance(lines, str) else lines), len, work, batch_size
+        ):
+            unfinished += bool(beams and beams[0][2])
             texts = [
                 (self.tokenizer.decode(ids, skip_special=not keep_special_tokens), score)
-                for score, ids in beams
+                for score, ids, _ in beams
             ]
             yield [(" ".join(text.splitlines()), score) for text, score in texts] or [("", 0.0)]
+        if unfinished:
+            _log.warning(
+                "%d translation(s) ended at the limit on their length. max_length raises it.", unfinished
+            )
 
     def score(
         self,
@@ -189,7 +198,6 @@ class Translator(LoadedModel):
     def _fitted(self, lines: Sequence[str]) -> list[list[int]]:
         encoded, room = self._encode([line.strip() for line in lines]), max(1, self.window - RESERVED)
         if long := [number for number, ids in enumerate(encoded, start=1) if len(ids) > room]:
-            self.truncated += len(long)
             _log.warning(
                 "%d line(s), from line %d, are cut to the %d tokens that the model reads.",
                 len(long),

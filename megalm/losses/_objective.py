@@ -27,6 +27,7 @@ class Objective:
         unclassified = main * (1 - loss.domain_weight * bool(loss.domains))
         self.consolidation = Consolidation(unclassified * loss.ewc) if loss.ewc else None
         wanted: list[Any] = [
+            loss.unify_encoder and _terms.Tokens(),
             _terms.CrossEntropy(unclassified * loss.temperature, model.learned_temperature),
             self.consolidation,
             loss.domains and _terms.Domain(main * loss.domain_weight, loss.reverse_domain_gradient),
@@ -43,7 +44,8 @@ class Objective:
         self.terms = [term for group in self._groups for term in group.terms]
 
     def counts(self, batch: Batch) -> list[Tensor]:
-        return [count for group in self._groups for count in group.counts(batch)]
+        counts = [count for group in self._groups for count in group.counts(batch)]
+        return [counts[0], *(0 * count for count in counts[1:-1]), counts[-1]] if "twin" in batch else counts
 
     def sums(self, run: Run, model: nn.Module, batch: Batch) -> Tensor:
         """Of a training batch."""

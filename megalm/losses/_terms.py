@@ -13,6 +13,16 @@ from megalm.losses._base import Outcome, Terms, mean_state, passes, real_rows, s
 from megalm.models import up_to_the_last
 
 
+class Tokens(Terms):
+    """A first term that only counts, for a run in which some steps have no cross entropy."""
+
+    def __init__(self) -> None:
+        self.terms = [LossTerm("", 0)]
+
+    def sums(self, outcome: Outcome) -> list[Tensor]:
+        return [outcome.hidden.new_zeros((), dtype=torch.float32)]
+
+
 class CrossEntropy(Terms):
     """The first term stays the plain mean, so a `calibrated` one takes over its weight."""
 

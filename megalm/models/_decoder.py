@@ -73,10 +73,8 @@ class Decoder(Transformer, Stack):
         x = self.embedding(self.embedding.vectors(tokens), positions, keys)  # [batch, seq, hidden]
         view = self.embedding.positions.view(positions, key_count, mask, own.step_key)
         if config.experts or config.adaptor_experts:
-            wanted = select if labels is None else labels != _IGNORED
-            view = view._replace(
-                real=up_to_the_last(wanted) if torch.is_tensor(wanted) else None, decoding=cache is not None
-            )
+            real = None if labels is None else up_to_the_last(labels != _IGNORED)
+            view = view._replace(real=real, dropless=not self.training)
         x = self.run_stack(self._run_blocks, x, extend_view(view, positions) if extend_view else view, own)
         hidden = self.final_norm(x[select])
         if head is not None:

@@ -65,11 +65,12 @@ class EncoderDecoder(Decoder):
 
     def _encode(self, source: Tensor, real: Tensor, own: Pass) -> Tensor:
         encoder, length, mask = self.encoder, source.shape[1], real[:, None, None]
-        if self.config.causal_encoder or self.config.wait_k:
+        if causal := bool(self.config.causal_encoder or self.config.wait_k):
             mask = mask & causal_mask(length, length, source.device)
         positions = self._positions(length, source.device)
         x = encoder.embedding(self.embedding.vectors(source), positions, own.keys)
-        view = encoder.embedding.positions.view(positions, length, mask, None)._replace(real=real)
+        view = encoder.embedding.positions.view(positions, length, mask, None)
+        view = view._replace(real=real, dropless=causal and not self.training)
         return encoder.final_norm(encoder.run_stack(self._run_blocks, x, view, own))
 
     def _source_mask(self, real: Tensor, positions: Tensor, step_key: Tensor | None) -> Tensor:

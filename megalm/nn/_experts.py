@@ -20,7 +20,7 @@ _LEAST_CAPACITY = 4
 class Routing:
     """Where the tokens of one pass go. `scores` are the router's [batch, seq, experts].
 
-    It notes each sequence's balance loss under `name`. In decoding, an expert takes all that choose it.
+    It notes each sequence's balance loss under `name`.
     """
 
     def __init__(
@@ -41,13 +41,13 @@ class Routing:
         view.note("balance", name, experts * shares.sum(1) / tokens**2)
 
         factor = _CAPACITY_FACTORS[training] / experts
-        room = length if view.decoding else min(length, max(_LEAST_CAPACITY, int(factor * length + 1e-6)))
+        room = length if view.dropless else min(length, max(_LEAST_CAPACITY, int(factor * length + 1e-6)))
         capacity = (factor * tokens.double() + 1e-6).long().clamp(min=_LEAST_CAPACITY).view(-1, 1, 1)
         queue = claims.transpose(1, 2).flatten(1, 2).cumsum(1)  # All first choices, and then the second.
         places = (
             queue.unflatten(1, (2, length)).transpose(1, 2).gather(3, choices.unsqueeze(-1)).squeeze(-1) - 1
         )
-        taken = wanted if view.decoding else wanted & (places < capacity)
+        taken = wanted if view.dropless else wanted & (places < capacity)
         slots = (choices * batch + torch.arange(batch, device=scores.device).view(-1, 1, 1)) * room + places
         self._shape = (experts, batch * room)
         self._slots = slots.where(taken, experts * batch * room)  # One more slot takes what is dropped.

@@ -28,7 +28,7 @@ class View(NamedTuple):
         its own.
     source, source_mask: an encoder's states [batch, length, hidden], and the mask of the attention over them.
     real: [batch, seq], false for the padding on the right. None if there is none.
-    decoding: the tokens go into a cache.
+    dropless: experts take every token. Otherwise a later token can push an earlier one out.
     layer, step_key, notes: for the options that need them. The stack's name and the layer's number, from 1; a
         key for what all samples of a layer draw alike; and where to leave what the loss needs.
     """
@@ -39,7 +39,7 @@ class View(NamedTuple):
     source: Tensor | None = None
     source_mask: Tensor | None = None
     real: Tensor | None = None
-    decoding: bool = False
+    dropless: bool = False
     layer: tuple[str, int] | None = None
     step_key: Tensor | None = None
     notes: Notes | None = None

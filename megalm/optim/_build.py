@@ -120,8 +120,8 @@ def build_schedule(optimizer: Any, config: OptimConfig, steps: int) -> Annealing
         last_iter=max(0, first - 1),
         decay_ratio=floor,
         linear_ratio=floor,
-        cycles=config.cycles or 2,
-        waves=config.cycles or 0.5,
+        cycles=config.cycles,
+        waves=config.waves,
         cooldown_iters=config.cooldown_steps or max(1, end // 10),
         log_warmup=config.warmup == "log",
     )

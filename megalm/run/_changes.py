@@ -28,8 +28,11 @@ def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool) -> Non
     now, then = config.model.shape(), saved.config.shape()
     free = saved.config.context_keys | saved.config.addition_keys if fine_tuning else set()
     mend = (
-        "set loading.partial=true to take what fits" if fine_tuning else "start a new run in another run.dir"
+        "take the weights alone, by model.init_from"
+        if config.run.resume_from
+        else "start a new run in another run.dir"
     )
+    mend = "set loading.partial=true to take what fits" if fine_tuning else mend
     for key in now:
         if now[key] != then[key] and key not in free:
             raise UserError(
@@ -97,6 +100,14 @@ def check_changes(
         notices.append(
             f"The run now has {steps} steps, not {saved_decay_end}, and the learning rate decays over them. "
             f"Set optim.decay_steps={saved_decay_end} to keep the old schedule."
+        )
+    if config.model.init_from and (config.model.init_from, config.loading) != (
+        saved.model.init_from,
+        saved.loading,
+    ):
+        notices.append(
+            f"model.init_from and the loading section are not read: the run has checkpoints, and began from "
+            f"{saved.model.init_from or 'new weights'}. To start from {config.model.init_from}, choose another run.dir."
         )
     done = {step for step in config.train.skip_steps if step <= checkpoint.step}
     if not done <= set(saved.train.skip_steps):

@@ -1,6 +1,7 @@
 """A model folder that follows the run's newest checkpoint."""
 
 import logging
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -14,16 +15,22 @@ from megalm.files import disk_errors
 _log = logging.getLogger(__name__)
 
 _MARK = ".megalm-deploy"
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 def check_deploy(config: Config) -> None:
-    folder = Path(config.checkpoint.deploy or "").expanduser()
-    if config.checkpoint.deploy and (
-        folder.is_file() or ((folder / "config.json").exists() and not (folder / _MARK).exists())
-    ):
+    if not config.checkpoint.deploy:
+        return
+    folder = Path(config.checkpoint.deploy).expanduser()
+    if folder.exists() and not (folder / _MARK).exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(
             f"checkpoint.deploy is {folder}, which holds something else that it would overwrite. Move that."
         )
+    for key, model in (("model.init_from", config.model.init_from), ("loss.parent", config.loss.parent)):
+        if model and Path(model).expanduser().resolve().is_relative_to(folder.resolve()):
+            raise UserError(
+                f"{key} is {model}, which this run would overwrite as its checkpoint.deploy. Move one."
+            )
 
 
 class Deploy(Callback):
@@ -55,7 +62,7 @@ class Deploy(Callback):
                 format="hf" if self._for_transformers else "megalm",
                 check=False,
             )
-            stale = {path.name for path in self._folder.glob("model*.safetensors*")}
+            stale = {path.name for path in self._folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
             for path in [path for path in new.rglob("*") if path.is_file()]:
                 (target := self._folder / path.relative_to(new)).parent.mkdir(exist_ok=True)
                 stale.discard(path.replace(target).name)

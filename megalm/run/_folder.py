@@ -82,7 +82,7 @@ class RunFolder:
         with self._writing():
             replace_file(probe / uuid.uuid4().hex, "probe")
 
-    def begin(self, setup: Setup, step: int, checkpoint_bytes: int) -> None:
+    def begin(self, setup: Setup, step: int, checkpoint_bytes: int, resumed: bool) -> None:
         """On rank 0, once nothing stands against going on from `step`."""
         with self._writing():
             free = shutil.disk_usage(self.path).free
@@ -93,6 +93,8 @@ class RunFolder:
                 )
             for damaged in (later for later in self.checkpoints.steps() if later > step):
                 _log.warning("The damaged checkpoint is kept as %s.", self.checkpoints.set_aside(damaged))
+            if step == 0 and not resumed:
+                shutil.rmtree(self.checkpoints.of_step(0), ignore_errors=True)
             config, tokenizer = self.path / "config.yaml", self.path / "tokenizer"
             if config.exists() and not config.read_bytes().startswith(_WRITTEN.encode()):
                 _keep(config)

@@ -38,6 +38,8 @@ class Origin:
 def open_origin(config: Config, world: World, *, quick: bool = False) -> Iterator[Origin | None]:
     folder = Path(config.run.dir).expanduser()
     own = world.first(CheckpointFolder(folder / "checkpoints").steps) if config.data.trains else []
+    if own == [0] and world.first(lambda: _began_alike(config, folder)):
+        own = []  # Nothing has been learned yet, so nothing binds this job.
     if own or config.run.resume_from:
         path = folder if own else Path(config.run.resume_from or "").expanduser()
         with open_checkpoint(path, world, quick=quick) as checkpoint:
@@ -50,3 +52,8 @@ def open_origin(config: Config, world: World, *, quick: bool = False) -> Iterato
             yield Origin("weights", model, config.run.start_step)
     else:
         yield None
+
+
+def _began_alike(config: Config, folder: Path) -> bool:
+    with open_checkpoint(folder, quick=True) as checkpoint:
+        return checkpoint.manifest.config["model"].get("init_from") in (None, config.model.init_from)

@@ -53,16 +53,22 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
     _check_samples(config)
     check_options(config)
     transplant = _plan_weights(config, origin, tokenizer)
+    hints = transplant.notices if transplant else []
     if config.loss.parent:
-        with open_parent(config, tokenizer, World(alone=True), quick=True):
-            pass
+        with open_parent(config, tokenizer, World(alone=True), quick=True) as parent:
+            moves = (
+                parent.path.parent.name == "checkpoints" and Path(config.loss.parent).name != parent.path.name
+            )
+            hints += [
+                f"The parent is {parent.path}. Name that checkpoint, if its run may go on before this one resumes."
+            ] * moves
     if config.loss.ewc:
         check_files(remembered_config(config).data, config.run.dir)
     corpora = open_corpora(config, tokenizer, progress=progress)
     steps = corpora.steps(config)
     _check_best_by(config, make_task(config, corpora, torch.device("cpu")))
     notices = _unused_settings(config, corpora, steps) + DeepSpeedJson(config).notices(config)
-    notices += transplant.notices if transplant else []
+    notices += hints
     if origin is not None and origin.checkpoint and (saved := origin.config):
         if not origin.takes("optimizer", config) and (config.optim.name != "sgd" or config.optim.momentum):
             has = (
@@ -113,7 +119,16 @@ def _inherit(config: Config, origin: Origin) -> Config:
     unset += [key for key in _FITTED_KEYS if getattr(config.model, key) is None]
     if origin.kind == "weights" and config.loading.new_tokenizer:
         unset = [key for key in unset if key != "vocab_size"]
-    model = own | {key: getattr(origin.model.config, key) for key in unset}
+    stored = origin.model.config
+    # An encoder that followed its decoder must not follow a change of that.
+    followed = {key: value for key, value in stored.shape().items() if key.startswith("encoder_")}
+    model = own | {key: followed.get(key, getattr(stored, key)) for key in unset}
+    for prefix in ("", "encoder_"):
+        if f"{prefix}tying" not in own and own.get(f"{prefix}layers") not in (
+            None,
+            len(model.get(f"{prefix}tying", ())),
+        ):
+            model.pop(f"{prefix}tying", None)  # It would set the depth.
     return config_from_dict({**config.model_dump(exclude_unset=True), "model": model})
 
 
@@ -227,7 +242,8 @@ def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
                 ("data.buckets", "data.order=bucketed", data.order == "bucketed"),
                 ("data.window_delimiter", "data.windows", data.windows),
                 (
-                    "data.max_words data.windows noise.documents",
+                    "data.max_words data.windows noise.documents"
+                    + " data.skip_bad_records data.document" * config.model.has_encoder,
                     "monolingual data",
                     data.mono or data.valid_mono,
                 ),

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
@@ -62,6 +63,7 @@ def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
 def preview(config: Config, count: int = 6) -> dict[str, Any]:
     """The first examples of a run as text, and facts about its data, fit for JSON. It prepares the data."""
     check_files(config.data, config.run.dir)
+    config = config.replace("run", dir=os.devnull)  # As if it were new, whatever its folder holds.
     with open_origin(config, World(alone=True), quick=True) as origin:
         setup = resolve(config, origin, progress=True)
     if not config.data.trains:
@@ -121,6 +123,7 @@ def _score_only(config: Config, world: World) -> RunResult:
     with open_origin(config, world) as origin, world.taking_its_time():
         assert origin is not None
         setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0))
+        _log.info("Scoring %s.", origin.model.path)
         dtype = DTYPES[config.train.precision]
         model = world.each(lambda: origin.model.build(world.device, dtype, setup.config.model))
     task = make_task(setup.config, setup.corpora, world.device)
@@ -143,8 +146,12 @@ def _fill(loop: Loop, model: Decoder, task: TokenTask, setup: Setup, origin: Ori
         restore(loop, origin, setup)
     if saved is None and model.config.prompt_from_vocabulary:
         start_prompts_from_vocabulary(loop, model, setup)
-    if consolidation and not (saved and saved.loss.ewc and saved.model.train_only == model.config.train_only):
+    if consolidation and not (saved and _remembers(saved) == _remembers(setup.config)):
         estimate_importance(consolidation, loop, setup.config, setup.corpora.tokenizer)
+
+
+def _remembers(config: Config) -> tuple[Any, ...]:
+    return config.loss.ewc_data, config.loss.ewc_batches, config.model.train_only
 
 
 def _attempt(config: Config, world: World, folder: RunFolder, options: JobOptions) -> RunResult:
@@ -171,7 +178,7 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
             _fill(loop, model, task, setup, origin)
 
         needed = sum(world.gather(bytes_to_write(loop.state()))) if config.train.save_every else 0
-        world.first(lambda: folder.begin(setup, step, needed))
+        world.first(lambda: folder.begin(setup, step, needed, bool(origin and origin.kind == "resume")))
         introduce(setup, model, task, world)
         for notice in setup.notices:
             _log.warning(notice)

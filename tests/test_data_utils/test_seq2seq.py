@@ -64,7 +64,11 @@ def test_unequal_files_are_refused_and_a_blank_side_drops_its_pair(tmp_path):
     target = _file(tmp_path, "t", "xyz")
     with pytest.raises(DataError, match=r"s has 4 lines and .*t has 3"):
         open_parallel(_file(tmp_path, "s", "abcd"), target, ("en", "de"), BYTE)
-    lines = open_parallel(_file(tmp_path, "s", ["a", " ", "c", ""]), target, ("en", "de"), BYTE)
+    with pytest.raises(DataError, match=r"s1 has 3 lines and .*t1 has 2.*ends with a blank"):
+        shards = {"s1": ["a", "b", ""], "s2": "c", "t1": "xy", "t2": ["z", ""]}
+        paths = [path for name, lines in shards.items() for path in _file(tmp_path, name, lines)]
+        open_parallel(paths[:2], paths[2:], ("en", "de"), BYTE)
+    lines = open_parallel(_file(tmp_path, "s", ["a", " ", "c"]), target, ("en", "de"), BYTE)
     assert (_all(lines), lines.blank) == ([["a", "x"], ["c", "z"]], 1)
 
 
@@ -97,7 +101,7 @@ def test_windows_lose_nothing(tmp_path):
     assert not lines.overlong and max(len(part.encode()) for part in parts) == 16
     options = LineOptions(8, windows=True, window_delimiter="|")
     assert _all(open_mono(_file(tmp_path, "b", ["a b|c d|e f"]), "en", BYTE, options)) == [
-        ["a b|c d"],
+        ["a b|c d|"],
         ["e f"],
     ]
 
@@ -127,6 +131,8 @@ def test_a_long_document_starts_at_a_sentence_that_leaves_enough():
     text, options = "a b\nc d\ne f\ng h", {"documents": True, "max_words": 3}
     found = {_made(text, key, options, ratio=[0])[1] for key in range(50)}
     assert found == {f"<2en>{words}</s>" for words in ("a b c", "c d e", "e f g")}
+    found = {_made(text, key, {"documents": True, "max_tokens": 9}, ratio=[0])[1] for key in range(50)}
+    assert found == {f"<2en>{words}</s>" for words in ("a b c d", "c d e f", "e f g h")}
 
 
 def _unmasked(source, listed):
@@ -154,6 +160,11 @@ def test_ul2():
         shares.setdefault(marker, []).append(len(target.split()) / 200)
     assert np.mean(shares["<R>"]) == pytest.approx(0.16, abs=0.02) and np.mean(shares["<X>"]) > 0.3
     assert 0.25 <= min(shares["<S>"]) < max(shares["<S>"]) <= 0.5
+    short = {
+        _made("a b c d e f g", key, objective="ul2", ul2_styles="X", ul2_x_styles=["LL"])[0]
+        for key in range(30)
+    }
+    assert {len(source.replace("[MASK]", "").split()) for source in short} <= {6, 7}
     assert not _made(text, objective="ul2", ul2_token=False)[0].startswith("<")
     source, target = _made([text, "x"], langs=("en", "de"), objective="ul2", parallel_sources="always")
     assert "[MASK]" in source and source.endswith("</s><2en>") and target == "<2de>x</s>"
@@ -162,8 +173,8 @@ def test_ul2():
 def test_no_noise_passes_the_limit_or_cuts_off_a_separator():
     for key, objective in itertools.product(range(100), ("span_prediction", "span_to_sentence", "ul2")):
         maker = ExampleMaker(TokenLayout("mbart", BYTE), LineOptions(12), Noise(objective, [0.9], 1))
-        source, target, _ = maker.make([" ".join("abcdefghijkl")], ["en"], key, room=9)
-        assert max(len(source), len(target) - 1) <= 11
+        source, target, _ = maker.make([" ".join("abcdefghijkl")], ["en"], key)
+        assert max(len(source), len(target) - 1) <= 14
         if objective == "span_prediction":
             assert source.count(BYTE.mask_id) == target.count(BYTE.bos_id)
 

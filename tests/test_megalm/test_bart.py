@@ -114,6 +114,18 @@ def test_published_mbarts_keep_the_layout_of_transformers(tmp_path, tokenizer_cl
     ).translate(["a bc"])
 
 
+@pytest.mark.parametrize("forced", [None, 258])
+def test_a_published_bart_is_given_its_start_token_only_if_it_asks(tmp_path, forced):
+    tokenizer = load_tokenizer("byte")
+    theirs = random_bart("bart", 264, eos_token_id=256, decoder_start_token_id=256, forced_eos_token_id=None)
+    theirs.generation_config.update(forced_bos_token_id=forced, max_length=8)
+    theirs.save_pretrained(tmp_path)
+    tokenizer.save(tmp_path)
+    written = theirs.generate(torch.tensor([[258, *b"abc", 256]]))[0]
+    expected = " ".join(tokenizer.decode(written, skip_special=True).splitlines())
+    assert package.load(tmp_path).translate("abc", beam=1) == expected
+
+
 def _bart_base(folder, lines, source, tokens):
     model = package.load(folder)
     return model.module(source, tokens), model.translate(lines, max_length=-12, min_length=0)

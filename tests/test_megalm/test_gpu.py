@@ -79,13 +79,19 @@ def test_each_model_gives_the_cpus_run_and_text(tmp_path, name, ranks, tensor):
         run(tmp_path / folder, ranks, tensor, backend="nccl", **merged(sections, {"train": train}))
     assert_same_run(tmp_path / "exact", tmp_path / "cpu")
     assert curve(tmp_path / "bf16") == pytest.approx(curve(tmp_path / "cpu"), rel=0.05, abs=0.05)
-    assert on_ranks(ranks, _text, tmp_path / "cpu", tensor=tensor, backend="nccl")[0] == _text(tmp_path / "cpu")
+    assert on_ranks(ranks, _text, tmp_path / "cpu", tensor=tensor, backend="nccl")[0] == _text(
+        tmp_path / "cpu"
+    )
 
 
 def _text(folder):
     model = megalm.load(folder)
     prompts = ["def", "import re"]
-    return model.translate(prompts) if model.config.has_encoder else model.generate(prompts, max_new_tokens=6, seed=0)
+    return (
+        model.translate(prompts)
+        if model.config.has_encoder
+        else model.generate(prompts, max_new_tokens=6, seed=0)
+    )
 
 
 def test_apex_gives_the_same_run(reference, tmp_path):

@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from megalm.convert import export_model, open_model
+from megalm.convert._pickles import load_tensors
 from megalm.errors import UserError
 from tests.jobs import assert_one_message
 from tests.models import random_tokens
@@ -109,27 +110,29 @@ def test_gpt2_is_imported_given_its_heads(megalm, tmp_path):
 
 def test_load_goes_on_from_the_iteration_and_then_resumes_its_own_run(megalm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    weights = write_older(tmp_path / "old", 2)
+    weights = write_older(tmp_path / "old/gpt-345M10-11-12-13", 2)
     flags = "--transformer-xl --mem-length 4 --seq-length 8 --tokenizer-type CharacterLevelTokenizer --lr 0"
     for last in (9, 10):
-        done = megalm(
-            "pretrain-gpt2",
-            *flags.split(),
-            "--load",
-            "old",
-            "--save",
-            "new",
-            "--train-data",
-            TEXT,
-            "--log-interval",
-            1,
-            "--train-iters",
-            last,
-        )
+        places = ("--load", "old", "--save", "old", "--train-data", TEXT)
+        done = megalm("pretrain-gpt2", *flags.split(), *places, "--log-interval", 1, "--train-iters", last)
         assert done.returncode == 0, done.stderr
-    (folder,) = tmp_path.glob("new/*")
+    (folder,) = (path.parent for path in tmp_path.glob("old/*/checkpoints"))
     assert curve(folder, "tokens") == [32, 64, 96] and curve(folder, "step")[0] == 8
     assert_close(tensors(folder), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("key", ["iteration", "transformer.final_layernorm.weight"])
+def test_ranks_that_disagree_are_refused(tmp_path, key):
+    write_older(tmp_path, 2)
+    content = load_tensors(path := max(tmp_path.glob("7/*")))
+    changed = {
+        "iteration": content["iteration"],
+        "module": {k: v.clone() for k, v in content["module"].items()},
+    }
+    (changed if key == "iteration" else changed["module"])[key] += 1
+    torch.save(changed, path)
+    with pytest.raises(UserError, match=f"different.*{key}"):
+        _logits(tmp_path)
 
 
 def test_missing_and_damaged_files_are_named(tmp_path):

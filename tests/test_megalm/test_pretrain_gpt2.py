@@ -19,34 +19,14 @@ from megalm.frontends.gpt2 import parse
 from megalm.frontends.gpt2.job import translate
 from megalm.optim import rate_at
 from tests.jobs import Job, assert_one_message, free_port
-from tests.runs import TEXT, curve, rows
+from tests.runs import TEXT, curve, rows, saved_steps
 from tests.shared_data import DATA, REPO, hub_model, unavailable
 
-SIZES = [
-    "--num-layers",
-    "2",
-    "--hidden-size",
-    "16",
-    "--num-attention-heads",
-    "2",
-    "--seq-length",
-    "8",
-    "--eval-iters",
-    "1",
-]
-TINY = [
-    *SIZES,
-    *[
-        "--tokenizer-type",
-        "CharacterLevelTokenizer",
-        "--train-data",
-        "text.jsonl",
-        "--split",
-        "90,5,5",
-        "--train-iters",
-        "6",
-    ],
-]
+SIZES = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --eval-iters 1".split()
+TINY = (
+    SIZES
+    + "--tokenizer-type CharacterLevelTokenizer --train-data text.jsonl --split 90,5,5 --train-iters 6".split()
+)
 KEEP = ["--save", "kept", "--load", "kept"]
 
 
@@ -202,6 +182,30 @@ def test_ways_to_load(megalm, tmp_path, monkeypatch):
     written = megalm("pretrain-gpt2", "--load", "kept", "--top_k", 3, "--out-seq-length", 6)
     assert written.stdout == next(tmp_path.glob("samples/sample-*.txt")).read_text()
     assert (written.stdout[:2], len(written.stdout), written.stderr.count("left out")) == ("ab", 7, 1)
+
+
+def test_fine_tuning_beside_its_parent_is_a_run_of_its_own(megalm):
+    megalm("pretrain-gpt2", *TINY, *KEEP, "--exit-interval", 4)
+    for _ in range(2):
+        megalm("pretrain-gpt2", *TINY, *KEEP, "--finetune", "--exit-interval", 1, "--lr", 1e-5)
+    megalm("pretrain-gpt2", *TINY, *KEEP)
+    assert sorted(map(saved_steps, Path("kept").iterdir())) == [[1, 2], [4, 6]]
+
+
+def test_a_branch_drops_state_only_once_and_a_job_that_saves_nothing_leaves_its_source_alone(megalm):
+    megalm("pretrain-gpt2", *TINY, "--save", "runs", "--exit-interval", 2)
+    (source,) = Path("runs").iterdir()
+    before = (source / "config.yaml").read_text()
+    branch = [*TINY, "--load", source, "--no-load-optim", "--no-load-lr-scheduler", "--log-interval", 1]
+    for options in (
+        ["--save", "whole"],
+        ["--save", "broken", "--exit-interval", 4],
+        ["--save", "broken"],
+        [],
+    ):
+        assert megalm("pretrain-gpt2", *branch, *options).returncode == 0
+    assert curve(Path("broken", source.name)) == curve(Path("whole", source.name))
+    assert (source / "config.yaml").read_text() == before
 
 
 def test_data_flags(megalm):

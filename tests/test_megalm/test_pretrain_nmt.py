@@ -60,9 +60,9 @@ def _keys(arguments):
     return {f"{section}.{key}": value for section, own in values.items() for key, value in own.items()}
 
 
-def test_each_flag_gives_its_keys(tmp_path, monkeypatch):
+def test_each_flag_gives_its_keys(reference, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("saved/checkpoints/step_00000001").mkdir(parents=True)
+    Path("saved").symlink_to(reference)
     for context, flags, expected in _table():
         before, after = _keys(context), _keys(context + flags)
         assert {key: after[key] for key in expected} == expected, flags
@@ -124,6 +124,7 @@ def test_mistakes(megalm):
         ("--span_prediction --ul2_denoising", "exclude each other"),
         ("--encoder_tying_config 1,1", "as in 1-1-2-2"),
         ("--d_model 10", "model.hidden [--d_model]"),
+        ("--use_moe --num_experts 0", "--num_experts is 0"),
         ("--nr 1", "below --nodes"),
         ("--softmax_temperature 2 --temperature_calibration", "takes the place"),
     ]:

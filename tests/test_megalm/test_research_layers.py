@@ -283,13 +283,13 @@ def test_gates():
     )
 
 
-@pytest.mark.parametrize("keys", [{}, {"prompts": 4, "prompt_hidden": 0}])
+@pytest.mark.parametrize("keys", [{}, {"prompts": 4, "prompt_hidden": 0}, {"experts": 4}])
 def test_wait_k_cannot_see_beyond_its_window(keys):
     model = random_model(**MBART, wait_k=2, **keys)
     for place in range(7):
         other = SOURCE.clone()
         other[:, place] += 1
-        changed = (model(other, TOKENS) != model(SOURCE, TOKENS)).any(2).any(0)
+        changed = (model(other, TOKENS) - model(SOURCE, TOKENS)).abs().amax((0, 2)) > 1e-5
         assert changed.tolist() == [place < position + 2 for position in range(5)]
     cache = Cache(2)
     assert_close(

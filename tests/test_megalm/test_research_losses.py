@@ -189,6 +189,7 @@ def test_unification_replaces_the_loss_of_parallel_steps(tmp_path):
         states = child.model.encoder(ids.clamp(min=0), ids >= 0).last_hidden_state
         means.append((states * (ids >= 0)[..., None]).sum(1) / (ids >= 0).sum(1, keepdim=True))
     _assert_same_step(tmp_path, config, start, -F.cosine_similarity(*means).mean(), child)
+    assert [key for key in rows(tmp_path / "run")[0] if key.startswith("loss/")] == ["loss/unification"]
 
 
 def test_elastic_weight_consolidation(tmp_path):

@@ -11,12 +11,13 @@ import megalm as package
 from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import open_checkpoint
 from megalm.convert import export_model
-from megalm.errors import UserError
+from megalm.errors import RunFailed, UserError
 from tests.models import random_bart, random_tokens, whole_weights
 from tests.runs import (
     OTHER_TEXT,
     SHARDED,
     TEXT,
+    Poison,
     assert_same_run,
     curve,
     failure,
@@ -283,3 +284,27 @@ def test_the_deploy_folder_follows_the_saves(plain, tmp_path, keys):
     )
     deployed = whole_weights(package.load(tmp_path / "deploy").module)
     assert_close(deployed, tensors(step_folder(tmp_path / "run", 4)), rtol=0, atol=0)
+
+
+def test_the_deploy_folder_overwrites_nothing_else_and_step_0_binds_nobody(plain, tmp_path):
+    sections = merged(
+        plain["gpt2"][0], {"checkpoint": {"deploy": str(tmp_path / "deploy"), "at_start": True}}
+    )
+    failure(RunFailed, tmp_path / "run", callbacks=[Poison([1])], guard={"max_rollbacks": 0}, **sections)
+    assert saved_steps(tmp_path / "run") == [0]
+    (mine := tmp_path / "deploy/model_best.safetensors").write_text("mine")
+    run(tmp_path / "run", **merged(sections, {"model": {"hidden": 16}}))
+    assert mine.exists() and package.load(tmp_path / "deploy").config.hidden == 16
+    for changes in (
+        {"loss": {"parent": str(mine.parent)}},
+        {"checkpoint": {"deploy": str(tmp_path / "run")}},
+    ):
+        assert "overwrite" in failure(UserError, tmp_path / "other", **merged(sections, changes))
+
+
+def test_a_branch_with_other_data_to_remember_weighs_its_parameters_anew(plain, tmp_path):
+    for name, path, start in (("a", TEXT, None), ("b", TEXT, "a"), ("c", OTHER_TEXT, "a")):
+        loss = {"ewc": 1, "ewc_batches": 1, "ewc_data": {"old": path}}
+        branch = {"run": {"resume_from": str(tmp_path / start)}, "train": {"steps": 5}} if start else {}
+        run(tmp_path / name, **merged(plain["gpt2"][0], {"loss": loss}, branch))
+    assert curve(tmp_path / "b", "loss/ewc")[0] > curve(tmp_path / "c", "loss/ewc")[0] == 0

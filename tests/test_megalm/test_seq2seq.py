@@ -150,7 +150,9 @@ def test_validation_and_the_command_agree_with_sacrebleu(toy, megalm, tmp_path):
     assert scores["chrf"] == curve(folder, "valid_chrf")[-1] == corpus_chrf(lines[0], lines[1:]).score
     done = megalm("translate", folder, *files, "--score")
     assert len(done.stdout.splitlines()) == 5
-    assert json.loads(done.stderr)["loss"] == pytest.approx(curve(folder, "valid_loss/en-de")[-1])
+    assert json.loads(done.stderr.splitlines()[-1])["loss"] == pytest.approx(
+        curve(folder, "valid_loss/en-de")[-1]
+    )
 
 
 def test_one_line_comes_out_for_each_line_in(overfit, megalm, tmp_path):
@@ -158,6 +160,21 @@ def test_one_line_comes_out_for_each_line_in(overfit, megalm, tmp_path):
     done = megalm("translate", overfit / "run", "--input", tmp_path / "in", "--batch-size", 2)
     lines = done.stdout.splitlines()
     assert (len(lines), lines[:3], len(lines[5])) == (6, ["ab", "", ""], 29) and "from line 5" in done.stderr
+    (tmp_path / "link").symlink_to(tmp_path / "out")
+    done = megalm(
+        "translate",
+        overfit / "run",
+        "--input",
+        overfit / "en",
+        "--max-length",
+        -9,
+        "--output",
+        tmp_path / "link",
+    )
+    assert (
+        "2 translation(s) ended at the limit" in done.stderr
+        and (tmp_path / "out").read_text().count("\n") == 5
+    )
     beams = json.loads(
         megalm("translate", overfit / "run", "--input", overfit / "en", "--all-beams").stdout.split("\n")[0]
     )
@@ -168,6 +185,8 @@ def test_mistakes_with_the_commands(overfit, reference, megalm):
     translate = ("translate", overfit / "run", "--input", overfit / "en")
     for arguments, words in [
         ((*translate, "--beam", 0), "beam is 0"),
+        ((*translate, "--length-penalty", 400), "length_penalty is 400"),
+        ((*translate, "--min-length", -9, "--max-length", -3), "shorter than min_length"),
         ((*translate, "--to", "xx"), "both --from and --to"),
         ((*translate, "--score"), "without --reference"),
         ((*translate, "--output", overfit / "en"), "overwrite"),

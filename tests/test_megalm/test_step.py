@@ -176,7 +176,9 @@ def test_a_step_on_the_meta_device(tensor, tuned):
 @pytest.mark.parametrize("name", ["llama", "relative", "mbart", "options"])
 def test_a_step_of_each_model_on_the_meta_device(tmp_path, name):
     sections = {"model": VARIANTS[name] | {"max_positions": 16}} if name in VARIANTS else toy_pairs(tmp_path)
-    on_ranks(2, _meta_step, tiny("unused", **merged(sections, MANY_OPTIONS if name == "options" else {})), tensor=2)
+    on_ranks(
+        2, _meta_step, tiny("unused", **merged(sections, MANY_OPTIONS if name == "options" else {})), tensor=2
+    )
 
 
 def _assert_copies_equal(loop):

@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from megalm.checkpoint import CheckpointFolder, open_checkpoint
@@ -35,13 +36,25 @@ def _steps(run: Path) -> list[int]:
     return CheckpointFolder(run / "checkpoints").steps()
 
 
-def _runs_in(folder: Path, experiment: str) -> list[Path]:
+def _named(folder: Path, experiment: str) -> list[Path]:
     """Newest first. The names have no year, so the files' times decide."""
     named = [path for path in folder.glob("*") if re.fullmatch(re.escape(experiment) + _STAMP, path.name)]
-    runs = filter(_is_run, named)
     return sorted(
-        runs, key=lambda run: (bool(_steps(run)), (run / "checkpoints").stat().st_mtime), reverse=True
+        named, key=lambda run: max(p.stat().st_mtime for p in (run, *run.glob("checkpoints"))), reverse=True
     )
+
+
+def _runs_in(folder: Path, experiment: str) -> list[Path]:
+    """Those with a checkpoint come first."""
+    return sorted(filter(_is_run, _named(folder, experiment)), key=lambda run: not _steps(run))
+
+
+def _is_fine_tuning(run: Path) -> bool:
+    with suppress(UserError):
+        return bool(
+            (config := load_config(run / "config.yaml")).model.init_from and not config.run.start_step
+        )
+    return False
 
 
 def _new_run(root: Path, experiment: str) -> Path:
@@ -69,11 +82,15 @@ def _from_weights(root: Path, experiment: str, source: str, step: int = 0) -> St
     return Start(_new_run(root, experiment), None, source, step)
 
 
-def find_model(flags: Flags) -> str:
-    """What --load names. In a folder of runs, that is the newest of this experiment."""
+def find_model(flags: Flags, in_place: bool = False) -> str:
+    """What --load names. In a folder of runs, that is this experiment's newest, of the job's own kind if `in_place`."""
     path = Path(flags.load).expanduser()
-    runs = [] if _is_run(path) else _runs_in(path, flags.experiment_name)
-    return str((runs[0] if runs else path).resolve()) if path.exists() else flags.load
+    if not path.exists() or _is_run(path):
+        return str(path.resolve()) if path.exists() else flags.load
+    runs = _runs_in(path, flags.experiment_name)
+    alike = [run for run in runs if in_place and _is_fine_tuning(run) == flags.finetune]
+    older = (run for run in _named(path, flags.experiment_name) if run.is_dir() and find_iteration(run))
+    return str(next(chain(alike, runs, older), path).resolve())
 
 
 def find_start(flags: Flags) -> Start:
@@ -84,15 +101,20 @@ def find_start(flags: Flags) -> Start:
     if not flags.load:
         flags.unused("without --load", "finetune", "no_load_optim", "no_load_lr_scheduler", "no_load_rng")
         return Start(_new_run(root, experiment))
-    source, in_place = find_model(flags), root.resolve() == Path(flags.load).expanduser().resolve()
+    in_place = bool(flags.save) and root.resolve() == Path(flags.load).expanduser().resolve()
+    source = find_model(flags, in_place)
     loaded = Path(source)
     is_checkpoint = loaded.name.startswith("step_") and loaded.parent.name == "checkpoints"
     if _is_run(loaded) or is_checkpoint:
-        if flags.finetune and not in_place:
+        if flags.finetune and not (in_place and _is_fine_tuning(loaded)):
             return _from_weights(root, experiment, source)
         folder = loaded if in_place else root / (loaded.parents[1] if is_checkpoint else loaded).name
         if is_checkpoint and folder.resolve() == loaded.parents[1]:  # Going back must not mix two histories.
             folder = folder.with_name(f"{folder.name}-from-{loaded.name}")
+        elif (
+            folder.resolve() == loaded and not flags.save
+        ):  # It saves nothing, so it must leave that run alone.
+            folder = _new_run(root, experiment)
         start = _going_on(folder, None if folder.resolve() == loaded else loaded)
         return (
             replace(start, init_from=start.saved.model.init_from)
@@ -102,6 +124,9 @@ def find_start(flags: Flags) -> Start:
     if (iteration := find_iteration(loaded) if loaded.is_dir() else None) is not None:
         return _from_weights(root, experiment, source, 0 if flags.finetune else saved_iteration(iteration))
     if in_place and not flags.finetune and not (loaded / "config.json").exists():
+        flags.notices.append(
+            f"{flags.load} holds no run of the experiment {experiment}, so one starts afresh."
+        )
         return Start(_new_run(root, experiment))
     if loaded.is_dir() and not (loaded / "config.json").exists():
         raise UserError(

@@ -12,6 +12,7 @@ from megalm.frontends._flags import Flags
 from megalm.frontends.gpt2._runs import find_model
 from megalm.frontends.gpt2._translate import (
     GENERATION_FLAGS,
+    check_older,
     is_older_checkpoint,
     stated_shape,
     stated_tokenizer,
@@ -21,9 +22,9 @@ from megalm.world import PATIENCE, World
 
 _log = logging.getLogger(__name__)
 
-_ALSO_USED = """load experiment_name seed fp16 model_parallel_size test_data_path nproc local_rank num_attention_heads
-    layernorm_epsilon transformer_xl mem_length seq_length tokenizer_type tokenizer_path tokenizer_model_type cache_dir
-    hierarchical"""
+_SHAPE_FLAGS = "num_attention_heads layernorm_epsilon transformer_xl mem_length seq_length"
+_ALSO_USED = f"""load experiment_name seed fp16 model_parallel_size test_data_path nproc local_rank tokenizer_type
+    tokenizer_path tokenizer_model_type cache_dir hierarchical {_SHAPE_FLAGS}"""
 
 
 def write_samples(flags: Flags, world: World) -> None:
@@ -34,6 +35,11 @@ def write_samples(flags: Flags, world: World) -> None:
     ]
     flags.unused("in generation", *idle)
     name = find_model(flags)
+    if is_older_checkpoint(name):
+        check_older(flags, name)
+    else:
+        flags.unused(f"on {name}, which has its own shape", *_SHAPE_FLAGS.split())
+    _log.info("Generating with %s.", name)
     tokenizer = stated_tokenizer(flags, has_its_own=not is_older_checkpoint(name))
     for notice in flags.notices:
         _log.warning(notice)

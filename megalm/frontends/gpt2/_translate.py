@@ -1,10 +1,11 @@
 """From the flags to a megalm config."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict
-from megalm.convert import find_iteration
+from megalm.convert import find_iteration, open_model
 from megalm.errors import UserError
 from megalm.extras import check_extra
 from megalm.frontends._flags import Flags, dotted, nested
@@ -13,6 +14,8 @@ from megalm.frontends.gpt2._runs import Start, find_model, find_start
 
 GENERATION_FLAGS = ("temperature", "top_k", "top_p", "out_seq_length")
 _TOKENIZER_FLAGS = {"tokenizer_type", "tokenizer_path", "tokenizer_model_type", "hierarchical"}
+_TRAINING_FLAGS = """save save_interval train_iters lr lr_decay_style lr_decay_iters warmup weight_decay clip_grad
+    finetune eval_iters eval_interval valid_data exit_interval log_interval"""
 _BATCH_IN_JSON = ["train_batch_size", "gradient_accumulation_steps"]
 
 Keys = dict[str, Any]
@@ -23,7 +26,13 @@ def translate(flags: Flags, ranks: int) -> Config:
     flags.unused("in training", *GENERATION_FLAGS)
     keys = flags.keys() | data_keys(flags)
     if not keys["data.train"] and not (flags.load and keys["data.test"]):
-        raise UserError("Give --train-data to train, or --load to score --test-data or to generate.")
+        raise UserError("A config needs --train-data to train, or --load and --test-data to score.")
+    if not keys["data.train"]:
+        flags.unused("in scoring", *_TRAINING_FLAGS.split())
+    if flags.lr_decay_iters is not None and flags.lr_decay_iters < 1:
+        raise UserError(f"--lr-decay-iters is {flags.lr_decay_iters}, but it must be at least 1.")
+    if os.path.isfile(os.path.expanduser(flags.summary_dir)):
+        raise UserError(f"--summary-dir is {flags.summary_dir}, which is a file.")
     start = (
         find_start(flags)
         if keys["data.train"]
@@ -61,6 +70,21 @@ def stated_shape(flags: Flags) -> Keys:
     return {"norm_eps": flags.layernorm_epsilon, "heads": flags.num_attention_heads}
 
 
+def check_older(flags: Flags, model: str) -> None:
+    """Say where a flag's default stands for what the files do not tell."""
+    with open_model(model, shape={"heads": 1}) as stored:
+        if (stored.config.arch == "transformer_xl") != flags.transformer_xl:
+            raise UserError(
+                f"{model} holds a {stored.config.arch}. Give --transformer-xl for a transformer_xl alone."
+            )
+    for name in ("mem_length", "seq_length") if flags.transformer_xl else ("num_attention_heads",):
+        if name not in flags.given:
+            flag = flags.flags[name]
+            flags.notices.append(
+                f"{model} does not tell its {flag.name}, so {flag.default} is taken. Check that."
+            )
+
+
 def is_older_checkpoint(model: str | None) -> bool:
     return bool(model and Path(model).is_dir() and find_iteration(Path(model)))
 
@@ -87,6 +111,7 @@ def _fit_model(keys: Keys, flags: Flags, start: Start) -> None:
         saved = start.saved.model.model_dump(include=set(SHAPE_KEYS), exclude_defaults=True)
         keys.update({f"model.{key}": value for key, value in saved.items()} | keys)
     elif older:
+        check_older(flags, start.init_from or "")
         keys.update({f"model.{key}": value for key, value in stated_shape(flags).items()})
     if keys.get("model.arch") != "transformer_xl" and start.saved and keys.pop("model.memory", None):
         flags.unused("without --transformer-xl", "mem_length")
@@ -125,7 +150,14 @@ def _saving(flags: Flags, start: Start) -> Keys:
             flags.notices.append(
                 f"The mp_rank files give the weights and iteration {step}. AdamW starts with no state."
             )
-    if not flags.finetune:  # Run again, a fine-tuning run resumes with all of its own state.
+    if start.init_from and start.saved:
+        flags.notices.append(
+            f"{start.folder} has taken the weights of {start.init_from} before, and goes on with its own."
+        )
+    # Run again, a fine-tuning run or a branch resumes with all of its own state.
+    if not flags.finetune and not (
+        start.resume_from and start.saved and start.saved.run.dir == str(start.folder)
+    ):
         skipped = named(
             optimizer=flags.no_load_optim, schedule=flags.no_load_lr_scheduler, generators=flags.no_load_rng
         )

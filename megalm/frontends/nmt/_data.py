@@ -41,6 +41,8 @@ def data_keys(flags: Flags) -> Keys:
         {"from": a, "to": b, "source": _files(source), "target": _files(target)}
         for a, b, source, target in sides
     ]
+    if not 0 <= share <= 1:
+        raise UserError(f"--bilingual_train_frequency is {share:g}, but it must lie from 0 to 1.")
     if not mono and not (parallel and share):
         raise UserError(
             "Give --langs and --mono_src, or --train_src and its flags with --bilingual_train_frequency 1."

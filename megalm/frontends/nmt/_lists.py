@@ -31,9 +31,9 @@ def numbers(flags: Flags, name: str, separator: str) -> list[int]:
 
 
 def pairs(flags: Flags, name: str) -> list[tuple[int, int]]:
-    found = [re.fullmatch("([0-9]{1,6})-([0-9]{1,6})", item) for item in items(flags, name)]
+    found = [re.fullmatch("([1-9][0-9]{0,5})-([1-9][0-9]{0,5})", item) for item in items(flags, name)]
     if not all(found):
-        raise UserError(f"--{name} is {getattr(flags, name)!r}. Give pairs of layers, as in 1-2,2-4.")
+        raise UserError(f"--{name} is {getattr(flags, name)!r}. Give pairs of layers from 1, as in 1-2,2-4.")
     return [(int(match[1]), int(match[2])) for match in found if match]
 
 

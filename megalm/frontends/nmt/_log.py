@@ -60,7 +60,7 @@ class NmtLog(Callback):
         self._board.on_metrics({"step": step, **self._tags(row)})
 
     def _tags(self, row: Mapping[str, Any]) -> dict[str, float]:
-        if "loss/lm" not in row:
+        if len(self._loop.task.terms) == 1:
             return {_TAGS["lm"]: row["loss"] / self._config.loss.temperature}
         loss = self._config.loss
         factors = {"ewc": loss.ewc, "balance": loss.balance_weight}
@@ -70,7 +70,9 @@ class NmtLog(Callback):
             if f"loss/{name}" in row
         }
         if copied := [
-            term for term in self._loop.task.terms if term.name.startswith("distill") and term.weight
+            term
+            for term in self._loop.task.terms
+            if f"loss/{term.name}" in row and "distill" in term.name and term.weight
         ]:
             tags["distillation loss"] = (
                 sum(term.weight * row[f"loss/{term.name}"] for term in copied) / loss.distill_weight

@@ -17,6 +17,15 @@ _STYLES = {
     "hidden_layer_regression": "hidden",
     "attention_distillation": "attention",
 }
+_COUNTS = (
+    "wait_k",
+    "lora_adaptor_rank",
+    "num_experts",
+    "num_prompts",
+    "num_sparsify_blocks",
+    "hypercomplex_n",
+    "num_moe_adaptor_experts",
+)
 _STACKS = {"encoder": "encoder_", "decoder": ""}  # With the prefix of their keys.
 _PARENT_SIZES = {
     "parent_d_model": "hidden",
@@ -43,7 +52,7 @@ def model_keys(flags: Flags) -> Keys:
         "model.activation": _activation(flags, "activation_function"),
         "model.embedding_norm": False if flags.no_embed_norm else None,
         "model.scale_attention": False if flags.no_scale_attention_embedding else None,
-        "model.wait_k": None if flags.wait_k == -1 else flags.wait_k,
+        "model.wait_k": max(0, flags.wait_k) if "wait_k" in flags.given else None,
         "model.init": flags.initialization_scheme.replace("static", "normal"),
         "model.train_only": _trained(flags),
         "model.adaptors": one_of(
@@ -52,10 +61,9 @@ def model_keys(flags: Flags) -> Keys:
         "model.adaptor_activation": _activation(flags, "adaptor_activation_function"),
         "model.prompt_activation": "tanh" if flags.use_tanh_activation_prompt else None,
     }
-    if flags.wait_k == 0:
-        raise UserError(
-            "--wait_k is 0, so the first target token would see no source. Give 1 or more, or -1."
-        )
+    for name in _COUNTS:
+        if flags.given.get(name, 1) < 1 and (name, flags.given[name]) != ("wait_k", -1):
+            raise UserError(f"--{name} is {flags.given[name]}, but it must be at least 1.")
     if flags.no_projection_prompt:
         flags.unused("with --no_projection_prompt", *_PROMPT_NETWORK)
         keys |= {flags.flags[name].key or "model.prompt_activation": None for name in _PROMPT_NETWORK}
@@ -69,8 +77,12 @@ def model_keys(flags: Flags) -> Keys:
             "none" if getattr(flags, f"no_positional_encoding_{stack}") else own
         )
         keys[f"model.{prefix}tying"] = numbers(flags, f"{stack}_tying_config", "-") or None
+        if (tying := keys[f"model.{prefix}tying"]) and len(tying) != flags.given.get(
+            f"{stack}_layers", len(tying)
+        ):
+            flags.unused(f"beside --{stack}_tying_config", f"{stack}_layers")
         keys[f"model.{prefix}adaptor_tying"] = numbers(flags, f"{stack}_adaptor_tying_config", "-") or None
-    if keys["model.positions"]:  # Or the encoder would follow the decoder.
+    if keys["model.positions"] and not flags.pretrained_model:  # Or the encoder would follow the decoder.
         keys["model.encoder_positions"] = keys["model.encoder_positions"] or "learned"
     return keys
 
@@ -86,6 +98,10 @@ def _trained(flags: Flags) -> list[str]:
 
 
 def loss_keys(flags: Flags) -> Keys:
+    if flags.max_ent_weight != -1 and not 0 <= flags.max_ent_weight <= 1:
+        raise UserError(
+            f"--max_ent_weight is {flags.max_ent_weight:g}, but it must lie from 0 to 1, or be -1."
+        )
     keys: Keys = {
         "loss.entropy_weight": None if flags.max_ent_weight == -1 else flags.max_ent_weight,
         "loss.softmax_layers": numbers(flags, "multilayer_softmaxing", ","),

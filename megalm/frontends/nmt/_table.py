@@ -88,6 +88,7 @@ TABLE: Table = {
             "--model_path",
             "ddpdefault",
             "The run folder. If it has checkpoints, the run resumes.",
+            "run.dir",
             aliases=["-m"],
         ),
         Flag(
@@ -461,7 +462,9 @@ TABLE: Table = {
         *needing(
             "pretrained_model",
             Flag(
-                "--no_reload_optimizer_ctr_and_scheduler", False, "Take only the weights, and count from 0."
+                "--no_reload_optimizer_ctr_and_scheduler",
+                False,
+                "Take only the weights, and count from 0. Added options need it.",
             ),
             Flag("--use_official_pretrained", False, "It is a published model, whose shape wins."),
             *_stacks(

@@ -58,7 +58,7 @@ def _optimizer(flags: Flags) -> Keys:
     if schedule == "linear":
         flags.unused("with the linear schedule", "cosine_scheduler_num_cycles")
     else:
-        keys["optim.cycles"] = flags.cosine_scheduler_num_cycles
+        keys["optim.waves" if schedule == "cosine" else "optim.cycles"] = flags.cosine_scheduler_num_cycles
     return keys | {"optim.schedule": schedule.replace("_with", "")}
 
 
@@ -126,7 +126,9 @@ def _start(flags: Flags, keys: Keys) -> Keys:
     if "tokenizer_name_or_path" in flags.given:
         found["data.tokenizer"] = flags.tokenizer_name_or_path
     loading = _loading(flags)
-    goes_on = _is_checkpoint(Path(source)) and not (loading or flags.no_reload_optimizer_ctr_and_scheduler)
+    goes_on = _is_checkpoint(Path(source)) and not (
+        flags.use_official_pretrained or loading or flags.no_reload_optimizer_ctr_and_scheduler
+    )
     if Path(source).resolve() == Path(model_path(flags)).resolve():
         if not goes_on:
             raise UserError(
@@ -134,6 +136,16 @@ def _start(flags: Flags, keys: Keys) -> Keys:
             )
         return found | _saved_shape(source, keys | found)
     if goes_on:
+        with open_model(source, quick=True) as stored:
+            saved = stored.config
+        if added := [
+            k
+            for k in saved.addition_keys & set(SHAPE_KEYS)
+            if (keys | found).get(f"model.{k}") and not getattr(saved, k)
+        ]:
+            raise UserError(
+                f"{source} has no model.{min(added)}, so give --no_reload_optimizer_ctr_and_scheduler too."
+            )
         return found | {"run.resume_from": source}
     return found | loading | {"model.init_from": source, "loading.partial": not flags.use_official_pretrained}
 
@@ -170,6 +182,9 @@ def _untold(flags: Flags) -> Keys:
 
 def _loading(flags: Flags) -> Keys:
     old = flags.pretrained_tokenizer_name_or_path
+    for name in ("remap_encoder", "remap_decoder"):
+        if len(dict(own := pairs(flags, name))) < len(own):
+            raise UserError(f"--{name} fills one layer twice.")
     if old and "tokenizer_name_or_path" not in flags.given:
         raise UserError("--pretrained_tokenizer_name_or_path needs the new one as --tokenizer_name_or_path.")
     keys = {

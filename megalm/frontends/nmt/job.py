@@ -25,8 +25,9 @@ def _extra_files(flags: Flags) -> dict[str, str]:
     files = {}
     if entries := items(flags, "supported_languages"):
         files["supported_languages.txt"] = "".join(f"{entry.replace('-', ' ')}\n" for entry in entries)
-    if (path := Path(flags.tokenizer_name_or_path, _ADDED_TOKENS).expanduser()).is_file():
-        files[_ADDED_TOKENS] = read_text_file(path)
+    for folder in filter(None, (flags.pretrained_model, flags.tokenizer_name_or_path)):
+        if (path := Path(folder, _ADDED_TOKENS).expanduser()).is_file():
+            files[_ADDED_TOKENS] = read_text_file(path)
     return files
 
 
