@@ -182,6 +182,9 @@ def test_ways_to_load(megalm, tmp_path, monkeypatch):
     written = megalm("pretrain-gpt2", "--load", "kept", "--top_k", 3, "--out-seq-length", 6)
     assert written.stdout == next(tmp_path.glob("samples/sample-*.txt")).read_text()
     assert (written.stdout[:2], len(written.stdout), written.stderr.count("left out")) == ("ab", 7, 1)
+    Path("long.txt").write_text("far too long\n")
+    refused = megalm("pretrain-gpt2", "--load", "kept", "--test-data-path", "long.txt", "--out-seq-length", 6)
+    assert refused.returncode == 2 and "Every prompt of long.txt was left out" in refused.stderr
 
 
 def test_fine_tuning_beside_its_parent_is_a_run_of_its_own(megalm):

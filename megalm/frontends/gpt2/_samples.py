@@ -60,6 +60,7 @@ def write_samples(flags: Flags, world: World) -> None:
     )
     path = Path("samples", f"sample-{time.strftime('%m-%d-%H-%M')}.txt")
     settings = {key: getattr(flags, key) for key in ("temperature", "top_k", "top_p", "seed")}
+    continued = 0
     for number, prompt in enumerate(prompts):
         try:
             (ids,) = model.check_prompts([prompt])
@@ -68,6 +69,7 @@ def write_samples(flags: Flags, world: World) -> None:
         except UserError as error:
             _log.warning("Prompt %d is left out. %s", number + 1, error)
             continue
+        continued += 1
         text = prompt + "".join(
             model.stream(prompt, number=number, max_new_tokens=flags.out_seq_length - len(ids), **settings)
         )
@@ -78,3 +80,5 @@ def write_samples(flags: Flags, world: World) -> None:
                 with path.open("a", encoding="utf-8") as file:
                     file.write(text + "\n")
     mpu.destroy_model_parallel()
+    if flags.test_data_path and not continued:
+        raise UserError(f"Every prompt of {flags.test_data_path} was left out, so nothing was written.")
