@@ -12,7 +12,7 @@ from megalm.config import ModelConfig, load_config
 from megalm.convert._llama import Llama
 from megalm.errors import UserError
 from megalm.models import Decoder
-from megalm.nn import Cache
+from megalm.nn import Cache, View
 from tests.models import VARIANTS, random_model, random_tokens, random_transformers
 from tests.ranks import on_ranks
 from tests.runs import SHARDED, assert_same_run, run, tiny
@@ -57,7 +57,7 @@ def test_sinusoids_tell_256_from_257_in_bf16():
 def test_squared_relu():
     layer, x = random_model(activation="relu2").blocks[0].feed_forward, torch.randn(3, 32)
     inner = F.linear(x, layer.up.weight, layer.up.bias).clamp(min=0) ** 2
-    assert_close(layer(x), F.linear(inner, layer.output.weight, layer.output.bias))
+    assert_close(layer(x, View()), F.linear(inner, layer.output.weight, layer.output.bias))
 
 
 def test_query_key_norm_is_that_of_qwen3():
