@@ -101,25 +101,25 @@ class LanguageModel(LoadedModel):
 
     def check_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
         """The ids that the model will read for each. It refuses one that is too long."""
-        encoded = [self._started(ids) for ids in self._encode(prompts)]
-        for number, ids in enumerate(encoded, start=1):
+        encoded = []
+        for number, own in enumerate(self._encode(prompts), start=1):
+            which = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
+            ids = self._started(own, which)
             if self._longest_text and len(ids) > self._longest_text:
                 raise UserError(
-                    f"{f'Prompt {number}' if prompts[1:] else 'The prompt'} has {len(ids):,} tokens, and the "
-                    f"model reads at most {self.window:,}. Shorten it."
+                    f"{which} has {len(ids):,} tokens, and the model reads at most {self.window:,}. Shorten it."
                 )
+            encoded.append(ids)
         return encoded
 
     def _drafts(self, prompts: Sequence[str], sampling: Sampling, first: int = 0) -> list[Draft]:
         numbered = enumerate(self.check_prompts(prompts), start=first)
         return [Draft(ids, mpu.make_key(sampling.seed or 0, number)) for number, ids in numbered]
 
-    def _started(self, ids: list[int]) -> list[int]:
+    def _started(self, ids: list[int], which: str = "The prompt") -> list[int]:
         """An empty prompt asks for a new document, which is what follows the end of one."""
         if not ids and not self._longest_text:
-            raise UserError(
-                "Transformer-XL has no token that starts a document, so a prompt cannot be empty."
-            )
+            raise UserError(f"{which} cannot be empty: Transformer-XL has no token that starts a document.")
         return self.usage.prefix + ids or [self.tokenizer.eod_id]
 
     def _steps(self, drafts: Sequence[Draft], sampling: Sampling) -> Iterator[None]:

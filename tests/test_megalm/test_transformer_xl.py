@@ -155,8 +155,8 @@ def test_eval_and_generate_use_the_memory(xl_reference):
     assert model.perplexity(text)["perplexity"] == pytest.approx(math.exp(total / 69), rel=1e-4)
     logits, _ = naive_xl(tensors(xl_reference), 4, 24, ids, torch.zeros(2, 1, 0, 32))
     assert model.generate(text, greedy=True, max_new_tokens=1) == chr(logits[0, -1].argmax())
-    with pytest.raises(UserError, match="cannot be empty"):
-        model.generate("")
+    with pytest.raises(UserError, match="Prompt 2 cannot be empty"):
+        model.generate(["a", ""])
 
 
 def test_data_that_memory_cannot_follow_is_refused(tmp_path):
