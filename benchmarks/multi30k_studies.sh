@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # The short studies of docs/performance.md, each a few minutes of one core.
 #
-#   bash benchmarks/multi30k_studies.sh STUDY...      few, denoise, tuned, lora, ewc, student, distilled
+#   bash benchmarks/multi30k_studies.sh STUDY...      few, denoise, tuned, lora, ewc, ewc_strong, student, distilled
 #
-# Run it in the folder of the Multi30k recipe. tuned, lora and ewc need denoise, and distilled needs that recipe's run.
+# Run it in the folder of the Multi30k recipe. Those that fine-tune need denoise, and distilled needs that recipe's run.
 set -euo pipefail
 
 config=$(dirname "${BASH_SOURCE[0]}")/../configs/multi30k.yaml
@@ -16,6 +16,7 @@ short=(model.dropout=0.25 'train={steps: 600, global_tokens: 1024, eval_every: 2
 few=('data.parallel=[{from: en, to: de, source: few.en, target: few.de}]' "${short[@]}")
 held_out='data.valid_mono={en: val.en, de: val.de}'
 tuned=("${few[@]}" model.init_from=runs/denoise "$held_out")
+anchored=("${tuned[@]}" 'loss={ewc_batches: 50, ewc_data: {en: mono.en, de: mono.de}}')
 student=("${short[@]}" 'model={layers: 1, dropout: 0.1}')
 
 for study in "$@"; do
@@ -27,7 +28,8 @@ for study in "$@"; do
     ;;
   tuned) keys=("${tuned[@]}") ;;
   lora) keys=("${tuned[@]}" 'model={lora_rank: 16, train_only: lora_adapter}' optim.lr=1e-2) ;;
-  ewc) keys=("${tuned[@]}" 'loss={ewc: 1e4, ewc_batches: 50, ewc_data: {en: mono.en, de: mono.de}}') ;;
+  ewc) keys=("${anchored[@]}" loss.ewc=1e4) ;;
+  ewc_strong) keys=("${anchored[@]}" loss.ewc=1e6) ;;
   student) keys=("${student[@]}") ;;
   distilled) keys=("${student[@]}" 'loss={parent: runs/multi30k, parent_dropout: 0}') ;;
   *) echo "There is no study $study." >&2 && exit 2 ;;
