@@ -32,6 +32,7 @@ def _misuse():
     mpu.initialize_model_parallel(3)
     with pytest.raises(RuntimeError, match="already"):
         mpu.initialize_model_parallel(1)
+    dist.barrier()  # No rank may hang up on one that is still connecting.
     mpu.destroy_model_parallel()
     assert not mpu.model_parallel_is_initialized()
 
