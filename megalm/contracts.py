@@ -1,6 +1,6 @@
 """What the loop, the tasks, the backends and the checkpoint store agree on."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -38,6 +38,13 @@ class Task(Protocol):
 
     def counts(self, batch: Batch) -> Tensor:
         """How many things each term sums over, and then any other tallies. It needs no forward pass."""
+
+    def late_counts(self) -> Tensor | None:
+        """This rank's `counts` of the step, where its passes knew better. All ranks give them, or none.
+
+        It is asked after the last forward pass, and only a task with one term may answer.
+        """
+        return None
 
     def summarize(self, tallies: Sequence[int]) -> dict[str, float]:
         """Metrics for a training row, from all `counts` since the last."""
@@ -118,10 +125,16 @@ class Backend(Protocol):
     model: nn.Module
 
     def step(
-        self, batches: Sequence[Batch], loss_sums: "LossSums", factors: Tensor, skip: Tensor
+        self,
+        batches: Sequence[Batch],
+        loss_sums: "LossSums",
+        factors: Tensor,
+        skip: Tensor,
+        recount: "Recount" = lambda: None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Clip and apply the gradient of `loss_sums @ factors`, summed over batches and ranks, unless `skip`.
 
+        After the last forward pass, `recount` may give a factor for that gradient. One of 0 skips the step.
         Returns this rank's sums, the gradient's norm and the overflow flag, all on the device.
         """
 
@@ -155,6 +168,9 @@ class Backend(Protocol):
         """Those of the last step that this backend still has, under their weights' names."""
         return []
 
+    def make_optimizer_state(self, saved: Collection[str]) -> None:
+        """Have a user's optimizer make the state of these weights, to be overwritten. It may spoil the weights."""
+
     def adopt(self) -> None:
         """Take up what was written to the tensors of the last `state`. Every rank must call it."""
 
@@ -166,4 +182,5 @@ class Backend(Protocol):
 
 
 LossSums = Callable[[nn.Module, Batch], Tensor]
+Recount = Callable[[], Tensor | None]
 RunModel = Callable[[Batch, Callable[[nn.Module, Batch], Any]], Any]  # Such as `Backend.evaluate`.

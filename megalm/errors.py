@@ -8,7 +8,7 @@ EXIT_MISTAKE = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: run the same command again.
 
 
-class UserError(Exception):
+class UserError(ValueError):
     """A mistake that the user can mend. The message names the file, line or key, and the mend."""
 
 

@@ -12,6 +12,10 @@ _HOW_TO_GET = {
     "deepspeed": "pip install 'megalm[deepspeed]'",
     "lm_eval": "pip install 'megalm[harness]'",
     "matplotlib": "pip install 'megalm[plot]'",
+    "optuna": "pip install 'megalm[experiment]'",
+    "_jsonnet": "pip install 'megalm[experiment]'",
+    "rouge_score": "pip install 'megalm[rouge]'",
+    "transformers": "pip install 'megalm[hf]'",
     "wandb": "pip install 'megalm[wandb]'",
 }
 

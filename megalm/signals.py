@@ -4,6 +4,8 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from megalm.errors import Interrupted
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
@@ -19,3 +21,8 @@ def handle_stop_signals(handler: Callable[[signal.Signals], None]) -> dict[signa
 def restore_handlers(handlers: Mapping[signal.Signals, Any]) -> None:
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+def interrupt(received: signal.Signals) -> None:
+    """The handler while there is nothing to save."""
+    raise Interrupted(f"Interrupted by {received.name}.")

@@ -3,9 +3,20 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
+
+
+class _Stopwatch:
+    def __init__(self, timers: "PhaseTimers", name: str) -> None:
+        self._timers, self._name, self._running = timers, name, ExitStack()
+
+    def start(self) -> None:
+        self._running.enter_context(self._timers.phase(self._name))
+
+    def stop(self) -> None:
+        self._running.close()
 
 
 class PhaseTimers:
@@ -13,6 +24,11 @@ class PhaseTimers:
         self._on_gpu = device.type == "cuda"
         self._seconds: dict[str, float] = defaultdict(float)
         self._events: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
+        self._stopwatches: dict[str, _Stopwatch] = {}
+
+    def __call__(self, name: str) -> _Stopwatch:
+        """A phase with `start` and `stop`, as Megatron's timers have."""
+        return self._stopwatches.setdefault(name, _Stopwatch(self, name))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

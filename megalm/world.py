@@ -97,6 +97,6 @@ class World:
         return self.gather(self.each(lambda: action() if self.rank == 0 else None))[0]
 
     def close(self) -> None:
-        if self.group is not None:
+        if self.group is not None and dist.is_initialized():
             dist.destroy_process_group(self.group)
             self.group = None

@@ -7,7 +7,7 @@ import torch
 
 from tests import ranks
 
-pytest.register_assert_rewrite("tests.runs", "tests.jobs")
+pytest.register_assert_rewrite("tests.runs", "tests.jobs", "tests.trainers")
 
 gc.set_threshold(50_000)  # As the command does, for quicker imports.
 

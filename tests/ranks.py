@@ -20,6 +20,7 @@ _TIMEOUT_SECONDS = 400
 _SLOW_IMPORTS = [
     "tests.ranks",
     "megalm.run",
+    "megalm.frontends.trainer",
     "torch._dynamo",
     "torch.distributed.checkpoint",
     "tensorboardX",

@@ -28,7 +28,7 @@ def test_the_config_page_is_up_to_date():
 def test_links_and_named_files_exist(page):
     text = page.read_text()
     links = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
-    files = [REPO / name for name in re.findall(r"\b(?:scripts|configs|benchmarks)/[\w.-]+\w", text)]
+    files = [REPO / name for name in re.findall(r"\b(?:scripts|configs|benchmarks|examples)/[\w.-]+\w", text)]
     assert [path for path in links + files if not path.exists()] == []
 
 

@@ -1,8 +1,8 @@
 """What all backends share: the schedule, the loss scale, and the state by name."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,19 @@ from megalm.backends._replicas import find_drift
 from megalm.backends._state import NamedState
 from megalm.config import Fp16Config
 from megalm.contracts import Holding, Shard, State
-from megalm.optim import AnnealingLR
 from megalm.timers import PhaseTimers
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Schedule(Protocol):
+    """Such as `AnnealingLR`. Its state is JSON data."""
+
+    def step(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,7 @@ class Recipe:
     """How to train, whatever the backend. Only a backend knows the tensors that the optimizer must get."""
 
     optimizer: Callable[[Sequence[Holding]], torch.optim.Optimizer]
-    schedule: Callable[[torch.optim.Optimizer], AnnealingLR]
+    schedule: Callable[[torch.optim.Optimizer], Schedule]
     precision: str = "fp32"
     fp16: Fp16Config = field(default_factory=Fp16Config)
     clip_grad: float = 0.0
@@ -86,6 +95,9 @@ class BaseBackend:
 
     def gradients(self) -> list[Shard]:
         return []
+
+    def make_optimizer_state(self, saved: Collection[str]) -> None:
+        self._state.make_missing(saved)
 
     def adopt(self) -> None:
         self._state.adopt()

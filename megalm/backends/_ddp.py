@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mpu
+from megalm import generators
 from megalm.backends._base import HALF_TYPES, Recipe, materialize
 from megalm.backends._state import hold
 from megalm.backends._torch import TorchBackend
@@ -24,9 +25,21 @@ def _sum_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Ten
 
 
 class DDPBackend(TorchBackend):
-    """On torch's DistributedDataParallel. A model that has weights keeps them: all replicas need the same."""
+    """On torch's DistributedDataParallel. A model that has weights keeps them: all replicas need the same.
 
-    def __init__(self, model: nn.Module, recipe: Recipe, device: torch.device, timers: PhaseTimers) -> None:
+    `find_unused` allows for parameters that take no part in some passes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        device: torch.device,
+        timers: PhaseTimers,
+        *,
+        find_unused: bool = False,
+    ) -> None:
+        self._find_unused = find_unused
         materialize(model, device)
         self._replicas = group = mpu.get_data_parallel_group()
         holdings = [
@@ -34,10 +47,15 @@ class DDPBackend(TorchBackend):
         ]
         super().__init__(model, holdings, recipe, device, timers)
         self._ddp: DistributedDataParallel | None = None
-        self._buckets_settled = mpu.get_data_parallel_world_size() <= 2  # Two numbers add alike in any order.
+        # Two numbers add alike in any order.
+        self._buckets_settled = find_unused or mpu.get_data_parallel_world_size() <= 2
         if mpu.get_data_parallel_world_size() > 1:
             self._ddp = DistributedDataParallel(
-                model, process_group=group, init_sync=False, gradient_as_bucket_view=True
+                model,
+                process_group=group,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=find_unused,
             )
             self._ddp.register_comm_hook(group, _sum_bucket)
 
@@ -46,15 +64,16 @@ class DDPBackend(TorchBackend):
         # pass on a throwaway makes a resumed run's first step equal the unbroken run's.
         if not self._buckets_settled:
             self._buckets_settled = True
-            generators, streams = mpu.get_rng_state(), mpu.get_rng_tracker().get_states()
-            super()._accumulate(batches[:1], loss_sums, factors)
-            mpu.set_rng_state(generators)
-            mpu.get_rng_tracker().set_states(streams)
+            buffers = [buffer.clone() for buffer in self.model.buffers()]
+            with generators.preserved():
+                super()._accumulate(batches[:1], loss_sums, factors)
+            for buffer, before in zip(self.model.buffers(), buffers, strict=True):
+                buffer.copy_(before)
         return super()._accumulate(batches, loss_sums, factors)
 
     def _clear_gradients(self) -> None:
-        # Under DDP they are views of its buckets, and worth keeping.
-        self._optimizer.zero_grad(set_to_none=self._ddp is None)
+        # Under DDP they are views of its buckets, and worth keeping. But zeros would let an unused weight decay.
+        self._optimizer.zero_grad(set_to_none=self._ddp is None or self._find_unused)
 
     def _micro_step(self, last: bool) -> AbstractContextManager[None]:
         return nullcontext() if last or self._ddp is None else self._ddp.no_sync()

@@ -1,6 +1,7 @@
 """DeepSpeed's engine with ZeRO. It reduces, clips and updates; the schedule and the loss scale stay megalm's."""
 
 import logging
+import math
 import os
 import sys
 import warnings
@@ -18,7 +19,7 @@ from megalm.backends._base import HALF_TYPES, BaseBackend, Recipe, materialize, 
 from megalm.backends._replicas import share_gradients_on_arrival
 from megalm.backends._state import NamedState, hold
 from megalm.backends._zero import gather_weights, stored_runs
-from megalm.contracts import Batch, LossSums
+from megalm.contracts import Batch, LossSums, Recount
 from megalm.errors import UserError
 from megalm.extras import import_extra
 from megalm.timers import PhaseTimers
@@ -101,7 +102,12 @@ class DeepSpeedBackend(BaseBackend):
         self._watched: dict[str, Tensor | None] = {}
 
     def step(
-        self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, skip: Tensor
+        self,
+        batches: Sequence[Batch],
+        loss_sums: LossSums,
+        factors: Tensor,
+        skip: Tensor,
+        recount: Recount = lambda: None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         engine, total = self._engine, torch.zeros_like(factors)
         if skip:
@@ -115,15 +121,21 @@ class DeepSpeedBackend(BaseBackend):
                 engine.set_gradient_accumulation_boundary(number == len(batches))
                 with self._timers.phase("forward"):
                     sums = loss_sums(engine, batch)
-                with self._timers.phase("backward"):
-                    engine.backward((sums * factors).sum(), scale_wrt_gas=False)
+                late = recount() if number == len(batches) else None
+                called_off = late is not None and not late
+                with self._timers.phase("backward"):  # Only an overflow can call a begun step off.
+                    engine.backward(
+                        (sums * factors).sum() * (math.nan if called_off else 1), scale_wrt_gas=False
+                    )
+                if late:  # The engine divides the gradients by its scale.
+                    engine.optimizer.loss_scaler.cur_scale /= float(late)
                 with self._timers.phase("optimizer"):
                     engine.step()
                 total += sums.detach()
         for hook in hooks:
             hook.remove()
         norm = factors.new_tensor(float(engine.get_global_grad_norm()))
-        return total, norm, skip.new_tensor(bool(engine.optimizer.overflow))
+        return total, norm, skip.new_tensor(bool(engine.optimizer.overflow) and not called_off)
 
     def _watch_gradients(self) -> list[Any]:
         """The engine drops the gradients of a step that overflowed, so look at the next one's as they pass."""

@@ -1,7 +1,7 @@
 """From the tensors that a rank holds to boxes of whole, named tensors: weights and optimizer state alike."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,7 +71,7 @@ class NamedState:
         self.optimizer = optimizer
         self.holdings = [entry.holding for entry in entries]
         self._entries = entries
-        self._counters: dict[int, tuple[dict[str, Any], Tensor]] = {}
+        self._counters: dict[tuple[int, str], tuple[dict[str, Any], Tensor]] = {}
 
     def shards(self) -> dict[str, list[Shard]]:
         self._counters = {}
@@ -97,17 +97,30 @@ class NamedState:
         return {"model": weights, "optimizer": moments}
 
     def _state_of(self, entry: Stored) -> dict[str, Any]:
-        """With a count of steps that is a plain number, in the state or in the group, as a tensor."""
+        """With plain numbers as tensors. The count of steps may be in the group."""
         state = self.optimizer.state.get(entry.owner, {})
-        for keeper in (state, entry.group):
-            if isinstance(keeper.get("step"), int):
-                counter = (keeper, torch.tensor(float(keeper["step"]), device="cpu"))
-                return {**state, "step": self._counters.setdefault(id(keeper), counter)[1]}
-        return state
+        found = {kind: value for kind, value in state.items() if value is not None}
+        for keeper, kinds in ((entry.group, ["step"]), (state, list(state))):
+            for kind in (kind for kind in kinds if isinstance(keeper.get(kind), int | float)):
+                dtype = torch.float32 if kind == "step" else torch.float64
+                number = (keeper, torch.tensor(keeper[kind], dtype=dtype, device="cpu"))
+                found[kind] = self._counters.setdefault((id(keeper), kind), number)[1]
+        return found
 
     def adopt(self) -> None:
-        for keeper, count in self._counters.values():
-            keeper["step"] = int(count)
+        for (_, kind), (keeper, number) in self._counters.items():
+            keeper[kind] = type(keeper[kind])(number)
+
+    def make_missing(self, saved: Collection[str]) -> None:
+        """Step each tensor that has no state yet and has some in `saved`, with a gradient and a rate of 0."""
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        for entry in self._entries:
+            wanted = entry.group and entry.holding.boxes[0].name in saved
+            if wanted and not optimizer.state.get(owner := entry.owner):
+                optimizer.param_groups = [{**entry.group, "params": [owner], "lr": 0.0}]
+                grad, owner.grad = owner.grad, torch.zeros_like(owner)
+                optimizer.step()
+                optimizer.param_groups, owner.grad = groups, grad
 
 
 def _is_like(value: Any, owner: Tensor) -> bool:

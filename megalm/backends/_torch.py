@@ -10,7 +10,7 @@ from fp16 import FP16_Optimizer
 from megalm.backends._base import BaseBackend, Recipe, nearest_nonfinite
 from megalm.backends._replicas import share_replicated_gradients
 from megalm.backends._state import NamedState, Stored
-from megalm.contracts import Batch, Holding, LossSums, Shard
+from megalm.contracts import Batch, Holding, LossSums, Recount, Shard
 from megalm.optim import start_state
 from megalm.timers import PhaseTimers
 
@@ -49,13 +49,22 @@ class TorchBackend(BaseBackend):
         raise NotImplementedError
 
     def step(
-        self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, skip: Tensor
+        self,
+        batches: Sequence[Batch],
+        loss_sums: LossSums,
+        factors: Tensor,
+        skip: Tensor,
+        recount: Recount = lambda: None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         self._set_training(True)
         sums, holdings = self._accumulate(batches, loss_sums, factors), self._state.holdings
         with self._timers.phase("optimizer"):
             if self._device.type != "cpu":
                 share_replicated_gradients(holdings)
+            if (factor := recount()) is not None:
+                skip = skip | (factor == 0)
+                if grads := [held.tensor.grad for held in self.trained if held.tensor.grad is not None]:
+                    torch._foreach_mul_(grads, factor.to(grads[0].device))
             self.before_update(self._scaler.loss_scale)
             skip = skip.to(holdings[0].tensor.device)  # The host, if they are offloaded.
             norm, overflow = self._optimizer.clip_and_step(self._recipe.clip_grad, skip)

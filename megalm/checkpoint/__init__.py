@@ -1,6 +1,7 @@
 """Checkpoints that know no layout. docs/checkpoints.md gives the format."""
 
 from megalm.checkpoint._folder import CheckpointFolder
+from megalm.checkpoint._generators import GENERATORS, describe_layout, generator_shards, restore_generators
 from megalm.checkpoint._loading import describe_checkpoint, load_section, open_checkpoint, read_tensor
 from megalm.checkpoint._locks import Lock
 from megalm.checkpoint._manifest import FORMAT_VERSION, FROZEN, Checkpoint, DamagedCheckpoint
@@ -9,6 +10,7 @@ from megalm.checkpoint._saving import CheckpointWriter, bytes_to_write
 __all__ = [
     "FORMAT_VERSION",
     "FROZEN",
+    "GENERATORS",
     "Checkpoint",
     "CheckpointFolder",
     "CheckpointWriter",
@@ -16,7 +18,10 @@ __all__ = [
     "Lock",
     "bytes_to_write",
     "describe_checkpoint",
+    "describe_layout",
+    "generator_shards",
     "load_section",
     "open_checkpoint",
     "read_tensor",
+    "restore_generators",
 ]

@@ -2,9 +2,6 @@
 
 import atexit
 import gc
-import logging
-import os
-import signal
 import sys
 from collections.abc import Sequence
 
@@ -26,8 +23,9 @@ from megalm.cli import (
     translate,
 )
 from megalm.environment import rank_environment, take_local_rank
-from megalm.errors import Interrupted, exit_status
-from megalm.signals import handle_stop_signals
+from megalm.errors import exit_status
+from megalm.logs import log_to_stderr
+from megalm.signals import handle_stop_signals, interrupt
 
 _app = typer.Typer(
     help="Pretrain transformers on one device or many. The parallel layout never changes the run.",
@@ -56,27 +54,6 @@ for _module in (
 _OWN_PARSERS = {"pretrain-gpt2": pretrain_gpt2.main, "pretrain-nmt": pretrain_nmt.main}
 
 
-class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up each time, so that a progress bar can keep its place below the lines."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            print(self.format(record), file=sys.stderr, flush=True)
-        except OSError:  # A job that lost its terminal must still save.
-            sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-
-
-def _interrupt(received: signal.Signals) -> None:
-    raise Interrupted(f"Interrupted by {received.name}.")
-
-
-def _log_to_stderr(first_rank: bool) -> None:
-    for name in ("megalm", "data_utils", "fp16"):
-        logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [_Stderr()], False
-        logger.setLevel(logging.INFO if first_rank else logging.ERROR)
-
-
 def _collect_less() -> None:
     """Importing torch makes a million objects that all stay. Looking through them takes a second, and again at exit."""
     gc.set_threshold(50_000)
@@ -84,13 +61,13 @@ def _collect_less() -> None:
 
 
 def main(arguments: Sequence[str] | None = None, *, command: str | None = None) -> None:
-    handle_stop_signals(_interrupt)
+    handle_stop_signals(interrupt)
     _collect_less()
     try:
         own = take_local_rank(
             [*([command] if command else []), *(sys.argv[1:] if arguments is None else arguments)]
         )
-        _log_to_stderr((place := rank_environment()) is None or place.rank == 0)
+        log_to_stderr((place := rank_environment()) is None or place.rank == 0)
         if own and own[0] in _OWN_PARSERS:
             sys.exit(_OWN_PARSERS[own[0]](own[1:]))
         _app(own, prog_name="megalm")

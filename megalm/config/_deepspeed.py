@@ -99,6 +99,7 @@ class DeepSpeedJson:
     def __init__(self, config: Config) -> None:
         self._path = config.deepspeed.config if config.parallel.backend == "deepspeed" else None
         self._written = dict(self._flatten(_read(self._path))) if self._path else {}
+        self._in_file = dict(self._written)
         self._written |= {key: "auto" for key in config.deepspeed.ignore if key in self._written}
         self._values = {key: value for key, value in self._written.items() if value not in ("auto", None)}
         for key, value in self._values.items():
@@ -109,6 +110,10 @@ class DeepSpeedJson:
                 self._refuse(
                     key, "megalm does not support that key" + "".join(f". Did you mean {n}?" for n in near)
                 )
+
+    def value(self, key: str) -> Any:
+        """What the file says under a dotted key, even one that is ignored."""
+        return None if self._in_file.get(key) == "auto" else self._in_file.get(key)
 
     def _flatten(self, section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in section.items():
@@ -330,6 +335,8 @@ def _read(path: str) -> dict[str, Any]:
         raise UserError(f"deepspeed.config is {path}, and there is no such file.")
     try:
         content = hjson.loads(read_text_file(Path(path).expanduser()), object_pairs_hook=unique)
+    except UserError:
+        raise
     except (ValueError, RecursionError, OverflowError, IndexError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict) or not content:

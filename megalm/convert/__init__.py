@@ -5,6 +5,7 @@ from megalm.convert._export import DTYPES, export_model, transformers_can_expres
 from megalm.convert._folder import transformers_name
 from megalm.convert._megatron import TRACKER, find_iteration, saved_iteration
 from megalm.convert._open import open_model
+from megalm.convert._pickles import load_tensors
 from megalm.convert._stored import CheckpointModel, StoredModel, Usage
 from megalm.convert._transplant import Transplant
 
@@ -18,6 +19,7 @@ __all__ = [
     "decoder_prompt",
     "export_model",
     "find_iteration",
+    "load_tensors",
     "open_model",
     "saved_iteration",
     "transformers_can_express",

@@ -107,6 +107,10 @@ class CheckpointModel(StoredModel):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         manifest = checkpoint.manifest
+        if "run" not in manifest.config:
+            raise UserError(
+                f"{checkpoint.path} holds a module that a script built. Load it as Trainer's load_dir."
+            )
         usage = Usage.model_validate(manifest.state.get("usage", {}))
         super().__init__(checkpoint.path, config_from_dict(manifest.config).model, torch.float32, usage)
         self._checkpoint = checkpoint

@@ -27,7 +27,10 @@ _SMOOTHING = 0.05
 
 
 class Console(Callback):
-    def __init__(self) -> None:
+    """Without `lines`, it shows only the bar."""
+
+    def __init__(self, unit: str = "tokens", *, lines: bool = True) -> None:
+        self._unit, self._lines = unit, lines
         self._bar: Any = None
         self._pace: float | None = None  # Seconds a step, with evaluation and saving.
         self._last_time: float | None = None
@@ -55,7 +58,8 @@ class Console(Callback):
             self._pace = taken if self._pace is None else self._pace + _SMOOTHING * (taken - self._pace)
         self._last_time = now
         if self._bar is not None and result.tokens:
-            text = f"loss {result.loss:.4f}  {result.tokens / loop.step_seconds:,.0f} tokens/s  {self._time_left()}"
+            rate = result.tokens / loop.step_seconds
+            text = f"loss {result.loss:.4f}  {rate:,.0f} {self._unit}/s  {self._time_left()}"
             self._bar.update(self._task, completed=loop.progress.step, description=text)
 
     def _time_left(self) -> str:
@@ -64,6 +68,8 @@ class Console(Callback):
         return f"{timedelta(seconds=round(seconds))} left"
 
     def on_metrics(self, row: Mapping[str, Any]) -> None:
+        if not self._lines:
+            return
         if "loss" in row or "skipped" in row:
             if self._bar is not None:
                 return

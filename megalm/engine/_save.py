@@ -55,10 +55,7 @@ class Save(Callback):
         early = loop.stopping and (step < loop.last_step or step == loop.stop_at)
         # Saving the same weights again must not push out the older ones that a rollback may need.
         self._updated |= result.skipped is None
-        wanted = loop.is_due(self._every) or (
-            self._every > 0 and (loop.new_best or loop.is_due(self._also_every))
-        )
-        due = wanted and (self._updated or loop.stopping)
+        due = self._is_due(loop) and (self._updated or loop.stopping)
         if not (due or early or result.requests):
             return
         if (name := loop.backend.drifted_parameter()) is not None:
@@ -70,8 +67,19 @@ class Save(Callback):
             callback.before_save()
         metrics = {key: value for key, value in loop.step_metrics.items() if key.startswith("valid_")}
         facts = {"config": self._config, "valid_loss": metrics.get("valid_loss"), "metrics": metrics}
-        self._writer.save(step, self._state(loop), wait=loop.stopping, prune=self._updated, **facts)
+        self._writer.save(
+            self._number(loop), self._state(loop), wait=loop.stopping, prune=self._updated, **facts
+        )
         self._updated = False
+
+    def _is_due(self, loop: Loop) -> bool:
+        return loop.is_due(self._every) or (
+            self._every > 0 and (loop.new_best or loop.is_due(self._also_every))
+        )
+
+    def _number(self, loop: Loop) -> int:
+        """That of the checkpoint's folder."""
+        return loop.progress.step
 
     def close(self) -> None:
         self._writer.close()

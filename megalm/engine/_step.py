@@ -40,14 +40,26 @@ def launch_step(
     task: Task, backend: Backend, batches: Sequence[Batch]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Queue a step. Returns this rank's loss sums, the global counts, the norm and the overflow flag."""
-    counts = torch.stack([task.counts(batch) for batch in batches]).sum(0)
-    if mpu.get_data_parallel_world_size() > 1:
-        dist.all_reduce(counts, group=mpu.get_data_parallel_group())
+    counts = _over_replicas(torch.stack([task.counts(batch) for batch in batches]).sum(0))
     factors = torch.stack(
         [term.weight / count for term, count in zip(task.terms, counts.clamp(min=1), strict=False)]
     )
-    sums, grad_norm, overflow = backend.step(batches, task.loss_sums, factors, skip=counts[0] == 0)
+
+    def recount() -> Tensor | None:
+        nonlocal counts
+        if (late := task.late_counts()) is None:
+            return None
+        guessed, counts = counts, _over_replicas(late)
+        return guessed[0] / counts[0].clamp(min=1) * (counts[0] > 0)
+
+    sums, grad_norm, overflow = backend.step(batches, task.loss_sums, factors, counts[0] == 0, recount)
     return sums, counts, grad_norm, overflow
+
+
+def _over_replicas(counts: Tensor) -> Tensor:
+    if mpu.get_data_parallel_world_size() > 1:
+        dist.all_reduce(counts, group=mpu.get_data_parallel_group())
+    return counts
 
 
 def read_step(

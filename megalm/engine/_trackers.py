@@ -66,10 +66,13 @@ class MetricsFile(Callback):
 
 
 class TensorBoard(Callback):
-    """Every finite number of a row, under its key."""
+    """Every finite number of a row, under its key.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    In a folder that other runs may share, give the step that this job goes on `after`: no file is then cut.
+    """
+
+    def __init__(self, folder: Path, after: int | None = None) -> None:
+        self._folder, self._after = folder, after
 
     def start(self, loop: Loop) -> None:
         # Its lowest writer: the higher ones queue events in a thread, where a save cannot flush them.
@@ -77,13 +80,13 @@ class TensorBoard(Callback):
         from tensorboardX.proto import event_pb2
 
         self._event = event_pb2.Event
-        self._folder.mkdir(exist_ok=True)
-        for path in self._folder.glob("events.out.tfevents.*"):
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for path in self._folder.glob("events.out.tfevents.*") if self._after is None else ():
             self._rewind(path, loop.progress.step)
         self._writer = EventsWriter(str(self._folder.absolute() / "events"), f".{uuid.uuid4().hex[:8]}")
         # For a TensorBoard that is open, and has read the dropped steps already.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._write(self._event(step=loop.progress.step + 1, session_log=restart))
+        self._write(self._event(step=(self._after or loop.progress.step) + 1, session_log=restart))
 
     def _rewind(self, path: Path, step: int) -> None:
         from google.protobuf.message import DecodeError

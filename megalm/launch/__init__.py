@@ -2,13 +2,14 @@
 
 from megalm.launch._hostfile import Host, read_hostfile
 from megalm.launch._jobs import launch_cluster, launch_local, launch_node
-from megalm.launch._rank import Work, run_as_rank
+from megalm.launch._rank import Work, join_job, run_as_rank
 from megalm.launch._ssh import Cluster
 
 __all__ = [
     "Cluster",
     "Host",
     "Work",
+    "join_job",
     "launch_cluster",
     "launch_local",
     "launch_node",

@@ -1,6 +1,7 @@
 """The job's notice board, in its rendezvous store: who is alive, and who failed first and why."""
 
 import json
+import time
 import uuid
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 _FAILURE, _PROGRESS, _RESULT = "megalm/failure", "megalm/progress", "megalm/result"
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,13 @@ class Board:
 
     def pulse(self, rank: int) -> dict[str, Any] | None:
         return self._read(f"megalm/pulse/{rank}")
+
+    def meet(self, name: str, size: int) -> None:
+        """Wait for all ranks. It needs no process group, which a user's script may have destroyed."""
+        arrived = self._store.add(f"megalm/{name}", 1)
+        while arrived < size:
+            time.sleep(_POLL_SECONDS)
+            arrived = self._store.add(f"megalm/{name}", 0)
 
     def post_result(self, status: int) -> None:
         self._store.set(_RESULT, json.dumps(status))

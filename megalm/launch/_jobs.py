@@ -26,12 +26,15 @@ def launch_local(
     hang_timeout: float,
     max_restarts: int = 0,
     started: float | None = None,
+    port: int = 0,
 ) -> int:
     """Run `python ARGUMENTS` as `ranks` ranks that call `run_as_rank`, and return the job's exit status.
 
     After a crash or a hang they are started again, up to `max_restarts` times.
     """
-    return _launch(lambda _: HostRanks(range(ranks), ranks, hang_timeout), arguments, max_restarts, started)
+    return _launch(
+        lambda _: HostRanks(range(ranks), ranks, hang_timeout, port=port), arguments, max_restarts, started
+    )
 
 
 def launch_cluster(

@@ -39,16 +39,23 @@ def run_as_rank(work: Work) -> int:
     try:
         world = watchdog.world = _join(place, store)
         status = work(world, lambda seconds: setattr(watchdog, "timeout", seconds))
-        world.gather(None)  # No rank leaves while another could still fail.
+        board.meet("worked", place.size)  # No rank leaves while another could still fail.
         board.post_result(status)
         watchdog.stop()
-        world.gather(None)  # Nor does the store's host, while a watchdog still uses it.
+        if dist.is_initialized():  # Nor does the store's host, while a watchdog still uses it.
+            world.gather(None)
     except BaseException as error:
         watchdog.end(_explain(error, place, watchdog))
     world.close()  # It joins gloo's threads. One that still frees a tensor as Python exits would abort.
     if dist.is_initialized():
         dist.destroy_process_group()
     return EXIT_FINISHED if launched else status
+
+
+def join_job() -> World:
+    """For a script that another launcher started, which is then the one to end the job if a rank fails."""
+    place = rank_environment() or RankEnvironment()
+    return _join(place, connect(place)[0] if place.size > 1 else dist.HashStore())
 
 
 def _die_with_launcher() -> None:
@@ -87,6 +94,10 @@ def check_gpus(ranks_here: int) -> None:
 def _explain(error: BaseException, place: RankEnvironment, watchdog: Watchdog) -> Failure:
     if (status := exit_status(error)) is not None:
         return Failure(status, str(error))
+    if isinstance(error, SystemExit):  # Of a user's script.
+        if not isinstance(error.code, int):
+            return Failure(EXIT_FAILED, str(error.code))
+        return Failure(error.code, f"Rank {place.rank} exited with status {error.code}.")
     # A broken connection is the effect of another rank's end. Look for the cause.
     if place.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
         with suppress(dist.DistError):

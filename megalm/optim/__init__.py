@@ -1,6 +1,15 @@
 """Optimizers and learning-rate schedules."""
 
+from megalm.optim._base import ShardAwareOptimizer
 from megalm.optim._build import AdamKernel, build_optimizer, build_schedule, rate_at, start_state
 from megalm.optim._schedule import AnnealingLR
 
-__all__ = ["AdamKernel", "AnnealingLR", "build_optimizer", "build_schedule", "rate_at", "start_state"]
+__all__ = [
+    "AdamKernel",
+    "AnnealingLR",
+    "ShardAwareOptimizer",
+    "build_optimizer",
+    "build_schedule",
+    "rate_at",
+    "start_state",
+]

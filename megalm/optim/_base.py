@@ -18,6 +18,10 @@ class ShardAwareOptimizer(torch.optim.Optimizer):
 
     def __init__(self, groups: list[Group], holdings: Sequence[Holding], **defaults: Any) -> None:
         super().__init__(groups, defaults)
+        self.place(holdings)
+
+    def place(self, holdings: Sequence[Holding]) -> None:
+        """Tell it what parts of whole tensors its parameters are."""
         self._holdings = {holding.tensor: holding for holding in holdings}
 
     def first_state(self, parameter: Tensor, group: Group) -> dict[str, Any]:

@@ -28,10 +28,18 @@ AdamKernel = Literal["torch", "apex", "deepspeed_cpu"]
 
 
 def build_optimizer(
-    holdings: Sequence[Holding], config: OptimConfig, *, adam: AdamKernel = "torch", half: bool = False
+    holdings: Sequence[Holding],
+    config: OptimConfig,
+    *,
+    adam: AdamKernel = "torch",
+    half: bool = False,
+    groups: list[Group] | None = None,
 ) -> torch.optim.Optimizer:
-    """It decays matrices, and leaves biases and norms alone. `half` lets Muon multiply in bf16."""
-    groups = _groups(holdings, config)
+    """Unless given `groups`, it decays matrices, and leaves biases and norms alone.
+
+    `half` lets Muon multiply in bf16.
+    """
+    groups = groups or _groups(holdings, config)
     lr, moments = config.lr, {"betas": config.betas, "eps": config.eps}
     if config.name == "sgd":
         return torch.optim.SGD(groups, lr, config.momentum, fused=True)
@@ -82,16 +90,17 @@ def _groups(holdings: Sequence[Holding], config: OptimConfig) -> list[Group]:
 def start_state(optimizer: Any, tensors: Sequence[tuple[Tensor, Group]] | None = None) -> None:
     """Make the state that an optimizer would make at its first step, so that a checkpoint can be read into it.
 
-    `tensors`, each with its group, are by default those in its groups.
+    `tensors`, each with its group, are by default those in its groups. An unknown optimizer is left alone.
     """
     kind = type(optimizer).__name__
     for tensor, group in tensors or [(p, own) for own in optimizer.param_groups for p in own["params"]]:
-        state = optimizer.state[tensor]
+        if (state := optimizer.state[tensor]) or any(map(group.get, ("amsgrad", "capturable", "dampening"))):
+            continue
         if isinstance(optimizer, ShardAwareOptimizer):
             state.update(optimizer.first_state(tensor, group))
-        elif kind == "AdamW":
+        elif type(optimizer) is torch.optim.AdamW:
             state.update(adam_state(tensor, tensor.device if group["fused"] else "cpu"))
-        elif kind == "SGD" and group["momentum"]:
+        elif type(optimizer) is torch.optim.SGD and group["momentum"]:
             state.update(momentum_buffer=torch.zeros_like(tensor))
         elif kind == "AdamW8bit":
             number = [id(own) for own in optimizer.param_groups].index(id(group))

@@ -4,18 +4,16 @@ import os
 import shutil
 import socket
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
-import torch.distributed as dist
 
-import mpu
+from megalm import backends
 from megalm.config import Config, DeepSpeedJson
-from megalm.errors import UserError, exit_status
+from megalm.errors import UserError
 from megalm.extras import check_extra
 from megalm.hardware import keep_freed_memory, return_freed_memory
-from megalm.world import PATIENCE, World, join_ranks, stay_on_loopback
+from megalm.world import World
 
 _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "adamw_rms")
 _USE_A_BLOCK_TWICE = ("model.tying", "model.encoder_tying", "loss.contrastive", "loss.unify_encoder")
@@ -139,27 +137,9 @@ def tune_allocator(config: Config, device: torch.device) -> None:
         keep_freed_memory() if config.parallel.backend == "ddp" else return_freed_memory()
 
 
-@contextmanager
-def process_groups(config: Config, world: World) -> Iterator[None]:
-    alone = config.parallel.backend != "ddp" and not dist.is_initialized()
-    if alone:  # FSDP and DeepSpeed need a process group, even for one rank.
-        stay_on_loopback()
-        join_ranks(world.device, dist.HashStore(), 0, 1)
-    mpu.initialize_model_parallel(
-        config.parallel.tensor, shard_size=_shard_size(config, world), timeout=PATIENCE
-    )
-    crashed = False
-    try:
-        yield
-    except BaseException as error:
-        crashed = exit_status(error) is None
-        raise
-    finally:
-        # After a crash, peers may be gone, and closing a group with work in flight can block.
-        if not crashed or world.size == 1:
-            mpu.destroy_model_parallel()
-        if alone:
-            dist.destroy_process_group()
+def process_groups(config: Config, world: World) -> AbstractContextManager[None]:
+    parallel = config.parallel
+    return backends.process_groups(world, parallel.backend, parallel.tensor, _shard_size(config, world))
 
 
 def _shard_size(config: Config, world: World) -> int | None:

@@ -7,36 +7,30 @@ import torch
 import torch.distributed as dist
 
 import mpu
-from megalm.checkpoint import Checkpoint, load_section, read_tensor
-from megalm.contracts import Backend, Shard, State
+from megalm.checkpoint import GENERATORS, describe_layout, generator_shards, load_section, restore_generators
+from megalm.contracts import Backend, State
 from megalm.engine import Loop
+from megalm.generators import torch_states
 from megalm.models import Transformer
 from megalm.run._frozen import FrozenWeights
 from megalm.run._origin import Origin
 from megalm.run._setup import Setup
-from megalm.world import World
 
-_GENERATORS = "generators"
 _TABLE = "embedding.tokens.weight"
 
 
 def run_state(setup: Setup, frozen: FrozenWeights, loop: Loop) -> State:
     state = frozen.set_aside(loop, loop.state())
-    prefix = f"rank{loop.world.rank}."
-    streams = {f"stream.{name}": value for name, value in mpu.get_rng_tracker().get_states().items()}
-    generators = {"torch": mpu.get_rng_state(), **streams}
-    shards = [Shard(mpu.Box.whole(prefix + name, value.shape), value) for name, value in generators.items()]
-    facts = {"layout": _layout(loop.world), "data": setup.corpora.identity(), "last_step": setup.steps}
-    sections = {**state.shards, _GENERATORS: shards}
+    facts = {
+        "layout": describe_layout(loop.world),
+        "data": setup.corpora.identity(),
+        "last_step": setup.steps,
+    }
+    sections = {**state.shards, GENERATORS: generator_shards(torch_states(), loop.world)}
     kept = {
         name: shards for name, shards in sections.items() if name not in setup.config.checkpoint.skip_saving
     }
     return State(kept, {**state.values, **facts, "usage": setup.usage.model_dump(exclude_defaults=True)})
-
-
-def _layout(world: World) -> dict[str, int | str]:
-    tensor, data = mpu.get_model_parallel_world_size(), mpu.get_data_parallel_world_size()
-    return {"tensor": tensor, "data": data, "device": world.device.type}
 
 
 def seed_generators(seed: int, step: int) -> None:
@@ -108,13 +102,5 @@ def restore(loop: Loop, origin: Origin, setup: Setup) -> None:
     loop.load_values(values)
     kept = [shard for shard in loop.task.shards() if shard.box.name in checkpoint.entries("task")]
     world.each(lambda: load_section(checkpoint, "task", kept))
-    # A stream belongs to a rank, so on another layout the fresh seeds stand.
-    if values["layout"] == _layout(world) and origin.takes(_GENERATORS, config):
-        _restore_generators(checkpoint, f"rank{world.rank}.")
-
-
-def _restore_generators(checkpoint: Checkpoint, prefix: str) -> None:
-    names = [name for name in checkpoint.manifest.tensors[_GENERATORS] if name.startswith(prefix)]
-    saved = {name.removeprefix(prefix): read_tensor(checkpoint, name, _GENERATORS) for name in names}
-    mpu.set_rng_state(saved.pop("torch"))
-    mpu.get_rng_tracker().set_states({name.removeprefix("stream."): value for name, value in saved.items()})
+    if origin.takes(GENERATORS, config):
+        restore_generators(checkpoint, world)

@@ -8,9 +8,10 @@ from megalm.models import Decoder
 from megalm.tasks._base import TokenTask
 from megalm.tasks._causal_lm import CausalLMTask
 from megalm.tasks._seq2seq import Seq2SeqTask
+from megalm.tasks._slices import rank_slice
 from megalm.timers import PhaseTimers
 
-__all__ = ["CausalLMTask", "Seq2SeqTask", "TokenTask", "make_task"]
+__all__ = ["CausalLMTask", "Seq2SeqTask", "TokenTask", "make_task", "rank_slice"]
 
 
 def make_task(

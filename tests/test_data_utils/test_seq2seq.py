@@ -53,7 +53,13 @@ def test_parallel_files_stay_aligned_whatever_their_lines_hold(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [b"a\nb", b"\xef\xbb\xbfa\r\nb\r\n", b"a\rb\r", "a\nb\n".encode("utf-16"), gzip.compress(b"a\nb\n", mtime=0)],
+    [
+        b"a\nb",
+        b"\xef\xbb\xbfa\r\nb\r\n",
+        b"a\rb\r",
+        "a\nb\n".encode("utf-16"),
+        gzip.compress(b"a\nb\n", mtime=0),
+    ],
 )
 def test_lines_as_people_save_them(tmp_path, content):
     (tmp_path / "a").write_bytes(content)

@@ -1,0 +1,251 @@
+"""One call of `Trainer.train`: the data, the backend and the callbacks, and through the loop."""
+
+import logging
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+
+import mpu
+from megalm import generators
+from megalm.checkpoint import GENERATORS, Checkpoint, restore_generators
+from megalm.contracts import State
+from megalm.engine import Callback, Console, Controls, Loop, StepResult, TensorBoard
+from megalm.errors import EXIT_INTERRUPTED, RunFailed, UserError
+from megalm.files import disk_errors
+from megalm.frontends.trainer._arguments import lowest_loss
+from megalm.frontends.trainer._log import Clock, LogLines
+from megalm.frontends.trainer._recipe import Recipe
+from megalm.frontends.trainer._store import Loaded, SaveByIteration, SaveDir
+from megalm.modules import DatasetFeed, Feed, Hosted, LoaderFeed, ModuleTask, Training, default_workers
+from megalm.world import World
+
+_log = logging.getLogger(__name__)
+
+_FINAL = "final evaluate"
+
+
+@dataclass(frozen=True)
+class Given:
+    """What `train` was called with. `validate` evaluates and logs under a prefix."""
+
+    model: nn.Module
+    optimizer: Any
+    scheduler: Any
+    dataset: Any
+    collate: Any
+    find_unused: bool
+    callbacks: Sequence[Callback]
+    validate: Callable[[str], dict[str, Any]] | None
+
+
+def check_data(name: str, data: Any, *, needs_length: bool) -> None:
+    if data is None:
+        raise UserError(f"{name} is missing.")
+    is_loader = isinstance(data, DataLoader)
+    try:
+        if not len(data):
+            raise UserError(f"{name} is empty{', or drops its only batch' * is_loader}.")
+    except TypeError:
+        if needs_length:
+            raise UserError(
+                f"{name} has no len(), which the schedule needs. Give its dataset a __len__."
+            ) from None
+    if (
+        needs_length
+        and not is_loader
+        and (isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"))
+    ):
+        raise UserError(
+            f"{name} cannot be read by index, so it cannot be shuffled. Give a DataLoader over it."
+        )
+
+
+class _Validate(Callback):
+    """At an interval or, without one, after the last update unless that was just done. It follows the best."""
+
+    def __init__(self, trainer: Any, given: Given, clock: Clock, *, final: bool) -> None:
+        self._trainer, self._validate, self._clock, self._final = trainer, given.validate, clock, final
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        trainer = self._trainer
+        if self._final:
+            due = loop.progress.step == loop.last_step and "eval/loss" not in loop.step_metrics
+        else:
+            due, loop.new_best = self._clock.has_passed(trainer.eval_interval), False
+        if not (due and self._validate):
+            return
+        results = self._validate(_FINAL if self._final else f"epoch {trainer.epoch}")
+        tags = {"eval/loss" if name == "loss" else f"eval_metrics/{name}": v for name, v in results.items()}
+        loop.record({"step": trainer.iteration, **tags})
+        if trainer.save_best is None:
+            return
+        score = trainer.save_best(trainer.best_score, dict(results))
+        score = loop.world.first(lambda: score.item() if hasattr(score, "item") else score)
+        if score != trainer.best_score and score == score:  # NaN is never the best.
+            trainer.best_score, trainer.best_iteration, loop.new_best = score, trainer.iteration, True
+
+
+class _FollowSettings(Callback):
+    def __init__(self, training: Training) -> None:
+        self._training = training
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        self._training.follow()
+
+
+class Fit:
+    """It is built inside `stack`, which releases all that it holds."""
+
+    def __init__(self, trainer: Any, given: Given, loaded: Loaded, world: World, stack: ExitStack) -> None:
+        self._trainer, self._given, self._world = trainer, given, world
+        self._feed, self._resumed = self._find_position(loaded.checkpoint)
+        self._steps = trainer.epochs * self._feed.steps_per_epoch
+        ranks = mpu.get_data_parallel_world_size()
+        batch = self._feed.identity.get(
+            "global_batch", trainer.batch_size * trainer.gradient_accumulation_steps * ranks
+        )
+        recipe = world.each(lambda: Recipe(trainer, self._steps, batch))
+        hosting = recipe.hosting(given.optimizer, given.find_unused)
+        self.half = hosting.half
+        hosting.prepare(given.model, world)
+        self._training = recipe.training(given.model, given.optimizer, given.scheduler)
+        optimizer_from = loaded.checkpoint if trainer.load_optim else None
+        if optimizer_from and not optimizer_from.entries("optimizer"):
+            optimizer_from = None  # Plain SGD has no state.
+        self.hosted = stack.enter_context(
+            closing(Hosted(given.model, self._training, hosting, world, trainer.timers, optimizer_from))
+        )
+        self._task = stack.enter_context(
+            closing(
+                ModuleTask(
+                    given.model, trainer.forward_step, world.device, self._feed, trainer.seed, self.half
+                )
+            )
+        )
+        self._set_position(loaded)
+        self._loop = self._build_loop(stack, loaded)
+        if self._resumed:
+            self._loop.load_values(self._resumed.manifest.state)
+        self._set_generators(loaded.checkpoint)
+
+    def _find_position(self, checkpoint: Checkpoint | None) -> tuple[Feed, Checkpoint | None]:
+        """The feed, and the checkpoint if this run goes on from its place in the data."""
+        trainer, data, ranks = self._trainer, self._given.dataset, mpu.get_data_parallel_world_size()
+        state = checkpoint.manifest.state if checkpoint else {}
+        saved, seed = (
+            state["task"] if "trainer" in state else {},
+            self._world.first(lambda: _data_seed(trainer.seed)),
+        )
+        feed: Feed
+        if isinstance(data, DataLoader):
+            if ranks > 1 and isinstance(data.sampler, SequentialSampler | RandomSampler) and data.batch_size:
+                _log.warning(
+                    "The training DataLoader has no DistributedSampler, so each rank reads all of its dataset."
+                )
+            feed = LoaderFeed(data, trainer.gradient_accumulation_steps, seed, self._world)
+        else:
+            batch = trainer.batch_size * trainer.gradient_accumulation_steps * ranks
+            if saved.get("examples") == len(data):
+                if saved["global_batch"] != batch:
+                    _log.warning(
+                        "The run keeps its global batch of %d, where these arguments give %d.",
+                        saved["global_batch"],
+                        batch,
+                    )
+                batch, seed = saved["global_batch"], saved["seed"]
+            workers = default_workers() if trainer.num_workers is None else trainer.num_workers
+            feed = DatasetFeed(data, self._given.collate, batch, trainer.batch_size, seed, workers)
+        if checkpoint and saved != feed.identity:
+            _log.info(
+                "%s is not of a run on this data, so all %d epoch(s) follow.", checkpoint.path, trainer.epochs
+            )
+        return feed, checkpoint if saved == feed.identity else None
+
+    def _set_position(self, loaded: Loaded) -> None:
+        trainer = self._trainer
+        higher_is_better = trainer.save_best is not lowest_loss and trainer.metric_methods
+        trainer.iteration, trainer.epoch = loaded.iteration, 0
+        trainer.best_score, trainer.best_iteration = -math.inf if higher_is_better else math.inf, None
+        if not self._resumed:
+            return
+        saved = self._resumed.manifest.state["trainer"]
+        trainer.epoch = saved["epoch"]
+        if saved["best_iteration"] is not None:
+            trainer.best_score, trainer.best_iteration = saved["best_score"], saved["best_iteration"]
+        if lacking := [name for name in ("load_optim", "load_rng") if not getattr(trainer, name)]:
+            _log.warning("Without %s, this is not exactly the run that was saved.", " and ".join(lacking))
+
+    def _set_generators(self, checkpoint: Checkpoint | None) -> None:
+        trainer, rank = self._trainer, mpu.get_data_parallel_rank()
+        if checkpoint and trainer.load_rng:
+            if restore_generators(checkpoint, self._world):
+                return
+            _log.warning("The saved generators are of another layout, so they start afresh.")
+        # Replicas draw differently, and the ranks of a tensor group alike. A resumed run repeats no draws.
+        if (rank or trainer.iteration) and (trainer.seed or 0) > 0:
+            generators.seed_all(mpu.make_key(trainer.seed, "replica", rank, trainer.iteration) % 2**62)
+
+    def _build_loop(self, stack: ExitStack, loaded: Loaded) -> Loop:
+        trainer, given, world = self._trainer, self._given, self._world
+        step = self._resumed.manifest.state["progress"]["step"] if self._resumed else 0
+        clock = Clock(trainer, self._feed, step, self._steps)
+        callbacks = [
+            clock,
+            LogLines(clock, trainer.log_interval),
+            _Validate(trainer, given, clock, final=False),
+        ]
+        callbacks += [
+            *given.callbacks,
+            _FollowSettings(self._training),
+            _Validate(trainer, given, clock, final=True),
+        ]
+        if world.rank == 0:
+            callbacks.append(Console("items", lines=False))
+        if trainer.tensorboard_dir:
+            events = Path(trainer.tensorboard_dir).expanduser() / trainer.experiment_name
+            writing = disk_errors(UserError, f"tensorboard_dir {events} cannot be written")
+            world.first(writing(lambda: events.mkdir(parents=True, exist_ok=True)))
+            callbacks += [TensorBoard(events, trainer.iteration)] * (world.rank == 0)
+        if trainer.save_dir:
+            folder = SaveDir(trainer.save_dir, given.model)
+            folder.hold(stack, world, loaded.checkpoint)
+            callbacks += [Controls(folder.path), SaveByIteration(folder, world, trainer, clock, self._state)]
+        return Loop(self._task, self.hosted.backend, world, trainer.timers, self._steps, callbacks)
+
+    def _state(self, loop: Loop) -> State:
+        trainer = self._trainer
+        left_out = ["optimizer"] * (not trainer.save_optim) + [GENERATORS] * (not trainer.save_rng)
+        state = self.hosted.state(loop, left_out)
+        state.values["trainer"] = {
+            name: getattr(trainer, name) for name in ("epoch", "best_score", "best_iteration")
+        }
+        return state
+
+    def run(self) -> None:
+        loop, trainer = self._loop, self._trainer
+        if (first := loop.progress.step) >= self._steps:
+            _log.info("The run has done its %d epoch(s) already. To go on, raise epochs.", trainer.epochs)
+            if self._given.validate:
+                self._given.validate(_FINAL)
+            return
+        skipped = loop.progress.skipped_steps
+        loop.run()
+        self.hosted.write_back()
+        if loop.progress.step < loop.last_step:
+            _log.info("To go on from iteration %d, give %s as load_dir.", trainer.iteration, trainer.save_dir)
+            raise SystemExit(EXIT_INTERRUPTED)
+        if (count := loop.progress.step - first) == loop.progress.skipped_steps - skipped and not first:
+            raise RunFailed(
+                f"All {count} updates were skipped, so nothing was trained. The log above has the causes."
+            )
+
+
+def _data_seed(seed: int | None) -> int:
+    return int(seed) if seed is not None and seed > 0 else secrets.randbits(32)

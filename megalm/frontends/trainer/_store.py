@@ -1,0 +1,224 @@
+"""save_dir and load_dir: megalm's checkpoints by iteration, the tracker file, and the older layout."""
+
+import logging
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+import mpu
+from data_utils.readers import read_text_file
+from megalm.checkpoint import Checkpoint, CheckpointFolder, CheckpointWriter, Lock, open_checkpoint
+from megalm.config import CheckpointConfig
+from megalm.contracts import State
+from megalm.convert import load_tensors
+from megalm.engine import Loop, Save
+from megalm.errors import UserError
+from megalm.files import disk_errors, replace_file
+from megalm.frontends.trainer._arguments import Arguments
+from megalm.frontends.trainer._log import Clock
+from megalm.modules import load_weights, report_fit
+from megalm.world import World
+
+_log = logging.getLogger(__name__)
+
+_TRACKER = "latest_iteration.txt"
+_LOCK_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The older layout has no `checkpoint`."""
+
+    iteration: int = 0
+    checkpoint: Checkpoint | None = None
+
+
+@contextmanager
+def load(arguments: Arguments, model: nn.Module, world: World) -> Iterator[Loaded]:
+    """Give `model` the weights of load_dir, if there is one."""
+    if not arguments.load_dir:
+        yield Loaded()
+        return
+    folder = Path(
+        world.first(lambda: str(_find(Path(arguments.load_dir or "").expanduser(), arguments.load_type)))
+    )
+    _log.info("Loading %s.", folder)
+    if any(folder.glob("pytorch_model*.bin")):
+        if arguments.load_optim or arguments.load_rng:
+            _log.warning("%s has the older layout, of which only the weights are read.", folder)
+        yield Loaded(world.each(lambda: _load_older(folder, model)))
+        return
+    with open_checkpoint(folder, world) as checkpoint:
+        for flag, section in (("optim", "optimizer"), ("rng", "generators")):
+            stated = checkpoint.manifest.config.get("trainer", {}).get(
+                f"save_{flag}", checkpoint.entries(section)
+            )
+            if getattr(arguments, f"load_{flag}") and not stated:
+                raise UserError(f"load_{flag} is set, but {folder} was saved without save_{flag}.")
+        world.each(lambda: load_weights(checkpoint, model))
+        yield Loaded(checkpoint.step, checkpoint)
+
+
+def _find(root: Path, load_type: str) -> Path:
+    if not root.is_dir():
+        raise UserError(f"load_dir is {root}, and there is no such folder.")
+    if not (root / _TRACKER).is_file():
+        if load_type == "best" and (root / "best").is_dir():
+            return (root / "best").resolve()
+        if not any(
+            any(root.glob(name)) for name in ("manifest.json", "pytorch_model*.bin", "checkpoints/step_*")
+        ):
+            raise UserError(f"load_dir is {root}, which has no {_TRACKER} and is no iteration's folder.")
+        return root.resolve()
+    words = read_text_file(root / _TRACKER).split()
+    word = "".join(words[load_type == "best" :][:1])
+    if len(words) > 2 or not re.fullmatch(r"[0-9]{1,18}", word):
+        raise UserError(
+            f"{root / _TRACKER} names no {load_type} iteration. It must hold the latest, a tab, and the best."
+        )
+    for folder in (CheckpointFolder(root / "checkpoints").of_step(int(word)), root / str(int(word))):
+        if folder.is_dir():
+            return folder
+    raise UserError(
+        f"{root / _TRACKER} names iteration {word} as the {load_type}, and {root} has no such folder."
+    )
+
+
+def _load_older(folder: Path, model: nn.Module) -> int:
+    """Returns the iteration."""
+    rank, ranks = mpu.get_model_parallel_rank(), mpu.get_model_parallel_world_size()
+    files = sorted(folder.glob("pytorch_model_[0-9][0-9].bin"))
+    if len(files) != ranks and (folder / "pytorch_model.bin").is_file():
+        files = [folder / "pytorch_model.bin"]
+    if len(files) != ranks:
+        raise UserError(
+            f"{folder} has the weights of {len(files)} model-parallel rank(s), and this job has {ranks}."
+        )
+    content = load_tensors(files[rank])
+    stored = content.get("module", content) if isinstance(content, dict) else None
+    if not isinstance(stored, dict):
+        raise UserError(f"{files[rank]} holds no dict of weights under `module`.")
+    own, weights = model.state_dict(), {}
+    for name, tensor in stored.items():
+        if isinstance(tensor, Tensor):  # A wrapper such as DDP may have left its prefix.
+            weights[name if name in own else re.sub(r"^(module\.)+", "", str(name))] = tensor
+    for name in (name for name in own if name in weights and own[name].shape != weights[name].shape):
+        raise UserError(
+            f"{files[rank]} does not fit this model: {name} has the shape {list(own[name].shape)} here, and "
+            f"{list(weights[name].shape)} there."
+        )
+    report_fit(str(files[rank]), own.keys() - weights.keys(), weights.keys() - own.keys(), len(own))
+    model.load_state_dict(weights, strict=False)
+    stated = content.get("iteration")
+    return (
+        stated
+        if isinstance(stated, int) and stated >= 0
+        else int(folder.name)
+        if folder.name.isdecimal()
+        else 0
+    )
+
+
+class SaveDir:
+    """One job holds it. `<iteration>` is a link to that checkpoint."""
+
+    def __init__(self, path: str | os.PathLike[str], model: Any) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = CheckpointFolder(self.path / "checkpoints")
+        self._lock = Lock(self.path / ".lock", f"save_dir {self.path}")
+        self._model = model
+        self._stale_after: int | None = None
+
+    def hold(self, stack: ExitStack, world: World, continues: Checkpoint | None) -> None:
+        """What the folder has beyond the checkpoint that this job `continues` is set aside at its first save."""
+
+        @disk_errors(UserError, f"save_dir {self.path} cannot be written")
+        def acquire() -> None:
+            self.checkpoints.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(_LOCK_SECONDS)
+            self.checkpoints.new_staging()
+            self.checkpoints.sweep()
+
+        stack.callback(self._lock.release)
+        world.first(acquire)
+        is_own = continues is not None and continues.path.resolve().parent == self.checkpoints.path.resolve()
+        self._stale_after = continues.step if continues and is_own else -1
+
+    def before_commit(self, staging: Path) -> None:
+        self._lock.check()
+        if hasattr(self._model, "save_config"):
+            self._model.save_config(str(staging / "config.json"))
+        if self._stale_after is None:
+            return
+        stale, self._stale_after = [s for s in self.checkpoints.steps() if s > self._stale_after], None
+        if not stale:
+            return
+        earlier = self.path / f"earlier-{uuid.uuid4().hex[:6]}"
+        (earlier / "checkpoints").mkdir(parents=True)
+        names = [
+            name
+            for step in stale
+            for name in (str(step), self.checkpoints.of_step(step).relative_to(self.path))
+        ]
+        for name in (_TRACKER, *names):
+            with suppress(FileNotFoundError):
+                (self.path / name).rename(earlier / name)
+        _log.warning(
+            "%s had %d checkpoint(s) that this run does not follow. They are now in %s.",
+            self.path,
+            len(stale),
+            earlier,
+        )
+
+    def note(self, iteration: int) -> None:
+        """Once that checkpoint is committed."""
+        folder = self.checkpoints.of_step(iteration)
+        with suppress(OSError):  # Not every file system has links.
+            (self.path / str(iteration)).symlink_to(folder.relative_to(self.path))
+        best = Checkpoint(folder).manifest.state["trainer"]["best_iteration"]
+        best = best if best is not None and self.checkpoints.of_step(best).is_dir() else iteration
+        replace_file(self.path / _TRACKER, f"{iteration}\t{best}")
+
+
+class SaveByIteration(Save):
+    """At the interval, at each new best, and at the end. Nothing is pruned."""
+
+    def __init__(
+        self,
+        folder: SaveDir,
+        world: World,
+        arguments: Arguments,
+        clock: Clock,
+        state: Callable[[Loop], State],
+    ) -> None:
+        config = CheckpointConfig(keep_last=0, keep_best=False)
+        plain = bool | int | float | str
+        stated = {
+            name: v
+            for name in Arguments.__annotations__
+            if isinstance(v := getattr(arguments, name, None), plain)
+        }
+        super().__init__(
+            CheckpointWriter(folder.checkpoints, world, config, folder.before_commit),
+            0,
+            {"trainer": stated},
+            state,
+        )
+        self._folder, self._clock, self._interval = folder, clock, arguments.save_interval
+
+    def _is_due(self, loop: Loop) -> bool:
+        self._updated |= loop.new_best  # The tracker must find it, even after skipped updates.
+        return loop.stopping or loop.new_best or self._clock.has_passed(self._interval)
+
+    def _number(self, loop: Loop) -> int:
+        return self._clock.iteration
+
+    def after_save(self, step: int) -> None:
+        self._folder.note(step)

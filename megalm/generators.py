@@ -1,0 +1,67 @@
+"""The random generators that users' own modules and datasets draw from."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import mpu
+
+_STREAM = "stream."
+
+
+def seed_all(seed: int) -> None:
+    """Python's, NumPy's and torch's, and the model-parallel stream."""
+    seed_host(seed)
+    mpu.model_parallel_seed(seed % 2**62)
+
+
+def seed_host(seed: int) -> None:
+    """Quickly, and without touching a GPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def torch_states() -> dict[str, Tensor]:
+    streams = mpu.get_rng_tracker().get_states()
+    return {"torch": mpu.get_rng_state(), **{_STREAM + name: state for name, state in streams.items()}}
+
+
+def all_states() -> dict[str, Tensor]:
+    _, words, normal = random.getstate()
+    legacy: Any = np.random.get_state()
+    numbers = {"python": [*words, np.nan if normal is None else normal], "numpy": [*legacy[1], *legacy[2:]]}
+    return torch_states() | {
+        name: torch.from_numpy(np.array(values, np.float64)) for name, values in numbers.items()
+    }
+
+
+def set_states(states: Mapping[str, Tensor]) -> None:
+    """From `torch_states` or `all_states`."""
+    mpu.set_rng_state(states["torch"])
+    streams = {
+        name.removeprefix(_STREAM): state for name, state in states.items() if name.startswith(_STREAM)
+    }
+    mpu.get_rng_tracker().set_states(streams)
+    if "python" in states:
+        *words, normal = states["python"].tolist()
+        random.setstate((3, tuple(map(int, words)), None if np.isnan(normal) else normal))
+        *words, position, has_normal, normal = states["numpy"].tolist()
+        np.random.set_state(("MT19937", np.array(words, np.uint32), int(position), int(has_normal), normal))
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """What is drawn inside leaves no trace."""
+    python, numpy, states = random.getstate(), np.random.get_state(), torch_states()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        set_states(states)

@@ -1,0 +1,39 @@
+"""Training a module that a user built, on the one loop. Trainer and the experiment runtime share this."""
+
+from megalm.modules._feeds import DatasetFeed, Feed, LoaderFeed, Piece, dealt_batches, default_workers
+from megalm.modules._hosting import Hosted, Hosting
+from megalm.modules._optimizers import (
+    OPTIMIZER_TYPES,
+    Training,
+    get_optimizer,
+    get_optimizer_param_groups,
+    optimizer_over,
+)
+from megalm.modules._passes import Forward, call_model, label_shift
+from megalm.modules._task import ModuleTask, Outcome, evaluate_batches
+from megalm.modules._weights import load_weights, parameter_counts, report_fit
+
+__all__ = [
+    "OPTIMIZER_TYPES",
+    "DatasetFeed",
+    "Feed",
+    "Forward",
+    "Hosted",
+    "Hosting",
+    "LoaderFeed",
+    "ModuleTask",
+    "Outcome",
+    "Piece",
+    "Training",
+    "call_model",
+    "dealt_batches",
+    "default_workers",
+    "evaluate_batches",
+    "get_optimizer",
+    "get_optimizer_param_groups",
+    "label_shift",
+    "load_weights",
+    "optimizer_over",
+    "parameter_counts",
+    "report_fit",
+]
