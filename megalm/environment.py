@@ -11,6 +11,8 @@ from megalm.errors import UserError
 # Set by megalm's own launcher.
 LAUNCHER_PID = "MEGALM_LAUNCHER_PID"
 STARTED = "MEGALM_STARTED"
+# How often the ranks have started again by themselves.
+ROUND = "MEGALM_ROUND"
 
 LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500

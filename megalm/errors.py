@@ -16,6 +16,17 @@ class RunFailed(Exception):
     """A run that started and cannot go on, such as one that diverged or filled its disk."""
 
 
+class StartAgain(Exception):
+    """One rank's demand that all ranks of a megalm command start again, with these environment `variables`."""
+
+    def __init__(self, message: str, variables: dict[str, str]) -> None:
+        super().__init__(message)
+        self.variables = variables
+        self.add_note(
+            "Only the ranks of a megalm command can start again. Here, lower the batch size yourself."
+        )
+
+
 class Interrupted(BaseException):
     """A signal that came when there was nothing to save, or no patience to save it."""
 

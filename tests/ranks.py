@@ -21,6 +21,7 @@ _SLOW_IMPORTS = [
     "tests.ranks",
     "megalm.run",
     "megalm.frontends.trainer",
+    "megalm.experiment",
     "torch._dynamo",
     "torch.distributed.checkpoint",
     "tensorboardX",

@@ -1,5 +1,6 @@
 """Streaming readers for the files that corpora come in. docs/data.md describes the formats."""
 
+from data_utils.readers._examples import read_examples
 from data_utils.readers._files import PARTS_SUFFIX, Inputs, as_list, file_format, find_files
 from data_utils.readers._lines import read_lines, read_pairs
 from data_utils.readers._options import MAX_NESTING, MAX_RECORD_CHARS, ReadOptions
@@ -27,6 +28,7 @@ __all__ = [
     "find_files",
     "open_source",
     "read_documents",
+    "read_examples",
     "read_lines",
     "read_pairs",
     "read_records",

@@ -19,7 +19,7 @@ _PARQUET_ROWS = 256
 def read_table(source: Source) -> Iterator[Record]:
     # The limit is global to the process, so it is only ever raised. `_Lines` holds ours.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS + 1))
-    header, dialect, header_line = _find_header(source)
+    header, dialect, header_line = find_header(source)
     text_column, prompt_column = _columns(header, source)
     lines = _Lines(source, header_line)
     rows = csv.reader(lines, strict=True, **dialect)
@@ -88,7 +88,7 @@ def _joins_rows(row: Sequence[str]) -> bool:
     return len(row) > 1 and all(line.count("\t") == len(row) - 1 and line[0] != "\t" for line in lines)
 
 
-def _find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
+def find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
     """The first row that names the text column, the dialect in which it does, and its line."""
     options = source.options
     delimiters = options.delimiter or ("\t,;|" if file_format(source.path, options) == "tsv" else ",\t;|")

@@ -24,6 +24,17 @@ def _sum_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Ten
     return summing.get_future().then(lambda done: done.value()[0])
 
 
+class _Wrapper(DistributedDataParallel):
+    def __getattr__(self, name: str) -> Any:
+        """It shows the model's plain attributes, such as a config. A call around it would sum no gradients."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module" or callable(value := getattr(self.module, name)):
+                raise
+            return value
+
+
 class DDPBackend(TorchBackend):
     """On torch's DistributedDataParallel. A model that has weights keeps them: all replicas need the same.
 
@@ -50,7 +61,7 @@ class DDPBackend(TorchBackend):
         # Two numbers add alike in any order.
         self._buckets_settled = find_unused or mpu.get_data_parallel_world_size() <= 2
         if mpu.get_data_parallel_world_size() > 1:
-            self._ddp = DistributedDataParallel(
+            self._ddp = _Wrapper(
                 model,
                 process_group=group,
                 init_sync=False,

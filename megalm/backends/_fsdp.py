@@ -20,7 +20,8 @@ from megalm.timers import PhaseTimers
 class FSDPBackend(TorchBackend):
     """Each of `blocks` is a unit. The rest of the model is one more, so a tied head stays with its table.
 
-    It shards over mpu's shard group, and replicates over its replica group.
+    It shards over mpu's shard group, and replicates over its replica group. Unless it `casts` the weights
+    and inputs, half precision is left to the caller's autocast.
     """
 
     def __init__(
@@ -31,24 +32,26 @@ class FSDPBackend(TorchBackend):
         recipe: Recipe,
         device: torch.device,
         timers: PhaseTimers,
+        *,
+        casts: bool = True,
     ) -> None:
         placements = mpu.shard_map(model)
         self._replicas = mpu.get_replica_group()
         self._keeps_weights = config.sharding.endswith("grad_op")
         self._root: Any = model
         self._units: list[Any] = [*blocks, model]
-        self._shard(config, recipe, device)
+        self._shard(config, HALF_TYPES.get(recipe.precision) if casts else None, device)
         materialize(model, torch.device("cpu") if config.offload else device)
         self._sharded: dict[str, Any] = dict(model.named_parameters())
         holdings = [self._hold(name, placement) for name, placement in placements.items()]
         super().__init__(model, holdings, recipe, device, timers)
 
-    def _shard(self, config: FsdpConfig, recipe: Recipe, device: torch.device) -> None:
+    def _shard(self, config: FsdpConfig, half: torch.dtype | None, device: torch.device) -> None:
         from torch.distributed import fsdp
 
         options: dict[str, Any] = {
             "mesh": _mesh(device),
-            "mp_policy": fsdp.MixedPrecisionPolicy(HALF_TYPES.get(recipe.precision), torch.float32),
+            "mp_policy": fsdp.MixedPrecisionPolicy(half, torch.float32),
         }
         if config.offload:
             options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")

@@ -16,25 +16,26 @@ from megalm.files import sync_folder
 
 _log = logging.getLogger(__name__)
 
-_NAME = re.compile(r"step_(\d{8,})")
+_NAME = re.compile(r"(?:step_(?=\d{8})|checkpoint-)(\d+)")
 _TURN_SECONDS = 60  # A turn lasts for a few calls to the file system.
 
 
 class CheckpointFolder:
     """Anyone may list and read. Only the holder of the run's lock may call the methods that change it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, names: str = "step_{:08d}") -> None:
+        self.path, self._names = path, names
         self._locks = path / ".locks"
         self._scores: dict[int, float | None] = {}
 
     def steps(self) -> list[int]:
         """Of the committed checkpoints, oldest first."""
         names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
-        return sorted(int(match[1]) for name in names if (match := _NAME.fullmatch(name)))
+        numbered = ((name, int(match[1])) for name in names if (match := _NAME.fullmatch(name)))
+        return sorted(step for name, step in numbered if name == self._names.format(step))
 
     def of_step(self, step: int) -> Path:
-        return self.path / f"step_{step:08d}"
+        return self.path / self._names.format(step)
 
     def new_staging(self) -> Path:
         # A random name, since the ranks of a killed job may still be writing to theirs.

@@ -61,7 +61,7 @@ def open_checkpoint(
 
 
 def _next_candidate(path: Path, rejected: dict[str, str]) -> str | None:
-    if (path / MANIFEST).exists() or (path.name.startswith("step_") and path.is_dir()):
+    if (path / MANIFEST).exists() or (path.name.startswith(("step_", "checkpoint-")) and path.is_dir()):
         return str(path)
     folder = CheckpointFolder(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
     names = [str(folder.of_step(step)) for step in reversed(folder.steps())]

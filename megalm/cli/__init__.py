@@ -10,6 +10,7 @@ import typer
 from megalm.cli import (
     doctor,
     eval,
+    experiment,
     export,
     generate,
     import_,
@@ -48,10 +49,15 @@ for _module in (
     doctor,
     pretrain_gpt2,
     pretrain_nmt,
+    experiment,
 ):
     _app.command(_module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-"))(_module.command)
-# Their lists are separated by spaces, which typer cannot read. It only lists them.
-_OWN_PARSERS = {"pretrain-gpt2": pretrain_gpt2.main, "pretrain-nmt": pretrain_nmt.main}
+# They keep the forms of other programs, which typer cannot read. It only lists them.
+_OWN_PARSERS = {
+    "pretrain-gpt2": pretrain_gpt2.main,
+    "pretrain-nmt": pretrain_nmt.main,
+    "experiment": experiment.main,
+}
 
 
 def _collect_less() -> None:

@@ -19,12 +19,16 @@ from megalm.config._schema import (
 )
 from megalm.config._seq2seq import NoiseConfig, Search, TranslateConfig
 from megalm.config._training_options import LoadingConfig, LossConfig
+from megalm.config._values import Amount, Count, Positive, Rate, Section, Share, Size, Text, listed
+from megalm.config._yaml import YamlDocument
 
 __all__ = [
     "SHAPE_KEYS",
     "TRAINING_KEYS",
+    "Amount",
     "CheckpointConfig",
     "Config",
+    "Count",
     "DataConfig",
     "DeepSpeedConfig",
     "DeepSpeedJson",
@@ -38,14 +42,22 @@ __all__ = [
     "OptimConfig",
     "PairConfig",
     "ParallelConfig",
+    "Positive",
+    "Rate",
     "RunConfig",
     "Search",
+    "Section",
+    "Share",
+    "Size",
     "SourceConfig",
+    "Text",
     "TrainConfig",
     "TranslateConfig",
     "WandbConfig",
+    "YamlDocument",
     "config_from_dict",
     "dump_config",
     "language_of",
+    "listed",
     "load_config",
 ]

@@ -205,7 +205,7 @@ class DeepSpeedJson:
             "gradient_accumulation_steps",
             "train_micro_batch_size_per_gpu",
         )
-        micro = self._count(micro_key) if micro_key in self._values else train.micro_batch
+        micro: Any = self._count(micro_key) if micro_key in self._values else train.micro_batch
         passes = self._count(passes_key) if passes_key in self._values else None
         given = "train_batch_size" in self._values or train.global_batch or train.global_tokens
         if not given and micro and (passes or micro_key in self._values):
@@ -287,8 +287,7 @@ class DeepSpeedJson:
             "zero_optimization.offload_optimizer.device": "none" if offload == "none" else "cpu",
             "zero_optimization.offload_param.device": "cpu" if offload == "all" else "none",
             "zero_force_ds_cpu_optimizer": False,
-            "train_micro_batch_size_per_gpu": config.train.micro_batch
-            or -(-config.global_batch // data_ranks),
+            "train_micro_batch_size_per_gpu": config.micro_batch() or -(-config.global_batch // data_ranks),
             # Where their number varies, all that matters is that it expects several.
             "gradient_accumulation_steps": max(
                 _passes(config, data_ranks), 2 if config.model.has_encoder and config.micro_batch() else 1

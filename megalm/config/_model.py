@@ -13,6 +13,16 @@ _ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
     "bart": _MBART | {"token_layout": "bart", "post_norm": True},
     "gpt2": {},
     "transformer_xl": {"positions": "relative"},
+    "t5_decoder": {
+        "norm": "rms",
+        "norm_eps": 1e-6,
+        "positions": "buckets",
+        "activation": "relu",
+        "bias": False,
+        "scale_attention": False,
+        "scale_output": True,
+        "init": "t5",
+    },
     "llama": {
         "norm": "rms",
         "positions": "rotary",
@@ -25,15 +35,30 @@ _ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
 _KEYS_OF_SCHEMES = {
     **dict.fromkeys(("rotary_base", "rotary_stretch", "rotary_original_positions"), "rotary"),
     **dict.fromkeys(("memory", "attention_span"), "relative"),
+    "rotary_width": "rotary_pairs",
 }
 _ENCODER_KEYS = ("layers", "heads", "ffn_hidden", "positions", "post_norm")
 _FFN_MULTIPLE = 256
 
-Positions = Literal["learned", "sinusoidal", "rotary", "xpos", "alibi", "alibi_halves", "relative", "none"]
+Positions = Literal[
+    "learned",
+    "sinusoidal",
+    "rotary",
+    "rotary_pairs",
+    "xpos",
+    "alibi",
+    "alibi_learned",
+    "alibi_halves",
+    "buckets",
+    "buckets_both",
+    "relative",
+    "relative_capped",
+    "none",
+]
 
 
 class _PlainKeys(Section):
-    arch: Literal["gpt2", "llama", "transformer_xl", "mbart", "bart"] = "gpt2"
+    arch: Literal["gpt2", "llama", "transformer_xl", "t5_decoder", "mbart", "bart"] = "gpt2"
     """The architecture. The last two have an encoder."""
     layers: Size = 12
     """Transformer blocks of the decoder."""
@@ -73,6 +98,8 @@ class _PlainKeys(Section):
     """Give the output head a bias."""
     scale_embedding: bool = False
     """Multiply token embeddings by sqrt(`hidden`), which sinusoidal positions would otherwise drown."""
+    scale_output: bool = False
+    """Divide the final states by sqrt(`hidden`) before the head, as T5 does for a tied one."""
     positions: Positions = "learned"
     """How the model knows the order of the tokens."""
     rotary_base: Positive = 10000.0
@@ -81,6 +108,8 @@ class _PlainKeys(Section):
     """Slow the rotary frequencies by this factor, to reach a longer context."""
     rotary_original_positions: Size | None = None
     """The context before that stretch. If it is given, only the slow frequencies are stretched, as in Llama 3.1."""
+    rotary_width: Size | None = None
+    """The features of a head that `rotary_pairs` turns. By default a quarter."""
     memory: Count | None = None
     """Earlier tokens whose states each layer keeps, with relative positions. By default `data.seq_len`."""
     attention_span: Size | None = None
@@ -97,7 +126,7 @@ class _PlainKeys(Section):
     """The encoder's `post_norm`."""
     token_layout: Literal["mbart", "mbart25", "mbart50", "bart"] | None = None
     """Where an encoder-decoder's [tags and end tokens](translation.md#token-layouts) stand."""
-    init: Literal["scaled", "normal", "xavier", "kaiming", "depth_scaled_xavier"] = "scaled"
+    init: Literal["scaled", "normal", "xavier", "kaiming", "depth_scaled_xavier", "t5"] = "scaled"
     """How weights start. `scaled` is `normal` with output projections divided by sqrt(2 x `layers`)."""
     init_std: Positive = 0.02
     """The spread of the initial weights."""
@@ -108,7 +137,7 @@ class _PlainKeys(Section):
     hidden_dropout: Rate | None = None
     """Dropout of embeddings and of each sublayer's output."""
     activation_dropout: Rate | None = None
-    """Dropout inside the feed-forward layers. By default `dropout` with an encoder, and else none."""
+    """Dropout inside the feed-forward layers. By default `dropout` in mBART and T5, and else none."""
     init_from: Text | None = None
     """A run, a checkpoint, a model folder or a hub name. It gives the weights, the shape and the tokenizer."""
 
@@ -160,12 +189,19 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
                 )
             if stack.positions == "alibi_halves" and (not prefix or stack.heads % 2):
                 raise ValueError("alibi_halves is for model.encoder_positions, with an even number of heads")
+            if stack.positions == "buckets_both" and not prefix:
+                raise ValueError("buckets_both looks ahead too, so it is for model.encoder_positions")
+            turned = stack.turned_width
+            if stack.positions == "rotary_pairs" and (turned % 2 or not 0 < turned <= stack.head_width):
+                raise ValueError(
+                    f"rotary_pairs turns pairs, in {turned} of a head's {stack.head_width} features"
+                )
             stack._check_options(prefix)
         for key in self.changed(*NEEDS):
             if not getattr(self, NEEDS[key]):
                 raise ValueError(f"model.{key} means nothing without model.{NEEDS[key]}")
         schemes = {stack.positions for stack in self._stacks().values()}
-        if self.has_encoder and "relative" in schemes:
+        if self.has_encoder and schemes & {"relative", "relative_capped"}:
             raise ValueError(f"Relative positions only look back, so model.arch={self.arch} cannot have them")
         for key, scheme in _KEYS_OF_SCHEMES.items():
             if scheme not in schemes and (getattr(self, key) or None) != type(self).model_fields[key].default:
@@ -206,10 +242,10 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
                 and (self.embedding_rank or self.hidden) != self.kv_head_count * self.head_width
             ),
             "Prompts take no positions, so relative positions cannot score them": (
-                self.prompts and self.positions == "relative"
+                self.prompts and self.positions.startswith("relative")
             ),
             "Relative positions are scaled with the scores, so they need model.scale_attention": (
-                not self.scale_attention and self.positions == "relative"
+                not self.scale_attention and self.positions.startswith("relative")
             ),
         }
         for problem in (problem for problem, holds in problems.items() if holds):
@@ -274,6 +310,10 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
         return self.head_size or self.hidden // self.heads
 
     @property
+    def turned_width(self) -> int:
+        return self.rotary_width or self.head_width // 8 * 2
+
+    @property
     def gated(self) -> bool:
         return self.activation.endswith("glu")
 
@@ -306,7 +346,8 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
 
     @property
     def activation_rate(self) -> float:
-        return self.dropout * self.has_encoder if self.activation_dropout is None else self.activation_dropout
+        inside = self.has_encoder or self.arch == "t5_decoder"
+        return self.dropout * inside if self.activation_dropout is None else self.activation_dropout
 
 
 _NEED_AN_ENCODER = ("token_layout", "wait_k", *(key for key in ModelConfig.model_fields if "encoder" in key))

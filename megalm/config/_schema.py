@@ -1,9 +1,9 @@
 """The config and its smaller sections. docs/config.md is generated from the docstrings of their keys."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from megalm.config._data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
 from megalm.config._model import ModelConfig
@@ -33,6 +33,13 @@ class RunConfig(Section):
     """How long to wait for a run folder that another job holds."""
 
 
+def _size_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("it must be a whole number greater than 0, or auto") from None
+
+
 class TrainConfig(Section):
     """The loop. Give the length by one of `steps`, `tokens` and `epochs`. An interval of 0 is off."""
 
@@ -46,8 +53,8 @@ class TrainConfig(Section):
     """Samples in a step, over all ranks. By default 16."""
     global_tokens: Size | None = None
     """A budget of tokens for a step, in place of `global_batch`."""
-    micro_batch: Size | None = None
-    """Samples in one forward pass. It changes memory and speed, not the run. By default a rank's whole share."""
+    micro_batch: Annotated[Size | Literal["auto"] | None, WrapValidator(_size_or_auto)] = None
+    """Samples in one forward pass, which never changes the run. By default a rank's share. `auto` halves to fit."""
     micro_tokens: Size | None = None
     """A budget of tokens for one forward pass, in place of `micro_batch`."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -427,8 +434,8 @@ class Config(Section):
 
     def micro_batch(self, length: int | None = None) -> int | None:
         """Samples of that length in a forward pass, whichever key gives them."""
-        budget = self.train.micro_tokens
-        return max(1, budget // (length or self.data.seq_len)) if budget else self.train.micro_batch
+        budget, size = self.train.micro_tokens, self.train.micro_batch
+        return max(1, budget // (length or self.data.seq_len)) if budget else None if size == "auto" else size
 
     @property
     def samples(self) -> str:

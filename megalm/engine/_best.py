@@ -14,8 +14,8 @@ _log = logging.getLogger(__name__)
 class Best(Callback):
     """It stands between validation and saving. A `patience` of 0 never ends the run."""
 
-    def __init__(self, config: CheckpointConfig, patience: int) -> None:
-        self._config, self._patience = config, patience
+    def __init__(self, config: CheckpointConfig, patience: int, key: str = "train.patience") -> None:
+        self._config, self._patience, self._key = config, patience, key
         self._metric = config.best_by or "valid_loss"
         self._best: dict[str, Any] = {}
         self._since = 0
@@ -35,10 +35,11 @@ class Best(Callback):
     def _end_if_stale(self, loop: Loop) -> None:
         if 0 < self._patience <= self._since:
             _log.info(
-                "%s was best at step %d, %d validation(s) ago, so the run ends. To go on, raise train.patience.",
+                "%s was best at step %d, %d validation(s) ago, so the run ends. To go on, raise %s.",
                 self._metric,
                 self._best["step"],
                 self._since,
+                self._key,
             )
             loop.end_early()
 

@@ -78,7 +78,10 @@ class Console(Callback):
                 self._time_left(),
             ]
         else:
-            parts = [f"{key} {value:.4f}" for key, value in row.items() if key != "step"]
+            numbers = {key: value for key, value in row.items() if key != "step"}
+            parts = [
+                f"{key} {value:{'' if isinstance(value, int) else '.4f'}}" for key, value in numbers.items()
+            ]
         _log.info("step %d/%d | %s", row["step"], self._loop.last_step, " | ".join(parts))
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """One training step. The device runs all of it before the host reads anything back."""
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -50,7 +51,7 @@ def launch_step(
         if (late := task.late_counts()) is None:
             return None
         guessed, counts = counts, _over_replicas(late)
-        return guessed[0] / counts[0].clamp(min=1) * (counts[0] > 0)
+        return torch.where(counts[0] > 0, guessed[0] / counts[0], 0).float()
 
     sums, grad_norm, overflow = backend.step(batches, task.loss_sums, factors, counts[0] == 0, recount)
     return sums, counts, grad_norm, overflow
@@ -73,7 +74,7 @@ def read_step(
         [torch.stack([grad_norm, overflow.float()]).double(), counts]
     ).tolist()
     terms = {
-        term.name: total / max(size, 1) for term, total, size in zip(task.terms, totals, sizes, strict=False)
+        term.name: total / (size or 1) for term, total, size in zip(task.terms, totals, sizes, strict=False)
     }
     result = StepResult(
         agreed,
@@ -84,7 +85,7 @@ def read_step(
         lr=backend.lr,
         loss_scale=backend.loss_scale,
         at_lowest_scale=not backend.can_lower_loss_scale,
-        tokens=int(sizes[0]),
+        tokens=math.ceil(sizes[0]),
         tallies=[int(size) for size in sizes],
     )
     backend.finish_step(bool(overflowed), applied=result.skipped is None)

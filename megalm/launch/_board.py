@@ -14,29 +14,39 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Failure:
-    """`crashed` means that a restart may help. `ranks` are those at fault."""
+    """`crashed` means that a restart may help. `ranks` are those at fault.
+
+    With `again`, the job does not end: each rank starts anew, with those variables.
+    """
 
     status: int
     message: str
     crashed: bool = False
     ranks: tuple[int, ...] = ()
+    again: dict[str, str] | None = None
 
 
 class Board:
-    """Its calls raise `torch.distributed.DistError` once the store's host is gone."""
+    """Its calls raise `torch.distributed.DistError` once the store's host is gone.
 
-    def __init__(self, store: dist.Store) -> None:
+    A rank gives its `round`. A launcher has none, and never learns that its ranks start again.
+    """
+
+    def __init__(self, store: dist.Store, round: int | None = None) -> None:
         self._store = store
+        self._again = f"megalm/again/{round}"
 
     def claim(self, failure: Failure) -> bool:
         """Post a failure. Only the first claim succeeds, and its maker tells the user."""
+        if self._store.check([self._again]):
+            return False
         text = json.dumps({"id": uuid.uuid4().hex, **asdict(failure)})
-        return self._store.compare_set(_FAILURE, "", text).decode() == text
+        return self._store.compare_set(self._again if failure.again else _FAILURE, "", text).decode() == text
 
     def failure(self) -> Failure | None:
-        posted = self._read(_FAILURE)
+        posted = self._read(_FAILURE) or self._read(self._again)
         return posted and Failure(
-            posted["status"], posted["message"], posted["crashed"], tuple(posted["ranks"])
+            posted["status"], posted["message"], posted["crashed"], tuple(posted["ranks"]), posted["again"]
         )
 
     def progress(self, made: bool = False) -> int:

@@ -11,8 +11,8 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
-from megalm.environment import LAUNCHER_PID, RankEnvironment, rank_environment
-from megalm.errors import EXIT_FAILED, EXIT_FINISHED, UserError, exit_status
+from megalm.environment import LAUNCHER_PID, ROUND, RankEnvironment, rank_environment
+from megalm.errors import EXIT_FAILED, EXIT_FINISHED, StartAgain, UserError, exit_status
 from megalm.hardware import cpu_cores
 from megalm.launch._board import Board, Failure
 from megalm.launch._network import connect
@@ -34,7 +34,7 @@ def run_as_rank(work: Work) -> int:
     if launched:
         _die_with_launcher()
     store, hosts_store = connect(place) if place.size > 1 or launched else (dist.HashStore(), False)
-    board = Board(store.clone())  # type: ignore[attr-defined]
+    board = Board(store.clone(), _round())  # type: ignore[attr-defined]
     watchdog = Watchdog(board, place.rank, place.size, hosts_store)
     try:
         world = watchdog.world = _join(place, store)
@@ -58,6 +58,10 @@ def join_job() -> World:
     return _join(place, connect(place)[0] if place.size > 1 else dist.HashStore())
 
 
+def _round() -> int:
+    return int(os.environ.get(ROUND, 0))
+
+
 def _die_with_launcher() -> None:
     with suppress(OSError, AttributeError):  # Elsewhere than on Linux, the watchdog notices the store go.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -74,7 +78,7 @@ def _join(place: RankEnvironment, store: dist.Store) -> World:
         check_gpus(device.index + 1)
         torch.cuda.set_device(device)
     if place.size > 1:
-        join_ranks(device, store, place.rank, place.size)
+        join_ranks(device, dist.PrefixStore(f"round{_round()}", store), place.rank, place.size)
     world = World(device)
     cores = cpu_cores()
     sharing = world.gather([socket.gethostname(), cores]).count([socket.gethostname(), cores])
@@ -94,6 +98,8 @@ def check_gpus(ranks_here: int) -> None:
 def _explain(error: BaseException, place: RankEnvironment, watchdog: Watchdog) -> Failure:
     if (status := exit_status(error)) is not None:
         return Failure(status, str(error))
+    if isinstance(error, StartAgain):
+        return Failure(EXIT_FAILED, str(error), again={**error.variables, ROUND: str(_round() + 1)})
     if isinstance(error, SystemExit):  # Of a user's script.
         if not isinstance(error.code, int):
             return Failure(EXIT_FAILED, str(error.code))

@@ -1,6 +1,7 @@
 """A thread in every rank that ends it when the job has failed or hangs, and finds the rank to blame."""
 
 import faulthandler
+import multiprocessing
 import os
 import socket
 import sys
@@ -23,6 +24,16 @@ _SILENT_SECONDS = 3.0
 def report(failure: Failure) -> None:
     with suppress(OSError):  # A closed terminal must not keep a rank alive.
         print(f"megalm: {failure.message}", file=sys.stderr, flush=True)
+
+
+def _start_again(variables: dict[str, str]) -> NoReturn:
+    """In this same process, so that no launcher takes it for a crash. It frees all memory, a GPU's too."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # torch's sockets would stay open.
+            os.set_inheritable(descriptor, descriptor <= 2)
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, **variables})
 
 
 class Watchdog:
@@ -53,8 +64,11 @@ class Watchdog:
             failure = self._board.failure() or failure
         except dist.DistError:
             report(failure)
-        if self._hosts_store:
-            time.sleep(3 * _BEAT_SECONDS)  # For the others to read the cause.
+        # For the others to read the cause, and for none to come back to a store that is about to go.
+        if self._hosts_store or failure.again:
+            time.sleep(3 * _BEAT_SECONDS)
+        if failure.again:
+            _start_again(failure.again)
         os._exit(failure.status)
 
     def _watch(self) -> None:

@@ -33,6 +33,11 @@ class InitialWeights:
         elif config.init == "scaled":  # Output projections all add to the residual stream.
             depth = math.sqrt(2 * config.layers) if name.endswith("output.weight") else 1
             mpu.keyed_normal_(local, box, seed, config.init_std / depth)
+        elif config.init == "t5":  # Where scores are not scaled, the queries start smaller.
+            is_table = re.search(r"embedding\.(tokens|positions)\.", name)
+            inputs = box.shape[0 if re.search(r"experts\.\d+\.output", name) else 1]
+            inputs *= config.head_width if name.endswith("query.weight") and not config.scale_attention else 1
+            mpu.keyed_normal_(local, box, seed, 1.0 if is_table else inputs**-0.5)
         elif re.search(r"embedding\.(tokens|positions|head)\.", name):
             mpu.keyed_normal_(local, box, seed, box.shape[1] ** -0.5)
         elif config.init == "kaiming":

@@ -1,7 +1,7 @@
 """Training a module that a user built, on the one loop. Trainer and the experiment runtime share this."""
 
 from megalm.modules._feeds import DatasetFeed, Feed, LoaderFeed, Piece, dealt_batches, default_workers
-from megalm.modules._hosting import Hosted, Hosting
+from megalm.modules._hosting import Hosted, Hosting, UndoStatistics
 from megalm.modules._optimizers import (
     OPTIMIZER_TYPES,
     Training,
@@ -9,9 +9,16 @@ from megalm.modules._optimizers import (
     get_optimizer_param_groups,
     optimizer_over,
 )
-from megalm.modules._passes import Forward, call_model, label_shift
+from megalm.modules._passes import Forward, call_model, label_shift, shift_of, with_no_mems
 from megalm.modules._task import ModuleTask, Outcome, evaluate_batches
-from megalm.modules._weights import load_weights, parameter_counts, report_fit
+from megalm.modules._weights import (
+    first_rows,
+    load_weights,
+    parameter_counts,
+    report_fit,
+    take_from_first,
+    weight_shards,
+)
 
 __all__ = [
     "OPTIMIZER_TYPES",
@@ -25,10 +32,12 @@ __all__ = [
     "Outcome",
     "Piece",
     "Training",
+    "UndoStatistics",
     "call_model",
     "dealt_batches",
     "default_workers",
     "evaluate_batches",
+    "first_rows",
     "get_optimizer",
     "get_optimizer_param_groups",
     "label_shift",
@@ -36,4 +45,8 @@ __all__ = [
     "optimizer_over",
     "parameter_counts",
     "report_fit",
+    "shift_of",
+    "take_from_first",
+    "weight_shards",
+    "with_no_mems",
 ]

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import signal
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -35,8 +36,12 @@ class Piece(NamedTuple):
     first_row: int = 0  # In the global batch.
 
 
-def default_workers() -> int:
-    return 0 if multiprocessing.current_process().daemon else min(_WORKERS, len(cpu_cores()))
+def default_workers(device: torch.device) -> int:
+    """On the CPU, only cores that the ranks leave idle: workers would otherwise slow every product."""
+    cores = len(cpu_cores())
+    if device.type == "cpu":
+        cores -= torch.get_num_threads() * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 0 if multiprocessing.current_process().daemon else max(0, min(_WORKERS, cores))
 
 
 class Feed:
@@ -216,8 +221,8 @@ def dealt_batches(loader: Any, world: World) -> Iterator[Piece]:
     Batch n goes to data-parallel rank n mod their number, so no batch depends on the layout.
     """
     rank, ranks = mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
-    by_number = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    if not (by_number and loader.batch_sampler is not None):
+    if not _can_be_read_by_number(loader):
+        generators.seed_host(0)  # If it shuffles, then alike on all ranks.
         batches = iter(loader)
         while turn := list(itertools.islice(batches, ranks)):
             yield Piece(turn[rank % len(turn)], rank < len(turn))
@@ -230,6 +235,18 @@ def dealt_batches(loader: Any, world: World) -> Iterator[Piece]:
     batches = _loaded(_Keyed(loader.dataset, loader.collate_fn, 0), own, min(loader.num_workers, len(own)))
     for data, turn in zip(batches, turns, strict=True):
         yield Piece(data, rank < len(turn))
+
+
+def _can_be_read_by_number(loader: Any) -> bool:
+    """Or else every rank has to read all of it, to keep what its own class or its workers' set-up does."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    is_plain = type(loader).__iter__ is DataLoader.__iter__ and loader.worker_init_fn is None
+    if not is_plain and isinstance(loader.sampler, DistributedSampler) and loader.sampler.num_replicas > 1:
+        raise UserError(
+            "Evaluation deals the batches out itself. Give this DataLoader no DistributedSampler."
+        )
+    return is_plain and loader.batch_sampler is not None
 
 
 def _whole_set(loader: Any) -> list[list[int]]:

@@ -16,10 +16,12 @@ from megalm.backends import HALF_TYPES, DDPBackend, DeepSpeedBackend, FSDPBacken
 from megalm.checkpoint import GENERATORS, Checkpoint, describe_layout, generator_shards, load_section
 from megalm.config import Fp16Config, FsdpConfig
 from megalm.contracts import Backend, Shard, State
-from megalm.engine import Loop
+from megalm.engine import Callback, Loop, StepResult
 from megalm.errors import UserError
 from megalm.models import Transformer
 from megalm.modules._optimizers import Training
+from megalm.modules._passes import Forward, mean_loss
+from megalm.modules._usage import UsageCheck
 from megalm.modules._weights import BUFFERS, buffer_shards, lasting_buffers, take_from_first, weight_shards
 from megalm.timers import PhaseTimers
 from megalm.world import World
@@ -44,6 +46,12 @@ class Hosting:
 
     def prepare(self, module: nn.Module, world: World) -> None:
         """Give every rank the fp32 weights of the first. Call it before building an optimizer."""
+        for name in (
+            name for name, layer in module.named_modules() if getattr(layer, "sparse", False) is True
+        ):
+            raise UserError(
+                f"{name} has sparse gradients, which cannot be clipped. Build it with sparse=False."
+            )
         if any(parameter.dtype in HALF_TYPES.values() for parameter in module.parameters()):
             _log.info("The model's half weights become fp32, in which updates are not rounded away.")
             module.float()
@@ -76,7 +84,10 @@ class Hosted:
             set(self._placements) - training.trained if hosting.backend == "deepspeed" else set()
         )
         self.backend = self._build(training, hosting, timers)
-        self._in_place = self.backend.model is module
+        twin, self._usage = self.backend.model, None
+        self._in_place = twin is module
+        if hosting.find_unused and not (self._in_place or isinstance(module, Transformer)) and world.size > 1:
+            self._usage = UsageCheck(twin, [*_blocks(twin), twin], world)
         if optimizer_from is not None:
             self._make_optimizer_state(optimizer_from)
         state = self.backend.state()
@@ -99,10 +110,25 @@ class Hosted:
             return DDPBackend(self.module, recipe, device, timers, find_unused=hosting.find_unused)
         twin = _twin(self.module, training.trained, self._set_aside)
         if hosting.backend == "deepspeed":
-            return DeepSpeedBackend(twin, _blocks(twin), hosting.engine, recipe, device, timers)
+            backend = DeepSpeedBackend(twin, _blocks(twin), hosting.engine, recipe, device, timers)
+            for path, layer in self.module.named_modules():  # It has made them half, a table of angles too.
+                for name, buffer in () if _keeps_statistics(layer) else layer.named_buffers(recurse=False):
+                    setattr(twin.get_submodule(path), name, buffer.to(device, copy=True))
+            return backend
         if scalar := next((name for name, p in twin.named_parameters() if not p.dim()), None):
             raise UserError(f"FSDP cannot shard {scalar}, which has no axis. Give it the shape [1].")
-        return FSDPBackend(twin, _blocks(twin), FsdpConfig(), recipe, device, timers)
+        return FSDPBackend(twin, _blocks(twin), FsdpConfig(), recipe, device, timers, casts=False)
+
+    def watching(self, forward: Forward) -> Forward:
+        """`forward`, with a check that all ranks train the same parameters where they have to."""
+
+        def watched(data: dict[str, Any], model: Any) -> Any:
+            output = forward(data, model)
+            if self._usage is not None:
+                self._usage.check(mean_loss(output))
+            return output
+
+        return watched
 
     def _make_optimizer_state(self, checkpoint: Checkpoint) -> None:
         weights = [(p, p.detach().to("cpu", copy=True)) for p in self.module.parameters()]
@@ -158,6 +184,25 @@ class Hosted:
         self.backend.close()
         if self._in_place:
             self.module.zero_grad()
+
+
+def _keeps_statistics(layer: nn.Module) -> bool:
+    return getattr(layer, "track_running_stats", False)
+
+
+class UndoStatistics(Callback):
+    """A skipped update must not leave its NaN in a batch norm."""
+
+    def start(self, loop: Loop) -> None:
+        self._layers = list(filter(_keeps_statistics, loop.backend.model.modules()))
+        self._kept = [buffer.clone() for buffer in self._buffers()]
+
+    def _buffers(self) -> list[Tensor]:
+        return [buffer for layer in self._layers for buffer in layer.buffers(recurse=False)]
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        for buffer, kept in zip(self._buffers(), self._kept, strict=True):
+            buffer.copy_(kept) if result.skipped else kept.copy_(buffer)
 
 
 def _check_optimizer(checkpoint: Checkpoint, shards: list[Shard]) -> None:

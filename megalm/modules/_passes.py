@@ -63,6 +63,14 @@ def call_model(data: Mapping[str, Any], model: Any, mems: Any = None) -> dict[st
     }
 
 
+def with_no_mems(step: Callable[..., Any]) -> Forward:
+    """A `forward_step` may demand its third argument."""
+    third = list(inspect.signature(step).parameters.values())[2:3]
+    if third and third[0].default is third[0].empty and third[0].kind is third[0].POSITIONAL_OR_KEYWORD:
+        return lambda data, model: step(data, model, None)
+    return step
+
+
 def _call_own(data: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """In training there are no logits: the fused loss never holds them all."""
     if (labels := data.get("labels")) is None:
@@ -102,7 +110,8 @@ def mean_loss(output: Any) -> Tensor:
 
 def label_shift(model: nn.Module) -> int:
     """1 for transformers' causal models, which take their input as the labels and never score the first."""
-    if "transformers" not in sys.modules:
+    configs = (getattr(module, "config", None) for module in model.modules())
+    if "transformers" not in sys.modules or any(getattr(own, "is_encoder_decoder", False) for own in configs):
         return 0
     from transformers.models.auto import modeling_auto as names
 
@@ -111,10 +120,16 @@ def label_shift(model: nn.Module) -> int:
     return int(any(base.__name__ in causal for module in model.modules() for base in type(module).__mro__))
 
 
+def shift_of(batch: Mapping[str, Any], shift: int) -> int:
+    """None is left where the labels are not the input's tokens, as in a classifier around a causal model."""
+    shape = getattr(batch.get("labels"), "shape", ())
+    return shift if len(shape) > 1 and getattr(batch.get("input_ids"), "shape", shape) == shape else 0
+
+
 def count_items(inputs: Mapping[str, Any], shift: int, device: torch.device) -> Tensor:
     """The labels that are not ignored, or else the examples."""
     if isinstance(labels := inputs.get("labels"), Tensor):
-        return ((labels[..., shift:] if shift else labels) != IGNORE_INDEX).sum()
+        return ((labels[..., shift:] if shift_of(inputs, shift) else labels) != IGNORE_INDEX).sum()
     sizes = (len(leaf) for leaf in tree_leaves(dict(inputs)) if isinstance(leaf, Tensor) and leaf.dim())
     lists = (len(value) for value in inputs.values() if isinstance(value, list | tuple))
     return torch.tensor(next(sizes, None) or next(lists, 1), device=device)

@@ -16,7 +16,7 @@ from megalm.world import World
 
 
 class ModuleTask(Task):
-    """With `half`, passes run under autocast."""
+    """With `half`, passes run under autocast. The model never scores the first `shift` labels of a row."""
 
     terms = (LossTerm("loss"),)
 
@@ -28,10 +28,11 @@ class ModuleTask(Task):
         feed: Feed | None = None,
         seed: int = 0,
         half: torch.dtype | None = None,
+        shift: int | None = None,
     ) -> None:
         self._forward, self._device, self._feed = forward, device, feed
         self._seed, self._half = seed, half
-        self._shift, self._keyed = label_shift(model), takes_keys(model)
+        self._shift, self._keyed = label_shift(model) if shift is None else shift, takes_keys(model)
         self._batches: list[dict[str, Any]] = []
 
     def batch_of(self, piece: Piece) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class ModuleTask(Task):
         if self._keyed and "global_batch" in self._feed.identity:
             key = torch.tensor(mpu.make_key(self._seed, "dropout", step), device=self._device)
             for batch, piece in zip(self._batches, pieces, strict=True):
-                keys = mpu.index_keys(key, len(batch["inputs"].get("tokens", ())), piece.first_row)
+                keys = mpu.index_keys(key, len(batch["inputs"].get("labels", ())), piece.first_row)
                 batch["inputs"].update(keys=keys, step_key=mpu.fold_keys(key, 0))
         return self._batches
 
@@ -65,11 +66,11 @@ class ModuleTask(Task):
         loss = mean_loss(output).float()
         if (items := output.get("num_items")) is not None:
             items = torch.as_tensor(items, device=self._device).detach()
-            batch["num_items"] = items.double().round().long() * batch["real"]
+            batch["num_items"] = items.double() * batch["real"]
         (weight,) = self.counts(batch)
         loss = torch.where(weight > 0, loss, 0)  # A mean over nothing is NaN.
         # An infinite loss may have finite gradients. This spoils them, so that all ranks skip the update.
-        return loss * (weight + 0 * loss.detach()), output
+        return loss * (weight.float() + 0 * loss.detach()), output
 
     def loss_sums(self, model: nn.Module, batch: Any) -> Tensor:
         return self.run(model, batch)[0].view(1)

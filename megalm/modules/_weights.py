@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -77,8 +78,17 @@ def take_from_first(tensors: Sequence[Tensor], group: dist.ProcessGroup | None, 
         tensor.detach().copy_(sent)
 
 
-def load_weights(checkpoint: Checkpoint, model: nn.Module) -> None:
-    """Those that fit by name. The others are reported."""
+def first_rows(shard: Shard, shape: Sequence[int]) -> Shard:
+    """What a stored tensor of `shape` can fill of `shard`, where only their numbers of rows differ."""
+    box = shard.box
+    if not shape or tuple(shape[1:]) != box.shape[1:]:
+        return shard
+    rows = max(0, min(box.size[0], shape[0] - box.offset[0]))
+    return Shard(replace(box, shape=tuple(shape), size=(rows, *box.size[1:])), shard.tensor[:rows])
+
+
+def load_weights(checkpoint: Checkpoint, model: nn.Module, *, vocab_size: int | None = None) -> None:
+    """Those that fit by name. The others are reported. Tensors with `vocab_size` rows may have grown."""
     saved, saved_buffers = checkpoint.entries("model"), checkpoint.entries(BUFFERS)
     weights, buffers = weight_shards(model), []
     for name, buffer in lasting_buffers(model).items():
@@ -87,7 +97,12 @@ def load_weights(checkpoint: Checkpoint, model: nn.Module) -> None:
     names = {shard.box.name for shard in (*weights, *buffers)}
     stored = {name for name in (*saved, *saved_buffers) if name in names or ".rank" not in name}
     report_fit(str(checkpoint.path), names - stored, stored - names, len(names))
-    load_section(checkpoint, "model", [shard for shard in weights if shard.box.name in saved])
+    fitted = [
+        first_rows(shard, saved[shard.box.name].shape) if shard.box.shape[:1] == (vocab_size,) else shard
+        for shard in weights
+        if shard.box.name in saved
+    ]
+    load_section(checkpoint, "model", fitted)
     load_section(checkpoint, BUFFERS, [shard for shard in buffers if shard.box.name in saved_buffers])
 
 

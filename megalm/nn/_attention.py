@@ -8,7 +8,7 @@ from megalm.config import ModelConfig
 from megalm.nn._cache import LayerCache
 from megalm.nn._dropout import Site
 from megalm.nn._norms import HeadNorm
-from megalm.nn._positions import SCHEMES
+from megalm.nn._schemes import SCHEMES
 from megalm.nn._sublayer import Sublayer
 from megalm.nn._view import View, masked
 

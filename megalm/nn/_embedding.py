@@ -7,7 +7,7 @@ import mpu
 from megalm.config import ModelConfig
 from megalm.nn._dropout import hidden_dropout
 from megalm.nn._norms import make_norm
-from megalm.nn._positions import SCHEMES
+from megalm.nn._schemes import SCHEMES
 
 # Matrix products on a GPU are much slower at sizes that are not a multiple of 64.
 _VOCAB_MULTIPLE = 64
@@ -42,6 +42,7 @@ class Embedding(StackInput):
         self.projection = (
             nn.Linear(config.embedding_rank, config.hidden, False) if config.embedding_rank else None
         )
+        self.output_scale = config.hidden**-0.5 if config.scale_output else 1
         self.temperature = nn.Parameter(torch.ones(1)) if config.learned_temperature else None
 
     def _table(self, config: ModelConfig, bias: bool) -> mpu.VocabParallelEmbedding:
@@ -54,6 +55,7 @@ class Embedding(StackInput):
         return self.tokens(tokens) if self.projection is None else self.projection(self.tokens(tokens))
 
     def _narrowed(self, hidden: Tensor) -> Tensor:
+        hidden = hidden if self.output_scale == 1 else hidden * self.output_scale
         return hidden if self.projection is None else hidden @ self.projection.weight
 
     def logits(self, hidden: Tensor, *, tempered: bool = True) -> Tensor:

@@ -275,7 +275,8 @@ def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
             config.data.shuffle_stream and config.samples != "stream"
         ),
         f"data.reset_positions changes only the loss mask, since model.positions is {config.model.positions}.": (
-            config.data.reset_positions and config.model.positions in ("alibi", "relative", "none")
+            config.data.reset_positions
+            and config.model.positions.startswith(("alibi", "buckets", "relative", "none"))
         ),
         "train.recompute_layers has no effect without recomputation.": (
             train.recompute_layers > 1 and not (train.recompute or config.deepspeed.recompute)

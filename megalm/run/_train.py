@@ -4,13 +4,15 @@ import gc
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
+import mpu
 from megalm.checkpoint import bytes_to_write
 from megalm.config import Config
 from megalm.convert import DTYPES
@@ -18,6 +20,7 @@ from megalm.corpora import check_files
 from megalm.engine import Callback, Diverged, Loop, evaluate
 from megalm.errors import RunFailed, UserError
 from megalm.files import disk_errors
+from megalm.memory import BatchLimits
 from megalm.models import Decoder
 from megalm.run._build import JobOptions, build_loop, build_model, introduce
 from megalm.run._deploy import check_deploy
@@ -87,6 +90,7 @@ def train(
     """
     with ExitStack() as stack:
         job = world or stack.enter_context(closing(World("cuda" if torch.cuda.is_available() else "cpu")))
+        halves = config.train.micro_batch == "auto"
         config = job.each(lambda: _check_quickly(config, job.size))
         if not config.data.trains:
             with process_groups(config, job):
@@ -97,9 +101,13 @@ def train(
         stack.enter_context(process_groups(config, job))
         deadline = config.run.time_limit and (started or time.time()) + config.run.time_limit
         rollbacks, found = Rollbacks(job, folder), job.first(folder.checkpoints.steps)
+        attempt = partial(
+            _attempt, world=job, folder=folder, options=JobOptions(callbacks, deadline, console)
+        )
+        limits = BatchLimits(job)
         while True:
             try:
-                return _attempt(config, job, folder, JobOptions(callbacks, deadline, console))
+                return _within_memory(config, limits, attempt) if halves else attempt(config)
             except Diverged as diverged:
                 with open_origin(config, job, quick=True) as origin:
                     back_to = origin.step if origin else 0
@@ -109,7 +117,22 @@ def train(
             gc.collect()  # The next attempt needs the memory of this one's model.
 
 
+def _within_memory(config: Config, limits: BatchLimits, attempt: Callable[[Config], RunResult]) -> RunResult:
+    key, batch, least = "micro_batch", config.global_batch, 1
+    if config.batch_varies:
+        key, batch, least = "micro_tokens", config.train.global_tokens or 0, config.data.seq_len
+    share = -(-batch // mpu.get_data_parallel_world_size())
+    return limits.fit(
+        f"train.{key}",
+        getattr(config.train, key) or share,  # A DeepSpeed file may have given one.
+        lambda size: attempt(config.replace("train", **{"micro_batch": None, key: size})),
+        smallest=least,
+    )
+
+
 def _check_quickly(config: Config, ranks: int) -> Config:
+    if config.train.micro_batch == "auto":
+        config = config.replace("train", micro_batch=None)
     config = fit_layout(config, ranks)
     if config.run.resume_from and config.model.init_from:
         raise UserError("run.resume_from and model.init_from each give the weights. Set one of them to null.")

@@ -38,7 +38,7 @@ def _python(*arguments, **options):
 
 
 def test_it_launches_itself_and_returns_the_status_of_a_rank(tmp_path):
-    (tmp_path / "mine.py").write_text(SCRIPT + "sys.exit(7 * trainer.rank)")
+    (tmp_path / "mine.py").write_text(SCRIPT + "sys.exit(7 * trainer.rank)  # It knows --not_call_launch.")
     arguments = ["--unknown", "a b; $(touch x)", ""]
     done = _python("mine.py", tmp_path, *arguments, cwd=tmp_path)
     assert done.returncode == 7 and "Rank 1 exited with status 7" in done.stderr, done.stderr

@@ -39,6 +39,17 @@ def lowest_loss(best_score: float, eval_dict: Mapping[str, Any]) -> float:
     return eval_dict["loss"] if eval_dict["loss"] < best_score else best_score
 
 
+class _DefaultRate(float):
+    """It tells the default from the same number, stated."""
+
+
+class _DefaultName(str):
+    """Likewise."""
+
+
+_RATE, _SCRIPT = _DefaultRate(1e-3), _DefaultName("train.py")
+
+
 @dataclass(eq=False, repr=False)
 class Arguments:
     timers: Any = None
@@ -48,7 +59,7 @@ class Arguments:
     batch_size: int = 1
     gradient_accumulation_steps: int = 1
     weight_decay: float = 0.1
-    lr: float = 1e-3
+    lr: float = _RATE
     warm_up: float = 0.1
     epochs: int = 0
     save_interval: int | None = 1000
@@ -77,16 +88,18 @@ class Arguments:
     hostfile: Path | None = None
     deepspeed_config: Path | None = None
     model_parallel_size: int = 1
-    training_script: Path = "train.py"
+    training_script: Path = _SCRIPT
     optimizer_type: str = "adam"
     extra_args: argparse.ArgumentParser | None = None
     _: KW_ONLY
     bf16: bool = False
+    resume: bool = True
     num_workers: int | None = None
 
 
 def is_stated(arguments: Arguments, name: str) -> bool:
-    return getattr(arguments, name) != getattr(Arguments, name)
+    value, default = getattr(arguments, name), getattr(Arguments, name)
+    return value is not default if name in ("lr", "training_script") else value != default
 
 
 def tensor_size(arguments: Arguments) -> int:
@@ -132,7 +145,9 @@ def warn_of_idle_arguments(arguments: Arguments) -> None:
             name: (f"under env_type={arguments.env_type}", arguments.env_type in users)
             for name, users in _USED_ONLY_BY.items()
         },
-        **dict.fromkeys(("load_type", "load_optim", "load_rng"), ("without load_dir", arguments.load_dir)),
+        **dict.fromkeys(
+            ("load_type", "load_optim", "load_rng", "resume"), ("without load_dir", arguments.load_dir)
+        ),
         **dict.fromkeys(("save_optim", "save_rng"), ("without save_dir", arguments.save_dir)),
         "num_checkpoints": (
             "without deepspeed_activation_checkpointing",

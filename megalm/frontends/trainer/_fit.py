@@ -17,13 +17,23 @@ from megalm import generators
 from megalm.checkpoint import GENERATORS, Checkpoint, restore_generators
 from megalm.contracts import State
 from megalm.engine import Callback, Console, Controls, Loop, StepResult, TensorBoard
-from megalm.errors import EXIT_INTERRUPTED, RunFailed, UserError
+from megalm.errors import EXIT_INTERRUPTED, RunFailed, UserError, exit_status
 from megalm.files import disk_errors
 from megalm.frontends.trainer._arguments import lowest_loss
 from megalm.frontends.trainer._log import Clock, LogLines
 from megalm.frontends.trainer._recipe import Recipe
 from megalm.frontends.trainer._store import Loaded, SaveByIteration, SaveDir
-from megalm.modules import DatasetFeed, Feed, Hosted, LoaderFeed, ModuleTask, Training, default_workers
+from megalm.modules import (
+    DatasetFeed,
+    Feed,
+    Hosted,
+    LoaderFeed,
+    ModuleTask,
+    Training,
+    UndoStatistics,
+    default_workers,
+    with_no_mems,
+)
 from megalm.world import World
 
 _log = logging.getLogger(__name__)
@@ -70,7 +80,10 @@ def check_data(name: str, data: Any, *, needs_length: bool) -> None:
 class _Validate(Callback):
     """At an interval or, without one, after the last update unless that was just done. It follows the best."""
 
-    def __init__(self, trainer: Any, given: Given, clock: Clock, *, final: bool) -> None:
+    def __init__(
+        self, trainer: Any, given: Given, clock: Clock, failures: list[Exception], *, final: bool
+    ) -> None:
+        self._failures = failures
         self._trainer, self._validate, self._clock, self._final = trainer, given.validate, clock, final
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
@@ -79,8 +92,20 @@ class _Validate(Callback):
             due = loop.progress.step == loop.last_step and "eval/loss" not in loop.step_metrics
         else:
             due, loop.new_best = self._clock.has_passed(trainer.eval_interval), False
-        if not (due and self._validate):
+        if not due or self._failures:
             return
+        try:
+            self._run(loop)
+        except Exception as error:
+            if loop.world.size > 1 and exit_status(error) is None:
+                raise
+            self._failures.append(error)  # It is raised once the weights are saved.
+            loop.stopping = True
+
+    def _run(self, loop: Loop) -> None:
+        if self._validate is None:
+            return
+        trainer = self._trainer
         results = self._validate(_FINAL if self._final else f"epoch {trainer.epoch}")
         tags = {"eval/loss" if name == "loss" else f"eval_metrics/{name}": v for name, v in results.items()}
         loop.record({"step": trainer.iteration, **tags})
@@ -105,6 +130,7 @@ class Fit:
 
     def __init__(self, trainer: Any, given: Given, loaded: Loaded, world: World, stack: ExitStack) -> None:
         self._trainer, self._given, self._world = trainer, given, world
+        self._failures: list[Exception] = []
         self._feed, self._resumed = self._find_position(loaded.checkpoint)
         self._steps = trainer.epochs * self._feed.steps_per_epoch
         ranks = mpu.get_data_parallel_world_size()
@@ -125,7 +151,12 @@ class Fit:
         self._task = stack.enter_context(
             closing(
                 ModuleTask(
-                    given.model, trainer.forward_step, world.device, self._feed, trainer.seed, self.half
+                    given.model,
+                    self.hosted.watching(with_no_mems(trainer.forward_step)),
+                    world.device,
+                    self._feed,
+                    trainer.seed,
+                    self.half,
                 )
             )
         )
@@ -140,7 +171,7 @@ class Fit:
         trainer, data, ranks = self._trainer, self._given.dataset, mpu.get_data_parallel_world_size()
         state = checkpoint.manifest.state if checkpoint else {}
         saved, seed = (
-            state["task"] if "trainer" in state else {},
+            state["task"] if "trainer" in state and trainer.resume else {},
             self._world.first(lambda: _data_seed(trainer.seed)),
         )
         feed: Feed
@@ -160,11 +191,13 @@ class Fit:
                         batch,
                     )
                 batch, seed = saved["global_batch"], saved["seed"]
-            workers = default_workers() if trainer.num_workers is None else trainer.num_workers
+            workers = (
+                default_workers(self._world.device) if trainer.num_workers is None else trainer.num_workers
+            )
             feed = DatasetFeed(data, self._given.collate, batch, trainer.batch_size, seed, workers)
         if checkpoint and saved != feed.identity:
             _log.info(
-                "%s is not of a run on this data, so all %d epoch(s) follow.", checkpoint.path, trainer.epochs
+                "The run of %s is not resumed, so all %d epoch(s) follow.", checkpoint.path, trainer.epochs
             )
         return feed, checkpoint if saved == feed.identity else None
 
@@ -198,13 +231,14 @@ class Fit:
         clock = Clock(trainer, self._feed, step, self._steps)
         callbacks = [
             clock,
+            UndoStatistics(),
             LogLines(clock, trainer.log_interval),
-            _Validate(trainer, given, clock, final=False),
+            _Validate(trainer, given, clock, self._failures, final=False),
         ]
         callbacks += [
             *given.callbacks,
             _FollowSettings(self._training),
-            _Validate(trainer, given, clock, final=True),
+            _Validate(trainer, given, clock, self._failures, final=True),
         ]
         if world.rank == 0:
             callbacks.append(Console("items", lines=False))
@@ -231,13 +265,19 @@ class Fit:
     def run(self) -> None:
         loop, trainer = self._loop, self._trainer
         if (first := loop.progress.step) >= self._steps:
-            _log.info("The run has done its %d epoch(s) already. To go on, raise epochs.", trainer.epochs)
+            _log.warning(
+                "Nothing is trained: load_dir has done %d epoch(s) on data of this size. Raise epochs to go on, or "
+                "set resume=False to start a new run from its weights.",
+                trainer.epochs,
+            )
             if self._given.validate:
                 self._given.validate(_FINAL)
             return
         skipped = loop.progress.skipped_steps
         loop.run()
         self.hosted.write_back()
+        if self._failures:
+            raise self._failures[0]
         if loop.progress.step < loop.last_step:
             _log.info("To go on from iteration %d, give %s as load_dir.", trainer.iteration, trainer.save_dir)
             raise SystemExit(EXIT_INTERRUPTED)

@@ -22,7 +22,7 @@ from megalm.world import PATIENCE, World
 _log = logging.getLogger(__name__)
 
 _WORKER_FLAG = "--not_call_launch"
-_REFUSES_UNKNOWN_FLAGS = re.compile(rb"\.parse_args\(|^(import|from) (click|typer)\b", re.MULTILINE)
+_EXPECTS_THE_FLAG = re.compile(rb"not_call_launch|parse_known_args")
 _HERE = ("localhost", "127.0.0.1")
 
 _adopted: list[World] = []
@@ -94,7 +94,7 @@ def _launch(arguments: Arguments, flags: list[str]) -> None:
     ranks, script = arguments.num_nodes * arguments.num_gpus, os.fspath(arguments.training_script)
     _check_size(arguments, ranks)
     os.environ.update(NUM_NODES=str(arguments.num_nodes), GPUS_PER_NODE=str(arguments.num_gpus))
-    if not is_stated(arguments, "training_script") and not os.path.isfile(script):
+    if not is_stated(arguments, "training_script"):
         script = running or script
     local = len(hosts) == 1 and hosts[0].name in _HERE
     if local and ranks == 1 and (not running or Path(script).resolve() == Path(running).resolve()):
@@ -103,8 +103,8 @@ def _launch(arguments: Arguments, flags: list[str]) -> None:
         raise UserError(
             f"training_script is {script}, and there is no such file. Name the script that the ranks run."
         )
-    # A rank knows itself by its environment, so a script that would refuse the flag goes without.
-    marker = [] if _REFUSES_UNKNOWN_FLAGS.search(Path(script).read_bytes()) else [_WORKER_FLAG]
+    # A rank knows itself by its environment, and most scripts would refuse a flag that is not theirs.
+    marker = [_WORKER_FLAG] if _EXPECTS_THE_FLAG.search(Path(script).read_bytes()) else []
     command = ["-m", f"{__package__}._worker", script, *flags, *marker]
     _log.info("Starting %s on %d rank(s).", script, ranks)
     sys.stdout.flush()

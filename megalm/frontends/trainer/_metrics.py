@@ -7,9 +7,10 @@ from torch import Tensor
 
 from data_utils.sampling import IGNORE_INDEX
 from megalm.errors import UserError
-from megalm.extras import import_extra
+from megalm.extras import check_extra, import_extra
 from megalm.inference import translation_scores
 
+_NO_TOKENIZER = "BLEU and ROUGE score text, so Trainer needs a tokenizer."
 _ROUGE = {"rouge-1": "rouge1", "rouge-2": "rouge2", "rouge-l": "rougeLsum"}
 
 
@@ -49,9 +50,18 @@ def f1_macro_metric(predictions: Any, labels: Any, meta: Any = None) -> float:
     return sum(_f1(chosen == own, right == own) for own in classes) / len(classes)
 
 
+def check_needs(method: Any, tokenizer: Any) -> None:
+    """So that no training ends in what a built-in metric lacks."""
+    own, options = getattr(method, "func", method), getattr(method, "keywords", {})
+    if own is rouge_metric:
+        check_extra("rouge_score", "rouge_metric")
+    if own in (bleu_metric, rouge_metric) and options.get("tokenizer", tokenizer) is None:
+        raise UserError(_NO_TOKENIZER)
+
+
 def _texts(predictions: Any, labels: Any, tokenizer: Any) -> list[list[str]]:
     if tokenizer is None:
-        raise UserError("BLEU and ROUGE score text, so Trainer needs a tokenizer.")
+        raise UserError(_NO_TOKENIZER)
     if isinstance(predictions, Tensor) and predictions.is_floating_point():
         predictions = predictions.argmax(-1)
     if isinstance(predictions, Tensor) and isinstance(labels, Tensor) and predictions.shape == labels.shape:

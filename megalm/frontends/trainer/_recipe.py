@@ -139,6 +139,8 @@ class Recipe:
             own = optimizer_over(
                 get_optimizer_param_groups(model), config.optim.model_copy(update={"betas": betas}), adam
             )
+        if optimizer is not None and is_stated(arguments, "lr") and (scheduler or not arguments.warm_up):
+            _log.warning("lr has no effect, since the optimizer is given and there is no default schedule.")
         if scheduler is not None:
             return Training(model, own, scheduler)
         scaled = _Scaled(own)

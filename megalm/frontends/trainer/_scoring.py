@@ -10,6 +10,8 @@ from torch import Tensor
 
 from data_utils.sampling import IGNORE_INDEX
 from megalm.errors import UserError
+from megalm.frontends.trainer._metrics import check_needs
+from megalm.modules import shift_of
 
 MetricMethods = Sequence[tuple[str, Callable[..., Any]]]
 
@@ -25,6 +27,7 @@ class Scoring:
         for method in methods:
             if not (isinstance(method, tuple | list) and len(method) == 2 and callable(method[1])):
                 raise UserError(f"metric_methods is a list of (name, function), and holds {method!r}.")
+            check_needs(method[1], tokenizer)
         if len({"loss", *(name for name, _ in methods)}) <= len(methods):
             raise UserError('Each of metric_methods needs a name of its own, and none may be "loss".')
         self._methods, self._tokenizer, self._shift = methods, tokenizer, shift
@@ -38,8 +41,8 @@ class Scoring:
                 else "`labels` or `target_ids` in the batch"
             )
             raise UserError(f"Metrics need {lacking}.")
-        if self._shift:
-            logits, labels = logits[:, : -self._shift], labels[:, self._shift :]
+        if shift := shift_of(data, self._shift):
+            logits, labels = logits[:, :-shift], labels[:, shift:]
         # Copies, since a view would keep a worker's shared memory open.
         kept = {"labels": labels.to("cpu", copy=True) if isinstance(labels, Tensor) else labels}
         for name, _ in self._methods:
@@ -56,6 +59,7 @@ class Scoring:
             takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
             offered = {"meta": whole["meta"], "tokenizer": self._tokenizer}
             options = {key: value for key, value in offered.items() if takes_any or key in parameters}
+            options |= getattr(method, "keywords", {})  # Those of a partial stand.
             found[name] = _plain(
                 method(whole["ids" if _wants_ids(name) else "logits"], whole["labels"], **options)
             )
@@ -69,7 +73,7 @@ def _copied(meta: Any) -> Any:
 
 
 def _joined(parts: Sequence[Any]) -> Any:
-    """Batches of unequal length are padded: ids with -100, and logits with 0."""
+    """Batches of unequal length are padded: ids with -100, and logits with the lowest number."""
     first = parts[0]
     if first is None:
         return None
@@ -89,7 +93,11 @@ def _joined(parts: Sequence[Any]) -> Any:
         pads = [
             pad for size, own in zip(sizes[::-1], part.shape[:0:-1], strict=True) for pad in (0, size - own)
         ]
-        return F.pad(part, pads, value=0 if part.is_floating_point() else IGNORE_INDEX) if any(pads) else part
+        return (
+            F.pad(part, pads, value=torch.finfo(part.dtype).min if part.is_floating_point() else IGNORE_INDEX)
+            if any(pads)
+            else part
+        )
 
     return torch.cat([padded(part) for part in parts])
 

@@ -149,6 +149,7 @@ class SaveDir:
         stack.callback(self._lock.release)
         world.first(acquire)
         is_own = continues is not None and continues.path.resolve().parent == self.checkpoints.path.resolve()
+        self._inherited = None if is_own or continues is None else continues.path.resolve().parent
         self._stale_after = continues.step if continues and is_own else -1
 
     def before_commit(self, staging: Path) -> None:
@@ -183,7 +184,11 @@ class SaveDir:
         with suppress(OSError):  # Not every file system has links.
             (self.path / str(iteration)).symlink_to(folder.relative_to(self.path))
         best = Checkpoint(folder).manifest.state["trainer"]["best_iteration"]
-        best = best if best is not None and self.checkpoints.of_step(best).is_dir() else iteration
+        if best is not None and self._inherited and not (link := self.path / str(best)).exists():
+            with suppress(OSError):  # It lies with the run that this one goes on from.
+                link.symlink_to(CheckpointFolder(self._inherited).of_step(best).resolve(strict=True))
+        if best is None or not (self.checkpoints.of_step(best).is_dir() or (self.path / str(best)).is_dir()):
+            best = iteration
         replace_file(self.path / _TRACKER, f"{iteration}\t{best}")
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from megalm.backends import HALF_TYPES, process_groups
 from megalm.contracts import RunModel
 from megalm.engine import Callback
 from megalm.environment import rank_environment
-from megalm.errors import UserError
+from megalm.errors import RunFailed, UserError
 from megalm.frontends.trainer import _launching, _recomputation, _store
 from megalm.frontends.trainer._arguments import (
     BACKENDS,
@@ -40,6 +41,8 @@ from megalm.modules import (
     evaluate_batches,
     label_shift,
     parameter_counts,
+    take_from_first,
+    with_no_mems,
 )
 from megalm.timers import PhaseTimers
 
@@ -64,7 +67,8 @@ class Trainer(Arguments):
         log_to_stderr(
             not (dist.get_rank() if dist.is_initialized() else place and place.rank), unless_configured=True
         )
-        self.args = _launching.parse_extra(self)
+        if self.extra_args is not None:
+            self.args = _launching.parse_extra(self)
         os.environ.update(ENV_TYPE=self.env_type, MODEL_PARALLEL_SIZE=str(tensor_size(self)))
         self._world = _launching.take_place(self)
         warn_of_idle_arguments(self)
@@ -142,6 +146,9 @@ class Trainer(Arguments):
             self._fit = Fit(self, given, loaded, self._world, stack)
             stack.callback(setattr, self, "_fit", None)
             self._fit.run()
+            states = generators.all_states()  # What the script draws next, such as a split, is again alike.
+            take_from_first(list(states.values()), mpu.get_data_parallel_group(), self.device)
+            generators.set_states(states)
 
     def _groups(self) -> AbstractContextManager[None]:
         """Several ranks have had theirs since the constructor, for the script's mpu layers."""
@@ -157,7 +164,7 @@ class Trainer(Arguments):
         self._world.each(lambda: check_data(name, data, needs_length=False))
         if isinstance(data, DataLoader):
             return data
-        workers = default_workers() if self.num_workers is None else self.num_workers
+        workers = default_workers(self.device) if self.num_workers is None else self.num_workers
         by_number = hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
         return DataLoader(data, self.batch_size, collate_fn=self.collate_fn, num_workers=workers * by_number)
 
@@ -176,12 +183,26 @@ class Trainer(Arguments):
         scoring = Scoring(self.metric_methods, self.tokenizer, label_shift(module))
         pieces = dealt_batches(loader, world)
         with self._evaluating(module) as (run, half):
-            task = ModuleTask(module, forward_step_func or self.forward_step, self.device, half=half)
+            task = ModuleTask(
+                module, with_no_mems(forward_step_func or self.forward_step), self.device, half=half
+            )
             keep = scoring.keep if self.metric_methods else None
             outcome = evaluate_batches(task, self._counted(pieces) if verbose else pieces, run, world, keep)
         if not outcome.batches:
             raise UserError("data_loader is empty.")
-        return {"loss": outcome.loss, **(world.first(lambda: scoring.scores(outcome.kept)) if keep else {})}
+        return {"loss": outcome.loss, **(self._scores(scoring, outcome.kept) if keep else {})}
+
+    def _scores(self, scoring: Scoring, kept: Sequence[Any]) -> dict[str, Any]:
+        def compute() -> dict[str, Any]:
+            try:
+                return scoring.scores(kept)
+            except Exception as error:
+                if self.world_size == 1 or isinstance(error, UserError):
+                    raise
+                # An error that all ranks share lets them save before they end.
+                raise RunFailed(f"A metric failed.\n{traceback.format_exc()}") from None
+
+        return self._world.first(compute)
 
     def evaluate_and_print_results(
         self,

@@ -1,0 +1,116 @@
+"""An experiment's folder: its checkpoints, its results, and the marks of finished work."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from megalm.checkpoint import CheckpointFolder, Lock
+from megalm.errors import UserError
+from megalm.files import disk_errors, replace_file
+
+_log = logging.getLogger(__name__)
+
+_TURN_SECONDS = 600
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    # Some readers end a line at these too.
+    breaks = {ord(mark): ascii(mark)[1:-1].replace("\\x", "\\u00") for mark in "\x85\u2028\u2029"}
+    write_text(path, "".join(json.dumps(row, ensure_ascii=False).translate(breaks) + "\n" for row in rows))
+
+
+def write_text(path: Path, text: str) -> None:
+    with disk_errors(UserError, f"{path} cannot be written"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, text)
+
+
+def read_json(path: Path) -> Any:
+    """{} where there is no such file."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError):
+        raise UserError(f"{path} is damaged. Restore it, or remove it and run train again.") from None
+
+
+class Folder:
+    """Only rank 0 may call its methods."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = CheckpointFolder(path / "checkpoints", "checkpoint-{}")
+        self.state_file = self.checkpoints.path / "trainer_state.json"
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """For a short change to what several processes may share."""
+        lock = Lock(self.path / ".turn", str(self.path))
+        with disk_errors(UserError, f"{self.path} cannot be written", "Mend that, or change directory."):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(_TURN_SECONDS)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def names(self) -> list[str]:
+        return [self.checkpoints.of_step(step).name for step in self.checkpoints.steps()]
+
+    def best(self) -> str | None:
+        """By its name alone, so that the folder may move."""
+        stated = read_json(self.state_file).get("best_model_checkpoint")
+        return Path(stated).name if stated else None
+
+    def choose(self, load_best: bool, name: str | None = None) -> str:
+        """The path of the checkpoint that is asked for."""
+        names = self.names()
+        if not names:
+            raise UserError(f"{self.checkpoints.path} holds no checkpoint. Run train first.")
+        if name is None and load_best and (name := self.best()) is None:
+            _log.info("There is no best checkpoint, so the newest is used: %s.", names[-1])
+        name = f"checkpoint-{name}" if re.fullmatch(r"\d+", str(name)) else name or names[-1]
+        if name not in names:
+            raise UserError(f"{self.checkpoints.path} has no {name}. It has {', '.join(names)}.")
+        return str(self.checkpoints.path / name)
+
+    def link_final(self, name: str) -> None:
+        new = self.checkpoints.path / f".deleting-{os.getpid()}"
+        with suppress(OSError):  # Not every file system has links.
+            new.symlink_to(name)
+            new.replace(self.checkpoints.path / "final")
+
+    def add_results(self, prefix: str, results: Mapping[str, Any]) -> None:
+        with self.turn():
+            write_json(self.checkpoints.path / f"{prefix}_results.json", results)
+            whole = self.checkpoints.path / "all_results.json"
+            others = {
+                key: value for key, value in read_json(whole).items() if not key.startswith(f"{prefix}_")
+            }
+            write_json(whole, others | dict(results))
+
+    def finished(self, work: str, key: str, output: Path) -> Any:
+        """What `finish` noted, if that was for the same `key` and `output` is as it was left."""
+        with suppress(OSError, UserError):
+            mark = read_json(self.path / ".finished" / f"{work}.json")
+            if (mark.get("key"), mark.get("output")) == (key, _hash(output)):
+                return mark["result"]
+        return None
+
+    def finish(self, work: str, key: str, output: Path, result: Any) -> None:
+        write_json(
+            self.path / ".finished" / f"{work}.json", {"key": key, "output": _hash(output), "result": result}
+        )
+
+
+def _hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -1,0 +1,44 @@
+"""The files of a split's predictions, and the table that joins them to their inputs."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megalm.errors import UserError
+from megalm.experiment._data import DataLoaderFactory
+from megalm.experiment._processors import Example
+
+
+def predictions_file(root: Path, split: str) -> Path:
+    return root / f"pred_out_{split}.jsonl"
+
+
+def read_predictions(root: Path, split: str, count: int) -> list[str]:
+    path = predictions_file(root, split)
+    try:
+        texts = [json.loads(line)["prediction"] for line in path.read_bytes().splitlines()]
+    except (OSError, ValueError, KeyError, TypeError):
+        texts = []
+    if len(texts) != count:
+        raise UserError(f"{path} is missing or incomplete. Run predict --split {split} first.")
+    return texts
+
+
+def judged(root: Path, data: DataLoaderFactory, split: str) -> list[tuple[Example, str, bool]]:
+    """Each example with its prediction, less any prompt, and whether that is right."""
+    examples, found = data.examples(split), []
+    for example, item, text in zip(
+        examples, data.encoded(split), read_predictions(root, split, len(examples)), strict=True
+    ):
+        if data.is_decoder_only:
+            text = text.removeprefix(data.tokenizer.decode(item.prompt).strip()).strip()
+        found.append((example, text, _is_correct(data, text, example)))
+    return found
+
+
+def _is_correct(data: DataLoaderFactory, text: str, example: Mapping[str, Any]) -> bool:
+    try:
+        return bool(data.instance_processor.is_prediction_correct(text, example))
+    except (ValueError, LookupError):  # It cannot be parsed.
+        return False

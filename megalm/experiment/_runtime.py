@@ -1,0 +1,417 @@
+"""The verbs of an experiment."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import wraps
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+import mpu
+from megalm.checkpoint import Checkpoint, open_checkpoint
+from megalm.errors import UserError
+from megalm.experiment import _report
+from megalm.experiment._analyzers import Analyzer
+from megalm.experiment._config import Layers
+from megalm.experiment._data import canonical_split, digest
+from megalm.experiment._folder import read_json, write_json, write_lines, write_text
+from megalm.experiment._loaded import LoadedTrainer
+from megalm.experiment._predictions import judged, predictions_file, read_predictions
+from megalm.experiment._registry import Lazy, under
+from megalm.experiment._search import HPSearchSpace, Search
+from megalm.experiment._setup import Setup, with_sweep
+from megalm.experiment._shell import Shell
+from megalm.experiment._training import TrainingJob, lazy_callbacks
+from megalm.logs import log_to_stderr
+from megalm.world import PATIENCE, World
+
+_log = logging.getLogger(__name__)
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Results = dict[str, Any]
+
+
+def _verb(method: Callable[Concatenate["Experiment", _P], _T]) -> Callable[Concatenate["Experiment", _P], _T]:
+    @wraps(method)
+    def run(self: "Experiment", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with self._working(method.__name__):
+            return method(self, *args, **kwargs)
+
+    return run
+
+
+class Experiment:
+    """`configs` are files, or their names joined by commas. Constructing it checks them, and writes nothing.
+
+    It runs in this process, or on all ranks of `world`, which must make the same calls. Each verb skips the work
+    that is finished, and returns its results.
+    """
+
+    def __init__(self, configs: Files, *, debug_mode: bool = False, world: World | None = None) -> None:
+        self._world = world or World("cuda" if torch.cuda.is_available() else "cpu")
+        log_to_stderr(self._world.rank == 0, unless_configured=True)
+        layers = Layers(configs)
+        with layers.explained():
+            layers, suffix = with_sweep(layers)
+        if debug_mode:
+            layers = layers.patched("--debug_mode", {"global_vars": {"debug_mode": True}})
+        with layers.explained():
+            self._setup = setup = Setup(layers, self._world, suffix)
+            lazy_callbacks(setup)
+            self._analyzers = []
+            for number, params in enumerate(setup.settings.analyzers):
+                with under("analyzers", number):
+                    self._analyzers.append(Lazy(Analyzer, params))
+            with under("hp_search_space"):
+                Lazy(HPSearchSpace, setup.settings.hp_search_space or {})
+        self.config, self.exp_root = layers.values, setup.folder.path
+        self._folder, self._depth = setup.folder, 0
+        self._last_used: Path | None = None
+
+    def check(self, ranks: int) -> None:
+        """Refuse early what cannot run on so many."""
+        with self._setup.layers.explained():
+            self._setup.check_ranks(ranks)
+
+    @contextmanager
+    def _working(self, verb: str) -> Iterator[None]:
+        """Around a verb that no other has called: its log file, its tracker and the names of its config files."""
+        with ExitStack() as stack:
+            self._depth += 1
+            stack.callback(setattr, self, "_depth", self._depth - 1)
+            if self._depth == 1:
+                stack.enter_context(self._setup.layers.explained())
+                stack.enter_context(closing(self._setup))
+                self._world.first(lambda: self._open_log(verb, stack))
+            yield
+
+    def _open_log(self, verb: str, stack: ExitStack) -> None:
+        if not self._folder.names():  # Those of a trained model stand until a config is found to fit it.
+            self._setup.write_facts()
+        (self.exp_root / "logs").mkdir(exist_ok=True)
+        handler = stack.enter_context(
+            closing(logging.FileHandler(self.exp_root / "logs" / f"{verb}.log", encoding="utf-8"))
+        )
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logging.getLogger("megalm").addHandler(handler)
+        stack.callback(logging.getLogger("megalm").removeHandler, handler)
+
+    @contextmanager
+    def _checkpoint(self, load_best: bool, name: str | None = None) -> Iterator[Checkpoint]:
+        path = self._world.first(lambda: self._folder.choose(load_best, name))
+        with open_checkpoint(path, self._world) as checkpoint:
+            self._setup.check_unchanged(checkpoint, "model", "tokenizer")
+            yield checkpoint
+
+    def _load(self, checkpoint: Checkpoint) -> LoadedTrainer:
+        if checkpoint.path != self._last_used:
+            _log.info("Using %s.", checkpoint.path)
+        self._last_used = checkpoint.path
+        model = self._setup.build_model(checkpoint)
+        model.module.to(self._world.device).eval()
+        return LoadedTrainer(self._setup, model, checkpoint.step)
+
+    def _data_key(self, split: str) -> str:
+        data = self._setup.data
+        return digest(self._setup.each(lambda: [data.examples(split), data.encoded(split)]))
+
+    def _key(self, checkpoint: Checkpoint, split: str) -> str:
+        """All that a split's predictions depend on."""
+        trainer = self._setup.trainer
+        return digest(
+            [
+                checkpoint.digest,
+                self._data_key(split),
+                trainer.generation_max_length,
+                trainer.generation_num_beams,
+            ]
+        )
+
+    def get_loaded_trainer(
+        self, load_best: bool = False, checkpoint_name: str | None = None
+    ) -> LoadedTrainer:
+        """On several ranks, a later verb ends its use: that makes mpu's groups anew."""
+        with self._setup.layers.explained():
+            self._setup.check_ranks(self._world.size)
+            if self._world.size > 1 and not mpu.model_parallel_is_initialized():
+                mpu.initialize_model_parallel(self._setup.trainer.parallel.tensor, timeout=PATIENCE)
+            with self._checkpoint(load_best, checkpoint_name) as checkpoint:
+                return self._load(checkpoint)
+
+    @_verb
+    def train(self, eval_split: str = "valid", train_split: str = "train") -> Results:
+        """Train, or go on from the newest checkpoint."""
+        results = TrainingJob(self._setup, canonical_split(train_split), canonical_split(eval_split)).run()
+        self._world.first(self._setup.write_facts)
+        return results
+
+    @_verb
+    def evaluate(self, split: str = "test", load_best: bool = True) -> Results:
+        """Score a split."""
+        split, setup = canonical_split(split), self._setup
+        prefix, generate = f"eval_{split}", setup.trainer.predict_with_generate
+        output = self._folder.checkpoints.path / f"{prefix}_results.json"
+        with self._checkpoint(load_best) as checkpoint:
+            key = f"{self._key(checkpoint, split)}/{generate}"
+            if (results := self._world.first(lambda: self._folder.finished(prefix, key, output))) is not None:
+                _log.info("%s is evaluated already.", split)
+                return results
+            with setup.groups():
+                found = self._load(checkpoint).predict(split, generate=generate, purpose="evaluation")
+        results = {f"{prefix}_{name}": value for name, value in found.metrics.items()}
+        sizes = (
+            {"auto_computed_eval_batch_size": found.batch_size}
+            if setup.trainer.auto_compute_batch_size
+            else {}
+        )
+        self._publish(prefix, checkpoint, results, sizes)
+        self._world.first(lambda: self._folder.finish(prefix, key, output, results))
+        return results
+
+    def _publish(self, prefix: str, checkpoint: Checkpoint, results: Results, sizes: Results) -> None:
+        facts = sizes | {f"{prefix}_checkpoint": checkpoint.path.name}
+        self._world.first(lambda: self._folder.add_results(prefix, results | facts))
+        self._setup.tracker.log(checkpoint.step, results)
+        self._setup.tracker.summarize(facts)
+
+    @_verb
+    def predict(
+        self, split: str = "test", enable_metrics: bool = False, load_best: bool = True, force: bool = False
+    ) -> Results:
+        """Write pred_out_<split>.jsonl."""
+        split, setup, folder = canonical_split(split), self._setup, self._folder
+        prefix, output = f"pred_{split}", predictions_file(self.exp_root, split)
+        with self._checkpoint(load_best) as checkpoint:
+            key = self._key(checkpoint, split)
+            made = None if force else self._world.first(lambda: folder.finished(prefix, key, output))
+            if was_made := made is not None:
+                _log.info("%s is complete already.", output)
+            else:
+                with setup.groups():
+                    found = self._load(checkpoint).predict(split)
+                self._world.first(lambda: write_lines(output, ({"prediction": text} for text in found.texts)))
+                sizes = (
+                    {"auto_computed_batch_size_predict": found.batch_size}
+                    if setup.trainer.auto_compute_batch_size
+                    else {}
+                )
+                made = {
+                    "metrics": found.metrics,
+                    "sizes": sizes,
+                    "data": self._data_key(split),
+                    "step": checkpoint.step,
+                }
+        assert made is not None
+        shown = made["metrics"] if enable_metrics else ("runtime", "num_samples")
+        results = {f"{prefix}_{name}": made["metrics"][name] for name in shown}
+        if not was_made or enable_metrics > made["with_metrics"]:
+            self._publish(prefix, checkpoint, results, made["sizes"])
+            self._world.first(
+                lambda: folder.finish(prefix, key, output, made | {"with_metrics": enable_metrics})
+            )
+        return results
+
+    @_verb
+    def combine_pred(self, split: str = "test", force: bool = False) -> Results:
+        """Join the predictions to their inputs, in pred_combined_<split>.jsonl and report_<split>.html."""
+        split = canonical_split(split)
+        data_key = self._data_key(split)
+        with self._world.taking_its_time():
+            return self._world.first(lambda: self._combine(split, data_key, force))
+
+    def _made(self, split: str, data_key: str) -> Results:
+        """What `predict` noted of the present predictions."""
+        mark, path = (
+            read_json(self.exp_root / ".finished" / f"pred_{split}.json"),
+            predictions_file(self.exp_root, split),
+        )
+        read_predictions(self.exp_root, split, len(self._setup.data.examples(split)))
+        if (made := self._folder.finished(f"pred_{split}", mark.get("key"), path)) is None or made[
+            "data"
+        ] != data_key:
+            raise UserError(f"{path} was not made from the present data. Run predict --split {split} again.")
+        return made | {"key": mark["key"]}
+
+    def _combine(self, split: str, data_key: str, force: bool) -> Results:
+        made, output = self._made(split, data_key), self.exp_root / f"pred_combined_{split}.jsonl"
+        examples, work = self._setup.data.examples(split), f"combined_{split}"
+        rows = self._write_report(split, made)
+        if force or self._folder.finished(work, made["key"], output) is None:
+            texts = read_predictions(self.exp_root, split, len(examples))
+            pairs = zip(examples, texts, strict=True)
+            write_lines(
+                output,
+                (
+                    {"prediction": text, "prompt": e["source"], "target": e["target"], "idx": e["idx"]}
+                    for e, text in pairs
+                ),
+            )
+            self._setup.tracker.log_table(made["step"], f"pred_{split}_table", rows)
+            self._folder.finish(work, made["key"], output, True)
+        return {f"report_{split}": str(self.exp_root / f"report_{split}.html")}
+
+    def _write_report(self, split: str, made: Results) -> list[Results]:
+        rows = [
+            {
+                "idx": e["idx"],
+                "input": e["source"],
+                "gold": e["target"],
+                "prediction": text,
+                "is_correct": right,
+                "diff": _report.diff(text, e["target"]),
+            }
+            for e, text, right in judged(self.exp_root, self._setup.data, split)
+        ]
+        # Not those of other weights or data.
+        analyses = [
+            folder
+            for folder in sorted(self.exp_root.glob(f"analysis/*__{split}"))
+            if str(read_json(self.exp_root / ".finished" / f"{folder.name}.json").get("key")).startswith(
+                made["key"]
+            )
+        ]
+        facts = {
+            "step": made["step"],
+            **{name: value for name, value in made["metrics"].items() if name != "runtime"},
+        }
+        write_text(
+            self.exp_root / f"report_{split}.html",
+            _report.render(f"{self._setup.name}: {split}", facts, rows, analyses),
+        )
+        return rows
+
+    @_verb
+    def analyze(self, config_filenames: Files, load_best: bool = True, split: str = "test") -> Results:
+        """Run one analyzer, from config files of its own."""
+        layers = Layers(config_filenames)
+        with layers.explained():
+            lazy = Lazy(Analyzer, layers.values)
+            return self._analyze({(): lazy}, load_best, split)
+
+    @_verb
+    def analyze_all(self, load_best: bool = True, split: str = "test") -> Results:
+        """Run every analyzer of the config."""
+        return self._analyze(
+            {("analyzers", n): lazy for n, lazy in enumerate(self._analyzers)}, load_best, split
+        )
+
+    def _analyze(
+        self, analyzers: Mapping[tuple[Any, ...], Lazy[Analyzer]], load_best: bool, split: str
+    ) -> Results:
+        results: Results = {}
+        seen: list[str] = []
+        for key, lazy in analyzers.items():
+            own, kind = canonical_split(lazy.params.get("split", split)), lazy.kind.__name__
+            name = f"{kind}{seen.count(kind + own) + 1 if kind + own in seen else ''}__{own}"
+            seen.append(kind + own)
+            needs_best = bool(lazy.params.get("require_best_model"))
+            if needs_best and not self._world.first(self._folder.best):
+                raise UserError(
+                    f"{kind} has require_best_model, and {self._folder.state_file} names no best checkpoint."
+                )
+            if lazy.kind.reads_predictions:
+                self.predict(own, load_best=load_best or needs_best)
+            results |= self._run_analyzer(lazy, key, name, own, load_best or needs_best)
+        return results
+
+    def _run_analyzer(
+        self, lazy: Lazy[Analyzer], place: tuple[Any, ...], name: str, split: str, load_best: bool
+    ) -> Results:
+        setup, world, root = self._setup, self._world, self.exp_root / "analysis" / name
+        with self._checkpoint(load_best) as checkpoint:
+            key, data_key = f"{self._key(checkpoint, split)}/{digest(lazy.params)}", self._data_key(split)
+            if (
+                logged := world.first(lambda: self._folder.finished(name, key, root / "log.json"))
+            ) is not None:
+                _log.info("%s is complete already.", root)
+                return logged
+
+            def run(trainer: LoadedTrainer) -> Results:
+                shutil.rmtree(root, ignore_errors=True)
+                root.mkdir(parents=True)
+                given = {
+                    "model": trainer.model,
+                    "tokenizer": trainer.tokenizer,
+                    "dl_factory": trainer.dl_factory,
+                }
+                places = {"exp_root": self.exp_root, "analysis_root": root, "split": split}
+                with under(*place):
+                    analyzer = lazy.construct(
+                        **given, **places, logger=lambda values: setup.tracker.log(checkpoint.step, values)
+                    )
+                analyzer.split = split
+                analyzer.analyze()
+                for file in ("log.json", f"log_{name}.json"):
+                    write_json(root / file, analyzer.logged)
+                logged = read_json(root / "log.json")
+                setup.tracker.log(checkpoint.step, logged)
+                self._folder.finish(name, key, root / "log.json", logged)
+                if (self.exp_root / f"report_{split}.html").exists():
+                    with suppress(UserError):  # Its predictions may be outdated.
+                        self._write_report(split, self._made(split, data_key))
+                return logged
+
+            with setup.groups(whole=True):
+                trainer = self._load(checkpoint)
+                with world.taking_its_time():
+                    return world.first(lambda: run(trainer))
+
+    def _examine(self, split: str, load_best: bool, force: bool) -> Results:
+        results = self.predict(split, True, load_best, force) | self.combine_pred(split, force)
+        return results | {
+            key: v for key, v in self.analyze_all(load_best, split).items() if key.endswith("_overall")
+        }
+
+    def _check_splits(self, *splits: str) -> None:
+        """So that no training ends in a missing file."""
+        for split in splits:
+            self._data_key(canonical_split(split))
+
+    @_verb
+    def train_and_evaluate(
+        self, eval_split: str = "valid", test_split: str = "test", load_best: bool = True
+    ) -> Results:
+        """train, and then evaluate."""
+        self._check_splits(test_split)
+        return self.train(eval_split) | self.evaluate(test_split, load_best)
+
+    @_verb
+    def hp_step(self, eval_split: str = "valid", load_best: bool = True) -> Results:
+        """train; then predict, combine_pred and analyze_all on the validation split."""
+        self._check_splits(eval_split)
+        return self.train(eval_split) | self._examine(eval_split, load_best, False)
+
+    @_verb
+    def full_step(
+        self, eval_split: str = "valid", test_split: str = "test", load_best: bool = True, force: bool = False
+    ) -> Results:
+        """train; then predict, combine_pred and analyze_all on the test split, and on the validation split."""
+        self._check_splits(eval_split, test_split)
+        return (
+            self.train(eval_split)
+            | self._examine(test_split, load_best, force)
+            | self._examine(eval_split, load_best, force)
+        )
+
+    @_verb
+    def console_inference(self, load_best: bool = False, ckpt_name: str | None = None) -> None:
+        """Try the model in a shell."""
+        if self._world.size > 1:
+            raise UserError("The shell runs in one process, which loads any model whole. Leave out --nproc.")
+
+        def load(name: str | None) -> LoadedTrainer:
+            with self._checkpoint(load_best, name) as checkpoint:
+                return self._load(checkpoint)
+
+        Shell(load(ckpt_name), self._folder, load).run()
+
+    @_verb
+    def hp_tune(self, eval_split: str = "valid") -> Results:
+        """Search hp_search_space. Start it several times to share the trials."""
+        return Search(self._setup, canonical_split(eval_split)).run()
