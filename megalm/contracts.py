@@ -87,7 +87,8 @@ class Holding:
     """What a rank holds of the parameter `name`. `boxes` place it, and some may be empty.
 
     `split` says that the tensor group splits it. The other parts lie on the ranks of `groups`.
-    Of the `copies` ranks with this part, this is number `copy`.
+    Its copies lie on those of `copied_over`, and of the `copies` ranks with this part, this is number `copy`.
+    Its gradient is yet to be `summed_over` some of them, after what the backend's wrapper does.
     """
 
     name: str
@@ -97,6 +98,8 @@ class Holding:
     groups: tuple[ProcessGroup, ...] = ()
     copy: int = 0
     copies: int = 1
+    copied_over: tuple[ProcessGroup, ...] = ()
+    summed_over: tuple[ProcessGroup, ...] = ()
 
     def shards(self, values: Tensor, suffix: str = "") -> list[Shard]:
         """The parts of `values`, which is laid out as `tensor` is, under names that end in `suffix`."""
@@ -142,7 +145,10 @@ class Backend(Protocol):
         """Move the loss scale and the schedule on, once the host knows how the step went."""
 
     def evaluate(self, batch: Batch, function: Callable[[nn.Module, Batch], Any]) -> Any:
-        """`function(model, batch)`, such as a task's `loss_sums`, with no dropout and no gradient."""
+        """`function(model, batch)`, such as a task's `loss_sums`, with no dropout and no gradient.
+
+        In a pipeline, a loss is 0 on all ranks but the last.
+        """
 
     @property
     def lr(self) -> float:
@@ -159,7 +165,7 @@ class Backend(Protocol):
         """The name of a parameter on this rank whose last gradient is not finite."""
 
     def drifted_parameter(self) -> str | None:
-        """The name of a parameter whose copies differ between ranks. Every rank must call it."""
+        """The name of a parameter on this rank whose copies differ between ranks. Every rank must call it."""
 
     def state(self) -> State:
         """The sections "model" and "optimizer". To load them, write to their tensors and call `adopt`."""

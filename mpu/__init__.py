@@ -9,13 +9,23 @@ from mpu._fused_loss import linear_cross_entropy
 from mpu._gradients import clip_grad_norm, grad_norm
 from mpu._groups import (
     destroy_model_parallel,
+    get_context_parallel_group,
+    get_context_parallel_rank,
+    get_context_parallel_world_size,
     get_data_parallel_group,
     get_data_parallel_rank,
     get_data_parallel_world_size,
+    get_expert_parallel_group,
+    get_expert_parallel_rank,
+    get_expert_parallel_world_size,
+    get_expert_replica_group,
     get_model_parallel_group,
     get_model_parallel_rank,
     get_model_parallel_src_rank,
     get_model_parallel_world_size,
+    get_pipeline_parallel_group,
+    get_pipeline_parallel_rank,
+    get_pipeline_parallel_world_size,
     get_replica_group,
     get_shard_group,
     initialize_model_parallel,
@@ -24,10 +34,15 @@ from mpu._groups import (
 from mpu._keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, keyed_uniform, make_key
 from mpu._linear import ColumnParallelLinear, RowParallelLinear
 from mpu._mappings import (
+    context_all_to_all,
     copy_to_model_parallel_region,
+    expert_all_to_all,
     gather_from_model_parallel_region,
+    gather_from_sequence_parallel_region,
     reduce_from_model_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
     scatter_to_model_parallel_region,
+    scatter_to_sequence_parallel_region,
 )
 from mpu._recompute import checkpoint, partition_activations_in_checkpoint, replaying
 from mpu._rng import (
@@ -37,7 +52,7 @@ from mpu._rng import (
     model_parallel_seed,
     set_rng_state,
 )
-from mpu._shards import Box, Placement, shard_map
+from mpu._shards import Box, Placement, set_placement, shard_map
 from mpu._tensors import divide, split_tensor_along_last_dim
 
 # Megatron's names, which work on the CPU too.
@@ -56,19 +71,32 @@ __all__ = [
     "broadcast_data",
     "checkpoint",
     "clip_grad_norm",
+    "context_all_to_all",
     "copy_to_model_parallel_region",
     "destroy_model_parallel",
     "divide",
+    "expert_all_to_all",
     "fold_keys",
     "gather_from_model_parallel_region",
+    "gather_from_sequence_parallel_region",
+    "get_context_parallel_group",
+    "get_context_parallel_rank",
+    "get_context_parallel_world_size",
     "get_cuda_rng_tracker",
     "get_data_parallel_group",
     "get_data_parallel_rank",
     "get_data_parallel_world_size",
+    "get_expert_parallel_group",
+    "get_expert_parallel_rank",
+    "get_expert_parallel_world_size",
+    "get_expert_replica_group",
     "get_model_parallel_group",
     "get_model_parallel_rank",
     "get_model_parallel_src_rank",
     "get_model_parallel_world_size",
+    "get_pipeline_parallel_group",
+    "get_pipeline_parallel_rank",
+    "get_pipeline_parallel_world_size",
     "get_replica_group",
     "get_rng_state",
     "get_rng_tracker",
@@ -86,8 +114,11 @@ __all__ = [
     "model_parallel_seed",
     "partition_activations_in_checkpoint",
     "reduce_from_model_parallel_region",
+    "reduce_scatter_to_sequence_parallel_region",
     "replaying",
     "scatter_to_model_parallel_region",
+    "scatter_to_sequence_parallel_region",
+    "set_placement",
     "set_rng_state",
     "shard_map",
     "split_tensor_along_last_dim",

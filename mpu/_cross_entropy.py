@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpu._collectives import stack_ranks
 from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
-from mpu._mappings import GATHERED, stack_ranks
+from mpu._mappings import GATHERED
 from mpu._tensors import check_token_ids, sum_dtype
 
 # Not -inf: a rank that holds padding alone must still have a finite softmax.

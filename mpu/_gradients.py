@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mpu._groups import get_model_parallel_group, get_model_parallel_world_size
+from mpu._groups import get_model_parallel_group, get_model_parallel_world_size, get_pipeline_parallel_group
 from mpu._tensors import sum_dtype
 
 
@@ -17,30 +17,35 @@ def grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2) -> Te
     """The norm of the whole model's gradient, the same on every model rank. The host does not wait for it.
 
     A parameter with `model_parallel` set is a shard. Any other is a copy, and counts once. Either may be
-    split further by FSDP, or over the process group in its attribute `sharded_over`.
+    split further by FSDP, or over the process group in its attribute `sharded_over`. In a pipeline the ranks
+    have different parameters, and `pipeline_copies` tells of one that several have.
     """
     parameters = _listed(parameters)
     order, ranks = float(norm_type), get_model_parallel_world_size()
     if order <= 0:
         raise ValueError(f"norm_type is {norm_type}; it must be above 0")
     operation = dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM
-    kinds: dict[tuple[bool, Any], list[Tensor]] = defaultdict(list)
+    kinds: dict[tuple[int, Any], list[Tensor]] = defaultdict(list)
     for parameter in parameters:
         if parameter.grad is not None:
-            kind = (getattr(parameter, "model_parallel", False), _shard_group(parameter))
-            kinds[kind].append(_local(parameter.grad))
+            copies = 1 if getattr(parameter, "model_parallel", False) else ranks
+            kinds[copies * getattr(parameter, "pipeline_copies", 1), _shard_group(parameter)].append(
+                _local(parameter.grad)
+            )
     total = torch.zeros((), dtype=torch.float64, device=parameters[0].device if parameters else "cpu")
-    for (split, group), grads in kinds.items():
+    for (copies, group), grads in kinds.items():
         norms = _partial_norms(
             [grad for grad in grads if grad.numel()] or [total.new_zeros(1)], order
         ).double()
         # Every copy adds its share, so that a NaN in any one of them shows.
-        part = norms.max() if order == math.inf else norms.pow(order).sum() / (1 if split else ranks)
+        part = norms.max() if order == math.inf else norms.pow(order).sum() / copies
         if group is not None:
             dist.all_reduce(part, operation, group=group)
         total = torch.maximum(total, part) if order == math.inf else total + part
     if ranks > 1:
         dist.all_reduce(total, operation, group=get_model_parallel_group())
+    if (pipeline := get_pipeline_parallel_group()) is not None:
+        dist.all_reduce(total, operation, group=pipeline)
     return (total if order == math.inf else total.pow(1 / order)).float()
 
 

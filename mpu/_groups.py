@@ -1,5 +1,10 @@
-"""The process groups: which ranks share a model, and which hold the same shard of it."""
+"""The process groups: which ranks share a model, and which hold the same shard of it.
 
+Ranks are numbered with the model (tensor) axis running fastest, then the data axis, and then the pipeline.
+The context, expert, shard and replica groups are parts of a data group.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -12,6 +17,7 @@ class _Axis:
     rank: int
     size: int
     first: int  # The global rank of the group's rank 0.
+    timeout: timedelta | None = None
 
 
 _ALONE = _Axis(group=None, rank=0, size=1, first=0)
@@ -19,39 +25,65 @@ _axes: dict[str, _Axis] = {}
 
 
 def initialize_model_parallel(
-    size: int, *, shard_size: int | None = None, timeout: timedelta | None = None
+    size: int,
+    *,
+    pipeline_size: int = 1,
+    context_size: int = 1,
+    expert_size: int = 1,
+    shard_size: int | None = None,
+    timeout: timedelta | None = None,
 ) -> None:
     """Make each `size` consecutive ranks a model group, and ranks at the same place in theirs a data group.
 
-    Each `shard_size` consecutive ranks of a data group, by default all, are a shard group, and ranks at the
-    same place in theirs a replica group. Every rank must call it, after `init_process_group`.
+    With `pipeline_size` n, that holds within each n-th of the ranks. Consecutive ranks of a data group make
+    groups of `context_size`, of `expert_size` and of `shard_size` (by default all). Every rank must call it,
+    after `init_process_group`.
     """
     if model_parallel_is_initialized():
         raise RuntimeError("Model parallelism is already initialized; call destroy_model_parallel() first")
     world = dist.get_world_size() if dist.is_initialized() else 1
     if size < 1 or world % size:
         raise ValueError(f"The model-parallel size {size} does not divide the {world} rank(s) of the job")
-    data = world // size
+    if pipeline_size < 1 or world // size % pipeline_size:
+        raise ValueError(
+            f"The pipeline size {pipeline_size} does not divide the {world // size} model group(s)"
+        )
+    data = world // size // pipeline_size
     shard_size = data if shard_size is None else shard_size
-    if shard_size < 1 or data % shard_size:
-        raise ValueError(f"The shard size {shard_size} does not divide the {data} data-parallel rank(s)")
+    for name, part in {"shard": shard_size, "context": context_size, "expert": expert_size}.items():
+        if part < 1 or data % part:
+            raise ValueError(f"The {name} size {part} does not divide the {data} data-parallel rank(s)")
     _axes.update(model=_make_axis(size, 1, timeout), data=_make_axis(data, size, timeout))
-    if shard_size == data:
-        _axes.update(shard=_axes["data"], replica=_ALONE)
-    else:
-        _axes["shard"] = _make_axis(shard_size, size, timeout)
-        _axes["replica"] = _make_axis(data // shard_size, shard_size * size, timeout)
+    made = {(data, size): _axes["data"]}
+    further = {
+        "pipeline": (pipeline_size, data * size),
+        "context": (context_size, size),
+        "expert": (expert_size, size),
+        "expert replica": (data // expert_size, expert_size * size),
+        "shard": (shard_size, size),
+        "replica": (data // shard_size, shard_size * size),
+    }
+    for name, (count, stride) in further.items():
+        wanted = count > 1 or name == "shard"  # FSDP needs a group even for one rank.
+        if wanted and (count, stride) not in made:
+            made[count, stride] = _make_axis(count, stride, timeout)
+        _axes[name] = made[count, stride] if wanted else _ALONE
 
 
-def _make_axis(size: int, stride: int, timeout: timedelta | None) -> _Axis:
-    """Groups of `size` ranks that lie `stride` apart."""
+def _make_axis(size: int, stride: int, timeout: timedelta | None, places: Sequence[int] = ()) -> _Axis:
+    """Groups of `size` ranks that lie `stride` apart or, of each such group, just the `places`."""
     if not dist.is_initialized():
         return _ALONE
+    places = list(places or range(size))
     firsts = [rank for rank in range(dist.get_world_size()) if rank // stride % size == 0]
-    members = [list(range(first, first + size * stride, stride)) for first in firsts]
+    members = [[first + place * stride for place in places] for first in firsts]
     group, _ = dist.new_subgroups_by_enumeration(members, timeout=timeout)
     place = dist.get_rank() // stride % size
-    return _Axis(group, place, size, dist.get_rank() - place * stride)
+    if place not in places:
+        return _ALONE
+    return _Axis(
+        group, places.index(place), len(places), dist.get_rank() - (place - places[0]) * stride, timeout
+    )
 
 
 def model_parallel_is_initialized() -> bool:
@@ -74,7 +106,7 @@ def _known(name: str) -> _Axis:
 
 
 def get_model_parallel_group() -> dist.ProcessGroup | None:
-    """The ranks that hold one copy of the model between them. None without torch.distributed."""
+    """The ranks that split each layer between them. None without torch.distributed."""
     return _known("model").group
 
 
@@ -112,3 +144,58 @@ def get_shard_group() -> dist.ProcessGroup | None:
 def get_replica_group() -> dist.ProcessGroup | None:
     """The ranks of other shard groups that hold what this one does. None if there is one shard group."""
     return _known("replica").group
+
+
+def get_context_parallel_group() -> dist.ProcessGroup | None:
+    """The data-parallel ranks that each take a stretch of the same sequences. None for one."""
+    return _known("context").group
+
+
+def get_context_parallel_rank() -> int:
+    return _known("context").rank
+
+
+def get_context_parallel_world_size() -> int:
+    return _known("context").size
+
+
+def get_expert_parallel_group() -> dist.ProcessGroup | None:
+    """The data-parallel ranks that hold all experts between them. None for one."""
+    return _known("expert").group
+
+
+def get_expert_parallel_rank() -> int:
+    return _known("expert").rank
+
+
+def get_expert_parallel_world_size() -> int:
+    return _known("expert").size
+
+
+def get_expert_replica_group() -> dist.ProcessGroup | None:
+    """The data-parallel ranks that hold the same experts. None for one."""
+    return _known("expert replica").group
+
+
+def get_pipeline_parallel_group(among: Sequence[int] | None = None) -> dist.ProcessGroup | None:
+    """The ranks that hand a batch on through the layers. None for one.
+
+    `among` picks some by their place in the pipeline, and the others get None. The first call with those
+    places makes their group, so every rank must make it.
+    """
+    whole = _known("pipeline")
+    if among is None or len(among) == whole.size > 1:
+        return whole.group
+    if (name := f"pipeline {sorted(among)}") not in _axes and len(among) > 1:
+        _axes[name] = _make_axis(
+            whole.size, dist.get_world_size() // whole.size, whole.timeout, sorted(among)
+        )
+    return _known(name).group
+
+
+def get_pipeline_parallel_rank() -> int:
+    return _known("pipeline").rank
+
+
+def get_pipeline_parallel_world_size() -> int:
+    return _known("pipeline").size

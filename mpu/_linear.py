@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpu._groups import get_model_parallel_group, get_model_parallel_rank, get_model_parallel_world_size
+from mpu._collectives import start_join, start_sum, start_sum_of_share
+from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
 from mpu._mappings import (
     copy_to_model_parallel_region,
     gather_from_model_parallel_region,
+    gather_from_sequence_parallel_region,
     reduce_from_model_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
     scatter_to_model_parallel_region,
 )
 from mpu._shards import InitMethod, ShardedModule, Span
@@ -27,28 +29,31 @@ def even_spans(total: int, stride: int = 1, part: str | None = None) -> list[Spa
 
 
 class _OverlappedLinear(torch.autograd.Function):
-    """A linear layer that sums its input gradient over the ranks while it computes its weight gradient."""
+    """A linear layer that sums its input gradient over the ranks while it computes its weight gradient.
+
+    Of a `stretch` of the tokens it keeps only that, and joins the rest to it again in the backward pass.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stretch: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.linear(x, weight, bias)
+        ctx.stretch = stretch
+        return F.linear(start_join(x, 1)() if stretch else x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x = grad_weight = grad_bias = summing = None
-        if ctx.needs_input_grad[0]:
-            grad_x = grad.matmul(weight).contiguous()
-            summing = dist.all_reduce(grad_x, group=get_model_parallel_group(), async_op=True)
+        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
+        joining = start_join(x, 1) if ctx.stretch and for_weight else lambda: x
+        summing = (
+            (start_sum_of_share if ctx.stretch else start_sum)(grad.matmul(weight).contiguous())
+            if for_x
+            else None
+        )
         rows = grad.reshape(-1, grad.shape[-1])
-        if ctx.needs_input_grad[1]:
-            grad_weight = rows.t().mm(x.reshape(-1, x.shape[-1]))
-        if ctx.needs_input_grad[2]:
-            grad_bias = rows.sum(0)
-        if summing is not None:
-            summing.wait()
-        return grad_x, grad_weight, grad_bias
+        grad_weight = rows.t().mm(joining().reshape(-1, x.shape[-1])) if for_weight else None
+        grad_bias = rows.sum(0) if for_bias else None
+        return summing and summing(), grad_weight, grad_bias, None
 
 
 class ColumnParallelLinear(ShardedModule):
@@ -94,16 +99,21 @@ class ColumnParallelLinear(ShardedModule):
         whole = self._initialize_weight(init_method)
         self.master_weight = whole if keep_master_weight_for_test else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *, sequence_parallel: bool = False) -> Tensor:
+        """With `sequence_parallel`, `x` is this rank's stretch of [batch, seq, inputs], and the result has all."""
         if get_model_parallel_world_size() == 1:
             return linear(x, self.weight, self.bias)
         # The compiler cannot trace a collective that is left running.
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            y = linear(copy_to_model_parallel_region(x), self.weight, self.bias)
+            if sequence_parallel:
+                x = gather_from_sequence_parallel_region(x.to(product_dtype(x)), sum_gradient=True)
+            else:
+                x = copy_to_model_parallel_region(x)
+            y = linear(x, self.weight, self.bias)
         else:
             dtype = product_dtype(x)
             bias = None if self.bias is None else self.bias.to(dtype)
-            y = _OverlappedLinear.apply(x.to(dtype), self.weight.to(dtype), bias)
+            y = _OverlappedLinear.apply(x.to(dtype), self.weight.to(dtype), bias, sequence_parallel)
         if not self.gather_output:
             return y
         sections = [gather_from_model_parallel_region(part) for part in y.split(self._section_sizes, dim=-1)]
@@ -140,12 +150,18 @@ class RowParallelLinear(ShardedModule):
         whole = self._initialize_weight(init_method)
         self.master_weight = whole if keep_master_weight_for_test else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *, sequence_parallel: bool = False) -> Tensor:
+        """With `sequence_parallel` the result is this rank's stretch, and the bias gets a part of its gradient."""
         if get_model_parallel_world_size() == 1:
             return linear(x, self.weight, self.bias)
         if not self.input_is_parallel:
             x = scatter_to_model_parallel_region(x.unflatten(-1, (self._stride, -1))).flatten(-2)
-        y = reduce_from_model_parallel_region(linear(x, self.weight))
+        reduce = (
+            reduce_scatter_to_sequence_parallel_region
+            if sequence_parallel
+            else reduce_from_model_parallel_region
+        )
+        y = reduce(linear(x, self.weight))
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def extra_repr(self) -> str:

@@ -8,8 +8,8 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from mpu._collectives import stack_ranks
 from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
-from mpu._mappings import stack_ranks
 from mpu._rng import get_rng_tracker
 
 _partition = False

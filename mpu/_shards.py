@@ -3,6 +3,7 @@
 Initialisation, saving and loading all go through it, which is why none of them knows the layout.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 InitMethod = Callable[[Tensor], Any]
+
+_FACTS = "_mpu_placements"
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,17 @@ def _block(tensor: Tensor, offset: Sequence[int], size: Sequence[int]) -> Tensor
 class Placement:
     """Where a local tensor's elements belong. What no box covers is padding.
 
-    `split` says that the other model ranks hold other parts. Otherwise they hold copies.
+    split: the other model ranks hold other parts. Otherwise they hold copies.
+    partial: each model rank has a copy but only a part of its gradient, as under sequence parallelism.
+    expert: the other ranks of the expert group hold other tensors in its place.
+    pipeline_ranks: the ranks of the pipeline that use it, if they are several. Each has a part of its gradient.
     """
 
     boxes: tuple[Box, ...]
     split: bool
+    partial: bool = False
+    expert: bool = False
+    pipeline_ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -149,28 +158,36 @@ class ShardedModule(nn.Module):
         self._mark_shards()
 
 
-def _mark(shard: Tensor) -> None:
-    # `clip_grad_norm` reads the first attribute, and DeepSpeed the second.
-    vars(shard).update(model_parallel=True, tensor_model_parallel=True)
+def _mark(shard: Tensor | None) -> None:
+    if shard is not None:  # `clip_grad_norm` reads the first attribute, and DeepSpeed the second.
+        vars(shard).update(model_parallel=True, tensor_model_parallel=True)
+
+
+def set_placement(module: nn.Module, name: str, **facts: Any) -> None:
+    """Have `shard_map` tell these fields of `Placement` for the parameter of that name, such as `partial=True`."""
+    path, _, leaf = name.rpartition(".")
+    vars(module.get_submodule(path)).setdefault(_FACTS, {}).setdefault(leaf, {}).update(facts)
 
 
 def shard_map(module: nn.Module) -> dict[str, Placement]:
     """The placement of each parameter, by its name in `module.named_parameters()`."""
     split_boxes: dict[int, tuple[Box, ...]] = {}
+    facts: dict[int, dict[str, Any]] = defaultdict(dict)
     for path, layer in module.named_modules():
-        if isinstance(layer, ShardedModule):
-            for name in layer._splits:
-                split_boxes.setdefault(id(getattr(layer, name)), layer._boxes(path, name))
+        for name, parameter in layer.named_parameters(recurse=False):
+            facts[id(parameter)].update(vars(layer).get(_FACTS, {}).get(name, {}))
+            if isinstance(layer, ShardedModule) and name in layer._splits:
+                split_boxes.setdefault(id(parameter), layer._boxes(path, name))
     placements = {}
     for name, parameter in module.named_parameters():
         if id(parameter) in split_boxes:
-            placements[name] = Placement(split_boxes[id(parameter)], split=True)
+            placements[name] = Placement(split_boxes[id(parameter)], True, **facts[id(parameter)])
         elif getattr(parameter, "model_parallel", False):
             raise ValueError(
                 f"{name} is marked model_parallel, but belongs to no mpu layer that tells its split"
             )
         else:
-            placements[name] = Placement((Box.whole(name, parameter.shape),), split=False)
+            placements[name] = Placement((Box.whole(name, parameter.shape),), False, **facts[id(parameter)])
     return placements
 
 

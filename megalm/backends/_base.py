@@ -52,8 +52,6 @@ def materialize(module: nn.Module, device: torch.device, *, recurse: bool = True
 
 
 class BaseBackend:
-    _replicas: torch.distributed.ProcessGroup | None = None  # The ranks that hold all that this one does.
-
     def __init__(
         self, model: nn.Module, state: NamedState, recipe: Recipe, device: torch.device, timers: PhaseTimers
     ) -> None:
@@ -87,7 +85,7 @@ class BaseBackend:
         return not self._scaler.at_floor
 
     def drifted_parameter(self) -> str | None:
-        return find_drift(self._state.holdings, self._replicas)
+        return find_drift(self._state.holdings)
 
     def state(self) -> State:
         values = {"schedule": self._schedule.state_dict(), "loss_scaler": self._scaler.state_dict()}

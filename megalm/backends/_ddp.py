@@ -52,15 +52,23 @@ class DDPBackend(TorchBackend):
     ) -> None:
         self._find_unused = find_unused
         materialize(model, device)
-        self._replicas = group = mpu.get_data_parallel_group()
+        group, placements = mpu.get_data_parallel_group(), mpu.shard_map(model)
+        # DDP expects each forward pass to be followed by its backward pass, which a pipeline does not do.
+        wrapped = mpu.get_data_parallel_world_size() > 1 and mpu.get_pipeline_parallel_world_size() == 1
+        wrapped &= any(
+            model.get_parameter(name).requires_grad for name, at in placements.items() if not at.expert
+        )
         holdings = [
-            hold(name, model.get_parameter(name), at, group) for name, at in mpu.shard_map(model).items()
+            hold(name, model.get_parameter(name), at, group, wrapped=wrapped)
+            for name, at in placements.items()
         ]
         super().__init__(model, holdings, recipe, device, timers)
         self._ddp: DistributedDataParallel | None = None
         # Two numbers add alike in any order.
-        self._buckets_settled = find_unused or mpu.get_data_parallel_world_size() <= 2
-        if mpu.get_data_parallel_world_size() > 1:
+        self._buckets_settled = not wrapped or find_unused or mpu.get_data_parallel_world_size() <= 2
+        if wrapped:
+            if experts := [name for name, at in placements.items() if at.expert]:
+                _Wrapper._set_params_and_buffers_to_ignore_for_model(model, experts)
             self._ddp = _Wrapper(
                 model,
                 process_group=group,

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import mpu
 from megalm.backends._base import HALF_TYPES, BaseBackend, Recipe, materialize, nearest_nonfinite
-from megalm.backends._replicas import share_gradients_on_arrival
+from megalm.backends._replicas import reduce_gradients_on_arrival
 from megalm.backends._state import NamedState, hold
 from megalm.backends._zero import gather_weights, stored_runs
 from megalm.contracts import Batch, LossSums, Recount
@@ -93,8 +93,7 @@ class DeepSpeedBackend(BaseBackend):
             self._parameters = dict(model.named_parameters())
             trained = [hold(name, p, placements[name]) for name, p in self._parameters.items()]
             optimizer = recipe.optimizer(trained)
-            if device.type != "cpu":
-                share_gradients_on_arrival(trained)
+            reduce_gradients_on_arrival(trained, share=device.type != "cpu")
             self._engine = _engine(deepspeed, model, optimizer, settings, config)
             deepspeed.checkpointing.configure(mpu, deepspeed_config=settings)
         entries = stored_runs(self._engine.optimizer, self._parameters, shapes, placements)

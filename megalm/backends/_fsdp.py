@@ -21,7 +21,7 @@ class FSDPBackend(TorchBackend):
     """Each of `blocks` is a unit. The rest of the model is one more, so a tied head stays with its table.
 
     It shards over mpu's shard group, and replicates over its replica group. Unless it `casts` the weights
-    and inputs, half precision is left to the caller's autocast.
+    and inputs, half precision is left to the caller's autocast. Experts that are dealt out stay whole.
     """
 
     def __init__(
@@ -36,22 +36,27 @@ class FSDPBackend(TorchBackend):
         casts: bool = True,
     ) -> None:
         placements = mpu.shard_map(model)
-        self._replicas = mpu.get_replica_group()
         self._keeps_weights = config.sharding.endswith("grad_op")
         self._root: Any = model
         self._units: list[Any] = [*blocks, model]
-        self._shard(config, HALF_TYPES.get(recipe.precision) if casts else None, device)
+        half = HALF_TYPES.get(recipe.precision) if casts else None
+        self._shard(
+            config, half, device, {model.get_parameter(name) for name, at in placements.items() if at.expert}
+        )
         materialize(model, torch.device("cpu") if config.offload else device)
         self._sharded: dict[str, Any] = dict(model.named_parameters())
         holdings = [self._hold(name, placement) for name, placement in placements.items()]
-        super().__init__(model, holdings, recipe, device, timers)
+        super().__init__(model, holdings, recipe, device, timers, half or torch.float32)
 
-    def _shard(self, config: FsdpConfig, half: torch.dtype | None, device: torch.device) -> None:
+    def _shard(
+        self, config: FsdpConfig, half: torch.dtype | None, device: torch.device, experts: set[nn.Parameter]
+    ) -> None:
         from torch.distributed import fsdp
 
         options: dict[str, Any] = {
             "mesh": _mesh(device),
             "mp_policy": fsdp.MixedPrecisionPolicy(half, torch.float32),
+            "ignored_params": experts or None,
         }
         if config.offload:
             options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
@@ -71,11 +76,12 @@ class FSDPBackend(TorchBackend):
     def _hold(self, name: str, placement: mpu.Placement) -> Holding:
         parameter, group = self._sharded[name], mpu.get_shard_group()
         assert group is not None
+        if placement.expert:
+            return hold(name, parameter, placement)
         local = parameter.detach().to_local().detach().requires_grad_(parameter.requires_grad)
-        vars(local).update(model_parallel=placement.split, sharded_over=group)  # For the gradient norm.
         rows = -(-len(parameter) // group.size())
         corner = (group.rank() * rows, *[0] * (local.dim() - 1))
-        return hold(name, local, placement, self._replicas, corner, sharded_over=group)
+        return hold(name, local, placement, mpu.get_replica_group(), corner, sharded_over=group)
 
     def _clear_gradients(self) -> None:
         self._optimizer.zero_grad()
@@ -86,11 +92,13 @@ class FSDPBackend(TorchBackend):
     def _micro_step(self, last: bool) -> Iterator[None]:
         # Gradients are scattered after every pass, or each rank would have to keep them whole.
         self._root.set_requires_all_reduce(last)
-        self._root.set_reshard_after_backward(last or not self._keeps_weights)
+        self._root.set_reshard_after_backward(not self._keeps_weights or (last and self._pipeline is None))
         yield
+        for unit in self._units if self._pipeline else ():
+            unit.reshard()
         for held in self._state.holdings if last else ():
-            grad = self._sharded[held.name].grad
-            held.tensor.grad = None if grad is None else grad.to_local()
+            if (sharded := self._sharded[held.name]) is not held.tensor:
+                held.tensor.grad = None if sharded.grad is None else sharded.grad.to_local()
 
     def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
         sums = loss_sums(self.model, batch)

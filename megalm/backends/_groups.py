@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
 
@@ -11,14 +12,13 @@ from megalm.world import PATIENCE, World, join_ranks, stay_on_loopback
 
 
 @contextmanager
-def process_groups(
-    world: World, backend: str, tensor: int = 1, shard_size: int | None = None
-) -> Iterator[None]:
+def process_groups(world: World, backend: str, tensor: int = 1, **sizes: Any) -> Iterator[None]:
+    """`sizes` are those of `mpu.initialize_model_parallel`."""
     alone = backend != "ddp" and not dist.is_initialized()
     if alone:  # FSDP and DeepSpeed need a process group, even for one rank.
         stay_on_loopback()
         join_ranks(world.device, dist.HashStore(), 0, 1)
-    mpu.initialize_model_parallel(tensor, shard_size=shard_size, timeout=PATIENCE)
+    mpu.initialize_model_parallel(tensor, timeout=PATIENCE, **sizes)
     crashed = False
     try:
         yield

@@ -22,16 +22,40 @@ def hold(
     replicas: dist.ProcessGroup | None = None,
     corner: Sequence[int] | None = None,
     sharded_over: dist.ProcessGroup | None = None,
+    *,
+    wrapped: bool = True,
 ) -> Holding:
-    """`tensor` is this tensor rank's parameter or, given its `corner`, a block of that."""
+    """`tensor` is this tensor rank's parameter or, given its `corner`, a block of that.
+
+    If it is `wrapped`, something else sums its gradient over the `replicas`. It is marked for `mpu.grad_norm`.
+    """
     boxes = tuple(box if corner is None else box.within(corner, tensor.shape) for box in placement.boxes)
-    copy, copies = (0, 1) if replicas is None else (replicas.rank(), replicas.size())
-    if not placement.split:
-        size = mpu.get_model_parallel_world_size()
-        copy, copies = copy * size + mpu.get_model_parallel_rank(), copies * size
-    candidates = (mpu.get_model_parallel_group() if placement.split else None, sharded_over)
-    groups = tuple(group for group in candidates if group is not None and group.size() > 1)
-    return Holding(name, tensor, boxes, placement.split, groups, copy, copies)
+    if placement.expert:
+        replicas, wrapped = mpu.get_expert_replica_group(), False
+    layers, stages = mpu.get_model_parallel_group(), mpu.get_pipeline_parallel_group(placement.pipeline_ranks)
+    copied_over = _in_use(stages, replicas, None if placement.split else layers)
+    summed_over = _in_use(layers if placement.partial else None, None if wrapped else replicas, stages)
+    vars(tensor).update(
+        model_parallel=placement.split,
+        sharded_over=mpu.get_expert_parallel_group() if placement.expert else sharded_over,
+        pipeline_copies=len(placement.pipeline_ranks) or 1,
+    )
+    groups = _in_use(layers if placement.split else None, sharded_over)
+    return Holding(
+        name, tensor, boxes, placement.split, groups, *_place(copied_over), copied_over, summed_over
+    )
+
+
+def _in_use(*groups: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup, ...]:
+    return tuple(group for group in groups if group is not None and group.size() > 1)
+
+
+def _place(groups: Sequence[dist.ProcessGroup]) -> tuple[int, int]:
+    """This rank's number among all that the groups span between them, and how many those are."""
+    number, count = 0, 1
+    for group in groups:
+        number, count = number * group.size() + group.rank(), count * group.size()
+    return number, count
 
 
 def blocks_of_run(shape: Sequence[int], start: int, stop: int) -> Iterator[Block]:
@@ -77,7 +101,7 @@ class NamedState:
         self._counters = {}
         weights: list[Shard] = []
         moments: list[Shard] = []
-        common: dict[str, Tensor] = {}
+        common: dict[str, Shard] = {}
         for entry in self._entries:
             holding = entry.holding
             weights += holding.shards(holding.tensor)
@@ -85,16 +109,15 @@ class NamedState:
                 if _is_like(value, entry.owner):
                     moments += holding.shards(entry.view(value), f".{kind}")
                     continue
-                # The same on all ranks: one for each box, a scalar, or what no box describes.
+                # The same on all its ranks: one for each box, a scalar, or what no box describes.
                 values = (
                     value if isinstance(value, list) else [value] * (1 if value.dim() else len(holding.boxes))
                 )
-                common |= {
-                    f"{box.name}.{kind}": value for box, value in zip(holding.boxes, values, strict=False)
-                }
-        place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        moments += [Shard(mpu.Box.whole(name, value.shape), value, *place) for name, value in common.items()]
-        return {"model": weights, "optimizer": moments}
+                place = _place(holding.copied_over + holding.groups)
+                for box, own in zip(holding.boxes, values, strict=False):
+                    name = f"{box.name}.{kind}"
+                    common[name] = Shard(mpu.Box.whole(name, own.shape), own, *place)
+        return {"model": weights, "optimizer": [*moments, *common.values()]}
 
     def _state_of(self, entry: Stored) -> dict[str, Any]:
         """With plain numbers as tensors. The count of steps may be in the group."""

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+import mpu
 from fp16 import FP16_Optimizer
 from megalm.backends._base import BaseBackend, Recipe, nearest_nonfinite
-from megalm.backends._replicas import share_replicated_gradients
+from megalm.backends._pipeline import Pipeline, Staged
+from megalm.backends._replicas import share_replicated_gradients, sum_gradients
 from megalm.backends._state import NamedState, Stored
 from megalm.contracts import Batch, Holding, LossSums, Recount, Shard
 from megalm.optim import start_state
@@ -18,7 +21,10 @@ _CAUTIOUS_SCALE = 256.0
 
 
 class TorchBackend(BaseBackend):
-    """`before_update(loss_scale)` may add to the summed gradients of the `trained` holdings."""
+    """`before_update(loss_scale)` may add to the summed gradients of the `trained` holdings.
+
+    In a pipeline the model must be `Staged`, and the states between its stages are of `dtype`.
+    """
 
     def __init__(
         self,
@@ -27,7 +33,11 @@ class TorchBackend(BaseBackend):
         recipe: Recipe,
         device: torch.device,
         timers: PhaseTimers,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        self._pipeline = None
+        if mpu.get_pipeline_parallel_world_size() > 1:
+            self._pipeline = Pipeline(cast(Staged, model), self._forward, dtype, device, timers)
         self.trained = [held for held in holdings if held.tensor.requires_grad]
         self.before_update: Callable[[float], None] = lambda loss_scale: None
         optimizer = recipe.optimizer(self.trained)
@@ -42,7 +52,7 @@ class TorchBackend(BaseBackend):
         raise NotImplementedError
 
     def _micro_step(self, last: bool) -> AbstractContextManager[None]:
-        """Around a forward and backward pass. After the last, the holdings have their summed gradients."""
+        """Around a forward and backward pass, or all of a pipeline's. After the last, the holdings have gradients."""
         raise NotImplementedError
 
     def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
@@ -85,6 +95,16 @@ class TorchBackend(BaseBackend):
 
     def _accumulate(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> Tensor:
         self._clear_gradients()
+        if self._pipeline is None:
+            total = self._run_in_turn(batches, loss_sums, factors)
+        else:
+            with self._micro_step(last=True):
+                total = self._pipeline.accumulate(batches, loss_sums, factors * self._scaler.loss_scale)
+        with self._timers.phase("backward"):
+            sum_gradients(self.trained)
+        return total
+
+    def _run_in_turn(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> Tensor:
         total = torch.zeros_like(factors)
         for number, batch in enumerate(batches, start=1):
             with self._micro_step(last=number == len(batches)):
@@ -98,7 +118,7 @@ class TorchBackend(BaseBackend):
     @torch.no_grad()
     def evaluate(self, batch: Batch, function: LossSums) -> Tensor:
         self._set_training(False)
-        return self._forward(batch, function)
+        return self._pipeline.evaluate(batch, function) if self._pipeline else self._forward(batch, function)
 
     def nonfinite_gradient(self) -> str | None:
         return nearest_nonfinite({held.name: held.tensor.grad for held in self._state.holdings})

@@ -54,7 +54,8 @@ def stored_runs(
         nothing = (0,) * len(shapes[name])
         for corner, extent in list(blocks_of_run(shapes[name], start, stop)) or [(nothing, nothing)]:
             block = owner.detach()[offset : offset + math.prod(extent)].view(extent)
-            entries.append(Stored(hold(name, block, placements[name], corner=corner), owner, group, offset))
+            held = hold(name, block, placements[name], None, corner, mpu.get_data_parallel_group())
+            entries.append(Stored(held, owner, group, offset))
             offset += block.numel()
     return entries
 

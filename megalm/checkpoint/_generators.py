@@ -16,8 +16,21 @@ GENERATORS = "generators"
 
 def describe_layout(world: World) -> dict[str, int | str]:
     """For the manifest's state, under "layout"."""
-    tensor, data = mpu.get_model_parallel_world_size(), mpu.get_data_parallel_world_size()
-    return {"tensor": tensor, "data": data, "device": world.device.type}
+    context = mpu.get_context_parallel_world_size()
+    sizes = {
+        "tensor": mpu.get_model_parallel_world_size(),
+        "data": mpu.get_data_parallel_world_size() // context,
+    }
+    further = {
+        "pipeline": mpu.get_pipeline_parallel_world_size(),
+        "context": context,
+        "expert": mpu.get_expert_parallel_world_size(),
+    }
+    return {
+        **sizes,
+        **{axis: size for axis, size in further.items() if size > 1},
+        "device": world.device.type,
+    }
 
 
 def generator_shards(states: Mapping[str, Tensor], world: World) -> list[Shard]:

@@ -14,6 +14,7 @@ from megalm.environment import rank_environment
 from megalm.errors import EXIT_FINISHED, UserError
 
 if TYPE_CHECKING:
+    from megalm.config import ParallelConfig
     from megalm.launch import Cluster, Work
     from megalm.world import World
 
@@ -85,12 +86,18 @@ class Launch:
     def ranks(self) -> int:
         return self._cluster.size if self._cluster else self.nproc or 1
 
-    def start(self, arguments: Sequence[str], hang_timeout: float, started: float, tensor: int = 1) -> int:
+    def start(
+        self,
+        arguments: Sequence[str],
+        hang_timeout: float,
+        started: float,
+        parallel: "ParallelConfig | None" = None,
+    ) -> int:
         """Run `megalm ARGUMENTS` as ranks, and return the job's exit status."""
         from megalm import launch
 
         if self.dry_run:
-            print(json.dumps(self._rank_map(arguments, tensor), indent=2))
+            print(json.dumps(self._rank_map(arguments, parallel), indent=2))
             return EXIT_FINISHED
         command = ["-m", "megalm", *arguments]
         options: dict[str, Any] = {"hang_timeout": hang_timeout, "max_restarts": self.max_restarts}
@@ -98,7 +105,10 @@ class Launch:
             return launch.launch_local(command, self.ranks, started=started, **options)
         return launch.launch_cluster(command, self._cluster, started=started, **options)
 
-    def _rank_map(self, arguments: Sequence[str], tensor: int) -> dict[str, Any]:
+    def _rank_map(self, arguments: Sequence[str], parallel: "ParallelConfig | None") -> dict[str, Any]:
+        from megalm.config import ParallelConfig
+
+        places = (parallel or ParallelConfig()).places
         cluster, facts = self._cluster, {}
         hosts = (
             {host.target: host.ranks for host in cluster.hosts}
@@ -112,7 +122,7 @@ class Launch:
                 "commands": [shlex.join(cluster.command(host)) for host in cluster.hosts],
             }
         ranks = [
-            {"rank": rank, "host": name, "local_rank": local, "tensor": rank % tensor, "data": rank // tensor}
+            {"rank": rank, "host": name, "local_rank": local, **places(rank, self.ranks)}
             for name, numbers in hosts.items()
             for local, rank in enumerate(numbers)
         ]

@@ -52,7 +52,7 @@ def command(
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=not dry_run)
         arguments = ["train", "--", config, *overrides]
-        raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel.tensor))
+        raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
         own = loaded or load_config(config, overrides)

@@ -4,15 +4,12 @@ from megalm.config._data import DataConfig, PairConfig, SourceConfig, language_o
 from megalm.config._deepspeed import DeepSpeedJson
 from megalm.config._loading import config_from_dict, dump_config, load_config
 from megalm.config._model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
+from megalm.config._optim import Fp16Config, OptimConfig
+from megalm.config._parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
 from megalm.config._schema import (
     CheckpointConfig,
     Config,
-    DeepSpeedConfig,
-    Fp16Config,
-    FsdpConfig,
     GuardConfig,
-    OptimConfig,
-    ParallelConfig,
     RunConfig,
     TrainConfig,
     WandbConfig,

@@ -277,8 +277,7 @@ class DeepSpeedJson:
         flat = {
             "communication_data_type": "fp32",
             "data_types.grad_accum_dtype": "fp32",
-            "activation_checkpointing.number_checkpoints": config.model.layers
-            + config.model.has_encoder * config.model.encoder.layers,
+            "activation_checkpointing.number_checkpoints": config.model.total_layers,
             "zero_optimization.reduce_bucket_size": block,
             "zero_optimization.stage3_prefetch_bucket_size": block,
             "zero_optimization.stage3_param_persistence_threshold": 10 * hidden,

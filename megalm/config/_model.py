@@ -167,6 +167,10 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
         tying = {"tying": self.encoder_tying, "adaptor_tying": self.encoder_adaptor_tying}
         return self.model_copy(update={key: value for key, value in own.items() if value is not None} | tying)
 
+    @property
+    def total_layers(self) -> int:
+        return self.layers + (self.encoder.layers if self.has_encoder else 0)
+
     def _stacks(self) -> dict[str, Self]:
         """By the prefix of their keys."""
         return {"": self, "encoder_": self.encoder} if self.has_encoder else {"": self}

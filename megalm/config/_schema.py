@@ -7,9 +7,11 @@ from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, mod
 
 from megalm.config._data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
 from megalm.config._model import ModelConfig
+from megalm.config._optim import Fp16Config, OptimConfig
+from megalm.config._parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
 from megalm.config._seq2seq import NoiseConfig, TranslateConfig
 from megalm.config._training_options import LoadingConfig, LossConfig
-from megalm.config._values import Amount, Count, Positive, Rate, Seconds, Section, Size, Steps, Text, listed
+from megalm.config._values import Amount, Count, Positive, Rate, Seconds, Section, Size, Text, listed
 
 
 class RunConfig(Section):
@@ -33,11 +35,16 @@ class RunConfig(Section):
     """How long to wait for a run folder that another job holds."""
 
 
-def _size_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
-    try:
-        return validate(value)
-    except ValidationError:
-        raise ValueError("it must be a whole number greater than 0, or auto") from None
+def _or_else(wanted: str) -> Callable[[Any, Callable[[Any], Any]], Any]:
+    """One message for a key that takes several types, where pydantic has one for each."""
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"it must be {wanted}") from None
+
+    return check
 
 
 class TrainConfig(Section):
@@ -53,7 +60,9 @@ class TrainConfig(Section):
     """Samples in a step, over all ranks. By default 16."""
     global_tokens: Size | None = None
     """A budget of tokens for a step, in place of `global_batch`."""
-    micro_batch: Annotated[Size | Literal["auto"] | None, WrapValidator(_size_or_auto)] = None
+    micro_batch: Annotated[
+        Size | Literal["auto"] | None, WrapValidator(_or_else("a whole number greater than 0, or auto"))
+    ] = None
     """Samples in one forward pass, which never changes the run. By default a rank's share. `auto` halves to fit."""
     micro_tokens: Size | None = None
     """A budget of tokens for one forward pass, in place of `micro_batch`."""
@@ -63,8 +72,10 @@ class TrainConfig(Section):
     """The largest gradient norm. 0 turns clipping off."""
     label_smoothing: Rate = 0.0
     """Smoothing of the training loss. Validation has none."""
-    recompute: bool = False
-    """Recompute each block in the backward pass, to save memory."""
+    recompute: Annotated[bool | Literal["selective"], WrapValidator(_or_else("true, false or selective"))] = (
+        False
+    )
+    """Recompute each block in the backward pass, to save memory. `selective` redoes only the cheap, bulky parts."""
     recompute_layers: Size = 1
     """Blocks that are recomputed as one."""
     compile: bool = False
@@ -115,160 +126,6 @@ class TrainConfig(Section):
         if self.patience and not self.eval_every:
             raise ValueError("train.patience counts validations, and train.eval_every is 0")
         return self
-
-
-_ENDING = ("cosine", "linear", "exponential", "cosine_restarts", "wsd")
-_USED_ONLY_BY = {
-    "betas": ("name", ("adamw", "adamw_8bit", "adamw_rms", "lamb", "lion", "muon")),
-    "eps": ("name", ("adamw", "adamw_8bit", "adamw_rms", "lamb", "muon")),
-    "momentum": ("name", ("sgd", "muon")),
-    "decay_steps": ("schedule", _ENDING),
-    "min_lr": ("schedule", (*_ENDING, "inverse_sqrt")),
-    "cycles": ("schedule", ("cosine_restarts",)),
-    "waves": ("schedule", ("cosine",)),
-    "cooldown_steps": ("schedule", ("wsd",)),
-}
-
-
-class OptimConfig(Section):
-    """The optimizer and its schedule."""
-
-    name: Literal["adamw", "sgd", "adafactor", "lion", "lamb", "adamw_8bit", "adamw_rms", "muon"] = "adamw"
-    """The optimizer. Muon leaves embeddings, norms and biases to AdamW. `adamw_rms` is AdamWScale."""
-    lr: Amount = 6e-4
-    """The peak learning rate."""
-    betas: tuple[Rate, Rate] = (0.9, 0.95)
-    """The decay rates of the moments of AdamW, LAMB and Lion."""
-    eps: Positive = 1e-8
-    """The epsilon of AdamW and LAMB."""
-    momentum: Rate = 0.95
-    """The momentum of SGD and Muon."""
-    weight_decay: Amount = 0.1
-    """The decay of matrices. Biases and norms have none."""
-    schedule: Literal[
-        "cosine", "linear", "exponential", "constant", "cosine_restarts", "inverse_sqrt", "wsd"
-    ] = "cosine"
-    """How the rate falls after the warm-up. wsd is warm-up, stable, decay."""
-    warmup_steps: Steps = 0
-    """Steps over which the rate rises to its peak."""
-    warmup: Literal["linear", "log"] = "linear"
-    """How it rises."""
-    warmup_from: Amount = 0.0
-    """Begin the schedule where a linear warm-up reaches this rate."""
-    decay_steps: Steps | None = None
-    """The step at which the rate reaches `min_lr`. By default the last."""
-    min_lr: Amount | None = None
-    """The floor of the rate. By default 0 for `linear`, `wsd` and `inverse_sqrt`, and else a tenth of `lr`."""
-    cycles: Positive = 2
-    """How many times `cosine_restarts` falls from the peak to the floor."""
-    waves: Positive = 0.5
-    """How many whole waves `cosine` makes."""
-    cooldown_steps: Size | None = None
-    """The last steps, over which `wsd` falls linearly. By default a tenth of the run."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for key, (chooser, users) in _USED_ONLY_BY.items():
-            choice = getattr(self, chooser)
-            if choice not in users and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"optim.{key} means nothing where optim.{chooser} is {choice}; remove it")
-        if self.min_lr is not None and self.min_lr > self.lr:
-            raise ValueError(f"optim.min_lr ({self.min_lr:g}) is above optim.lr ({self.lr:g})")
-        if self.schedule == "exponential" and self.min_lr == 0:
-            raise ValueError("The exponential schedule never reaches 0; raise optim.min_lr")
-        if self.schedule == "inverse_sqrt" and not self.warmup_steps:
-            raise ValueError("The inverse_sqrt schedule takes its scale from optim.warmup_steps; set that")
-        if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
-            raise ValueError(
-                "optim.decay_steps counts the warm-up too, so it must be above optim.warmup_steps"
-            )
-        return self
-
-    @property
-    def has_an_end(self) -> bool:
-        """Whether the schedule depends on the length of the run."""
-        return self.schedule in _ENDING
-
-
-class Fp16Config(Section):
-    """Loss scaling, where `train.precision` is fp16."""
-
-    loss_scale: Positive | None = None
-    """A fixed scale. By default the scale is dynamic, by the keys below."""
-    initial_scale: Positive = 65536
-    """The scale at step 1."""
-    min_scale: Positive = 1
-    """The scale's floor."""
-    window: Size = 1000
-    """Clean steps before the scale doubles."""
-    hysteresis: Size = 2
-    """Overflows before the scale is first halved."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.min_scale > self.initial_scale:
-            raise ValueError("fp16.min_scale is above fp16.initial_scale")
-        return self
-
-
-class ParallelConfig(Section):
-    """The layout. The data-parallel size is the number of ranks over `tensor`."""
-
-    tensor: Size = 1
-    """Ranks that split each layer between them."""
-    pipeline: Size = 1
-    """Only 1 is supported."""
-    context: Size = 1
-    """Only 1 is supported."""
-    expert: Size = 1
-    """Only 1 is supported."""
-    sequence: bool = False
-    """Only false is supported."""
-    backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
-    """How the data-parallel ranks share the state and sum their gradients."""
-    zero: Annotated[Count, Field(ge=1, le=3)] = 2
-    """DeepSpeed's ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for key in ("pipeline", "context", "expert", "sequence"):
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"This version supports only the default of parallel.{key}; remove the key")
-        return self
-
-
-class FsdpConfig(Section):
-    """Where `parallel.backend` is fsdp."""
-
-    sharding: Literal["full", "grad_op", "hybrid", "hybrid_grad_op"] = "full"
-    """`grad_op` keeps the weights whole during a step. `hybrid` shards within groups, and copies across them."""
-    shard_size: Size | None = None
-    """Data-parallel ranks in a `hybrid` group. By default those of a host."""
-    prefetch: Size = 1
-    """Blocks whose weights are gathered ahead of their use."""
-    offload: bool = False
-    """Keep the weights, gradients and optimizer on the host."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.shard_size is not None and not self.sharding.startswith("hybrid"):
-            raise ValueError("fsdp.shard_size means nothing unless fsdp.sharding is hybrid")
-        return self
-
-
-class DeepSpeedConfig(Section):
-    """Where `parallel.backend` is deepspeed."""
-
-    config: Text | None = None
-    """A DeepSpeed JSON file. It supplies what this config leaves out, and may not contradict it."""
-    ignore: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
-    """Keys of that file to read as "auto", such as `gradient_accumulation_steps`."""
-    offload: Literal["none", "optimizer", "all"] = "none"
-    """What stays on the host. The optimizer is then DeepSpeed's CPU Adam. `all` needs ZeRO stage 3."""
-    torch_adam: bool = False
-    """Run torch's AdamW on the host, which is slower but needs no compiler."""
-    recompute: bool = False
-    """Recompute each block with DeepSpeed's activation checkpointing."""
 
 
 class WandbConfig(Section):

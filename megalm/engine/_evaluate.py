@@ -29,6 +29,8 @@ def evaluate(task: Task, forward: RunModel, world: World, split: str) -> dict[st
             world.tick()
     if mpu.get_data_parallel_world_size() > 1:
         dist.all_reduce(totals, group=mpu.get_data_parallel_group())
+    if (pipeline := mpu.get_pipeline_parallel_group()) is not None:  # Its last rank has the losses.
+        dist.broadcast(totals, group=pipeline, group_src=pipeline.size() - 1)
     by_key = {f"{split}_loss": totals.sum(0)}
     if len(sets) > 1:
         by_key.update({f"{split}_loss/{name}": total for name, total in zip(sets, totals, strict=True)})

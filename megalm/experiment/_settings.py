@@ -90,7 +90,11 @@ class TrainerSettings(Section):
         return self.eval_strategy or self.evaluation_strategy or "steps"
 
     def check(self) -> None:
+        further = self.parallel.changed(
+            "sequence", "pipeline", "interleave", "stage_layers", "context", "expert"
+        )
         problems = {
+            "parallel": (further, f"has {', '.join(further)}, which only `megalm train` has"),
             "metric_for_best_model": (self.metric not in METRICS, f"must be one of {', '.join(METRICS)}"),
             "predict_with_generate": (
                 not self.predict_with_generate and self.metric != "loss",

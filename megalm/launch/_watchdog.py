@@ -100,20 +100,26 @@ class Watchdog:
     def _beat(self) -> None:
         self._beats += 1
         where = f"process {os.getpid()} on {socket.gethostname()}"
+        stage, collectives = self._progress()
         self._board.beat(
-            self._rank, {"beats": self._beats, "collectives": self._collectives(), "where": where}
+            self._rank, {"beats": self._beats, "stage": stage, "collectives": collectives, "where": where}
         )
 
-    def _collectives(self) -> int:
-        """How many this rank has entered. All ranks make the same calls, so one that is stuck lags behind."""
+    def _progress(self) -> tuple[int, int]:
+        """This rank's place in the pipeline, and how many collectives it has entered.
+
+        All ranks at one place make the same calls, so one that is stuck lags behind them.
+        """
         groups: list[Any] = [dist.group.WORLD, self.world and self.world.group]
-        with suppress(
-            RuntimeError, AttributeError
-        ):  # The groups come and go, and the count is private to torch.
+        # The groups come and go, and the count is private to torch.
+        with suppress(RuntimeError, AttributeError):
             groups += [mpu.get_model_parallel_group(), mpu.get_data_parallel_group()]
             groups += [mpu.get_shard_group(), mpu.get_replica_group()]
-            return sum(group._get_sequence_number_for_group() for group in groups if group)
-        return 0
+            groups += [mpu.get_context_parallel_group(), mpu.get_expert_parallel_group()]
+            return mpu.get_pipeline_parallel_rank(), sum(
+                group._get_sequence_number_for_group() for group in groups if group
+            )
+        return 0, 0
 
     def silent_ranks(self) -> Failure | None:
         """Listen for a few seconds. Returns a failure that was posted meanwhile, or one that names the silent."""
@@ -130,8 +136,11 @@ class Watchdog:
     def _explain_hang(self) -> Failure:
         if (failure := self.silent_ranks()) is not None:
             return failure
-        entered = [(self._board.pulse(rank) or {}).get("collectives", 0) for rank in range(self._size)]
-        lagging = [rank for rank, count in enumerate(entered) if count == min(entered)]
+        pulses = [self._board.pulse(rank) or {} for rank in range(self._size)]
+        entered = [(pulse.get("stage", 0), pulse.get("collectives", 0)) for pulse in pulses]
+        most = dict(sorted(entered))
+        lags = [most[stage] - count for stage, count in entered]
+        lagging = [rank for rank, lag in enumerate(lags) if lag == max(lags)]
         return self._blame(lagging, f"made no progress for {self.timeout:g} s (run.hang_timeout)")
 
     def _blame(self, ranks: list[int], what: str) -> Failure:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import mpu
 from megalm.config import Config
 from megalm.contracts import Batch
 from megalm.losses import _terms
@@ -12,7 +13,7 @@ from megalm.losses._base import Outcome, Run, Terms
 from megalm.losses._consolidation import Consolidation
 from megalm.losses._distillation import Distillation
 from megalm.models import Decoder
-from megalm.nn import Notes
+from megalm.nn import Notes, Split
 
 
 class Objective:
@@ -43,8 +44,12 @@ class Objective:
         self._kinds = [kind for group in self._groups for kind in group.kinds]
         self.terms = [term for group in self._groups for term in group.terms]
 
+    def own_stretch(self, batch: Batch) -> Batch:
+        """With just the labels that this rank of a context group scores."""
+        return {**batch, "labels": Split(mpu.get_context_parallel_world_size()).of_context(batch["labels"])}
+
     def counts(self, batch: Batch) -> list[Tensor]:
-        counts = [count for group in self._groups for count in group.counts(batch)]
+        counts = [count for group in self._groups for count in group.counts(self.own_stretch(batch))]
         return [counts[0], *(0 * count for count in counts[1:-1]), counts[-1]] if "twin" in batch else counts
 
     def sums(self, run: Run, model: nn.Module, batch: Batch) -> Tensor:
@@ -53,7 +58,7 @@ class Objective:
 
         def head(inner: Decoder, hidden: Tensor) -> Tensor:
             smoothing, temperature = self._config.train.label_smoothing, self._config.loss.temperature
-            outcome = Outcome(inner, batch, hidden, notes, run, smoothing, temperature)
+            outcome = Outcome(inner, self.own_stretch(batch), hidden, notes, run, smoothing, temperature)
             sums = torch.stack([total for group in self._groups for total in group.sums(outcome)])
             if inner.domain_classifier is not None and not self._config.loss.domains:
                 sums = sums + 0 * inner.domain_classifier.weight.sum()  # DDP waits for every gradient.

@@ -3,5 +3,17 @@
 from megalm.models._base import Transformer
 from megalm.models._decoder import Decoder, GPT2Model, up_to_the_last
 from megalm.models._encoder_decoder import EncoderDecoder, model_class
+from megalm.models._layout import lay_out, layers_using, parameters_on_stretches, pipeline_ranks
 
-__all__ = ["Decoder", "EncoderDecoder", "GPT2Model", "Transformer", "model_class", "up_to_the_last"]
+__all__ = [
+    "Decoder",
+    "EncoderDecoder",
+    "GPT2Model",
+    "Transformer",
+    "lay_out",
+    "layers_using",
+    "model_class",
+    "parameters_on_stretches",
+    "pipeline_ranks",
+    "up_to_the_last",
+]

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 import mpu
 from megalm.config import ModelConfig
 from megalm.models._initial import InitialWeights
-from megalm.nn import Block
+from megalm.nn import Block, Split
 
 
 class Transformer(nn.Module):
@@ -37,6 +38,10 @@ class Transformer(nn.Module):
         self.recompute_layers = recompute_layers
         self.keyed_attention_dropout = keyed_attention_dropout
         self.frozen: set[str] = set()  # The names of the whole tensors that are not trained.
+        # `lay_out` sets these: how a pass splits sequences, and the layers of each stage, the encoder's first.
+        self.split = Split()
+        self.stages = [range(config.total_layers)]
+        self.exchanges_tokens = False
         self._add_layers()
         self._initial = InitialWeights(config, self)
         # Of the whole tensors, without padding. A backend may hide them later.
@@ -52,8 +57,10 @@ class Transformer(nn.Module):
         return sum(map(math.prod, self.shapes.values()))
 
     def all_blocks(self) -> list[Block]:
-        """In the order in which they run. Recomputation, compilation and sharding cut at their borders."""
-        return [module for module in self.modules() if isinstance(module, Block)]
+        """This rank's, in the order in which they run. Recomputation, compilation and sharding cut at their borders."""
+        return [
+            module for module in self.modules() if isinstance(module, Block) and list(module.parameters())
+        ]
 
     @classmethod
     def build(
@@ -86,7 +93,18 @@ class Transformer(nn.Module):
             raise ValueError(f"The input has {length} tokens, and the model has {limit} positions")
         return torch.arange(length, device=device).unsqueeze(0)
 
-    def _run_blocks(self, count: int, run_block: Callable[..., Tensor], x: Tensor, *shared: Any) -> Tensor:
+    def _split_of_pass(self, labels: Tensor | None) -> Split:
+        """Generation reads a few tokens at a time, which cannot be shared out."""
+        return self.split if labels is not None or torch.is_grad_enabled() else Split()
+
+    def _expert_shape(self, tokens: Tensor) -> tuple[int, int] | None:
+        if not self.exchanges_tokens:
+            return None
+        largest = torch.tensor(tokens.shape, device="cpu")  # Between hosts, so no GPU is waited for.
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=mpu.get_expert_parallel_group())
+        return int(largest[0]), int(largest[1])
+
+    def _run_blocks(self, layers: range, run_block: Callable[..., Tensor], x: Tensor, *shared: Any) -> Tensor:
         """`x = run_block(number, x, *shared)` for each number. Whatever needs a gradient must be in `shared`."""
         forks = self.training and not self.keyed_attention_dropout and self.config.attention_rate
 
@@ -98,7 +116,7 @@ class Transformer(nn.Module):
             return x
 
         if self.recompute is None or not torch.is_grad_enabled():
-            return run(range(count), x, *shared)
-        for first in range(0, count, self.recompute_layers):
-            x = self.recompute(run, range(first, min(first + self.recompute_layers, count)), x, *shared)
+            return run(layers, x, *shared)
+        for first in range(0, len(layers), self.recompute_layers):
+            x = self.recompute(run, layers[first : first + self.recompute_layers], x, *shared)
         return x

@@ -1,14 +1,16 @@
 """The decoder-only transformer."""
 
+import copy
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import mpu
 from megalm.models._base import Transformer
 from megalm.models._stack import Pass, Stack
 from megalm.nn import Cache, Embedding, Notes, View
@@ -46,6 +48,8 @@ class Decoder(Transformer, Stack):
         notes: Notes | None = None,
         head: Callable[[Any, Tensor], Any] | None = None,
         extend_view: Callable[[View, Tensor], View] | None = None,
+        stage: int = 0,
+        received: Mapping[str, Tensor] | None = None,
     ) -> Any:
         """Logits [batch, seq, vocab] or, given `labels` [batch, seq], the summed loss. A label of -100 has none.
 
@@ -58,11 +62,17 @@ class Decoder(Transformer, Stack):
         notes: where the layers leave what further loss terms need.
         head: gives the result from this model and its final states. Sharded parameters are whole only in here.
         extend_view: adds to the blocks' view, given the positions.
+        stage, received: in a pipeline, the stage to run and what the one before has returned. See `stage_inputs`.
+
+        The ranks of a context group all get the whole batch, and each gives the result for its stretch.
         """
         config, device, length = self.config, tokens.device, tokens.shape[1]
+        layers, split = self.own_layers(self.stages[stage]), self._split_of_pass(labels)
         keys = self._dropout_keys(keys, tokens.shape[:1], device)
         key_count = length + (memory[0].shape[1] if memory else 0)
         if cache is not None:
+            if stage + mpu.get_pipeline_parallel_world_size() < len(self.stages) > 1:
+                cache = copy.copy(cache)  # This rank's last stage will count these tokens.
             positions, mask = cache.advance(length, device, config.attention_span)
             key_count = cache.length
         elif positions is None:
@@ -70,19 +80,29 @@ class Decoder(Transformer, Stack):
         if memory is not None and config.positions != "relative":
             raise ValueError(f"Memory needs relative positions, and the model's are {config.positions}")
         own = Pass(keys, self._dropout_keys(step_key, (), device), notes, cache, memory)
-        x = self.embedding(self.embedding.vectors(tokens), positions, keys)  # [batch, seq, hidden]
-        view = self.embedding.positions.view(positions, key_count, mask, own.step_key)
+        self._take_up_notes(notes, received or {})
+        if received and layers.start:
+            x = received["states"]
+        else:  # [batch, seq, hidden]
+            x = self.embedding(self.embedding.vectors(split.of_context(tokens)), positions, keys, split)
+        view = self.embedding.positions.view(positions, key_count, mask, own.step_key)._replace(split=split)
         if config.experts or config.adaptor_experts:
             real = None if labels is None else up_to_the_last(labels != _IGNORED)
-            view = view._replace(real=real, dropless=not self.training)
-        x = self.run_stack(self._run_blocks, x, extend_view(view, positions) if extend_view else view, own)
-        hidden = self.final_norm(x[select])
+            view = view._replace(
+                real=real, dropless=not self.training, expert_shape=self._expert_shape(tokens)
+            )
+        x = self.run_stack(
+            self._run_blocks, layers, x, extend_view(view, positions) if extend_view else view, own
+        )
+        if layers.stop < config.layers:
+            return {"states": x, **self._noted_so_far(notes, tokens)}
+        hidden = split.gather(self.final_norm(x))[select] if split.tensor > 1 else self.final_norm(x[select])
         if head is not None:
             output = head(self, hidden)
         elif labels is None:
             output = self.embedding.logits(hidden)
         else:
-            output = self.embedding.loss_sum(hidden, labels[select], label_smoothing)
+            output = self.embedding.loss_sum(hidden, split.of_context(labels)[select], label_smoothing)
         if memory is None:
             return output
         joined = [
@@ -90,6 +110,36 @@ class Decoder(Transformer, Stack):
             for old, new in zip(memory, [*own.inputs.values(), x.detach()], strict=False)
         ]
         return output, [states[:, max(0, states.shape[1] - (config.memory or 0)) :] for states in joined]
+
+    def stage_inputs(
+        self, stage: int, dtype: torch.dtype, tokens: Tensor, *_: Any, labels: Tensor | None = None, **__: Any
+    ) -> dict[str, Tensor]:
+        """Room for what a call with these arguments has `received`, where states are of `dtype`."""
+        split = self._split_of_pass(labels)
+        return {
+            "states": self._room(tokens, split.context * split.tensor, dtype),
+            **self._noted_so_far(None, tokens),
+        }
+
+    def _room(self, tokens: Tensor, stretches: int, dtype: torch.dtype) -> Tensor:
+        return tokens.new_empty(len(tokens), tokens.shape[1] // stretches, self.config.hidden, dtype=dtype)
+
+    def _noted_so_far(self, notes: Notes | None, tokens: Tensor) -> dict[str, Tensor]:
+        """The sums of the notes that a loss term adds up over all layers."""
+        config = self.config
+        shapes = {"balance": tokens.shape[:1]} if config.experts or config.adaptor_experts else {}
+        shapes |= {"gates": tokens.shape[:0]} if config.head_gates or config.ffn_gates else {}
+        noted = {} if notes is None else notes.kinds
+        return {
+            kind: sum(noted.get(kind, {}).values(), tokens.new_zeros(shape, dtype=torch.float32))
+            for kind, shape in shapes.items()
+        }
+
+    @staticmethod
+    def _take_up_notes(notes: Notes | None, received: Mapping[str, Tensor]) -> None:
+        for kind in ("balance", "gates"):
+            if notes is not None and kind in received:
+                notes.add(kind, "earlier stages", received[kind].float())
 
     def empty_memory(self, batch: int, device: torch.device) -> list[Tensor]:
         return [torch.zeros(batch, 0, self.config.hidden, device=device)] * self.config.layers

@@ -1,5 +1,6 @@
 """The encoder-decoder: a decoder whose blocks also attend to a second stack. Both share the token table."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import mpu
 from megalm.config import ModelConfig
 from megalm.models._decoder import Decoder
 from megalm.models._stack import Pass, Stack
-from megalm.nn import Notes, StackInput, View, causal_mask
+from megalm.nn import Notes, Split, StackInput, View, causal_mask
 
 _ENCODER_SITE, _WAIT_K_SITE = 2**20, 2**20 + 1  # Beyond those of the decoder's layers.
 
@@ -38,6 +39,8 @@ class EncoderDecoder(Decoder):
         keys: Tensor | None = None,
         step_key: Tensor | None = None,
         notes: Notes | None = None,
+        stage: int = 0,
+        received: Mapping[str, Tensor] | None = None,
         **options: Any,
     ) -> Any:
         """What the decoder gives for `tokens` with its `options` or, with no tokens, the encoder's states.
@@ -48,30 +51,69 @@ class EncoderDecoder(Decoder):
         real = torch.ones_like(source, dtype=torch.bool) if source_mask is None else source_mask.bool()
         keys = self._dropout_keys(keys, source.shape[:1], source.device)
         step_key = self._dropout_keys(step_key, (), source.device)
+        layers, is_last = self.stages[stage], stage + 1 == len(self.stages)
+        self._take_up_notes(notes, received := received or {})
+        handed = {}
         if encoded is None:
-            own = [None if key is None else mpu.fold_keys(key, _ENCODER_SITE) for key in (keys, step_key)]
-            encoded = self._encode(source, real, Pass(own[0], own[1], notes))
-        if tokens is None:
-            return encoded
+            encoded = received.get("source")
+            if own_layers := self.encoder.own_layers(layers):
+                own = [None if key is None else mpu.fold_keys(key, _ENCODER_SITE) for key in (keys, step_key)]
+                split = self._split_of_pass(options.get("labels"))
+                encoded = self._encode(source, real, Pass(own[0], own[1], notes), own_layers, split, encoded)
+            assert encoded is not None
+            handed = {"source": encoded}
+        if tokens is None or not self.own_layers(layers):
+            return encoded if is_last else handed | self._noted_so_far(notes, source)
         if notes is not None:
             notes.add("encoded", "states", encoded)
 
         def with_source(view: View, positions: Tensor) -> View:
             return view._replace(source=encoded, source_mask=self._source_mask(real, positions, step_key))
 
-        return super().forward(
-            tokens, keys=keys, step_key=step_key, notes=notes, extend_view=with_source, **options
-        )
+        options |= {"keys": keys, "step_key": step_key, "notes": notes, "stage": stage, "received": received}
+        result = super().forward(tokens, extend_view=with_source, **options)
+        return result if is_last else handed | result
 
-    def _encode(self, source: Tensor, real: Tensor, own: Pass) -> Tensor:
+    def stage_inputs(  # type: ignore[override]
+        self,
+        stage: int,
+        dtype: torch.dtype,
+        source: Tensor,
+        tokens: Tensor | None = None,
+        *_: Any,
+        **options: Any,
+    ) -> dict[str, Tensor]:
+        first, split = self.stages[stage].start, self._split_of_pass(options.get("labels"))
+        if tokens is not None and first > self.first_layer:
+            rooms = super().stage_inputs(stage, dtype, tokens, **options)
+        else:
+            rooms = self._noted_so_far(None, source)
+        if options.get("encoded") is None:
+            rooms["source"] = self._room(
+                source, split.context * (split.tensor if first < self.first_layer else 1), dtype
+            )
+        return rooms
+
+    def _encode(
+        self, source: Tensor, real: Tensor, own: Pass, layers: range, split: Split, x: Tensor | None
+    ) -> Tensor:
+        """`x` is what the layers before have given, if there are any."""
         encoder, length, mask = self.encoder, source.shape[1], real[:, None, None]
         if causal := bool(self.config.causal_encoder or self.config.wait_k):
             mask = mask & causal_mask(length, length, source.device)
         positions = self._positions(length, source.device)
-        x = encoder.embedding(self.embedding.vectors(source), positions, own.keys)
-        view = encoder.embedding.positions.view(positions, length, mask, None)
-        view = view._replace(real=real, dropless=causal and not self.training)
-        return encoder.final_norm(encoder.run_stack(self._run_blocks, x, view, own))
+        if x is None:
+            x = encoder.embedding(
+                self.embedding.vectors(split.of_context(source)), positions, own.keys, split
+            )
+        view = encoder.embedding.positions.view(positions, length, mask, None)._replace(
+            real=real,
+            dropless=causal and not self.training,
+            expert_shape=self._expert_shape(source),
+            split=split,
+        )
+        x = encoder.run_stack(self._run_blocks, layers, x, view, own)
+        return x if layers.stop < self.first_layer else split.gather(encoder.final_norm(x))
 
     def _source_mask(self, real: Tensor, positions: Tensor, step_key: Tensor | None) -> Tensor:
         k: Any = self.config.wait_k

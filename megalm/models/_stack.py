@@ -27,9 +27,10 @@ class Pass:
 class Stack(nn.Module):
     def _add_stack(self, config: ModelConfig, name: str, keyed_attention_dropout: bool) -> None:
         self.stack_config, self.stack_name = config, name
-        self._order = shared_numbers(config.tying, config.layers)
+        self.first_layer = config.total_layers - config.layers if name == "decoder" else 0
+        self.block_numbers = shared_numbers(config.tying, config.layers)
         cross = config.has_encoder and name == "decoder"
-        blocks = [Block(config, keyed_attention_dropout, cross) for _ in set(self._order)]
+        blocks = [Block(config, keyed_attention_dropout, cross) for _ in set(self.block_numbers)]
         for number, block in enumerate(blocks):
             plug_in(block, config, f"{name}.{number}")
         self.blocks = nn.ModuleList(blocks)
@@ -40,9 +41,22 @@ class Stack(nn.Module):
             config.adaptors or config.prompts or config.head_gates or config.ffn_gates or config.layer_drop
         )
 
-    def run_stack(self, run_blocks: Callable[..., Tensor], x: Tensor, view: View, own: Pass) -> Tensor:
-        """Up to the final norm. `run_blocks` is the model's, which may recompute them."""
-        config, notes = self.stack_config, own.notes
+    def own_layers(self, stage: range) -> range:
+        """Those of the model's layers in `stage` that are this stack's, by its own numbers."""
+        return range(
+            max(0, stage.start - self.first_layer),
+            min(self.stack_config.layers, stage.stop - self.first_layer),
+        )
+
+    def run_stack(
+        self, run_blocks: Callable[..., Tensor], layers: range, x: Tensor, view: View, own: Pass
+    ) -> Tensor:
+        """Up to the final norm, if `layers` reach it. `run_blocks` is the model's, which may recompute them."""
+        config, notes, split = self.stack_config, own.notes, view.split
+
+        def note(layer: int, states: Tensor) -> None:
+            if notes is not None and "states" in notes.kinds:
+                notes.add("states", (self.stack_name, layer, "output"), split.gather(states))
 
         def placed(view: View, layer: int) -> tuple[View, Tensor | None]:
             if notes is not None or not self._plain:
@@ -55,20 +69,21 @@ class Stack(nn.Module):
                 own.inputs[number] = x.detach()[:, max(0, x.shape[1] - (config.memory or 0)) :].clone()
                 view = view._replace(memory=own.memory[number])
             view, keys = placed(view, number + 1)
-            y = self.blocks[self._order[number]](x, view, keys, own.cache and own.cache.layers[number])
+            y = self.blocks[self.block_numbers[number]](x, view, keys, own.cache and own.cache.layers[number])
             if config.layer_drop and view.step_key is not None:
                 # It runs all the same: every backend needs each parameter's gradient, if only zeros.
                 y = torch.where(
                     mpu.keyed_uniform(mpu.fold_keys(view.step_key, Site.LAYER_DROP)) < config.layer_drop, x, y
                 )
-            view.note("states", "output", y)
+            note(number + 1, y)
             return y
 
-        if notes is not None:
-            notes.add("states", (self.stack_name, 0, "output"), x)
-        x = run_blocks(config.layers, run_block, x, view)
-        return (
-            self.adaptor_layers["final"](x, *placed(view, config.layers + 1))
-            if config.adaptors == "final"
-            else x
+        note(layers.start, x)
+        x = run_blocks(layers, run_block, x, view)
+        if config.adaptors != "final" or layers.stop < config.layers:
+            return x
+        return split.scatter(
+            self.adaptor_layers["final"](
+                split.gather(x), *placed(view.within_tensor_group(), config.layers + 1)
+            )
         )

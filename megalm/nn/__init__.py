@@ -5,9 +5,11 @@ from megalm.nn._block import Block
 from megalm.nn._cache import Cache, LayerCache
 from megalm.nn._dropout import Site
 from megalm.nn._embedding import Embedding, StackInput
+from megalm.nn._experts import Experts
 from megalm.nn._feed_forward import FeedForward
 from megalm.nn._norms import final_norm, make_norm
-from megalm.nn._sublayer import Plugin
+from megalm.nn._split import Split
+from megalm.nn._sublayer import Plugin, Sublayer
 from megalm.nn._view import Notes, View, causal_mask, document_mask, history_mask
 
 __all__ = [
@@ -15,13 +17,16 @@ __all__ = [
     "Cache",
     "CrossAttention",
     "Embedding",
+    "Experts",
     "FeedForward",
     "LayerCache",
     "Notes",
     "Plugin",
     "SelfAttention",
     "Site",
+    "Split",
     "StackInput",
+    "Sublayer",
     "View",
     "causal_mask",
     "document_mask",

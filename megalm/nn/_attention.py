@@ -1,4 +1,7 @@
-"""Attention. Each rank of a tensor group computes its own heads."""
+"""Attention. Each rank of a tensor group computes its own heads, and a context group shares those out."""
+
+import math
+from collections.abc import Sequence
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,6 +12,7 @@ from megalm.nn._cache import LayerCache
 from megalm.nn._dropout import Site
 from megalm.nn._norms import HeadNorm
 from megalm.nn._schemes import SCHEMES
+from megalm.nn._split import Split
 from megalm.nn._sublayer import Sublayer
 from megalm.nn._view import View, masked
 
@@ -39,11 +43,16 @@ class Attention(Sublayer):
     def _add_inputs(self, config: ModelConfig, parts: dict[str, int]) -> None:
         raise NotImplementedError
 
-    def _heads(self, projected: Tensor, counts: list[int]) -> list[Tensor]:
+    def _heads(self, projected: Tensor, counts: list[int], split: Split) -> list[Tensor]:
         """Each part as [batch, heads, seq, head size]."""
-        return [
-            part.transpose(1, 2) for part in projected.unflatten(-1, (-1, self.head_size)).split(counts, 2)
-        ]
+        parts: Sequence[Tensor] = projected.unflatten(-1, (-1, self.head_size)).split(counts, 2)
+        if split.context > 1:  # Ranks whose queries share a key-value head each need it.
+            repeats = [split.context // math.gcd(count, split.context) for count in counts]
+            parts = [
+                part if n == 1 else part.repeat_interleave(n, 2)
+                for part, n in zip(parts, repeats, strict=True)
+            ]
+        return [part.transpose(1, 2) for part in split.to_heads(parts)]
 
     def _finish(
         self,
@@ -57,21 +66,41 @@ class Attention(Sublayer):
     ) -> Tensor:
         for plugin in self.plugins:
             key, value, mask = plugin.before_scores(query, key, value, mask, view, cache)
+        # Only these keep the scores. The fused kernel makes them again by itself.
+        if (keys is not None and self.rate and self.keyed_dropout) or (
+            mask is not None and mask.requires_grad
+        ):
+            mixed = self._redone(
+                self._attend, query, key, value, mask, keys, view.split, draws=not self.keyed_dropout
+            )
+        else:
+            mixed = self._attend(query, key, value, mask, keys, view.split)
         return self._project(
-            self.output, ("output",), self._plugged(self._attend(query, key, value, mask, keys), view)
+            self.output, ("output",), self._plugged(view.split.to_tokens(mixed), view), view.split
         )
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keys: Tensor | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        keys: Tensor | None,
+        split: Split,
     ) -> Tensor:
-        """Returns [batch, seq, local heads x head size]."""
-        rate, group = 0.0 if keys is None else self.rate, self.local_heads // self.local_kv_heads
+        """Returns [batch, seq, heads x head size]."""
+        heads = query.shape[1]
+        rate, group = 0.0 if keys is None else self.rate, heads // key.shape[1]
+        if mask is not None and mask.dim() == 4 and mask.shape[1] > 1:
+            mask = split.own_heads(mask, 1)
         by_hand = rate and self.keyed_dropout
         if group > 1 and (by_hand or (mask is not None and not query.is_cpu)):  # No GPU kernel has both.
             key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
         if keys is not None and by_hand:
             scores = masked((query * self.scale) @ key.transpose(2, 3), mask)
-            head_keys = mpu.index_keys(mpu.fold_keys(keys, self.site), self.local_heads, self.first_head)
+            head_keys = mpu.index_keys(
+                mpu.fold_keys(keys, self.site), heads, self.first_head + split.context_rank * heads
+            )
             mixed = (
                 mpu.keyed_dropout(scores.softmax(-1), rate, mpu.index_keys(head_keys, query.shape[2])) @ value
             )
@@ -100,8 +129,9 @@ class SelfAttention(Attention):
 
     def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
         query, key, value = self._heads(
-            self._project(self.qkv, ("query", "key", "value"), x),
+            self._project(self.qkv, ("query", "key", "value"), x, view.split),
             [self.local_heads, *[self.local_kv_heads] * 2],
+            view.split,
         )
         if view.memory is not None:  # It leads `x`, and asks nothing.
             query = query[:, :, view.memory.shape[1] :]
@@ -127,15 +157,15 @@ class CrossAttention(Attention):
         if cache is not None and cache.source is not None:
             key, value = cache.source
         else:
-            key, value = self._heads(
-                self._project(self.key_value, ("key", "value"), view.source), [self.local_kv_heads] * 2
-            )
+            gathered = view.within_tensor_group().split
+            projected = self._project(self.key_value, ("key", "value"), view.source, gathered)
+            key, value = self._heads(projected, [self.local_kv_heads] * 2, gathered)
             key = self.key_norm(key)
             if cache is not None:
                 cache.source = key, value
+        projected = self._project(self.query, ("query",), x, view.split)
         (query,) = self._heads(
-            self._project(self.query, ("query",), x).reshape(len(key), -1, self.local_heads * self.head_size),
-            [self.local_heads],
+            projected.reshape(len(key), -1, projected.shape[2]), [self.local_heads], view.split
         )
         return self._finish(self.query_norm(query), key, value, view.source_mask, view, keys, cache).view_as(
             x

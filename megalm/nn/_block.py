@@ -41,6 +41,6 @@ class Block(nn.Module):
         for name, site in self.sites.items():
             sublayer, norm = getattr(self, name), getattr(self, f"{name}_norm")
             update = sublayer(seen if self.post_norm else norm(seen), view, keys, cache)
-            x = x + hidden_dropout(update, self.rate, keys, site)
+            x = x + hidden_dropout(update, self.rate, keys, site, view.split.place)
             seen = x = norm(x) if self.post_norm else x
         return x

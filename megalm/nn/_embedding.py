@@ -8,6 +8,7 @@ from megalm.config import ModelConfig
 from megalm.nn._dropout import hidden_dropout
 from megalm.nn._norms import make_norm
 from megalm.nn._schemes import SCHEMES
+from megalm.nn._split import Split
 
 # Matrix products on a GPU are much slower at sizes that are not a multiple of 64.
 _VOCAB_MULTIPLE = 64
@@ -24,9 +25,11 @@ class StackInput(nn.Module):
         self.scale = config.hidden**0.5 if config.scale_embedding else 1
         self.rate = config.hidden_rate
 
-    def forward(self, x: Tensor, positions: Tensor, keys: Tensor | None) -> Tensor:
-        x = self.positions.embed(x if self.scale == 1 else x * self.scale, positions)
-        return hidden_dropout(self.norm(x), self.rate, keys, _DROPOUT_SITE)
+    def forward(self, x: Tensor, positions: Tensor, keys: Tensor | None, split: Split) -> Tensor:
+        """`x` has the tensor group's stretch, and the result this rank's."""
+        x = split.scatter(x)
+        x = self.positions.embed(x if self.scale == 1 else x * self.scale, split.own(positions))
+        return hidden_dropout(self.norm(x), self.rate, keys, _DROPOUT_SITE, split.place)
 
 
 class Embedding(StackInput):

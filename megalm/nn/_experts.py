@@ -41,16 +41,17 @@ class Routing:
         view.note("balance", name, experts * shares.sum(1) / tokens**2)
 
         factor = _CAPACITY_FACTORS[training] / experts
-        room = length if view.dropless else min(length, max(_LEAST_CAPACITY, int(factor * length + 1e-6)))
+        rows, longest = view.expert_shape or (batch, length)
+        room = longest if view.dropless else min(longest, max(_LEAST_CAPACITY, int(factor * longest + 1e-6)))
         capacity = (factor * tokens.double() + 1e-6).long().clamp(min=_LEAST_CAPACITY).view(-1, 1, 1)
         queue = claims.transpose(1, 2).flatten(1, 2).cumsum(1)  # All first choices, and then the second.
         places = (
             queue.unflatten(1, (2, length)).transpose(1, 2).gather(3, choices.unsqueeze(-1)).squeeze(-1) - 1
         )
         taken = wanted if view.dropless else wanted & (places < capacity)
-        slots = (choices * batch + torch.arange(batch, device=scores.device).view(-1, 1, 1)) * room + places
-        self._shape = (experts, batch * room)
-        self._slots = slots.where(taken, experts * batch * room)  # One more slot takes what is dropped.
+        slots = (choices * rows + torch.arange(batch, device=scores.device).view(-1, 1, 1)) * room + places
+        self._shape = (experts, rows * room)
+        self._slots = slots.where(taken, experts * rows * room)  # One more slot takes what is dropped.
         self._weights = weights * taken
 
     def send(self, x: Tensor) -> Tensor:
@@ -66,36 +67,65 @@ class Routing:
     def weigh(self, fetched: Tensor) -> Tensor:
         return (fetched * self._weights.unsqueeze(-1).to(fetched.dtype)).sum(2)
 
-    def drop(self, inner: Tensor, rate: float, keys: Tensor | None, site: int, split: bool = False) -> Tensor:
-        """Dropout of [experts, slots, features], by the token that is in each slot."""
-        if keys is None or not rate:
-            return inner
+    def kept(self, inner: Tensor, rate: float, keys: Tensor, site: int, split: bool = False) -> Tensor:
+        """The factors [experts, slots, features] of a dropout of `inner`, by the token that is in each slot."""
         ones = inner.new_ones(*self._slots.shape[:2], inner.shape[-1])
-        return inner * self.send(hidden_dropout(ones, rate, keys, site, split=split))
+        return self.send(hidden_dropout(ones, rate, keys, site, split=split))
 
 
 class Experts(Sublayer):
-    """In place of a feed-forward layer. Each rank of a tensor group has a share of every expert."""
+    """In place of a feed-forward layer. Each rank of a tensor group has a share of every expert that it holds."""
+
+    takes_stretches = False  # Routing ranks the tokens of a whole sequence.
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.count, self.activation, self.rate = config.experts, config.activation, config.activation_rate
+        self.config, self.activation, self.rate = config, config.activation, config.activation_rate
         self.router = nn.Linear(config.hidden, config.experts, bias=False)
-        self.up = self._matrices(config, ("gate", "up") if config.gated else ("up",))
-        self.down = self._matrices(config, ("output",))  # Transposed, so that it splits by rows too.
+        self._hold(range(config.experts))
 
-    @staticmethod
-    def _matrices(config: ModelConfig, kinds: tuple[str, ...]) -> mpu.ColumnParallelLinear:
-        parts = {f"experts.{n}.{kind}": config.expert_hidden for n in range(config.experts) for kind in kinds}
-        return mpu.ColumnParallelLinear(
-            config.hidden, sum(parts.values()), False, gather_output=False, parts=parts
-        )
+    def _hold(self, numbers: range) -> None:
+        def matrices(*kinds: str) -> mpu.ColumnParallelLinear:
+            parts = {f"experts.{n}.{kind}": self.config.expert_hidden for n in numbers for kind in kinds}
+            return mpu.ColumnParallelLinear(
+                self.config.hidden, sum(parts.values()), False, gather_output=False, parts=parts
+            )
+
+        self.count = len(numbers)
+        self.up = matrices("gate", "up") if self.config.gated else matrices("up")
+        self.down = matrices("output")  # Transposed, so that it splits by rows too.
+
+    def keep_own(self) -> None:
+        """Leave the others to the rest of the expert group. It is for a model on the meta device."""
+        count = mpu.divide(self.config.experts, mpu.get_expert_parallel_world_size())
+        trained = {name: getattr(self, name).weight.requires_grad for name in ("up", "down")}
+        with torch.device("meta"):
+            self._hold(range(first := mpu.get_expert_parallel_rank() * count, first + count))
+        for name, wanted in trained.items():
+            getattr(self, name).requires_grad_(wanted)
+            mpu.set_placement(self, f"{name}.weight", expert=True)
 
     def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
         routing = Routing(self.router(x), view, keys, "feed_forward", Site.ROUTING, self.training)
-        up, down = (linear.weight.unflatten(0, (self.count, -1)) for linear in (self.up, self.down))
-        inner = activate(
-            routing.send(mpu.copy_to_model_parallel_region(x)) @ up.transpose(1, 2), self.activation
+        up, down = (
+            linear.weight.to(x.dtype).unflatten(0, (self.count, -1)) for linear in (self.up, self.down)
         )
-        inner = routing.drop(self._plugged(inner, view), self.rate, keys, Site.ACTIVATION, split=True)
-        return routing.weigh(mpu.reduce_from_model_parallel_region(routing.fetch(inner @ down)))
+        sent = self._to_owners(routing.send(mpu.copy_to_model_parallel_region(x)))
+        inner = self._plugged(activate(sent @ up.transpose(1, 2), self.activation), view)
+        if keys is not None and self.rate:
+            inner = inner * self._to_owners(routing.kept(inner, self.rate, keys, Site.ACTIVATION, split=True))
+        return routing.weigh(
+            mpu.reduce_from_model_parallel_region(routing.fetch(self._to_senders(inner @ down)))
+        )
+
+    def _to_owners(self, table: Tensor) -> Tensor:
+        """From [experts, slots, features] to [own experts, all ranks' slots, features]."""
+        if self.count == self.config.experts:
+            return table
+        return mpu.expert_all_to_all(table.unflatten(0, (-1, self.count))).transpose(0, 1).flatten(1, 2)
+
+    def _to_senders(self, table: Tensor) -> Tensor:
+        if self.count == self.config.experts:
+            return table
+        ranks = self.config.experts // self.count
+        return mpu.expert_all_to_all(table.unflatten(1, (ranks, -1)).transpose(0, 1)).flatten(0, 1)

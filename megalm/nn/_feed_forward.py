@@ -34,5 +34,13 @@ class FeedForward(Sublayer):
         )
 
     def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
-        inner = self._plugged(activate(self.up(x), self.activation), view)
-        return self.output(hidden_dropout(inner, self.rate, keys, Site.ACTIVATION, split=True))
+        stretches = view.split.tensor > 1
+
+        def finish(up: Tensor) -> Tensor:
+            inner = self._plugged(activate(up, self.activation), view)
+            inner = hidden_dropout(
+                inner, self.rate, keys, Site.ACTIVATION, view.split.context_rank, split=True
+            )
+            return self.output(inner, sequence_parallel=stretches)
+
+        return self._redone(finish, self.up(x, sequence_parallel=stretches))

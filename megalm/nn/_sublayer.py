@@ -1,14 +1,16 @@
 """What attention and feed-forward layers share: the points at which options plug in."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import mpu
 from megalm.nn._cache import LayerCache
+from megalm.nn._split import Split
 from megalm.nn._view import View
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -58,7 +60,10 @@ class Plugin(nn.Module):
 
 
 class Sublayer(nn.Module):
+    """With `selective` it keeps less for the backward pass, and redoes work that has no large matrix product."""
+
     output: nn.Module
+    selective = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,9 +73,18 @@ class Sublayer(nn.Module):
         self.add_module(name, plugin)
         self.plugins.append(plugin)
 
+    @property
+    def takes_stretches(self) -> bool:
+        """Whether its own layers gather the tensor group's tokens. Otherwise that is done around it."""
+        return not self.plugins
+
     def forward(
         self, x: Tensor, view: View, keys: Tensor | None = None, cache: LayerCache | None = None
     ) -> Tensor:
+        if view.split.tensor > 1 and not self.takes_stretches:
+            return view.split.scatter(
+                self.forward(view.split.gather(x), view.within_tensor_group(), keys, cache)
+            )
         y = self._compute(x, view, keys, cache)
         for plugin in self.plugins:
             y = plugin.after_sublayer(x[:, -y.shape[1] :], y, view, keys)  # Without any memory.
@@ -79,8 +93,14 @@ class Sublayer(nn.Module):
     def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
         raise NotImplementedError
 
-    def _project(self, linear: nn.Module, parts: tuple[str, ...], x: Tensor) -> Tensor:
-        y = linear(x)
+    def _redone(self, function: Callable[..., Tensor], *args: Any, draws: bool = False) -> Tensor:
+        """`function(*args)`, which runs again for the backward pass, as far as needed, if that was asked for."""
+        if not (self.selective and torch.is_grad_enabled()):
+            return function(*args)
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=draws)
+
+    def _project(self, linear: nn.Module, parts: tuple[str, ...], x: Tensor, split: Split) -> Tensor:
+        y = linear(x, sequence_parallel=split.tensor > 1)
         for plugin in self.plugins:
             y = plugin.after_projection(parts, x, y)
         return y

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megalm.nn._split import Split
+
 
 class Notes:
     """What a pass tells its loss terms, of the `kinds` that they want. A repeated block overwrites its own."""
@@ -29,6 +31,8 @@ class View(NamedTuple):
     source, source_mask: an encoder's states [batch, length, hidden], and the mask of the attention over them.
     real: [batch, seq], false for the padding on the right. None if there is none.
     dropless: experts take every token. Otherwise a later token can push an earlier one out.
+    expert_shape: the most rows, and the longest, of any rank with which this one exchanges tokens for experts.
+    split: which stretch of each sequence the states are. All else here is of whole sequences.
     layer, step_key, notes: for the options that need them. The stack's name and the layer's number, from 1; a
         key for what all samples of a layer draw alike; and where to leave what the loss needs.
     """
@@ -40,9 +44,15 @@ class View(NamedTuple):
     source_mask: Tensor | None = None
     real: Tensor | None = None
     dropless: bool = False
+    expert_shape: tuple[int, int] | None = None
+    split: Split = Split()
     layer: tuple[str, int] | None = None
     step_key: Tensor | None = None
     notes: Notes | None = None
+
+    def within_tensor_group(self) -> "View":
+        """For states that the tensor group has gathered."""
+        return self._replace(split=Split(self.split.context))
 
     def note(self, kind: str, name: str, value: Tensor) -> None:
         if self.notes is not None and self.layer is not None:

@@ -33,7 +33,8 @@ from megalm.engine import (
 from megalm.errors import UserError
 from megalm.extras import import_extra
 from megalm.hardware import peak_flops
-from megalm.models import Decoder, model_class
+from megalm.models import Decoder, lay_out, model_class
+from megalm.nn import Sublayer
 from megalm.optim import AdamKernel, build_optimizer, build_schedule
 from megalm.run._changes import run_identity
 from megalm.run._deploy import Deploy
@@ -70,7 +71,7 @@ def build_model(config: Config, device: torch.device) -> Decoder:
         torch.use_deterministic_algorithms(True)
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
-    recompute = mpu.checkpoint if train.recompute else None
+    recompute = mpu.checkpoint if train.recompute is True else None
     if config.parallel.backend == "deepspeed" and config.deepspeed.recompute:
         recompute = deepspeed_recompute
     keyed = train.exact or device.type == "cpu"
@@ -88,6 +89,10 @@ def build_model(config: Config, device: torch.device) -> Decoder:
                 model.set_submodule(name, fused(norm.normalized_shape, norm.eps).to("meta"))
     freeze(model)
     watch_attention(model, config)
+    lay_out(model, config.parallel)
+    for module in model.modules():
+        if isinstance(module, Sublayer):
+            module.selective = train.recompute == "selective"
     if train.compile:
         for block in model.all_blocks():
             block.compile()
@@ -114,7 +119,8 @@ def build_backend(
     if kind == "fsdp":
         return FSDPBackend(model, model.all_blocks(), config.fsdp, recipe, device, timers)
     if kind == "deepspeed":
-        settings = DeepSpeedJson(config).engine_settings(config, mpu.get_data_parallel_world_size())
+        replicas = mpu.get_data_parallel_world_size() // config.parallel.context
+        settings = DeepSpeedJson(config).engine_settings(config, replicas)
         return DeepSpeedBackend(model, model.all_blocks(), settings, recipe, device, timers)
     return DDPBackend(model, recipe, device, timers)
 
@@ -173,14 +179,13 @@ def build_loop(
 def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World) -> None:
     config = setup.config
     _log.info(
-        "%s with %s parameters, %s, on %d %s rank(s): tensor %d x data %d, %s.",
+        "%s with %s parameters, %s, on %d %s rank(s): %s, %s.",
         config.model.arch,
         f"{model.parameter_count:,}",
         config.train.precision,
         world.size,
         world.device.type,
-        mpu.get_model_parallel_world_size(),
-        mpu.get_data_parallel_world_size(),
+        config.parallel.describe(world.size),
         config.parallel.backend,
     )
     if model.frozen:

@@ -1,9 +1,10 @@
 """Which weights model.train_only leaves as they are."""
 
 import mpu
+from megalm.config import ParallelConfig
 from megalm.convert import transformers_name
 from megalm.errors import UserError
-from megalm.models import Transformer
+from megalm.models import Decoder, Transformer, layers_using, pipeline_ranks
 
 
 def frozen_names(model: Transformer) -> set[str]:
@@ -22,6 +23,16 @@ def frozen_names(model: Transformer) -> set[str]:
                 f"model.train_only takes only some of {names}, which are one parameter. Name all or none."
             )
     return frozen
+
+
+def check_trained_stages(model: Decoder, parallel: ParallelConfig) -> None:
+    frozen, stages = frozen_names(model), parallel.stages(model.config.total_layers)
+    trained = [name for name, at in mpu.shard_map(model).items() if at.boxes[0].name not in frozen]
+    layers = {layer for name in trained for layer in layers_using(model, name)}
+    if len(pipeline_ranks(layers, stages, parallel.pipeline)) < parallel.pipeline:
+        raise UserError(
+            "model.train_only leaves some rank of the pipeline nothing to train. Use parallel.backend=fsdp instead."
+        )
 
 
 def freeze(model: Transformer) -> None:

@@ -106,7 +106,7 @@ def estimate_importance(
                     .tolist()
                 )
                 tokens, examples = (
-                    sum(n) // config.parallel.tensor for n in zip(*world.gather(counts), strict=True)
+                    sum(n) // config.parallel.replica_size for n in zip(*world.gather(counts), strict=True)
                 )
                 factors = torch.zeros(len(task.terms), device=world.device)
                 factors[0] = 1 / max(tokens, 1)

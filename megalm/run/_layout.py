@@ -1,5 +1,6 @@
 """Whether a config can run on a job's ranks, and the process groups that it needs."""
 
+import math
 import os
 import shutil
 import socket
@@ -13,6 +14,7 @@ from megalm.config import Config, DeepSpeedJson
 from megalm.errors import UserError
 from megalm.extras import check_extra
 from megalm.hardware import keep_freed_memory, return_freed_memory
+from megalm.run._axes import job_problems, model_problems
 from megalm.world import World
 
 _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "adamw_rms")
@@ -25,13 +27,9 @@ _REACH_INTO_BLOCKS = (
 
 def fit_layout(config: Config, ranks: int) -> Config:
     """Refuse what cannot run on `ranks`. Returns the config with the values of its DeepSpeed file."""
-    tensor = config.parallel.tensor
-    if ranks % tensor:
-        raise UserError(
-            f"parallel.tensor is {tensor}, which does not divide the {ranks} rank(s) of this job. "
-            f"Start it with --nproc {tensor} or a multiple, or change parallel.tensor."
-        )
-    data = ranks // tensor
+    for problem in job_problems(config, ranks):
+        raise UserError(problem)
+    data = ranks // config.parallel.replica_size
     if config.parallel.backend == "deepspeed":
         check_extra("deepspeed", "parallel.backend=deepspeed")
         config = DeepSpeedJson(config).merged(config, data)
@@ -42,9 +40,11 @@ def fit_layout(config: Config, ranks: int) -> Config:
             f"{key} gives a batch of {config.global_batch} example(s), fewer than the {data} data-parallel "
             "rank(s). Raise it, or use fewer ranks."
         )
-    if config.parallel.backend == "fsdp" and data % (config.fsdp.shard_size or 1):
+    if config.parallel.backend == "fsdp" and (holders := data * config.parallel.context) % (
+        config.fsdp.shard_size or 1
+    ):
         raise UserError(
-            f"fsdp.shard_size ({config.fsdp.shard_size}) must divide the {data} data-parallel rank(s)."
+            f"fsdp.shard_size ({config.fsdp.shard_size}) must divide the {holders} data-parallel rank(s)."
         )
     if not (config.model.init_from or config.run.resume_from):  # Or else the shape is not known yet.
         check_split(config)
@@ -53,8 +53,8 @@ def fit_layout(config: Config, ranks: int) -> Config:
 
 
 def check_split(config: Config) -> None:
-    if problem := config.model.split_problem(config.parallel.tensor):
-        raise UserError(f"parallel.tensor {problem}")
+    for problem in model_problems(config):
+        raise UserError(problem)
 
 
 def check_options(config: Config) -> None:
@@ -139,7 +139,10 @@ def tune_allocator(config: Config, device: torch.device) -> None:
 
 def process_groups(config: Config, world: World) -> AbstractContextManager[None]:
     parallel = config.parallel
-    return backends.process_groups(world, parallel.backend, parallel.tensor, _shard_size(config, world))
+    sizes = {f"{axis}_size": getattr(parallel, axis) for axis in ("pipeline", "context", "expert")}
+    return backends.process_groups(
+        world, parallel.backend, parallel.tensor, shard_size=_shard_size(config, world), **sizes
+    )
 
 
 def _shard_size(config: Config, world: World) -> int | None:
@@ -152,4 +155,4 @@ def _shard_size(config: Config, world: World) -> int | None:
         raise UserError(
             f"The hosts have {sorted(counts)} ranks, which make no equal groups to shard over. Set fsdp.shard_size."
         )
-    return min(counts) // config.parallel.tensor
+    return math.gcd(min(counts), world.size // config.parallel.pipeline) // config.parallel.tensor

@@ -15,7 +15,7 @@ from megalm.errors import UserError
 from megalm.inference import as_published
 from megalm.models import model_class
 from megalm.run._changes import check_changes, check_shape, describe_continuation
-from megalm.run._freezing import frozen_names
+from megalm.run._freezing import check_trained_stages
 from megalm.run._guides import open_parent, remembered_config
 from megalm.run._layout import check_options, check_split
 from megalm.run._origin import Origin
@@ -195,7 +195,7 @@ def _plan_weights(config: Config, origin: Origin | None, tokenizer: Tokenizer) -
         return None
     with torch.device("meta"):
         model = model_class(config.model)(config.model)
-    frozen_names(model)
+    check_trained_stages(model, config.parallel)
     if origin is None or not takes_weights:
         return None
     loading, old = config.loading, None
@@ -230,6 +230,7 @@ def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
     backend, data, policy = config.parallel.backend, config.data, config.noise.parallel_sources
     valid = "valid_mono or data.valid_parallel" if config.model.has_encoder else "valid"
     masked_pairs = [p for p in data.parallel if policy == "always" or (policy != "never" and p.from_ == p.to)]
+    parallel = config.parallel
     masks = data.mono or data.valid_mono or masked_pairs
     conditions = {
         f"There is no data.{valid}, and no share for it in data.split, so nothing is validated.": (
@@ -278,8 +279,13 @@ def _unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
             config.data.reset_positions
             and config.model.positions.startswith(("alibi", "buckets", "relative", "none"))
         ),
-        "train.recompute_layers has no effect without recomputation.": (
-            train.recompute_layers > 1 and not (train.recompute or config.deepspeed.recompute)
+        "train.recompute_layers has no effect without full recomputation.": (
+            train.recompute_layers > 1 and not (train.recompute is True or config.deepspeed.recompute)
+        ),
+        "parallel.sequence has no effect, since parallel.tensor is 1.": parallel.sequence
+        and parallel.tensor == 1,
+        "parallel.interleave and parallel.stage_layers have no effect, since parallel.pipeline is 1.": (
+            parallel.pipeline == 1 and parallel.changed("interleave", "stage_layers")
         ),
         "deepspeed.torch_adam has no effect without deepspeed.offload.": (
             config.deepspeed.torch_adam and not config.offloads

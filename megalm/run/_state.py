@@ -35,7 +35,8 @@ def run_state(setup: Setup, frozen: FrozenWeights, loop: Loop) -> State:
 
 def seed_generators(seed: int, step: int) -> None:
     """For users' own modules. Replicas draw differently, and the ranks of a tensor group alike."""
-    mpu.model_parallel_seed(mpu.make_key(seed, "generators", step, mpu.get_data_parallel_rank()) % 2**62)
+    group = mpu.get_model_parallel_src_rank() // mpu.get_model_parallel_world_size()
+    mpu.model_parallel_seed(mpu.make_key(seed, "generators", step, group) % 2**62)
 
 
 def initialize(backend: Backend, model: Transformer, setup: Setup) -> None:

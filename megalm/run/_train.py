@@ -31,7 +31,7 @@ from megalm.run._origin import Origin, open_origin
 from megalm.run._rollbacks import Rollbacks
 from megalm.run._setup import Setup, resolve
 from megalm.run._state import initialize, restore, seed_generators, start_prompts_from_vocabulary
-from megalm.tasks import TokenTask, make_task
+from megalm.tasks import TokenTask, default_micro_batch, make_task
 from megalm.timers import PhaseTimers
 from megalm.world import World
 
@@ -93,6 +93,8 @@ def train(
         halves = config.train.micro_batch == "auto"
         config = job.each(lambda: _check_quickly(config, job.size))
         if not config.data.trains:
+            # Scoring keeps no activations, so the other axes would only be in the way.
+            config = config.replace("parallel", sequence=False, pipeline=1, context=1, expert=1)
             with process_groups(config, job):
                 return _score_only(config, job)
         folder = RunFolder(config.run)
@@ -121,7 +123,8 @@ def _within_memory(config: Config, limits: BatchLimits, attempt: Callable[[Confi
     key, batch, least = "micro_batch", config.global_batch, 1
     if config.batch_varies:
         key, batch, least = "micro_tokens", config.train.global_tokens or 0, config.data.seq_len
-    share = -(-batch // mpu.get_data_parallel_world_size())
+    replicas = mpu.get_data_parallel_world_size() // config.parallel.context
+    share = max(least, default_micro_batch(batch, replicas, config.parallel.pipeline))
     return limits.fit(
         f"train.{key}",
         getattr(config.train, key) or share,  # A DeepSpeed file may have given one.

@@ -8,10 +8,10 @@ from megalm.models import Decoder
 from megalm.tasks._base import TokenTask
 from megalm.tasks._causal_lm import CausalLMTask
 from megalm.tasks._seq2seq import Seq2SeqTask
-from megalm.tasks._slices import rank_slice
+from megalm.tasks._slices import default_micro_batch, rank_slice
 from megalm.timers import PhaseTimers
 
-__all__ = ["CausalLMTask", "Seq2SeqTask", "TokenTask", "make_task", "rank_slice"]
+__all__ = ["CausalLMTask", "Seq2SeqTask", "TokenTask", "default_micro_batch", "make_task", "rank_slice"]
 
 
 def make_task(

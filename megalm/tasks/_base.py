@@ -14,7 +14,7 @@ from megalm.contracts import Batch, Shard, Task
 from megalm.errors import UserError
 from megalm.losses import Objective
 from megalm.models import Decoder
-from megalm.tasks._slices import RankSlice, rank_slice
+from megalm.tasks._slices import RankSlice, default_micro_batch, rank_slice
 from megalm.timers import PhaseTimers
 
 Rows = dict[str, Tensor]
@@ -54,9 +54,19 @@ class TokenTask(Task):
         keys = mpu.index_keys(step_key, sum(part.sizes), part.rows.start)
         return {"keys": keys, "step_keys": mpu.fold_keys(step_key, 0).expand_as(keys)}
 
+    @property
+    def _replicas(self) -> int:
+        """The ranks of a context group take the same rows."""
+        return mpu.get_data_parallel_world_size() // mpu.get_context_parallel_world_size()
+
     def _slice_of(self, batch: int, micro_batch: int | None = None, length: int | None = None) -> RankSlice:
-        rank, ranks = mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
-        return rank_slice(batch, micro_batch or self._config.micro_batch(length), rank, ranks)
+        rank, config = mpu.get_data_parallel_rank() // mpu.get_context_parallel_world_size(), self._config
+        size = (
+            micro_batch
+            or config.micro_batch(length)
+            or default_micro_batch(batch, self._replicas, config.parallel.pipeline)
+        )
+        return rank_slice(batch, size, rank, self._replicas)
 
     @staticmethod
     def _split(rows: Rows, part: RankSlice) -> list[Rows]:
@@ -121,7 +131,9 @@ class TokenTask(Task):
 
     def counts(self, batch: Batch) -> Tensor:
         return torch.stack(
-            self.objective.counts(batch) if "keys" in batch else [(batch["labels"] != IGNORE_INDEX).sum()]
+            self.objective.counts(batch)
+            if "keys" in batch
+            else [(self.objective.own_stretch(batch)["labels"] != IGNORE_INDEX).sum()]
         )
 
     def finish_step(self, ran: bool) -> None:

@@ -1,5 +1,6 @@
 """Next-token prediction on windows of text."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -84,7 +85,7 @@ class CausalLMTask(TokenTask):
         count, train = min(len(windows), limit or len(windows)), self._config.train
         rows = self._config.global_batch
         if train.eval_batch and not self._config.model.memory:  # With memory, the rows decide the result.
-            rows = train.eval_batch * mpu.get_data_parallel_world_size()
+            rows = train.eval_batch * self._replicas
         turns = -(-count // rows)
         firsts = range(0, count, turns)
         part = self._slice_of(len(firsts), train.eval_batch)
@@ -110,10 +111,8 @@ class CausalLMTask(TokenTask):
         rows["labels"][[index is None for index in wanted]] = IGNORE_INDEX
         if self._config.samples == "document":  # The padding that all rows share.
             last = int(np.flatnonzero((rows["labels"] != IGNORE_INDEX).any(0)).max(initial=0))
-            rows = {
-                name: values[:, : (last // _LENGTH_MULTIPLE + 1) * _LENGTH_MULTIPLE]
-                for name, values in rows.items()
-            }
+            multiple = math.lcm(_LENGTH_MULTIPLE, self._config.parallel.stretches)
+            rows = {name: values[:, : (last // multiple + 1) * multiple] for name, values in rows.items()}
         return {name: torch.from_numpy(values) for name, values in rows.items()}
 
     def _check_ids(

@@ -65,13 +65,13 @@ class Seq2SeqTask(TokenTask):
             )
         pieces = [
             rows | more
-            for rows, more in zip(_collate(examples, part), self._split(per_row, part), strict=True)
+            for rows, more in zip(self._collate(examples, part), self._split(per_row, part), strict=True)
         ]
         if self._config.loss.contrastive:  # Each row takes the target of the one some way on, in a ring.
             count = len(batch.numbers)
             shift = 1 + mpu.make_key(self._config.run.seed, "contrastive", step) % max(1, count - 1)
             others = self._step_examples(step, [(row + shift) % count for row in part.rows])
-            for rows, other in zip(pieces, _collate(others, part), strict=True):
+            for rows, other in zip(pieces, self._collate(others, part), strict=True):
                 rows.update(other_tokens=other["tokens"], other_labels=other["labels"])
         if self._unifies(corpora):
             as_source = self._corpora.maker.target_as_source
@@ -79,7 +79,7 @@ class Seq2SeqTask(TokenTask):
                 e._replace(source=as_source(e, lines.langs[1]))
                 for e, lines in zip(examples, own, strict=True)
             ]
-            for rows, twin in zip(pieces, _collate(twins, part), strict=True):
+            for rows, twin in zip(pieces, self._collate(twins, part), strict=True):
                 rows["twin"] = twin["source"]
         return pieces
 
@@ -105,6 +105,21 @@ class Seq2SeqTask(TokenTask):
                 made[row] = self._corpora.maker.make(texts, lines.langs, keys[row], **options)
         return [made[row] for row in keys]
 
+    def _collate(self, examples: Sequence[Example], part: RankSlice) -> list[Rows]:
+        """Micro-batches, each padded to its own longest."""
+        rows, pieces = [*examples, *[Example([0], [0, IGNORE_INDEX])] * part.filler], []
+        multiple = self._config.parallel.stretches
+        for size in part.sizes:
+            own, rows = rows[:size], rows[size:]
+            columns = {
+                "source": _padded([example.source for example in own], _PADDING, multiple),
+                "tokens": _padded([example.target[:-1] for example in own], 0, multiple),
+                "labels": _padded([example.target[1:] for example in own], IGNORE_INDEX, multiple),
+                "truncated": np.array([example.truncated for example in own], np.int64),
+            }
+            pieces.append({name: torch.from_numpy(values) for name, values in columns.items()})
+        return pieces
+
     def _held_out(self, split: str) -> dict[str, tuple[Lines, np.ndarray]]:
         limit = self._config.train.eval_samples if split == "valid" else None
         sources = self._corpora.valid if split == "valid" else self._corpora.test
@@ -118,21 +133,24 @@ class Seq2SeqTask(TokenTask):
     def _evaluation_batches(self, lines: Lines, numbers: np.ndarray) -> Iterator[Batch]:
         """An example's noise goes by its number, so that every validation of every run sees the same."""
         train, lengths = self._config.train, lines.lengths(numbers)
-        rows = train.eval_batch and train.eval_batch * mpu.get_data_parallel_world_size()
+        rows = train.eval_batch and train.eval_batch * self._replicas
         rows = rows or (None if train.global_tokens else self._config.global_batch)
         for own in Batching(rows, train.global_tokens, "sorted").cut(lengths):
             batch = PlannedBatch(np.zeros_like(own), own, int(lengths[own].max()) + RESERVED)
             part = self._part_of(batch, train.eval_batch)
             keys = {row: mpu.make_key("held out", own[row]) for row in part.rows}
             reads = mpu.get_model_parallel_rank() == 0
-            pieces = _collate(self._examples([lines], batch, keys, training=False), part) if reads else None
+            pieces = (
+                self._collate(self._examples([lines], batch, keys, training=False), part) if reads else None
+            )
             yield from self._hand_on(_FIELDS, pieces, part)
 
     def counts(self, batch: Batch) -> Tensor:
         scored, read = batch["labels"] != IGNORE_INDEX, batch["source"] != _PADDING
         real = scored[:, :1]  # A filler row is not.
         tallies = (~scored & real, read & real, ~read & real, real, batch["truncated"])
-        return torch.cat([super().counts(batch), torch.stack([tally.sum() for tally in tallies])])
+        once = mpu.get_context_parallel_rank() == 0
+        return torch.cat([super().counts(batch), torch.stack([tally.sum() for tally in tallies]) * once])
 
     def summarize(self, tallies: Sequence[int]) -> dict[str, float]:
         target, *_, target_padding, source, source_padding, examples, truncated = tallies
@@ -183,7 +201,8 @@ class Seq2SeqTask(TokenTask):
         self, model: nn.Module, world: World, sources: Sequence[str], langs: Sequence[str]
     ) -> list[str]:
         config = self._config
-        shards = mpu.get_data_parallel_group() if config.parallel.backend != "ddp" else None
+        shares = config.parallel.backend != "ddp" or config.parallel.expert > 1
+        shards = mpu.get_data_parallel_group() if shares else None
         options: Any = {"config": config.model, "device": self._device, "in_step_with": shards}
         translator = Translator(model, self._corpora.tokenizer, None, world, config.data.seq_len, **options)
         settings = config.translate.model_dump(include=set(Search.model_fields))
@@ -230,23 +249,8 @@ class Seq2SeqTask(TokenTask):
         ]
 
 
-def _collate(examples: Sequence[Example], part: RankSlice) -> list[Rows]:
-    """Micro-batches, each padded to its own longest."""
-    rows, pieces = [*examples, *[Example([0], [0, IGNORE_INDEX])] * part.filler], []
-    for size in part.sizes:
-        own, rows = rows[:size], rows[size:]
-        columns = {
-            "source": _padded([example.source for example in own], _PADDING),
-            "tokens": _padded([example.target[:-1] for example in own], 0),
-            "labels": _padded([example.target[1:] for example in own], IGNORE_INDEX),
-            "truncated": np.array([example.truncated for example in own], np.int64),
-        }
-        pieces.append({name: torch.from_numpy(values) for name, values in columns.items()})
-    return pieces
-
-
-def _padded(rows: Sequence[Sequence[int]], fill: int) -> np.ndarray:
-    table = np.full((len(rows), max(map(len, rows))), fill, np.int64)
+def _padded(rows: Sequence[Sequence[int]], fill: int, multiple: int) -> np.ndarray:
+    table = np.full((len(rows), -(-max(map(len, rows)) // multiple) * multiple), fill, np.int64)
     for line, row in zip(table, rows, strict=True):
         line[: len(row)] = row
     return table

@@ -23,3 +23,8 @@ def rank_slice(batch: int, micro_batch: int | None, rank: int, ranks: int) -> Ra
     sizes = [min(size, len(rows) - start) for start in range(0, len(rows), size)]
     filler = len(sizes) < -(-largest // size)
     return RankSlice(rows, sizes + [1] * filler, filler)
+
+
+def default_micro_batch(batch: int, replicas: int, pipeline: int) -> int:
+    """A replica's share or, so that a pipeline is seldom idle, four micro-batches for each of its ranks."""
+    return -(-batch // (replicas * (4 * pipeline if pipeline > 1 else 1)))

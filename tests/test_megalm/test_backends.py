@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import mpu
 from megalm.backends import DDPBackend, DeepSpeedBackend, FSDPBackend, Recipe
-from megalm.backends._replicas import share_gradients_on_arrival
+from megalm.backends._replicas import reduce_gradients_on_arrival
 from megalm.backends._state import blocks_of_run
 from megalm.config import DeepSpeedJson
 from megalm.contracts import Holding
@@ -239,7 +239,9 @@ def test_bf16_gradients_add_up_in_fp32(name):
 
 def _gradient_of_a_copy():
     weight = torch.ones(1, requires_grad=True)
-    share_gradients_on_arrival([Holding("weight", weight, ())])
+    reduce_gradients_on_arrival(
+        [Holding("weight", weight, (), copied_over=(mpu.get_model_parallel_group(),))], share=True
+    )
     (weight * mpu.get_model_parallel_rank()).sum().backward()
     return weight.grad.item()
 

@@ -49,10 +49,14 @@ class Adaptor(Plugin):
         activation, rate = ACTIVATIONS[config.adaptor_activation], config.adaptor_dropout
         down, up = (torch.stack([matrix().t() for matrix in matrices]) for matrices in (self.down, self.up))
         if self.router is None:
-            result = hidden_dropout(activation(normed @ down[0]), rate, keys, self.site) @ up[0]
+            result = (
+                hidden_dropout(activation(normed @ down[0]), rate, keys, self.site, view.split.place) @ up[0]
+            )
         else:
             routing = Routing(self.router(normed), view, keys, self.name, self.site + 1, self.training)
-            inner = routing.drop(activation(routing.send(normed) @ down), rate, keys, self.site)
+            inner = activation(routing.send(normed) @ down)
+            if keys is not None and rate:
+                inner = inner * routing.kept(inner, rate, keys, self.site)
             result = routing.weigh(routing.fetch(inner @ up))
         return config.adaptor_scale * result + x if config.adaptor_residual else config.adaptor_scale * result
 
