@@ -12,6 +12,7 @@ _HOMES = {
     "AnnealingLR": "optim",
     "Callback": "engine",
     "UserError": "errors",
+    "verify_model": "verify",
     **dict.fromkeys(_TRAINER.split(), "frontends.trainer"),
 }
 __all__ = sorted(_HOMES)

@@ -6,7 +6,8 @@ import logging
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -70,26 +71,46 @@ class TensorMemory(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._held = 0
+        self.peak = self.held = 0
+        self._sizes: dict[int, int] = {}
+
+    def __enter__(self) -> Self:
+        resize = torch.UntypedStorage.resize_
+
+        def counted(storage: torch.UntypedStorage, size: int) -> Any:  # FSDP frees weights this way.
+            if id(storage) in self._sizes:
+                self._count(id(storage), size)
+            return resize(storage, size)
+
+        self._resizing = mock.patch.object(torch.UntypedStorage, "resize_", counted)
+        self._resizing.start()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._resizing.stop()
+        super().__exit__(*error)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         given = _storages((args, kwargs))
         for identity, storage in _storages(result).items():
-            if identity not in given:
-                self._count(storage.nbytes())
-                weakref.finalize(storage, self._count, -storage.nbytes())
+            if identity not in given and identity not in self._sizes:
+                self._count(identity, storage.nbytes())
+                weakref.finalize(storage, self._forget, identity)
         return result
 
-    def _count(self, change: int) -> None:
-        self._held += change
-        self.peak = max(self.peak, self._held)
+    def _count(self, identity: int, size: int) -> None:
+        self.held += size - self._sizes.get(identity, 0)
+        self._sizes[identity] = size
+        self.peak = max(self.peak, self.held)
+
+    def _forget(self, identity: int) -> None:
+        self.held -= self._sizes.pop(identity)
 
 
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
-    dense = (
-        leaf
-        for leaf in tree_leaves(values)
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-    )
+    leaves = (
+        getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves(values)
+    )  # A DTensor has none itself.
+    dense = (x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_meta)
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}

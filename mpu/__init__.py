@@ -5,7 +5,7 @@ from torch.nn import LayerNorm
 from mpu._broadcast import broadcast_data
 from mpu._cross_entropy import vocab_parallel_cross_entropy
 from mpu._embeddings import ParallelEmbedding, VocabParallelEmbedding
-from mpu._fused_loss import linear_cross_entropy
+from mpu._fused_loss import linear_cross_entropy, loss_chunk_size
 from mpu._gradients import clip_grad_norm, grad_norm
 from mpu._groups import (
     destroy_model_parallel,
@@ -108,6 +108,7 @@ __all__ = [
     "keyed_normal_",
     "keyed_uniform",
     "linear_cross_entropy",
+    "loss_chunk_size",
     "make_key",
     "model_parallel_cuda_manual_seed",
     "model_parallel_is_initialized",

@@ -22,6 +22,12 @@ _CHUNK_MULTIPLE = 128
 _FP16_LIFT = 2.0**15
 
 
+def loss_chunk_size(width: int, device_type: str) -> int:
+    """The tokens that `linear_cross_entropy` takes at a time by default, for a shard of `width` logits."""
+    budget = _CHUNK_LOGITS.get(device_type, _CHUNK_LOGITS_ELSEWHERE)
+    return max(1, budget // width // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
+
+
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     """The product of two matrices, in fp32 if they are half."""
     if a.dtype == sum_dtype(a):
@@ -110,8 +116,7 @@ def linear_cross_entropy(
     )
     loss.check(target)
     if chunk_size is None:
-        budget = _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE)
-        chunk_size = max(1, budget // width // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
+        chunk_size = loss_chunk_size(width, hidden.device.type)
     elif chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}; it must be at least 1")
     if not torch.is_grad_enabled():

@@ -1,30 +1,36 @@
 """Small files of examples, each with a source and a target."""
 
 import csv
-import io
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from data_utils.errors import DataError
 from data_utils.readers._files import file_format
 from data_utils.readers._options import ReadOptions
-from data_utils.readers._reader import open_source, read_text_file
+from data_utils.readers._reader import read_text_file
 from data_utils.readers._source import matching_names
 from data_utils.readers._streams import is_valid
-from data_utils.readers._tables import find_header, read_table
 
 Pair = tuple[str, str]
+
+_DEFAULT_KEYS = ("source", "target")
+# A first row of nothing but these is a header, and no example.
+_USUAL_NAMES = (
+    "source target src tgt trg input output inputs outputs prompt completion question answer text label"
+)
+_COLUMN_NAMES = set(_USUAL_NAMES.split())
 
 
 def read_examples(
     path: Path,
-    keys: Pair = ("source", "target"),
+    keys: Pair = _DEFAULT_KEYS,
     parse_line: Callable[[str], Pair | None] = lambda line: None,
 ) -> list[dict[str, Any]]:
-    """Those of a JSON lines file, with all their keys, or of a table, whose header is optional.
+    """Those of a JSON lines file, or of a table, whose header is optional, with all their keys.
 
     Each gets "source" and "target" from `keys`. `parse_line` may read lines of a form of its own.
     """
@@ -34,10 +40,7 @@ def read_examples(
             _with_pair(record, keys, f"{path}, {place}") for place, record in _json_records(path, text)
         ]
     else:
-        pairs = _under_header(path, keys) or _bare_rows(
-            path, text, "," if kind == "csv" else "\t", parse_line
-        )
-        examples = [{"source": source.strip(), "target": target.strip()} for source, target in pairs]
+        examples = list(_table(path, text, ",\t;|" if kind == "csv" else "\t,;|", keys, parse_line))
     if not examples:
         raise DataError(f"{path} holds no example.")
     return examples
@@ -67,7 +70,7 @@ def _json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 def _with_pair(record: Any, keys: Pair, where: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise DataError(f"{where}: an example must be an object with {keys[0]!r} and {keys[1]!r}.")
-    pair = {}
+    pair, taken = {}, set()
     for role, key in zip(("source", "target"), keys, strict=True):
         if len(names := matching_names(record, key)) != 1:
             raise DataError(
@@ -76,47 +79,68 @@ def _with_pair(record: Any, keys: Pair, where: str) -> dict[str, Any]:
         if type(value := record[names[0]]) not in (str, int) or not is_valid(str(value)):
             raise DataError(f"{where}: {key!r} is {value!a:.60}, and must be text.")
         pair[role] = str(value).strip()
-    return record | pair
+        taken.add(names[0])
+    return {name: value for name, value in record.items() if name not in taken} | pair
 
 
-def _under_header(path: Path, keys: Pair) -> list[Pair] | None:
-    options = ReadOptions(text_key=keys[1], prompt_key=keys[0])
-    try:
-        with open_source(path, options, Counter()) as source:
-            if not matching_names(find_header(source)[0], keys[0]):
-                return None
-    except DataError:
-        return None
-    with open_source(path, options, Counter()) as source:
-        if not (pairs := [(record.prompt, record.text) for record in read_table(source)]):
-            raise DataError(f"{path} holds no example.")
-        return pairs
-
-
-def _bare_rows(
-    path: Path, text: str, delimiter: str, parse_line: Callable[[str], Pair | None]
-) -> Iterator[Pair]:
-    for number, row in _rows(text.replace("\n\ufeff", "\n"), delimiter):
-        if not any(map(str.strip, row)):
-            continue
+def _table(
+    path: Path, text: str, delimiters: str, keys: Pair, parse_line: Callable[[str], Pair | None]
+) -> Iterator[dict[str, Any]]:
+    """A header is the first row of several cells. It is passed over where it stands again, as in joined files."""
+    lines = text.replace("\n\ufeff", "\n").split("\n")
+    if re.fullmatch(r"sep=.", lines[0], re.IGNORECASE):  # Excel's hint.
+        delimiters, lines[0] = lines[0][-1], ""
+    firsts = {
+        own: next((row for row in _rows(lines, own) if sum(map(bool, row[1])) > 1), (0, []))
+        for own in delimiters
+    }
+    for delimiter, (start, header) in firsts.items():
+        if all(matching_names(header, key) for key in keys):
+            for number, row in _rows(lines, delimiter):
+                if number > start and row != header:
+                    if any(row[len(header) :]) or len(row) < len(header) - header.count(""):
+                        raise DataError(
+                            f"{path}, line {number}: the row has {len(row)} cell(s), and the header {len(header)}."
+                        )
+                    cells = {name: _cell(name, cell) for name, cell in zip(header, row, strict=False) if name}
+                    yield _with_pair(cells, keys, f"{path}, line {number}")
+            return
+    start, first = firsts[delimiters[0]]
+    if keys != _DEFAULT_KEYS or (first and {cell.lower() for cell in first if cell} <= _COLUMN_NAMES):
+        raise DataError(
+            f"{path}, line {start or 1}: the columns must include {keys[0]!r} and {keys[1]!r} (found: "
+            f"{', '.join(first[:12]) or 'none'}). Name the two that are meant, or remove the header and the names."
+        )
+    for number, row in _rows(lines, delimiters[0]):
         if pair := parse_line(" ".join(row)):
-            yield pair
-        elif len(row) >= 2 and not any(map(str.strip, row[2:])):
-            yield row[0], row[1]
-        else:
+            yield {"source": pair[0].strip(), "target": pair[1].strip()}
+        elif len(row) < 2 or any(row[2:]):
             raise DataError(
                 f"{path}, line {number}: the row has {len(row)} cell(s). It must be a source, "
-                f"{'a comma' if delimiter == ',' else 'a tab'} and a target, unless a header names their columns."
+                f"{'a comma' if delimiters[0] == ',' else 'a tab'} and a target, unless a header names their columns."
             )
+        elif tuple(row[:2]) != keys:
+            yield {"source": row[0], "target": row[1]}
 
 
-def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Quote marks enclose cells if the whole file uses them as a spreadsheet does. Otherwise they are text."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    try:
-        rows = [(reader.line_num, row) for row in reader]
-        if not any("\n" in cell and "\t" in cell for _, row in rows for cell in row):
-            return rows
-    except csv.Error:
-        pass
-    return [(number, line.split(delimiter)) for number, line in enumerate(text.split("\n"), start=1)]
+def _cell(name: str, text: str) -> str | int:
+    return int(text) if name == "category" and re.fullmatch(r"[0-9]{1,9}", text) else text
+
+
+def _rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not blank. Quote marks enclose cells in a row that uses them as a spreadsheet does."""
+    number = 0
+    while number < len(lines):
+        row, taken = lines[number].split(delimiter), 1
+        if '"' in lines[number]:
+            rest = (lines[n] + "\n" for n in range(number, len(lines)))
+            reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=True)
+            with suppress(csv.Error):
+                quoted = next(reader)
+                if not any(
+                    "\n" in cell and "\t" in cell for cell in quoted
+                ):  # Or a stray one has swallowed rows.
+                    row, taken = quoted, reader.line_num
+        if any(cells := [cell.strip() for cell in row]):
+            yield number + 1, cells
+        number += taken

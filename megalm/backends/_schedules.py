@@ -1,7 +1,7 @@
 """torch's 1F1B and interleaved schedules, on stages that take each micro-batch as it comes.
 
 torch's own stage wants all micro-batches of one shape, and keeps buffers for all of them at once. These
-make room for one just before it arrives, so lengths may vary and memory does not grow with their number.
+make room for one just before it arrives, so lengths may vary, and they let go of it after its backward pass.
 """
 
 from collections.abc import Callable

@@ -15,6 +15,7 @@ from megalm.cli import (
     generate,
     import_,
     inspect,
+    plan,
     plot,
     prepare,
     pretrain_gpt2,
@@ -22,6 +23,7 @@ from megalm.cli import (
     tokenizer,
     train,
     translate,
+    verify,
 )
 from megalm.environment import rank_environment, take_local_rank
 from megalm.errors import exit_status
@@ -47,6 +49,8 @@ for _module in (
     inspect,
     plot,
     doctor,
+    verify,
+    plan,
     pretrain_gpt2,
     pretrain_nmt,
     experiment,

@@ -36,9 +36,9 @@ VERBS: dict[str, tuple[str, dict[str, Any]]] = {
     "full_step": ("As hp_step, on the test split too.", {**_VALID, **_TEST, **_BEST, "force": False}),
     "analyze": (
         "Run one analyzer, from its own config files.",
-        {"config_filenames": ..., **_BEST, "split": "test"},
+        {"config_filenames": ..., **_BEST, "split": "test", "force": False},
     ),
-    "analyze_all": ("Run every analyzer of the config.", {**_BEST, "split": "test"}),
+    "analyze_all": ("Run every analyzer of the config.", {**_BEST, "split": "test", "force": False}),
     "console_inference": ("Try the model in a shell.", {"load_best": False, "ckpt_name": None}),
     "hp_tune": ("Search hyperparameters. Start it several times to share the trials.", _VALID),
 }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megalm.cli import _launching as launching
+from megalm.cli._config import ConfigFile, Overrides
 from megalm.environment import STARTED
 from megalm.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 
@@ -16,13 +17,8 @@ if TYPE_CHECKING:
 
 
 def command(
-    config: Annotated[
-        str, typer.Argument(metavar="CONFIG", help="A YAML file. docs/config.md lists its keys.")
-    ],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4. Values are YAML."),
-    ] = None,
+    config: ConfigFile,
+    overrides: Overrides = None,
     nproc: launching.Nproc = None,
     hostfile: launching.Hostfile = None,
     master_addr: launching.MasterAddr = None,

@@ -2,7 +2,7 @@
 
 from megalm.config._data import DataConfig, PairConfig, SourceConfig, language_of
 from megalm.config._deepspeed import DeepSpeedJson
-from megalm.config._loading import config_from_dict, dump_config, load_config
+from megalm.config._loading import config_from_dict, dump_config, load_config, overridden_keys
 from megalm.config._model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from megalm.config._optim import Fp16Config, OptimConfig
 from megalm.config._parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
@@ -57,4 +57,5 @@ __all__ = [
     "language_of",
     "listed",
     "load_config",
+    "overridden_keys",
 ]

@@ -111,6 +111,11 @@ class DeepSpeedJson:
                     key, "megalm does not support that key" + "".join(f". Did you mean {n}?" for n in near)
                 )
 
+    @property
+    def keys_of_the_run(self) -> list[str]:
+        """Those of the file that `merged` takes over, as against the engine's own settings."""
+        return [key for key in self._written if not _is_for_the_engine(key)]
+
     def value(self, key: str) -> Any:
         """What the file says under a dotted key, even one that is ignored."""
         return None if self._in_file.get(key) == "auto" else self._in_file.get(key)

@@ -36,6 +36,11 @@ def config_from_dict(values: Mapping[str, Any], overrides: Sequence[str] = ()) -
     return _overridden(copy.deepcopy(dict(values)), overrides, lambda key: "")
 
 
+def overridden_keys(overrides: Sequence[str]) -> set[str]:
+    """The keys that overrides set, such as "optim.lr"."""
+    return {".".join(map(str, key)) for override in overrides for key in _apply(override, {})}
+
+
 def _line_of(key: KeyPath, document: YamlDocument, path: str | os.PathLike[str]) -> str:
     lines = [document.lines[key[:n]] for n in range(1, len(key) + 1) if key[:n] in document.lines]
     return f"{path}, line {lines[-1]}: " if lines else f"{path}: "

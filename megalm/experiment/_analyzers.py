@@ -3,6 +3,7 @@
 import re
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -126,7 +127,7 @@ class Seq2SeqAnalyzer(Analyzer):
         axes = figure.add_subplot(
             ylim=(0, 1.02), ylabel="accuracy", title=f"Accuracy by category: {self.split}", axisbelow=True
         )
-        shares = [self.logged[f"pred/{self.split}_acc_{category}"] for category in self.categories]
+        shares = [statistics.fmean(measures["acc"][n] for n in places) for places in self.categories.values()]
         axes.plot(_by_category(axes, list(self.categories)), shares, marker="o", clip_on=False)
         figure.savefig(self.analysis_root / "accuracy.png", dpi=100)
 
@@ -155,7 +156,8 @@ class AttentionAnalyzer(Analyzer):
                 }
                 names.append(name := f"category-{label}_idx-{examples[place]['idx']}")
                 save_file(maps, self.analysis_root / f"{name}.safetensors")
-                self._draw(maps, items[place]).savefig(self.analysis_root / f"{name}.png", dpi=80)
+                with warnings.catch_warnings(action="ignore"):  # Of each character that the font lacks.
+                    self._draw(maps, items[place]).savefig(self.analysis_root / f"{name}.png", dpi=80)
         self.log({f"pred/{self.split}_attention_examples": len(names)})
 
     def _draw(self, maps: Mapping[str, Tensor], item: Encoded) -> Any:

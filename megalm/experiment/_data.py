@@ -16,7 +16,7 @@ from data_utils.readers import read_examples, read_text_file
 from data_utils.sampling import IGNORE_INDEX, permute, shuffle_key
 from megalm.config import Positive, Rate, Size, Text
 from megalm.errors import UserError
-from megalm.experiment._processors import DataInstanceProcessor, Example
+from megalm.experiment._processors import DataInstanceProcessor, Example, Identity
 from megalm.experiment._registry import ConfigError, Registrable
 from megalm.experiment._tokenizers import Tokenizer
 from megalm.inference import padded
@@ -120,7 +120,7 @@ class Seq2SeqData(DataLoaderFactory):
                 ("decoder_only_input_output_sep_token",), "must be one token, with no white space"
             )
         self.folder = Path(data_root).expanduser() / (Path(name, split) if directory is None else directory)
-        self.instance_processor = instance_processor or DataInstanceProcessor()
+        self.instance_processor = instance_processor or Identity()
         self.is_decoder_only = is_decoder_only
         self._files = {"train": train_filename, "valid": validation_filename, "test": test_filename}
         self._keys, self._limits = (source_seq_key, target_seq_key), (max_source_length, max_target_length)
@@ -195,6 +195,8 @@ class Seq2SeqData(DataLoaderFactory):
                     unknown,
                     split,
                 )
+            if unknown := sum(self.tokenizer.unk_id in source for source, _ in pairs):
+                _log.warning("%d source(s) of %s have a word that the tokenizer lacks.", unknown, split)
             self._encoded[split] = [
                 Encoded(self._framed(source), [*target[:most_target], self.tokenizer.eos_id], target)
                 for source, target in pairs

@@ -38,8 +38,8 @@ def write_text(path: Path, text: str) -> None:
 def read_json(path: Path) -> Any:
     """{} where there is no such file."""
     try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError):
+        return {**json.loads(path.read_bytes())} if path.exists() else {}
+    except (OSError, ValueError, TypeError):
         raise UserError(f"{path} is damaged. Restore it, or remove it and run train again.") from None
 
 
@@ -76,6 +76,8 @@ class Folder:
         names = self.names()
         if not names:
             raise UserError(f"{self.checkpoints.path} holds no checkpoint. Run train first.")
+        if name == "final":
+            name = (self.checkpoints.path / name).resolve().name
         if name is None and load_best and (name := self.best()) is None:
             _log.info("There is no best checkpoint, so the newest is used: %s.", names[-1])
         name = f"checkpoint-{name}" if re.fullmatch(r"\d+", str(name)) else name or names[-1]

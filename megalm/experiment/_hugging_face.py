@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megalm.errors import UserError
 from megalm.experiment._model import Model
 from megalm.experiment._registry import ConfigError, under, unknown_key
 from megalm.extras import import_extra
@@ -108,6 +109,14 @@ class HuggingFaceModel(Model):
         return module
 
     def _call(self, module: Any, batch: Mapping[str, Tensor], **options: Any) -> Mapping[str, Any]:
+        room = getattr(self._config, "max_position_embeddings", None)
+        rotates = any(hasattr(self._config, key) for key in ("rope_parameters", "rope_theta"))
+        length = max(batch[name].shape[1] for name in ("input_ids", "labels") if name in batch)
+        if room and length > room and not rotates:
+            raise UserError(
+                f"An example has {length} tokens, and the model has {room} positions. Raise them in model.config, "
+                "or lower dataset.max_source_length and max_target_length."
+            )
         return super()._call(module, batch, use_cache=False, **options)
 
     def generate(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:

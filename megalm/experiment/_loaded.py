@@ -73,6 +73,16 @@ class LoadedTrainer:
         ranks, target = mpu.get_data_parallel_world_size(), trainer.target_eval_batch_size
         wanted = -(-target // ranks) if target else trainer.per_device_eval_batch_size
 
+        cramped = generate * sum(len(item.gold) > self._limit(item.prompt) for item in items)
+        if cramped and (notice := (split, self.max_length)) not in setup.told:
+            setup.told.add(notice)
+            _log.warning(
+                "trainer.generation_max_length (%d) leaves no room for %d target(s) of %s, which cannot be right.",
+                self.max_length,
+                cramped,
+                split,
+            )
+
         def work(size: int) -> tuple[int, list[Any]]:
             return size, self._own_share(split, size, generate)
 

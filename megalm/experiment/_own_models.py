@@ -96,6 +96,10 @@ class OwnModel(Model):
             encoding = validated(
                 Encoding | None, fields.pop("position_encoding_type", position_encoding_type)
             )
+        if (encoding and "positions" in fields) or position_encoding_type not in (None, encoding):
+            raise ConfigError(
+                ("position_encoding_type",), "is given in config too, in one way or another. Keep one"
+            )
         if from_pretrained and (not self._name or self._arch == "t5_decoder"):
             raise ConfigError(("from_pretrained",), "needs the hf_model_name of a model of this architecture")
         self._loads = from_pretrained and self.needs.fresh
@@ -149,7 +153,7 @@ class OwnModel(Model):
         with under("config"):
             for key in fields:
                 if (ours := _OURS.get(key, key)) not in _KEYS:
-                    raise unknown_key(key, [*_OURS, *_KEYS])
+                    raise unknown_key(key, {*_OURS, *_KEYS} - set(_NEED_TRAIN))
                 if ours in _NEED_TRAIN:
                     raise ConfigError((key,), "works only with `megalm train`")
                 if written.setdefault(ours, key) != key:

@@ -41,7 +41,10 @@ class DataInstanceProcessor(Registrable):
         )
 
 
-DataInstanceProcessor.register("identity")(DataInstanceProcessor)
+@DataInstanceProcessor.register("identity")
+class Identity(DataInstanceProcessor):
+    def __call__(self, example: Example) -> Example:
+        return super().__call__(example) | {"answer": example["target"]}  # Whatever else a file calls that.
 
 
 @DataInstanceProcessor.register("scan")

@@ -43,6 +43,13 @@ def unknown_key(name: Any, known: Collection[str]) -> ConfigError:
     return ConfigError((name,), f"is not a supported key. {hint}")
 
 
+def _type_of_values(kind: Any) -> Any:
+    """Of a list or a dict, which may be optional."""
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        return next(filter(None, map(_type_of_values, typing.get_args(kind))), None)
+    return typing.get_args(kind)[-1] if typing.get_origin(kind) in (list, dict) else None
+
+
 def validated(kind: Any, value: Any) -> Any:
     """`value` as a `kind` that pydantic knows."""
     try:
@@ -62,7 +69,7 @@ def validated(kind: Any, value: Any) -> Any:
                 with under(*key):
                     raise unknown_key(part, fields)
             key.append(part)
-            section = fields[part].annotation if part in fields else None
+            section = fields[part].annotation if part in fields else _type_of_values(section)
             written = written.get(part) if isinstance(written, Mapping) else written[int(part)]
     if error["type"] == "missing":
         raise ConfigError(tuple(key), "is missing")
@@ -153,7 +160,9 @@ class Lazy(Generic[_T]):
         self._parameters = _parameters(self.kind)
         for key in self._values:
             if key not in self._parameters:
-                raise unknown_key(key, self._parameters)
+                raise unknown_key(
+                    key, self._parameters.keys() - {"needs", "tokenizer"}
+                )  # The runtime gives those.
         self._arguments(None)
 
     def _arguments(self, extras: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class Experiment:
     def _checkpoint(self, load_best: bool, name: str | None = None) -> Iterator[Checkpoint]:
         path = self._world.first(lambda: self._folder.choose(load_best, name))
         with open_checkpoint(path, self._world) as checkpoint:
-            self._setup.check_unchanged(checkpoint, "model", "tokenizer")
+            self._setup.check_unchanged(checkpoint, "model", "tokenizer", "dataset")
             yield checkpoint
 
     def _load(self, checkpoint: Checkpoint) -> LoadedTrainer:
@@ -195,7 +195,7 @@ class Experiment:
             else:
                 with setup.groups():
                     found = self._load(checkpoint).predict(split)
-                self._world.first(lambda: write_lines(output, ({"prediction": text} for text in found.texts)))
+                self._world.first(lambda: self._write_predictions(split, found.texts))
                 sizes = (
                     {"auto_computed_batch_size_predict": found.batch_size}
                     if setup.trainer.auto_compute_batch_size
@@ -216,6 +216,11 @@ class Experiment:
                 lambda: folder.finish(prefix, key, output, made | {"with_metrics": enable_metrics})
             )
         return results
+
+    def _write_predictions(self, split: str, texts: Sequence[str]) -> None:
+        for outdated in (f"pred_combined_{split}.jsonl", f"report_{split}.html"):
+            (self.exp_root / outdated).unlink(missing_ok=True)
+        write_lines(predictions_file(self.exp_root, split), ({"prediction": text} for text in texts))
 
     @_verb
     def combine_pred(self, split: str = "test", force: bool = False) -> Results:
@@ -287,22 +292,24 @@ class Experiment:
         return rows
 
     @_verb
-    def analyze(self, config_filenames: Files, load_best: bool = True, split: str = "test") -> Results:
+    def analyze(
+        self, config_filenames: Files, load_best: bool = True, split: str = "test", force: bool = False
+    ) -> Results:
         """Run one analyzer, from config files of its own."""
         layers = Layers(config_filenames)
         with layers.explained():
             lazy = Lazy(Analyzer, layers.values)
-            return self._analyze({(): lazy}, load_best, split)
+            return self._analyze({(): lazy}, load_best, split, force)
 
     @_verb
-    def analyze_all(self, load_best: bool = True, split: str = "test") -> Results:
+    def analyze_all(self, load_best: bool = True, split: str = "test", force: bool = False) -> Results:
         """Run every analyzer of the config."""
         return self._analyze(
-            {("analyzers", n): lazy for n, lazy in enumerate(self._analyzers)}, load_best, split
+            {("analyzers", n): lazy for n, lazy in enumerate(self._analyzers)}, load_best, split, force
         )
 
     def _analyze(
-        self, analyzers: Mapping[tuple[Any, ...], Lazy[Analyzer]], load_best: bool, split: str
+        self, analyzers: Mapping[tuple[Any, ...], Lazy[Analyzer]], load_best: bool, split: str, force: bool
     ) -> Results:
         results: Results = {}
         seen: list[str] = []
@@ -317,18 +324,24 @@ class Experiment:
                 )
             if lazy.kind.reads_predictions:
                 self.predict(own, load_best=load_best or needs_best)
-            results |= self._run_analyzer(lazy, key, name, own, load_best or needs_best)
+            results |= self._run_analyzer(lazy, key, name, own, load_best or needs_best, force)
         return results
 
     def _run_analyzer(
-        self, lazy: Lazy[Analyzer], place: tuple[Any, ...], name: str, split: str, load_best: bool
+        self,
+        lazy: Lazy[Analyzer],
+        place: tuple[Any, ...],
+        name: str,
+        split: str,
+        load_best: bool,
+        force: bool,
     ) -> Results:
         setup, world, root = self._setup, self._world, self.exp_root / "analysis" / name
         with self._checkpoint(load_best) as checkpoint:
-            key, data_key = f"{self._key(checkpoint, split)}/{digest(lazy.params)}", self._data_key(split)
-            if (
-                logged := world.first(lambda: self._folder.finished(name, key, root / "log.json"))
-            ) is not None:
+            judge = digest([lazy.params, setup.settings.dataset.get("instance_processor")])
+            key, data_key = f"{self._key(checkpoint, split)}/{judge}", self._data_key(split)
+            logged = world.first(lambda: self._folder.finished(name, key, root / "log.json"))
+            if logged is not None and not force:
                 _log.info("%s is complete already.", root)
                 return logged
 
@@ -365,7 +378,7 @@ class Experiment:
     def _examine(self, split: str, load_best: bool, force: bool) -> Results:
         results = self.predict(split, True, load_best, force) | self.combine_pred(split, force)
         return results | {
-            key: v for key, v in self.analyze_all(load_best, split).items() if key.endswith("_overall")
+            key: v for key, v in self.analyze_all(load_best, split, force).items() if key.endswith("_overall")
         }
 
     def _check_splits(self, *splits: str) -> None:

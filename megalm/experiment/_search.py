@@ -24,6 +24,7 @@ from megalm.experiment._settings import METRICS
 from megalm.experiment._setup import Setup
 from megalm.experiment._training import TrainingJob
 from megalm.extras import import_extra
+from megalm.memory import is_out_of_memory
 
 _log = logging.getLogger(__name__)
 
@@ -169,10 +170,17 @@ class Search:
         first = {
             name: own.choices[0] if hasattr(own, "choices") else own.low for name, own in self._ranges.items()
         }
-        with (probe := self._layers(first)).explained():  # A misspelt key must not use up a trial.
-            Setup(probe, setup.world)
+        self._prepared(first, "first-trial")  # A misspelt key or a missing file must not use up the trials.
         self._trial: Any = None
         self._held: Lock | None = None
+
+    def _prepared(self, params: Mapping[str, Any], name: str) -> Setup:
+        """It raises UserError where these values make no model."""
+        with (layers := self._layers(params)).explained():
+            setup = Setup(layers, self._setup.world, path=self._folder.path / name)
+            with setup.groups():
+                setup.build_model(None)
+        return setup
 
     def _layers(self, params: Mapping[str, Any]) -> Any:
         trainer = nested(params, "/")
@@ -185,6 +193,7 @@ class Search:
         for sampled, overruling in (
             ("num_train_epochs", "max_steps"),
             ("per_device_train_batch_size", "target_batch_size"),
+            ("gradient_accumulation_steps", "target_batch_size"),
             ("warmup_ratio", "warmup_steps"),
         ):
             own |= {overruling: None} if sampled in trainer else {}
@@ -283,16 +292,18 @@ class Search:
         return world.first(self._summarize)
 
     def _run_trial(self, number: int, params: Mapping[str, Any]) -> None:
-        world, layers = self._setup.world, self._layers(params)
+        world, value, setup = self._setup.world, None, None
         _log.info("Trial %d: %s", number, params)
-        value = None
         try:
-            with layers.explained():
-                setup = Setup(layers, world, path=self._folder.path / f"trial-{number}")
-                world.first(setup.write_facts)
-                with closing(setup):
-                    value = TrainingJob(setup, "train", self._eval_split, [_Prune(self)]).run()["best_metric"]
-        except Diverged as error:
+            setup = self._prepared(params, f"trial-{number}")
+            world.first(setup.write_facts)
+            with setup.layers.explained(), closing(setup):
+                value = TrainingJob(setup, "train", self._eval_split, [_Prune(self)]).run()["best_metric"]
+        except Exception as error:
+            # Only what these values are to blame for. Anything else leaves the trial to the next worker.
+            invalid = setup is None and isinstance(error, UserError)
+            if not (invalid or isinstance(error, Diverged) or (world.size == 1 and is_out_of_memory(error))):
+                raise
             _log.warning("Trial %d failed. %s", number, error)
         world.first(lambda: self._conclude(Folder(self._folder.path / f"trial-{number}"), value))
 

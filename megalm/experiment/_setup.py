@@ -29,6 +29,8 @@ from megalm.world import World
 
 _log = logging.getLogger(__name__)
 
+_FORM_OF_SAMPLES = {"decoder_only_input_output_sep_token": "<sep>", "append_vocab": "no"}
+
 
 def with_sweep(layers: Layers) -> tuple[Layers, str]:
     """The config under a sweep's values, and what tells this run's name from the others'."""
@@ -58,20 +60,22 @@ class Setup:
         if not str(seed := next(seed for seed in stated if seed is not None)).isdecimal():
             raise UserError(f"APP_SEED is {seed!r}, but it must be a whole number.")
         self.seed = int(seed)
+        debugs = own.debug_mode if own.dataset_debug_mode is None else own.dataset_debug_mode
+        name = os.environ.get("APP_EXPERIMENT_NAME") or "_".join(Path(f).stem for f in layers.files)
         self.name = (
-            os.environ.get("APP_EXPERIMENT_NAME") or "_".join(Path(f).stem for f in layers.files) + suffix
-        )
+            name + suffix + "_debug" * debugs
+        )  # A run on a few examples must not pass for the real one.
         root = os.environ.get("APP_DIRECTORY") or settings.directory or own.dirs.experiments or "experiments"
         self.folder = Folder(path or Path(root).expanduser() / self.name)
         self.tracker = Tracker(
             is_tracked(settings) and world.rank == 0, self.folder.path, settings, layers.values
         )
+        self.told: set[object] = set()  # Notices that each evaluation would give again.
         self.limits = BatchLimits(world)
         with under("model"):
             self._model = Lazy(Model, settings.model)
         with under("tokenizer"):
             self._tokenizer = Lazy(Tokenizer, settings.tokenizer)
-        debugs = own.debug_mode if own.dataset_debug_mode is None else own.dataset_debug_mode
         with under("dataset"):
             self.texts = DataLoaderFactory.from_params(
                 settings.dataset, data_root=own.dirs.data, debug_mode=debugs
@@ -106,6 +110,9 @@ class Setup:
             return None
         places = [Path(stated).expanduser(), *(parent / stated for parent in self.folder.path.parents[:3])]
         if found := next((Folder(path) for path in places if Folder(path).names()), None):
+            self.check_unchanged(
+                Checkpoint(Path(found.choose(load_best=True))), "tokenizer", free=("vocab_size",)
+            )
             return found
         raise ConfigError(
             ("model", "pretrained_path"), f"is {stated}, which is no experiment with a checkpoint"
@@ -114,7 +121,7 @@ class Setup:
     @cached_property
     def data(self) -> DataLoaderFactory:
         """`texts`, with the tokenizer. Stored weights decide its words."""
-        source = self.folder if self.world.first(self.folder.names) else self.world.each(lambda: self._parent)
+        source = self.folder if self.world.first(self.folder.names) else self.each(lambda: self._parent)
         texts = self.texts.training_texts
 
         def make() -> None:
@@ -214,4 +221,10 @@ class Setup:
     def course(self) -> dict[str, dict[str, Any]]:
         """For the manifest: what a later job is compared with."""
         trainer = self.trainer.model_dump(mode="json") | {"seed": self.seed}
-        return {"model": self._model.params, "tokenizer": self._tokenizer.params, "trainer": trainer}
+        form = {key: self.settings.dataset.get(key, default) for key, default in _FORM_OF_SAMPLES.items()}
+        return {
+            "model": self._model.params,
+            "tokenizer": self._tokenizer.params,
+            "dataset": form,
+            "trainer": trainer,
+        }

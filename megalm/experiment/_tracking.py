@@ -78,7 +78,8 @@ class Tracker(Callback):
             )
         except wandb.Error as error:
             raise UserError(
-                f"Weights & Biases cannot start: {error} Set global_vars.force_offline."
+                f"Weights & Biases cannot start: {error}"
+                + " Set global_vars.force_offline." * isinstance(error, wandb.CommError)
             ) from None
         self._run.config.update(self._config, allow_val_change=True)
         self._run.define_metric("*", step_metric=_STEP)

@@ -117,8 +117,8 @@ class TrainingJob:
         data, trainer = setup.data, setup.trainer
         with setup.world.taking_its_time():
             self._items = setup.each(lambda: data.training_items(train_split))
-            if trainer.evaluates != "no":
-                setup.each(lambda: data.encoded(eval_split))
+            validates = trainer.evaluates != "no"
+            self._validation = digest(setup.each(lambda: data.encoded(eval_split))) if validates else None
         self._fingerprint = digest([data.collate(self._items[:1])["labels"].tolist(), *self._items])
         setup.check_ranks(setup.world.size)
         self._ranks = setup.world.size // trainer.parallel.tensor
@@ -178,7 +178,7 @@ class TrainingJob:
         setup = self.setup
         with open_checkpoint(path, setup.world, quick=True) as checkpoint:
             state = checkpoint.manifest.state
-        setup.check_unchanged(checkpoint, "model", "tokenizer", "trainer", free=_FREE)
+        setup.check_unchanged(checkpoint, "model", "tokenizer", "dataset", "trainer", free=_FREE)
         if state["experiment"]["data"] != self._fingerprint:
             raise ConfigError(
                 ("dataset",),
@@ -193,6 +193,15 @@ class TrainingJob:
         stale = state["callbacks"]["Best"]["since"] >= (setup.trainer.early_stopping or math.inf)
         if finished := bool(stale or state["experiment"]["cut_short"] or checkpoint.step >= self._steps):
             _log.info("Training is finished already, at step %d.", checkpoint.step)
+        elif state["callbacks"]["Best"]["best"] and self._validation not in (
+            None,
+            state["experiment"]["validation"],
+        ):
+            raise ConfigError(
+                ("dataset",),
+                f"gives other data for the split {self.eval_split} than {path} was validated on, so their scores "
+                "cannot be compared. Restore it and eval_split, or go on in a new experiment by model.pretrained_path",
+            )
         return finished
 
     def _begin(self) -> None:
@@ -320,11 +329,19 @@ class TrainingJob:
         )
         best = engine.Best(keeping, trainer.early_stopping or 0, "trainer.early_stopping")
 
+        validation = self._validation or (
+            checkpoint and checkpoint.manifest.state["experiment"]["validation"]
+        )
+
         def state(loop: Loop) -> State:
             whole = hosted.state(loop)
             # By a callback. Early stopping is judged anew by each job, whose patience may differ.
             stale = best.state_dict()["since"] >= (trainer.early_stopping or math.inf)
-            facts = {"data": self._fingerprint, "cut_short": loop.last_step < self._steps and not stale}
+            facts = {
+                "data": self._fingerprint,
+                "validation": validation,
+                "cut_short": loop.last_step < self._steps and not stale,
+            }
             whole.values["experiment"] = facts | {
                 "runtime": time.perf_counter() - began,
                 "sizes": self._counts | self.computed,

@@ -4,8 +4,8 @@ from megalm.nn._attention import CrossAttention, SelfAttention
 from megalm.nn._block import Block
 from megalm.nn._cache import Cache, LayerCache
 from megalm.nn._dropout import Site
-from megalm.nn._embedding import Embedding, StackInput
-from megalm.nn._experts import Experts
+from megalm.nn._embedding import VOCAB_MULTIPLE, Embedding, StackInput
+from megalm.nn._experts import Experts, expert_room
 from megalm.nn._feed_forward import FeedForward
 from megalm.nn._norms import final_norm, make_norm
 from megalm.nn._split import Split
@@ -13,6 +13,7 @@ from megalm.nn._sublayer import Plugin, Sublayer
 from megalm.nn._view import Notes, View, causal_mask, document_mask, history_mask
 
 __all__ = [
+    "VOCAB_MULTIPLE",
     "Block",
     "Cache",
     "CrossAttention",
@@ -30,6 +31,7 @@ __all__ = [
     "View",
     "causal_mask",
     "document_mask",
+    "expert_room",
     "final_norm",
     "history_mask",
     "make_norm",

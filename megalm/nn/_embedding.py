@@ -11,7 +11,7 @@ from megalm.nn._schemes import SCHEMES
 from megalm.nn._split import Split
 
 # Matrix products on a GPU are much slower at sizes that are not a multiple of 64.
-_VOCAB_MULTIPLE = 64
+VOCAB_MULTIPLE = 64
 _DROPOUT_SITE = 0
 
 
@@ -51,7 +51,7 @@ class Embedding(StackInput):
     def _table(self, config: ModelConfig, bias: bool) -> mpu.VocabParallelEmbedding:
         width = config.embedding_rank or config.hidden
         return mpu.VocabParallelEmbedding(
-            self.vocab_size, width, pad_to_multiple_of=_VOCAB_MULTIPLE, bias=bias
+            self.vocab_size, width, pad_to_multiple_of=VOCAB_MULTIPLE, bias=bias
         )
 
     def vectors(self, tokens: Tensor) -> Tensor:

@@ -17,6 +17,11 @@ _CAPACITY_FACTORS = {True: 1.25, False: 2.0}  # In training, and else.
 _LEAST_CAPACITY = 4
 
 
+def expert_room(length: int, experts: int, training: bool) -> int:
+    """The most tokens that one expert takes of a sequence."""
+    return min(length, max(_LEAST_CAPACITY, int(_CAPACITY_FACTORS[training] / experts * length + 1e-6)))
+
+
 class Routing:
     """Where the tokens of one pass go. `scores` are the router's [batch, seq, experts].
 
@@ -42,7 +47,7 @@ class Routing:
 
         factor = _CAPACITY_FACTORS[training] / experts
         rows, longest = view.expert_shape or (batch, length)
-        room = longest if view.dropless else min(longest, max(_LEAST_CAPACITY, int(factor * longest + 1e-6)))
+        room = longest if view.dropless else expert_room(longest, experts, training)
         capacity = (factor * tokens.double() + 1e-6).long().clamp(min=_LEAST_CAPACITY).view(-1, 1, 1)
         queue = claims.transpose(1, 2).flatten(1, 2).cumsum(1)  # All first choices, and then the second.
         places = (

@@ -39,17 +39,10 @@ class Setup:
 
 def resolve(config: Config, origin: Origin | None, *, progress: bool = False) -> Setup:
     """It may take long: raw files are prepared here."""
-    if origin is not None:
-        config = _inherit(config, origin)
-        if not _transplants(config, origin):
-            check_shape(config, origin.model, fine_tuning=origin.kind == "weights")
-        try:
-            config.check_model()
-        except ValueError as error:
-            raise UserError(f"With the shape of {origin.model.path}: {error}.") from None
+    config = _with_stored_shape(config, origin)
     check_split(config)
     tokenizer = _tokenizer(config, origin)
-    config = _fit_model(config, tokenizer)
+    config = _fit_model(config, tokenizer.vocab_size)
     _check_samples(config)
     check_options(config)
     transplant = _plan_weights(config, origin, tokenizer)
@@ -92,6 +85,25 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
             "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
     return Setup(config, corpora, steps, notices, _usage(config, origin), transplant)
+
+
+def resolve_model(config: Config, origin: Origin | None) -> Config:
+    """Just the model's shape, on any layout. It needs no data, and no tokenizer if the vocabulary's size is known."""
+    config = _with_stored_shape(config, origin)
+    return _fit_model(config, config.model.vocab_size or _tokenizer(config, origin).vocab_size)
+
+
+def _with_stored_shape(config: Config, origin: Origin | None) -> Config:
+    if origin is None:
+        return config
+    config = _inherit(config, origin)
+    if not _transplants(config, origin):
+        check_shape(config, origin.model, fine_tuning=origin.kind == "weights")
+    try:
+        config.check_model()
+    except ValueError as error:
+        raise UserError(f"With the shape of {origin.model.path}: {error}.") from None
+    return config
 
 
 def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
@@ -157,17 +169,17 @@ def _tokenizer(config: Config, origin: Origin | None) -> Tokenizer:
     return tokenizer
 
 
-def _fit_model(config: Config, tokenizer: Tokenizer) -> Config:
+def _fit_model(config: Config, vocab_size: int) -> Config:
     model, data = config.model, config.data
     longest, key = max((data.seq_len, "seq_len"), (data.eval_seq_len or 0, "eval_seq_len"))
-    sizes = {"vocab_size": tokenizer.vocab_size, "max_positions": longest}
+    sizes = {"vocab_size": vocab_size, "max_positions": longest}
     if model.positions == "relative":
         sizes = {**sizes, **dict.fromkeys(("max_positions", "memory", "attention_span"), data.seq_len)}
     elif (model.max_positions or longest) < longest:
         raise UserError(f"data.{key} ({longest}) is above the model's max_positions ({model.max_positions}).")
-    if (model.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
+    if (model.vocab_size or vocab_size) < vocab_size:
         raise UserError(
-            f"model.vocab_size ({model.vocab_size}) is below the tokenizer's {tokenizer.vocab_size}. Remove it."
+            f"model.vocab_size ({model.vocab_size}) is below the tokenizer's {vocab_size}. Remove it."
         )
     return config.replace(
         "model", **{key: size for key, size in sizes.items() if getattr(model, key) is None}

@@ -29,7 +29,7 @@ from megalm.run._guides import build_parent, estimate_importance, start_consolid
 from megalm.run._layout import fit_layout, process_groups
 from megalm.run._origin import Origin, open_origin
 from megalm.run._rollbacks import Rollbacks
-from megalm.run._setup import Setup, resolve
+from megalm.run._setup import Setup, resolve, resolve_model
 from megalm.run._state import initialize, restore, seed_generators, start_prompts_from_vocabulary
 from megalm.tasks import TokenTask, default_micro_batch, make_task
 from megalm.timers import PhaseTimers
@@ -63,12 +63,23 @@ def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
             resolve(config, origin, progress=True)
 
 
+def set_up_afresh(config: Config) -> Setup:
+    """As if the run were new, whatever its folder holds. It prepares the data."""
+    check_files(config.data, config.run.dir)
+    config = config.replace("run", dir=os.devnull)
+    with open_origin(config, World(alone=True), quick=True) as origin:
+        return resolve(config, origin, progress=True)
+
+
+def with_whole_shape(config: Config) -> Config:
+    """With what the model's shape takes from a stored model, the tokenizer and the data's length."""
+    with open_origin(config.replace("run", dir=os.devnull), World(alone=True), quick=True) as origin:
+        return resolve_model(config, origin)
+
+
 def preview(config: Config, count: int = 6) -> dict[str, Any]:
     """The first examples of a run as text, and facts about its data, fit for JSON. It prepares the data."""
-    check_files(config.data, config.run.dir)
-    config = config.replace("run", dir=os.devnull)  # As if it were new, whatever its folder holds.
-    with open_origin(config, World(alone=True), quick=True) as origin:
-        setup = resolve(config, origin, progress=True)
+    setup = set_up_afresh(config)
     if not config.data.trains:
         raise UserError("The config has no training data to show.")
     with closing(make_task(setup.config, setup.corpora, torch.device("cpu"))) as task:

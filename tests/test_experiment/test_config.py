@@ -189,7 +189,9 @@ PAIRS = [{"source": "a b", "target": "é"}, {"source": 'say "c"', "target": "1"}
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read_examples(tmp_path / name) == PAIRS
+    assert [
+        {key: own[key] for key in ("source", "target")} for own in read_examples(tmp_path / name)
+    ] == PAIRS
 
 
 @pytest.mark.parametrize(
@@ -197,6 +199,8 @@ def test_files_as_people_save_them(tmp_path, name, content):
     [
         ("a.tsv", b"a\tb\n\nc d\n", "line 3"),
         ("a.tsv", b"a\tb\tc\n", "3 cell"),
+        ("a.tsv", b"input\toutput\na\tb\n", "line 1.*found: input, output"),
+        ("a.tsv", b"source\ttarget\na\tb\tc\n", "line 2.*3 cell"),
         ("a.tsv", b"a\t\xe9\n", "line 1.*UTF-8"),
         ("a.tsv", b"\n", "no example"),
         ("a.jsonl", b'{"source": "a", "target": "b"}\n{"source": "a"}', "line 2.*'target'"),
@@ -208,6 +212,15 @@ def test_a_bad_file_is_refused_by_its_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
         read_examples(tmp_path / name)
+
+
+def test_columns_are_found_by_name_or_not_at_all(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('de\ten\tcategory\n"hi" sagte er\thi\t3\nde\ten\tcategory\n')
+    assert read_examples(path, ("en", "de")) == [{"source": "hi", "target": '"hi" sagte er', "category": 3}]
+    with pytest.raises(DataError, match="found: de, en"):
+        read_examples(path, ("en", "dee"))
+    path.write_text("a b\tb a\nsource\ttarget\ne f\tf e\n")
+    assert [example["source"] for example in read_examples(path)] == ["a b", "e f"]
 
 
 _CELLS = (

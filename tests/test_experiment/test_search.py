@@ -83,3 +83,17 @@ def test_a_bad_space_starts_no_trial(tmp_path, ranges, message):
     with pytest.raises(UserError, match=f"tiny.json.*{message}"):
         experiment(tmp_path, {"hp_search_space": {"trainer": ranges}}).hp_tune()
     assert not (tmp_path / "tiny/hp_search").exists()
+
+
+def test_values_that_make_no_model_fail_their_trial_alone(tmp_path):
+    space = {"metric": "loss", "n_trials": 5, "model": {"config": {"num_heads": [2, 3]}}}
+    own = experiment(tmp_path, {"hp_search_space": space, "trainer": {"max_steps": 2}})
+    assert own.hp_tune()["params"] == {"MHSP/config/num_heads": 2}
+    trials = json.loads((own.exp_root / "hp_search/trials.json").read_text())
+    assert {(*trial["params"].values(), trial["state"]) for trial in trials} == {(2, "complete"), (3, "fail")}
+    misspelt = experiment(
+        tmp_path, {"hp_search_space": {"model": {"config": {"num_layer": [1]}}}}, name="other"
+    )
+    with pytest.raises(UserError, match="num_layer"):
+        misspelt.hp_tune()
+    assert not (misspelt.exp_root / "hp_search/study.journal").exists()

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from megalm import UserError
 from megalm.errors import Interrupted
-from megalm.experiment import Analyzer, Callback, Model
+from megalm.experiment import Analyzer, Callback, DataInstanceProcessor, Experiment, Model
 from megalm.experiment._loaded import token_metrics
 from megalm.experiment._tracking import tracker_key
 from tests.experiments import MBART, call, experiment, lines, write_config
@@ -324,3 +324,53 @@ def test_weights_and_biases_offline(tmp_path, monkeypatch):
     ):
         assert key.encode() in log.read_bytes()
     assert list(map(tracker_key, ["test_f1", "loss"])) == ["test/f1", "train/loss"]
+
+
+@DataInstanceProcessor.register("judge", exist_ok=True)
+class Judge(DataInstanceProcessor.by_name("s2s_reverse")):
+    mood = True
+
+    def __init__(self, kind: bool = True, **options):
+        super().__init__(**options)
+        self.kind = kind
+
+    def is_prediction_correct(self, prediction, data_instance):
+        return self.kind == self.mood
+
+
+def test_another_judge_gives_another_analysis(tmp_path, monkeypatch):
+    def accuracy(kind, force=False):
+        patch = {
+            "dataset": {"instance_processor": {"type": "judge", "kind": kind}},
+            "analyzers": [{"type": "seq2seq"}],
+        }
+        return experiment(tmp_path, patch, {"trainer": {"max_steps": 2}}).full_step(force=force)[
+            "pred/test_acc_overall"
+        ]
+
+    assert (accuracy(True), accuracy(False)) == (1, 0)
+    monkeypatch.setattr(Judge, "mood", False)
+    assert accuracy(False, force=True) == 1
+
+
+def test_what_would_spoil_a_trained_model_is_refused(tmp_path):
+    experiment(tmp_path, {"trainer": {"max_steps": 2}}).train()
+    with pytest.raises(UserError, match="cannot be compared"):
+        experiment(tmp_path).train(eval_split="test")
+    with pytest.raises(UserError, match="sep_token"):
+        experiment(tmp_path, {"dataset": {"decoder_only_input_output_sep_token": "1"}}).predict()
+    child = {
+        "model": {"pretrained_path": "tiny"},
+        "tokenizer": {"type": "pretrained", "hf_model_name": "unused"},
+    }
+    with pytest.raises(UserError, match="was trained with"):
+        experiment(tmp_path, child, name="child").train()
+
+
+def test_debugging_and_sweeps_get_folders_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("APP_EXPERIMENT_NAME", "mine")
+    roots = {experiment(tmp_path).exp_root, Experiment(write_config(tmp_path), debug_mode=True).exp_root}
+    for rate in (1, 2):
+        (tmp_path / "sweep.json").write_text(json.dumps({"trainer.learning_rate": rate}))
+        roots.add(experiment(tmp_path, {"sweep_run": f"{tmp_path}/sweep.json"}).exp_root)
+    assert len(roots) == 4

@@ -1,0 +1,65 @@
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megalm.cli import _launching as launching
+from megalm.cli._config import ConfigFile, Overrides
+from megalm.errors import EXIT_FAILED, EXIT_FINISHED
+
+if TYPE_CHECKING:
+    from megalm.world import World
+
+
+def command(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    shrink: Annotated[
+        bool, typer.Option("--shrink", help="Use a small model and batch that split alike.")
+    ] = False,
+    steps: Annotated[int, typer.Option(min=2, help="How many to compare.")] = 4,
+    nproc: launching.Nproc = None,
+    hostfile: launching.Hostfile = None,
+    master_addr: launching.MasterAddr = None,
+    master_port: launching.MasterPort = None,
+    ssh: launching.Ssh = None,
+    export: launching.Export = None,
+) -> None:
+    """Check that a config's layout gives the run of one process, and name the first tensor that differs.
+
+    It compares initial weights, outputs, losses, gradients and a resume in each direction, in fp32, and prints
+    JSON. It runs under any launcher that `train` does. A difference gives exit status 1.
+
+    Example: megalm verify configs/quickstart.yaml data.train=notes.txt parallel.pipeline=2 --shrink --nproc 4
+    """
+    from megalm.config import load_config
+
+    launch, overrides = (
+        launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export),
+        overrides or [],
+    )
+    loaded = None if launch.is_rank else load_config(config, overrides)
+
+    from megalm.run import check_run
+    from megalm.verify import verify_config
+
+    if loaded is not None and launch.starts_ranks:
+        check_run(loaded, launch.ranks, prepare=False)
+        arguments = ["verify", f"--steps={steps}", *["--shrink"] * shrink, "--", config, *overrides]
+        raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, time.time()))
+
+    def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
+        own = loaded or load_config(config, overrides)
+        set_hang_timeout(own.run.hang_timeout)
+        verdict = verify_config(own, world, steps=steps, shrink=shrink)
+        if world.rank == 0:
+            layout = {"layout": own.parallel.describe(world.size), "backend": own.parallel.backend}
+            print(json.dumps({"same": bool(verdict), **layout, **asdict(verdict)}, indent=2), flush=True)
+            print(verdict if verdict else f"megalm: {verdict}", file=sys.stderr, flush=True)
+        return EXIT_FINISHED if verdict else EXIT_FAILED
+
+    raise typer.Exit(launch.join(work))

@@ -1,0 +1,152 @@
+"""The bytes that a rank's tensors hold at the fullest moment of a step."""
+
+from typing import NamedTuple
+
+import mpu
+from megalm.config import ModelConfig
+from megalm.plan._job import Layer, Rank, Step
+
+# For each trained weight.
+_OPTIMIZER_BYTES = {"sgd": 4, "lion": 4, "muon": 4, "adafactor": 0, "adamw_8bit": 2}
+_ADAM_BYTES = 8
+
+
+class Memory(NamedTuple):
+    """`buffers` are gathered weights, messages and the scratch space of one operation."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    buffers: float
+
+
+def _norm(step: Step, config: ModelConfig) -> float:
+    """For a token: its input, and on the CPU also RMSNorm's result before the weight."""
+    return step.hidden * (step.state_bytes + 4 * (config.norm == "rms" and not step.on_gpu))
+
+
+def _keeps_scores(step: Step, config: ModelConfig) -> bool:
+    by_hand = config.attention_rate > 0 and (not step.on_gpu or step.job.config.train.exact)
+    return by_hand or config.positions.startswith(("relative", "buckets", "alibi_learned"))
+
+
+def _scores(step: Step, config: ModelConfig) -> float:
+    """How many one attention has."""
+    return (
+        step.tokens
+        * (step.length + (config.memory or 0))
+        * config.heads
+        / step.tensor
+        * _keeps_scores(step, config)
+    )
+
+
+def _attention(step: Step, config: ModelConfig, selective: bool) -> float:
+    queries, keys = step.head_widths(config)
+    turned = config.positions.startswith(("rotary", "xpos"))
+    widths = 2 * queries + 2 * keys + (queries + keys) * (turned + 2 * config.qk_norm)
+    if not _keeps_scores(step, config):
+        return step.tokens * (widths + queries * (step.context > 1)) * step.number_bytes
+    if selective:
+        return step.tokens * widths * step.number_bytes
+    for_each_score = 4 + (1 + step.number_bytes) * (config.attention_rate > 0)
+    widths = 4 * queries + (2 * queries + 3 * keys + queries) * config.qk_norm
+    return step.tokens * widths * step.number_bytes + _scores(step, config) * for_each_score
+
+
+def _feed_forward(step: Step, config: ModelConfig, selective: bool) -> float:
+    inner, inputs = config.inner_size / step.tensor, 1 + config.gated
+    if config.experts:  # Each slot has a token and its inner features, and each token two results.
+        each = step.hidden + inner * (2 * inputs + (config.activation_rate > 0))
+        gathered = (step.tokens - step.stretch) * step.hidden
+        return (step.slots(config) * each + 2 * step.tokens * step.hidden + gathered) * step.number_bytes
+    copies = (
+        inputs
+        if selective
+        else 1
+        if config.activation == "relu" and not config.activation_rate
+        else 2 * inputs
+    )
+    return step.tokens * inner * (copies * step.number_bytes + (config.activation_rate > 0 and not selective))
+
+
+def layer_activations(step: Step, layer: Layer, selective: bool = False) -> float:
+    """What a layer keeps of one micro-batch for the backward pass."""
+    config, attentions = layer.config, 1 + layer.cross
+    around = _norm(step, config) + step.hidden * (step.number_bytes + (config.hidden_rate > 0))
+    casts = 2 * layer.weights * (step.number_bytes < step.state_bytes)  # Autocast makes them for each pass.
+    inside = attentions * _attention(step, config, selective) + _feed_forward(step, config, selective)
+    return (attentions + 1) * step.stretch * around + inside + casts
+
+
+def _in_flight(step: Step, rank: Rank) -> float:
+    """How many micro-batches a rank has begun and not finished, on average over its stages."""
+    ranks, stages = step.layout.parallel.pipeline, len(rank.stages)
+    if stages == 1:
+        return min(step.passes, ranks - rank.number)
+    return min(step.passes, ((stages - 1) * ranks + 2 * (ranks - 1 - rank.number) + 1) / stages)
+
+
+def memory(step: Step, rank: Rank) -> Memory:
+    config, layout = step.job.config, step.layout
+    model, recompute, shards = config.model, layout.recompute, layout.shard_size
+    stored = rank.count(expert=False) / shards + rank.count(expert=True)
+    trained = rank.count(expert=False, trained=True) / shards + rank.count(expert=True, trained=True)
+    optimizer = _OPTIMIZER_BYTES.get(config.optim.name, _ADAM_BYTES) * trained
+    if config.optim.name == "muon":
+        optimizer += 4 * rank.count(block=False, trained=True) / shards
+    states, layers = step.stretch * step.hidden * step.state_bytes, sum(count for _, count in rank.layers)
+
+    kept = [(layer_activations(step, layer, recompute == "selective"), count) for layer, count in rank.layers]
+    redone = max(own for own, _ in kept) * min(layers, config.train.recompute_layers) * (recompute is True)
+    of_layers = (
+        layers * states / config.train.recompute_layers
+        if recompute is True
+        else sum(own * n for own, n in kept)
+    )
+    activations = _in_flight(step, rank) * (of_layers + states * (not rank.has_head or len(rank.stages) > 1))
+    activations += 2 * 4 * (model.memory or 0) * model.layers * step.hidden * step.rows * step.full_passes
+
+    # The scratch space at three moments: in the loss, in the last layer's backward pass, and in the embedding's.
+    table = 4.0 * rank.table
+    rows = step.job.vocabulary_rows(step.tensor)
+    chunk = min(step.tokens, mpu.loss_chunk_size(rows, "cuda" if step.on_gpu else "cpu")) * rows
+    in_loss = table + chunk * 4 + step.tokens * step.hidden * 8 + 2 * states
+    if step.number_bytes == 2:
+        in_loss += chunk * 2 + table * 1.5
+    scores = max(_scores(step, layer.config) for layer, _ in rank.layers)
+    widest = max(layer.config.inner_size * (1 + layer.config.gated) for layer, _ in rank.layers) / step.tensor
+    in_attention = scores * (4 + (5 + step.number_bytes) * (recompute == "selective"))
+    in_layer = redone + max(in_attention, step.tokens * widest * step.number_bytes) + 2 * states
+    tied = table * (
+        rank.has_head and rank.embeds > 0 and model.tie_embeddings and layout.parallel.pipeline == 1
+    )
+    at_end = table * (rank.embeds > 0) + 2 * tied
+    if layout.sharding:
+        block, root = max(layer.weights for layer, _ in rank.layers), rank.count(block=False)
+        lasting = step.number_bytes * (rank.count(expert=False) if layout.keeps_weights else root)
+        passing = step.number_bytes * block * (not layout.keeps_weights)
+        in_loss += lasting + passing
+        # Whole gradients take the place of a block's activations, and are copied once to be scattered.
+        in_layer = (
+            max(in_layer, 3 * 4 * block - kept[-1][0] * (recompute is not True))
+            + lasting
+            + passing * min(2, layers)
+        )
+        at_end = max(at_end, 2 * 4 * root) + lasting
+    at_start = max(in_loss * rank.has_head, in_layer + tied)
+    messages = (
+        step.messages(rank) * step.full_passes * (len(rank.stages) > 1)
+    )  # That schedule keeps what it sends.
+
+    # Where gradients are made afresh, they grow as the activations are freed.
+    wrapped = layout.holders > 1 and not layout.sharding and layout.parallel.pipeline == 1
+    gradients = 4.0 * trained
+    freed = activations / _in_flight(step, rank)
+    moments = (
+        (gradients * (wrapped or step.passes > 1), activations, at_start),
+        (gradients, activations - freed, at_end),
+    )
+    gradients, activations, scratch = max(moments, key=sum)
+    return Memory(4 * stored, gradients, optimizer, activations, scratch + messages)

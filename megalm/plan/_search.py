@@ -1,0 +1,127 @@
+"""Trying every layout that a config can run on."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from megalm.config import Config, FsdpConfig, ParallelConfig, WandbConfig
+from megalm.errors import UserError
+from megalm.plan._estimate import Estimate, Hardware, estimate
+from megalm.plan._job import Job, Layout
+from megalm.run import check_split, check_trained_stages, fit_layout
+
+_USABLE = 0.9  # The rest is for the allocator's gaps, the kernels and NCCL.
+_INTERLEAVES = (1, 2, 4)
+_SHARDINGS = ("full", "grad_op", "hybrid", "hybrid_grad_op")
+_LARGEST_PASS = 2**17  # In tokens. Beyond it nothing is gained.
+
+
+def plan(
+    job: Job, devices: int, memory: float, hardware: Hardware, fixed: Collection[str] = ()
+) -> list[Estimate]:
+    """The fastest way to run each layout in `memory` bytes a device, fastest first.
+
+    Keys that are `fixed`, such as "parallel.tensor", keep the config's values.
+    """
+    found, smallest = [], None
+    for variants in _layouts(job, devices, hardware.per_host, fixed):
+        estimates = [estimate(job, layout, hardware) for layout in variants]
+        if fitting := [own for own in estimates if sum(own.memory) <= _USABLE * memory]:
+            found.append(min(fitting, key=_cost))
+        smallest = min(filter(None, [smallest, *estimates]), key=lambda own: sum(own.memory))
+    if smallest is None:
+        raise UserError(
+            f"This model and a batch of {job.config.global_batch} cannot be spread over {devices} devices"
+            f"{' with the given layout keys' * any(key.startswith('parallel.') for key in fixed)}. "
+            "Change --devices, or raise the batch."
+        )
+    if not found:
+        raise UserError(
+            f"No layout fits. The smallest, {smallest.layout.parallel.describe(devices)}, needs "
+            f"{sum(smallest.memory) / _USABLE / 2**30:,.1f} GiB a device. Use more devices, or shorter sequences."
+        )
+    return sorted(found, key=_cost)
+
+
+def _cost(own: Estimate) -> tuple[float, float]:
+    return float(f"{own.seconds:.3g}"), sum(own.memory)
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _layouts(job: Job, devices: int, per_host: int, fixed: Collection[str]) -> Iterator[list[Layout]]:
+    """For each way to split the model and its state, all ways to run a batch through it."""
+    config = job.config
+
+    def choices(key: str, values: Any) -> Any:
+        section, _, name = key.partition(".")
+        return [getattr(getattr(config, section), name)] if key in fixed else values
+
+    if "parallel.backend" in fixed and config.parallel.backend == "deepspeed":
+        raise UserError("The planner knows ddp and fsdp. ZeRO-3 needs about what parallel.backend=fsdp does.")
+    backends = ["fsdp"] if {"fsdp.sharding", "fsdp.shard_size"} & set(fixed) else ["ddp", "fsdp"]
+    for axes in _axes(config, devices, choices):
+        for backend in choices("parallel.backend", backends):
+            parallel = ParallelConfig(**axes, backend=backend)
+            holders = devices // parallel.tensor // parallel.pipeline
+            if not _can_run(job, parallel, devices) or (
+                backend == "fsdp" and holders == 1 and "parallel.backend" not in fixed
+            ):
+                continue
+            rows = -(-config.global_batch * parallel.context // holders)
+            sizes = {min(rows, 2**n) for n in range(rows.bit_length() + 1)}
+            sizes = {size for size in sizes if size == 1 or size * config.data.seq_len <= _LARGEST_PASS}
+            if {"train.micro_batch", "train.micro_tokens"} & set(fixed):
+                sizes = {config.micro_batch() or rows}
+            (group,) = choices("fsdp.shard_size", [math.gcd(holders, max(1, per_host // parallel.tensor))])
+            for sharding in choices("fsdp.sharding", _SHARDINGS) if backend == "fsdp" else [None]:
+                hybrid = (sharding or "").startswith("hybrid")
+                if hybrid and (
+                    not group or holders % group or (group in (1, holders) and "fsdp.sharding" not in fixed)
+                ):
+                    continue
+                shard_size = group if hybrid else holders if sharding else 1
+                yield [
+                    Layout(devices, parallel, sharding, shard_size, size, recompute)
+                    for size in sorted(sizes)
+                    for recompute in choices("train.recompute", (False, "selective", True))
+                ]
+
+
+def _axes(config: Config, devices: int, choices: Any) -> Iterator[dict[str, Any]]:
+    model = config.model
+    heads = [n for n in _divisors(devices) if model.heads % n == 0]
+    for tensor, context, pipeline in itertools.product(
+        choices("parallel.tensor", heads),
+        choices("parallel.context", heads),
+        choices("parallel.pipeline", [n for n in _divisors(devices) if n <= model.total_layers]),
+    ):
+        if devices % (tensor * context * pipeline):
+            continue
+        splits = tensor > 1 and config.data.seq_len % (tensor * context) == 0 and not model.memory
+        for sequence, interleave, layers, expert in itertools.product(
+            choices("parallel.sequence", [splits]),
+            choices("parallel.interleave", _INTERLEAVES if pipeline > 1 else [1]),
+            choices("parallel.stage_layers", [[]]),
+            choices("parallel.expert", _divisors(model.experts or 1)),
+        ):
+            sizes = {"tensor": tensor, "context": context, "pipeline": pipeline, "expert": expert}
+            yield {**sizes, "sequence": sequence, "interleave": interleave, "stage_layers": layers}
+
+
+def _can_run(job: Job, parallel: ParallelConfig, devices: int) -> bool:
+    """By the checks of `megalm train`, less those of what this machine has installed."""
+    config = job.config.model_copy(
+        update={"parallel": parallel, "fsdp": FsdpConfig(), "wandb": WandbConfig()}
+    )
+    with suppress(UserError):
+        check_split(config)
+        fit_layout(config.replace("train", compile=False, apex=[]), devices)
+        if config.model.train_only:
+            check_trained_stages(job.model, parallel)
+        return True
+    return False

@@ -1,0 +1,37 @@
+"""The process that runs a trial with no other rank. Its arguments are a config, a record's folder and a verb."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from megalm.config import Config, load_config
+from megalm.engine import Callback
+from megalm.errors import exit_status
+from megalm.run import train
+from megalm.verify._probe import Probe
+from megalm.verify._record import Differs, Record, Verdict
+from megalm.world import World
+
+
+def run_trial(
+    config: Config, record: Record, world: World | None = None, callbacks: Sequence[Callback] = ()
+) -> Verdict:
+    try:
+        train(config, world, callbacks=[*callbacks, Probe(record, config)], console=False)
+    except Differs as differs:
+        return Verdict(record.agreed, differs.difference)
+    return Verdict(record.agreed)
+
+
+def main() -> None:
+    path, folder, verb = sys.argv[1:]
+    try:
+        verdict = run_trial(load_config(path), Record(Path(folder), World(), writing=verb == "write"))
+    except Exception as error:
+        if (status := exit_status(error)) is None:
+            raise
+        print(error, file=sys.stderr)
+        sys.exit(status)
+    Path(path).with_suffix(".json").write_text(json.dumps(asdict(verdict)))

@@ -1,0 +1,45 @@
+"""What a rank's step really holds and sends."""
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from megalm.engine import Callback
+from megalm.memory import TensorMemory
+from megalm.run import train
+
+# Which argument has all of a collective's data, and how many times a ring sends all but one share of it.
+_RINGS = {
+    "allreduce_": (0, 2),
+    "_allgather_base_": (0, 1),
+    "_reduce_scatter_base_": (1, 1),
+    "alltoall_base_": (1, 1),
+}
+_UNCOUNTED = ("broadcast_", "recv_", "allgather_", "barrier")  # The batch, the other end of a send, and JSON.
+
+
+class Meter(TensorMemory, Callback):
+    """The peak and the bytes sent in step 3, when all that lasts has been made."""
+
+    sent = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.__name__.partition(".")[0]
+        if function.namespace == "c10d" and name not in _UNCOUNTED:
+            ranks = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject))).size()
+            place, times = (0, None) if name == "send" else _RINGS[name]
+            size = sum(tensor.nbytes for tensor in tree_leaves(args[place]))
+            self.sent += size if times is None else size * times * (ranks - 1) / ranks
+        return super().__torch_dispatch__(function, types, args, kwargs)
+
+    def after_step(self, loop, result):
+        if loop.progress.step == 2:
+            self.peak, self.sent = self.held, 0
+        self.result = self.peak, self.sent
+
+
+def measure(config):
+    """On each rank. The config must have three steps, and neither save nor validate."""
+    with Meter() as meter:
+        train(config, callbacks=[meter], console=False)
+    return meter.result
