@@ -73,9 +73,8 @@ def main():
             alone = kept
         keys = " ".join(f"{key}={str(value).lower()}" for key, value in parallel.items()) or "one process"
         how = {True: "full", False: ""}.get(recompute, recompute)
-        print(
-            f"| {keys} | {how} | {kept / 1024:,.0f} | {kept / alone:.3f} | {theory(parallel, recompute) / theory({}, False):.3f} |"
-        )
+        expected = theory(parallel, recompute) / theory({}, False)
+        print(f"| {keys} | {how} | {kept / 1024:,.0f} | {kept / alone:.3f} | {expected:.3f} |")
     stop_workers()
 
 

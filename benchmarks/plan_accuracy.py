@@ -27,10 +27,8 @@ def main():
     for name, (ranks, model, keys) in MEASURED.items():
         with tempfile.TemporaryDirectory() as folder:
             found, peak, sent = planned_and_measured(tiny(folder, **merged(BASE, model, keys, sizes)), ranks)
-        print(
-            f"| {name} | {ranks} | {peak / 2**20:.1f} | {sum(found.memory) / peak:.2f} | {sent:,.0f} | {sum(found.traffic):,.0f} |",
-            flush=True,
-        )
+        memory = f"{peak / 2**20:.1f} | {sum(found.memory) / peak:.2f}"
+        print(f"| {name} | {ranks} | {memory} | {sent:,.0f} | {sum(found.traffic):,.0f} |", flush=True)
     stop_workers()
 
 

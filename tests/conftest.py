@@ -18,6 +18,8 @@ os.environ.setdefault("MEGALM_TEST_GPUS", str(_GPUS))  # A worker of pytest-xdis
 os.environ.setdefault("MEGALM_TEST_VISIBLE_GPUS", _VISIBLE)
 os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 torch.set_num_threads(1)  # Tests run side by side, and threads that wait for a busy core spin.
+# gloo's threads spin when they wake while their peer holds a lock. Under this policy they do not cut in.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ.update(OMP_NUM_THREADS="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 

@@ -24,6 +24,9 @@ _SLOW_IMPORTS = [
     "megalm.experiment",
     "torch._dynamo",
     "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "sacrebleu",
     "tensorboardX",
     "deepspeed",
 ]

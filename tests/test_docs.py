@@ -43,6 +43,8 @@ def test_the_examples_run(tmp_path):
     write_config(tmp_path, run={"dir": "runs/demo"}).rename(tmp_path / "run.yaml")
     (tmp_path / "alone.py").write_text(_example("training.md") + _example("checkpoints.md"))
     (tmp_path / "ranks.py").write_text(_example("libraries.md"))
+    (tmp_path / "own.py").write_text(_example("verify-and-plan.md"))
+    subprocess.run([sys.executable, "own.py"], cwd=tmp_path, check=True)
     printed = subprocess.check_output([sys.executable, "alone.py"], cwd=tmp_path, text=True)
     assert printed.splitlines()[-1].startswith("finished ")
     subprocess.run([*TORCHRUN, "--nproc-per-node=2", "ranks.py"], cwd=tmp_path, check=True)

@@ -66,7 +66,7 @@ def command(
     print(
         f"{job.model.parameter_count:,} parameters, a vocabulary of {job.config.model.vocab_size:,}, and "
         f"{loaded.global_batch:,} x {loaded.data.seq_len:,} tokens a step in {train.precision}.\n"
-        f"{devices:,} devices, {per_host} a host, with {memory} and {hardware.tflops:g} TFLOP/s. In GB/s: memory "
+        f"{devices:,} device(s), {per_host} a host, with {memory} and {hardware.tflops:g} TFLOP/s. In GB/s: memory "
         f"{memory_speed:g}, link {link:g}, network {network:g}.\n"
         f"{len(found):,} layout(s) fit. Sizes are GiB on the rank that has the most. Times are estimates.\n"
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megalm.plan._job import Job, Layout, Rank, Step
-from megalm.plan._memory import Memory, layer_activations, memory
+from megalm.plan._memory import Memory, layer_activations, peak
 from megalm.plan._traffic import Traffic, traffic
 
 _PRODUCT_EFFICIENCY = 0.7  # The share of the rated arithmetic that large matrix products reach.
@@ -53,7 +53,7 @@ def estimate(job: Job, layout: Layout, hardware: Hardware) -> Estimate:
     flops = job.flops_per_token * job.config.global_batch * step.length
     return Estimate(
         layout,
-        max((memory(step, rank) for rank in step.ranks), key=sum),
+        peak(step),
         max(traffics, key=sum),
         idle / (1 + idle),
         seconds,

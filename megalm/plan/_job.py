@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -95,11 +95,14 @@ class Rank:
     table: int  # Elements of its shard of the token table.
     embeds: int  # How many stacks begin here.
     has_head: bool
+    _counts: dict[tuple[Any, ...], int] = field(default_factory=dict)
 
     def count(self, **kinds: bool) -> int:
-        return sum(
-            n for own, n in self.elements.items() if all(getattr(own, key) == kinds[key] for key in kinds)
-        )
+        """The elements of the parameters whose `Tensors` have these values."""
+        if (key := tuple(kinds.items())) not in self._counts:
+            wanted = [own for own in self.elements if all(getattr(own, name) == value for name, value in key)]
+            self._counts[key] = sum(self.elements[own] for own in wanted)
+        return self._counts[key]
 
 
 class Job:

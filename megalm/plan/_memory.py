@@ -88,7 +88,12 @@ def _in_flight(step: Step, rank: Rank) -> float:
     return min(step.passes, ((stages - 1) * ranks + 2 * (ranks - 1 - rank.number) + 1) / stages)
 
 
-def memory(step: Step, rank: Rank) -> Memory:
+def peak(step: Step) -> Memory:
+    """That of the rank which needs the most."""
+    return max((_memory(step, rank) for rank in step.ranks), key=sum)
+
+
+def _memory(step: Step, rank: Rank) -> Memory:
     config, layout = step.job.config, step.layout
     model, recompute, shards = config.model, layout.recompute, layout.shard_size
     stored = rank.count(expert=False) / shards + rank.count(expert=True)

@@ -9,7 +9,8 @@ from typing import Any
 from megalm.config import Config, FsdpConfig, ParallelConfig, WandbConfig
 from megalm.errors import UserError
 from megalm.plan._estimate import Estimate, Hardware, estimate
-from megalm.plan._job import Job, Layout
+from megalm.plan._job import Job, Layout, Step
+from megalm.plan._memory import peak
 from megalm.run import check_split, check_trained_stages, fit_layout
 
 _USABLE = 0.9  # The rest is for the allocator's gaps, the kernels and NCCL.
@@ -25,13 +26,17 @@ def plan(
 
     Keys that are `fixed`, such as "parallel.tensor", keep the config's values.
     """
-    found, smallest = [], None
+    found, needs = [], {}
     for variants in _layouts(job, devices, hardware.per_host, fixed):
-        estimates = [estimate(job, layout, hardware) for layout in variants]
-        if fitting := [own for own in estimates if sum(own.memory) <= _USABLE * memory]:
-            found.append(min(fitting, key=_cost))
-        smallest = min(filter(None, [smallest, *estimates]), key=lambda own: sum(own.memory))
-    if smallest is None:
+        fitting = []
+        for by_size in variants:
+            for layout in by_size:
+                if (needed := sum(peak(Step(job, layout, hardware.is_gpu))) / _USABLE) > memory:
+                    needs[needed] = layout
+                    break  # Larger micro-batches need more still.
+                fitting.append(estimate(job, layout, hardware))
+        found += sorted(fitting, key=_cost)[:1]
+    if not (found or needs):
         raise UserError(
             f"This model and a batch of {job.config.global_batch} cannot be spread over {devices} devices"
             f"{' with the given layout keys' * any(key.startswith('parallel.') for key in fixed)}. "
@@ -39,8 +44,8 @@ def plan(
         )
     if not found:
         raise UserError(
-            f"No layout fits. The smallest, {smallest.layout.parallel.describe(devices)}, needs "
-            f"{sum(smallest.memory) / _USABLE / 2**30:,.1f} GiB a device. Use more devices, or shorter sequences."
+            f"No layout fits. The smallest, {needs[min(needs)].parallel.describe(devices)}, needs "
+            f"{min(needs) / 2**30:,.1f} GiB a device. Use more devices, or shorter sequences."
         )
     return sorted(found, key=_cost)
 
@@ -53,8 +58,8 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _layouts(job: Job, devices: int, per_host: int, fixed: Collection[str]) -> Iterator[list[Layout]]:
-    """For each way to split the model and its state, all ways to run a batch through it."""
+def _layouts(job: Job, devices: int, per_host: int, fixed: Collection[str]) -> Iterator[list[list[Layout]]]:
+    """For each way to split the model and its state, and each kind of recomputation, the micro-batches by size."""
     config = job.config
 
     def choices(key: str, values: Any) -> Any:
@@ -86,8 +91,10 @@ def _layouts(job: Job, devices: int, per_host: int, fixed: Collection[str]) -> I
                     continue
                 shard_size = group if hybrid else holders if sharding else 1
                 yield [
-                    Layout(devices, parallel, sharding, shard_size, size, recompute)
-                    for size in sorted(sizes)
+                    [
+                        Layout(devices, parallel, sharding, shard_size, size, recompute)
+                        for size in sorted(sizes)
+                    ]
                     for recompute in choices("train.recompute", (False, "selective", True))
                 ]
 

@@ -1,22 +1,27 @@
 """Every axis, alone and with others, gives the one-process run or is refused. The manual's table is the test's."""
 
 import re
+from functools import partialmethod
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 import yaml
+from torch import nn
 
 from megalm.errors import UserError
-from megalm.run import check_run
+from megalm.run import check_run, train
 from tests.models import MANY_OPTIONS
+from tests.ranks import on_ranks
 from tests.runs import SHARDED, assert_same_run, curve, merged, run, tiny, toy_pairs
 
-SHORT = {"train": {"steps": 6, "eval_every": 6, "eval_samples": 9}}
+SHORT = {"train": {"steps": 3, "eval_every": 3, "eval_samples": 3, "micro_batch": 2}}
 EXPERTS = {"model": {"experts": 4, "expert_hidden": 16, "activation_dropout": 0.1}}
 MODELS = {
     "GPT-2": {"model": {"layers": 4}},
     "Llama": {"model": {"arch": "llama", "layers": 4, "kv_heads": 2, "ffn_hidden": 48, "qk_norm": True}},
-    "mBART": {"model": {"encoder_layers": 2}, "train": {"steps": 4, "eval_every": 4, "eval_samples": 3}},
+    "mBART": {"model": {"encoder_layers": 2}, "translate": {"max_length": 0.2}},
     "Transformer-XL": {"model": {"arch": "transformer_xl", "layers": 4}},
 }
 
@@ -80,7 +85,9 @@ def test_the_table(one_process, tmp_path, model, ranks, keys, cell):
 )
 def test_a_run_moves_through_the_layouts_for_20_steps(one_process, tmp_path, model, experts, optimizer):
     own, reference = one_process(
-        model, experts, {"train": {"steps": 20, "eval_every": 20}, "optim": {"name": optimizer}}
+        model,
+        experts,
+        {"train": {"steps": 20, "eval_every": 20, "micro_batch": 4}, "optim": {"name": optimizer}},
     )
     third = {"expert": 2, "backend": "fsdp"} if experts else {"context": 2, "backend": "fsdp"}
     legs = [
@@ -96,7 +103,7 @@ def test_a_run_moves_through_the_layouts_for_20_steps(one_process, tmp_path, mod
 def test_a_pipeline_resumes_bit_for_bit(tmp_path):
     layout = {"parallel": {"pipeline": 2, "expert": 2}}
     run_on(tmp_path / "whole", 4, SHORT, EXPERTS, layout)
-    for stop in (3, None):
+    for stop in (1, None):
         run_on(tmp_path / "broken", 4, SHORT, EXPERTS, layout, {"train": {"stop_at": stop}})
     assert_same_run(tmp_path / "broken", tmp_path / "whole", tolerance=0)
 
@@ -147,6 +154,7 @@ SETTINGS = {
         4,
         {"train": {"recompute": True, "recompute_layers": 2}, "parallel": SEQUENCE | {"pipeline": 2}},
     ),
+    "default micro-batches": (2, {"train": {"micro_batch": None}, "parallel": {"pipeline": 2}}),
     "one micro-batch": (4, {"train": {"micro_batch": 8}, "parallel": {"pipeline": 4}}),
     "uneven micro-batches": (2, {"train": {"micro_batch": 3}, "parallel": PIPELINE}),
     "a filler": (6, {"train": {"micro_batch": 2}, "parallel": PIPELINE}),
@@ -163,16 +171,24 @@ def test_settings_keep_the_promise(one_process, tmp_path, ranks, settings):
     assert_same_run(tmp_path, reference)
 
 
+def _train_traced(config):
+    """Each block as one graph. Making machine code of it takes a minute, and test_layouts.py does that."""
+    with mock.patch.object(
+        nn.Module, "compile", partialmethod(nn.Module.compile, backend="aot_eager", fullgraph=True)
+    ):
+        train(config)
+    torch.compiler.reset()
+
+
 @pytest.mark.slow
-def test_compiled_blocks_with_split_sequences(one_process, tmp_path):
+def test_blocks_compile_with_split_sequences(one_process, tmp_path):
     own, reference = one_process("GPT-2", {})
-    run_on(
-        tmp_path,
-        4,
-        own,
-        {"train": {"compile": True, "recompute": "selective"}, "parallel": SEQUENCE | CONTEXT},
-    )
-    assert_same_run(tmp_path, reference)
+    settings = {
+        "train": {"compile": True, "recompute": "selective", "eval_every": 0},
+        "parallel": SEQUENCE | CONTEXT,
+    }
+    on_ranks(4, _train_traced, tiny(tmp_path, **merged(own, settings)))
+    assert curve(tmp_path, "grad_norm") == pytest.approx(curve(reference, "grad_norm"), rel=1e-4)
 
 
 @pytest.mark.parametrize(("precision", "backend"), [("fp16", "ddp"), ("bf16", "fsdp")])

@@ -172,9 +172,8 @@ def test_a_norm_that_counts_every_copy_is_caught():
     assert (found.subject, found.name) == ("gradient norm", "several tensors")
 
 
-@pytest.mark.slow
-def test_a_sound_model_passes_on_ranks_that_the_function_starts():
-    verdict = megalm.verify_model(Mlp, _loss, nproc=2)
+def test_a_sound_model_passes():
+    verdict = on_ranks(3, megalm.verify_model, Mlp, _loss)[0]
     assert verdict, str(verdict)
     assert "last loss, resumed in one process" in verdict.agreed
     with pytest.raises(UserError, match="top level"):
