@@ -24,6 +24,11 @@ def join_ranks(device: torch.device, store: dist.Store, rank: int, size: int) ->
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
 
+def device_for_sizes(group: dist.ProcessGroup | None, device: torch.device) -> torch.device:
+    """Where numbers that the hosts need should travel: between the hosts if they can, so that no GPU is waited for."""
+    return torch.device("cpu") if device.type != "cuda" or "cpu" in dist.get_backend_config(group) else device
+
+
 def stay_on_loopback() -> None:
     """For a job on one host. gloo and NCCL would listen on its public address."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -12,6 +12,8 @@ from torch import Tensor
 from mpu._groups import get_model_parallel_group, get_model_parallel_world_size, get_pipeline_parallel_group
 from mpu._tensors import sum_dtype
 
+_SUMS_WELL = 2**16
+
 
 def grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2) -> Tensor:
     """The norm of the whole model's gradient, the same on every model rank. The host does not wait for it.
@@ -63,8 +65,17 @@ def _partial_norms(grads: list[Tensor], order: float) -> Tensor:
     if grads[0].device.type != "cpu":
         return torch.stack(torch._foreach_norm(grads, order, dtype=sum_dtype(grads[0])))
     # By rows: over ten million fp32 elements the CPU kernel is off by 5e-4, by an amount that varies with the split.
-    rows = [grad.flatten(1) if grad.dim() > 1 else grad.reshape(1, -1) for grad in grads]
-    return torch.cat([torch.linalg.vector_norm(row, order, dim=1, dtype=sum_dtype(row)) for row in rows])
+    small = [grad for grad in grads if grad.numel() <= _SUMS_WELL]
+    dtype = torch.float64 if any(grad.dtype == torch.float64 for grad in small) else torch.float32
+    rows = [
+        grad.flatten(1) if grad.dim() > 1 else grad.reshape(1, -1)
+        for grad in grads
+        if grad.numel() > _SUMS_WELL
+    ]
+    norms = [torch.linalg.vector_norm(row, order, dim=1, dtype=sum_dtype(row)) for row in rows]
+    return torch.cat(
+        [*norms, *([torch.stack(torch._foreach_norm(small, order, dtype=dtype))] if small else [])]
+    )
 
 
 def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 import mpu
 from megalm.contracts import Batch
 from megalm.timers import PhaseTimers
+from megalm.world import device_for_sizes
 
 Handed = dict[str, Tensor]  # From one stage to the next.
 _Function = Callable[[Any, Batch], Any]  # Such as a task's `loss_sums`. It may only call its model.
@@ -135,7 +136,9 @@ class Pipeline:
 
     def _from_the_last(self, result: Tensor | None) -> Tensor:
         sizes = [] if result is None else list(result.shape)
-        shape = torch.tensor(sizes + [-1] * (_MAX_AXES - len(sizes)), device="cpu")
+        shape = torch.tensor(
+            sizes + [-1] * (_MAX_AXES - len(sizes)), device=device_for_sizes(self.group, self.device)
+        )
         dist.broadcast(shape, group=self.group, group_src=self.group.size() - 1)
         if result is None:
             result = torch.empty(shape[shape >= 0].tolist(), device=self.device)

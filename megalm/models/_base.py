@@ -14,6 +14,7 @@ import mpu
 from megalm.config import ModelConfig
 from megalm.models._initial import InitialWeights
 from megalm.nn import Block, Split
+from megalm.world import device_for_sizes
 
 
 class Transformer(nn.Module):
@@ -100,8 +101,9 @@ class Transformer(nn.Module):
     def _expert_shape(self, tokens: Tensor) -> tuple[int, int] | None:
         if not self.exchanges_tokens:
             return None
-        largest = torch.tensor(tokens.shape, device="cpu")  # Between hosts, so no GPU is waited for.
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group=mpu.get_expert_parallel_group())
+        group = mpu.get_expert_parallel_group()
+        largest = torch.tensor(tokens.shape, device=device_for_sizes(group, tokens.device))
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
         return int(largest[0]), int(largest[1])
 
     def _run_blocks(self, layers: range, run_block: Callable[..., Tensor], x: Tensor, *shared: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """From a dataset or a DataLoader to each rank's micro-batches. No step spans two epochs."""
 
+import functools
 import itertools
 import multiprocessing
 import os
@@ -26,6 +27,8 @@ from megalm.world import World
 Collate = Callable[[list[Any]], Any]
 
 _WORKERS = 4
+
+_SHUFFLED_AT_ONCE = 4096  # A few rows cost nearly as much.
 
 
 class Piece(NamedTuple):
@@ -148,11 +151,19 @@ class DatasetFeed(Feed):
         rank, ranks = mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
         places: deque[tuple[bool, int]] = deque()
 
+        steps_at_once = -(-_SHUFFLED_AT_ONCE // self._global_batch)
+
+        @functools.lru_cache(1)
+        def shuffled(epoch: int, block: int) -> np.ndarray:
+            size = steps_at_once * self._global_batch
+            rows = np.arange(block * size, min(self._size, (block + 1) * size))
+            return permute(rows, self._size, shuffle_key(self._batches.seed, "epoch", epoch))
+
         def orders() -> Iterator[tuple[int, list[int]]]:
             for step in itertools.count(done):
                 epoch, place = divmod(step, self.steps_per_epoch)
-                key = shuffle_key(self._batches.seed, "epoch", epoch)
-                numbers = permute(self._rows(place), self._size, key).tolist()
+                block, within = divmod(place, steps_at_once)
+                numbers = shuffled(epoch, block)[within * self._global_batch :][: self._global_batch].tolist()
                 part = rank_slice(len(numbers), self._micro_batch, rank, ranks)
                 for first in part.rows[:: self._micro_batch]:
                     places.append((True, first))

@@ -61,6 +61,34 @@ def test_each_backend_in_half_precision_with_recomputation(reference, tmp_path, 
     assert curve(tmp_path) == pytest.approx(curve(reference), rel=0.02)
 
 
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"tensor": 2, "sequence": True},
+        {"context": 2},
+        {"expert": 2},
+        {"pipeline": 2},
+        {"pipeline": 2, "interleave": 2},
+    ],
+    ids=str,
+)
+def test_each_axis_gives_the_cpus_run(tmp_path, parallel, backend):
+    if "pipeline" in parallel and gpus() < 2:
+        pytest.skip("gloo cannot send a GPU's tensors, so a pipeline needs a GPU for each rank")
+    sections = {"model": {"layers": 4, "experts": 4 * ("expert" in parallel)}, "train": {"exact": True}}
+    run(tmp_path / "cpu", **sections)
+    run(
+        tmp_path / "gpu",
+        2,
+        parallel.get("tensor", 1),
+        backend="nccl",
+        parallel={**parallel, "backend": backend},
+        **sections,
+    )
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu")
+
+
 @pytest.mark.parametrize("name", ["sgd", "adafactor", "lion", "lamb", "muon", "adamw_8bit"])
 def test_each_optimizer_gives_the_cpus_run(tmp_path, name):
     run(tmp_path / "cpu", optim={"name": name})
