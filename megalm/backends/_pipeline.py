@@ -67,6 +67,15 @@ class Pipeline:
             for name in sorted(tensors)
         ]
 
+    def _run_stage(self, model: Any, number: int, received: Handed, args: Any, kwargs: Any) -> Any:
+        result = model(*args, **kwargs, stage=number, received=received)
+        if number + 1 == self.count:
+            return result
+        # Just as the next stage expects it: NCCL would not notice another size, and autocast may leave any type.
+        rooms = self._model.stage_inputs(number + 1, self._dtype, *args, **kwargs)
+        assert {name: x.shape for name, x in result.items()} == {name: x.shape for name, x in rooms.items()}
+        return {name: x.to(rooms[name].dtype) for name, x in result.items()}
+
     def accumulate(self, batches: Sequence[Batch], loss_sums: _Function, factors: Tensor) -> Tensor:
         """Add the gradients of `loss_sums @ factors` to this rank's parameters. The last rank returns the sums."""
         total = torch.zeros_like(factors)
@@ -85,7 +94,7 @@ class Pipeline:
             handed: Handed = {}
 
             def call(model: Any, *args: Any, **kwargs: Any) -> Tensor:
-                result = model(*args, **kwargs, stage=number, received=received)
+                result = self._run_stage(model, number, received, args, kwargs)
                 if number + 1 == self.count:
                     return result
                 handed.update(result)
@@ -109,7 +118,7 @@ class Pipeline:
             result = self._relay(
                 lambda number: self._model.stage_inputs(number, self._dtype, *args, **kwargs),
                 lambda number, received: self._run(
-                    batch, lambda model, _: model(*args, **kwargs, stage=number, received=received)
+                    batch, lambda model, _: self._run_stage(model, number, received, args, kwargs)
                 ),
             )
             if kwargs.get("labels") is None:

@@ -88,7 +88,9 @@ def _bytes(text: str) -> float:
 
 def _overrides(own: "Estimate", config: "Config", given: Sequence[str] = ()) -> list[str]:
     """Those that were `given`, and one for each key that is not as the layout needs it."""
-    keys = {key: value for key, value in own.layout.settings().items() if value != attrgetter(key)(config)}
+    keys = {
+        key: value for key, value in own.layout.settings(config).items() if value != attrgetter(key)(config)
+    }
     texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in keys.items()}
     return [*given, *(f"{key}={text}" for key, text in texts.items())]
 
@@ -99,7 +101,12 @@ def _facts(own: "Estimate", config: "Config", given: Sequence[str]) -> dict[str,
         for kind in ("memory", "traffic")
     }
     times = {"bubble": own.bubble, "seconds": own.seconds, "utilization": own.utilization}
-    return {"layout": own.layout.settings(), "overrides": _overrides(own, config, given), **sizes, **times}
+    return {
+        "layout": own.layout.settings(config),
+        "overrides": _overrides(own, config, given),
+        **sizes,
+        **times,
+    }
 
 
 def _row(own: "Estimate") -> dict[str, object]:

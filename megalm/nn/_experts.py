@@ -116,12 +116,17 @@ class Experts(Sublayer):
             linear.weight.to(x.dtype).unflatten(0, (self.count, -1)) for linear in (self.up, self.down)
         )
         sent = self._to_owners(routing.send(mpu.copy_to_model_parallel_region(x)))
-        inner = self._plugged(activate(sent @ up.transpose(1, 2), self.activation), view)
+        raised, kept = sent @ up.transpose(1, 2), None
         if keys is not None and self.rate:
-            inner = inner * self._to_owners(routing.kept(inner, self.rate, keys, Site.ACTIVATION, split=True))
-        return routing.weigh(
-            mpu.reduce_from_model_parallel_region(routing.fetch(self._to_senders(inner @ down)))
-        )
+            like = raised[..., : down.shape[1]]
+            kept = self._to_owners(routing.kept(like, self.rate, keys, Site.ACTIVATION, split=True))
+
+        def finish(raised: Tensor) -> Tensor:
+            inner = self._plugged(activate(raised, self.activation), view)
+            return (inner if kept is None else inner * kept) @ down
+
+        results = self._to_senders(self._redone(finish, raised))
+        return routing.weigh(mpu.reduce_from_model_parallel_region(routing.fetch(results)))
 
     def _to_owners(self, table: Tensor) -> Tensor:
         """From [experts, slots, features] to [own experts, all ranks' slots, features]."""

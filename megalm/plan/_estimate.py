@@ -48,7 +48,8 @@ def estimate(job: Job, layout: Layout, hardware: Hardware) -> Estimate:
     step, ranks = Step(job, layout, hardware.is_gpu), layout.parallel.pipeline
     traffics = [traffic(step, rank) for rank in step.ranks]
     times = [_seconds(step, rank, sent, hardware) for rank, sent in zip(step.ranks, traffics, strict=True)]
-    idle = (ranks - 1) / (step.stage_count // ranks * step.passes)
+    stages, slots = step.stage_count // ranks, -(-step.passes // ranks) * ranks
+    idle = (ranks - 1 + (stages - 1) * (slots - step.passes)) / (stages * step.passes)
     seconds = max(passes for passes, _ in times) * (1 + idle) + max(update for _, update in times)
     flops = job.flops_per_token * job.config.global_batch * step.length
     return Estimate(

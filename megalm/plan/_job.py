@@ -52,14 +52,15 @@ class Layout:
     def keeps_weights(self) -> bool:
         return (self.sharding or "").endswith("grad_op")
 
-    def settings(self) -> dict[str, Any]:
-        """All that a config needs for it."""
+    def settings(self, config: Config) -> dict[str, Any]:
+        """All that `config` needs for it. A batch that is a budget of tokens gets such micro-batches too."""
         return {
             **{f"parallel.{key}": value for key, value in self.parallel.model_dump(exclude={"zero"}).items()},
             "fsdp.sharding": self.sharding or "full",
             "fsdp.shard_size": self.shard_size if (self.sharding or "").startswith("hybrid") else None,
-            "train.micro_batch": self.micro_batch,
-            "train.micro_tokens": None,
+            "fsdp.offload": False,
+            "train.micro_batch": None if config.batch_varies else self.micro_batch,
+            "train.micro_tokens": self.micro_batch * config.data.seq_len if config.batch_varies else None,
             "train.recompute": self.recompute,
         }
 

@@ -58,7 +58,7 @@ def _attention(step: Step, config: ModelConfig, selective: bool) -> float:
 def _feed_forward(step: Step, config: ModelConfig, selective: bool) -> float:
     inner, inputs = config.inner_size / step.tensor, 1 + config.gated
     if config.experts:  # Each slot has a token and its inner features, and each token two results.
-        each = step.hidden + inner * (2 * inputs + (config.activation_rate > 0))
+        each = step.hidden + inner * ((2 - selective) * inputs + (config.activation_rate > 0))
         gathered = (step.tokens - step.stretch) * step.hidden
         return (step.slots(config) * each + 2 * step.tokens * step.hidden + gathered) * step.number_bytes
     copies = (

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from typing import Any
 
 from megalm.config import Config, FsdpConfig, ParallelConfig, WandbConfig
@@ -27,7 +26,8 @@ def plan(
     Keys that are `fixed`, such as "parallel.tensor", keep the config's values.
     """
     found, needs = [], {}
-    for variants in _layouts(job, devices, hardware.per_host, fixed):
+    refusals: list[str] = []
+    for variants in _layouts(job, devices, hardware.per_host, fixed, refusals):
         fitting = []
         for by_size in variants:
             for layout in by_size:
@@ -37,11 +37,12 @@ def plan(
                 fitting.append(estimate(job, layout, hardware))
         found += sorted(fitting, key=_cost)[:1]
     if not (found or needs):
-        raise UserError(
-            f"This model and a batch of {job.config.global_batch} cannot be spread over {devices} devices"
-            f"{' with the given layout keys' * any(key.startswith('parallel.') for key in fixed)}. "
-            "Change --devices, or raise the batch."
+        cause = (
+            refusals[0]
+            if refusals
+            else "The given sizes of the layout do not divide the devices, or the model."
         )
+        raise UserError(f"This config cannot be spread over {devices} device(s). {cause}")
     if not found:
         raise UserError(
             f"No layout fits. The smallest, {needs[min(needs)].parallel.describe(devices)}, needs "
@@ -50,15 +51,18 @@ def plan(
     return sorted(found, key=_cost)
 
 
-def _cost(own: Estimate) -> tuple[float, float]:
-    return float(f"{own.seconds:.3g}"), sum(own.memory)
+def _cost(own: Estimate) -> tuple[float, bool, float]:
+    """Of equally fast ones, that which recomputes nothing, and then the smallest."""
+    return float(f"{own.seconds:.3g}"), bool(own.layout.recompute), sum(own.memory)
 
 
 def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _layouts(job: Job, devices: int, per_host: int, fixed: Collection[str]) -> Iterator[list[list[Layout]]]:
+def _layouts(
+    job: Job, devices: int, per_host: int, fixed: Collection[str], refusals: list[str]
+) -> Iterator[list[list[Layout]]]:
     """For each way to split the model and its state, and each kind of recomputation, the micro-batches by size."""
     config = job.config
 
@@ -68,20 +72,23 @@ def _layouts(job: Job, devices: int, per_host: int, fixed: Collection[str]) -> I
 
     if "parallel.backend" in fixed and config.parallel.backend == "deepspeed":
         raise UserError("The planner knows ddp and fsdp. ZeRO-3 needs about what parallel.backend=fsdp does.")
+    if "fsdp.offload" in fixed and config.fsdp.offload:
+        raise UserError("The planner has no figures for a host's memory. Remove fsdp.offload.")
     backends = ["fsdp"] if {"fsdp.sharding", "fsdp.shard_size"} & set(fixed) else ["ddp", "fsdp"]
     for axes in _axes(config, devices, choices):
         for backend in choices("parallel.backend", backends):
             parallel = ParallelConfig(**axes, backend=backend)
             holders = devices // parallel.tensor // parallel.pipeline
-            if not _can_run(job, parallel, devices) or (
-                backend == "fsdp" and holders == 1 and "parallel.backend" not in fixed
-            ):
+            if backend == "fsdp" and holders == 1 and choices("parallel.backend", backends) != ["fsdp"]:
+                continue
+            if refusal := _refusal(job, parallel, devices):
+                refusals.append(refusal)
                 continue
             rows = -(-config.global_batch * parallel.context // holders)
             sizes = {min(rows, 2**n) for n in range(rows.bit_length() + 1)}
             sizes = {size for size in sizes if size == 1 or size * config.data.seq_len <= _LARGEST_PASS}
-            if {"train.micro_batch", "train.micro_tokens"} & set(fixed):
-                sizes = {config.micro_batch() or rows}
+            if {"train.micro_batch", "train.micro_tokens"} & set(fixed) and (given := config.micro_batch()):
+                sizes = {given}
             (group,) = choices("fsdp.shard_size", [math.gcd(holders, max(1, per_host // parallel.tensor))])
             for sharding in choices("fsdp.sharding", _SHARDINGS) if backend == "fsdp" else [None]:
                 hybrid = (sharding or "").startswith("hybrid")
@@ -102,12 +109,13 @@ def _layouts(job: Job, devices: int, per_host: int, fixed: Collection[str]) -> I
 def _axes(config: Config, devices: int, choices: Any) -> Iterator[dict[str, Any]]:
     model = config.model
     heads = [n for n in _divisors(devices) if model.heads % n == 0]
+    wants_stages = choices("parallel.interleave", [1]) != [1] or any(choices("parallel.stage_layers", [[]]))
     for tensor, context, pipeline in itertools.product(
         choices("parallel.tensor", heads),
         choices("parallel.context", heads),
         choices("parallel.pipeline", [n for n in _divisors(devices) if n <= model.total_layers]),
     ):
-        if devices % (tensor * context * pipeline):
+        if devices % (tensor * context * pipeline) or (pipeline == 1 and wants_stages):
             continue
         splits = tensor > 1 and config.data.seq_len % (tensor * context) == 0 and not model.memory
         for sequence, interleave, layers, expert in itertools.product(
@@ -120,15 +128,16 @@ def _axes(config: Config, devices: int, choices: Any) -> Iterator[dict[str, Any]
             yield {**sizes, "sequence": sequence, "interleave": interleave, "stage_layers": layers}
 
 
-def _can_run(job: Job, parallel: ParallelConfig, devices: int) -> bool:
-    """By the checks of `megalm train`, less those of what this machine has installed."""
+def _refusal(job: Job, parallel: ParallelConfig, devices: int) -> str | None:
+    """That of `megalm train`, unless it is of a compiler or a service that this machine lacks."""
     config = job.config.model_copy(
         update={"parallel": parallel, "fsdp": FsdpConfig(), "wandb": WandbConfig()}
     )
-    with suppress(UserError):
+    try:
         check_split(config)
         fit_layout(config.replace("train", compile=False, apex=[]), devices)
         if config.model.train_only:
             check_trained_stages(job.model, parallel)
-        return True
-    return False
+    except UserError as error:
+        return str(error)
+    return None

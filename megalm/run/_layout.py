@@ -106,10 +106,10 @@ def _check_deepspeed(config: Config) -> None:
 
 def _check_extras(config: Config) -> None:
     name, parallel, apex = config.optim.name, config.parallel, config.train.apex
-    if name == "adamw_8bit" and (parallel.tensor > 1 or parallel.backend != "ddp"):
+    if name == "adamw_8bit" and (parallel.tensor > 1 or parallel.expert > 1 or parallel.backend != "ddp"):
         raise UserError(
             "optim.name=adamw_8bit rounds its state in blocks of a whole tensor, so sharding would change the "
-            "run. It needs parallel.tensor=1 and parallel.backend=ddp."
+            "run. It needs parallel.tensor=1, parallel.expert=1 and parallel.backend=ddp."
         )
     if "adam" in apex and (name != "adamw" or config.offloads):
         raise UserError(

@@ -58,6 +58,8 @@ def verify_config(
             lambda: becomes_visible(folder / "trial.yaml") and load_config(folder / "trial.yaml")
         )
         assert isinstance(trial, Config)
+        if job.size == 1:
+            _log.warning("This job has one rank, so nothing is split. Start the layout's ranks by --nproc.")
         alone = in_one_process(trial, job.size)
         agreed: dict[str, float] = {}
 

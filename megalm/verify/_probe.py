@@ -47,9 +47,8 @@ class Probe(Callback):
         if self._outputs is not None:
             record.numbers("outputs of step 1", self._outputs.collect(), FORWARD_HINT)
             self._outputs = None
-        record.numbers(
-            f"losses of step {step}", {"tokens": result.tokens, **result.terms, "loss": result.loss}
-        )
+        # Not their sum, in which they may cancel.
+        record.numbers(f"losses of step {step}", {"tokens": result.tokens, **result.terms})
         if step == 1 and not result.skipped:
             self._show_gradients(loop, result.grad_norm)
         validation = {key: value for key, value in loop.step_metrics.items() if key.startswith("valid_loss")}

@@ -13,7 +13,7 @@ _HEAD_SIZE = 8
 _SEQ_LEN = 64
 _COUNT_LAYERS = (
     *(f"model.{prefix}{key}" for prefix in ("", "encoder_") for key in ("tying", "adaptor_tying")),
-    *("parallel.stage_layers", "loss.softmax_layers", "loss.parent"),
+    *("parallel.stage_layers", "loss.softmax_layers", "loss.parent", "model.train_only"),
 )
 
 
@@ -59,8 +59,10 @@ def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokeni
             set_up_afresh(config).corpora.tokenizer.save(tokenizer)
             config = changed(with_whole_shape(config), data={"tokenizer": str(tokenizer)})
         check_split(config := with_whole_shape(config))  # Or the small model would hide it.
-        config = _shrunk(config, ranks)
-    setup = set_up_afresh(config)
+    try:
+        setup = set_up_afresh(config := _shrunk(config, ranks) if shrink else config)
+    except UserError as error:
+        raise UserError(f"{'With the small model of --shrink: ' * shrink}{error}") from None
     length = {"steps": max(setup.steps, steps + 1), "tokens": None, "epochs": None, "stop_at": steps}
     evaluation = {"eval_every": steps * bool(setup.corpora.valid), "eval_samples": _EVAL_SAMPLES}
     return changed(config, train={**length, **evaluation, "save_every": steps // 2})

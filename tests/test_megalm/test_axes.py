@@ -136,6 +136,7 @@ OPTIONS = {
     "frozen": ("GPT-2", {"model": {"lora_rank": 2, "train_only": ["lora"]}}, 2, PIPELINE),
     "documents": ("Llama", DOCUMENTS, 4, CONTEXT | PIPELINE),
     "resets": ("GPT-2", RESETS, 4, SEQUENCE | CONTEXT),
+    "selective experts": ("GPT-2", merged(EXPERTS, {"train": {"recompute": "selective"}}), 2, {"expert": 2}),
     "no memory": ("Transformer-XL", {"model": {"memory": 0}}, 4, SEQUENCE | PIPELINE),
 }
 
@@ -200,6 +201,12 @@ def test_half_precision_in_a_pipeline_stays_near(one_process, tmp_path, precisio
     assert curve(tmp_path) + curve(tmp_path, "grad_norm") == assert_near
 
 
+def test_states_that_autocast_leaves_half_pass_through_a_pipeline(one_process, tmp_path):
+    own, reference = one_process("Llama", {"model": {"embedding_rank": 8}, "train": {"precision": "bf16"}})
+    run_on(tmp_path, 2, own, {"parallel": {"pipeline": 2}})
+    assert_same_run(tmp_path, reference, tolerance=0.05)
+
+
 @pytest.mark.parametrize(
     ("ranks", "changes", "message"),
     [
@@ -212,6 +219,7 @@ def test_half_precision_in_a_pipeline_stays_near(one_process, tmp_path, precisio
         (3, {"parallel": {"expert": 2}, **EXPERTS}, "3 data-parallel"),
         (2, {"parallel": {"pipeline": 2}, "loss": {"softmax_layers": [1]}}, "loss.softmax_layers"),
         (2, {"parallel": {"pipeline": 2}, "model": {"train_only": ["final_norm"]}}, "nothing to train"),
+        (2, {"parallel": {"expert": 2}, "optim": {"name": "adamw_8bit"}, **EXPERTS}, "parallel.expert=1"),
         (2, {"parallel": CONTEXT, "model": {"prompts": 2}}, "model.prompts"),
     ],
 )

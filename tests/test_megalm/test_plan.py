@@ -12,7 +12,7 @@ from megalm.run import check_run, check_split, fit_layout, with_whole_shape
 from tests.jobs import assert_one_message, write_config
 from tests.meters import measure
 from tests.ranks import on_ranks
-from tests.runs import merged, tiny
+from tests.runs import merged, tiny, toy_pairs
 from tests.shared_data import REPO
 
 BASE = {
@@ -81,6 +81,23 @@ def test_memory_and_traffic_of_an_encoder_decoder(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("interleave", "micro_batch", "idle"), [(1, 8, 1 / 2), (2, 8, 1 / 2), (1, 2, 1 / 5), (2, 2, 1 / 9)]
+)
+def test_interleaving_gains_nothing_for_one_micro_batch(interleave, micro_batch, idle):
+    config = tiny("unused", **merged(BASE, layout(micro_batch, pipeline=2, interleave=interleave)))
+    assert estimate(Job(with_whole_shape(config)), Layout.of(config, 2), Hardware()).bubble == pytest.approx(
+        idle
+    )
+
+
+def test_a_budget_of_tokens_is_planned_in_tokens(megalm, tmp_path):
+    config = write_config(tmp_path, **toy_pairs(tmp_path))
+    done = megalm("plan", config, "train.micro_batch=auto", "--devices", 1, "--memory", "1GiB", "--json")
+    planned = load_config(config, json.loads(done.stdout)[0]["overrides"]).train
+    assert (planned.micro_batch, planned.micro_tokens, planned.recompute) == (None, 180, False)
+
+
 LLAMA_7B = (REPO / "configs/llama_7b.yaml", "model.vocab_size=32000")
 
 
@@ -96,7 +113,7 @@ def test_every_planned_layout_fits_and_can_be_trained(megalm):
         assert sum(own["memory"].values()) < 40 * 2**30
         config = load_config(LLAMA_7B[0], own["overrides"])
         check_split(fit_layout(config, 24))
-        assert Layout.of(config, 24).settings() == own["layout"]
+        assert Layout.of(config, 24).settings(config) == own["layout"]
 
 
 def test_the_table_ends_with_overrides_and_keeps_what_is_given(megalm, tmp_path):
@@ -115,6 +132,7 @@ def test_the_table_ends_with_overrides_and_keeps_what_is_given(megalm, tmp_path)
         (["--devices", 8, "--memory", "80"], ["--memory", "80GiB"]),
         (["--devices", 8, "--memory", "80GiB", "--link", 0], ["--link"]),
         (["--devices", 8, "--memory", "80GiB", "parallel.tensor=3"], ["cannot be spread"]),
+        (["--devices", 24, "--memory", "80GiB", "parallel.tensor=3"], ["must divide model.heads"]),
     ],
 )
 def test_plan_says_why_there_is_none(megalm, arguments, words):
