@@ -105,7 +105,7 @@ def test_two_workers_share_a_study_and_one_takes_up_the_trial_of_a_killed_third(
     space = {
         "metric": "loss",
         "n_trials": 4,
-        "prune_after_trials": None,
+        "prune_after_trials": 99,
         "trainer": {"seed": {"low": 1, "high": 10**6}},
     }
     path = write_config(

@@ -46,7 +46,8 @@ def test_it_launches_itself_and_returns_the_status_of_a_rank(tmp_path):
     assert seen == [[[*arguments, "--not_call_launch"], 2, "pytorchDDP", "2"]] * 2
 
 
-def test_under_torchrun_nothing_is_launched_again(tmp_path):
+def test_under_torchrun_nothing_is_launched_again(tmp_path, monkeypatch):
+    monkeypatch.delenv("GPUS_PER_NODE", raising=False)  # Any Trainer of this process sets it.
     (tmp_path / "train.py").write_text(SCRIPT)
     subprocess.run([*TORCHRUN, "--nproc-per-node=2", "train.py", tmp_path], cwd=tmp_path, check=True)
     assert json.loads((tmp_path / "1.json").read_text()) == [[], 2, "pytorchDDP", None]
