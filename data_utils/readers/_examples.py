@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ from data_utils.readers._options import ReadOptions
 from data_utils.readers._reader import read_text_file
 from data_utils.readers._source import matching_names
 from data_utils.readers._streams import is_valid
+
+_log = logging.getLogger(__name__)
 
 Pair = tuple[str, str]
 
@@ -43,7 +46,18 @@ def read_examples(
         examples = list(_table(path, text, ",\t;|" if kind == "csv" else "\t,;|", keys, parse_line))
     if not examples:
         raise DataError(f"{path} holds no example.")
+    _warn_of_empty_sides(path, examples)
     return examples
+
+
+def _warn_of_empty_sides(path: Path, examples: Sequence[dict[str, Any]]) -> None:
+    """A spreadsheet's title or total looks like such an example, which may also be meant."""
+    if empty := [example for example in examples if not (example["source"] and example["target"])]:
+        _log.warning(
+            "%s has %d example(s) with an empty source or target, the first being %.60a -> %.60a. They are kept: "
+            "remove any that is a title or a total.",
+            *(path, len(empty), empty[0]["source"], empty[0]["target"]),
+        )
 
 
 def _json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:

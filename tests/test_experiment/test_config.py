@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 
 import pytest
@@ -297,3 +298,12 @@ def test_generated_sums_are_right_and_splits_are_apart():
         assert adding.is_prediction_correct(" ".join(str(total)), example) and example[
             "target"
         ].split() == list(str(total))
+
+
+def test_a_title_that_looks_like_an_example_is_pointed_out(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("data_utils"), "propagate", True)
+    (path := tmp_path / "train.tsv").write_text("jump\tJUMP\n")
+    assert len(read_examples(path)) == 1 and not caplog.text
+    path.write_text("Report\t\njump\tJUMP\n")
+    assert len(read_examples(path)) == 2
+    assert "1 example(s) with an empty source or target, the first being 'Report' -> ''" in caplog.text
