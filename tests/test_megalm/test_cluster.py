@@ -105,6 +105,41 @@ def test_doctor_sees_both_hosts_and_a_missing_path(hosts, tmp_path):
     assert findings["all_reduce"][-1]["bus_gb_per_s"] > 0
 
 
+TRAINER = """
+import json, socket, sys, torch
+from megalm import Trainer
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return {"loss": super().forward(x).mean()}
+folder = sys.argv[1]
+trainer = Trainer(
+    env_type="pytorchDDP", hostfile=folder + "/hosts", num_nodes=2, num_gpus=1, batch_size=1, epochs=1,
+    save_dir=folder + "/run", tensorboard_dir=None,
+)
+model = Model(1, 1, bias=False)
+torch.nn.init.zeros_(model.weight)
+trainer.train(
+    model, torch.optim.SGD(model.parameters(), 1.0), train_dataset=[{"x": torch.tensor([x])} for x in (0.25, 0.75)]
+)
+with open(f"{folder}/{trainer.rank}.json", "x") as file:
+    json.dump([socket.gethostname(), model.weight.item()], file)
+torch.distributed.barrier()
+sys.exit(7 * trainer.rank)
+"""
+
+
+def test_a_trainer_script_launches_itself_on_two_hosts(hosts, tmp_path):
+    (tmp_path / "train.py").write_text(TRAINER)
+    (tmp_path / "hosts").write_text("".join(f"{address} slots=1\n" for address in hosts.addresses))
+    (tmp_path / "ssh").write_text(f'#!/bin/sh\nexec {program("ssh")} -F {hosts.ssh_config} "$@"\n')
+    (tmp_path / "ssh").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": None}
+    with Job(tmp_path, *hosts.on(0), sys.executable, tmp_path / "train.py", tmp_path, env=env) as job:
+        assert job.wait() == 7, job.log
+    seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+    assert seen == [["node0", -0.5], ["node1", -0.5]]
+
+
 def test_under_mpirun(hosts, reference, tmp_path):
     mpirun = [program("mpirun"), "--allow-run-as-root", "--oversubscribe", "-np", 2]
     with Job(
