@@ -86,14 +86,6 @@ def assert_same_run(folder, reference, tolerance=1e-4):
         torch.testing.assert_close(tensors(folder, section), tensors(reference, section), rtol=0, atol=0)
 
 
-def assert_same_start(folder, reference, steps):
-    """For a run that stopped before the reference did."""
-    for key in ("lr", "tokens", "loss", "grad_norm"):
-        assert curve(folder, key) == pytest.approx(curve(reference, key)[:steps], rel=1e-4)
-    expected = [row["valid_loss"] for row in rows(reference) if "valid_loss" in row and row["step"] <= steps]
-    assert curve(folder, "valid_loss")[: len(expected)] == pytest.approx(expected, rel=1e-4)
-
-
 def tensors(path, section="model"):
     with open_checkpoint(path) as checkpoint:
         return {name: read_tensor(checkpoint, name, section) for name in checkpoint.entries(section)}

@@ -28,7 +28,6 @@ from tests.runs import (
     At,
     Poison,
     assert_same_run,
-    assert_same_start,
     curve,
     failure,
     rows,
@@ -47,31 +46,26 @@ def _ranks(sections, usual=2):
     return 4 if "fsdp" in sections else usual
 
 
-def _ranks_beside(sections, tensor):
-    return 2 * _ranks(sections) if tensor == 2 else _ranks(sections, 3)
-
-
 @pytest.fixture(scope="module")
 def sgd_reference(tmp_path_factory):
-    run(folder := tmp_path_factory.mktemp("sgd"), optim=SGD, train={"stop_at": 6})
+    run(folder := tmp_path_factory.mktemp("sgd"), optim=SGD)
     return folder
 
 
 @each_backend
 @pytest.mark.parametrize("tensor", [1, 2])
-def test_each_backend_gives_the_one_process_run(reference, tmp_path, sections, tensor):
-    run(tmp_path, _ranks_beside(sections, tensor), tensor, train={"micro_batch": 2}, **sections)
-    assert_same_run(tmp_path, reference)
-
-
-@each_backend
-@pytest.mark.parametrize("tensor", [1, 2])
-def test_each_backend_gives_the_one_process_run_under_sgd(sgd_reference, tmp_path, sections, tensor):
-    """Adam hides a gradient that is wrong by a constant factor."""
-    train = {"micro_batch": 2, "stop_at": 6}
-    run(tmp_path, _ranks_beside(sections, tensor), tensor, train=train, optim=SGD, **sections)
-    assert_same_run(tmp_path, sgd_reference)
-    assert_close(tensors(tmp_path), tensors(sgd_reference), rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_each_backend_gives_the_one_process_run(
+    reference, sgd_reference, tmp_path, sections, tensor, optimizer
+):
+    """SGD, since Adam hides a gradient that is wrong by a constant factor."""
+    ranks = 2 * _ranks(sections) if tensor == 2 else _ranks(sections, 3)
+    run(
+        tmp_path, ranks, tensor, train={"micro_batch": 2}, optim=SGD if optimizer == "sgd" else {}, **sections
+    )
+    assert_same_run(tmp_path, sgd_reference if optimizer == "sgd" else reference)
+    if optimizer == "sgd":
+        assert_close(tensors(tmp_path), tensors(sgd_reference), rtol=1e-4, atol=1e-5)
 
 
 OPTIONS = {
@@ -89,10 +83,10 @@ OPTIONS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("sections", OPTIONS.values(), ids=OPTIONS)
 def test_no_option_changes_the_run(reference, tmp_path, sections):
-    for stop_at in (4, 10):
+    for stop_at in (7, None):
         train = {**sections.get("train", {}), "micro_batch": 3, "stop_at": stop_at}
         run(tmp_path, 4, 2, **{**sections, "train": train})
-    assert_same_start(tmp_path, reference, 10)
+    assert_same_run(tmp_path, reference)
 
 
 @pytest.mark.slow
@@ -136,7 +130,7 @@ def test_each_precision_tracks_fp32_and_resumes_bit_for_bit(sgd_reference, tmp_p
         )
     assert_same_run(tmp_path / "broken", tmp_path / "whole", tolerance=0)
     for key in ("loss", "grad_norm"):
-        assert curve(tmp_path / "whole", key) == pytest.approx(curve(sgd_reference, key), rel=0.02)
+        assert curve(tmp_path / "whole", key) == pytest.approx(curve(sgd_reference, key)[:6], rel=0.02)
 
 
 def _raise_weights(loop):

@@ -39,8 +39,9 @@ def test_any_layout_gives_the_one_process_run(reference, tmp_path, ranks, tensor
 
 
 @pytest.mark.slow
-def test_compiled_blocks_give_the_same_run(reference, tmp_path):
-    run(tmp_path, 2, 2, train={"compile": True})
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_compiled_blocks_give_the_same_run(reference, tmp_path, tensor):
+    run(tmp_path, tensor, tensor, train={"compile": True})
     assert_same_run(tmp_path, reference)
 
 
