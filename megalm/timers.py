@@ -3,9 +3,10 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
+from torch.profiler import record_function
 
 
 class _Stopwatch:
@@ -32,6 +33,13 @@ class PhaseTimers:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """It is a labelled range in a profile too."""
+        labelled = record_function(name) if torch.autograd._profiler_enabled() else nullcontext()
+        with labelled, self._timed(name):
+            yield
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
         if self._on_gpu:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()

@@ -4,14 +4,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
-from mpu._linear import even_spans
+from mpu._linear import even_spans, linear
 from mpu._mappings import (
     copy_to_model_parallel_region,
     gather_from_model_parallel_region,
     reduce_from_model_parallel_region,
 )
 from mpu._shards import InitMethod, ShardedModule, Span
-from mpu._tensors import check_token_ids, linear
+from mpu._tensors import check_token_ids
 
 
 class VocabParallelEmbedding(ShardedModule):

@@ -11,21 +11,30 @@ from torch import Tensor
 from mpu._cross_entropy import ShardLoss
 from mpu._groups import get_model_parallel_world_size
 from mpu._mappings import copy_to_model_parallel_region
+from mpu._products import input_gradient, output_of
 from mpu._tensors import product_dtype, sum_dtype
 
-# Logits in a chunk. A GPU needs larger products than a CPU to be kept busy.
-_CHUNK_LOGITS = {"cpu": 1 << 25}
-_CHUNK_LOGITS_ELSEWHERE = 1 << 28
-_CHUNK_MULTIPLE = 128
+# The logits in a chunk. A CPU's should stay near its cache, and a GPU needs large products to be kept busy.
+_CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 28
+_GPU_BYTES_A_LOGIT = (
+    256  # A logit and its gradient take up to 8, so a chunk has a 32nd of the memory at most.
+)
+_FEWEST_ROWS, _ROW_MULTIPLE = (
+    512,
+    128,
+)  # With fewer, adding up the weight's gradient costs more than making it.
 
 # Most probabilities lie below fp16's normal range. All lie within 1, so this cannot overflow.
 _FP16_LIFT = 2.0**15
 
 
-def loss_chunk_size(width: int, device_type: str) -> int:
-    """The tokens that `linear_cross_entropy` takes at a time by default, for a shard of `width` logits."""
-    budget = _CHUNK_LOGITS.get(device_type, _CHUNK_LOGITS_ELSEWHERE)
-    return max(1, budget // width // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
+def loss_chunk_size(width: int, gpu_memory: int | None = None) -> int:
+    """The tokens that `linear_cross_entropy` takes at a time by default, for a shard of `width` logits.
+
+    `gpu_memory` is the device's, in bytes, or None on a CPU.
+    """
+    budget = _CPU_LOGITS if gpu_memory is None else min(_GPU_LOGITS, gpu_memory // _GPU_BYTES_A_LOGIT)
+    return max(_FEWEST_ROWS, budget // width // _ROW_MULTIPLE * _ROW_MULTIPLE)
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -57,29 +66,32 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         counted = (target != loss.ignore_index).unsqueeze(1)
-        buffer = hidden.new_empty(0 if half else min(rows, len(hidden)), loss.width)
         losses = hidden.new_empty(len(hidden), dtype=wide)
         ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
 
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
+        def take(chunk: slice) -> None:
+            """A function, so that one chunk's logits are gone before the next one's are made."""
             x = hidden[chunk]  # [rows, hidden]
-            logits = _wide_product(x, weight.t()) if half else torch.mm(x, weight.t(), out=buffer[: len(x)])
+            logits = _wide_product(x, weight.t()) if half else output_of(x, weight)
             if bias is not None:
                 logits += bias
             wanted = dtype if any(ctx.needs_input_grad) else None
             losses[chunk], grad = loss.evaluate_(logits, target[chunk], wanted, ctx.lift)  # [rows, width]
             if grad is None:
-                continue
+                return
             if grad_bias is not None:
-                grad_bias += (grad * counted[chunk]).sum(0, dtype=wide)
+                grad_bias.add_((grad * counted[chunk]).sum(0, dtype=wide))
             if grad_hidden is not None:
-                grad_hidden[chunk] = (_wide_product(grad, weight) if half else grad @ weight) * counted[chunk]
+                grad_hidden[chunk] = (_wide_product if half else input_gradient)(grad, weight) * counted[
+                    chunk
+                ]
             if grad_weight is not None and (half or loss.width == 1):  # cuBLAS takes one row for a bias.
-                grad_weight += _wide_product(grad.t(), x * counted[chunk])
+                grad_weight.add_(_wide_product(grad.t(), x * counted[chunk]))
             elif grad_weight is not None:
                 grad_weight.addmm_(grad.t(), x * counted[chunk])
 
+        for start in range(0, len(hidden), rows):
+            take(slice(start, start + rows))
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return losses.sum()
 
@@ -116,7 +128,8 @@ def linear_cross_entropy(
     )
     loss.check(target)
     if chunk_size is None:
-        chunk_size = loss_chunk_size(width, hidden.device.type)
+        memory = torch.cuda.get_device_properties(hidden.device).total_memory if hidden.is_cuda else None
+        chunk_size = loss_chunk_size(width, memory)
     elif chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}; it must be at least 1")
     if not torch.is_grad_enabled():

@@ -4,6 +4,7 @@ What a rank draws then depends on which element it is drawing, never on what it 
 the other ranks hold. Changing any constant here changes every run.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from mpu._shards import Box
 
 # A whole tensor is drawn in blocks of rows with about this many elements, each from its own key.
 _BLOCK_ELEMENTS = 1 << 18
+_KEPT_INDICES = 1 << 14
 
 
 def _signed(value: int, bits: int) -> int:
@@ -43,35 +45,59 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ _shift(x, 31)
 
 
-def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _uncompiled(
+    function: Callable[..., Tensor], empty_result: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
     """Hide a hash from torch.compile. Its C++ assumes that integers never overflow, and hashes live on that."""
     operator = torch.library.custom_op(f"mpu::{function.__name__.lstrip('_')}", function, mutates_args=())
-    operator.register_fake(function)
+    operator.register_fake(empty_result)
     return lambda *arguments: (operator if torch.compiler.is_compiling() else function)(*arguments)
 
 
-@_uncompiled
-def _fold_keys(keys: Tensor, site: int) -> Tensor:
-    return _mix(keys ^ _signed((-1 - site) * _STEP, 64))
+def _keep_small(function: Callable[[int, int, torch.device], Tensor]) -> Callable[..., Tensor]:
+    """Every site of every step asks for the same few, and each is a dozen kernels."""
+    kept = functools.lru_cache(256)(function)
+    return lambda count, start, device: (kept if count <= _KEPT_INDICES else function)(count, start, device)
 
 
-@_uncompiled
-def _index_keys(keys: Tensor, count: int, start: int) -> Tensor:
-    indices = torch.arange(start, start + count, device=keys.device)
-    return _mix(keys.unsqueeze(-1) + _mix(indices + _STEP))
+@_keep_small
+def _mixed_indices(count: int, start: int, device: torch.device) -> Tensor:
+    return _mix(torch.arange(start, start + count, device=device) + _STEP)
+
+
+@_keep_small
+def _feature_words(count: int, start: int, device: torch.device) -> Tensor:
+    return (_mix(_mixed_indices(count, start, device)) >> 32).int()
+
+
+def _folded(keys: Tensor, site: int) -> Tensor:
+    return _mix(keys ^ _signed((-1 - site) * _STEP, 64)).contiguous()
+
+
+def _indexed(keys: Tensor, count: int, start: int) -> Tensor:
+    return _mix(keys.unsqueeze(-1) + _mixed_indices(count, start, keys.device)).contiguous()
+
+
+def _own_words(keys: Tensor, count: int, start: int) -> Tensor:
+    words = _feature_words(count, start, keys.device)
+    return words.clone()  # Compiled code may write into an operator's result.
 
 
 def _kept(keys: Tensor, features: Tensor, p: float) -> Tensor:
+    """1 or 0, as bytes: on a CPU, torch is several times slower at making and reading bools."""
     # Both sides are well mixed already, so the work on every element can be short and in 32 bits.
-    bits = (keys >> 32).int().unsqueeze(-1) ^ (features >> 32).int()
+    bits = (keys >> 32).int().unsqueeze(-1) ^ features
     bits *= _FAST_A
     bits ^= bits >> 15
     bits *= _FAST_B
     bits &= 0x7FFFFFFF
-    return bits >= int(p * 2**31)
+    return bits.ge_(int(p * 2**31)).to(torch.uint8)
 
 
-_kept_on_cpu = _uncompiled(_kept)  # Triton's integers wrap, so on a GPU the mask may be fused.
+_fold_keys = _uncompiled(_folded, lambda keys, site: keys.new_empty(keys.shape))
+_index_keys = _uncompiled(_indexed, lambda keys, count, start: keys.new_empty(*keys.shape, count))
+_features = _uncompiled(_own_words, lambda keys, count, start: keys.new_empty(count, dtype=torch.int32))
+_kept_on_cpu = _uncompiled(_kept, _kept)  # Triton's integers wrap, so on a GPU the mask is fused.
 
 
 def fold_keys(keys: Tensor, site: int) -> Tensor:
@@ -104,9 +130,8 @@ def keyed_dropout(x: Tensor, p: float, keys: Tensor, first_feature: int = 0) -> 
         raise ValueError(f"Keys of shape {tuple(keys.shape)} do not fit the rows of {tuple(x.shape)}")
     if p == 0:
         return x
-    features = index_keys(keys.new_zeros(()), x.shape[-1], first_feature)
-    kept = (_kept_on_cpu if x.device.type == "cpu" else _kept)(keys, features, p)
-    return x * kept * (1 / (1 - p))
+    kept = (_kept_on_cpu if x.is_cpu else _kept)(keys, _features(keys, x.shape[-1], first_feature), p)
+    return (x * kept).mul_(1 / (1 - p))
 
 
 @torch.no_grad()

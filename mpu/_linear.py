@@ -1,13 +1,13 @@
 """Linear layers split by output (column) or by input (row). A column layer feeds a row layer directly."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpu._collectives import start_join, start_sum, start_sum_of_share
+from mpu._collectives import Pending, start_join, start_sum, start_sum_of_share
 from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
 from mpu._mappings import (
     copy_to_model_parallel_region,
@@ -17,8 +17,16 @@ from mpu._mappings import (
     reduce_scatter_to_sequence_parallel_region,
     scatter_to_model_parallel_region,
 )
+from mpu._products import input_gradient, output_of, suits_onednn, weight_gradient
 from mpu._shards import InitMethod, ShardedModule, Span
-from mpu._tensors import divide, linear, product_dtype
+from mpu._tensors import divide, product_dtype
+
+_Held = Literal["own", "copy", "stretch"]
+_SUMS: dict[_Held, Callable[[Tensor], Pending]] = {
+    "own": lambda grad: lambda: grad,
+    "copy": start_sum,
+    "stretch": start_sum_of_share,
+}
 
 
 def even_spans(total: int, stride: int = 1, part: str | None = None) -> list[Span]:
@@ -28,32 +36,37 @@ def even_spans(total: int, stride: int = 1, part: str | None = None) -> list[Spa
     return [Span(total, i * section + get_model_parallel_rank() * size, size, part) for i in range(stride)]
 
 
-class _OverlappedLinear(torch.autograd.Function):
-    """A linear layer that sums its input gradient over the ranks while it computes its weight gradient.
+class _Linear(torch.autograd.Function):
+    """Of a `copy` of the input, it sums the input's gradient over the ranks while it computes the weight's.
 
     Of a `stretch` of the tokens it keeps only that, and joins the rest to it again in the backward pass.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stretch: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, held: _Held) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.stretch = stretch
-        return F.linear(start_join(x, 1)() if stretch else x, weight, bias)
+        ctx.held = held
+        return output_of(start_join(x, 1)() if held == "stretch" else x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
-        joining = start_join(x, 1) if ctx.stretch and for_weight else lambda: x
-        summing = (
-            (start_sum_of_share if ctx.stretch else start_sum)(grad.matmul(weight).contiguous())
-            if for_x
-            else None
-        )
+        joining = start_join(x, 1) if ctx.held == "stretch" and for_weight else lambda: x
+        summing = _SUMS[ctx.held](input_gradient(grad, weight).contiguous()) if for_x else lambda: None
         rows = grad.reshape(-1, grad.shape[-1])
-        grad_weight = rows.t().mm(joining().reshape(-1, x.shape[-1])) if for_weight else None
+        grad_weight = (
+            weight_gradient(rows, joining().reshape(-1, x.shape[-1]), weight) if for_weight else None
+        )
         grad_bias = rows.sum(0) if for_bias else None
-        return summing and summing(), grad_weight, grad_bias, None
+        return summing(), grad_weight, grad_bias, None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, but faster on the CPU."""
+    if not torch.is_grad_enabled():
+        return output_of(x, weight, bias)
+    return _Linear.apply(x, weight, bias, "own") if suits_onednn(x, weight) else F.linear(x, weight, bias)
 
 
 class ColumnParallelLinear(ShardedModule):
@@ -113,7 +126,9 @@ class ColumnParallelLinear(ShardedModule):
         else:
             dtype = product_dtype(x)
             bias = None if self.bias is None else self.bias.to(dtype)
-            y = _OverlappedLinear.apply(x.to(dtype), self.weight.to(dtype), bias, sequence_parallel)
+            y = _Linear.apply(
+                x.to(dtype), self.weight.to(dtype), bias, "stretch" if sequence_parallel else "copy"
+            )
         if not self.gather_output:
             return y
         sections = [gather_from_model_parallel_region(part) for part in y.split(self._section_sizes, dim=-1)]

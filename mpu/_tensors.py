@@ -1,13 +1,7 @@
 """Small tensor helpers that involve no other rank."""
 
-import math
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-
-_FEW_ROWS = 64
-_LARGE_WEIGHT = 2**17
 
 
 def divide(numerator: int, denominator: int) -> int:
@@ -48,16 +42,3 @@ def check_token_ids(ids: Tensor, vocab_size: int, ignore_index: int | None = Non
         torch._assert_async(~outside.any(), f"A token id is outside the vocabulary of {vocab_size} tokens")
     elif outside.any():
         raise IndexError(f"Token id {int(ids[outside][0])} is outside the vocabulary of {vocab_size} tokens")
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, twice as fast for the few rows of a decoding step on the CPU, which MKL gives to one thread."""
-    if torch.is_grad_enabled() or not x.is_cpu or torch.compiler.is_compiling():
-        return F.linear(x, weight, bias)
-    outputs, inputs = weight.shape
-    if x.numel() > _FEW_ROWS * inputs or weight.numel() < _LARGE_WEIGHT or product_dtype(x) != torch.float32:
-        return F.linear(x, weight, bias)
-    blocks = math.gcd(outputs, torch.get_num_threads())
-    columns = x.reshape(-1, inputs).t().expand(blocks, -1, -1)
-    y = torch.bmm(weight.reshape(blocks, -1, inputs), columns).view(outputs, -1).t().contiguous()
-    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], outputs)

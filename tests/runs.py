@@ -175,3 +175,10 @@ def events(folder):
             length = int.from_bytes(content[:8], "little")
             yield Event.FromString(content[12 : 12 + length])
             content = content[16 + length :]
+
+
+def short_documents(folder):
+    """A data section whose samples each hold a few documents, hidden from one another."""
+    words = Path(TEXT).read_text().split()[:3000]
+    (folder / "words.jsonl").write_text("".join(json.dumps({"text": word}) + "\n" for word in words))
+    return {"train": str(folder / "words.jsonl"), "reset_attention": True, "reset_positions": True}

@@ -58,7 +58,9 @@ def command(
 
     job, train = Job(with_whole_shape(loaded)), loaded.train
     rated = _H100_TFLOPS["half" if train.precision != "fp32" else "tf32" if train.tf32 else "fp32"]
-    hardware = Hardware(tflops or train.peak_tflops or rated, memory_speed, link, network, per_host)
+    hardware = Hardware(
+        tflops or train.peak_tflops or rated, memory_speed, link, network, per_host, int(size)
+    )
     found = plan(job, devices, size, hardware, overridden_keys(overrides or ()))
     if as_json:
         print(json.dumps([_facts(own, loaded, overrides or ()) for own in found[:top]], indent=2))

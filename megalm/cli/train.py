@@ -30,6 +30,9 @@ def command(
         int,
         typer.Option(min=0, help="After a crash or a hang, go on from the last checkpoint this many times."),
     ] = 0,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Trace three steps into the run's profile folder.")
+    ] = False,
 ) -> None:
     """Train a model. The same command, run again, resumes.
 
@@ -37,7 +40,8 @@ def command(
     """
     from megalm.config import load_config
 
-    started, overrides = float(os.environ.get(STARTED, time.time())), overrides or []
+    started = float(os.environ.get(STARTED, time.time()))
+    overrides = ["train.profile_steps=3"] * profile + (overrides or [])
     launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run, max_restarts)
     loaded = (
         None if launch.is_rank else load_config(config, overrides)

@@ -102,6 +102,8 @@ class TrainConfig(Section):
     """Save and exit with status 0 after this step. The schedule is that of the whole run."""
     histogram_every: Count = 0
     """Steps between histograms of the weights and gradients in TensorBoard."""
+    profile_steps: Count = 0
+    """Trace so many steps into the run's `profile` folder, after a job's first three. `--profile` sets 3."""
     tf32: bool = False
     """Let a GPU round the inputs of fp32 matrix products to TF32."""
     skip_steps: Annotated[list[Size], BeforeValidator(listed)] = Field(default_factory=list)

@@ -7,6 +7,7 @@ from megalm.engine._evaluate import Evaluate, FinalTest, evaluate
 from megalm.engine._guard import Diverged, Guard
 from megalm.engine._histograms import Histograms
 from megalm.engine._loop import Callback, Histogram, Loop, Progress
+from megalm.engine._profile import Profile
 from megalm.engine._report import Report
 from megalm.engine._save import Save
 from megalm.engine._step import Request, StepResult, launch_step
@@ -26,6 +27,7 @@ __all__ = [
     "Histograms",
     "Loop",
     "MetricsFile",
+    "Profile",
     "Progress",
     "Report",
     "Request",

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import mpu
 from megalm.models._base import Transformer
 from megalm.models._stack import Pass, Stack
-from megalm.nn import Cache, Embedding, Notes, View
+from megalm.nn import Block, Cache, Documents, Embedding, Notes, View
 
 _IGNORED = -100
 
@@ -36,7 +36,7 @@ class Decoder(Transformer, Stack):
         self,
         tokens: Tensor,
         positions: Tensor | None = None,
-        mask: Tensor | None = None,
+        mask: Tensor | Documents | None = None,
         *,
         labels: Tensor | None = None,
         label_smoothing: float = 0.0,
@@ -53,7 +53,7 @@ class Decoder(Transformer, Stack):
     ) -> Any:
         """Logits [batch, seq, vocab] or, given `labels` [batch, seq], the summed loss. A label of -100 has none.
 
-        mask: [batch, 1, seq, keys], true where a query sees a key. By default it is causal.
+        mask: [batch, 1, seq, keys], true where a query sees a key, or the packed documents. By default causal.
         keys, step_key: decide the dropout of each sample [batch], and that which all samples share.
         select: an index into [batch, seq], for the outputs that are wanted.
         cache: the tokens follow those in it, and join them.
@@ -85,7 +85,11 @@ class Decoder(Transformer, Stack):
             x = received["states"]
         else:  # [batch, seq, hidden]
             x = self.embedding(self.embedding.vectors(split.of_context(tokens)), positions, keys, split)
-        view = self.embedding.positions.view(positions, key_count, mask, own.step_key)._replace(split=split)
+        bounds = None
+        if isinstance(mask, Documents):
+            mask, bounds = (None, mask.bounds()) if self._takes_bounds(x, keys) else (mask.mask(), None)
+        view = self.embedding.positions.view(positions, key_count, mask, own.step_key)
+        view = view._replace(split=split, bounds=bounds)
         if config.experts or config.adaptor_experts:
             real = None if labels is None else up_to_the_last(labels != _IGNORED)
             view = view._replace(
@@ -110,6 +114,13 @@ class Decoder(Transformer, Stack):
             for old, new in zip(memory, [*own.inputs.values(), x.detach()], strict=False)
         ]
         return output, [states[:, max(0, states.shape[1] - (config.memory or 0)) :] for states in joined]
+
+    def _takes_bounds(self, x: Tensor, keys: Tensor | None) -> bool:
+        return not self.embedding.positions.reads_mask and all(
+            block.attention.takes_bounds(x, keys is not None)
+            for block in self.blocks
+            if isinstance(block, Block)
+        )
 
     def stage_inputs(
         self, stage: int, dtype: torch.dtype, tokens: Tensor, *_: Any, labels: Tensor | None = None, **__: Any

@@ -3,6 +3,7 @@
 from megalm.nn._attention import CrossAttention, SelfAttention
 from megalm.nn._block import Block
 from megalm.nn._cache import Cache, LayerCache
+from megalm.nn._documents import Documents
 from megalm.nn._dropout import Site
 from megalm.nn._embedding import VOCAB_MULTIPLE, Embedding, StackInput
 from megalm.nn._experts import Experts, expert_room
@@ -10,13 +11,14 @@ from megalm.nn._feed_forward import FeedForward
 from megalm.nn._norms import final_norm, make_norm
 from megalm.nn._split import Split
 from megalm.nn._sublayer import Plugin, Sublayer
-from megalm.nn._view import Notes, View, causal_mask, document_mask, history_mask
+from megalm.nn._view import Notes, View, causal_mask, history_mask
 
 __all__ = [
     "VOCAB_MULTIPLE",
     "Block",
     "Cache",
     "CrossAttention",
+    "Documents",
     "Embedding",
     "Experts",
     "FeedForward",
@@ -30,7 +32,6 @@ __all__ = [
     "Sublayer",
     "View",
     "causal_mask",
-    "document_mask",
     "expert_room",
     "final_norm",
     "history_mask",

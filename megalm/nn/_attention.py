@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mpu
 from megalm.config import ModelConfig
 from megalm.nn._cache import LayerCache
+from megalm.nn._documents import flash_by_document, has_flash_by_document
 from megalm.nn._dropout import Site
 from megalm.nn._norms import HeadNorm
 from megalm.nn._schemes import SCHEMES
@@ -71,10 +73,10 @@ class Attention(Sublayer):
             mask is not None and mask.requires_grad
         ):
             mixed = self._redone(
-                self._attend, query, key, value, mask, keys, view.split, draws=not self.keyed_dropout
+                self._attend, query, key, value, mask, keys, view, draws=not self.keyed_dropout
             )
         else:
-            mixed = self._attend(query, key, value, mask, keys, view.split)
+            mixed = self._attend(query, key, value, mask, keys, view)
         return self._project(
             self.output, ("output",), self._plugged(view.split.to_tokens(mixed), view), view.split
         )
@@ -86,10 +88,10 @@ class Attention(Sublayer):
         value: Tensor,
         mask: Tensor | None,
         keys: Tensor | None,
-        split: Split,
+        view: View,
     ) -> Tensor:
         """Returns [batch, seq, heads x head size]."""
-        heads = query.shape[1]
+        heads, split = query.shape[1], view.split
         rate, group = 0.0 if keys is None else self.rate, heads // key.shape[1]
         if mask is not None and mask.dim() == 4 and mask.shape[1] > 1:
             mask = split.own_heads(mask, 1)
@@ -104,6 +106,8 @@ class Attention(Sublayer):
             mixed = (
                 mpu.keyed_dropout(scores.softmax(-1), rate, mpu.index_keys(head_keys, query.shape[2])) @ value
             )
+        elif view.bounds is not None:
+            mixed = flash_by_document(query, key, value, view.bounds, rate, self.scale)
         else:
             if mask is not None and mask.is_floating_point():
                 mask = mask.to(query.dtype)
@@ -126,6 +130,15 @@ class SelfAttention(Attention):
     def _add_inputs(self, config: ModelConfig, parts: dict[str, int]) -> None:
         self.qkv = _projection(config, parts)
         self.positions = SCHEMES[config.positions].in_attention(config)
+
+    def takes_bounds(self, x: Tensor, draws: bool) -> bool:
+        """Whether a view's `bounds` can stand for a mask, on states like `x`, in a pass that `draws` dropout."""
+        if (draws and self.rate and self.keyed_dropout) or any(plugin.reads_mask for plugin in self.plugins):
+            return False
+        autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
+        return has_flash_by_document(
+            x.device, torch.get_autocast_dtype("cuda") if autocast else x.dtype, self.head_size
+        )
 
     def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
         query, key, value = self._heads(

@@ -16,6 +16,10 @@ _BUCKETS, _FARTHEST_BUCKET = 32, 128
 _FARTHEST_RELATIVE = 1000
 
 
+class _Biases(NoPositions):
+    reads_mask = True
+
+
 def _slopes(heads: int, device: torch.device) -> Tensor:
     # Heads beyond a power of two take every other slope of the next power, as in the paper's code.
     power, numbers = 2 ** (heads.bit_length() - 1), torch.arange(1, heads + 1, device=device)
@@ -26,7 +30,7 @@ def _own_heads(values: Tensor) -> Tensor:
     return values.chunk(mpu.get_model_parallel_world_size())[mpu.get_model_parallel_rank()].view(1, -1, 1, 1)
 
 
-class Alibi(NoPositions):
+class Alibi(_Biases):
     """Each head's scores fall with the distance, by a slope of its own."""
 
     def view(self, positions: Tensor, key_count: int, mask: Tensor | None, step_key: Tensor | None) -> View:
@@ -34,7 +38,7 @@ class Alibi(NoPositions):
         return View(masked(_own_heads(_slopes(self.config.heads, positions.device)) * -back.abs(), mask))
 
 
-class AlibiLearned(NoPositions):
+class AlibiLearned(_Biases):
     """`slope_bias` is added to the logarithm of each slope."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -49,7 +53,7 @@ class AlibiLearned(NoPositions):
         )
 
 
-class AlibiHalves(NoPositions):
+class AlibiHalves(_Biases):
     """For an encoder: the first half of the heads look only back, and the second, with the same slopes, ahead."""
 
     def view(self, positions: Tensor, key_count: int, mask: Tensor | None, step_key: Tensor | None) -> View:
@@ -67,7 +71,7 @@ def _bucket(distance: Tensor, count: int) -> Tensor:
     return torch.where(distance < exact, distance, (exact + wide.long()).clamp(max=count - 1))
 
 
-class Buckets(NoPositions):
+class Buckets(_Biases):
     """T5's: a learned number for each head and bucket of distances, shared by all layers."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -91,7 +95,7 @@ class BucketsBothWays(Buckets):
         return _bucket(back.abs(), _BUCKETS // 2) + (back < 0) * (_BUCKETS // 2)
 
 
-class Relative(NoPositions):
+class Relative(_Biases):
     """Transformer-XL's. Its two biases serve all layers. Every rank holds them whole, and uses its heads' share."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -144,7 +148,7 @@ class _RelativeScores(nn.Module):
         return query + content_bias, key, masked(by_key, view.mask)
 
 
-class RelativeCapped(NoPositions):
+class RelativeCapped(_Biases):
     """Transformer-XL's scores with no memory: each layer has its own biases, and all far keys are equally far."""
 
     def view(self, positions: Tensor, key_count: int, mask: Tensor | None, step_key: Tensor | None) -> View:

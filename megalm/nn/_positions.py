@@ -17,6 +17,8 @@ from megalm.nn._view import View
 class NoPositions(nn.Module):
     """The base of the others. `positions` are [batch or 1, queries], and `step_key` decides any dropout."""
 
+    reads_mask = False
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config

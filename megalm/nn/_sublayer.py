@@ -33,6 +33,7 @@ class Plugin(nn.Module):
 
     starts: dict[str, float] = {}  # noqa: RUF012
     ones: ClassVar[tuple[str, ...]] = ()
+    reads_mask = False
 
     def after_projection(self, parts: tuple[str, ...], x: Tensor, y: Tensor) -> Tensor:
         """`y` joins the `parts`, such as ("key", "value"), that a linear layer made of `x`."""

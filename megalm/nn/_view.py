@@ -25,6 +25,7 @@ class View(NamedTuple):
 
     mask: broadcasts to [batch, heads, queries, keys]. It is true where a query sees a key, or else holds
         numbers to add to the scores. None is causal, for one query or for as many as there are keys.
+    bounds: of packed documents, as `Documents` gives them. The mask is then None, and causal within each.
     terms: what the position scheme has prepared for its part in each attention.
     memory: [batch, length, hidden] states before the input, which give keys and values too. Each block has
         its own.
@@ -49,6 +50,7 @@ class View(NamedTuple):
     layer: tuple[str, int] | None = None
     step_key: Tensor | None = None
     notes: Notes | None = None
+    bounds: Tensor | None = None
 
     def within_tensor_group(self) -> "View":
         """For states that the tensor group has gathered."""
@@ -67,11 +69,6 @@ def distances(queries: int, keys: int, device: torch.device) -> Tensor:
 
 def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-
-
-def document_mask(documents: Tensor) -> Tensor:
-    """A causal mask [batch, 1, seq, seq] that keeps each token within its document's number [batch, seq]."""
-    return (documents.unsqueeze(2) == documents.unsqueeze(1)).tril().unsqueeze(1)
 
 
 def history_mask(history: Tensor, keys: int) -> Tensor:

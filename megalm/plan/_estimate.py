@@ -23,7 +23,7 @@ class Hardware:
     link: float = 450
     network: float = 50
     per_host: int = 8
-    is_gpu: bool = True
+    gpu_memory: int | None = 80 * 2**30  # In bytes. None stands for a CPU.
 
     def seconds(self, sent: float, ranks: int, stride: int, collectives: float = 0) -> float:
         """In a group of `ranks` that lie `stride` apart. Those on one host share their ways out of it."""
@@ -45,7 +45,7 @@ class Estimate:
 
 
 def estimate(job: Job, layout: Layout, hardware: Hardware) -> Estimate:
-    step, ranks = Step(job, layout, hardware.is_gpu), layout.parallel.pipeline
+    step, ranks = Step(job, layout, hardware.gpu_memory), layout.parallel.pipeline
     traffics = [traffic(step, rank) for rank in step.ranks]
     times = [_seconds(step, rank, sent, hardware) for rank, sent in zip(step.ranks, traffics, strict=True)]
     stages, slots = step.stage_count // ranks, -(-step.passes // ranks) * ranks

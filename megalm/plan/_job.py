@@ -185,9 +185,10 @@ class Job:
 class Step:
     """The sizes that the formulas share. Tokens are those of one micro-batch, and `*_bytes` those of one number."""
 
-    def __init__(self, job: Job, layout: Layout, on_gpu: bool) -> None:
+    def __init__(self, job: Job, layout: Layout, gpu_memory: int | None) -> None:
         config, parallel = job.config, layout.parallel
-        self.job, self.layout, self.on_gpu = job, layout, on_gpu
+        self.job, self.layout, self.gpu_memory = job, layout, gpu_memory
+        self.on_gpu = gpu_memory is not None
         self.tensor, self.context, self.expert = parallel.tensor, parallel.context, parallel.expert
         self.sequence = parallel.stretches > parallel.context
         rows = -(-config.global_batch // layout.replicas)

@@ -31,7 +31,7 @@ def plan(
         fitting = []
         for by_size in variants:
             for layout in by_size:
-                if (needed := sum(peak(Step(job, layout, hardware.is_gpu))) / _USABLE) > memory:
+                if (needed := sum(peak(Step(job, layout, hardware.gpu_memory))) / _USABLE) > memory:
                     needs[needed] = layout
                     break  # Larger micro-batches need more still.
                 fitting.append(estimate(job, layout, hardware))

@@ -15,7 +15,7 @@ from megalm.contracts import Batch, Shard
 from megalm.corpora import DataPosition, WindowCorpora
 from megalm.errors import UserError
 from megalm.models import Decoder
-from megalm.nn import document_mask, history_mask
+from megalm.nn import Documents, history_mask
 from megalm.tasks._base import Rows, TokenTask, metric_names
 from megalm.tasks._memory import SegmentMemory
 from megalm.tasks._slices import RankSlice
@@ -44,7 +44,7 @@ class CausalLMTask(TokenTask):
         self._memory = self._new_memory(self._slice) if corpora.train else None
         optional = {
             "positions": config.data.reset_positions,
-            "documents": config.data.reset_attention and not self._streams,
+            "starts": config.data.reset_attention and not self._streams,
             "offsets": self._streams,
         }
         self._fields = ["tokens", "labels", *(name for name, wanted in optional.items() if wanted)]
@@ -113,6 +113,8 @@ class CausalLMTask(TokenTask):
             last = int(np.flatnonzero((rows["labels"] != IGNORE_INDEX).any(0)).max(initial=0))
             multiple = math.lcm(_LENGTH_MULTIPLE, self._config.parallel.stretches)
             rows = {name: values[:, : (last // multiple + 1) * multiple] for name, values in rows.items()}
+        if "documents" in rows:
+            rows["starts"] = _document_starts(rows.pop("documents"))
         return {name: torch.from_numpy(values) for name, values in rows.items()}
 
     def _check_ids(
@@ -131,7 +133,7 @@ class CausalLMTask(TokenTask):
 
     def _run(self, model: Any, batch: Batch, **options: Any) -> Any:
         tokens, memory, training = batch["tokens"], batch.get("memory"), "keys" in batch
-        mask = document_mask(batch["documents"]) if "documents" in batch else None
+        mask: Any = Documents(batch["starts"], tokens.shape[1]) if "starts" in batch else None
         if "offsets" in batch:
             mask = history_mask(
                 batch["offsets"], tokens.shape[1] + (0 if memory is None else memory.shape[2])
@@ -196,3 +198,9 @@ class CausalLMTask(TokenTask):
 
     def metric_names(self) -> list[str]:
         return metric_names("valid_loss", self._corpora.valid)
+
+
+def _document_starts(numbers: np.ndarray) -> np.ndarray:
+    """From each token's document. Counting them here spares the device a shape that depends on data."""
+    slots = np.arange(max(2, 1 << int(numbers.max()).bit_length()))
+    return np.stack([row.searchsorted(slots) for row in numbers])

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import mpu
 from megalm.config import ModelConfig
 from megalm.models import Decoder, GPT2Model
-from megalm.nn import document_mask
+from megalm.nn import Documents
 from tests.ranks import on_ranks
 
 SHAPE = ModelConfig(layers=2, hidden=32, heads=4, vocab_size=131, max_positions=12, norm_eps=1e-3, dropout=0)
@@ -102,15 +102,15 @@ def test_vocabulary_padding_is_invisible(tensor):
 
 def test_packed_documents_with_resets_equal_separate_ones():
     model, tokens = Decoder.build(SHAPE, seed=0), torch.arange(7).view(1, 7)
-    positions, documents = torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), torch.tensor([[0, 0, 0, 1, 1, 1, 1]])
+    positions, documents = torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), Documents(torch.tensor([[0, 3, 7]]), 7)
     separate = torch.cat([model(tokens[:, :3]), model(tokens[:, 3:])], 1)
-    assert_close(model(tokens, positions, document_mask(documents)), separate)
+    assert_close(model(tokens, positions, documents), separate)
 
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_attention_with_a_vanishing_dropout_equals_the_fused_kernel(masked):
     tokens = torch.arange(24).view(2, 12)
-    mask = document_mask(tokens // 5) if masked else None
+    mask = Documents(torch.tensor([[0, 5, 10], [0, 3, 8]]), 12) if masked else None
     results = []
     for rate in (0, 1e-12):
         model = Decoder.build(SHAPE.model_copy(update={"dropout": rate, "init_std": 0.2}), seed=0)

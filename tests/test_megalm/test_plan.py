@@ -54,7 +54,7 @@ MEASURED = {
 
 def planned_and_measured(config, ranks):
     peaks, sent = zip(*on_ranks(ranks, measure, config), strict=True)
-    found = estimate(Job(with_whole_shape(config)), Layout.of(config, ranks), Hardware(is_gpu=False))
+    found = estimate(Job(with_whole_shape(config)), Layout.of(config, ranks), Hardware(gpu_memory=None))
     return found, max(peaks), max(sent)
 
 

@@ -12,6 +12,8 @@ from megalm.nn._view import View, masked
 class AttentionMaps(Plugin):
     """Notes their logarithms [batch, this rank's heads, queries, keys], before any prompts or dropout."""
 
+    reads_mask = True
+
     def __init__(self, sublayer: str, scale: float) -> None:
         super().__init__()
         self.sublayer, self.scale = sublayer, scale

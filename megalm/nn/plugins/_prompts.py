@@ -35,6 +35,8 @@ class _Side(nn.Module):
 
 
 class Prompts(Plugin):
+    reads_mask = True
+
     def __init__(self, config: ModelConfig, sublayer: str) -> None:
         super().__init__()
         self.starts = dict.fromkeys(("table", "up.weight", "down.weight"), config.prompt_init_std)

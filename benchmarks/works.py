@@ -1,0 +1,323 @@
+"""What speed.py measures. Each work gives some rows of its table."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import loops
+import torch
+from measuring import TEXT, in_fresh_process
+from racing import Record, Runner, race
+
+from megalm.config import Config, config_from_dict, dump_config, load_config
+from megalm.engine import read_metrics
+from megalm.hardware import peak_flops
+from megalm.models import Decoder
+
+# Layers, heads, width, context, batch.
+SHAPES = {
+    "S": (4, 4, 256, 256, 8),
+    "M": (12, 12, 768, 512, 2),
+    "124M": (12, 12, 768, 1024, 32),
+    "1.3B": (24, 16, 2048, 2048, 6),
+}
+_ENDLESS = {"steps": 10**6, "eval_every": 0, "save_every": 0}
+_CONFIGS = Path(__file__).parents[1] / "configs"
+_MEGALM = [sys.executable, "-m", "megalm"]
+_GOAL = 1.90
+
+
+class Options(NamedTuple):
+    data: Path | None
+    turns: int
+    shape: tuple[int, ...] | None = None  # In place of any other, to try a work out.
+
+
+class Row(NamedTuple):
+    """`results` has one for each turn or seed. A `target` is a floor, or with `at_most` a ceiling."""
+
+    work: str
+    ours: str
+    theirs: str
+    results: list[float]
+    target: float
+    at_most: bool = False
+
+    @property
+    def result(self) -> float:
+        return statistics.median(self.results)
+
+
+def gpt2_config(shape: tuple[int, ...], dropout: float = 0.0, **train: Any) -> Config:
+    """With GPT-2's vocabulary. Which tokens occur changes no cost, so bytes do, and need no download."""
+    layers, heads, hidden, seq_len, batch = shape
+    sizes = {
+        "layers": layers,
+        "heads": heads,
+        "hidden": hidden,
+        "vocab_size": 50257,
+        "max_positions": seq_len,
+    }
+    return config_from_dict(
+        {
+            "run": {"dir": "run"},
+            "model": {**sizes, "dropout": dropout},
+            "data": {"train": TEXT, "tokenizer": "byte", "seq_len": seq_len},
+            "train": {**_ENDLESS, "global_batch": batch, **train},
+            "optim": {"schedule": "constant"},
+        }
+    )
+
+
+def _flops_per_token(config: Config) -> int:
+    with torch.device("meta"):
+        return Decoder(config.model).flops_per_token(config.data.seq_len)
+
+
+def _rates(work: str, ours: Record, theirs: Record, target: float) -> Row:
+    return Row(work, f"{ours.rate:,.0f} tokens/s", f"{theirs.rate:,.0f}", ours.over(theirs), target)
+
+
+def _memory(work: str, ours: Record, theirs: Record, target: float) -> Row:
+    sizes = f"{ours.peak_mib:,.0f} MiB", f"{theirs.peak_mib:,.0f}"
+    return Row(work, *sizes, [ours.peak_mib / theirs.peak_mib], target, at_most=True)
+
+
+def _named(shape: str, dropout: float) -> str:
+    return f"{shape}, dropout {dropout}" if dropout else shape
+
+
+def small(dropout: float, options: Options) -> Iterator[Row]:
+    config, name = gpt2_config(options.shape or SHAPES["S"], dropout), _named("S", dropout)
+    runners = {
+        "megalm": Runner(loops.megalm, [config]),
+        "transformers": Runner(loops.transformers_gpt2, [config]),
+        "transformers, compiled": Runner(loops.transformers_gpt2, [config, True]),
+    }
+    ours, eager, compiled = race(runners, options.turns, steps=1).values()
+    yield _rates(f"{name}, against transformers", ours, eager, 1.8)
+    yield _rates(f"{name}, against it compiled", ours, compiled, 1.5)
+    yield _memory(f"{name}, peak memory against transformers", ours, eager, 0.45)
+
+
+def medium(dropout: float, options: Options) -> Iterator[Row]:
+    config, name = gpt2_config(options.shape or SHAPES["M"], dropout), _named("M", dropout)
+    per_token = _flops_per_token(config)
+    libraries = ["default", *["oneDNN"] * torch.backends.mkldnn.is_available()]
+    flops = per_token * config.global_batch * config.data.seq_len / 3
+    runners = {
+        "transformers": Runner(loops.transformers_gpt2, [config]),
+        "megalm": Runner(loops.megalm, [config]),
+        **{library: Runner(loops.products, [library, flops]) for library in reversed(libraries)},
+    }
+    records = race(runners, options.turns, steps=1)
+    ours, peak = records["megalm"], max((records[library] for library in libraries), key=lambda own: own.rate)
+    yield _rates(f"{name}, against transformers", ours, records["transformers"], 1.1)
+    each = ", ".join(f"{records[library].rate / 1e9:.0f} ({library})" for library in libraries)
+    shares = [share * per_token for share in ours.over(peak)]
+    yield Row(
+        f"{name}, against the products' peak",
+        f"{ours.rate * per_token / 1e9:.0f} GFLOP/s",
+        each,
+        shares,
+        0.85,
+    )
+
+
+def against_megatron(options: Options) -> Iterator[Row]:
+    config = gpt2_config(options.shape or SHAPES["S"])
+    runners = {
+        "megalm": Runner(loops.megalm, [config.replace("parallel", tensor=2)], ranks=2, threads=1),
+        "megatron-core": Runner(loops.megatron_core, [config], ranks=2, threads=1),
+    }
+    yield _rates("S at tensor 2, against megatron-core", *race(runners, options.turns, steps=1).values(), 1.5)
+
+
+def scaling(options: Options) -> Iterator[Row]:
+    config = gpt2_config(options.shape or SHAPES["M"])
+    runners = {
+        "tensor 2": Runner(loops.megalm, [config.replace("parallel", tensor=2)], ranks=2, threads=1),
+        "one": Runner(loops.megalm, [config], threads=1),
+        "data 2": Runner(loops.megalm, [config], ranks=2, threads=1),
+    }
+    records = race(runners, options.turns, steps=1)
+    twice = Record([2 * rate for rate in records.pop("one").rates])
+    for name, record in records.items():
+        yield _rates(f"M at {name}, against twice one thread", record, twice, 0.85)
+
+
+def _data_file(options: Options, name: str) -> Path:
+    if options.data is None or not (options.data / name).exists():
+        sys.exit(f"This work needs {name}. Give the folder that holds it as --data.")
+    return (options.data / name).resolve()
+
+
+def _run(*command: Any, folder: str) -> str:
+    return subprocess.check_output(list(map(str, command)), cwd=folder, text=True)
+
+
+def _lay_out_multi30k(options: Options, folder: str, vocab_size: int) -> None:
+    for own, theirs in {"train": "train", "val": "val", "test": "test_2016_flickr"}.items():
+        for lang in ("en", "de"):
+            Path(folder, f"{own}.{lang}").symlink_to(
+                _data_file(options, f"multi30k/tok/{theirs}.lc.norm.tok.{lang}")
+            )
+    sizes = ["--langs", "en,de", "--vocab-size", vocab_size]
+    _run(*_MEGALM, "tokenizer", "train.en", "train.de", *sizes, "--output", "tokenizer", folder=folder)
+
+
+def mbart(options: Options) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        _lay_out_multi30k(options, folder, 8000)
+        sizes = {"layers": 4, "hidden": 128, "heads": 4, "ffn_hidden": 256, "max_positions": 128}
+        rates = {"dropout": 0.15, "attention_dropout": 0, "activation_dropout": 0}
+        pairs = {"from": "en", "to": "de", "source": f"{folder}/train.en", "target": f"{folder}/train.de"}
+        config = config_from_dict(
+            {
+                "run": {"dir": "run"},
+                "model": {"arch": "mbart", "scale_embedding": True, **sizes, **rates},
+                "data": {
+                    "parallel": [pairs],
+                    "tokenizer": f"{folder}/tokenizer",
+                    "seq_len": 128,
+                    "order": "sorted",
+                },
+                "train": {**_ENDLESS, "global_tokens": 2048, "label_smoothing": 0.1},
+                "optim": {"schedule": "constant"},
+            }
+        )
+        runners = {
+            "megalm": Runner(loops.megalm, [config]),
+            "transformers": Runner(loops.transformers_mbart, [config]),
+        }
+        records = race(runners, 2 * options.turns, steps=4, warm_up=4)
+    yield _rates("mBART's real target tokens, against transformers", *records.values(), 1.7)
+
+
+def _train(name: str, folder: str, *overrides: str) -> tuple[float, dict[str, Any]]:
+    """The seconds of all the steps of a shipped config, and its last row of metrics."""
+    config = _CONFIGS / f"{name}.yaml"
+    with tempfile.TemporaryDirectory() as run:
+        _run(*_MEGALM, "train", config, f"run.dir={run}", *overrides, folder=folder)
+        rows = list(read_metrics(Path(run, "metrics.jsonl")))
+    return _seconds_of_steps(rows), rows[-1]
+
+
+def _seconds_of_steps(rows: list[dict[str, Any]]) -> float:
+    timed = [row for row in rows if "time_ms/step" in row]
+    befores = [0, *(row["step"] for row in timed)]
+    return (
+        sum(row["time_ms/step"] * (row["step"] - before) for row, before in zip(timed, befores, strict=False))
+        / 1000
+    )
+
+
+def shakespeare(options: Options) -> Iterator[Row]:
+    """megalm runs before and after the peer, so that both meet about the same load."""
+    text, found = _data_file(options, "tinyshakespeare/input.txt"), []
+    for seed in (1, 2, 3):
+        ours = partial(_train, "shakespeare_fast", str(text.parent), f"run.seed={seed}")
+        (before, row), (theirs, their_loss) = (
+            ours(),
+            in_fresh_process(loops.nanogpt_recipe, str(text), seed, _GOAL),
+        )
+        found.append(((before + ours()[0]) / 2, theirs, row["valid_loss"], their_loss))
+    ours, theirs, losses, their_losses = zip(*found, strict=True)
+    seconds = f"{statistics.median(ours):.1f} s", f"{statistics.median(theirs):.1f}"
+    ratios = [their / own for own, their in zip(ours, theirs, strict=True)]
+    yield Row(f"Tiny Shakespeare to a loss of {_GOAL:.2f}, against nanoGPT's recipe", *seconds, ratios, 15)
+    shown = (", ".join(f"{loss:.3f}" for loss in own) for own in (losses, their_losses))
+    yield Row(
+        "Tiny Shakespeare, the highest loss of the three seeds", *shown, [max(losses)], _GOAL, at_most=True
+    )
+
+
+def bleu(options: Options) -> Iterator[Row]:
+    config = _CONFIGS / "multi30k.yaml"
+    with tempfile.TemporaryDirectory() as folder:
+        _lay_out_multi30k(options, folder, 8000)
+        began = time.perf_counter()
+        _run(*_MEGALM, "train", config, folder=folder)
+        minutes = (time.perf_counter() - began) / 60
+        files = [
+            "--input",
+            "test.en",
+            "--reference",
+            "test.de",
+            "--output",
+            "found.de",
+            "--bleu-tokenizer",
+            "none",
+        ]
+        scores = json.loads(_run(*_MEGALM, "translate", load_config(config).run.dir, *files, folder=folder))
+    yield Row(
+        "Multi30k, BLEU on test2016",
+        f"after {minutes:.1f} minutes",
+        "41.02 (published)",
+        [scores["bleu"]],
+        39,
+    )
+
+
+def start_up(options: Options) -> Iterator[Row]:
+    def seconds(*command: Any) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "tiny.yaml").write_text(dump_config(tiny))
+            began = time.perf_counter()
+            _run(*command, folder=folder)
+            return time.perf_counter() - began
+
+    tiny = gpt2_config((2, 2, 32, 16, 4), steps=1).replace("model", vocab_size=None)
+    bare = "import torch; w = torch.ones(9, requires_grad=True); w.sum().backward(); torch.optim.AdamW([w]).step()"
+    commands = [*_MEGALM, "train", "tiny.yaml"], [sys.executable, "-c", bare], [*_MEGALM, "--help"]
+    ours, theirs, helps = zip(
+        *([seconds(*own) for own in commands] for _ in range(options.turns)), strict=True
+    )
+    shown = f"{statistics.median(ours):.1f} s", f"{statistics.median(theirs):.1f}"
+    ratios = [own / their for own, their in zip(ours, theirs, strict=True)]
+    yield Row("A job of one step, against importing torch and one update", *shown, ratios, 1.5, at_most=True)
+    yield Row("`megalm --help`, in seconds", "", "", list(helps), 0.5, at_most=True)
+
+
+def on_gpu(shape: str, options: Options) -> Iterator[Row]:
+    """One after the other, since both would not fit at once."""
+    config = gpt2_config(options.shape or SHAPES[shape], precision="bf16", compile=True)
+    runners = {
+        "megalm": Runner(loops.megalm, [config]),
+        "transformers, compiled": Runner(loops.transformers_gpt2, [config, True]),
+        "products": Runner(loops.products, ["default", _flops_per_token(config) * config.data.seq_len * 8]),
+    }
+    ours, theirs, peak = (race({name: own}, options.turns, steps=4)[name] for name, own in runners.items())
+    yield _rates(f"{shape}, against transformers compiled", ours, theirs, 1.0)
+    yield _memory(f"{shape}, peak memory against it", ours, theirs, 1.0)
+    rated, per_token = in_fresh_process(peak_flops, loops.device(), "bf16"), _flops_per_token(config)
+    shown = (
+        f"{ours.rate * per_token / 1e12:.3g} TFLOP/s",
+        f"{rated / 1e12:.3g} (measured: {peak.rate / 1e12:.3g})",
+    )
+    yield Row(f"{shape}, of the rated peak", *shown, [rate * per_token / rated for rate in ours.rates], 0.5)
+
+
+Work = Callable[[Options], Iterator[Row]]
+PRESETS: dict[str, dict[str, Work]] = {
+    "cpu": {
+        "S": partial(small, 0.0),
+        "M": partial(medium, 0.0),
+        "S-dropout": partial(small, 0.1),
+        "M-dropout": partial(medium, 0.1),
+        "megatron": against_megatron,
+        "scaling": scaling,
+        "mbart": mbart,
+        "shakespeare": shakespeare,
+        "bleu": bleu,
+        "start-up": start_up,
+    },
+    "gpu": {shape: partial(on_gpu, shape) for shape in ("124M", "1.3B")},
+}
