@@ -1,5 +1,5 @@
 # Supervised fine-tuning on JSON lines of {"prompt": ..., "text": ...}. The prompt carries no loss.
-#   megalm train configs/finetune.yaml data.train=pairs.jsonl model.init_from=openai-community/gpt2
+#   megalm train finetune data.train=pairs.jsonl model.init_from=openai-community/gpt2
 run: {dir: runs/finetune}
 model: {init_from: HuggingFaceTB/SmolLM2-135M}
 data: {train: [pairs.jsonl], split: [95, 5], split_by: documents, samples: document, seq_len: 512}

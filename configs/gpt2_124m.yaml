@@ -1,5 +1,5 @@
 # GPT-2 124M, for 10 billion tokens.
-#   megalm train configs/gpt2_124m.yaml data.train=corpus --nproc 8
+#   megalm train gpt2_124m data.train=corpus --nproc 8
 run: {dir: runs/gpt2_124m}
 model: {arch: gpt2, layers: 12, hidden: 768, heads: 12, dropout: 0}
 data: {train: [corpus], split: [999, 1], tokenizer: openai-community/gpt2, seq_len: 1024}

@@ -1,5 +1,5 @@
 # A Llama of 1.2B parameters with grouped-query attention, for 100 billion tokens.
-#   megalm train configs/llama_1b.yaml data.train=corpus --nproc 8
+#   megalm train llama_1b data.train=corpus --nproc 8
 run: {dir: runs/llama_1b}
 model: {arch: llama, layers: 22, hidden: 2048, heads: 32, kv_heads: 8}
 data: {train: [corpus], split: [999, 1], tokenizer: HuggingFaceTB/SmolLM2-135M, seq_len: 2048}

@@ -1,5 +1,5 @@
 # A Llama of 6.9B parameters, for a trillion tokens.
-#   megalm train configs/llama_7b.yaml data.train=corpus --nproc 8
+#   megalm train llama_7b data.train=corpus --nproc 8
 run: {dir: runs/llama_7b}
 model: {arch: llama, layers: 32, hidden: 4096, heads: 32}
 data: {train: [corpus], split: [999, 1], tokenizer: HuggingFaceTB/SmolLM2-135M, seq_len: 4096}

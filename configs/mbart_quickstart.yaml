@@ -1,5 +1,5 @@
 # A small mBART that learns to fill in masked words, in minutes on two cores.
-# scripts/pretrain_mbart_distributed.sh writes its two "languages": the prose and the code that ship with Python.
+# megalm writes its two "languages": the prose and the code that ship with Python.
 run: {dir: runs/mbart_quickstart}
 model: {arch: mbart, layers: 2, hidden: 96, heads: 4, ffn_hidden: 256, dropout: 0, positions: rotary, encoder_positions: learned}
 data:

@@ -2,7 +2,7 @@
 run: {dir: runs/quickstart}
 model: {arch: gpt2, layers: 3, hidden: 128, heads: 4, dropout: 0}
 data:
-  train:  # Written by scripts/python_corpus.py.
+  train:  # megalm writes these from the text that ships with Python.
     - {name: reference, path: runs/python_text/reference.jsonl, weight: 1}
     - {name: source, path: runs/python_text/source.jsonl, weight: 1}
   split: [98, 2]

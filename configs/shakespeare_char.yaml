@@ -1,5 +1,5 @@
 # nanoGPT's published CPU recipe for Tiny Shakespeare, by character.
-#   megalm train configs/shakespeare_char.yaml data.train=input.txt parallel.tensor=2 --nproc 2
+#   megalm train shakespeare_char data.train=input.txt parallel.tensor=2 --nproc 2
 run: {dir: runs/shakespeare_char}
 model: {arch: gpt2, layers: 4, hidden: 128, heads: 4, dropout: 0, bias: false}
 data: {train: [input.txt], split: [90, 10], tokenizer: char, seq_len: 64}

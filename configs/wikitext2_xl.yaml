@@ -1,5 +1,5 @@
 # A small Transformer-XL that shows what memory is worth, in a few minutes on two cores. Compare model.memory=0.
-#   megalm train configs/wikitext2_xl.yaml data.train=wiki.train.tokens data.valid=wiki.valid.tokens
+#   megalm train wikitext2_xl data.train=wiki.train.tokens data.valid=wiki.valid.tokens
 run: {dir: runs/wikitext2_xl}
 model: {arch: transformer_xl, layers: 3, hidden: 128, heads: 4, dropout: 0, memory: 64, attention_span: 64}
 data: {train: [wiki.train.tokens], valid: [wiki.valid.tokens], tokenizer: byte, seq_len: 64}

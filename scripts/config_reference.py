@@ -26,6 +26,9 @@ data:  {train: [a.txt], valid: [b.txt], tokenizer: byte, seq_len: 256}
 train: {steps: 100, global_batch: 16}
 ```
 
+In place of a file, a command takes the name of a config that ships with megalm, such as `quickstart`. They are the
+files of `configs/`, and a name that is none of them gets the list.
+
 - A key's type decides how its value is read: `1e-3` and `2e9` are numbers, and a folder may be named `1.10`.
 - One value may stand for a list of one. Relative paths start from the working folder.
 - A time is in seconds, or written as `90s`, `3h50m` or `23:30:00`.

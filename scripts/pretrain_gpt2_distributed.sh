@@ -6,7 +6,7 @@
 #
 # Arguments go to `megalm train`, or to `megalm pretrain-gpt2` if they are its flags. These variables are read:
 #   DATA      a file, folder, glob or prepared corpus to train on
-#   CONFIG    a YAML file (default: configs/quickstart.yaml)
+#   CONFIG    a YAML file, or a shipped config's name (default: quickstart)
 #   RUN_DIR   the run folder (default: the config's, or one named after DATA)
 #   NPROC     ranks on this host (default: one for each GPU, or else 2)
 #   TENSOR    the tensor-parallel size (default: CONFIG's, or else 2 where that divides NPROC)
@@ -31,7 +31,7 @@ fi
 arguments=("$@")
 given() { printf '%s\n' "${arguments[@]}" | grep -qE "^--($1)(=|$)"; }
 data_flags='train-data|test-data|test-data-path|use-npy-data-loader'
-flags=$(printf '%s\n' "$@" | grep -E '^--' | grep -vE '^--(max-restarts|dry-run)(=|$)' || true)
+flags=$(printf '%s\n' "$@" | grep -E '^--' | grep -vE '^--(max-restarts|dry-run|profile)(=|$)' || true)
 if [[ -n $flags && -n ${CONFIG:-}${QUICK_START:-} ]]; then
   echo "A config takes KEY=VALUE overrides, and not ${flags%%$'\n'*}." >&2
   exit 2
@@ -42,8 +42,8 @@ if [[ -z ${CONFIG:-} ]]; then
   if [[ -n ${DATA:-} ]]; then
     name=$(basename -- "$DATA")
     : "${RUN_DIR:=runs/gpt2-${name//[^[:alnum:]._-]/_}}"
-  elif ! given "$data_flags"; then
-    "$python" "$scripts/python_corpus.py"
+  elif [[ -n $flags ]] && ! given "$data_flags"; then
+    "$python" -m megalm.sample_text
   fi
 fi
 

@@ -120,12 +120,15 @@ def _table(
                     yield _with_pair(cells, keys, f"{path}, line {number}")
             return
     start, first = firsts[delimiters[0]]
-    if keys != _DEFAULT_KEYS or (first and {cell.lower() for cell in first if cell} <= _COLUMN_NAMES):
+    names = {cell.lower() for cell in first if cell}
+    if keys != _DEFAULT_KEYS or (names and names <= _COLUMN_NAMES) or not names.isdisjoint(keys):
         raise DataError(
             f"{path}, line {start or 1}: the columns must include {keys[0]!r} and {keys[1]!r} (found: "
             f"{', '.join(first[:12]) or 'none'}). Name the two that are meant, or remove the header and the names."
         )
-    for number, row in _rows(lines, delimiters[0]):
+    rows = list(_rows(lines, delimiters[0]))
+    _warn_of_a_likely_header(path, [row for _, row in rows])
+    for number, row in rows:
         if pair := parse_line(" ".join(row)):
             yield {"source": pair[0].strip(), "target": pair[1].strip()}
         elif len(row) < 2 or any(row[2:]):
@@ -135,6 +138,16 @@ def _table(
             )
         elif tuple(row[:2]) != keys:
             yield {"source": row[0], "target": row[1]}
+
+
+def _warn_of_a_likely_header(path: Path, rows: Sequence[Sequence[str]]) -> None:
+    """Names such as `en` and `de` could be an example too, but hardly the only one of single words."""
+    bare = [all(re.fullmatch(r"[^\W\d]\w*", cell) for cell in row if cell) for row in rows]
+    if bare[1:] and bare[0] and not any(bare[1:]):
+        _log.warning(
+            "%s begins with %.60a, which is read as an example. If it is a header, name the columns that are meant.",
+            *(path, rows[0]),
+        )
 
 
 def _cell(name: str, text: str) -> str | int:

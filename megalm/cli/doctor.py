@@ -30,6 +30,8 @@ def command(
     """Print each host's versions, devices and paths, and the all-reduce speed, as JSON.
 
     It runs under any launcher that `train` does. A problem gives exit status 1.
+
+    Example: megalm doctor --hostfile hosts --path /shared/runs
     """
     launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run)
     if launch.starts_ranks:

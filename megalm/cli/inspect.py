@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from megalm.cli._config import config_with_data
 from megalm.errors import UserError
 
 
@@ -23,19 +24,21 @@ def command(
 
     For a config, show a few examples as the model will see them, noise included.
 
-    Example: megalm inspect configs/mbart_quickstart.yaml noise.ratio=0.5
+    Example: megalm inspect mbart_quickstart noise.ratio=0.5
     """
     from data_utils.indexed import describe_corpus, is_corpus
     from data_utils.tokenization import describe_tokenizer, is_tokenizer
+    from megalm.config import shipped_configs
 
-    is_config = path.suffix.lower() in (".yaml", ".yml")
+    is_config = path.suffix.lower() in (".yaml", ".yml") or (
+        str(path) in shipped_configs() and not path.exists()
+    )
     if overrides and not is_config:
         raise UserError(f"{overrides[0]} is one argument too many: {path} is no config.")
     if is_config and not tensors:
-        from megalm.config import load_config
         from megalm.run import preview
 
-        facts = preview(load_config(path, overrides or ()))
+        facts = preview(config_with_data(path, overrides or ()))
     elif (path / "checkpoints").is_dir() or any(path.glob("step_*")):
         facts = _describe_run(path, tensors)
     elif (path / "manifest.json").exists() or (path.is_dir() and path.name.startswith("step_")):

@@ -38,7 +38,7 @@ def command(
 
     A key of the layout that is given here, such as parallel.tensor=8, is kept.
 
-    Example: megalm plan configs/llama_7b.yaml model.vocab_size=32000 --devices 64 --memory 80GiB
+    Example: megalm plan llama_7b model.vocab_size=32000 --devices 64 --memory 80GiB
     """
     from megalm.config import load_config, overridden_keys
 

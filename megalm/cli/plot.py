@@ -18,7 +18,10 @@ def command(
         bool, typer.Option("--by-tokens", help="Put tokens on the x axis, not steps.")
     ] = False,
 ) -> None:
-    """Draw the curves of one or more runs to a PNG, and print its path."""
+    """Draw the curves of one or more runs to a PNG, and print its path.
+
+    Example: megalm plot runs/demo runs/other --metric valid_loss --output curves.png
+    """
     from megalm.plotting import plot_runs
 
     print(plot_runs(runs, output, metric or (), by_tokens=by_tokens))

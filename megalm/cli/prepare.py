@@ -43,7 +43,10 @@ def command(
     ] = None,
     progress: Annotated[bool, Option(help="Show progress on stderr.")] = True,
 ) -> None:
-    """Tokenize text into Megatron's indexed format. The same command, run again after a kill, resumes."""
+    """Tokenize text into Megatron's indexed format. The same command, run again after a kill, resumes.
+
+    Example: megalm prepare 'crawl/*.jsonl' --output data/crawl --tokenizer openai-community/gpt2
+    """
     from data_utils.errors import DataError
     from data_utils.indexed import is_corpus
     from data_utils.preparation import cached_alphabet, check_inputs, prepare

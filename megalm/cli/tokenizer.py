@@ -47,7 +47,10 @@ def command(
         bool, typer.Option("--skip-bad-records", help="Count and skip bad records.", rich_help_panel=_READING)
     ] = False,
 ) -> None:
-    """Train a BPE or unigram tokenizer, and print its tokens per character for each language as JSON."""
+    """Train a BPE or unigram tokenizer, and print its tokens per character for each language as JSON.
+
+    Example: megalm tokenizer train.en train.de --langs en,de --vocab-size 8000 --output tokenizer
+    """
     from data_utils.readers import ReadOptions, check_options_apply, read_texts
     from data_utils.tokenization import describe_tokenizer, files_by_language, train_tokenizer
 

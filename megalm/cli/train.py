@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megalm.cli import _launching as launching
-from megalm.cli._config import ConfigFile, Overrides
+from megalm.cli._config import ConfigFile, Overrides, config_with_data
 from megalm.environment import STARTED
 from megalm.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 
@@ -37,14 +37,14 @@ def command(
     """Train a model. The same command, run again, resumes.
 
     Exit status: 0 finished, 1 failed, 2 a mistake in the input, 75 interrupted and saved.
-    """
-    from megalm.config import load_config
 
+    Example: megalm train quickstart data.train=notes.txt parallel.tensor=2 --nproc 2
+    """
     started = float(os.environ.get(STARTED, time.time()))
     overrides = ["train.profile_steps=3"] * profile + (overrides or [])
     launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run, max_restarts)
     loaded = (
-        None if launch.is_rank else load_config(config, overrides)
+        None if launch.is_rank else config_with_data(config, overrides)
     )  # Before torch, to answer a typo quickly.
 
     from megalm.run import check_run, train, tune_allocator
@@ -55,7 +55,7 @@ def command(
         raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
-        own = loaded or load_config(config, overrides)
+        own = loaded or config_with_data(config, overrides)
         set_hang_timeout(own.run.hang_timeout)
         tune_allocator(own, world.device)
         result = train(own, world, started=started)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megalm.cli import _launching as launching
-from megalm.cli._config import ConfigFile, Overrides
+from megalm.cli._config import ConfigFile, Overrides, config_with_data
 from megalm.errors import EXIT_FAILED, EXIT_FINISHED
 
 if TYPE_CHECKING:
@@ -34,15 +34,13 @@ def command(
     It compares initial weights, outputs, losses, gradients and a resume in each direction, in fp32, and prints
     JSON. It runs under any launcher that `train` does. A difference gives exit status 1.
 
-    Example: megalm verify configs/quickstart.yaml data.train=notes.txt parallel.pipeline=2 --shrink --nproc 4
+    Example: megalm verify quickstart data.train=notes.txt parallel.pipeline=2 --shrink --nproc 4
     """
-    from megalm.config import load_config
-
     launch, overrides = (
         launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export),
         overrides or [],
     )
-    loaded = None if launch.is_rank else load_config(config, overrides)
+    loaded = None if launch.is_rank else config_with_data(config, overrides)
 
     from megalm.run import check_run
     from megalm.verify import verify_config
@@ -53,7 +51,7 @@ def command(
         raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, time.time()))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
-        own = loaded or load_config(config, overrides)
+        own = loaded or config_with_data(config, overrides)
         set_hang_timeout(own.run.hang_timeout)
         verdict = verify_config(own, world, steps=steps, shrink=shrink)
         if world.rank == 0:

@@ -2,7 +2,13 @@
 
 from megalm.config._data import DataConfig, PairConfig, SourceConfig, language_of
 from megalm.config._deepspeed import DeepSpeedJson
-from megalm.config._loading import config_from_dict, dump_config, load_config, overridden_keys
+from megalm.config._loading import (
+    config_from_dict,
+    dump_config,
+    load_config,
+    overridden_keys,
+    shipped_configs,
+)
 from megalm.config._model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from megalm.config._optim import Fp16Config, OptimConfig
 from megalm.config._parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
@@ -58,4 +64,5 @@ __all__ = [
     "listed",
     "load_config",
     "overridden_keys",
+    "shipped_configs",
 ]

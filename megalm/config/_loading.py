@@ -20,10 +20,19 @@ _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.mo
 _KEYS = [f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields]
 
 
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.yaml"))}
+
+
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file, and apply overrides such as "optim.lr=3e-4", whose values are YAML too."""
+    """Read a YAML file, or a shipped config by its name, and apply overrides such as "optim.lr=3e-4"."""
     if not os.path.exists(path) or os.path.isdir(path):
-        raise UserError(f"There is no config file {path}. Give a YAML file, such as configs/quickstart.yaml.")
+        shipped, name = shipped_configs(), os.fspath(path)
+        if name not in shipped:
+            raise UserError(
+                f"There is no config file {path}. Give a YAML file, or a shipped config: {', '.join(shipped)}."
+            )
+        path = shipped[name]
     document = YamlDocument(read_text_file(Path(path)), str(path))
     values = {} if document.value is None else document.value
     if not isinstance(values, dict):

@@ -3,9 +3,11 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import wraps
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -299,7 +301,9 @@ class Experiment:
         layers = Layers(config_filenames)
         with layers.explained():
             lazy = Lazy(Analyzer, layers.values)
-            return self._analyze({(): lazy}, load_best, split, force)
+            # It is numbered after the config's own, or as the one that it repeats, and so overwrites no other.
+            before = takewhile(lambda own: own.params != lazy.params, self._analyzers)
+            return self._analyze({(): lazy}, load_best, split, force, before)
 
     @_verb
     def analyze_all(self, load_best: bool = True, split: str = "test", force: bool = False) -> Results:
@@ -309,14 +313,22 @@ class Experiment:
         )
 
     def _analyze(
-        self, analyzers: Mapping[tuple[Any, ...], Lazy[Analyzer]], load_best: bool, split: str, force: bool
+        self,
+        analyzers: Mapping[tuple[Any, ...], Lazy[Analyzer]],
+        load_best: bool,
+        split: str,
+        force: bool,
+        before: Iterable[Lazy[Analyzer]] = (),
     ) -> Results:
+        def subject(lazy: Lazy[Analyzer]) -> tuple[str, str]:
+            return lazy.kind.__name__, canonical_split(lazy.params.get("split", split))
+
         results: Results = {}
-        seen: list[str] = []
+        seen = Counter(map(subject, before))
         for key, lazy in analyzers.items():
-            own, kind = canonical_split(lazy.params.get("split", split)), lazy.kind.__name__
-            name = f"{kind}{seen.count(kind + own) + 1 if kind + own in seen else ''}__{own}"
-            seen.append(kind + own)
+            kind, own = subject(lazy)
+            seen[kind, own] += 1
+            name = f"{kind}{seen[kind, own] if seen[kind, own] > 1 else ''}__{own}"
             needs_best = bool(lazy.params.get("require_best_model"))
             if needs_best and not self._world.first(self._folder.best):
                 raise UserError(

@@ -2,6 +2,7 @@
 
 import ast
 import cmd
+import signal
 import sys
 import time
 import warnings
@@ -46,7 +47,15 @@ class Shell(cmd.Cmd):
 
     def run(self) -> None:
         self._say(f"Step {self._trainer.step} of {self._folder.path}. Type help for the commands.")
-        self.cmdloop()
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            while True:
+                try:
+                    return self.cmdloop()
+                except KeyboardInterrupt:  # As in other shells, it ends the command or the line.
+                    self._say("\nInterrupted. Type quit to leave.")
+        finally:
+            signal.signal(signal.SIGINT, before)
 
     def _say(self, text: str) -> None:
         shown = "".join(mark if mark.isprintable() or mark in "\n\t" else ascii(mark)[1:-1] for mark in text)

@@ -192,7 +192,8 @@ class TrainingJob:
             self._batch = saved
         stale = state["callbacks"]["Best"]["since"] >= (setup.trainer.early_stopping or math.inf)
         if finished := bool(stale or state["experiment"]["cut_short"] or checkpoint.step >= self._steps):
-            _log.info("Training is finished already, at step %d.", checkpoint.step)
+            with open_checkpoint(path, setup.world):  # No resume will read it, and so find damage.
+                _log.info("Training is finished already, at step %d.", checkpoint.step)
         elif state["callbacks"]["Best"]["best"] and self._validation not in (
             None,
             state["experiment"]["validation"],

@@ -224,6 +224,17 @@ def test_columns_are_found_by_name_or_not_at_all(tmp_path):
     assert [example["source"] for example in read_examples(path)] == ["a b", "e f"]
 
 
+def test_a_header_with_other_names_is_not_taken_for_an_example_in_silence(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text("english,target\na dog,ein Hund\n")
+    with pytest.raises(DataError, match="found: english, target"):
+        read_examples(path)
+    path.write_text("english,german\na dog,ein Hund\n")
+    assert len(read_examples(path)) == 2 and "If it is a header" in caplog.text
+    caplog.clear()
+    path.write_text("cat,Katze\ndog,Hund\n")
+    assert len(read_examples(path)) == 2 and not caplog.text
+
+
 _CELLS = (
     st.text("ab\"', ;é\u2028", min_size=1, max_size=6)
     .map(str.strip)

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import signal
 from html.parser import HTMLParser
 
 import pytest
@@ -175,6 +176,33 @@ def test_evaluate_and_an_analyzer_from_its_own_file(moved, tmp_path):
     )
     (tmp_path / "mine.yaml").write_text("{type: count, times: 2, split: valid}")
     assert moved().analyze(tmp_path / "mine.yaml") == {"count": 14, "words": 9}
+
+
+def test_an_analyzer_from_its_own_file_overwrites_none_of_the_configs(moved, tmp_path):
+    own = moved({"analyzers": [{"type": "count", "split": "valid"}]})
+    configured = own.analyze_all()
+    (log,) = own.exp_root.glob("analysis/Count*__valid/log.json")
+    (tmp_path / "mine.yaml").write_text("{type: count, times: 2, split: valid}")
+    assert own.analyze(tmp_path / "mine.yaml") != configured == json.loads(log.read_text())
+
+
+def test_a_damaged_last_checkpoint_is_no_finished_training(moved):
+    shard = next(moved().exp_root.glob("checkpoints/checkpoint-6/model/*"))
+    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+    with pytest.raises(UserError, match="checkpoint-6 is damaged"):
+        moved().train()
+
+
+def test_ctrl_c_ends_a_line_and_not_the_shell(moved, monkeypatch, capsys):
+    class Keyboard(io.StringIO):
+        def readline(self):
+            if (line := super().readline()) == "^C\n":
+                signal.raise_signal(signal.SIGINT)
+            return line
+
+    monkeypatch.setattr("sys.stdin", Keyboard("^C\nlist_checkpoints\n"))
+    moved().console_inference()
+    assert "checkpoint-2 (best)" in capsys.readouterr().out.split("Interrupted")[1]
 
 
 def _predict(path):

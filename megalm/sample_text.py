@@ -1,15 +1,15 @@
-"""Write the quick start's corpus: the English reference text and the source that ship with Python."""
+"""The quick starts' corpus: the English reference text and the source that ship with Python."""
 
 import json
 import os
-import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
-from pydoc_data.topics import topics
+
+FOLDER = "runs/python_text"
 
 
-def write(path: Path, documents: Iterable[str]) -> None:
+def _write(path: Path, documents: Iterable[str]) -> None:
     if path.exists():  # A run must resume on the same text, also after Python is upgraded.
         return
     partial = path.with_suffix(f".{os.getpid()}.partial")
@@ -23,14 +23,17 @@ def write(path: Path, documents: Iterable[str]) -> None:
     partial.replace(path)
 
 
-def main(folder: Path) -> None:
+def write_sample_text() -> None:
+    from pydoc_data.topics import topics
+
+    folder = Path(FOLDER)
     folder.mkdir(parents=True, exist_ok=True)
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     for name in ("reference.jsonl", "lines_en.txt"):
-        write(folder / name, (topics[topic] for topic in sorted(topics)))
+        _write(folder / name, (topics[topic] for topic in sorted(topics)))
     for name in ("source.jsonl", "lines_py.txt"):
-        write(folder / name, (module.read_text("utf-8", "replace") for module in modules))
+        _write(folder / name, (module.read_text("utf-8", "replace") for module in modules))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "runs/python_text"))
+    write_sample_text()

@@ -1,0 +1,80 @@
+"""Write docs/api.md from the packages' exports: python scripts/api_reference.py"""
+
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+from pydantic import BaseModel
+
+from megalm import cli
+from megalm.frontends import gpt2, nmt
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
+PACKAGES = ("megalm", "megalm.experiment", "mpu", "fp16", "data_utils")
+
+INTRODUCTION = """\
+# The public API
+
+<!-- Written by scripts/api_reference.py. -->
+
+What stands here, the [config's keys](config.md), and the attributes that the other pages describe are
+[kept in later releases](compatibility.md#promises). Import each name from the package under which it stands. Every other module is
+private, with or without an underscore. The other pages and `help(name)` tell what each does.
+"""
+
+
+def call(name: str, function: Any) -> str:
+    signature = inspect.signature(function)
+    plain = [own.replace(annotation=own.empty) for key, own in signature.parameters.items() if key != "self"]
+    text = str(signature.replace(parameters=plain, return_annotation=signature.empty))
+    return name + re.sub(r"<function (?:\S+\.)?(\S+) at \w+>", r"\1", text)
+
+
+def is_ours(thing: Any) -> bool:
+    return thing.__module__.split(".")[0] in PACKAGES
+
+
+def entries(name: str, thing: Any) -> Iterator[str]:
+    if inspect.isfunction(thing):
+        yield call(name, thing)
+    elif not (inspect.isclass(thing) and is_ours(thing)) or issubclass(thing, BaseException | BaseModel):
+        yield name
+    else:
+        yield call(name, thing)
+        members = {key: own for base in thing.__mro__[::-1] if is_ours(base) for key, own in vars(base).items()}
+        for key, own in members.items():
+            if key.startswith("_") or not is_promised(thing, key):
+                continue
+            if isinstance(own, property):
+                yield f"    .{key}"
+            elif inspect.isroutine(getattr(thing, key)):
+                yield call(f"    .{key}", getattr(thing, key))
+
+
+def is_promised(kind: type, member: str) -> bool:
+    """A model's other methods serve the backends."""
+    return member in ("build", "forward", "empty_memory") or not kind.__module__.startswith("megalm.models")
+
+
+def commands() -> Iterator[str]:
+    older = {"pretrain-gpt2": gpt2.TABLE, "pretrain-nmt": nmt.TABLE}
+    for name, command in typer.main.get_command(cli._app).commands.items():
+        flags = [flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag[0] == "-"]
+        flags += [flag.name for group in older.get(name, {}).values() for flag in group]
+        yield f"- `megalm {name}`: {' '.join(cli.experiment.VERBS if name == 'experiment' else flags)}"
+
+
+def page() -> str:
+    parts = [INTRODUCTION]
+    for package in map(importlib.import_module, PACKAGES):
+        lines = [line for name in package.__all__ for line in entries(name, getattr(package, name))]
+        parts.append("\n".join([f"## {package.__name__}", "", "```text", *lines, "```", ""]))
+    return "\n".join([*parts, "## Commands", "", *commands(), ""])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
