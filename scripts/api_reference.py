@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ INTRODUCTION = """\
 <!-- Written by scripts/api_reference.py. -->
 
 What stands here, the [config's keys](config.md), and the attributes that the other pages describe are
-[kept in later releases](compatibility.md#promises). Import each name from the package under which it stands. Every other module is
-private, with or without an underscore. The other pages and `help(name)` tell what each does.
+[kept in later releases](compatibility.md#promises). Import each name from the package under which it stands.
+Every other module is private, with or without an underscore.
+The other pages and `help(name)` tell what each does.
 """
 
 
@@ -45,11 +47,13 @@ def entries(name: str, thing: Any) -> Iterator[str]:
         yield name
     else:
         yield call(name, thing)
-        members = {key: own for base in thing.__mro__[::-1] if is_ours(base) for key, own in vars(base).items()}
+        members = {
+            key: own for base in thing.__mro__[::-1] if is_ours(base) for key, own in vars(base).items()
+        }
         for key, own in members.items():
             if key.startswith("_") or not is_promised(thing, key):
                 continue
-            if isinstance(own, property):
+            if isinstance(own, property | cached_property):
                 yield f"    .{key}"
             elif inspect.isroutine(getattr(thing, key)):
                 yield call(f"    .{key}", getattr(thing, key))
@@ -63,7 +67,9 @@ def is_promised(kind: type, member: str) -> bool:
 def commands() -> Iterator[str]:
     older = {"pretrain-gpt2": gpt2.TABLE, "pretrain-nmt": nmt.TABLE}
     for name, command in typer.main.get_command(cli._app).commands.items():
-        flags = [flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag[0] == "-"]
+        flags = [
+            flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag[0] == "-"
+        ]
         flags += [flag.name for group in older.get(name, {}).values() for flag in group]
         yield f"- `megalm {name}`: {' '.join(cli.experiment.VERBS if name == 'experiment' else flags)}"
 

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import typer
 
+from megalm import cli
 from megalm.config import load_config
 from tests.jobs import TORCHRUN, write_config
 from tests.shared_data import REPO
@@ -18,10 +20,28 @@ def _example(page, language="python"):
     return re.search(rf"```{language}\n(.*?)```", (REPO / "docs" / page).read_text(), re.DOTALL)[1]
 
 
-def test_the_config_page_is_up_to_date():
-    page = runpy.run_path(str(REPO / "scripts/config_reference.py"))["page"]()
-    assert (REPO / "docs/config.md").read_text() == page, "run scripts/config_reference.py"
-    assert "| None" not in page
+@pytest.mark.parametrize("name", ["config", "api"])
+def test_the_reference_is_up_to_date(name):
+    """These pages pin the public names. After a release, a line of theirs may grow, but never go."""
+    page = runpy.run_path(str(REPO / f"scripts/{name}_reference.py"))["page"]()
+    assert (REPO / f"docs/{name}.md").read_text() == page, f"run scripts/{name}_reference.py"
+    assert "| None" not in page and " at 0x" not in page
+
+
+def test_the_manual_imports_only_what_is_public():
+    texts = [
+        path.read_text() for path in (*PAGES, *REPO.glob("examples/*.py")) if path.name != "architecture.md"
+    ]
+    modules = re.findall(r"(?m)^(?:from|import) ((?:megalm|mpu|fp16|data_utils)\S*)", "".join(texts))
+    assert set(modules) == {"megalm", "megalm.experiment", "mpu", "fp16", "data_utils"}
+
+
+def test_each_help_explains_every_option_and_has_an_example(capsys):
+    for name, command in typer.main.get_command(cli._app).commands.items():
+        assert [own.name for own in command.params if not own.help] == []
+        with pytest.raises(SystemExit, match="0"):
+            cli._OWN_PARSERS[name](["--help"]) if name in cli._OWN_PARSERS else cli._app([name, "--help"])
+        assert f"Example: megalm {name} " in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -30,12 +50,17 @@ def test_links_and_named_files_exist(page):
     links = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
     files = [REPO / name for name in re.findall(r"\b(?:scripts|configs|benchmarks|examples)/[\w.-]+\w", text)]
     assert [path for path in links + files if not path.exists()] == []
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", text):
+        titles = re.findall(r"(?m)^#+ (.*)", (page.parent / link if link else page).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def test_every_shipped_config_loads(tmp_path):
     (tmp_path / "example.yaml").write_text(_example("config.md", "yaml"))
     for path in [tmp_path / "example.yaml", *REPO.glob("configs/*.yaml")]:
         assert load_config(path).run.dir.startswith("runs/")
+    for path in REPO.glob("configs/*.yaml"):
+        assert load_config(path.stem) == load_config(path)
 
 
 @pytest.mark.slow
