@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from racing import Stepped, device
 from torch import Tensor, nn
 
+import mpu
 from megalm.config import Config
 from megalm.corpora import choose_tokenizer, open_corpora
 from megalm.engine import Callback, Loop, StepResult
@@ -123,6 +124,7 @@ def megatron_core(stepped: Stepped, config: Config) -> None:
     type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_: nullcontext()
     shape, length, ranks = config.model, config.data.seq_len, dist.get_world_size()
     parallel_state.initialize_model_parallel(ranks)
+    mpu.initialize_model_parallel(ranks)  # For the batches.
     settings = TransformerConfig(
         num_layers=shape.layers,
         hidden_size=shape.hidden,

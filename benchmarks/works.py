@@ -240,7 +240,7 @@ def shakespeare(options: Options) -> Iterator[Row]:
 
 
 def bleu(options: Options) -> Iterator[Row]:
-    config = _CONFIGS / "multi30k.yaml"
+    config = _CONFIGS / "multi30k_fast.yaml"
     with tempfile.TemporaryDirectory() as folder:
         _lay_out_multi30k(options, folder, 8000)
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-# English to German on Multi30k, in 20 minutes on two cores. docs/translation.md has the commands.
+# English to German on Multi30k, as a plain mBART that transformers can read. docs/tutorial.md has the commands.
 run: {dir: runs/multi30k}
 model: {arch: mbart, layers: 4, hidden: 128, heads: 4, ffn_hidden: 256, scale_embedding: true, max_positions: 128,
         dropout: 0.2, attention_dropout: 0, activation_dropout: 0}
