@@ -197,8 +197,9 @@ def _partition(
     deepspeed.zero.Init(model, **options)
     # A tied head uses its table outside that table's module, so the rest is gathered for the whole pass.
     for module in model.modules():
-        for parameter in module.parameters(recurse=False) if module not in inside else ():
-            deepspeed.zero.register_external_parameter(model, parameter)
+        if module not in inside:
+            for parameter in module.parameters(recurse=False):
+                deepspeed.zero.register_external_parameter(model, parameter)
 
 
 def _engine(

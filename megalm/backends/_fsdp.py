@@ -94,11 +94,13 @@ class FSDPBackend(TorchBackend):
         self._root.set_requires_all_reduce(last)
         self._root.set_reshard_after_backward(not self._keeps_weights or (last and self._pipeline is None))
         yield
-        for unit in self._units if self._pipeline else ():
-            unit.reshard()
-        for held in self._state.holdings if last else ():
-            if (sharded := self._sharded[held.name]) is not held.tensor:
-                held.tensor.grad = None if sharded.grad is None else sharded.grad.to_local()
+        if self._pipeline:
+            for unit in self._units:
+                unit.reshard()
+        if last:
+            for held in self._state.holdings:
+                if (sharded := self._sharded[held.name]) is not held.tensor:
+                    held.tensor.grad = None if sharded.grad is None else sharded.grad.to_local()
 
     def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
         sums = loss_sums(self.model, batch)

@@ -70,10 +70,11 @@ def reduce_gradients_on_arrival(holdings: Sequence[Holding], *, share: bool) -> 
 def find_drift(holdings: Sequence[Holding]) -> str | None:
     """The first fp32 parameter on this rank whose copies differ in any bit."""
     by_group: dict[dist.ProcessGroup, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    for held in (held for held in holdings if held.copied_over):
-        checksum = int(held.tensor.detach().view(torch.int32).sum(dtype=torch.int32))
-        for group in held.copied_over:
-            by_group[group][held.name] += checksum
+    for held in holdings:
+        if held.copied_over:
+            checksum = int(held.tensor.detach().view(torch.int32).sum(dtype=torch.int32))
+            for group in held.copied_over:
+                by_group[group][held.name] += checksum
     drifted: set[str] = set()
     for group, checksums in by_group.items():
         sums = torch.tensor(list(checksums.values()), device=holdings[0].tensor.device)

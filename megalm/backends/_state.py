@@ -124,10 +124,11 @@ class NamedState:
         state = self.optimizer.state.get(entry.owner, {})
         found = {kind: value for kind, value in state.items() if value is not None}
         for keeper, kinds in ((entry.group, ["step"]), (state, list(state))):
-            for kind in (kind for kind in kinds if isinstance(keeper.get(kind), int | float)):
-                dtype = torch.float32 if kind == "step" else torch.float64
-                number = (keeper, torch.tensor(keeper[kind], dtype=dtype, device="cpu"))
-                found[kind] = self._counters.setdefault((id(keeper), kind), number)[1]
+            for kind in kinds:
+                if isinstance(keeper.get(kind), int | float):
+                    dtype = torch.float32 if kind == "step" else torch.float64
+                    number = (keeper, torch.tensor(keeper[kind], dtype=dtype, device="cpu"))
+                    found[kind] = self._counters.setdefault((id(keeper), kind), number)[1]
         return found
 
     def adopt(self) -> None:

@@ -252,8 +252,9 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
                 not self.scale_attention and self.positions.startswith("relative")
             ),
         }
-        for problem in (problem for problem, holds in problems.items() if holds):
-            raise ValueError(problem)
+        for problem, holds in problems.items():
+            if holds:
+                raise ValueError(problem)
 
     def split_problem(self, tensor: int) -> str | None:
         """Why `tensor` ranks cannot split this model, with the sizes that can."""

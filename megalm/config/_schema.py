@@ -274,8 +274,9 @@ class Config(Section):
             ),
             "loss.unify_encoder needs data.parallel": loss.unify_encoder and not self.data.parallel,
         }
-        for problem in (problem for problem, holds in problems.items() if holds):
-            raise ValueError(problem)
+        for problem, holds in problems.items():
+            if holds:
+                raise ValueError(problem)
 
     @property
     def batch_varies(self) -> bool:

@@ -174,14 +174,15 @@ def _write_weights(
 
     def make(theirs: str) -> Tensor:
         whole = torch.zeros(stored_shapes[theirs], dtype=dtype)
-        for name in (name for name in members[theirs] if name in present):
-            place, box = family.place(name), Box.whole(name, shapes[name])
-            part = place.as_ours(whole[place.slices(box)])
-            stored.load([Shard(box, part)])
-            if not part.isfinite().all():
-                raise UserError(
-                    f"{name} of {stored.path} is not finite as {dtype}. If it is too large, use bf16."
-                )
+        for name in members[theirs]:
+            if name in present:
+                place, box = family.place(name), Box.whole(name, shapes[name])
+                part = place.as_ours(whole[place.slices(box)])
+                stored.load([Shard(box, part)])
+                if not part.isfinite().all():
+                    raise UserError(
+                        f"{name} of {stored.path} is not finite as {dtype}. If it is too large, use bf16."
+                    )
         return whole
 
     write_tensors(folder, stored_shapes, dtype, make)

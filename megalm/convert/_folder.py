@@ -129,9 +129,10 @@ class FolderModel(StoredModel):
 
     @torch.no_grad()
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
-        for shard in (shard for shard in shards if shard.tensor.numel()):
-            box, place = shard.box, self._family.place(shard.box.name)
-            shard.tensor.copy_(
-                place.as_ours(self._files.read(self._stored_name(place.name) or "", place.slices(box)))
-            )
-            tick()
+        for shard in shards:
+            if shard.tensor.numel():
+                box, place = shard.box, self._family.place(shard.box.name)
+                shard.tensor.copy_(
+                    place.as_ours(self._files.read(self._stored_name(place.name) or "", place.slices(box)))
+                )
+                tick()

@@ -106,11 +106,13 @@ class Transplant:
         self._stored.load(
             [replace(s, box=replace(s.box, name=self._sources[s.box.name])) for s in whole], tick
         )
-        for name in (name for name in self._sources if self._carries(name)):
-            table = self._stored.read(name, self._theirs[name])
-            for shard in (shard for shard in shards if shard.box.name == name):
-                assert self._old_ids is not None
-                rows = self._old_ids[shard.box.offset[0] :][: shard.box.size[0]]
-                values = replace(shard.box, offset=(0, *shard.box.offset[1:])).of_whole(table[rows])
-                known = (rows >= 0).view(-1, *[1] * (values.dim() - 1))
-                shard.tensor.copy_(values.where(known, shard.tensor.cpu()))
+        for name in self._sources:
+            if self._carries(name):
+                table = self._stored.read(name, self._theirs[name])
+                for shard in shards:
+                    if shard.box.name == name:
+                        assert self._old_ids is not None
+                        rows = self._old_ids[shard.box.offset[0] :][: shard.box.size[0]]
+                        values = replace(shard.box, offset=(0, *shard.box.offset[1:])).of_whole(table[rows])
+                        known = (rows >= 0).view(-1, *[1] * (values.dim() - 1))
+                        shard.tensor.copy_(values.where(known, shard.tensor.cpu()))

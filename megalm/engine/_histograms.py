@@ -30,12 +30,13 @@ class Histograms(Callback):
         names = sorted({name for own in loop.world.gather([s.box.name for s in shards]) for name in own})
         table = torch.zeros(len(names), len(_LIMITS) + 2, dtype=torch.float64, device="cpu")
         rows = dict(zip(names, table, strict=True))
-        for shard in (shard for shard in shards if shard.copy == 0):
-            values = shard.tensor.flatten().float().nan_to_num()
-            counts = torch.bucketize(values, values.new_tensor(_LIMITS)).bincount(minlength=len(_LIMITS))
-            rows[shard.box.name] += torch.cat(
-                [counts.double(), values.sum().view(1), values.square().sum().view(1)]
-            ).cpu()
+        for shard in shards:
+            if shard.copy == 0:
+                values = shard.tensor.flatten().float().nan_to_num()
+                counts = torch.bucketize(values, values.new_tensor(_LIMITS)).bincount(minlength=len(_LIMITS))
+                rows[shard.box.name] += torch.cat(
+                    [counts.double(), values.sum().view(1), values.square().sum().view(1)]
+                ).cpu()
         if names and loop.world.size > 1:
             dist.all_reduce(table, group=loop.world.group)
         found = {}

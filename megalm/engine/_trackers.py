@@ -81,8 +81,9 @@ class TensorBoard(Callback):
 
         self._event = event_pb2.Event
         self._folder.mkdir(parents=True, exist_ok=True)
-        for path in self._folder.glob("events.out.tfevents.*") if self._after is None else ():
-            self._rewind(path, loop.progress.step)
+        if self._after is None:
+            for path in self._folder.glob("events.out.tfevents.*"):
+                self._rewind(path, loop.progress.step)
         self._writer = EventsWriter(str(self._folder.absolute() / "events"), f".{uuid.uuid4().hex[:8]}")
         # For a TensorBoard that is open, and has read the dropped steps already.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)

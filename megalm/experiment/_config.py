@@ -141,8 +141,9 @@ class Layers:
         self.files = [name.strip() for name in names if name.strip()]
         if not self.files:
             raise UserError("No config file was given.")
-        for name in (name for name in self.files if not os.path.isfile(os.path.expanduser(name))):
-            raise UserError(f"There is no config file {name}.")
+        for name in self.files:
+            if not os.path.isfile(os.path.expanduser(name)):
+                raise UserError(f"There is no config file {name}.")
         self._terms = [self._term(os.path.expanduser(name)) for name in self.files]
         self._patches: list[tuple[str, Mapping[str, Any]]] = []
         self.values: dict[str, Any] = self._up_to(len(self.files))

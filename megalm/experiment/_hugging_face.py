@@ -57,8 +57,9 @@ class HuggingFaceModel(Model):
             raise ConfigError(("hf_model_name",), "is missing" + ", and so is config.model_type" * (not kind))
         base = published_config(self._name) if self._name else self._configured(kind, {})
         with under("config"):
-            for key in (key for key in fields if not hasattr(base, key)):
-                raise unknown_key(key, base.to_dict())
+            for key in fields:
+                if not hasattr(base, key):
+                    raise unknown_key(key, base.to_dict())
         fields = {base.attribute_map.get(key, key): value for key, value in fields.items()}
         # Through the constructor, since some fields follow from others.
         self._config = self._configured(base.model_type, (base.to_dict() if self._name else {}) | fields)

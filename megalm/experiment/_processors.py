@@ -73,8 +73,9 @@ class _Generated(DataInstanceProcessor):
         self._splits: dict[Any, Lengths] = generate or {}
         self._seed = seed
         self._made: dict[str, list[Example]] = {}
-        for split in (split for split, own in self._splits.items() if own.min_length > own.max_length):
-            raise ConfigError(("generate", split, "min_length"), "is above max_length")
+        for split, own in self._splits.items():
+            if own.min_length > own.max_length:
+                raise ConfigError(("generate", split, "min_length"), "is above max_length")
 
     def _draw(self, draws: random.Random, length: int) -> tuple[str, str]:
         raise NotImplementedError

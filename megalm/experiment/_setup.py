@@ -84,8 +84,9 @@ class Setup:
 
     def _check_fit(self) -> None:
         stated, decoder_only = self.settings.dataset, self.texts.is_decoder_only
-        for key in (key for key in stated if key.startswith("decoder_only_") and not decoder_only):
-            _log.warning("dataset.%s has no effect without dataset.is_decoder_only.", key)
+        for key in stated:
+            if key.startswith("decoder_only_") and not decoder_only:
+                _log.warning("dataset.%s has no effect without dataset.is_decoder_only.", key)
         if self.trainer.type == "decoder_only" and not decoder_only:
             raise ConfigError(("trainer", "type"), "is decoder_only, so dataset.is_decoder_only must be true")
         if self.trainer.parallel.tensor > 1 and not self._model.kind.splits:
@@ -207,16 +208,13 @@ class Setup:
         saved, now = checkpoint.manifest.config.get("experiment", {}), self.course()
         for section in sections:
             then = saved.get(section, {})
-            for key in (
-                key
-                for key in then | now[section]
-                if key not in free and then.get(key) != now[section].get(key)
-            ):
-                raise ConfigError(
-                    (section, key),
-                    f"is {now[section].get(key)!r:.200}, but {checkpoint.path} was trained with "
-                    f"{then.get(key)!r:.200}. Restore it, or name a new experiment by APP_EXPERIMENT_NAME",
-                )
+            for key in then | now[section]:
+                if key not in free and then.get(key) != now[section].get(key):
+                    raise ConfigError(
+                        (section, key),
+                        f"is {now[section].get(key)!r:.200}, but {checkpoint.path} was trained with "
+                        f"{then.get(key)!r:.200}. Restore it, or name a new experiment by APP_EXPERIMENT_NAME",
+                    )
 
     def course(self) -> dict[str, dict[str, Any]]:
         """For the manifest: what a later job is compared with."""

@@ -116,9 +116,10 @@ class Flags:
             yield
         except UserError as error:
             message = str(error)
-            for flag in (flag for flag in self.flags.values() if flag.key):
-                pattern = rf"\b{re.escape(flag.key or '')}\b(?![=\],])"
-                message = re.sub(pattern, f"{flag.key} [{flag.name}]", message, count=1)
+            for flag in self.flags.values():
+                if flag.key:
+                    pattern = rf"\b{re.escape(flag.key or '')}\b(?![=\],])"
+                    message = re.sub(pattern, f"{flag.key} [{flag.name}]", message, count=1)
             raise UserError(message) from None
 
 

@@ -79,9 +79,10 @@ def decode_steps(
         if not live:
             model(torch.zeros(1, 1, dtype=torch.int64, device=device), select=_LAST)
             continue
-        for draft in live if window else ():
-            if window and (length := len(draft.prompt) + len(draft.new)) - draft.forgotten > window:
-                draft.forgotten, cache = length - max(1, window // 2), None
+        if window:
+            for draft in live:
+                if window and (length := len(draft.prompt) + len(draft.new)) - draft.forgotten > window:
+                    draft.forgotten, cache = length - max(1, window // 2), None
         if cache is None:
             cache, tokens = _start(model, [draft.context for draft in live], device)
         elif len(live) < len(before):

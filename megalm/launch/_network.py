@@ -53,9 +53,10 @@ def _interface_towards(address: str) -> str | None:
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))  # It only picks a route, and sends nothing.
         own = probe.getsockname()[0]
-        for _, name in socket.if_nameindex() if not own.startswith("127.") else ():
-            with suppress(OSError):  # One without an address.
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == own:
-                    return name
+        if not own.startswith("127."):
+            for _, name in socket.if_nameindex():
+                with suppress(OSError):  # One without an address.
+                    answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                    if socket.inet_ntoa(answer[20:24]) == own:
+                        return name
     return None

@@ -160,10 +160,12 @@ class RemoteRanks:
                 continue
             if "port" in message:
                 self._ready.add(host)
-                for other in others if host == first else ():
-                    self._invite(other, message["port"])
-                for connection in self._connections.values() if self._ready == waiting else ():
-                    connection.send(job)
+                if host == first:
+                    for other in others:
+                        self._invite(other, message["port"])
+                if self._ready == waiting:
+                    for connection in self._connections.values():
+                        connection.send(job)
             elif "failure" in message:
                 failure = Failure(**message["failure"])
                 return failure if message["reported"] else _reported(failure)

@@ -73,8 +73,9 @@ class Transformer(nn.Module):
         model.to_empty(device=device)
         for name, placement in mpu.shard_map(model).items():
             local = model.get_parameter(name).detach().zero_()
-            for box in placement.boxes if seed is not None else ():
-                model.initialize(local, box, seed or 0)
+            if seed is not None:
+                for box in placement.boxes:
+                    model.initialize(local, box, seed or 0)
         return model
 
     def initialize(self, local: Tensor, box: mpu.Box, seed: int) -> None:

@@ -16,10 +16,11 @@ class InitialWeights:
         self._spreads: dict[str, float] = {}  # Of the plugins' tensors, which follow no scheme.
         self._ones = {"embedding.temperature"}
         for path, plugin in model.named_modules():
-            for name, _ in plugin.named_parameters(path) if isinstance(plugin, Plugin) else ():
-                stated = (spread for end, spread in plugin.starts.items() if name.endswith(end))
-                self._spreads[name] = next(stated, config.init_std)
-                self._ones.update([name] * name.endswith(plugin.ones))
+            if isinstance(plugin, Plugin):
+                for name, _ in plugin.named_parameters(path):
+                    stated = (spread for end, spread in plugin.starts.items() if name.endswith(end))
+                    self._spreads[name] = next(stated, config.init_std)
+                    self._ones.update([name] * name.endswith(plugin.ones))
 
     def fill(self, local: Tensor, box: mpu.Box, seed: int) -> None:
         """Give `box` of `local`, which holds zeros, its values."""

@@ -16,21 +16,23 @@ from megalm.nn.plugins import shared_numbers
 def lay_out(model: Decoder, parallel: ParallelConfig) -> None:
     """Every rank must call it. Parameters that only other ranks use become None, and keep their names there."""
     model.split = Split(parallel.context, parallel.tensor if parallel.sequence else 1)
-    for name in parameters_on_stretches(model) if model.split.tensor > 1 else ():
-        mpu.set_placement(model, name, partial=True)
+    if model.split.tensor > 1:
+        for name in parameters_on_stretches(model):
+            mpu.set_placement(model, name, partial=True)
     model.exchanges_tokens = parallel.expert > 1
     for module in list(model.modules()):
         if isinstance(module, Experts) and model.exchanges_tokens:
             module.keep_own()
     model.stages = parallel.stages(model.config.total_layers)
-    for name in dict(model.named_parameters()) if parallel.pipeline > 1 else ():
-        ranks = pipeline_ranks(layers_using(model, name), model.stages, parallel.pipeline)
-        mpu.get_pipeline_parallel_group(ranks)
-        if mpu.get_pipeline_parallel_rank() not in ranks:
-            path, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(path), leaf, None)
-        elif len(ranks) > 1:
-            mpu.set_placement(model, name, pipeline_ranks=ranks)
+    if parallel.pipeline > 1:
+        for name in dict(model.named_parameters()):
+            ranks = pipeline_ranks(layers_using(model, name), model.stages, parallel.pipeline)
+            mpu.get_pipeline_parallel_group(ranks)
+            if mpu.get_pipeline_parallel_rank() not in ranks:
+                path, _, leaf = name.rpartition(".")
+                setattr(model.get_submodule(path), leaf, None)
+            elif len(ranks) > 1:
+                mpu.set_placement(model, name, pipeline_ranks=ranks)
 
 
 def pipeline_ranks(layers: set[int], stages: Sequence[range], ranks: int) -> tuple[int, ...]:

@@ -46,12 +46,11 @@ class Hosting:
 
     def prepare(self, module: nn.Module, world: World) -> None:
         """Give every rank the fp32 weights of the first. Call it before building an optimizer."""
-        for name in (
-            name for name, layer in module.named_modules() if getattr(layer, "sparse", False) is True
-        ):
-            raise UserError(
-                f"{name} has sparse gradients, which cannot be clipped. Build it with sparse=False."
-            )
+        for name, layer in module.named_modules():
+            if getattr(layer, "sparse", False) is True:
+                raise UserError(
+                    f"{name} has sparse gradients, which cannot be clipped. Build it with sparse=False."
+                )
         if any(parameter.dtype in HALF_TYPES.values() for parameter in module.parameters()):
             _log.info("The model's half weights become fp32, in which updates are not rounded away.")
             module.float()

@@ -154,9 +154,10 @@ class Training:
 
     def follow(self) -> None:
         """Hand the stand-in the settings that a scheduler or a callback has changed."""
-        for group in self._running.param_groups if self._running is not self.optimizer else ():
-            source = self.optimizer.param_groups[group[_SOURCE]]
-            group.update({key: value for key, value in source.items() if key != "params"})
+        if self._running is not self.optimizer:
+            for group in self._running.param_groups:
+                source = self.optimizer.param_groups[group[_SOURCE]]
+                group.update({key: value for key, value in source.items() if key != "params"})
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self._position}

@@ -72,10 +72,11 @@ def buffer_shards(model: nn.Module, world: World) -> list[Shard]:
 
 
 def take_from_first(tensors: Sequence[Tensor], group: dist.ProcessGroup | None, device: torch.device) -> None:
-    for tensor in tensors if group is not None and group.size() > 1 else ():
-        sent = tensor.detach().to(device).contiguous()
-        dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=0)
-        tensor.detach().copy_(sent)
+    if group is not None and group.size() > 1:
+        for tensor in tensors:
+            sent = tensor.detach().to(device).contiguous()
+            dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=0)
+            tensor.detach().copy_(sent)
 
 
 def first_rows(shard: Shard, shape: Sequence[int]) -> Shard:

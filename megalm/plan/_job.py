@@ -145,9 +145,10 @@ class Job:
         for name, at, layers, partial, trained in self._parameters:
             count, routed = self._local_elements(name, at, tensor, expert), ".experts." in at.boxes[0].name
             block = "blocks" in name.split(".")
-            for layer in layers if block else ():
-                weights[layer] += count
-                active[layer] += count * (2 * expert / model.experts if routed else 1)
+            if block:
+                for layer in layers:
+                    weights[layer] += count
+                    active[layer] += count * (2 * expert / model.experts if routed else 1)
             for rank in owners[layers]:
                 last = block and stages[rank - pipeline][-1] in layers
                 elements[rank][

@@ -114,13 +114,14 @@ def check_changes(
         now["train.skip_steps"], then["train.skip_steps"] = config.train.skip_steps, saved.train.skip_steps
 
     refused = {}
-    for key in (key for key in now if now[key] != then[key]):
-        new, old = shown.get(key, (now[key], then[key]))
-        name = _as_written(key, config)
-        if {key, name, key.split(".")[0]} & set(config.run.allow_changes):
-            notices.append(f"{name} changes from {old} to {new} at step {checkpoint.step + 1}.")
-        else:
-            refused[name] = f"{name} is {new}, and was {old}"
+    for key in now:
+        if now[key] != then[key]:
+            new, old = shown.get(key, (now[key], then[key]))
+            name = _as_written(key, config)
+            if {key, name, key.split(".")[0]} & set(config.run.allow_changes):
+                notices.append(f"{name} changes from {old} to {new} at step {checkpoint.step + 1}.")
+            else:
+                refused[name] = f"{name} is {new}, and was {old}"
     if refused:
         raise UserError(
             f"The config contradicts the run saved in {checkpoint.path}: {'; '.join(refused.values())}. Restore "

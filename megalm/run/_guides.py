@@ -55,8 +55,9 @@ def build_parent(config: Config, tokenizer: Tokenizer, world: World) -> Decoder 
 
 
 def watch_attention(model: Decoder, config: Config) -> None:
-    for block in model.all_blocks() if config.loss.parent and "attention" in config.loss.distill else ():
-        AttentionMaps.attach(block)
+    if config.loss.parent and "attention" in config.loss.distill:
+        for block in model.all_blocks():
+            AttentionMaps.attach(block)
 
 
 def remembered_config(config: Config) -> Config:

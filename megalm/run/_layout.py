@@ -65,16 +65,16 @@ def check_options(config: Config) -> None:
         raise UserError(
             f"{key} works on the weights' shards, which DeepSpeed keeps to itself. Use parallel.backend=fsdp."
         )
-    for key in filter(config.is_changed, _USE_A_BLOCK_TWICE) if config.parallel.zero == 3 else ():
-        raise UserError(f"{key} runs a block twice in a pass, which ZeRO-3 cannot sum. Use stage 2, or FSDP.")
-    for key in (
-        filter(config.is_changed, _USE_A_BLOCK_TWICE + _REACH_INTO_BLOCKS)
-        if config.deepspeed.recompute
-        else ()
-    ):
-        raise UserError(
-            f"deepspeed.recompute would lose gradients of {key}. Use train.recompute in its place."
-        )
+    if config.parallel.zero == 3:
+        for key in filter(config.is_changed, _USE_A_BLOCK_TWICE):
+            raise UserError(
+                f"{key} runs a block twice in a pass, which ZeRO-3 cannot sum. Use stage 2, or FSDP."
+            )
+    if config.deepspeed.recompute:
+        for key in filter(config.is_changed, _USE_A_BLOCK_TWICE + _REACH_INTO_BLOCKS):
+            raise UserError(
+                f"deepspeed.recompute would lose gradients of {key}. Use train.recompute in its place."
+            )
 
 
 def _check_deepspeed(config: Config) -> None:

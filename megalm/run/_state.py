@@ -70,8 +70,9 @@ def start_prompts_from_vocabulary(loop: Loop, model: Transformer, setup: Setup) 
                     row[box.offset[1] :][: box.size[1]] = values[token - box.offset[0]]
         if loop.world.size > 1:
             dist.all_reduce(whole, group=loop.world.group)
-        for shard in (shard for shard in shards if shard.box.name == name):
-            shard.tensor.copy_(shard.box.of_whole(whole))
+        for shard in shards:
+            if shard.box.name == name:
+                shard.tensor.copy_(shard.box.of_whole(whole))
     loop.backend.adopt()
 
 

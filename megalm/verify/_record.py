@@ -116,22 +116,24 @@ class Record:
             sum(norm**2 for norm, _ in sizes.values()) / max(1, sum(n for _, n in sizes.values()))
         )
         with safe_open(self._path(subject, "safetensors"), "pt") as file:
-            for shard in (shard for shard in shards if shard.box.name in sizes):
-                name, (norm, count) = shard.box.name, sizes[shard.box.name]
-                if (shape := tuple((whole := file.get_tensor(name)).shape)) != shard.box.shape:
-                    faults[name] = (
-                        f"its shape is {shard.box.shape} against {shape}, and no mpu layer tells its split."
+            for shard in shards:
+                if shard.box.name in sizes:
+                    name, (norm, count) = shard.box.name, sizes[shard.box.name]
+                    if (shape := tuple((whole := file.get_tensor(name)).shape)) != shard.box.shape:
+                        faults[name] = (
+                            f"its shape is {shard.box.shape} against {shape}, and no mpu layer tells its split."
+                        )
+                        continue
+                    gap = _norm(shard.tensor.cpu() * scale - shard.box.of_whole(whole))
+                    errors[name] = max(
+                        error := gap / (max(norm, _NOISE_FLOOR * typical * count**0.5) or 1),
+                        errors.get(name, 0),
                     )
-                    continue
-                gap = _norm(shard.tensor.cpu() * scale - shard.box.of_whole(whole))
-                errors[name] = max(
-                    error := gap / (max(norm, _NOISE_FLOOR * typical * count**0.5) or 1), errors.get(name, 0)
-                )
-                if not error <= (0 if exact else TOLERANCE):
-                    faults[name] = (
-                        f"rank {self._world.rank}'s part is off by {error:.2g} of its norm. {hint}".strip()
-                    )
-                self._world.tick()
+                    if not error <= (0 if exact else TOLERANCE):
+                        faults[name] = (
+                            f"rank {self._world.rank}'s part is off by {error:.2g} of its norm. {hint}".strip()
+                        )
+                    self._world.tick()
         reports = self._world.gather([errors, faults])
         for name in sizes:
             for detail in (own[name] for _, own in reports if name in own):

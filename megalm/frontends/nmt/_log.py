@@ -84,8 +84,9 @@ class NmtLog(Callback):
 
     def after_save(self, step: int) -> None:
         try:
-            for name, text in self._extra_files.items() if self._config.checkpoint.deploy else ():
-                replace_file(Path(self._config.checkpoint.deploy or "", name), text)
+            if self._config.checkpoint.deploy:
+                for name, text in self._extra_files.items():
+                    replace_file(Path(self._config.checkpoint.deploy or "", name), text)
         except OSError as error:
             _log.warning("%s could not be written: %s.", error.filename, error.strerror)
 

@@ -123,8 +123,9 @@ def _hosts(arguments: Arguments) -> list[Host]:
     if len(listed) < nodes:
         has = f"{path} names {len(listed)} host(s)" if path else "there is no hostfile to name them"
         raise UserError(f"num_nodes is {nodes}, and {has}.")
-    for host in (host for host in listed[:nodes] if len(host.ranks) < each):
-        raise UserError(f"num_gpus is {each}, and {path} gives {host.name} {len(host.ranks)} slot(s).")
+    for host in listed[:nodes]:
+        if len(host.ranks) < each:
+            raise UserError(f"num_gpus is {each}, and {path} gives {host.name} {len(host.ranks)} slot(s).")
     return [replace(host, ranks=range(n * each, (n + 1) * each)) for n, host in enumerate(listed[:nodes])]
 
 

@@ -106,8 +106,11 @@ class Recipe:
             "clip_grad": config.train.clip_grad == (arguments.clip_grad or 0),
             **dict.fromkeys(("fp16", "bf16"), config.train.precision == precision),
         }
-        for name in (name for name, same in agree.items() if not same and is_stated(arguments, name)):
-            _log.warning("%s overrules %s=%r.", arguments.deepspeed_config, name, getattr(arguments, name))
+        for name, same in agree.items():
+            if not same and is_stated(arguments, name):
+                _log.warning(
+                    "%s overrules %s=%r.", arguments.deepspeed_config, name, getattr(arguments, name)
+                )
         sizes = (global_batch, arguments.batch_size, arguments.gradient_accumulation_steps)
         for key, size in zip(_BATCH_KEYS, sizes, strict=True):
             if self._file.value(key) not in (None, size):

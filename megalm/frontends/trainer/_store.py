@@ -109,11 +109,12 @@ def _load_older(folder: Path, model: nn.Module) -> int:
     for name, tensor in stored.items():
         if isinstance(tensor, Tensor):  # A wrapper such as DDP may have left its prefix.
             weights[name if name in own else re.sub(r"^(module\.)+", "", str(name))] = tensor
-    for name in (name for name in own if name in weights and own[name].shape != weights[name].shape):
-        raise UserError(
-            f"{files[rank]} does not fit this model: {name} has the shape {list(own[name].shape)} here, and "
-            f"{list(weights[name].shape)} there."
-        )
+    for name in own:
+        if name in weights and own[name].shape != weights[name].shape:
+            raise UserError(
+                f"{files[rank]} does not fit this model: {name} has the shape {list(own[name].shape)} here, and "
+                f"{list(weights[name].shape)} there."
+            )
     report_fit(str(files[rank]), own.keys() - weights.keys(), weights.keys() - own.keys(), len(own))
     model.load_state_dict(weights, strict=False)
     stated = content.get("iteration")
