@@ -9,8 +9,7 @@ as `python -m benchmarks.activation_memory`.
 import torch
 
 from megalm.memory import TensorMemory
-from megalm.run._build import build_model
-from megalm.run._layout import process_groups
+from megalm.run import build_model, process_groups
 from megalm.world import World, stay_on_loopback
 from tests.ranks import on_ranks, stop_workers
 from tests.runs import tiny

@@ -16,7 +16,7 @@ from megalm.config import config_from_dict
 from megalm.engine import launch_step
 from megalm.hardware import peak_memory
 from megalm.plan import Job
-from megalm.run._build import build_backend, build_model
+from megalm.run import build_backend, build_model
 from megalm.tasks import TokenTask
 from megalm.timers import PhaseTimers
 

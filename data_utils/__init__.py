@@ -1,7 +1,7 @@
 """From text files to training batches. These names are the public API, and the modules below are private."""
 
 from data_utils.errors import DataError
-from data_utils.indexed import CorpusWriter, IndexedCorpus
+from data_utils.indexed import CorpusWriter, IndexedCorpus, merge_corpora
 from data_utils.prefetch import Prefetcher
 from data_utils.preparation import open_corpus, prepare
 from data_utils.readers import ReadOptions
@@ -30,6 +30,7 @@ __all__ = [
     "StreamWindows",
     "Tokenizer",
     "load_tokenizer",
+    "merge_corpora",
     "open_corpus",
     "prepare",
     "split_corpus",

@@ -11,7 +11,8 @@ __version__ = "0.1.0"
 _NAMES = {
     "config": "Config ModelConfig config_from_dict load_config",
     "run": "RunResult train",
-    "engine": "Callback StepResult",
+    "engine": "Callback Request StepResult",
+    "world": "World",
     "errors": "RunFailed UserError",
     "inference": "LanguageModel Translator load",
     "checkpoint": "open_checkpoint read_tensor",

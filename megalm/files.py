@@ -2,6 +2,7 @@
 
 import os
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,13 +18,15 @@ def becomes_visible(path: Path) -> bool:
     return path.exists()
 
 
-def replace_file(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+def replace_file(path: Path, content: str | bytes, *, durable: bool = True) -> None:
+    """Several processes may write one file at once. Unless it is `durable`, only a crash is guarded against."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

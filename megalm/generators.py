@@ -65,3 +65,14 @@ def preserved() -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         set_states(states)
+
+
+def seed_replica(seed: int, step: int) -> None:
+    """Replicas draw differently, and the ranks of a tensor group alike. A resumed run repeats no draws."""
+    seed_all(mpu.make_key(seed, "replica", mpu.get_data_parallel_rank(), step) % 2**62)
+
+
+def dropout_keys(seed: int, step: int, first_row: int, rows: int) -> tuple[Tensor, Tensor]:
+    """On the host: the key of each of some rows of the global batch, and the key that all rows share."""
+    key = torch.tensor(mpu.make_key(seed, "dropout", step), device="cpu")
+    return mpu.index_keys(key, rows, first_row), mpu.fold_keys(key, 0)

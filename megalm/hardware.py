@@ -10,10 +10,16 @@ from pathlib import Path
 
 import torch
 
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, **HALF_TYPES}
+
 # Dense half-precision TFLOP/s from NVIDIA's data sheets, by the first part of the name that matches.
 _HALF_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def cpu_cores() -> list[int]:
@@ -63,7 +69,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
             if name in torch.cuda.get_device_name(device):
                 return tflops * 1e12
     size = 4096 if on_gpu else 256 if precision == "fp16" else 768
-    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(_DTYPES[precision])
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(DTYPES[precision])
     product, times = torch.empty_like(matrix), []
     for _ in range(4):
         began = time.perf_counter()

@@ -1,10 +1,11 @@
 """The quick starts' corpus: the English reference text and the source that ship with Python."""
 
 import json
-import os
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
+
+from megalm.files import replace_file
 
 FOLDER = "runs/python_text"
 
@@ -12,15 +13,13 @@ FOLDER = "runs/python_text"
 def _write(path: Path, documents: Iterable[str]) -> None:
     if path.exists():  # A run must resume on the same text, also after Python is upgraded.
         return
-    partial = path.with_suffix(f".{os.getpid()}.partial")
     if path.suffix == ".jsonl":
         lines = [json.dumps({"text": text}) for text in documents]
     else:  # Short ones, for denoising.
         lines = [
             own for text in documents for line in text.split("\n") if 20 <= len(own := line.strip()) <= 60
         ]
-    partial.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-    partial.replace(path)
+    replace_file(path, "".join(f"{line}\n" for line in lines))
 
 
 def write_sample_text() -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from mpu._cross_entropy import ShardLoss
 from mpu._groups import get_model_parallel_world_size
 from mpu._mappings import copy_to_model_parallel_region
-from mpu._products import input_gradient, output_of
+from mpu._products import add_weight_gradient_, empty_weight_gradient, input_gradient, output_of
 from mpu._tensors import product_dtype, sum_dtype
 
 # The logits in a chunk. A CPU's should stay near its cache, and a GPU needs large products to be kept busy.
@@ -19,22 +19,22 @@ _CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 28
 _GPU_BYTES_A_LOGIT = (
     256  # A logit and its gradient take up to 8, so a chunk has a 32nd of the memory at most.
 )
-_FEWEST_ROWS, _ROW_MULTIPLE = (
-    512,
-    128,
-)  # With fewer, adding up the weight's gradient costs more than making it.
+_FEWEST_ROWS, _CPU_ROWS, _ROW_MULTIPLE = 256, 512, 128
 
 # Most probabilities lie below fp16's normal range. All lie within 1, so this cannot overflow.
 _FP16_LIFT = 2.0**15
 
 
-def loss_chunk_size(width: int, gpu_memory: int | None = None) -> int:
-    """The tokens that `linear_cross_entropy` takes at a time by default, for a shard of `width` logits.
+def loss_chunk_size(width: int, features: int, gpu_memory: int | None = None) -> int:
+    """The tokens that `linear_cross_entropy` takes at a time by default, for a weight [width, features].
 
     `gpu_memory` is the device's, in bytes, or None on a CPU.
     """
-    budget = _CPU_LOGITS if gpu_memory is None else min(_GPU_LOGITS, gpu_memory // _GPU_BYTES_A_LOGIT)
-    return max(_FEWEST_ROWS, budget // width // _ROW_MULTIPLE * _ROW_MULTIPLE)
+    if gpu_memory is None:  # Each chunk reads and writes the weight's gradient, so it is not much smaller.
+        rows = max(_CPU_LOGITS // width, min(features, _CPU_ROWS))
+    else:
+        rows = min(_GPU_LOGITS, gpu_memory // _GPU_BYTES_A_LOGIT) // width
+    return max(_FEWEST_ROWS, rows // _ROW_MULTIPLE * _ROW_MULTIPLE)
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -62,9 +62,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         half = dtype in (torch.float16, torch.bfloat16)
         for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad_hidden = torch.empty_like(hidden, dtype=wide) if for_hidden else None
-        grad_weight = torch.zeros_like(weight, dtype=wide) if for_weight else None
         grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
         hidden, weight = hidden.to(dtype), weight.to(dtype)
+        grad_weight = empty_weight_gradient(hidden[:rows], weight, wide) if for_weight else None
         counted = (target != loss.ignore_index).unsqueeze(1)
         losses = hidden.new_empty(len(hidden), dtype=wide)
         ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
@@ -88,7 +88,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if grad_weight is not None and (half or loss.width == 1):  # cuBLAS takes one row for a bias.
                 grad_weight.add_(_wide_product(grad.t(), x * counted[chunk]))
             elif grad_weight is not None:
-                grad_weight.addmm_(grad.t(), x * counted[chunk])
+                add_weight_gradient_(grad_weight, grad, x * counted[chunk])
 
         for start in range(0, len(hidden), rows):
             take(slice(start, start + rows))
@@ -98,8 +98,20 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Still fp32 here, so that the loss scale in `grad` comes before any rounding to a half type.
-        scaled = [None if saved is None else saved.mul_(grad / ctx.lift) for saved in ctx.saved_tensors]
-        return *scaled, None, None, None, None
+        factor = grad / ctx.lift
+
+        def scaled(saved: Tensor) -> Tensor:
+            return torch.mul(
+                saved, factor, out=saved if saved.is_contiguous() else saved.new_empty(saved.shape)
+            )
+
+        return (
+            *(None if saved is None else scaled(saved) for saved in ctx.saved_tensors),
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 def linear_cross_entropy(
@@ -129,7 +141,7 @@ def linear_cross_entropy(
     loss.check(target)
     if chunk_size is None:
         memory = torch.cuda.get_device_properties(hidden.device).total_memory if hidden.is_cuda else None
-        chunk_size = loss_chunk_size(width, memory)
+        chunk_size = loss_chunk_size(width, weight.shape[1], memory)
     elif chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}; it must be at least 1")
     if not torch.is_grad_enabled():

@@ -17,6 +17,25 @@ from megalm.frontends import gpt2, nmt
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
 PACKAGES = ("megalm", "megalm.experiment", "mpu", "fp16", "data_utils")
 
+# What is there for megalm's own use, by its owner. A class that megalm makes has no promised constructor.
+MADE_BY_MEGALM = {
+    "LanguageModel",
+    "Translator",
+    "LoadedTrainer",
+    "RunResult",
+    "StepResult",
+    "Request",
+    "Tokenizer",
+}
+NOT_PROMISED = {
+    "train": "started",
+    "Decoder": "recompute recompute_layers keyed_attention_dropout",
+    "forward": "cache notes head extend_view stage received",
+    "Experiment": "check",
+    "LanguageModel": "check_prompts score_ids",
+}
+NOT_PROMISED |= dict.fromkeys(("EncoderDecoder", "GPT2Model"), NOT_PROMISED["Decoder"])
+
 INTRODUCTION = """\
 # The public API
 
@@ -31,7 +50,10 @@ The other pages and `help(name)` tell what each does.
 
 def call(name: str, function: Any) -> str:
     signature = inspect.signature(function)
-    plain = [own.replace(annotation=own.empty) for key, own in signature.parameters.items() if key != "self"]
+    hidden = ["self", *NOT_PROMISED.get(name.lstrip(" ."), "").split()]
+    plain = [
+        own.replace(annotation=own.empty) for key, own in signature.parameters.items() if key not in hidden
+    ]
     text = str(signature.replace(parameters=plain, return_annotation=signature.empty))
     return name + re.sub(r"<function (?:\S+\.)?(\S+) at \w+>", r"\1", text)
 
@@ -46,7 +68,7 @@ def entries(name: str, thing: Any) -> Iterator[str]:
     elif not (inspect.isclass(thing) and is_ours(thing)) or issubclass(thing, BaseException | BaseModel):
         yield name
     else:
-        yield call(name, thing)
+        yield name if name in MADE_BY_MEGALM else call(name, thing)
         members = {
             key: own for base in thing.__mro__[::-1] if is_ours(base) for key, own in vars(base).items()
         }
@@ -60,8 +82,11 @@ def entries(name: str, thing: Any) -> Iterator[str]:
 
 
 def is_promised(kind: type, member: str) -> bool:
-    """A model's other methods serve the backends."""
-    return member in ("build", "forward", "empty_memory") or not kind.__module__.startswith("megalm.models")
+    if kind.__module__.startswith(
+        ("megalm.models", "megalm.world")
+    ):  # Their other methods serve the backends.
+        return member in ("build", "forward", "empty_memory", "close")
+    return member not in ("extra_repr", "save_best", *NOT_PROMISED.get(kind.__name__, "").split())
 
 
 def commands() -> Iterator[str]:

@@ -19,7 +19,7 @@ OTHER_TEXT = str(Path(sysconfig.get_path("stdlib")) / "bisect.py")
 # Dropout is on, clipping triggers, and no tensor-parallel size divides the vocabulary.
 TINY = {
     "model": {"layers": 2, "hidden": 32, "heads": 4, "dropout": 0.1, "vocab_size": 401},
-    "data": {"train": TEXT, "split": [97, 3], "tokenizer": "byte", "seq_len": 16},
+    "data": {"train": TEXT, "split": [97, 3], "tokenizer": "byte", "seq_len": 16, "prefetch": 2},
     "train": {"steps": 20, "global_batch": 8, "clip_grad": 0.5, "eval_every": 10, "peak_tflops": 1},
     "optim": {"lr": 3e-3, "warmup_steps": 2},
 }

@@ -48,7 +48,9 @@ def test_each_help_explains_every_option_and_has_an_example(capsys):
 def test_links_and_named_files_exist(page):
     text = page.read_text()
     links = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
-    files = [REPO / name for name in re.findall(r"\b(?:scripts|configs|benchmarks|examples)/[\w.-]+\w", text)]
+    files = [
+        REPO / name for name in re.findall(r"\b(?:scripts|configs|benchmarks|examples|tests)/[\w.-]+\w", text)
+    ]
     assert [path for path in links + files if not path.exists()] == []
     for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", text):
         titles = re.findall(r"(?m)^#+ (.*)", (page.parent / link if link else page).read_text())

@@ -88,3 +88,8 @@ def test_a_new_environment_borrows_the_torch_that_is_there(tmp_path):
     script["make_venv"](python)
     where = "import importlib.util; print(importlib.util.find_spec('torch').origin)"
     assert script["ask"](python, where) == script["ask"](sys.executable, where) != ""
+
+
+def test_each_bug_can_still_be_planted():
+    for bug in runpy.run_path(str(REPO / "scripts/plant_bugs.py"))["BUGS"].values():
+        assert (REPO / bug.file).read_text().count(bug.right) == 1, bug

@@ -3,7 +3,7 @@
 Each takes a model on the meta device, and holds zeros until its `state` is filled and adopted.
 """
 
-from megalm.backends._base import HALF_TYPES, Recipe
+from megalm.backends._base import Recipe
 from megalm.backends._ddp import DDPBackend
 from megalm.backends._deepspeed import DeepSpeedBackend, deepspeed_recompute
 from megalm.backends._fsdp import FSDPBackend
@@ -12,7 +12,6 @@ from megalm.backends._state import hold
 from megalm.backends._torch import TorchBackend
 
 __all__ = [
-    "HALF_TYPES",
     "DDPBackend",
     "DeepSpeedBackend",
     "FSDPBackend",

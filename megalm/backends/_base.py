@@ -14,8 +14,6 @@ from megalm.config import Fp16Config
 from megalm.contracts import Holding, Shard, State
 from megalm.timers import PhaseTimers
 
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 class Schedule(Protocol):
     """Such as `AnnealingLR`. Its state is JSON data."""

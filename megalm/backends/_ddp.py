@@ -11,10 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mpu
 from megalm import generators
-from megalm.backends._base import HALF_TYPES, Recipe, materialize
+from megalm.backends._base import Recipe, materialize
 from megalm.backends._state import hold
 from megalm.backends._torch import TorchBackend
 from megalm.contracts import Batch, LossSums
+from megalm.hardware import HALF_TYPES
 from megalm.timers import PhaseTimers
 
 

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import mpu
-from megalm.backends._base import HALF_TYPES, BaseBackend, Recipe, materialize, nearest_nonfinite
+from megalm.backends._base import BaseBackend, Recipe, materialize, nearest_nonfinite
 from megalm.backends._replicas import reduce_gradients_on_arrival
 from megalm.backends._state import NamedState, hold
 from megalm.backends._zero import gather_weights, stored_runs
 from megalm.contracts import Batch, LossSums, Recount
 from megalm.errors import UserError
 from megalm.extras import import_extra
+from megalm.hardware import HALF_TYPES
 from megalm.timers import PhaseTimers
 
 

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import mpu
-from megalm.backends._base import HALF_TYPES, Recipe, materialize
+from megalm.backends._base import Recipe, materialize
 from megalm.backends._state import hold
 from megalm.backends._torch import TorchBackend
 from megalm.config import FsdpConfig
 from megalm.contracts import Batch, Holding, LossSums
+from megalm.hardware import HALF_TYPES
 from megalm.timers import PhaseTimers
 
 

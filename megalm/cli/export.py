@@ -48,6 +48,7 @@ def command(
 
 
 def convert(model: str, out: str, dtype: str | None, **options: Any) -> None:
-    from megalm.convert import DTYPES, export_model
+    from megalm.convert import export_model
+    from megalm.hardware import DTYPES
 
     print(json.dumps(export_model(model, out, dtype=DTYPES.get(dtype or ""), **options), indent=2))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from megalm.cli._launching import Launch
 from megalm.environment import STARTED, rank_environment
 from megalm.errors import EXIT_FINISHED, UserError
-from megalm.frontends._flags import print_config
+from megalm.frontends import print_config
 from megalm.frontends.gpt2 import parse
 
 if TYPE_CHECKING:

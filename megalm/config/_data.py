@@ -144,8 +144,8 @@ class DataConfig(Section):
     """Count and skip bad records, where they would be an error."""
     cache_dir: Text | None = None
     """Where raw files are kept once prepared. By default `$MEGALM_CACHE`, or `~/.cache/megalm`."""
-    prefetch: Count = 2
-    """Batches read ahead in the background."""
+    prefetch: Count | None = None
+    """Steps that a thread reads ahead. By default 2 on a GPU, and 0 on a CPU, where it would hold up the products."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

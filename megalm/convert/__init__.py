@@ -1,7 +1,7 @@
 """Models at rest: opening any kind, and writing one for megalm or for transformers. See docs/models.md."""
 
 from megalm.convert._directions import decoder_prompt
-from megalm.convert._export import DTYPES, export_model, transformers_can_express
+from megalm.convert._export import export_model, transformers_can_express
 from megalm.convert._folder import transformers_name
 from megalm.convert._megatron import TRACKER, find_iteration, saved_iteration
 from megalm.convert._open import open_model
@@ -10,7 +10,6 @@ from megalm.convert._stored import CheckpointModel, StoredModel, Usage
 from megalm.convert._transplant import Transplant
 
 __all__ = [
-    "DTYPES",
     "TRACKER",
     "CheckpointModel",
     "StoredModel",

@@ -29,8 +29,6 @@ from megalm.files import disk_errors
 from megalm.models import model_class
 from mpu import Box
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def export_model(
     model: str | os.PathLike[str],

@@ -12,7 +12,7 @@ from megalm.engine._report import Report
 from megalm.engine._save import Save
 from megalm.engine._step import Request, StepResult, launch_step
 from megalm.engine._trackers import MetricsFile, TensorBoard, read_metrics
-from megalm.engine._wandb import WeightsAndBiases
+from megalm.engine._wandb import WandbMark, WeightsAndBiases
 
 __all__ = [
     "Best",
@@ -34,6 +34,7 @@ __all__ = [
     "Save",
     "StepResult",
     "TensorBoard",
+    "WandbMark",
     "WeightsAndBiases",
     "evaluate",
     "launch_step",

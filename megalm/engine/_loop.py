@@ -1,6 +1,7 @@
 """The training loop. Everything that is not a step is a callback."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -10,6 +11,7 @@ import torch
 
 from megalm.contracts import Backend, State, Task
 from megalm.engine._step import Request, StepResult, launch_step, read_step, share
+from megalm.errors import RunFailed
 from megalm.timers import PhaseTimers
 from megalm.world import World
 
@@ -145,7 +147,9 @@ class Loop:
         """All that the next step depends on."""
         backend = self.backend.state()
         callbacks = {
-            type(callback).__name__: state for callback in self.callbacks if (state := callback.state_dict())
+            name: state
+            for name, callback in self._named_callbacks().items()
+            if (state := callback.state_dict())
         }
         values = {
             "progress": asdict(self.progress),
@@ -160,6 +164,21 @@ class Loop:
         self.progress = Progress(**values["progress"])
         self.task.load_state_dict(values["task"])
         self.backend.load_values(values["backend"])
-        for callback in self.callbacks:
-            if state := values["callbacks"].get(type(callback).__name__):
+        for name, callback in self._named_callbacks().items():
+            if state := values["callbacks"].get(name):
                 callback.load_state_dict(state)
+
+    def _named_callbacks(self) -> dict[str, Callback]:
+        """By class, as in Best, with a number for a second of that name, as in Best#2."""
+        named, seen = {}, Counter[str]()
+        for callback in self.callbacks:
+            seen[kind := type(callback).__name__] += 1
+            named[kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"] = callback
+        return named
+
+    def check_something_was_trained(self) -> None:
+        """At the end of a job."""
+        if self.progress.step == self.progress.skipped_steps == self.last_step:
+            raise RunFailed(
+                f"All {self.last_step} steps were skipped, so nothing was trained. The log above has the causes."
+            )

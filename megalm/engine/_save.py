@@ -54,8 +54,8 @@ class Save(Callback):
         step = loop.progress.step
         early = loop.stopping and (step < loop.last_step or step == loop.stop_at)
         # Saving the same weights again must not push out the older ones that a rollback may need.
-        self._updated |= result.skipped is None
-        due = self._is_due(loop) and (self._updated or loop.stopping)
+        self._updated |= self.is_news(loop, result)
+        due = self.is_due(loop) and (self._updated or loop.stopping)
         if not (due or early or result.requests):
             return
         for name in filter(None, loop.world.gather(loop.backend.drifted_parameter())):
@@ -68,16 +68,19 @@ class Save(Callback):
         metrics = {key: value for key, value in loop.step_metrics.items() if key.startswith("valid_")}
         facts = {"config": self._config, "valid_loss": metrics.get("valid_loss"), "metrics": metrics}
         self._writer.save(
-            self._number(loop), self._state(loop), wait=loop.stopping, prune=self._updated, **facts
+            self.checkpoint_number(loop), self._state(loop), wait=loop.stopping, prune=self._updated, **facts
         )
         self._updated = False
 
-    def _is_due(self, loop: Loop) -> bool:
+    def is_news(self, loop: Loop, result: StepResult) -> bool:
+        return result.skipped is None
+
+    def is_due(self, loop: Loop) -> bool:
         return loop.is_due(self._every) or (
             self._every > 0 and (loop.new_best or loop.is_due(self._also_every))
         )
 
-    def _number(self, loop: Loop) -> int:
+    def checkpoint_number(self, loop: Loop) -> int:
         """That of the checkpoint's folder."""
         return loop.progress.step
 

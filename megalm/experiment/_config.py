@@ -1,5 +1,6 @@
 """Jsonnet, JSON and YAML files in layers, and which of them a key comes from."""
 
+import copy
 import json
 import os
 import re
@@ -161,10 +162,8 @@ class Layers:
         return _evaluate(f"({' + '.join(self._terms[:count])}){path}")
 
     def patched(self, origin: str, patch: Mapping[str, Any]) -> "Layers":
-        other = object.__new__(Layers)
-        vars(other).update(
-            vars(self), values=merge_patch(self.values, patch), _patches=[*self._patches, (origin, patch)]
-        )
+        other = copy.copy(self)
+        other.values, other._patches = merge_patch(self.values, patch), [*self._patches, (origin, patch)]
         return other
 
     def origin(self, key: Key) -> str:

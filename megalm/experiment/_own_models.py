@@ -135,7 +135,7 @@ class OwnModel(Model):
                 )
             return self._translated({key: getattr(theirs, key) for key in _T5_FIELDS.split()})
         with open_model(self._name, quick=True) as stored:
-            if stored.config.arch.lstrip("m") != self._arch.lstrip("m"):
+            if stored.config.arch != self._arch and {stored.config.arch, self._arch} != {"bart", "mbart"}:
                 raise ConfigError(
                     ("hf_model_name",), f"is a {stored.config.arch}, and the type is {self._arch}"
                 )

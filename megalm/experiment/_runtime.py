@@ -11,8 +11,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import torch
-
 import mpu
 from megalm.checkpoint import Checkpoint, open_checkpoint
 from megalm.errors import UserError
@@ -24,10 +22,11 @@ from megalm.experiment._folder import read_json, write_json, write_lines, write_
 from megalm.experiment._loaded import LoadedTrainer
 from megalm.experiment._predictions import judged, predictions_file, read_predictions
 from megalm.experiment._registry import Lazy, under
-from megalm.experiment._search import HPSearchSpace, Search
+from megalm.experiment._search import HPSearchSpace, Study
 from megalm.experiment._setup import Setup, with_sweep
 from megalm.experiment._shell import Shell
 from megalm.experiment._training import TrainingJob, lazy_callbacks
+from megalm.hardware import default_device
 from megalm.logs import log_to_stderr
 from megalm.world import PATIENCE, World
 
@@ -56,7 +55,7 @@ class Experiment:
     """
 
     def __init__(self, configs: Files, *, debug_mode: bool = False, world: World | None = None) -> None:
-        self._world = world or World("cuda" if torch.cuda.is_available() else "cpu")
+        self._world = world or World(default_device())
         log_to_stderr(self._world.rank == 0, unless_configured=True)
         layers = Layers(configs)
         with layers.explained():
@@ -212,7 +211,7 @@ class Experiment:
         assert made is not None
         shown = made["metrics"] if enable_metrics else ("runtime", "num_samples")
         results = {f"{prefix}_{name}": made["metrics"][name] for name in shown}
-        if not was_made or enable_metrics > made["with_metrics"]:
+        if not was_made or (enable_metrics and not made["with_metrics"]):
             self._publish(prefix, checkpoint, results, made["sizes"])
             self._world.first(
                 lambda: folder.finish(prefix, key, output, made | {"with_metrics": enable_metrics})
@@ -439,4 +438,4 @@ class Experiment:
     @_verb
     def hp_tune(self, eval_split: str = "valid") -> Results:
         """Search hp_search_space. Start it several times to share the trials."""
-        return Search(self._setup, canonical_split(eval_split)).run()
+        return Study(self._setup, canonical_split(eval_split)).run()

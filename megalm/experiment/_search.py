@@ -136,7 +136,7 @@ class _JournalLock(Lock):
 
 
 class _Prune(Callback):
-    def __init__(self, search: "Search") -> None:
+    def __init__(self, search: "Study") -> None:
         self._search = search
 
     def on_evaluate(self, evaluation: Evaluation, loop: Loop) -> None:
@@ -147,7 +147,7 @@ class _Prune(Callback):
             loop.end_early()
 
 
-class Search:
+class Study:
     """Rank 0 talks to the study, and all ranks train each trial. A running trial's worker holds its lock."""
 
     def __init__(self, setup: Setup, eval_split: str) -> None:

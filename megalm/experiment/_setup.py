@@ -89,6 +89,8 @@ class Setup:
                 _log.warning("dataset.%s has no effect without dataset.is_decoder_only.", key)
         if self.trainer.type == "decoder_only" and not decoder_only:
             raise ConfigError(("trainer", "type"), "is decoder_only, so dataset.is_decoder_only must be true")
+        if self.trainer.type == "seq2seq" and decoder_only:
+            _log.warning("trainer.type=seq2seq has no effect, since dataset.is_decoder_only is true.")
         if self.trainer.parallel.tensor > 1 and not self._model.kind.splits:
             raise ConfigError(
                 ("trainer", "parallel", "tensor"), "is above 1, and only megalm's own models can be split"

@@ -4,15 +4,12 @@ import importlib.util
 import logging
 import netrc
 import os
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megalm.engine import Callback
-from megalm.errors import UserError
-from megalm.experiment._folder import read_json, write_json
+from megalm.engine import Callback, Loop, WandbMark
 from megalm.experiment._settings import Settings
 from megalm.extras import check_extra, import_extra
 
@@ -55,33 +52,17 @@ class Tracker(Callback):
     def _started(self) -> Any:
         if self._run is not None:
             return self._run
-        wandb, own, mark = (
-            import_extra("wandb", "Tracking"),
-            self._settings.global_vars,
-            self._folder / "wandb.json",
+        own, self._mark = self._settings.global_vars, WandbMark(self._folder)
+        offline = own.force_offline or not (_has_account() or "WANDB_MODE" in os.environ)
+        self._run = self._mark.open_run(
+            self._config,
+            "Log in, or set global_vars.force_offline.",
+            project=self._settings.project_name,
+            entity=own.wandb_entity,
+            name=self._folder.name,
+            reinit="create_new",
+            mode="offline" if offline else None,
         )
-        name = read_json(mark).get("id") or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
-        write_json(mark, {"id": name})
-        try:
-            self._run = wandb.init(
-                project=self._settings.project_name,
-                entity=own.wandb_entity,
-                name=self._folder.name,
-                id=name,
-                resume="allow",
-                reinit="create_new",
-                dir=os.environ.get("WANDB_DIR", self._folder),
-                mode="offline"
-                if own.force_offline or not (_has_account() or "WANDB_MODE" in os.environ)
-                else None,
-                settings=wandb.Settings(console="off", quiet=True),
-            )
-        except wandb.Error as error:
-            raise UserError(
-                f"Weights & Biases cannot start: {error}"
-                + " Set global_vars.force_offline." * isinstance(error, wandb.CommError)
-            ) from None
-        self._run.config.update(self._config, allow_val_change=True)
         self._run.define_metric("*", step_metric=_STEP)
         return self._run
 
@@ -89,11 +70,14 @@ class Tracker(Callback):
         if self._active:
             self._started().log({tracker_key(key): value for key, value in values.items()} | {_STEP: step})
 
+    def start(self, loop: Loop) -> None:
+        self._sent_before = WandbMark(self._folder).step if loop.progress.step else 0
+
     def on_metrics(self, row: Mapping[str, Any]) -> None:
-        self.log(
-            row["step"],
-            {"learning_rate" if key == "lr" else key: v for key, v in row.items() if key != "step"},
-        )
+        if self._active and row["step"] > self._sent_before:
+            values = {"learning_rate" if key == "lr" else key: v for key, v in row.items() if key != "step"}
+            self.log(row["step"], values)
+            self._mark.note(row["step"])
 
     def summarize(self, values: Mapping[str, Any]) -> None:
         if self._active:

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-import mpu
 from megalm import engine, generators
 from megalm.checkpoint import Checkpoint, CheckpointWriter, Lock, open_checkpoint, restore_generators
 from megalm.config import CheckpointConfig, DeepSpeedJson, GuardConfig, config_from_dict
@@ -30,7 +29,8 @@ from megalm.modules import (
     Hosted,
     Hosting,
     ModuleTask,
-    Training,
+    UndoStatistics,
+    UserOptimizer,
     get_optimizer,
     get_optimizer_param_groups,
     parameter_counts,
@@ -150,7 +150,7 @@ class TrainingJob:
     def run(self) -> dict[str, Any]:
         """The results of the training, which may have been finished before."""
         setup, world, folder, trainer = self.setup, self.setup.world, self.setup.folder, self.setup.trainer
-        lock = Lock(folder.path / ".lock", f"the experiment {folder.path}")
+        lock = self._lock = Lock(folder.path / ".lock", f"the experiment {folder.path}")
         try:
             world.first(lambda: lock.acquire(_LOCK_SECONDS))
             if not self._is_finished():
@@ -161,9 +161,10 @@ class TrainingJob:
                     share = min(share, trainer.per_device_train_batch_size)
                 name = f"batch size for training {folder.path.name}"
                 with setup.groups():
-                    setup.limits.fit(
-                        name, share, self._attempt
-                    ) if trainer.auto_compute_batch_size else self._attempt(share)
+                    if trainer.auto_compute_batch_size:
+                        setup.limits.fit(name, share, self._attempt)
+                    else:
+                        self._attempt(share)
             return world.first(self._conclude)
         finally:
             lock.release()
@@ -258,6 +259,7 @@ class TrainingJob:
             loop.run()
         if loop.progress.step < loop.last_step:
             raise Interrupted(f"Saved and stopped at step {loop.progress.step}. The same command goes on.")
+        loop.check_something_was_trained()
 
     def _build_loop(self, stack: ExitStack, micro_batch: int, checkpoint: Checkpoint | None) -> Loop:
         setup, world, trainer, data = self.setup, self.setup.world, self.setup.trainer, self.setup.data
@@ -276,7 +278,7 @@ class TrainingJob:
         adam = (trainer.adam_beta1, trainer.adam_beta2, trainer.adam_epsilon)
         groups, kind = get_optimizer_param_groups(model.module), trainer.optim.partition("_")[0]
         optimizer = get_optimizer(groups, trainer.learning_rate, trainer.weight_decay, *adam, optimizer=kind)
-        training = Training(model.module, optimizer, make_schedule(optimizer, trainer, self._steps))
+        training = UserOptimizer(model.module, optimizer, make_schedule(optimizer, trainer, self._steps))
         hosted = stack.enter_context(
             closing(Hosted(model.module, training, hosting, world, timers, checkpoint))
         )
@@ -301,7 +303,7 @@ class TrainingJob:
             task, hosted.backend, world, timers, self._steps, self._callbacks(hosted, model, checkpoint)
         )
         step = checkpoint.step if checkpoint else 0
-        generators.seed_all(mpu.make_key(setup.seed, "replica", mpu.get_data_parallel_rank(), step) % 2**62)
+        generators.seed_replica(setup.seed, step)
         if checkpoint is not None:
             loop.load_values(checkpoint.manifest.state)
             restore_generators(checkpoint, world)
@@ -349,10 +351,11 @@ class TrainingJob:
             }
             return whole
 
-        writer = CheckpointWriter(folder.checkpoints, setup.world, keeping)
+        writer = CheckpointWriter(folder.checkpoints, setup.world, keeping, lambda _: self._lock.check())
         every = self.interval(trainer.save_strategy, trainer.save_steps) or self._steps
         return [
             engine.Guard(GuardConfig()),
+            UndoStatistics(),
             *(outputs if setup.world.rank == 0 else []),
             engine.Report(self.interval(trainer.logging_strategy, trainer.logging_steps)),
             engine.Controls(folder.path),

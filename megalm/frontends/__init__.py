@@ -1,1 +1,5 @@
-"""Other projects' command lines, each a translation to a megalm config. None has a loop of its own."""
+"""The interfaces of other programs: two sets of flags, which become a config, and Trainer."""
+
+from megalm.frontends._flags import Flags, print_config
+
+__all__ = ["Flags", "print_config"]

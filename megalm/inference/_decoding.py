@@ -81,7 +81,7 @@ def decode_steps(
             continue
         if window:
             for draft in live:
-                if window and (length := len(draft.prompt) + len(draft.new)) - draft.forgotten > window:
+                if (length := len(draft.prompt) + len(draft.new)) - draft.forgotten > window:
                     draft.forgotten, cache = length - max(1, window // 2), None
         if cache is None:
             cache, tokens = _start(model, [draft.context for draft in live], device)

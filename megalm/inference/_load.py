@@ -8,8 +8,9 @@ import torch
 
 import mpu
 from data_utils.tokenization import Tokenizer
-from megalm.convert import DTYPES, StoredModel, open_model
+from megalm.convert import StoredModel, open_model
 from megalm.errors import UserError
+from megalm.hardware import DTYPES, default_device
 from megalm.inference._language_model import LanguageModel
 from megalm.inference._translator import Translator
 from megalm.world import World
@@ -42,7 +43,7 @@ def load(
     """
     if not isinstance(dtype, torch.dtype) and dtype not in DTYPES:
         raise UserError(f"The dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
-    device = device or (world.device if world else "cuda" if torch.cuda.is_available() else "cpu")
+    device = device or (world.device if world else default_device())
     with open_model(model, world, shape=shape, average=average) as stored:
         chosen = check_usable(stored, mpu.get_model_parallel_world_size(), tokenizer)
         module = stored.build(device, dtype if isinstance(dtype, torch.dtype) else DTYPES[dtype])

@@ -67,7 +67,12 @@ class Transformer(nn.Module):
     def build(
         cls, config: ModelConfig, seed: int | None, device: torch.device | str = "cpu", **options: Any
     ) -> Self:
-        """This rank's shard of the model that `seed` stands for. With no seed, zeros to load weights into."""
+        """This rank's shard of the model that `seed` stands for. With no seed, zeros to load weights into.
+
+        It knows no tokenizer, so an encoder-decoder's padding row is drawn, where a run sets it to zero.
+        """
+        if config.prompt_from_vocabulary and seed is not None:
+            raise ValueError("prompt_from_vocabulary needs a tokenizer, so only `megalm.train` can follow it")
         with torch.device("meta"):
             model = cls(config, **options)
         model.to_empty(device=device)
@@ -75,7 +80,7 @@ class Transformer(nn.Module):
             local = model.get_parameter(name).detach().zero_()
             if seed is not None:
                 for box in placement.boxes:
-                    model.initialize(local, box, seed or 0)
+                    model.initialize(local, box, seed)
         return model
 
     def initialize(self, local: Tensor, box: mpu.Box, seed: int) -> None:

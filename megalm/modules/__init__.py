@@ -4,7 +4,7 @@ from megalm.modules._feeds import DatasetFeed, Feed, LoaderFeed, Piece, dealt_ba
 from megalm.modules._hosting import Hosted, Hosting, UndoStatistics
 from megalm.modules._optimizers import (
     OPTIMIZER_TYPES,
-    Training,
+    UserOptimizer,
     get_optimizer,
     get_optimizer_param_groups,
     optimizer_over,
@@ -31,8 +31,8 @@ __all__ = [
     "ModuleTask",
     "Outcome",
     "Piece",
-    "Training",
     "UndoStatistics",
+    "UserOptimizer",
     "call_model",
     "dealt_batches",
     "default_workers",

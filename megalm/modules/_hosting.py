@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +13,15 @@ from torch import Tensor, nn
 
 import mpu
 from megalm import generators
-from megalm.backends import HALF_TYPES, DDPBackend, DeepSpeedBackend, FSDPBackend, Recipe
+from megalm.backends import DDPBackend, DeepSpeedBackend, FSDPBackend, Recipe
 from megalm.checkpoint import GENERATORS, Checkpoint, describe_layout, generator_shards, load_section
 from megalm.config import Fp16Config, FsdpConfig
 from megalm.contracts import Backend, Shard, State
 from megalm.engine import Callback, Loop, StepResult
 from megalm.errors import UserError
+from megalm.hardware import HALF_TYPES
 from megalm.models import Transformer
-from megalm.modules._optimizers import Training
+from megalm.modules._optimizers import UserOptimizer
 from megalm.modules._passes import Forward, mean_loss
 from megalm.modules._usage import UsageCheck
 from megalm.modules._weights import BUFFERS, buffer_shards, lasting_buffers, take_from_first, weight_shards
@@ -70,7 +72,7 @@ class Hosted:
     def __init__(
         self,
         module: nn.Module,
-        training: Training,
+        training: UserOptimizer,
         hosting: Hosting,
         world: World,
         timers: PhaseTimers,
@@ -99,7 +101,7 @@ class Hosted:
             world.each(lambda: load_section(optimizer_from, "optimizer", moments))
         self.backend.adopt()
 
-    def _build(self, training: Training, hosting: Hosting, timers: PhaseTimers) -> Backend:
+    def _build(self, training: UserOptimizer, hosting: Hosting, timers: PhaseTimers) -> Backend:
         recipe = Recipe(
             training.place, lambda _: training, hosting.precision, hosting.fp16, hosting.clip_grad
         )
@@ -201,7 +203,10 @@ class UndoStatistics(Callback):
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
         for buffer, kept in zip(self._buffers(), self._kept, strict=True):
-            buffer.copy_(kept) if result.skipped else kept.copy_(buffer)
+            if result.skipped:
+                buffer.copy_(kept)
+            else:
+                kept.copy_(buffer)
 
 
 def _check_optimizer(checkpoint: Checkpoint, shards: list[Shard]) -> None:
@@ -245,9 +250,7 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
             for block in ([child] if listed and _is_layer(child) else outermost(child))
         ]
 
-    uses: dict[Tensor, int] = {}
-    for _, parameter in model.named_parameters(remove_duplicate=False):
-        uses[parameter] = uses.get(parameter, 0) + 1
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     return [block for block in outermost(model) if all(uses[p] == 1 for p in block.parameters())]
 
 

@@ -91,7 +91,7 @@ def optimizer_over(param_groups: Iterable[Any], config: OptimConfig, adam: AdamK
     return build_optimizer(holdings, config, adam=adam, groups=groups)
 
 
-class Training:
+class UserOptimizer:
     """A user's `optimizer` over `model`, and any `scheduler` of it. It is a backend's optimizer and schedule.
 
     Where the backend holds other tensors, a stand-in of the optimizer steps those, with the same settings.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import mpu
 from megalm import generators
 from megalm.contracts import LossTerm, RunModel, Shard, Task
-from megalm.modules._feeds import Feed, Piece
+from megalm.modules._feeds import DatasetFeed, Feed, Piece
 from megalm.modules._passes import Forward, count_items, label_shift, mean_loss, model_inputs, takes_keys
 from megalm.world import World
 
@@ -44,11 +44,11 @@ class ModuleTask(Task):
         assert self._feed is not None
         pieces = self._feed.pieces(step)
         self._batches = [self.batch_of(piece) for piece in pieces]
-        if self._keyed and "global_batch" in self._feed.identity:
-            key = torch.tensor(mpu.make_key(self._seed, "dropout", step), device=self._device)
+        if self._keyed and isinstance(self._feed, DatasetFeed):  # A DataLoader's rows have no global number.
             for batch, piece in zip(self._batches, pieces, strict=True):
-                keys = mpu.index_keys(key, len(batch["inputs"].get("labels", ())), piece.first_row)
-                batch["inputs"].update(keys=keys, step_key=mpu.fold_keys(key, 0))
+                rows = len(batch["inputs"].get("labels", ()))
+                keys, step_key = generators.dropout_keys(self._seed, step, piece.first_row, rows)
+                batch["inputs"].update(keys=keys.to(self._device), step_key=step_key.to(self._device))
         return self._batches
 
     def counts(self, batch: Any) -> Tensor:

@@ -95,17 +95,20 @@ class Attention(Sublayer):
         rate, group = 0.0 if keys is None else self.rate, heads // key.shape[1]
         if mask is not None and mask.dim() == 4 and mask.shape[1] > 1:
             mask = split.own_heads(mask, 1)
-        by_hand = rate and self.keyed_dropout
+        # The CPU's fused kernel is slow on sentences, whose scores are no larger than their queries anyway.
+        short = (
+            query.is_cpu and query.requires_grad and key.shape[2] <= self.head_size and view.bounds is None
+        )
+        by_hand = self.keyed_dropout if rate else short
         if group > 1 and (by_hand or (mask is not None and not query.is_cpu)):  # No GPU kernel has both.
             key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
-        if keys is not None and by_hand:
-            scores = masked((query * self.scale) @ key.transpose(2, 3), mask)
-            head_keys = mpu.index_keys(
-                mpu.fold_keys(keys, self.site), heads, self.first_head + split.context_rank * heads
-            )
-            mixed = (
-                mpu.keyed_dropout(scores.softmax(-1), rate, mpu.index_keys(head_keys, query.shape[2])) @ value
-            )
+        if by_hand:
+            weights = masked((query * self.scale) @ key.transpose(2, 3), mask).softmax(-1)
+            if keys is not None and rate:
+                first = self.first_head + split.context_rank * heads
+                head_keys = mpu.index_keys(mpu.fold_keys(keys, self.site), heads, first)
+                weights = mpu.keyed_dropout(weights, rate, mpu.index_keys(head_keys, query.shape[2]))
+            mixed = weights @ value
         elif view.bounds is not None:
             mixed = flash_by_document(query, key, value, view.bounds, rate, self.scale)
         else:

@@ -116,7 +116,7 @@ def _memory(step: Step, rank: Rank) -> Memory:
     # The scratch space at three moments: in the loss, in the last layer's backward pass, and in the embedding's.
     table = 4.0 * rank.table
     rows = step.job.vocabulary_rows(step.tensor)
-    chunk = min(step.tokens, mpu.loss_chunk_size(rows, step.gpu_memory)) * rows
+    chunk = min(step.tokens, mpu.loss_chunk_size(rows, step.hidden, step.gpu_memory)) * rows
     in_loss = table + chunk * 4 + step.tokens * step.hidden * 8 + 2 * states
     if step.number_bytes == 2:
         in_loss += chunk * 2 + table * 1.5

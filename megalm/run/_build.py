@@ -41,7 +41,7 @@ from megalm.run._changes import run_identity
 from megalm.run._deploy import Deploy
 from megalm.run._folder import RunFolder
 from megalm.run._freezing import freeze
-from megalm.run._frozen import FrozenWeights
+from megalm.run._frozen_store import FrozenWeights
 from megalm.run._guides import watch_attention
 from megalm.run._origin import Origin
 from megalm.run._setup import Setup
@@ -201,7 +201,7 @@ def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World) -> No
         "cuda",
     ) and world.size > 1:
         _log.warning(
-            "ZeRO-3 on several GPU ranks gave other losses than one process in its only test (docs/parallelism.md). "
+            "ZeRO-3 on several GPU ranks may give other losses than one process (docs/parallelism.md). "
             "Compare the first steps with parallel.backend=fsdp, or use that."
         )
     if not model.keyed_attention_dropout and config.model.attention_rate:

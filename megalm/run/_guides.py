@@ -9,10 +9,11 @@ import torch
 from data_utils.tokenization import Tokenizer
 from megalm.backends import TorchBackend
 from megalm.config import Config, LossConfig
-from megalm.convert import DTYPES, StoredModel, open_model
+from megalm.convert import StoredModel, open_model
 from megalm.corpora import open_corpora
 from megalm.engine import Loop
 from megalm.errors import RunFailed, UserError
+from megalm.hardware import DTYPES
 from megalm.losses import Consolidation, check_parent
 from megalm.models import Decoder
 from megalm.nn.plugins import AttentionMaps

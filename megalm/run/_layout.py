@@ -1,21 +1,12 @@
-"""Whether a config can run on a job's ranks, and the process groups that it needs."""
+"""Whether a config can run on a job's ranks and backend."""
 
-import math
 import os
 import shutil
-import socket
-from collections import Counter
-from contextlib import AbstractContextManager
 
-import torch
-
-from megalm import backends
 from megalm.config import Config, DeepSpeedJson
 from megalm.errors import UserError
 from megalm.extras import check_extra
-from megalm.hardware import keep_freed_memory, return_freed_memory
 from megalm.run._axes import job_problems, model_problems
-from megalm.world import World
 
 _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "adamw_rms")
 _USE_A_BLOCK_TWICE = ("model.tying", "model.encoder_tying", "loss.contrastive", "loss.unify_encoder")
@@ -128,31 +119,3 @@ def _check_extras(config: Config) -> None:
     ):
         if wanted:
             check_extra(package, wanted_by)
-
-
-def tune_allocator(config: Config, device: torch.device) -> None:
-    """Set the C library's allocator for a run on the CPU. It holds for the whole process, so `train` does not."""
-    if device.type == "cpu":
-        # The gathered blocks of a sharded run would riddle a heap that is never given back.
-        keep_freed_memory() if config.parallel.backend == "ddp" else return_freed_memory()
-
-
-def process_groups(config: Config, world: World) -> AbstractContextManager[None]:
-    parallel = config.parallel
-    sizes = {f"{axis}_size": getattr(parallel, axis) for axis in ("pipeline", "context", "expert")}
-    return backends.process_groups(
-        world, parallel.backend, parallel.tensor, shard_size=_shard_size(config, world), **sizes
-    )
-
-
-def _shard_size(config: Config, world: World) -> int | None:
-    if config.parallel.backend != "fsdp" or not config.fsdp.sharding.startswith("hybrid"):
-        return None
-    if config.fsdp.shard_size:
-        return config.fsdp.shard_size
-    counts = set(Counter(world.gather(socket.gethostname())).values())
-    if len(counts) > 1 or min(counts) % config.parallel.tensor:
-        raise UserError(
-            f"The hosts have {sorted(counts)} ranks, which make no equal groups to shard over. Set fsdp.shard_size."
-        )
-    return math.gcd(min(counts), world.size // config.parallel.pipeline) // config.parallel.tensor

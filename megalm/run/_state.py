@@ -12,7 +12,7 @@ from megalm.contracts import Backend, State
 from megalm.engine import Loop
 from megalm.generators import torch_states
 from megalm.models import Transformer
-from megalm.run._frozen import FrozenWeights
+from megalm.run._frozen_store import FrozenWeights
 from megalm.run._origin import Origin
 from megalm.run._setup import Setup
 

@@ -15,19 +15,20 @@ import torch
 import mpu
 from megalm.checkpoint import bytes_to_write
 from megalm.config import Config
-from megalm.convert import DTYPES
 from megalm.corpora import check_files
 from megalm.engine import Callback, Diverged, Loop, evaluate
 from megalm.errors import RunFailed, UserError
 from megalm.files import disk_errors
+from megalm.hardware import DTYPES, default_device
 from megalm.memory import BatchLimits
 from megalm.models import Decoder
 from megalm.run._build import JobOptions, build_loop, build_model, introduce
 from megalm.run._deploy import check_deploy
 from megalm.run._folder import RunFolder
 from megalm.run._guides import build_parent, estimate_importance, start_consolidation
-from megalm.run._layout import fit_layout, process_groups
+from megalm.run._layout import fit_layout
 from megalm.run._origin import Origin, open_origin
+from megalm.run._process import process_groups
 from megalm.run._rollbacks import Rollbacks
 from megalm.run._setup import Setup, resolve, resolve_model
 from megalm.run._state import initialize, restore, seed_generators, start_prompts_from_vocabulary
@@ -100,7 +101,7 @@ def train(
     Without `console`, no progress is shown.
     """
     with ExitStack() as stack:
-        job = world or stack.enter_context(closing(World("cuda" if torch.cuda.is_available() else "cpu")))
+        job = world or stack.enter_context(closing(World(default_device())))
         halves = config.train.micro_batch == "auto"
         config = job.each(lambda: _check_quickly(config, job.size))
         if not config.data.trains:
@@ -227,10 +228,7 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
             _log.warning("%s Stopping as asked, with no save. The next job will roll back.", diverged)
             return RunResult("interrupted", loop.progress.step)
     step, skipped = loop.progress.step, loop.progress.skipped_steps
-    if step == skipped == setup.steps:
-        raise RunFailed(
-            f"All {step} steps were skipped, so nothing was trained. The log above has the causes."
-        )
+    loop.check_something_was_trained()
     status: Any = (
         "finished" if step == loop.last_step else "stopped" if step == config.train.stop_at else "interrupted"
     )

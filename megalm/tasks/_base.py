@@ -12,12 +12,15 @@ from data_utils.sampling import IGNORE_INDEX
 from megalm.config import Config
 from megalm.contracts import Batch, Shard, Task
 from megalm.errors import UserError
+from megalm.generators import dropout_keys
 from megalm.losses import Objective
 from megalm.models import Decoder
 from megalm.tasks._slices import RankSlice, default_micro_batch, rank_slice
 from megalm.timers import PhaseTimers
 
 Rows = dict[str, Tensor]
+
+_STEPS_AHEAD = 2
 
 
 class TokenTask(Task):
@@ -44,15 +47,16 @@ class TokenTask(Task):
     def _prefetched(self, step: int) -> list[Rows] | None:
         if mpu.get_model_parallel_rank():
             return None
-        self._prefetcher = self._prefetcher or Prefetcher(self._read_step, self._config.data.prefetch)
+        if self._prefetcher is None:
+            stated, default = self._config.data.prefetch, 0 if self._device.type == "cpu" else _STEPS_AHEAD
+            self._prefetcher = Prefetcher(self._read_step, default if stated is None else stated)
         with self._timers.phase("reading"):
             return self._prefetcher.get(step)
 
     def _keys(self, step: int, part: RankSlice) -> Rows:
         """What decides dropout: each row's key, and the step's."""
-        step_key = torch.tensor(mpu.make_key(self._config.run.seed, "dropout", step), device="cpu")
-        keys = mpu.index_keys(step_key, sum(part.sizes), part.rows.start)
-        return {"keys": keys, "step_keys": mpu.fold_keys(step_key, 0).expand_as(keys)}
+        keys, step_key = dropout_keys(self._config.run.seed, step, part.rows.start, sum(part.sizes))
+        return {"keys": keys, "step_keys": step_key.expand_as(keys)}
 
     @property
     def _replicas(self) -> int:

@@ -19,6 +19,7 @@ from megalm.config import Config, dump_config, load_config
 from megalm.engine import Callback
 from megalm.errors import EXIT_MISTAKE, RunFailed, UserError
 from megalm.files import becomes_visible, disk_errors
+from megalm.hardware import default_device
 from megalm.verify._alone import run_trial
 from megalm.verify._record import Record, Verdict
 from megalm.verify._trial import in_one_process, resumed, trial_config
@@ -44,7 +45,7 @@ def verify_config(
     if steps < 2:
         raise UserError(f"It takes at least 2 steps to save and resume, not {steps}.")
     with ExitStack() as stack:
-        job = world or stack.enter_context(closing(World("cuda" if torch.cuda.is_available() else "cpu")))
+        job = world or stack.enter_context(closing(World(default_device())))
         folder = stack.enter_context(scratch_folder(Path(config.run.dir).expanduser().parent, job))
         stack.enter_context(_quiet())
 

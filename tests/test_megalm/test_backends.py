@@ -17,7 +17,7 @@ from megalm.config import DeepSpeedJson
 from megalm.contracts import Holding
 from megalm.errors import RunFailed
 from megalm.optim import AnnealingLR
-from megalm.run._layout import process_groups
+from megalm.run import process_groups
 from megalm.timers import PhaseTimers
 from megalm.world import World
 from tests.ranks import on_ranks

@@ -6,8 +6,7 @@ import pytest
 
 from megalm.config import DeepSpeedJson, config_from_dict, load_config
 from megalm.errors import UserError
-from megalm.run import train
-from megalm.run._layout import fit_layout
+from megalm.run import fit_layout, train
 from tests.ranks import on_ranks
 from tests.runs import TINY, assert_same_run, curve, run
 from tests.shared_data import shared_file

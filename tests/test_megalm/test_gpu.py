@@ -7,7 +7,7 @@ import megalm
 from data_utils.tokenization import load_tokenizer
 from megalm.corpora import open_corpora
 from megalm.engine import launch_step
-from megalm.run._build import build_backend, build_model
+from megalm.run import build_backend, build_model
 from megalm.run._state import seed_generators
 from megalm.tasks import CausalLMTask
 from megalm.timers import PhaseTimers

@@ -247,3 +247,24 @@ def test_a_length_in_tokens_or_epochs(tmp_path, length, steps):
     settings = {"steps": None, "global_batch": None, "global_tokens": 130, **length}
     assert run(tmp_path / "run", data=data, train=settings).step == steps
     assert curve(tmp_path / "run", "tokens")[-1] == steps * 128
+
+
+class _Count(Callback):
+    def __init__(self, by):
+        self.by, self.total = by, 0
+
+    def after_step(self, loop, result):
+        self.total += self.by
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def test_two_callbacks_of_one_class_each_resume_their_own_state(tmp_path):
+    for stop_at in (2, 3):
+        counts = [_Count(1), _Count(10)]
+        train(tiny(tmp_path, train={"stop_at": stop_at}), callbacks=counts)
+    assert [count.total for count in counts] == [3, 30]

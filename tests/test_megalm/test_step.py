@@ -18,7 +18,7 @@ from megalm.corpora import open_corpora
 from megalm.engine import Loop, launch_step
 from megalm.models import Decoder
 from megalm.optim import AnnealingLR
-from megalm.run._build import build_backend, build_model
+from megalm.run import build_backend, build_model
 from megalm.tasks import CausalLMTask, make_task
 from megalm.tasks._slices import rank_slice
 from megalm.timers import PhaseTimers

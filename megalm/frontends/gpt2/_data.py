@@ -12,7 +12,7 @@ from data_utils.errors import DataError
 from data_utils.indexed import is_corpus
 from data_utils.tokenization import is_tokenizer, load_tokenizer, train_sentencepiece
 from megalm.errors import UserError
-from megalm.files import disk_errors
+from megalm.files import disk_errors, replace_file
 from megalm.frontends._flags import Flags
 
 _GPT2 = "openai-community/gpt2"
@@ -151,6 +151,4 @@ def train_missing_tokenizer(flags: Flags, sources: list[Any]) -> None:
     model = train_sentencepiece(texts, flags.vocab_size, kind)
     with disk_errors(UserError, f"{path} cannot be written"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        partial.write_bytes(model)
-        partial.replace(path)
+        replace_file(path, model)

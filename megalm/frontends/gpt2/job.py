@@ -1,22 +1,20 @@
 """One job of pretrain_gpt2. Unlike the parser, it needs torch."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from megalm.config import Config, config_from_dict
+from megalm.config import Config
 from megalm.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 from megalm.frontends._flags import Flags
+from megalm.frontends._job import begin_job
 from megalm.frontends.gpt2._data import train_missing_tokenizer
 from megalm.frontends.gpt2._log import MegatronLog, print_validation
 from megalm.frontends.gpt2._samples import write_samples
 from megalm.frontends.gpt2._translate import translate
-from megalm.run import train, tune_allocator
+from megalm.run import train
 from megalm.world import World
 
 __all__ = ["generates", "prepared_config", "run_job", "translate"]
-
-_log = logging.getLogger(__name__)
 
 
 def generates(flags: Flags) -> bool:
@@ -30,20 +28,12 @@ def prepared_config(flags: Flags, ranks: int) -> Config:
 
 
 def run_job(flags: Flags, world: World, set_hang_timeout: Callable[[float], None], started: float) -> int:
-    """On every rank. Rank 0 reads the flags, so that the run is named once."""
+    """On every rank."""
     if generates(flags):
         with world.taking_its_time():
             write_samples(flags, world)
         return EXIT_FINISHED
-    with world.taking_its_time():
-        values = world.first(
-            lambda: prepared_config(flags, world.size).model_dump(mode="json", exclude_unset=True)
-        )
-    for notice in flags.notices:
-        _log.warning(notice)
-    config = config_from_dict(values)
-    set_hang_timeout(config.run.hang_timeout)
-    tune_allocator(config, world.device)
+    config = begin_job(flags, world, prepared_config, set_hang_timeout)
     folder = Path(config.run.dir)
     log = MegatronLog(
         folder, Path(flags.summary_dir, "runs", folder.name).expanduser(), config.train.eval_every

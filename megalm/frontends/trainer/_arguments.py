@@ -32,7 +32,9 @@ _USED_ONLY_BY = {
     **dict.fromkeys(("num_nodes", "num_gpus", "hostfile", "master_ip", "master_port"), _LAUNCHED),
 }
 _SIZES = "batch_size gradient_accumulation_steps num_checkpoints num_nodes num_gpus model_parallel_size master_port"
-_COUNTS = "epochs save_interval eval_interval log_interval num_workers clip_grad"
+_INTERVALS = ("save_interval", "eval_interval", "log_interval")
+_COUNTS = ("epochs", "num_workers", *_INTERVALS)
+_MAY_BE_NONE = ("num_workers", "clip_grad", *_INTERVALS)
 
 
 def lowest_loss(best_score: float, eval_dict: Mapping[str, Any]) -> float:
@@ -120,14 +122,14 @@ def check_arguments(arguments: Arguments) -> None:
             isinstance(value := getattr(arguments, name), numbers.Integral) and int(value) > 0,
             "a whole number above 0",
         )
-    for name in (*_COUNTS.split(), "lr", "weight_decay", "warm_up"):
-        whole, value = name in _COUNTS.split()[:-1], getattr(arguments, name)
+    for name in (*_COUNTS, "clip_grad", "lr", "weight_decay", "warm_up"):
+        whole, value = name in _COUNTS, getattr(arguments, name)
         fits = (
             isinstance(value, numbers.Real)
             and 0 <= float(value) < math.inf
             and not (whole and float(value) % 1)
         )
-        is_off = value is None and name in _COUNTS.split()[1:]
+        is_off = value is None and name in _MAY_BE_NONE
         demand(name, fits or is_off, f"a {'whole ' * whole}number of 0 or more")
         if whole and fits:
             setattr(arguments, name, int(value))

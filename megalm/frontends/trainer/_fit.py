@@ -17,11 +17,11 @@ from megalm import generators
 from megalm.checkpoint import GENERATORS, Checkpoint, restore_generators
 from megalm.contracts import State
 from megalm.engine import Callback, Console, Controls, Loop, StepResult, TensorBoard
-from megalm.errors import EXIT_INTERRUPTED, RunFailed, UserError, exit_status
+from megalm.errors import EXIT_INTERRUPTED, UserError, exit_status
 from megalm.files import disk_errors
 from megalm.frontends.trainer._arguments import lowest_loss
 from megalm.frontends.trainer._log import Clock, LogLines
-from megalm.frontends.trainer._recipe import Recipe
+from megalm.frontends.trainer._recipe import TrainerRecipe
 from megalm.frontends.trainer._store import Loaded, SaveByIteration, SaveDir
 from megalm.modules import (
     DatasetFeed,
@@ -29,8 +29,8 @@ from megalm.modules import (
     Hosted,
     LoaderFeed,
     ModuleTask,
-    Training,
     UndoStatistics,
+    UserOptimizer,
     default_workers,
     with_no_mems,
 )
@@ -118,7 +118,7 @@ class _Validate(Callback):
 
 
 class _FollowSettings(Callback):
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: UserOptimizer) -> None:
         self._training = training
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
@@ -137,7 +137,7 @@ class Fit:
         batch = self._feed.identity.get(
             "global_batch", trainer.batch_size * trainer.gradient_accumulation_steps * ranks
         )
-        recipe = world.each(lambda: Recipe(trainer, self._steps, batch))
+        recipe = world.each(lambda: TrainerRecipe(trainer, self._steps, batch))
         hosting = recipe.hosting(given.optimizer, given.find_unused)
         self.half = hosting.half
         hosting.prepare(given.model, world)
@@ -221,9 +221,8 @@ class Fit:
             if restore_generators(checkpoint, self._world):
                 return
             _log.warning("The saved generators are of another layout, so they start afresh.")
-        # Replicas draw differently, and the ranks of a tensor group alike. A resumed run repeats no draws.
         if (rank or trainer.iteration) and (trainer.seed or 0) > 0:
-            generators.seed_all(mpu.make_key(trainer.seed, "replica", rank, trainer.iteration) % 2**62)
+            generators.seed_replica(trainer.seed, trainer.iteration)
 
     def _build_loop(self, stack: ExitStack, loaded: Loaded) -> Loop:
         trainer, given, world = self._trainer, self._given, self._world
@@ -264,7 +263,7 @@ class Fit:
 
     def run(self) -> None:
         loop, trainer = self._loop, self._trainer
-        if (first := loop.progress.step) >= self._steps:
+        if loop.progress.step >= self._steps:
             _log.warning(
                 "Nothing is trained: load_dir has done %d epoch(s) on data of this size. Raise epochs to go on, or "
                 "set resume=False to start a new run from its weights.",
@@ -273,7 +272,6 @@ class Fit:
             if self._given.validate:
                 self._given.validate(_FINAL)
             return
-        skipped = loop.progress.skipped_steps
         loop.run()
         self.hosted.write_back()
         if self._failures:
@@ -281,10 +279,7 @@ class Fit:
         if loop.progress.step < loop.last_step:
             _log.info("To go on from iteration %d, give %s as load_dir.", trainer.iteration, trainer.save_dir)
             raise SystemExit(EXIT_INTERRUPTED)
-        if (count := loop.progress.step - first) == loop.progress.skipped_steps - skipped and not first:
-            raise RunFailed(
-                f"All {count} updates were skipped, so nothing was trained. The log above has the causes."
-            )
+        loop.check_something_was_trained()
 
 
 def _data_seed(seed: int | None) -> int:

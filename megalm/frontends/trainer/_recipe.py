@@ -12,7 +12,7 @@ from fp16 import DynamicLossScaler, FP16_Optimizer
 from megalm.config import Config, DeepSpeedJson, Fp16Config, OptimConfig, config_from_dict
 from megalm.extras import check_extra
 from megalm.frontends.trainer._arguments import BACKENDS, Arguments, is_stated
-from megalm.modules import OPTIMIZER_TYPES, Hosting, Training, get_optimizer_param_groups, optimizer_over
+from megalm.modules import OPTIMIZER_TYPES, Hosting, UserOptimizer, get_optimizer_param_groups, optimizer_over
 from megalm.optim import AdamKernel, AnnealingLR, build_schedule
 
 _log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class _Scaled:
             group["lr"] = self._schedule.get_lr() * share
 
 
-class Recipe:
+class TrainerRecipe:
     """What the JSON states wins over the arguments, but for the size of a batch."""
 
     def __init__(self, arguments: Arguments, steps: int, global_batch: int) -> None:
@@ -131,7 +131,7 @@ class Recipe:
         engine = self._file.engine_settings(config, self._ranks) if self._backend == "deepspeed" else {}
         return Hosting(self._backend, precision, scaling, config.train.clip_grad, find_unused, engine)
 
-    def training(self, model: nn.Module, optimizer: Any, scheduler: Any) -> Training:
+    def training(self, model: nn.Module, optimizer: Any, scheduler: Any) -> UserOptimizer:
         arguments, config = self._arguments, self._config
         own = optimizer.optimizer if isinstance(optimizer, FP16_Optimizer) else optimizer
         if own is None:
@@ -145,11 +145,11 @@ class Recipe:
         if optimizer is not None and is_stated(arguments, "lr") and (scheduler or not arguments.warm_up):
             _log.warning("lr has no effect, since the optimizer is given and there is no default schedule.")
         if scheduler is not None:
-            return Training(model, own, scheduler)
+            return UserOptimizer(model, own, scheduler)
         scaled = _Scaled(own)
         stated = optimizer is None or is_stated(arguments, "lr")
         schedule = self._schedule(scaled, config.optim, config.optim.lr if stated else scaled.peak)
-        return Training(model, own, schedule and scaled.follow(schedule))
+        return UserOptimizer(model, own, schedule and scaled.follow(schedule))
 
     def _schedule(self, groups: _Scaled, config: OptimConfig, peak: float) -> AnnealingLR | None:
         warm_up = int(self._arguments.warm_up * self._steps)

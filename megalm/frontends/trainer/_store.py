@@ -18,7 +18,7 @@ from megalm.checkpoint import Checkpoint, CheckpointFolder, CheckpointWriter, Lo
 from megalm.config import CheckpointConfig
 from megalm.contracts import State
 from megalm.convert import load_tensors
-from megalm.engine import Loop, Save
+from megalm.engine import Loop, Save, StepResult
 from megalm.errors import UserError
 from megalm.files import disk_errors, replace_file
 from megalm.frontends.trainer._arguments import Arguments
@@ -78,7 +78,7 @@ def _find(root: Path, load_type: str) -> Path:
             raise UserError(f"load_dir is {root}, which has no {_TRACKER} and is no iteration's folder.")
         return root.resolve()
     words = read_text_file(root / _TRACKER).split()
-    word = "".join(words[load_type == "best" :][:1])
+    word = dict(zip(("latest", "best"), words, strict=False)).get(load_type, "")
     if len(words) > 2 or not re.fullmatch(r"[0-9]{1,18}", word):
         raise UserError(
             f"{root / _TRACKER} names no {load_type} iteration. It must hold the latest, a tab, and the best."
@@ -219,11 +219,13 @@ class SaveByIteration(Save):
         )
         self._folder, self._clock, self._interval = folder, clock, arguments.save_interval
 
-    def _is_due(self, loop: Loop) -> bool:
-        self._updated |= loop.new_best  # The tracker must find it, even after skipped updates.
+    def is_news(self, loop: Loop, result: StepResult) -> bool:
+        return loop.new_best or super().is_news(loop, result)  # The tracker must find the best.
+
+    def is_due(self, loop: Loop) -> bool:
         return loop.stopping or loop.new_best or self._clock.has_passed(self._interval)
 
-    def _number(self, loop: Loop) -> int:
+    def checkpoint_number(self, loop: Loop) -> int:
         return self._clock.iteration
 
     def after_save(self, step: int) -> None:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import mpu
 from megalm import generators
-from megalm.backends import HALF_TYPES, process_groups
+from megalm.backends import process_groups
 from megalm.contracts import RunModel
 from megalm.engine import Callback
 from megalm.environment import rank_environment
@@ -32,6 +32,7 @@ from megalm.frontends.trainer._arguments import (
 from megalm.frontends.trainer._fit import Fit, Given, check_data
 from megalm.frontends.trainer._log import log_evaluation
 from megalm.frontends.trainer._scoring import MetricMethods, Scoring
+from megalm.hardware import HALF_TYPES
 from megalm.logs import log_to_stderr
 from megalm.modules import (
     ModuleTask,

@@ -1,0 +1,111 @@
+"""Plant bugs in a copy of the source, one at a time, and see the tests fail: python scripts/plant_bugs.py [NAME...]
+
+It prints the first test that catches each, and exits with status 1 if any goes unnoticed.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+REPO = Path(__file__).resolve().parents[1]
+
+
+class Bug(NamedTuple):
+    """In `file`, `right` becomes `wrong`. `tests` are the files of tests/test_megalm that should notice."""
+
+    file: str
+    right: str
+    wrong: str
+    tests: str
+
+
+BUGS = {
+    "bias added on each rank": Bug(
+        "mpu/_linear.py",
+        "y + self.bias.to(y.dtype)",
+        "y + self.bias.to(y.dtype) * get_model_parallel_world_size()",
+        "layouts",
+    ),
+    "copies counted in the norm": Bug("mpu/_gradients.py", ".sum() / copies", ".sum()", "layouts"),
+    "dropout by local head": Bug(
+        "megalm/nn/_attention.py", "self.first_head + split.context_rank", "split.context_rank", "layouts"
+    ),
+    "norms unsummed under sequence parallelism": Bug(
+        "megalm/models/_layout.py", "yield from stack.final_norm.parameters()", "pass", "axes"
+    ),
+    "tied table unsummed in a pipeline": Bug(
+        "megalm/backends/_state.py",
+        "None if wrapped else replicas, stages)",
+        "None if wrapped else replicas)",
+        "axes",
+    ),
+    "FSDP averages": Bug("megalm/backends/_fsdp.py", "divide_factor(1.0)", "divide_factor(2.0)", "backends"),
+    "smoothing over padding": Bug(
+        "mpu/_cross_entropy.py",
+        "self.label_smoothing / self.vocab_size",
+        "self.label_smoothing / (self.width * get_model_parallel_world_size())",
+        "layouts",
+    ),
+    "ignored labels train the table": Bug(
+        "mpu/_fused_loss.py", "grad_weight, grad, x * counted[chunk])", "grad_weight, grad, x)", "layouts"
+    ),
+    "filler rows are scored": Bug(
+        "megalm/tasks/_causal_lm.py",
+        'rows["labels"][[index is None for index in wanted]] = IGNORE_INDEX',
+        "pass",
+        "layouts step",
+    ),
+    "schedule moves on a skipped step": Bug(
+        "megalm/backends/_base.py", "if applied:", "if True:", "step precision"
+    ),
+    "loss scale lost on resume": Bug(
+        "megalm/backends/_base.py", 'self._scaler.load_state_dict(values["loss_scaler"])', "pass", "precision"
+    ),
+    "second moments lost on resume": Bug(
+        "megalm/run/_state.py",
+        '"optimizer", moments, world.tick',
+        '"optimizer", [own for own in moments if "_sq" not in own.box.name], world.tick',
+        "resume",
+    ),
+    "data restarts after a second resume": Bug(
+        "megalm/corpora/_windows.py", '"origin": self._origin,', '"origin": 0,', "resume"
+    ),
+    "memory lost on resume": Bug(
+        "megalm/tasks/_causal_lm.py", 'state.get("memory", 0) if goes_on else 0', "0", "transformer_xl"
+    ),
+}
+
+
+def first_to_catch(bug: Bug) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "megalm")
+        shutil.copytree(REPO, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs"))
+        (copy / bug.file).write_text((REPO / bug.file).read_text().replace(bug.right, bug.wrong))
+        files = [f"tests/test_megalm/test_{name}.py" for name in bug.tests.split()]
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", "-rf", *files],
+            cwd=copy,
+            env=os.environ | {"PYTHONPATH": str(copy)},
+            capture_output=True,
+            text=True,
+        )
+    return next(iter(re.findall(r"(?m)^FAILED (\S+)", done.stdout)), None)
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - set(BUGS):
+        sys.exit(f"There is no bug {unknown.pop()!r}. There are: {'; '.join(BUGS)}.")
+    catchers = {}
+    for name in names or BUGS:
+        catchers[name] = first_to_catch(BUGS[name])
+        print(f"{name}: {catchers[name] or 'NOT CAUGHT'}", flush=True)
+    return int(None in catchers.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

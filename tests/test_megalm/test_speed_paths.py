@@ -1,0 +1,70 @@
+"""What speed depends on, short of timing it: whole graphs, the profile, and the benchmark command."""
+
+import json
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+import torch
+
+from megalm.run import build_model, set_up_afresh
+from megalm.tasks import make_task
+from tests.jobs import megalm, write_config
+from tests.models import VARIANTS
+from tests.runs import assert_same_run, merged, run, tiny, toy_pairs
+from tests.shared_data import REPO
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["learned", "llama", "alibi", "relative", "mbart"])
+def test_all_blocks_of_a_stack_are_one_graph_with_dropout_and_autocast(tmp_path, name):
+    sections = {"model": VARIANTS[name]} if name in VARIANTS else toy_pairs(tmp_path)
+    setup, graphs = set_up_afresh(tiny(tmp_path / "run", **merged(sections, {"model": {"layers": 3}}))), []
+    model = build_model(setup.config, torch.device("cpu")).to_empty(device="cpu")
+    torch.compiler.reset()
+    for block in model.all_blocks():
+        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with closing(make_task(setup.config, setup.corpora, torch.device("cpu"))) as task:
+        (batch,) = task.micro_batches(1)
+        for _ in range(2):
+            with torch.autocast("cpu", torch.bfloat16):
+                task.loss_sums(model, batch)
+    torch.compiler.reset()
+    assert len(graphs) == 1 + (name == "mbart")
+
+
+@pytest.mark.slow
+def test_profile_traces_three_steps_on_each_rank_and_changes_nothing(tmp_path, reference):
+    done = megalm("train", write_config(tmp_path), "--profile", "--nproc", 2)
+    assert "steps 4 to 6" in done.stderr
+    for rank in (0, 1):
+        events = json.loads((tmp_path / f"run/profile/rank_{rank}.json").read_text())["traceEvents"]
+        assert [event["name"] for event in events].count("forward") == 3
+        assert "aten::mm" in (tmp_path / f"run/profile/rank_{rank}.txt").read_text()
+    assert_same_run(tmp_path / "run", reference)
+
+
+def test_a_job_too_short_to_warm_up_is_still_profiled(tmp_path):
+    run(tmp_path, train={"profile_steps": 3, "stop_at": 2})
+    events = json.loads((tmp_path / "profile/rank_0.json").read_text())["traceEvents"]
+    assert [event["name"] for event in events].count("optimizer") == 2
+
+
+@pytest.mark.slow
+def test_the_benchmark_command_prints_a_table_and_draws_it(tmp_path):
+    command = [
+        sys.executable,
+        REPO / "benchmarks/speed.py",
+        "--only",
+        "M",
+        "--turns",
+        "1",
+        "--output",
+        tmp_path,
+    ]
+    table = subprocess.check_output([*command, "--shape", "1", "2", "16", "16", "2"], text=True)
+    rows = [line.split(" | ") for line in table.splitlines()[2:]]
+    assert [row[0] for row in rows] == ["| M, against transformers", "| M, against the products' peak"]
+    assert all(float(row[3].strip("*")) >= 0 for row in rows)
+    assert next(tmp_path.glob("*/speed.png")).read_bytes().startswith(b"\x89PNG")
