@@ -11,7 +11,7 @@ from torch import Tensor
 from mpu._cross_entropy import ShardLoss
 from mpu._groups import get_model_parallel_world_size
 from mpu._mappings import copy_to_model_parallel_region
-from mpu._products import add_weight_gradient_, empty_weight_gradient, input_gradient, output_of
+from mpu._products import input_gradient, output_of
 from mpu._tensors import product_dtype, sum_dtype
 
 # The logits in a chunk. A CPU's should stay near its cache, and a GPU needs large products to be kept busy.
@@ -62,9 +62,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         half = dtype in (torch.float16, torch.bfloat16)
         for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad_hidden = torch.empty_like(hidden, dtype=wide) if for_hidden else None
+        grad_weight = torch.zeros_like(weight, dtype=wide) if for_weight else None
         grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        grad_weight = empty_weight_gradient(hidden[:rows], weight, wide) if for_weight else None
         counted = (target != loss.ignore_index).unsqueeze(1)
         losses = hidden.new_empty(len(hidden), dtype=wide)
         ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
@@ -87,8 +87,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 ]
             if grad_weight is not None and (half or loss.width == 1):  # cuBLAS takes one row for a bias.
                 grad_weight.add_(_wide_product(grad.t(), x * counted[chunk]))
-            elif grad_weight is not None:
-                add_weight_gradient_(grad_weight, grad, x * counted[chunk])
+            elif grad_weight is not None:  # oneDNN cannot add in place: it would take more memory, for 3%.
+                grad_weight.addmm_(grad.t(), x * counted[chunk])
 
         for start in range(0, len(hidden), rows):
             take(slice(start, start + rows))
@@ -98,20 +98,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Still fp32 here, so that the loss scale in `grad` comes before any rounding to a half type.
-        factor = grad / ctx.lift
-
-        def scaled(saved: Tensor) -> Tensor:
-            return torch.mul(
-                saved, factor, out=saved if saved.is_contiguous() else saved.new_empty(saved.shape)
-            )
-
-        return (
-            *(None if saved is None else scaled(saved) for saved in ctx.saved_tensors),
-            None,
-            None,
-            None,
-            None,
-        )
+        scaled = [None if saved is None else saved.mul_(grad / ctx.lift) for saved in ctx.saved_tensors]
+        return *scaled, None, None, None, None
 
 
 def linear_cross_entropy(

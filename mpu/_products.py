@@ -18,7 +18,6 @@ from mpu._tensors import product_dtype
 _FEW_ROWS = 64
 _LARGE_WEIGHT = 2**17
 _HUGE_WEIGHT = 2**24
-_BLOCK_FEATURES = 128
 
 
 @functools.cache
@@ -76,20 +75,3 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         copies = grad.contiguous().to_mkldnn(), x.contiguous().to_mkldnn()
         return torch.ops.aten.mkldnn_linear_backward_weights(*copies, weight, False)[0]
     return grad.t().mm(x)
-
-
-def empty_weight_gradient(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Zeros like `weight`, laid out as `add_weight_gradient_` is fastest at for inputs like `x`."""
-    if suits_onednn(x, weight):
-        return weight.new_zeros(weight.shape[::-1], dtype=dtype).t()
-    return weight.new_zeros(weight.shape, dtype=dtype)
-
-
-def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor) -> None:
-    """`total += grad.T @ x`, for a `grad` so large that it must not be copied."""
-    if total.is_contiguous() or not suits_onednn(x, total):
-        total.addmm_(grad.t(), x)
-        return
-    # oneDNN cannot add in place, so a block at a time keeps its results small.
-    for block, inputs in zip(total.t().split(_BLOCK_FEATURES), x.t().split(_BLOCK_FEATURES), strict=True):
-        block += torch.ops.mkldnn._linear_pointwise(inputs, grad.contiguous().t(), None, "none", [], "")

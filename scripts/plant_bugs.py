@@ -52,7 +52,7 @@ BUGS = {
         "layouts",
     ),
     "ignored labels train the table": Bug(
-        "mpu/_fused_loss.py", "grad_weight, grad, x * counted[chunk])", "grad_weight, grad, x)", "layouts"
+        "mpu/_fused_loss.py", "addmm_(grad.t(), x * counted[chunk])", "addmm_(grad.t(), x)", "layouts"
     ),
     "filler rows are scored": Bug(
         "megalm/tasks/_causal_lm.py",
