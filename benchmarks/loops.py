@@ -59,7 +59,10 @@ def plain_loop(
 
 def _gpt2(vocab_size: int, layers: int, heads: int, hidden: int, length: int, dropout: float) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
+    from transformers.models.gpt2 import modeling_gpt2
 
+    # Compiled, it would build a dense mask in case rows are packed, and so lose the causal flash kernel.
+    modeling_gpt2.create_causal_mask = lambda *_, **__: None
     rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout)
     sizes = {
         "vocab_size": vocab_size,

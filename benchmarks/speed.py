@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import torch
-from works import PRESETS, Options, Row
+from works import PRESETS, READ_DATA, Options, Row
 
 
 def table(rows: list[Row]) -> str:
@@ -72,6 +72,10 @@ def main() -> None:
     works = PRESETS[args.preset]
     for name in set(args.only or ()) - set(works):
         parser.error(f"The {args.preset} preset has no work {name}. It has {', '.join(works)}.")
+    if (reading := READ_DATA.intersection(args.only or works)) and not (args.data and args.data.is_dir()):
+        parser.error(
+            f"Give the folder of the corpora as --data, or leave out {', '.join(sorted(reading))} by --only."
+        )
     if args.turns < 1:
         parser.error("--turns must be at least 1")
     if args.preset == "cpu":

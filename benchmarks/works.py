@@ -257,13 +257,8 @@ def bleu(options: Options) -> Iterator[Row]:
             "none",
         ]
         scores = json.loads(_run(*_MEGALM, "translate", load_config(config).run.dir, *files, folder=folder))
-    yield Row(
-        "Multi30k, BLEU on test2016",
-        f"after {minutes:.1f} minutes",
-        "41.02 (published)",
-        [scores["bleu"]],
-        39,
-    )
+    yield Row("Multi30k, BLEU on test2016", "", "41.02 (published)", [scores["bleu"]], 39)
+    yield Row("Multi30k, minutes of that whole training command", "", "", [minutes], 20, at_most=True)
 
 
 def start_up(options: Options) -> Iterator[Row]:
@@ -305,6 +300,7 @@ def on_gpu(shape: str, options: Options) -> Iterator[Row]:
     yield Row(f"{shape}, of the rated peak", *shown, [rate * per_token / rated for rate in ours.rates], 0.5)
 
 
+READ_DATA = {"mbart", "shakespeare", "bleu"}
 Work = Callable[[Options], Iterator[Row]]
 PRESETS: dict[str, dict[str, Work]] = {
     "cpu": {

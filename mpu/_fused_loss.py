@@ -3,13 +3,15 @@
 The full logits, which are the largest tensor of a language model's step, never exist.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mpu._collectives import stack_ranks
 from mpu._cross_entropy import ShardLoss
-from mpu._groups import get_model_parallel_world_size
+from mpu._groups import get_model_parallel_group, get_model_parallel_world_size
 from mpu._mappings import copy_to_model_parallel_region
 from mpu._products import input_gradient, output_of
 from mpu._tensors import product_dtype, sum_dtype
@@ -35,6 +37,16 @@ def loss_chunk_size(width: int, features: int, gpu_memory: int | None = None) ->
     else:
         rows = min(_GPU_LOGITS, gpu_memory // _GPU_BYTES_A_LOGIT) // width
     return max(_FEWEST_ROWS, rows // _ROW_MULTIPLE * _ROW_MULTIPLE)
+
+
+@functools.cache
+def _least_memory(device: torch.device, group: object) -> int:
+    """Of the GPUs of the model `group`, whose ranks must cut the same chunks. Only the first call waits for them."""
+    return int(
+        stack_ranks(
+            torch.tensor([torch.cuda.get_device_properties(device).total_memory], device=device)
+        ).min()
+    )
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -128,7 +140,7 @@ def linear_cross_entropy(
     )
     loss.check(target)
     if chunk_size is None:
-        memory = torch.cuda.get_device_properties(hidden.device).total_memory if hidden.is_cuda else None
+        memory = _least_memory(hidden.device, get_model_parallel_group()) if hidden.is_cuda else None
         chunk_size = loss_chunk_size(width, weight.shape[1], memory)
     elif chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}; it must be at least 1")

@@ -48,10 +48,16 @@ def _mix(x: Tensor) -> Tensor:
 def _uncompiled(
     function: Callable[..., Tensor], empty_result: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
-    """Hide a hash from torch.compile. Its C++ assumes that integers never overflow, and hashes live on that."""
+    """Hide a hash from torch.compile. Its C++ and its algebra of indices assume that integers never overflow."""
     operator = torch.library.custom_op(f"mpu::{function.__name__.lstrip('_')}", function, mutates_args=())
     operator.register_fake(empty_result)
     return lambda *arguments: (operator if torch.compiler.is_compiling() else function)(*arguments)
+
+
+def _fused_on_gpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Triton's integers do wrap, so there a hash joins the kernel that uses it."""
+    on_cpu = _uncompiled(function, function)
+    return lambda keys, *arguments: (on_cpu if keys.is_cpu else function)(keys, *arguments)
 
 
 def _keep_small(function: Callable[[int, int, torch.device], Tensor]) -> Callable[..., Tensor]:
@@ -70,19 +76,30 @@ def _feature_words(count: int, start: int, device: torch.device) -> Tensor:
     return (_mix(_mixed_indices(count, start, device)) >> 32).int()
 
 
-def _folded(keys: Tensor, site: int) -> Tensor:
-    return _mix(keys ^ _signed((-1 - site) * _STEP, 64)).contiguous()
-
-
-def _indexed(keys: Tensor, count: int, start: int) -> Tensor:
-    return _mix(keys.unsqueeze(-1) + _mixed_indices(count, start, keys.device)).contiguous()
-
-
-def _own_words(keys: Tensor, count: int, start: int) -> Tensor:
-    words = _feature_words(count, start, keys.device)
+def _index_words(keys: Tensor, count: int, start: int, of_features: bool) -> Tensor:
+    words = (_feature_words if of_features else _mixed_indices)(count, start, keys.device)
     return words.clone()  # Compiled code may write into an operator's result.
 
 
+_words = _uncompiled(
+    _index_words,
+    lambda keys, count, start, of_features: keys.new_empty(
+        count, dtype=torch.int32 if of_features else torch.int64
+    ),
+)
+
+
+@_fused_on_gpu
+def _folded(keys: Tensor, site: int) -> Tensor:
+    return _mix(keys ^ _signed((-1 - site) * _STEP, 64))
+
+
+@_fused_on_gpu
+def _indexed(keys: Tensor, indices: Tensor) -> Tensor:
+    return _mix(keys.unsqueeze(-1) + indices)
+
+
+@_fused_on_gpu
 def _kept(keys: Tensor, features: Tensor, p: float) -> Tensor:
     """1 or 0, as bytes: on a CPU, torch is several times slower at making and reading bools."""
     # Both sides are well mixed already, so the work on every element can be short and in 32 bits.
@@ -94,15 +111,9 @@ def _kept(keys: Tensor, features: Tensor, p: float) -> Tensor:
     return bits.ge_(int(p * 2**31)).to(torch.uint8)
 
 
-_fold_keys = _uncompiled(_folded, lambda keys, site: keys.new_empty(keys.shape))
-_index_keys = _uncompiled(_indexed, lambda keys, count, start: keys.new_empty(*keys.shape, count))
-_features = _uncompiled(_own_words, lambda keys, count, start: keys.new_empty(count, dtype=torch.int32))
-_kept_on_cpu = _uncompiled(_kept, _kept)  # Triton's integers wrap, so on a GPU the mask is fused.
-
-
 def fold_keys(keys: Tensor, site: int) -> Tensor:
     """Unrelated int64 keys for a numbered site, such as a layer. Its numbers never clash with an index's."""
-    return _fold_keys(keys, site)
+    return _folded(keys, site)
 
 
 def index_keys(keys: Tensor, count: int, start: int = 0) -> Tensor:
@@ -110,7 +121,7 @@ def index_keys(keys: Tensor, count: int, start: int = 0) -> Tensor:
 
     `start` is the global index of this rank's first one.
     """
-    return _index_keys(keys, count, start)
+    return _indexed(keys, _words(keys, count, start, False))
 
 
 def keyed_uniform(keys: Tensor) -> Tensor:
@@ -130,7 +141,7 @@ def keyed_dropout(x: Tensor, p: float, keys: Tensor, first_feature: int = 0) -> 
         raise ValueError(f"Keys of shape {tuple(keys.shape)} do not fit the rows of {tuple(x.shape)}")
     if p == 0:
         return x
-    kept = (_kept_on_cpu if x.is_cpu else _kept)(keys, _features(keys, x.shape[-1], first_feature), p)
+    kept = _kept(keys, _words(keys, x.shape[-1], first_feature, True), p)
     return (x * kept).mul_(1 / (1 - p))
 
 

@@ -29,7 +29,7 @@ class WandbMark:
         with suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads(self._path.read_text())
             if resumed or saved["identity"] == identity:
-                self.id, self.step = str(saved["id"]), int(saved["step"])
+                self.id, self.step = str(saved["id"]), int(saved.get("step", 0))
 
     def note(self, step: int) -> None:
         self.step = step

@@ -103,7 +103,7 @@ class Attention(Sublayer):
         if group > 1 and (by_hand or (mask is not None and not query.is_cpu)):  # No GPU kernel has both.
             key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
         if by_hand:
-            weights = masked((query * self.scale) @ key.transpose(2, 3), mask).softmax(-1)
+            weights = _probabilities((query * self.scale) @ key.transpose(2, 3), mask)
             if keys is not None and rate:
                 first = self.first_head + split.context_rank * heads
                 head_keys = mpu.index_keys(mpu.fold_keys(keys, self.site), heads, first)
@@ -119,6 +119,13 @@ class Attention(Sublayer):
                 query, key, value, mask, rate, is_causal=causal, scale=self.scale, enable_gqa=group > 1
             )
         return mixed.transpose(1, 2).flatten(2)
+
+
+def _probabilities(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """As in the fused kernels, a query that sees nothing, such as padding on the left, gets zeros."""
+    if mask is None:
+        return masked(scores, None).softmax(-1)
+    return torch._safe_softmax(masked(scores, mask), -1)
 
 
 def _projection(config: ModelConfig, parts: dict[str, int]) -> mpu.ColumnParallelLinear:

@@ -54,12 +54,13 @@ class Muon(ShardAwareOptimizer):
     ) -> None:
         torch._foreach_lerp_([state["momentum_buffer"] for state in states], grads, 1 - group["momentum"])
         torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        # The copies of a matrix must be in batches of one size on all ranks, or their last bits could part.
         alike = defaultdict(list)
         for parameter in parameters:
             holding = self._holdings[parameter]
             for box in holding.boxes:
-                alike[box.shape, holding.groups].append((parameter, box))
-        for (shape, _), parts in alike.items():
+                alike[box.shape, holding.groups, holding.copied_over].append((parameter, box))
+        for (shape, *_), parts in alike.items():
             count = max(1, _BATCH_ELEMENTS // math.prod(shape))
             for start in range(0, len(parts), count):
                 self._step_together(group, parts[start : start + count])

@@ -152,7 +152,6 @@ def build_loop(
         Guard(config.guard),
         *(outputs if world.rank == 0 else []),
         Report(train.log_every, peak * world.size / model.flops_per_token(task.typical_length)),
-        *([Profile(folder.path / "profile", train.profile_steps)] if train.profile_steps else []),
         Controls(folder.path, job.deadline),
         Evaluate(train.eval_every),
         *([Best(config.checkpoint, train.patience)] if config.checkpoint.best_by or train.patience else []),
@@ -163,6 +162,7 @@ def build_loop(
             else []
         ),
         *job.callbacks,
+        *([Profile(folder.path / "profile", train.profile_steps)] if train.profile_steps else []),
         Save(
             writer,
             train.save_every,

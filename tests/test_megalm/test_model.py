@@ -119,6 +119,20 @@ def test_attention_with_a_vanishing_dropout_equals_the_fused_kernel(masked):
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("rate", [0, 1e-12])
+def test_padding_that_sees_nothing_trains_as_it_is_scored(rate):
+    model, tokens = (
+        Decoder.build(SHAPE.model_copy(update={"dropout": rate}), seed=0),
+        torch.arange(4).view(1, 4),
+    )
+    mask = torch.ones(1, 1, 4, 4).tril().bool() & (torch.arange(4) > 0)
+    with torch.no_grad():
+        scored = model.eval()(tokens, None, mask, labels=tokens)
+    loss = model.train()(tokens, None, mask, labels=tokens)
+    assert_close(loss, scored)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(loss, model.parameters()))
+
+
 def test_megatrons_call():
     tokens = torch.arange(6).view(1, 6)
     (logits,) = GPT2Model.build(SHAPE, seed=0)(tokens, tokens, torch.ones(1, 1, 6, 6).tril())

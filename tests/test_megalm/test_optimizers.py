@@ -162,3 +162,12 @@ def test_apex_is_used_on_request_and_shares_its_checkpoints_with_torch(reference
             del sys.modules[name]
     assert_same_run(tmp_path, reference)
     assert step.call_count == 5 <= FusedLayerNorm.calls / 5
+
+
+def test_muon_keeps_the_copies_of_a_block_that_two_stages_share_equal(tmp_path):
+    sections = {"model": {"tying": [1, 2, 3, 1]}, "optim": {"name": "muon"}, "train": {"steps": 5}}
+    run(tmp_path / "one", **sections)
+    run(
+        tmp_path / "two", 2, parallel={"pipeline": 2, "stage_layers": [3, 1]}, **sections
+    )  # Its save compares them.
+    assert_same_run(tmp_path / "two", tmp_path / "one")

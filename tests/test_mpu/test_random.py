@@ -57,6 +57,17 @@ def test_compiling_changes_no_mask():
     assert torch.equal(torch.compile(drop, fullgraph=True)(x, keys), drop(x, keys))
 
 
+def test_off_the_cpu_the_compiler_sees_all_of_the_hash_but_its_tables():
+    def drop(x, keys):
+        return mpu.keyed_dropout(x, 0.5, mpu.index_keys(mpu.fold_keys(keys, 1), 4))
+
+    graphs, keys = [], torch.zeros(8, dtype=torch.int64, device="meta")
+    compiled = torch.compile(drop, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(torch.ones(8, 4, 3, device="meta"), keys)
+    opaque = [str(node.target) for node in graphs[0].graph.nodes if str(node.target).startswith("mpu.")]
+    assert opaque == ["mpu.index_words.default"] * 2
+
+
 def test_keyed_weights_are_normal_and_the_same_for_any_cut():
     shape, whole = (700, 1000), torch.empty(700, 1000)
     mpu.keyed_normal_(whole, mpu.Box.whole("w", shape), seed=3, std=0.5)
