@@ -28,7 +28,7 @@ NARROW = "model={layers: 1, hidden: 32}"
 FLAGS = {
     "pretrain-gpt2": "--train-data notes.txt --tokenizer-type CharacterLevelTokenizer --num-layers 1 --hidden-size 16 "
     "--num-attention-heads 2 --seq-length 16 --train-iters 2",
-    "pretrain-nmt": "--langs en,de --mono_src a.en,a.de --tokenizer_name_or_path tok -m runs/mbart",
+    "pretrain-nmt": "--langs en,de --mono_src a.en,a.de --tokenizer_name_or_path tok -m runs/flags",
 }
 SMALLER = {
     r" \[[^][]*\]": "",  # What a synopsis marks as optional.
@@ -116,6 +116,7 @@ def _files(tmp_path_factory):
         texts |= {f"{name}.en": "\n".join(lines[:count]), f"{name}.de": "\n".join(lines[:count]).upper()}
     records = "".join(json.dumps({"prompt": "say ", "text": f"{line} it"}) + "\n" for line in lines)
     texts |= {"prompts.txt": "def\nimport", "pairs.jsonl": records, "crawl/1.jsonl": records}
+    texts["input.txt"] = texts["notes.txt"]
     texts["lambada.jsonl"] = json.dumps({"text": "a b c"})
     for name, text in texts.items():
         (folder / name).parent.mkdir(exist_ok=True)

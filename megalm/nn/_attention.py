@@ -125,7 +125,7 @@ def _probabilities(scores: Tensor, mask: Tensor | None) -> Tensor:
     """As in the fused kernels, a query that sees nothing, such as padding on the left, gets zeros."""
     if mask is None:
         return masked(scores, None).softmax(-1)
-    return torch._safe_softmax(masked(scores, mask), -1)
+    return torch.ops.aten._safe_softmax(masked(scores, mask), -1)
 
 
 def _projection(config: ModelConfig, parts: dict[str, int]) -> mpu.ColumnParallelLinear:

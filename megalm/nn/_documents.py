@@ -53,17 +53,17 @@ def has_flash_by_document(device: torch.device, dtype: torch.dtype, head_size: i
         documents = Documents(torch.tensor([[0, 5, 24], [0, 1, 17]], device=device), 24)
         waves = torch.arange(2 * 8 * 24 * head_size, device=device).square().remainder(1009).sin()
         whole = waves.view(2, 8, 24, head_size).to(dtype).requires_grad_()
-        parts, scale = whole.split([4, 2, 2], 1), head_size**-0.5
+        (query, key, value), scale = whole.split([4, 2, 2], 1), head_size**-0.5
 
         def with_gradient(mixed: Tensor) -> Tensor:
             (grad,) = torch.autograd.grad(mixed.float().square().sum(), whole, retain_graph=True)
             return torch.cat([mixed.float(), grad.float()], 1)
 
         try:
-            found = with_gradient(flash_by_document(*parts, documents.bounds(), 0.0, scale))
+            found = with_gradient(flash_by_document(query, key, value, documents.bounds(), 0.0, scale))
         except RuntimeError:  # A CPU, an old GPU, fp32, or a head size that it does not take.
             return False
-        query, key, value = (part.float() for part in parts)
+        query, key, value = query.float(), key.float(), value.float()
         wanted = with_gradient(
             F.scaled_dot_product_attention(query, key, value, documents.mask(), enable_gqa=True)
         )

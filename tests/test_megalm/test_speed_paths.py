@@ -23,8 +23,13 @@ def test_all_blocks_of_a_stack_are_one_graph_with_dropout_and_autocast(tmp_path,
     setup, graphs = set_up_afresh(tiny(tmp_path / "run", **merged(sections, {"model": {"layers": 3}}))), []
     model = build_model(setup.config, torch.device("cpu")).to_empty(device="cpu")
     torch.compiler.reset()
+
+    def note(graph, inputs):
+        graphs.append(graph)
+        return graph
+
     for block in model.all_blocks():
-        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        block.compile(fullgraph=True, backend=note)
     with closing(make_task(setup.config, setup.corpora, torch.device("cpu"))) as task:
         (batch,) = task.micro_batches(1)
         for _ in range(2):
