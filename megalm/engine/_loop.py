@@ -176,9 +176,9 @@ class Loop:
             named[kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"] = callback
         return named
 
-    def check_something_was_trained(self) -> None:
+    def check_something_was_trained(self, unit: str = "steps") -> None:
         """At the end of a job."""
         if self.progress.step == self.progress.skipped_steps == self.last_step:
             raise RunFailed(
-                f"All {self.last_step} steps were skipped, so nothing was trained. The log above has the causes."
+                f"All {self.last_step} {unit} were skipped, so nothing was trained. The log above has the causes."
             )

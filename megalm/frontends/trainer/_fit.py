@@ -279,7 +279,7 @@ class Fit:
         if loop.progress.step < loop.last_step:
             _log.info("To go on from iteration %d, give %s as load_dir.", trainer.iteration, trainer.save_dir)
             raise SystemExit(EXIT_INTERRUPTED)
-        loop.check_something_was_trained()
+        loop.check_something_was_trained("updates")
 
 
 def _data_seed(seed: int | None) -> int:
