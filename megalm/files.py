@@ -1,11 +1,15 @@
-"""Writing files so that a crash or a power cut leaves the old content or the new, never a mixture."""
+"""Small files, written so that a crash or a power cut leaves the old content or the new, never a mixture."""
 
+import json
 import os
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from megalm.errors import UserError
 
 _VISIBLE_SECONDS = 10.0
 
@@ -30,6 +34,29 @@ def replace_file(path: Path, content: str | bytes, *, durable: bool = True) -> N
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with disk_errors(UserError, f"{path} cannot be written"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, text)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
+
+
+def read_json(path: Path, mend: str = "") -> dict[str, Any]:
+    """{} if there is no such file."""
+    from data_utils.readers import read_text_file  # It imports numpy, which `megalm --help` does without.
+
+    try:
+        content = json.loads(read_text_file(path)) if path.exists() else {}
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}. {mend}".strip()) from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object. {mend}".strip())
+    return content
 
 
 def sync_folder(path: Path) -> None:

@@ -1,6 +1,6 @@
 """Checkpoints that know no layout. docs/checkpoints.md gives the format."""
 
-from megalm.checkpoint._folder import CheckpointFolder
+from megalm.checkpoint._folder import EXPERIMENT_NAMES, CheckpointFolder, is_checkpoint, is_run, run_of
 from megalm.checkpoint._generators import GENERATORS, describe_layout, generator_shards, restore_generators
 from megalm.checkpoint._loading import describe_checkpoint, load_section, open_checkpoint, read_tensor
 from megalm.checkpoint._locks import Lock
@@ -8,6 +8,7 @@ from megalm.checkpoint._manifest import FORMAT_VERSION, FROZEN, Checkpoint, Dama
 from megalm.checkpoint._saving import CheckpointWriter, bytes_to_write
 
 __all__ = [
+    "EXPERIMENT_NAMES",
     "FORMAT_VERSION",
     "FROZEN",
     "GENERATORS",
@@ -20,8 +21,11 @@ __all__ = [
     "describe_checkpoint",
     "describe_layout",
     "generator_shards",
+    "is_checkpoint",
+    "is_run",
     "load_section",
     "open_checkpoint",
     "read_tensor",
     "restore_generators",
+    "run_of",
 ]

@@ -7,26 +7,62 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 from megalm.checkpoint._locks import Lock
-from megalm.checkpoint._manifest import Checkpoint
+from megalm.checkpoint._manifest import MANIFEST, Checkpoint
 from megalm.config import CheckpointConfig
 from megalm.errors import UserError
 from megalm.files import sync_folder
 
 _log = logging.getLogger(__name__)
 
+_IN_A_RUN = "checkpoints"
+EXPERIMENT_NAMES = "checkpoint-{}"
+_STEP_NAMES = "step_{:08d}"
 _NAME = re.compile(r"(?:step_(?=\d{8})|checkpoint-)(\d+)")
 _TURN_SECONDS = 60  # A turn lasts for a few calls to the file system.
+
+
+def is_run(path: Path) -> bool:
+    """Whether it has a folder for checkpoints, which may be empty."""
+    return (path / _IN_A_RUN).is_dir()
+
+
+def is_checkpoint(path: Path) -> bool:
+    """One that has lost its manifest is known by its name, which transformers' Trainer gives its folders too."""
+    if (path / MANIFEST).exists():
+        return True
+    return (
+        path.name.startswith(("step_", "checkpoint-"))
+        and path.is_dir()
+        and not (path / "config.json").exists()
+    )
+
+
+def run_of(checkpoint: Path) -> Path | None:
+    return checkpoint.parent.parent if checkpoint.parent.name == _IN_A_RUN else None
 
 
 class CheckpointFolder:
     """Anyone may list and read. Only the holder of the run's lock may call the methods that change it."""
 
-    def __init__(self, path: Path, names: str = "step_{:08d}") -> None:
+    def __init__(self, path: Path, names: str = _STEP_NAMES) -> None:
         self.path, self._names = path, names
         self._locks = path / ".locks"
         self._scores: dict[int, float | None] = {}
+
+    @classmethod
+    def of_run(cls, run: Path, names: str = _STEP_NAMES) -> Self:
+        return cls(run / _IN_A_RUN, names)
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        """For a path that a user gave, which may be the run or the folder itself."""
+        if not is_run(path):
+            return cls(path)
+        of_experiment = cls.of_run(path, EXPERIMENT_NAMES)
+        return of_experiment if of_experiment.steps() else cls.of_run(path)
 
     def steps(self) -> list[int]:
         """Of the committed checkpoints, oldest first."""

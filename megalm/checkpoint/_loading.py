@@ -13,8 +13,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megalm.checkpoint._folder import CheckpointFolder
-from megalm.checkpoint._manifest import FORMAT_VERSION, MANIFEST, BoxEntry, Checkpoint, DamagedCheckpoint
+from megalm.checkpoint._folder import CheckpointFolder, is_checkpoint
+from megalm.checkpoint._manifest import FORMAT_VERSION, BoxEntry, Checkpoint, DamagedCheckpoint
 from megalm.contracts import Shard
 from megalm.errors import UserError
 from megalm.world import World
@@ -61,9 +61,9 @@ def open_checkpoint(
 
 
 def _next_candidate(path: Path, rejected: dict[str, str]) -> str | None:
-    if (path / MANIFEST).exists() or (path.name.startswith(("step_", "checkpoint-")) and path.is_dir()):
+    if is_checkpoint(path):
         return str(path)
-    folder = CheckpointFolder(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
+    folder = CheckpointFolder.at(path)
     names = [str(folder.of_step(step)) for step in reversed(folder.steps())]
     return next((name for name in names if name not in rejected), None)
 

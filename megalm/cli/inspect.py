@@ -39,10 +39,8 @@ def command(
         from megalm.run import preview
 
         facts = preview(config_with_data(path, overrides or ()))
-    elif (path / "checkpoints").is_dir() or any(path.glob("step_*")):
-        facts = _describe_run(path, tensors)
-    elif (path / "manifest.json").exists() or (path.is_dir() and path.name.startswith("step_")):
-        facts = _describe_checkpoint(path, tensors)
+    elif path.is_dir() and (saved := _describe_saved(path, tensors)):
+        facts = saved
     elif tensors:
         raise UserError(f"--tensors needs a checkpoint or a run folder, and {path} is neither.")
     elif (path / "config.json").is_file():
@@ -66,6 +64,14 @@ def command(
         raise UserError(" ".join(damage))
 
 
+def _describe_saved(path: Path, tensors: bool) -> dict[str, Any] | None:
+    from megalm.checkpoint import is_checkpoint, is_run
+
+    if is_run(path) or any(path.glob("step_*")):
+        return _describe_run(path, tensors)
+    return _describe_checkpoint(path, tensors) if is_checkpoint(path) else None
+
+
 def _describe_checkpoint(path: Path, tensors: bool) -> dict[str, Any]:
     from megalm.checkpoint import describe_checkpoint, open_checkpoint
 
@@ -76,7 +82,7 @@ def _describe_checkpoint(path: Path, tensors: bool) -> dict[str, Any]:
 def _describe_run(path: Path, tensors: bool) -> dict[str, Any]:
     from megalm.checkpoint import CheckpointFolder
 
-    folder = CheckpointFolder(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
+    folder = CheckpointFolder.at(path)
     entries = []
     for step in folder.steps():
         try:

@@ -17,12 +17,22 @@ from megalm.config._schema import (
     Config,
     GuardConfig,
     RunConfig,
-    TrainConfig,
     WandbConfig,
 )
-from megalm.config._seq2seq import NoiseConfig, Search, TranslateConfig
+from megalm.config._seq2seq import Search, TranslateConfig
 from megalm.config._training_options import LoadingConfig, LossConfig
-from megalm.config._values import Amount, Count, Positive, Rate, Section, Share, Size, Text, listed
+from megalm.config._values import (
+    Amount,
+    Count,
+    Positive,
+    Rate,
+    Section,
+    Share,
+    Size,
+    Text,
+    listed,
+    why_refused,
+)
 from megalm.config._yaml import YamlDocument
 
 __all__ = [
@@ -41,7 +51,6 @@ __all__ = [
     "LoadingConfig",
     "LossConfig",
     "ModelConfig",
-    "NoiseConfig",
     "OptimConfig",
     "PairConfig",
     "ParallelConfig",
@@ -54,7 +63,6 @@ __all__ = [
     "Size",
     "SourceConfig",
     "Text",
-    "TrainConfig",
     "TranslateConfig",
     "WandbConfig",
     "YamlDocument",
@@ -65,4 +73,5 @@ __all__ = [
     "load_config",
     "overridden_keys",
     "shipped_configs",
+    "why_refused",
 ]

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from data_utils.readers import read_text_file
 from megalm.config._data import PairConfig, SourceConfig
 from megalm.config._schema import Config
+from megalm.config._values import why_refused
 from megalm.config._yaml import KeyPath, YamlDocument
 from megalm.errors import UserError
 
@@ -121,13 +122,10 @@ def _explain(error: Mapping[str, Any]) -> str:
         return _unknown(key)
     if kind == "missing":
         return f"{_dotted(key)} is missing, and has no default."
-    reason = error["msg"].removeprefix("Value error, ").split(", unable to parse")[0]
     if kind == "value_error" and len(key) <= 1:
-        return f"{reason}."
-    if kind == "model_type":
-        reason = "it must be a set of keys with their values"
+        return f"{why_refused(error)}."
     value = "empty" if error["input"] is None else repr(error["input"])[:80]
-    return f"{_dotted(key)} is {value}, but {reason.replace('Input should', 'it must', 1)}."
+    return f"{_dotted(key)} is {value}, but {why_refused(error)}."
 
 
 def _unknown(key: KeyPath) -> str:

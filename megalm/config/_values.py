@@ -1,6 +1,7 @@
 """The kinds of value that config keys take. YAML scalars arrive as text, and the key's type reads them."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -22,6 +23,16 @@ class Section(BaseModel):
             for key in keys or fields
             if getattr(self, key) != fields[key].get_default(call_default_factory=True)
         ]
+
+
+def why_refused(error: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, worded to follow "KEY is VALUE, but"."""
+    if error["type"] == "model_type":
+        return "it must be a set of keys with their values"
+    if error["type"] == "extra_forbidden":
+        return "there is no such setting"
+    reason = error["msg"].removeprefix("Value error, ").split(", unable to parse")[0]
+    return reason.replace("Input should", "it must", 1)
 
 
 def _number(value: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 from megalm.config import ModelConfig
 from megalm.convert._family import ACTIVATIONS, Place, TransformersFamily, our_choice, their_choice
-from megalm.convert._tensor_files import TensorFiles, read_json
+from megalm.convert._tensor_files import TensorFiles
+from megalm.files import read_json
 
 LAYOUT = "megalm_token_layout"
 _BIAS = "final_logits_bias"

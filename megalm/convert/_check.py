@@ -8,8 +8,8 @@ import torch
 
 from megalm.convert._folder import CONFIG, FAMILIES
 from megalm.convert._stored import StoredModel
-from megalm.convert._tensor_files import read_json
 from megalm.errors import RunFailed
+from megalm.files import read_json
 
 _log = logging.getLogger(__name__)
 

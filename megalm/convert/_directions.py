@@ -6,7 +6,7 @@ from typing import Any
 from data_utils.seq2seq import TokenLayout
 from megalm.config import ModelConfig, Search
 from megalm.convert._stored import Usage
-from megalm.convert._tensor_files import read_json, write_json
+from megalm.files import read_json, write_json
 
 
 def decoder_prompt(layout: TokenLayout, usage: Usage, target: str | None) -> list[int]:

@@ -23,10 +23,10 @@ from megalm.convert._folder import CHAT_TEMPLATE, CONFIG, DIRECTION, FAMILIES, G
 from megalm.convert._merge import MergedModel, merged_config
 from megalm.convert._open import open_model
 from megalm.convert._stored import Shapes, StoredModel
-from megalm.convert._tensor_files import read_json, write_json, write_tensors
+from megalm.convert._tensor_files import write_tensors
 from megalm.errors import UserError
-from megalm.files import disk_errors
-from megalm.models import model_class
+from megalm.files import disk_errors, read_json, write_json
+from megalm.models import outline
 from mpu import Box
 
 
@@ -126,9 +126,7 @@ def _write(
 ) -> None:
     settings, usage = family.write_config(stored.config), stored.usage
     written = family.read_config(settings, folder / CONFIG)
-    with torch.device("meta"):
-        shapes = model_class(written)(written).shapes
-    _write_weights(folder, stored, family, shapes, dtype)
+    _write_weights(folder, stored, family, outline(written).shapes, dtype)
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer and tokenizer.eod_id)
     generation = ends | usage.generation
     layout = TokenLayout(written.token_layout, tokenizer) if written.token_layout and tokenizer else None

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import ValidationError
 from torch import Tensor
 
-from megalm.config import ModelConfig
+from megalm.config import ModelConfig, why_refused
 from megalm.convert._tensor_files import TensorFiles
 from megalm.errors import UserError
 from mpu import Box
@@ -79,8 +79,7 @@ class Family:
         except ValidationError as failure:
             error = failure.errors()[0]
             key = self._their_key(str(error["loc"][0])) if error["loc"] else "the model"
-            reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-            raise UserError(f"{path}: {key} is {error['input']!r:.80}, but {reason}.") from None
+            raise UserError(f"{path}: {key} is {error['input']!r:.80}, but {why_refused(error)}.") from None
         except ValueError as error:
             raise UserError(f"{path}: {error}.") from None
         return config

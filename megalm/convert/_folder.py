@@ -18,8 +18,9 @@ from megalm.convert._family import FORMAT, Family
 from megalm.convert._gpt2 import GPT2
 from megalm.convert._llama import Llama
 from megalm.convert._stored import Shapes, StoredModel, Usage
-from megalm.convert._tensor_files import TensorFiles, read_json
+from megalm.convert._tensor_files import TensorFiles
 from megalm.errors import UserError
+from megalm.files import read_json
 
 CONFIG, GENERATION, CHAT_TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
 DIRECTION = "megalm_direction"

@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from megalm.convert._folder import CHAT_TEMPLATE, CONFIG, GENERATION, family_of
-from megalm.convert._tensor_files import WEIGHT_FILES, TensorFiles, read_json
+from megalm.convert._tensor_files import WEIGHT_FILES, TensorFiles
 from megalm.errors import UserError
+from megalm.files import read_json
 
 _REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _TOKENIZER = re.compile(r"tokenizer.*|vocab\.(json|txt)|merges\.txt|.*_tokens.*\.json|s\w+(\.bpe)?\.model")

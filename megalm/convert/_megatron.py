@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from data_utils.readers import read_text_file
+from megalm.checkpoint import is_run
 from megalm.config import ModelConfig
 from megalm.contracts import Shard
 from megalm.convert._pickles import load_tensors
@@ -47,7 +48,7 @@ def find_iteration(path: Path) -> Path | None:
     """The folder of the mp_rank files: `path` itself, or the one that its tracker names."""
     if _rank_files(path):
         return path
-    if not (path / TRACKER).is_file() or (path / "checkpoints").is_dir():
+    if not (path / TRACKER).is_file() or is_run(path):
         return None
     name = read_text_file(path / TRACKER).strip()
     if not re.fullmatch(r"[0-9]{1,18}|release", name):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint import Checkpoint, CheckpointFolder, open_checkpoint
+from megalm.checkpoint import Checkpoint, CheckpointFolder, is_run, open_checkpoint
 from megalm.convert._folder import CONFIG, FolderModel, is_model_folder
 from megalm.convert._hub import hub_model
 from megalm.convert._megatron import MegatronModel, find_iteration
@@ -67,4 +67,4 @@ def _unless_checkpoint(name: str, path: Path, shape: Mapping[str, Any]) -> Store
         )
     if iteration := find_iteration(path):
         return MegatronModel(iteration, shape)
-    return FolderModel(path) if is_model_folder(path) and not (path / "checkpoints").is_dir() else None
+    return FolderModel(path) if is_model_folder(path) and not is_run(path) else None

@@ -17,7 +17,7 @@ from megalm.checkpoint import Checkpoint, load_section
 from megalm.config import ModelConfig, config_from_dict
 from megalm.contracts import Shard
 from megalm.errors import UserError
-from megalm.models import Decoder, model_class
+from megalm.models import Decoder, outline
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -70,8 +70,7 @@ class StoredModel(ABC):
 
     def outline(self, config: ModelConfig | None = None) -> Decoder:
         """The model on the meta device, once the files are known to fit it."""
-        with torch.device("meta"):
-            model = model_class(config or self.config)(config or self.config)
+        model = outline(config or self.config)
         self.check(model.shapes)
         return model
 

@@ -1,6 +1,5 @@
 """The tensor files of a model folder: one, or several with an index, as transformers lays them out."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,28 +11,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from data_utils.readers import read_text_file
 from megalm.convert._pickles import load_tensors
 from megalm.errors import UserError
+from megalm.files import read_json, write_json
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference.
 _FILE_BYTES = 2**30  # A file is put together in memory.
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """{} if there is no such file."""
-    try:
-        content = json.loads(read_text_file(path)) if path.exists() else {}
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return content
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 class TensorFiles:

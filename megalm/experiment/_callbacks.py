@@ -12,7 +12,10 @@ from megalm.experiment._registry import Registrable
 
 
 class Evaluation:
-    """One during training, the `number`th from 0. `metrics` have the prefix `eval_`."""
+    """One during training, at `step` and `epoch`: the `number`th from 0. `metrics` have the prefix `eval_`.
+
+    `trainer` holds the model as it is now. Let only `rank` 0 write into the experiment's folder, `exp_root`.
+    """
 
     def __init__(
         self,

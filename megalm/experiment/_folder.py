@@ -10,17 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint import CheckpointFolder, Lock
+from megalm.checkpoint import EXPERIMENT_NAMES, CheckpointFolder, Lock
 from megalm.errors import UserError
-from megalm.files import disk_errors, replace_file
+from megalm.files import disk_errors, read_json, write_json, write_text
 
 _log = logging.getLogger(__name__)
 
 _TURN_SECONDS = 600
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
+_MEND = "Restore it, or remove it and run train again."
 
 
 def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -29,26 +26,12 @@ def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_text(path, "".join(json.dumps(row, ensure_ascii=False).translate(breaks) + "\n" for row in rows))
 
 
-def write_text(path: Path, text: str) -> None:
-    with disk_errors(UserError, f"{path} cannot be written"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, text)
-
-
-def read_json(path: Path) -> Any:
-    """{} where there is no such file."""
-    try:
-        return {**json.loads(path.read_bytes())} if path.exists() else {}
-    except (OSError, ValueError, TypeError):
-        raise UserError(f"{path} is damaged. Restore it, or remove it and run train again.") from None
-
-
 class Folder:
     """Only rank 0 may call its methods."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = CheckpointFolder(path / "checkpoints", "checkpoint-{}")
+        self.checkpoints = CheckpointFolder.of_run(path, EXPERIMENT_NAMES)
         self.state_file = self.checkpoints.path / "trainer_state.json"
 
     @contextmanager
@@ -68,7 +51,7 @@ class Folder:
 
     def best(self) -> str | None:
         """By its name alone, so that the folder may move."""
-        stated = read_json(self.state_file).get("best_model_checkpoint")
+        stated = read_json(self.state_file, _MEND).get("best_model_checkpoint")
         return Path(stated).name if stated else None
 
     def choose(self, load_best: bool, name: str | None = None) -> str:
@@ -96,22 +79,29 @@ class Folder:
             write_json(self.checkpoints.path / f"{prefix}_results.json", results)
             whole = self.checkpoints.path / "all_results.json"
             others = {
-                key: value for key, value in read_json(whole).items() if not key.startswith(f"{prefix}_")
+                key: value
+                for key, value in read_json(whole, _MEND).items()
+                if not key.startswith(f"{prefix}_")
             }
             write_json(whole, others | dict(results))
 
     def finished(self, work: str, key: str, output: Path) -> Any:
         """What `finish` noted, if that was for the same `key` and `output` is as it was left."""
         with suppress(OSError, UserError):
-            mark = read_json(self.path / ".finished" / f"{work}.json")
+            mark = read_json(self._mark(work))
             if (mark.get("key"), mark.get("output")) == (key, _hash(output)):
                 return mark["result"]
         return None
 
     def finish(self, work: str, key: str, output: Path, result: Any) -> None:
-        write_json(
-            self.path / ".finished" / f"{work}.json", {"key": key, "output": _hash(output), "result": result}
-        )
+        write_json(self._mark(work), {"key": key, "output": _hash(output), "result": result})
+
+    def finished_for(self, work: str) -> str:
+        """The key that `finish` was given, or an empty one."""
+        return str(read_json(self._mark(work), "Remove it.").get("key", ""))
+
+    def _mark(self, work: str) -> Path:
+        return self.path / ".finished" / f"{work}.json"
 
 
 def _hash(path: Path) -> str:

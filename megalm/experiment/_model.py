@@ -18,7 +18,11 @@ from megalm.experiment._tokenizers import Tokenizer
 
 @dataclass(frozen=True)
 class Needs:
-    """What the rest of the config asks of the model. It starts with its published weights only if `fresh`."""
+    """What the rest of the config asks of the model.
+
+    It must take `positions` tokens, and decode with `beams`. `recompute` is `trainer.gradient_checkpointing`.
+    It starts with its published weights only if `fresh`, since stored ones replace them otherwise.
+    """
 
     is_decoder_only: bool
     positions: int

@@ -1,17 +1,32 @@
-"""The files of a split's predictions, and the table that joins them to their inputs."""
+"""The files of a split's predictions."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from megalm.errors import UserError
 from megalm.experiment._data import DataLoaderFactory
+from megalm.experiment._folder import write_lines
 from megalm.experiment._processors import Example
 
 
 def predictions_file(root: Path, split: str) -> Path:
     return root / f"pred_out_{split}.jsonl"
+
+
+def combined_file(root: Path, split: str) -> Path:
+    return root / f"pred_combined_{split}.jsonl"
+
+
+def report_file(root: Path, split: str) -> Path:
+    return root / f"report_{split}.html"
+
+
+def write_predictions(root: Path, split: str, texts: Iterable[str]) -> None:
+    for outdated in (combined_file(root, split), report_file(root, split)):
+        outdated.unlink(missing_ok=True)
+    write_lines(predictions_file(root, split), ({"prediction": text} for text in texts))
 
 
 def read_predictions(root: Path, split: str, count: int) -> list[str]:

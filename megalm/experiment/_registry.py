@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
+from megalm.config import why_refused
 from megalm.errors import UserError
 
 Key = tuple[str | int, ...]
@@ -73,13 +74,7 @@ def validated(kind: Any, value: Any) -> Any:
             written = written.get(part) if isinstance(written, Mapping) else written[int(part)]
     if error["type"] == "missing":
         raise ConfigError(tuple(key), "is missing")
-    reason = error["msg"].removeprefix("Value error, ").split(", unable to parse")[0]
-    reason = (
-        "it must be an object"
-        if error["type"] == "model_type"
-        else reason.replace("Input should", "it must", 1)
-    )
-    raise ConfigError(tuple(key), f"is {error['input']!r:.80}, but {reason}")
+    raise ConfigError(tuple(key), f"is {error['input']!r:.80}, but {why_refused(error)}")
 
 
 class Registrable:

@@ -2,29 +2,28 @@
 
 import logging
 import os
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import wraps
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import mpu
-from megalm.checkpoint import Checkpoint, open_checkpoint
+from megalm.checkpoint import Checkpoint
 from megalm.errors import UserError
-from megalm.experiment import _report
+from megalm.experiment._analysis import run_analyzer
 from megalm.experiment._analyzers import Analyzer
+from megalm.experiment._combining import combine
 from megalm.experiment._config import Layers
-from megalm.experiment._data import canonical_split, digest
-from megalm.experiment._folder import read_json, write_json, write_lines, write_text
+from megalm.experiment._data import canonical_split
 from megalm.experiment._loaded import LoadedTrainer
-from megalm.experiment._predictions import judged, predictions_file, read_predictions
+from megalm.experiment._predictions import predictions_file, write_predictions
 from megalm.experiment._registry import Lazy, under
 from megalm.experiment._search import HPSearchSpace, Study
 from megalm.experiment._setup import Setup, with_sweep
 from megalm.experiment._shell import Shell
+from megalm.experiment._trained import Trained
 from megalm.experiment._training import TrainingJob, lazy_callbacks
 from megalm.hardware import default_device
 from megalm.logs import log_to_stderr
@@ -73,7 +72,7 @@ class Experiment:
                 Lazy(HPSearchSpace, setup.settings.hp_search_space or {})
         self.config, self.exp_root = layers.values, setup.folder.path
         self._folder, self._depth = setup.folder, 0
-        self._last_used: Path | None = None
+        self._trained = Trained(setup)
 
     def check(self, ranks: int) -> None:
         """Refuse early what cannot run on so many."""
@@ -103,37 +102,6 @@ class Experiment:
         logging.getLogger("megalm").addHandler(handler)
         stack.callback(logging.getLogger("megalm").removeHandler, handler)
 
-    @contextmanager
-    def _checkpoint(self, load_best: bool, name: str | None = None) -> Iterator[Checkpoint]:
-        path = self._world.first(lambda: self._folder.choose(load_best, name))
-        with open_checkpoint(path, self._world) as checkpoint:
-            self._setup.check_unchanged(checkpoint, "model", "tokenizer", "dataset")
-            yield checkpoint
-
-    def _load(self, checkpoint: Checkpoint) -> LoadedTrainer:
-        if checkpoint.path != self._last_used:
-            _log.info("Using %s.", checkpoint.path)
-        self._last_used = checkpoint.path
-        model = self._setup.build_model(checkpoint)
-        model.module.to(self._world.device).eval()
-        return LoadedTrainer(self._setup, model, checkpoint.step)
-
-    def _data_key(self, split: str) -> str:
-        data = self._setup.data
-        return digest(self._setup.each(lambda: [data.examples(split), data.encoded(split)]))
-
-    def _key(self, checkpoint: Checkpoint, split: str) -> str:
-        """All that a split's predictions depend on."""
-        trainer = self._setup.trainer
-        return digest(
-            [
-                checkpoint.digest,
-                self._data_key(split),
-                trainer.generation_max_length,
-                trainer.generation_num_beams,
-            ]
-        )
-
     def get_loaded_trainer(
         self, load_best: bool = False, checkpoint_name: str | None = None
     ) -> LoadedTrainer:
@@ -142,8 +110,8 @@ class Experiment:
             self._setup.check_ranks(self._world.size)
             if self._world.size > 1 and not mpu.model_parallel_is_initialized():
                 mpu.initialize_model_parallel(self._setup.trainer.parallel.tensor, timeout=PATIENCE)
-            with self._checkpoint(load_best, checkpoint_name) as checkpoint:
-                return self._load(checkpoint)
+            with self._trained.checkpoint(load_best, checkpoint_name) as checkpoint:
+                return self._trained.load(checkpoint)
 
     @_verb
     def train(self, eval_split: str = "valid", train_split: str = "train") -> Results:
@@ -158,13 +126,13 @@ class Experiment:
         split, setup = canonical_split(split), self._setup
         prefix, generate = f"eval_{split}", setup.trainer.predict_with_generate
         output = self._folder.checkpoints.path / f"{prefix}_results.json"
-        with self._checkpoint(load_best) as checkpoint:
-            key = f"{self._key(checkpoint, split)}/{generate}"
+        with self._trained.checkpoint(load_best) as checkpoint:
+            key = f"{self._trained.key(checkpoint, split)}/{generate}"
             if (results := self._world.first(lambda: self._folder.finished(prefix, key, output))) is not None:
                 _log.info("%s is evaluated already.", split)
                 return results
             with setup.groups():
-                found = self._load(checkpoint).predict(split, generate=generate, purpose="evaluation")
+                found = self._trained.load(checkpoint).predict(split, generate=generate, purpose="evaluation")
         results = {f"{prefix}_{name}": value for name, value in found.metrics.items()}
         sizes = (
             {"auto_computed_eval_batch_size": found.batch_size}
@@ -188,15 +156,15 @@ class Experiment:
         """Write pred_out_<split>.jsonl."""
         split, setup, folder = canonical_split(split), self._setup, self._folder
         prefix, output = f"pred_{split}", predictions_file(self.exp_root, split)
-        with self._checkpoint(load_best) as checkpoint:
-            key = self._key(checkpoint, split)
+        with self._trained.checkpoint(load_best) as checkpoint:
+            key = self._trained.key(checkpoint, split)
             made = None if force else self._world.first(lambda: folder.finished(prefix, key, output))
             if was_made := made is not None:
                 _log.info("%s is complete already.", output)
             else:
                 with setup.groups():
-                    found = self._load(checkpoint).predict(split)
-                self._world.first(lambda: self._write_predictions(split, found.texts))
+                    found = self._trained.load(checkpoint).predict(split)
+                self._world.first(lambda: write_predictions(self.exp_root, split, found.texts))
                 sizes = (
                     {"auto_computed_batch_size_predict": found.batch_size}
                     if setup.trainer.auto_compute_batch_size
@@ -205,7 +173,7 @@ class Experiment:
                 made = {
                     "metrics": found.metrics,
                     "sizes": sizes,
-                    "data": self._data_key(split),
+                    "data": self._trained.data_key(split),
                     "step": checkpoint.step,
                 }
         assert made is not None
@@ -218,79 +186,13 @@ class Experiment:
             )
         return results
 
-    def _write_predictions(self, split: str, texts: Sequence[str]) -> None:
-        for outdated in (f"pred_combined_{split}.jsonl", f"report_{split}.html"):
-            (self.exp_root / outdated).unlink(missing_ok=True)
-        write_lines(predictions_file(self.exp_root, split), ({"prediction": text} for text in texts))
-
     @_verb
     def combine_pred(self, split: str = "test", force: bool = False) -> Results:
         """Join the predictions to their inputs, in pred_combined_<split>.jsonl and report_<split>.html."""
         split = canonical_split(split)
-        data_key = self._data_key(split)
+        data_key = self._trained.data_key(split)
         with self._world.taking_its_time():
-            return self._world.first(lambda: self._combine(split, data_key, force))
-
-    def _made(self, split: str, data_key: str) -> Results:
-        """What `predict` noted of the present predictions."""
-        mark, path = (
-            read_json(self.exp_root / ".finished" / f"pred_{split}.json"),
-            predictions_file(self.exp_root, split),
-        )
-        read_predictions(self.exp_root, split, len(self._setup.data.examples(split)))
-        if (made := self._folder.finished(f"pred_{split}", mark.get("key"), path)) is None or made[
-            "data"
-        ] != data_key:
-            raise UserError(f"{path} was not made from the present data. Run predict --split {split} again.")
-        return made | {"key": mark["key"]}
-
-    def _combine(self, split: str, data_key: str, force: bool) -> Results:
-        made, output = self._made(split, data_key), self.exp_root / f"pred_combined_{split}.jsonl"
-        examples, work = self._setup.data.examples(split), f"combined_{split}"
-        rows = self._write_report(split, made)
-        if force or self._folder.finished(work, made["key"], output) is None:
-            texts = read_predictions(self.exp_root, split, len(examples))
-            pairs = zip(examples, texts, strict=True)
-            write_lines(
-                output,
-                (
-                    {"prediction": text, "prompt": e["source"], "target": e["target"], "idx": e["idx"]}
-                    for e, text in pairs
-                ),
-            )
-            self._setup.tracker.log_table(made["step"], f"pred_{split}_table", rows)
-            self._folder.finish(work, made["key"], output, True)
-        return {f"report_{split}": str(self.exp_root / f"report_{split}.html")}
-
-    def _write_report(self, split: str, made: Results) -> list[Results]:
-        rows = [
-            {
-                "idx": e["idx"],
-                "input": e["source"],
-                "gold": e["target"],
-                "prediction": text,
-                "is_correct": right,
-                "diff": _report.diff(text, e["target"]),
-            }
-            for e, text, right in judged(self.exp_root, self._setup.data, split)
-        ]
-        # Not those of other weights or data.
-        analyses = [
-            folder
-            for folder in sorted(self.exp_root.glob(f"analysis/*__{split}"))
-            if str(read_json(self.exp_root / ".finished" / f"{folder.name}.json").get("key")).startswith(
-                made["key"]
-            )
-        ]
-        facts = {
-            "step": made["step"],
-            **{name: value for name, value in made["metrics"].items() if name != "runtime"},
-        }
-        write_text(
-            self.exp_root / f"report_{split}.html",
-            _report.render(f"{self._setup.name}: {split}", facts, rows, analyses),
-        )
-        return rows
+            return self._world.first(lambda: combine(self._setup, split, data_key, force))
 
     @_verb
     def analyze(
@@ -335,56 +237,8 @@ class Experiment:
                 )
             if lazy.kind.reads_predictions:
                 self.predict(own, load_best=load_best or needs_best)
-            results |= self._run_analyzer(lazy, key, name, own, load_best or needs_best, force)
+            results |= run_analyzer(self._trained, lazy, key, name, own, load_best or needs_best, force)
         return results
-
-    def _run_analyzer(
-        self,
-        lazy: Lazy[Analyzer],
-        place: tuple[Any, ...],
-        name: str,
-        split: str,
-        load_best: bool,
-        force: bool,
-    ) -> Results:
-        setup, world, root = self._setup, self._world, self.exp_root / "analysis" / name
-        with self._checkpoint(load_best) as checkpoint:
-            judge = digest([lazy.params, setup.settings.dataset.get("instance_processor")])
-            key, data_key = f"{self._key(checkpoint, split)}/{judge}", self._data_key(split)
-            logged = world.first(lambda: self._folder.finished(name, key, root / "log.json"))
-            if logged is not None and not force:
-                _log.info("%s is complete already.", root)
-                return logged
-
-            def run(trainer: LoadedTrainer) -> Results:
-                shutil.rmtree(root, ignore_errors=True)
-                root.mkdir(parents=True)
-                given = {
-                    "model": trainer.model,
-                    "tokenizer": trainer.tokenizer,
-                    "dl_factory": trainer.dl_factory,
-                }
-                places = {"exp_root": self.exp_root, "analysis_root": root, "split": split}
-                with under(*place):
-                    analyzer = lazy.construct(
-                        **given, **places, logger=lambda values: setup.tracker.log(checkpoint.step, values)
-                    )
-                analyzer.split = split
-                analyzer.analyze()
-                for file in ("log.json", f"log_{name}.json"):
-                    write_json(root / file, analyzer.logged)
-                logged = read_json(root / "log.json")
-                setup.tracker.log(checkpoint.step, logged)
-                self._folder.finish(name, key, root / "log.json", logged)
-                if (self.exp_root / f"report_{split}.html").exists():
-                    with suppress(UserError):  # Its predictions may be outdated.
-                        self._write_report(split, self._made(split, data_key))
-                return logged
-
-            with setup.groups(whole=True):
-                trainer = self._load(checkpoint)
-                with world.taking_its_time():
-                    return world.first(lambda: run(trainer))
 
     def _examine(self, split: str, load_best: bool, force: bool) -> Results:
         results = self.predict(split, True, load_best, force) | self.combine_pred(split, force)
@@ -395,7 +249,7 @@ class Experiment:
     def _check_splits(self, *splits: str) -> None:
         """So that no training ends in a missing file."""
         for split in splits:
-            self._data_key(canonical_split(split))
+            self._trained.data_key(canonical_split(split))
 
     @_verb
     def train_and_evaluate(
@@ -430,8 +284,8 @@ class Experiment:
             raise UserError("The shell runs in one process, which loads any model whole. Leave out --nproc.")
 
         def load(name: str | None) -> LoadedTrainer:
-            with self._checkpoint(load_best, name) as checkpoint:
-                return self._load(checkpoint)
+            with self._trained.checkpoint(load_best, name) as checkpoint:
+                return self._trained.load(checkpoint)
 
         Shell(load(ckpt_name), self._folder, load).run()
 

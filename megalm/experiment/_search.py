@@ -18,12 +18,13 @@ from megalm.errors import RunFailed, UserError
 from megalm.experiment._callbacks import Callback, Evaluation
 from megalm.experiment._config import nested
 from megalm.experiment._data import digest
-from megalm.experiment._folder import Folder, write_json
+from megalm.experiment._folder import Folder
 from megalm.experiment._registry import ConfigError, Registrable, under, validated
 from megalm.experiment._settings import METRICS
 from megalm.experiment._setup import Setup
 from megalm.experiment._training import TrainingJob
 from megalm.extras import import_extra
+from megalm.files import write_json
 from megalm.memory import is_out_of_memory
 
 _log = logging.getLogger(__name__)

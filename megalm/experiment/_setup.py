@@ -17,12 +17,13 @@ from megalm.checkpoint import Checkpoint, open_checkpoint
 from megalm.errors import UserError
 from megalm.experiment._config import Layers, nested, read_plain, redacted_variables, variables
 from megalm.experiment._data import DataLoaderFactory, digest
-from megalm.experiment._folder import Folder, write_json, write_text
+from megalm.experiment._folder import Folder
 from megalm.experiment._model import Model, Needs
 from megalm.experiment._registry import ConfigError, Lazy, under, validated
 from megalm.experiment._settings import Settings
 from megalm.experiment._tokenizers import Tokenizer
 from megalm.experiment._tracking import Tracker, is_tracked
+from megalm.files import write_json, write_text
 from megalm.memory import BatchLimits
 from megalm.modules import load_weights
 from megalm.world import World

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from megalm.errors import RunFailed, UserError
-from megalm.experiment._folder import Folder, write_text
+from megalm.experiment._folder import Folder
 from megalm.experiment._loaded import LoadedTrainer
+from megalm.files import write_text
 
 _TOP = 10
 

@@ -18,12 +18,12 @@ from megalm.engine import Loop, StepResult
 from megalm.errors import Interrupted
 from megalm.experiment._callbacks import Callback, Evaluation
 from megalm.experiment._data import digest
-from megalm.experiment._folder import write_json
 from megalm.experiment._loaded import LoadedTrainer
 from megalm.experiment._model import Model
 from megalm.experiment._registry import ConfigError, Lazy, under
 from megalm.experiment._settings import Strategy, TrainerSettings
 from megalm.experiment._setup import Setup
+from megalm.files import write_json
 from megalm.modules import (
     DatasetFeed,
     Hosted,

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from data_utils.sampling import IGNORE_INDEX
 from data_utils.seq2seq import RESERVED, TokenLayout
 from data_utils.tokenization import Tokenizer
-from megalm.config import ModelConfig, Search
+from megalm.config import ModelConfig, Search, why_refused
 from megalm.convert import Usage, decoder_prompt
 from megalm.errors import UserError
 from megalm.inference._base import LoadedModel
@@ -47,12 +47,8 @@ def make_search(settings: Mapping[str, Any], generation: Mapping[str, Any] | Non
         return Search.model_validate(published | dict(settings))
     except ValidationError as failure:
         error = failure.errors()[0]
-        reason = "there is no such setting" if error["type"] == "extra_forbidden" else error["msg"]
-        if not error["loc"]:
-            raise UserError(f"{reason.removeprefix('Value error, ')}.") from None
-        raise UserError(
-            f"{error['loc'][0]} is {error['input']!r}, but {reason.replace('Input should', 'it must')}."
-        ) from None
+        subject = f"{error['loc'][0]} is {error['input']!r}, but " if error["loc"] else ""
+        raise UserError(f"{subject}{why_refused(error)}.") from None
 
 
 def as_published(search: Search) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from megalm.models._base import Transformer
 from megalm.models._decoder import Decoder, GPT2Model, up_to_the_last
-from megalm.models._encoder_decoder import EncoderDecoder, model_class
+from megalm.models._encoder_decoder import EncoderDecoder, model_class, outline
 from megalm.models._layout import lay_out, layers_using, parameters_on_stretches, pipeline_ranks
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "lay_out",
     "layers_using",
     "model_class",
+    "outline",
     "parameters_on_stretches",
     "pipeline_ranks",
     "up_to_the_last",

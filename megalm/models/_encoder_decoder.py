@@ -128,3 +128,9 @@ class EncoderDecoder(Decoder):
 
 def model_class(config: ModelConfig) -> type[Decoder]:
     return EncoderDecoder if config.has_encoder else Decoder
+
+
+def outline(config: ModelConfig, **options: Any) -> Decoder:
+    """The model on the meta device: its names and shapes, and no memory."""
+    with torch.device("meta"):
+        return model_class(config)(config, **options)

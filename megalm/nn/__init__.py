@@ -1,14 +1,13 @@
 """The layers of a transformer, on mpu's parallel linears. An architecture is a set of options on these."""
 
-from megalm.nn._attention import CrossAttention, SelfAttention
+from megalm.nn._attention import SelfAttention
 from megalm.nn._block import Block
-from megalm.nn._cache import Cache, LayerCache
+from megalm.nn._cache import Cache
 from megalm.nn._documents import Documents
 from megalm.nn._dropout import Site
 from megalm.nn._embedding import VOCAB_MULTIPLE, Embedding, StackInput
 from megalm.nn._experts import Experts, expert_room
-from megalm.nn._feed_forward import FeedForward
-from megalm.nn._norms import final_norm, make_norm
+from megalm.nn._norms import final_norm
 from megalm.nn._split import Split
 from megalm.nn._sublayer import Plugin, Sublayer
 from megalm.nn._view import Notes, View, causal_mask, history_mask
@@ -17,12 +16,9 @@ __all__ = [
     "VOCAB_MULTIPLE",
     "Block",
     "Cache",
-    "CrossAttention",
     "Documents",
     "Embedding",
     "Experts",
-    "FeedForward",
-    "LayerCache",
     "Notes",
     "Plugin",
     "SelfAttention",
@@ -35,5 +31,4 @@ __all__ = [
     "expert_room",
     "final_norm",
     "history_mask",
-    "make_norm",
 ]

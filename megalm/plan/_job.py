@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
 import mpu
 from megalm.config import Config, ModelConfig, ParallelConfig
-from megalm.models import layers_using, model_class, parameters_on_stretches, pipeline_ranks
+from megalm.models import layers_using, outline, parameters_on_stretches, pipeline_ranks
 from megalm.nn import VOCAB_MULTIPLE, expert_room
 from megalm.run import frozen_names
 from megalm.tasks import default_micro_batch
@@ -111,8 +109,7 @@ class Job:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        with torch.device("meta"):
-            self.model = model = model_class(config.model)(config.model)
+        self.model = model = outline(config.model)
         frozen, partial = frozen_names(model), set(parameters_on_stretches(model))
         self._parameters = [
             (name, at, frozenset(layers_using(model, name)), name in partial, at.boxes[0].name not in frozen)

@@ -34,7 +34,7 @@ from megalm.engine import (
 from megalm.errors import UserError
 from megalm.extras import import_extra
 from megalm.hardware import peak_flops
-from megalm.models import Decoder, lay_out, model_class
+from megalm.models import Decoder, lay_out, outline
 from megalm.nn import Sublayer
 from megalm.optim import AdamKernel, build_optimizer, build_schedule
 from megalm.run._changes import run_identity
@@ -76,13 +76,12 @@ def build_model(config: Config, device: torch.device) -> Decoder:
     if config.parallel.backend == "deepspeed" and config.deepspeed.recompute:
         recompute = deepspeed_recompute
     keyed = train.exact or device.type == "cpu"
-    with torch.device("meta"):
-        model = model_class(config.model)(
-            config.model,
-            recompute=recompute,
-            recompute_layers=train.recompute_layers,
-            keyed_attention_dropout=keyed,
-        )
+    model = outline(
+        config.model,
+        recompute=recompute,
+        recompute_layers=train.recompute_layers,
+        keyed_attention_dropout=keyed,
+    )
     if "layer_norm" in train.apex:
         fused = import_extra("apex.normalization", "train.apex").FusedLayerNorm
         for name, norm in list(model.named_modules()):

@@ -39,7 +39,7 @@ def _fingerprint(tokenizer: Path) -> str | None:
 class RunFolder:
     def __init__(self, config: RunConfig) -> None:
         self.path = Path(config.dir).expanduser()
-        self.checkpoints = CheckpointFolder(self.path / "checkpoints")
+        self.checkpoints = CheckpointFolder.of_run(self.path)
         self._timeout = config.lock_timeout
         self._lock = Lock(self.path / ".lock", f"the run folder {self.path}")
 

@@ -37,7 +37,7 @@ class Origin:
 @contextmanager
 def open_origin(config: Config, world: World, *, quick: bool = False) -> Iterator[Origin | None]:
     folder = Path(config.run.dir).expanduser()
-    own = world.first(CheckpointFolder(folder / "checkpoints").steps) if config.data.trains else []
+    own = world.first(CheckpointFolder.of_run(folder).steps) if config.data.trains else []
     if own == [0] and world.first(lambda: _began_alike(config, folder)):
         own = []  # Nothing has been learned yet, so nothing binds this job.
     if own or config.run.resume_from:

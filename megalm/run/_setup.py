@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from data_utils.tokenization import Tokenizer
+from megalm.checkpoint import run_of
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, language_of
 from megalm.convert import Transplant, Usage
 from megalm.corpora import Corpora, check_files, choose_tokenizer, open_corpora
 from megalm.errors import UserError
 from megalm.inference import as_published
-from megalm.models import model_class
+from megalm.models import outline
 from megalm.run._changes import check_changes, check_shape, describe_continuation
 from megalm.run._freezing import check_trained_stages
 from megalm.run._guides import open_parent, remembered_config
@@ -50,9 +51,7 @@ def resolve(config: Config, origin: Origin | None, *, progress: bool = False) ->
     hints = transplant.notices if transplant else []
     if config.loss.parent:
         with open_parent(config, tokenizer, World(alone=True), quick=True) as parent:
-            moves = (
-                parent.path.parent.name == "checkpoints" and Path(config.loss.parent).name != parent.path.name
-            )
+            moves = run_of(parent.path) is not None and Path(config.loss.parent).name != parent.path.name
             hints += [
                 f"The parent is {parent.path}. Name that checkpoint, if its run may go on before this one resumes."
             ] * moves
@@ -206,8 +205,7 @@ def _plan_weights(config: Config, origin: Origin | None, tokenizer: Tokenizer) -
     takes_weights = origin is not None and origin.kind == "weights"
     if not (takes_weights or config.model.train_only):
         return None
-    with torch.device("meta"):
-        model = model_class(config.model)(config.model)
+    model = outline(config.model)
     check_trained_stages(model, config.parallel)
     if origin is None or not takes_weights:
         return None

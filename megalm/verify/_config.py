@@ -65,7 +65,7 @@ def verify_config(
         agreed: dict[str, float] = {}
 
         def saved_by(run: str) -> Path:
-            return CheckpointFolder(folder / run / "checkpoints").of_step(trial.train.save_every)
+            return CheckpointFolder.of_run(folder / run).of_step(trial.train.save_every)
 
         _log.info("Running %d steps in one process.", steps)
         _run_alone(alone.replace("run", dir=str(folder / "first")), folder, "write", job)

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 from html.parser import HTMLParser
+from unittest import mock
 
 import pytest
 import torch
@@ -256,6 +257,30 @@ def test_early_stopping_and_a_users_model(tmp_path):
     assert tensors(tmp_path / "tiny/checkpoints/final")["weight"].shape == (9, 9)
 
 
+@Model.register("normed", exist_ok=True)
+class Normed(Model):
+    class Table(torch.nn.Module):
+        def __init__(self, size):
+            super().__init__()
+            self.table, self.norm = torch.nn.Embedding(size, size), torch.nn.BatchNorm1d(size)
+
+        def forward(self, input_ids, attention_mask, labels):
+            logits = self.norm(self.table(input_ids).transpose(1, 2)).transpose(1, 2)
+            self.calls = getattr(self, "calls", 0) + self.training
+            if self.training and self.calls == 2:
+                logits.register_hook(lambda gradient: gradient * torch.inf)
+            return {"logits": logits}
+
+    def build(self):
+        return self.Table(self.vocab_size)
+
+
+def test_a_skipped_update_leaves_no_trace_in_a_batch_norm(tmp_path):
+    own = experiment(tmp_path, {"model": {"type": "normed", "config": None}})
+    own.train()
+    assert own.get_loaded_trainer().model.module.norm.num_batches_tracked == 5
+
+
 def test_metrics_by_hand():
     found = token_metrics([[5, 6], [5, 6, 7], [4], [2]], [[5, 6], [5, 6], [5, 6, 7, 8], [2]], unknown=2)
     assert found == {"seq_acc": 0.25, "acc": 0.4, "recall": 0.4444, "precision": 0.5714, "f1": 0.5}
@@ -352,6 +377,17 @@ def test_weights_and_biases_offline(tmp_path, monkeypatch):
     ):
         assert key.encode() in log.read_bytes()
     assert list(map(tracker_key, ["test_f1", "loss"])) == ["test/f1", "train/loss"]
+
+
+def test_a_resumed_experiment_sends_each_step_once(tmp_path, monkeypatch):
+    wandb, tracked = pytest.importorskip("wandb"), {"project_name": "mine"}
+    monkeypatch.setattr(wandb, "init", init := mock.Mock())
+    init.return_value.id = "run"
+    with pytest.raises(Interrupted):
+        experiment(tmp_path, tracked, {"trainer": {"callbacks": [{"type": "stop", "step": 3}]}}).train()
+    experiment(tmp_path, tracked).train()
+    rows = [sent.args[0] for sent in init.return_value.log.call_args_list]
+    assert [row["train/global_step"] for row in rows if "train/learning_rate" in row] == [1, 2, 3, 4, 5, 6]
 
 
 @DataInstanceProcessor.register("judge", exist_ok=True)

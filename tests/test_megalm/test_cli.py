@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.experiments import experiment
 from tests.jobs import assert_one_message, write_config
 from tests.runs import TEXT, curve, run, step_folder, tensors
 from tests.shared_data import shared_file
@@ -46,6 +47,15 @@ def test_inspect_shows_and_checks_a_checkpoint(megalm, reference, tmp_path):
     done = megalm("inspect", copy)
     assert (done.returncode, json.loads(done.stdout)["checkpoints"][0]["intact"]) == (2, False)
     assert_one_message(megalm("inspect", tmp_path / "absent"), "does not exist")
+
+
+def test_inspect_tells_an_experiment_from_what_transformers_saved(megalm, reference, tmp_path):
+    experiment(tmp_path).train()
+    facts = json.loads(megalm("inspect", tmp_path / "tiny").stdout)
+    assert (facts["step"], facts["checkpoints"][-1]["intact"]) == (6, True)
+    assert_one_message(megalm("generate", tmp_path / "tiny", "--prompt", "1"), "checkpoint-6")
+    assert megalm("export", reference, tmp_path / "checkpoint-500").returncode == 0
+    assert json.loads(megalm("inspect", tmp_path / "checkpoint-500").stdout)["dtype"] == "float32"
 
 
 def test_plot_draws_several_runs(megalm, reference, tmp_path):

@@ -2,14 +2,18 @@ import errno
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from megalm.checkpoint import CheckpointFolder, Lock, _locks
 from megalm.config import CheckpointConfig
-from megalm.errors import UserError
+from megalm.errors import RunFailed, UserError
+from megalm.experiment import Callback
+from tests.experiments import experiment
 
 HOLDER = """
 import sys
@@ -88,3 +92,22 @@ def test_the_lease_of_a_killed_holder_runs_out(folder):
         lock.acquire(5)
         assert f"process {os.getpid()} " in (folder / "lock.holder").read_text()
         lock.release()
+
+
+@Callback.register("lose_lease", exist_ok=True)
+class LoseLease(Callback):
+    def __init__(self, folder: str):
+        self.folder = Path(folder)
+
+    def after_step(self, loop, result):
+        if loop.progress.step == 3:
+            for lease in self.folder.rglob(".*lock.lease"):
+                lease.unlink()
+            time.sleep(4 * _locks._LEASE_SECONDS)
+
+
+def test_a_job_that_lost_its_lease_commits_nothing_more(tmp_path):
+    callbacks = [{"type": "lose_lease", "folder": str(tmp_path)}]
+    with _no_locks(), pytest.raises(RunFailed, match="lost its lease"):
+        experiment(tmp_path, {"trainer": {"callbacks": callbacks}}).train()
+    assert CheckpointFolder.at(tmp_path / "tiny").steps() == [2]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-from megalm.checkpoint import CheckpointFolder, open_checkpoint
+from megalm.checkpoint import CheckpointFolder, is_run, open_checkpoint, run_of
 from megalm.config import Config, config_from_dict, load_config
 from megalm.convert import find_iteration, saved_iteration
 from megalm.errors import UserError
@@ -28,12 +28,12 @@ class Start:
     saved: Config | None = None
 
 
-def _is_run(path: Path) -> bool:
-    return ((path / "checkpoints").is_dir() and (path / ".lock").exists()) or bool(_steps(path))
+def _has_started(path: Path) -> bool:
+    return (is_run(path) and (path / ".lock").exists()) or bool(_steps(path))
 
 
 def _steps(run: Path) -> list[int]:
-    return CheckpointFolder(run / "checkpoints").steps()
+    return CheckpointFolder.of_run(run).steps()
 
 
 def _named(folder: Path, experiment: str) -> list[Path]:
@@ -46,7 +46,7 @@ def _named(folder: Path, experiment: str) -> list[Path]:
 
 def _runs_in(folder: Path, experiment: str) -> list[Path]:
     """Those with a checkpoint come first."""
-    return sorted(filter(_is_run, _named(folder, experiment)), key=lambda run: not _steps(run))
+    return sorted(filter(_has_started, _named(folder, experiment)), key=lambda run: not _steps(run))
 
 
 def _is_fine_tuning(run: Path) -> bool:
@@ -85,7 +85,7 @@ def _from_weights(root: Path, experiment: str, source: str, step: int = 0) -> St
 def find_model(flags: Flags, in_place: bool = False) -> str:
     """What --load names. In a folder of runs, that is this experiment's newest, of the job's own kind if `in_place`."""
     path = Path(flags.load).expanduser()
-    if not path.exists() or _is_run(path):
+    if not path.exists() or _has_started(path):
         return str(path.resolve()) if path.exists() else flags.load
     runs = _runs_in(path, flags.experiment_name)
     alike = [run for run in runs if in_place and _is_fine_tuning(run) == flags.finetune]
@@ -104,12 +104,12 @@ def find_start(flags: Flags) -> Start:
     in_place = bool(flags.save) and root.resolve() == Path(flags.load).expanduser().resolve()
     source = find_model(flags, in_place)
     loaded = Path(source)
-    is_checkpoint = loaded.name.startswith("step_") and loaded.parent.name == "checkpoints"
-    if _is_run(loaded) or is_checkpoint:
+    its_run = run_of(loaded) if loaded.name.startswith("step_") else None
+    if _has_started(loaded) or its_run:
         if flags.finetune and not (in_place and _is_fine_tuning(loaded)):
             return _from_weights(root, experiment, source)
-        folder = loaded if in_place else root / (loaded.parents[1] if is_checkpoint else loaded).name
-        if is_checkpoint and folder.resolve() == loaded.parents[1]:  # Going back must not mix two histories.
+        folder = loaded if in_place else root / (its_run or loaded).name
+        if folder.resolve() == its_run:  # Going back must not mix two histories.
             folder = folder.with_name(f"{folder.name}-from-{loaded.name}")
         elif (
             folder.resolve() == loaded and not flags.save

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.tokenization import load_tokenizer
-from megalm.checkpoint import CheckpointFolder
+from megalm.checkpoint import CheckpointFolder, is_checkpoint
 from megalm.config import SHAPE_KEYS, Config, ModelConfig, config_from_dict
 from megalm.convert import open_model
 from megalm.errors import UserError
@@ -126,7 +126,7 @@ def _start(flags: Flags, keys: Keys) -> Keys:
     if "tokenizer_name_or_path" in flags.given:
         found["data.tokenizer"] = flags.tokenizer_name_or_path
     loading = _loading(flags)
-    goes_on = _is_checkpoint(Path(source)) and not (
+    goes_on = _is_resumable(Path(source)) and not (
         flags.use_official_pretrained or loading or flags.no_reload_optimizer_ctr_and_scheduler
     )
     if Path(source).resolve() == Path(model_path(flags)).resolve():
@@ -150,8 +150,8 @@ def _start(flags: Flags, keys: Keys) -> Keys:
     return found | loading | {"model.init_from": source, "loading.partial": not flags.use_official_pretrained}
 
 
-def _is_checkpoint(path: Path) -> bool:
-    return bool(CheckpointFolder(path / "checkpoints").steps()) or (path / "manifest.json").exists()
+def _is_resumable(path: Path) -> bool:
+    return bool(CheckpointFolder.of_run(path).steps()) or is_checkpoint(path)
 
 
 def _saved_shape(source: str, keys: Keys) -> Keys:

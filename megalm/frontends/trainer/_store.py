@@ -14,7 +14,14 @@ from torch import Tensor, nn
 
 import mpu
 from data_utils.readers import read_text_file
-from megalm.checkpoint import Checkpoint, CheckpointFolder, CheckpointWriter, Lock, open_checkpoint
+from megalm.checkpoint import (
+    Checkpoint,
+    CheckpointFolder,
+    CheckpointWriter,
+    Lock,
+    is_checkpoint,
+    open_checkpoint,
+)
 from megalm.config import CheckpointConfig
 from megalm.contracts import State
 from megalm.convert import load_tensors
@@ -72,8 +79,10 @@ def _find(root: Path, load_type: str) -> Path:
     if not (root / _TRACKER).is_file():
         if load_type == "best" and (root / "best").is_dir():
             return (root / "best").resolve()
-        if not any(
-            any(root.glob(name)) for name in ("manifest.json", "pytorch_model*.bin", "checkpoints/step_*")
+        if not (
+            is_checkpoint(root)
+            or CheckpointFolder.of_run(root).steps()
+            or any(root.glob("pytorch_model*.bin"))
         ):
             raise UserError(f"load_dir is {root}, which has no {_TRACKER} and is no iteration's folder.")
         return root.resolve()
@@ -83,7 +92,7 @@ def _find(root: Path, load_type: str) -> Path:
         raise UserError(
             f"{root / _TRACKER} names no {load_type} iteration. It must hold the latest, a tab, and the best."
         )
-    for folder in (CheckpointFolder(root / "checkpoints").of_step(int(word)), root / str(int(word))):
+    for folder in (CheckpointFolder.of_run(root).of_step(int(word)), root / str(int(word))):
         if folder.is_dir():
             return folder
     raise UserError(
@@ -132,7 +141,7 @@ class SaveDir:
 
     def __init__(self, path: str | os.PathLike[str], model: Any) -> None:
         self.path = Path(path).expanduser()
-        self.checkpoints = CheckpointFolder(self.path / "checkpoints")
+        self.checkpoints = CheckpointFolder.of_run(self.path)
         self._lock = Lock(self.path / ".lock", f"save_dir {self.path}")
         self._model = model
         self._stale_after: int | None = None
@@ -163,7 +172,7 @@ class SaveDir:
         if not stale:
             return
         earlier = self.path / f"earlier-{uuid.uuid4().hex[:6]}"
-        (earlier / "checkpoints").mkdir(parents=True)
+        CheckpointFolder.of_run(earlier).path.mkdir(parents=True)
         names = [
             name
             for step in stale
