@@ -1,7 +1,7 @@
 """The matrix products of a linear layer, each by the fastest kernel that torch has for it.
 
-torch gives fp32 products on a CPU to MKL, which is slow at large ones on AMD's processors. oneDNN, which torch
-carries too, is not. The choice goes by shapes alone, never by timing, so that a run repeats bit for bit.
+torch gives fp32 products on a CPU to MKL, which is slow at large ones on AMD's processors with AVX-512. oneDNN, which
+torch carries too, is not. The choice goes by shapes alone, never by timing, so that a run repeats bit for bit.
 """
 
 import functools
@@ -22,8 +22,9 @@ _HUGE_WEIGHT = 2**24
 
 @functools.cache
 def _onednn_beats_mkl() -> bool:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
-        return "AuthenticAMD" in facts.read(256) and torch.backends.mkldnn.is_available()
+    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
+            return "AuthenticAMD" in facts.read(256)
     return False
 
 
