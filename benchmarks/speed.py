@@ -1,6 +1,6 @@
 """megalm beside its peers: prints the table of docs/performance.md, and draws it.
 
-    python benchmarks/speed.py --data DIR      # on the CPU: about 45 minutes of two cores
+    python benchmarks/speed.py --data DIR      # on the CPU: about 50 minutes of two cores
     python benchmarks/speed.py --preset gpu    # on one GPU of 80 GB: GPT-2 124M and 1.3B
 
 It needs `pip install -e '.[test]'`. DIR holds tinyshakespeare/input.txt and multi30k/tok/, for the works that read
