@@ -15,7 +15,7 @@ from tests.ranks import on_ranks
 
 
 def _onednn(wanted=True):
-    return mock.patch.object(_products, "_onednn_beats_mkl", lambda: wanted)
+    return mock.patch.object(_products, "_onednn_beats_mkl", lambda at_logits: wanted)
 
 
 def _ran_on_onednn(profiler):
@@ -88,3 +88,17 @@ def test_the_loss_chunk_follows_the_devices_memory():
         mpu.loss_chunk_size(50304, 768, memory) for memory in (None, 16 * 2**30, 80 * 2**30, 141 * 2**30)
     ]
     assert sizes == [512, 1280, 5248, 5248]
+
+
+@pytest.mark.parametrize(("outputs", "expected"), [(4096, {"mkldnn::_linear_pointwise"}), (2048, set())])
+def test_without_avx512_onednn_makes_the_logits_and_nothing_else(monkeypatch, outputs, expected):
+    monkeypatch.setattr(_products, "_has_onednn_on_amd", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    x, weight, grad = torch.randn(128, 64), torch.randn(outputs, 64), torch.randn(128, outputs)
+    with torch.profiler.profile() as forward:
+        found = _products.output_of(x, weight)
+    with torch.profiler.profile() as backward:
+        _products.input_gradient(grad, weight)
+        _products.weight_gradient(grad, x, weight)
+    torch.testing.assert_close(found.double(), x.double() @ weight.double().t(), rtol=1e-4, atol=1e-4)
+    assert (_ran_on_onednn(forward), _ran_on_onednn(backward)) == (expected, set())
