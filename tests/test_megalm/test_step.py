@@ -140,9 +140,8 @@ class _OnlyMeta(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         seen = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
-        stray = [
-            t for t in seen if not t.is_meta and t.dtype != torch.uint8
-        ]  # Generator states are host bytes.
+        # Generator states are host bytes, and torch 2.11's recomputation makes an empty placeholder there.
+        stray = [t for t in seen if not t.is_meta and t.dtype != torch.uint8 and t.shape != (0,)]
         assert not stray, f"{func} has a tensor on {stray[0].device}"
         return result
 
