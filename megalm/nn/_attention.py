@@ -1,6 +1,7 @@
 """Attention. Each rank of a tensor group computes its own heads, and a context group shares those out."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -49,7 +50,9 @@ class Attention(Sublayer):
         """Each part as [batch, heads, seq, head size]."""
         parts: Sequence[Tensor] = projected.unflatten(-1, (-1, self.head_size)).split(counts, 2)
         if split.context > 1:  # Ranks whose queries share a key-value head each need it.
-            repeats = [split.context // math.gcd(count, split.context) for count in counts]
+            # A compiler that has met other sizes makes these symbols, which `gcd` does not take.
+            ranks = operator.index(split.context)
+            repeats = [ranks // math.gcd(operator.index(count), ranks) for count in counts]
             parts = [
                 part if n == 1 else part.repeat_interleave(n, 2)
                 for part, n in zip(parts, repeats, strict=True)
