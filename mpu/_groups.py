@@ -87,6 +87,7 @@ def _make_axis(size: int, stride: int, timeout: timedelta | None, places: Sequen
 
 
 def model_parallel_is_initialized() -> bool:
+    """Whether the groups exist."""
     return bool(_axes)
 
 
@@ -111,10 +112,12 @@ def get_model_parallel_group() -> dist.ProcessGroup | None:
 
 
 def get_model_parallel_rank() -> int:
+    """This rank's place in its model group."""
     return _known("model").rank
 
 
 def get_model_parallel_world_size() -> int:
+    """The number of ranks in each model group."""
     return _known("model").size
 
 
@@ -129,10 +132,12 @@ def get_data_parallel_group() -> dist.ProcessGroup | None:
 
 
 def get_data_parallel_rank() -> int:
+    """This rank's place in its data group."""
     return _known("data").rank
 
 
 def get_data_parallel_world_size() -> int:
+    """The number of ranks in each data group."""
     return _known("data").size
 
 
@@ -152,10 +157,12 @@ def get_context_parallel_group() -> dist.ProcessGroup | None:
 
 
 def get_context_parallel_rank() -> int:
+    """This rank's place in its context group."""
     return _known("context").rank
 
 
 def get_context_parallel_world_size() -> int:
+    """The number of ranks in each context group."""
     return _known("context").size
 
 
@@ -165,10 +172,12 @@ def get_expert_parallel_group() -> dist.ProcessGroup | None:
 
 
 def get_expert_parallel_rank() -> int:
+    """This rank's place in its expert group."""
     return _known("expert").rank
 
 
 def get_expert_parallel_world_size() -> int:
+    """The number of ranks in each expert group."""
     return _known("expert").size
 
 
@@ -194,8 +203,10 @@ def get_pipeline_parallel_group(among: Sequence[int] | None = None) -> dist.Proc
 
 
 def get_pipeline_parallel_rank() -> int:
+    """This rank's place in its pipeline group."""
     return _known("pipeline").rank
 
 
 def get_pipeline_parallel_world_size() -> int:
+    """The number of ranks in each pipeline group."""
     return _known("pipeline").size

@@ -73,6 +73,7 @@ _tracker = RNGTracker()
 
 
 def get_rng_tracker() -> RNGTracker:
+    """The one tracker of this process, whose streams checkpoints keep."""
     return _tracker
 
 

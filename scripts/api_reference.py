@@ -1,5 +1,7 @@
 """Write docs/api.md from the packages' exports: python scripts/api_reference.py"""
 
+import dataclasses
+import enum
 import importlib
 import inspect
 import re
@@ -32,6 +34,7 @@ NOT_PROMISED = {
     "Decoder": "recompute recompute_layers keyed_attention_dropout",
     "forward": "cache notes head extend_view stage received",
     "Experiment": "check",
+    "StepResult": "requests at_lowest_scale tallies",
     "LanguageModel": "check_prompts score_ids",
 }
 NOT_PROMISED |= dict.fromkeys(("EncoderDecoder", "GPT2Model"), NOT_PROMISED["Decoder"])
@@ -41,10 +44,11 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/api_reference.py. -->
 
-What stands here, the [config's keys](config.md), and the attributes that the other pages describe are
+What stands here, the [config's keys](config.md), `python -m megalm.harness`, and the attributes and environment
+variables that the other pages describe are
 [kept in later releases](compatibility.md#promises). Import each name from the package under which it stands.
 Every other module is private, with or without an underscore.
-The other pages and `help(name)` tell what each does.
+The other pages or `help(name)` tell what each does.
 """
 
 
@@ -62,6 +66,12 @@ def is_ours(thing: Any) -> bool:
     return thing.__module__.split(".")[0] in PACKAGES
 
 
+def fields(kind: type) -> list[str]:
+    if issubclass(kind, enum.Enum):
+        return list(kind.__members__)
+    return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+
+
 def entries(name: str, thing: Any) -> Iterator[str]:
     if inspect.isfunction(thing):
         yield call(name, thing)
@@ -69,6 +79,8 @@ def entries(name: str, thing: Any) -> Iterator[str]:
         yield name
     else:
         yield name if name in MADE_BY_MEGALM else call(name, thing)
+        if name in MADE_BY_MEGALM:
+            yield from (f"    .{key}" for key in fields(thing) if is_promised(thing, key))
         members = {
             key: own for base in thing.__mro__[::-1] if is_ours(base) for key, own in vars(base).items()
         }
@@ -96,7 +108,13 @@ def commands() -> Iterator[str]:
             flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag[0] == "-"
         ]
         flags += [flag.name for group in older.get(name, {}).values() for flag in group]
-        yield f"- `megalm {name}`: {' '.join(cli.experiment.VERBS if name == 'experiment' else flags)}"
+        if name != "experiment":
+            yield f"- `megalm {name}`: {' '.join(flags)}"
+    parser, verbs = cli.experiment.make_parser()
+    common = parser._option_string_actions
+    yield f"- `megalm experiment`: {' '.join(common)}"
+    for verb, own in verbs.items():
+        yield f"  - `{verb}`: {' '.join(flag for flag in own._option_string_actions if flag not in common)}"
 
 
 def page() -> str:

@@ -1,5 +1,7 @@
 """The manual says what the code does."""
 
+import importlib
+import inspect
 import re
 import runpy
 import subprocess
@@ -8,6 +10,7 @@ import sys
 import pytest
 import typer
 
+import megalm
 from megalm import cli
 from megalm.config import load_config
 from tests.jobs import TORCHRUN, write_config
@@ -42,6 +45,33 @@ def test_each_help_explains_every_option_and_has_an_example(capsys):
         with pytest.raises(SystemExit, match="0"):
             cli._OWN_PARSERS[name](["--help"]) if name in cli._OWN_PARSERS else cli._app([name, "--help"])
         assert f"Example: megalm {name} " in " ".join(capsys.readouterr().out.split())
+
+
+def test_each_verb_of_an_experiment_explains_its_options_and_has_an_example_that_parses():
+    for verb, parser in cli.experiment.make_parser()[1].items():
+        assert cli.experiment.parse(parser.epilog.split()[3:])["verb"] == verb
+        assert all(len(action.help.split()) > 3 for action in parser._actions)
+
+
+def test_the_first_help_cuts_no_summary_short_and_the_version_is_told(capsys):
+    for flag, expected in (("-h", "Example: megalm train"), ("--version", f"megalm {megalm.__version__}\n")):
+        with pytest.raises(SystemExit, match="0"):
+            cli._app([flag])
+        printed = capsys.readouterr().out
+        assert expected in printed and not re.search(r"\w\.\.\.", printed)
+
+
+def test_type_checkers_see_each_public_name_where_it_lives():
+    imports = re.findall(r"from megalm\.(\S+) import (\w+) as", (REPO / "megalm/__init__.py").read_text())
+    assert {name: home for home, name in imports} == megalm._HOMES
+
+
+@pytest.mark.parametrize("package", ["megalm", "megalm.experiment", "mpu", "fp16", "data_utils"])
+def test_each_public_function_and_class_has_a_docstring(package):
+    module = importlib.import_module(package)
+    things = {name: getattr(module, name) for name in module.__all__}
+    described = [name for name, own in things.items() if inspect.isfunction(own) or inspect.isclass(own)]
+    assert described and [name for name in described if not things[name].__doc__] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -14,7 +14,9 @@ from pathlib import Path
 
 import pytest
 
+from data_utils import load_tokenizer, prepare
 from megalm.cli import main
+from megalm.config import shipped_configs
 from megalm.convert import export_model
 from tests.jobs import MEGALM, Job, write_config
 from tests.runs import OTHER_TEXT, TEXT, assert_same_run, run, saved_steps
@@ -42,6 +44,7 @@ SMALLER = {
     r"--nproc 8(?!.*pipeline)": "--nproc 4",
     r"--stride 512": "--stride 8",
     r"--max-new-tokens \d+": "--max-new-tokens 3",
+    r"steps=2000": "steps=6",
     r"stop_at=500": "stop_at=3",
     r"step_00008000": "step_00000020",
     r"=8000": "=20",
@@ -71,7 +74,7 @@ def _scaled_down(command):
     for pattern, smaller in SMALLER.items():
         command = re.sub(pattern, smaller, command)
     arguments = shlex.split(command, comments=True)[1:]
-    if arguments[0] == "train" and not arguments[1].endswith(".yaml"):
+    if arguments[0] == "train" and arguments[1] in shipped_configs():
         arguments += [SHORT, "optim.warmup_steps=1"]
         arguments += ["data.seq_len=16"] if arguments[1] == "finetune" else [NARROW]
         arguments += ["train.global_tokens=256"] * arguments[1].startswith("multi30k")
@@ -164,6 +167,18 @@ def test_the_commands_of_a_page(folder, page):
         arguments = _scaled_down(command)
         own_run = [f"run.dir=runs/{number}"] * ("model.init_from=runs/big" in arguments)
         _megalm(folder, arguments + own_run)
+
+
+def test_the_scripts_of_the_pages_on_data_inference_and_experiments(folder):
+    for name, text in (("web", TEXT), ("books", OTHER_TEXT)):
+        (folder / f"{name}.txt").write_text(Path(text).read_text() * 10)
+        prepare([folder / f"{name}.txt"], folder / name, load_tokenizer("byte"))
+    pages = [
+        REPO / f"docs/{name}.md" for name in ("data", "tokenizers", "sampling", "inference", "experiments")
+    ]
+    scripts = [code for page in pages for kind, code in _blocks(page) if kind == "python"]
+    assert len(scripts) >= len(pages)
+    assert _python(folder, "\n".join([*scripts, "print(batch['tokens'].shape)"])).endswith("(8, 1024)\n")
 
 
 def test_what_is_left_out_here_has_a_test_elsewhere():

@@ -4,9 +4,11 @@ import atexit
 import gc
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from megalm import __version__
 from megalm.cli import (
     doctor,
     eval,
@@ -32,6 +34,8 @@ from megalm.signals import handle_stop_signals, interrupt
 
 _app = typer.Typer(
     help="Pretrain transformers on one device or many. The parallel layout never changes the run.",
+    epilog="Example: megalm train quickstart --nproc 2",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -55,13 +59,31 @@ for _module in (
     pretrain_nmt,
     experiment,
 ):
-    _app.command(_module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-"))(_module.command)
+    _name = _module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-")
+    # The first sentence, which typer would cut short.
+    _summary = (_module.command.__doc__ or "").partition("\n")[0].partition(". ")[0].rstrip(".") + "."
+    _app.command(_name, short_help=_summary)(_module.command)
 # They keep the forms of other programs, which typer cannot read. It only lists them.
 _OWN_PARSERS = {
     "pretrain-gpt2": pretrain_gpt2.main,
     "pretrain-nmt": pretrain_nmt.main,
     "experiment": experiment.main,
 }
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"megalm {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it, and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _collect_less() -> None:

@@ -17,7 +17,7 @@ ConfigFile = Annotated[
     str,
     Argument(
         metavar="CONFIG",
-        help="A YAML file, or the name of a shipped config, such as quickstart. docs/config.md lists the keys.",
+        help="A YAML file, a run folder, or a shipped config such as quickstart. docs/config.md lists the keys.",
     ),
 ]
 Overrides = Annotated[

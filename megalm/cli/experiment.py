@@ -7,10 +7,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from megalm.cli._launching import Launch
 from megalm.errors import EXIT_FINISHED, UserError
+from megalm.frontends import Parser
 
 if TYPE_CHECKING:
     from megalm.world import World
@@ -42,16 +43,22 @@ VERBS: dict[str, tuple[str, dict[str, Any]]] = {
     "console_inference": ("Try the model in a shell.", {"load_best": False, "ckpt_name": None}),
     "hp_tune": ("Search hyperparameters. Start it several times to share the trials.", _VALID),
 }
+_MEANINGS = {
+    "split": "The split to work on.",
+    "train_split": "The split to train on.",
+    "eval_split": "The split to validate on.",
+    "test_split": "The split to test on.",
+    "load_best": "Take the best checkpoint, and not the newest.",
+    "enable_metrics": "Score the predictions too.",
+    "force": "Do again what is finished already.",
+    "config_filenames": "The analyzer's config files, as A,B.",
+    "ckpt_name": "Take the checkpoint of this name.",
+}
 _HANG_SECONDS = 1800
 
 
 def command() -> None:
     """Train, predict, analyse and tune from Jsonnet configs."""
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See {self.prog} --help.")
 
 
 def _truth(text: str) -> bool:
@@ -88,22 +95,33 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     add("hostfile", "Start ranks over ssh, by lines of `[user@]host slots=N`.", metavar="FILE")
 
 
-def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    example = "Example: megalm experiment --configs examples/experiments/reverse.jsonnet full_step"
-    parser = _Parser("megalm experiment", description=command.__doc__, epilog=example, allow_abbrev=False)
+def make_parser() -> tuple[Parser, dict[str, Parser]]:
+    """That of the command, and that of each verb."""
+    example = "Example: megalm experiment --configs model.jsonnet,data.jsonnet"
+    parser = Parser(
+        "megalm experiment", description=command.__doc__, epilog=f"{example} full_step", allow_abbrev=False
+    )
     _add_common(parser)
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     for verb, (text, defaults) in VERBS.items():
-        own = verbs.add_parser(verb, help=text, description=text, allow_abbrev=False)
+        needed = "".join(f" --{name} FILE" for name, default in defaults.items() if default is ...)
+        own = verbs.add_parser(
+            verb, help=text, description=text, epilog=f"{example} {verb}{needed}", allow_abbrev=False
+        )
         for name, default in defaults.items():
             flag: Any = (
                 {"type": _truth, "nargs": "?", "const": True, "metavar": "true|false"}
                 if isinstance(default, bool)
                 else {}
             )
-            text = "Required." if default is ... else f"Default: {default}."
+            text = _MEANINGS[name] + f" By default {str(default).lower()}." * (default not in (..., None))
             own.add_argument(*_spellings(name), default=default, required=default is ..., help=text, **flag)
         _add_common(own)
+    return parser, verbs.choices
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    parser, _ = make_parser()
     options = vars(parser.parse_args(arguments))
     if "configs" not in options:
         parser.error("--configs is missing")

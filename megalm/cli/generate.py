@@ -56,8 +56,12 @@ def command(
     if stream and jsonl:
         raise UserError("--jsonl prints whole rows, so leave out --stream.")
     drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    if greedy and (idle := [name for name, value in drawing.items() if value is not None]):
-        raise UserError(f"--{idle[0].replace('_', '-')} means nothing with --greedy.")
+    idle = [
+        name for name, value in drawing.items() if value is not None and (greedy or name != "temperature")
+    ]
+    if idle and (greedy or temperature == 0):
+        cause = "--greedy" if greedy else "--temperature 0"
+        raise UserError(f"--{idle[0].replace('_', '-')} means nothing with {cause}.")
     given = {
         **drawing,
         "max_new_tokens": max_new_tokens,
@@ -74,7 +78,7 @@ def command(
     def use(loaded: Any, world: "World") -> None:
         settings["seed"] = world.first(lambda: secrets.randbelow(10**6)) if seed is None else seed
         settings.update({"greedy": True} if greedy else {})
-        if seed is None and not greedy:
+        if seed is None and not greedy and temperature != 0:
             _log.info("Sampling with --seed %d.", settings["seed"])
         if interactive:
             _converse(loaded, world, settings, jsonl)

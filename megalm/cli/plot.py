@@ -18,7 +18,7 @@ def command(
         bool, typer.Option("--by-tokens", help="Put tokens on the x axis, not steps.")
     ] = False,
 ) -> None:
-    """Draw the curves of one or more runs to a PNG, and print its path.
+    """Draw the curves of one or more runs to a PNG, SVG or PDF, and print its path.
 
     Example: megalm plot runs/demo runs/other --metric valid_loss --output curves.png
     """

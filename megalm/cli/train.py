@@ -38,7 +38,7 @@ def command(
 
     Exit status: 0 finished, 1 failed, 2 a mistake in the input, 75 interrupted and saved.
 
-    Example: megalm train quickstart data.train=notes.txt parallel.tensor=2 --nproc 2
+    Example: megalm train quickstart run.dir=runs/mine data.train=notes.txt parallel.tensor=2 --nproc 2
     """
     started = float(os.environ.get(STARTED, time.time()))
     overrides = ["train.profile_steps=3"] * profile + (overrides or [])

@@ -3,9 +3,11 @@
 from megalm.config._data import DataConfig, PairConfig, SourceConfig, language_of
 from megalm.config._deepspeed import DeepSpeedJson
 from megalm.config._loading import (
+    WRITTEN_BY_A_RUN,
     config_from_dict,
     dump_config,
     load_config,
+    nested,
     overridden_keys,
     shipped_configs,
 )
@@ -38,6 +40,7 @@ from megalm.config._yaml import YamlDocument
 __all__ = [
     "SHAPE_KEYS",
     "TRAINING_KEYS",
+    "WRITTEN_BY_A_RUN",
     "Amount",
     "CheckpointConfig",
     "Config",
@@ -71,6 +74,7 @@ __all__ = [
     "language_of",
     "listed",
     "load_config",
+    "nested",
     "overridden_keys",
     "shipped_configs",
     "why_refused",

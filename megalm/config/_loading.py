@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from megalm.config._yaml import KeyPath, YamlDocument
 from megalm.errors import UserError
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.model_fields.items()}
+WRITTEN_BY_A_RUN = "# The resolved config. Each job of this run writes it anew.\n"
 _KEYS = [f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields]
 
 
@@ -26,24 +28,55 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file, or a shipped config by its name, and apply overrides such as "optim.lr=3e-4"."""
+    """Read a YAML file, a run folder or a shipped config's name, and apply overrides such as "optim.lr=3e-4"."""
     if not os.path.exists(path) or os.path.isdir(path):
         shipped, name = shipped_configs(), os.fspath(path)
-        if name not in shipped:
+        if name in shipped:
+            path = shipped[name]
+        elif (own := Path(path, "config.yaml")).is_file():
+            path, overrides = own, [f"run.dir={json.dumps(name, ensure_ascii=False)}", *overrides]
+        else:
             raise UserError(
-                f"There is no config file {path}. Give a YAML file, or a shipped config: {', '.join(shipped)}."
+                f"There is no config file {path}. Give a YAML file, a run folder, or a shipped config: "
+                f"{', '.join(shipped)}."
             )
-        path = shipped[name]
-    document = YamlDocument(read_text_file(Path(path)), str(path))
+    text = read_text_file(Path(path))
+    document = YamlDocument(text, str(path))
     values = {} if document.value is None else document.value
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold sections such as `model:` and `data:`, each with its keys.")
-    return _overridden(values, overrides, lambda key: _line_of(key, document, path))
+    config = _overridden(values, overrides, lambda key: _line_of(key, document, path))
+    if text.startswith(WRITTEN_BY_A_RUN) and "run.dir" not in overridden_keys(overrides):
+        _check_not_moved(Path(path), config.run.dir)
+    return config
+
+
+def _check_not_moved(path: Path, run_dir: str) -> None:
+    """A moved run would start again in its old place, and a copy would write into the original."""
+    in_a_run = path.name == "config.yaml" and (path.parent / "checkpoints").is_dir()
+    if in_a_run and path.parent.resolve() != Path(run_dir).expanduser().resolve():
+        raise UserError(
+            f"{path} belongs to the run in {path.parent}, but its run.dir is {run_dir}. To go on where it lies, "
+            f"give the folder {path.parent} in place of the file. For another run, add run.dir=FOLDER."
+        )
 
 
 def config_from_dict(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A Config from nested dictionaries, as a YAML file would give them."""
     return _overridden(copy.deepcopy(dict(values)), overrides, lambda key: "")
+
+
+def nested(flat: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+    """From keys such as a.b to objects."""
+    tree: dict[str, Any] = {}
+    for name, value in flat.items():
+        *path, last = str(name).split(separator)
+        node = tree
+        for part in path:
+            if not isinstance(node := node.setdefault(part, {}), dict):
+                raise UserError(f"{name} lies inside a key that is given a value too.")
+        node[last] = value
+    return tree
 
 
 def overridden_keys(overrides: Sequence[str]) -> set[str]:

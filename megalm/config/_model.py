@@ -129,7 +129,7 @@ class _PlainKeys(Section):
     init: Literal["scaled", "normal", "xavier", "kaiming", "depth_scaled_xavier", "t5"] = "scaled"
     """How weights start. `scaled` is `normal` with output projections divided by sqrt(2 x `layers`)."""
     init_std: Positive = 0.02
-    """The spread of the initial weights."""
+    """The spread of the initial weights under `scaled` and `normal`, and of added parts such as adaptors."""
     dropout: Rate = 0.1
     """Every dropout rate that is not set on its own."""
     attention_dropout: Rate | None = None

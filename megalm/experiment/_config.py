@@ -48,19 +48,6 @@ def merge_patch(base: Any, patch: Any) -> Any:
     return {key: value for key, value in merged.items() if patch.get(key, _ABSENT) is not None}
 
 
-def nested(flat: Mapping[str, Any], separator: str) -> dict[str, Any]:
-    """From keys such as a.b to objects."""
-    tree: dict[str, Any] = {}
-    for name, value in flat.items():
-        *path, last = str(name).split(separator)
-        node = tree
-        for part in path:
-            if not isinstance(node := node.setdefault(part, {}), dict):
-                raise UserError(f"{name} lies inside a key that is given a value too.")
-        node[last] = value
-    return tree
-
-
 class _Loader(yaml.SafeLoader):
     """As YAML 1.2 has it: 1e-3 is a number, and neither `no` nor a date is anything but text."""
 

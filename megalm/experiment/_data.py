@@ -46,6 +46,8 @@ class Encoded(NamedTuple):
 
 
 class DataLoaderFactory(Registrable):
+    """From a split's name to examples, tokens and batches. Define each method that raises NotImplementedError."""
+
     default_implementation = "seq2seq"
     instance_processor: DataInstanceProcessor
     is_decoder_only: bool

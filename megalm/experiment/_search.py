@@ -12,11 +12,10 @@ import torch
 
 import mpu
 from megalm.checkpoint import Lock
-from megalm.config import Count, Positive, Section, Size
+from megalm.config import Count, Positive, Section, Size, nested
 from megalm.engine import Diverged, Loop
 from megalm.errors import RunFailed, UserError
 from megalm.experiment._callbacks import Callback, Evaluation
-from megalm.experiment._config import nested
 from megalm.experiment._data import digest
 from megalm.experiment._folder import Folder
 from megalm.experiment._registry import ConfigError, Registrable, under, validated

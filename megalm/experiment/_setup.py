@@ -14,8 +14,9 @@ import torch
 import mpu
 from megalm import backends, generators
 from megalm.checkpoint import Checkpoint, open_checkpoint
+from megalm.config import nested
 from megalm.errors import UserError
-from megalm.experiment._config import Layers, nested, read_plain, redacted_variables, variables
+from megalm.experiment._config import Layers, read_plain, redacted_variables, variables
 from megalm.experiment._data import DataLoaderFactory, digest
 from megalm.experiment._folder import Folder
 from megalm.experiment._model import Model, Needs
@@ -46,7 +47,7 @@ def with_sweep(layers: Layers) -> tuple[Layers, str]:
     values = read_plain(path)
     if values.pop("wandb_version", None):
         values = {key: entry["value"] for key, entry in values.items()}
-    return layers.patched(path, nested(values, ".")), f"_{digest(values)[:8]}"
+    return layers.patched(path, nested(values)), f"_{digest(values)[:8]}"
 
 
 class Setup:

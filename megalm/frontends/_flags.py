@@ -54,7 +54,9 @@ OWN_FLAGS = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    """A mistake is a UserError."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
@@ -64,7 +66,7 @@ class Flags:
 
     def __init__(self, table: Table, arguments: Sequence[str], program: str, description: str) -> None:
         self.flags = {flag.attribute: flag for flags in table.values() for flag in flags}
-        parser = _Parser(program, f"{program} [FLAG ...]", description, allow_abbrev=False)
+        parser = Parser(program, f"{program} [FLAG ...]", description, allow_abbrev=False)
         for title, flags in table.items():
             group = parser.add_argument_group(title)
             for flag in flags:
@@ -144,15 +146,6 @@ def _options(flag: Flag) -> dict[str, Any]:
     metavar = None if flag.choices else {int: "N", float: "X"}.get(kind, "TEXT")  # type: ignore[arg-type]
     several = {"nargs": "+", "action": "extend" if flag.name == "--set" else "store"} if flag.many else {}
     return {**options, **several, "type": kind, "choices": flag.choices, "metavar": metavar}
-
-
-def nested(keys: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Sections, from dotted keys."""
-    sections: dict[str, dict[str, Any]] = {}
-    for key, value in keys.items():
-        section, _, name = key.partition(".")
-        sections.setdefault(section, {})[name] = value
-    return sections
 
 
 def dotted(sections: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,20 @@ _log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _REPORT_SECONDS = 20
+
+
+def as_list(texts: str | Iterable[_T]) -> list[Any]:
+    """One text is not a list of its letters."""
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def checked_pairs(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """A text of two letters would pass for a pair."""
+    listed = as_list(pairs)
+    for number, pair in enumerate(listed, start=1):
+        if isinstance(pair, str) or len(pair) != 2:
+            raise UserError(f'Item {number} is {pair!r:.60}, and no pair. Give a list such as [("a", "b")].')
+    return listed
 
 
 class LoadedModel:

@@ -13,7 +13,7 @@ import mpu
 from data_utils.tokenization import Tokenizer
 from megalm.convert import Usage
 from megalm.errors import UserError
-from megalm.inference._base import LoadedModel
+from megalm.inference._base import LoadedModel, as_list, checked_pairs
 from megalm.inference._decoding import Draft, decode_steps
 from megalm.inference._sampling import Sampling, published_settings
 from megalm.inference._scoring import Passage, batch_losses, passage_scores, segment_losses, strided_passages
@@ -52,21 +52,17 @@ class LanguageModel(LoadedModel):
 
     def generate(self, prompts: str | Sequence[str], *, batch_size: int = 16, **settings: Any) -> Any:
         """The text that follows a prompt, or a list of them for a list. `settings` are those of `Sampling`."""
-        texts = list(
-            self.generate_each(
-                [prompts] if isinstance(prompts, str) else prompts, batch_size=batch_size, **settings
-            )
-        )
+        texts = list(self.generate_each(prompts, batch_size=batch_size, **settings))
         return texts[0] if isinstance(prompts, str) else texts
 
     def generate_each(
-        self, prompts: Sequence[str], *, batch_size: int = 16, **settings: Any
+        self, prompts: str | Sequence[str], *, batch_size: int = 16, **settings: Any
     ) -> Iterator[str]:
         """`generate`, giving each text as soon as its batch is done. All prompts are checked first."""
         if batch_size < 1:
             raise UserError(f"The batch size is {batch_size}, but it must be at least 1.")
         sampling = self._sampling(settings)
-        drafts = self._drafts(prompts, sampling)
+        drafts = self._drafts(as_list(prompts), sampling)
 
         def finish(batch: Sequence[Draft]) -> list[str]:
             for _ in self._steps(batch, sampling):
@@ -155,10 +151,7 @@ class LanguageModel(LoadedModel):
         stride = self.window if stride is None else stride
         if not 1 <= stride <= self.window:
             raise UserError(f"The stride is {stride}, but it must lie from 1 to the window of {self.window}.")
-        pairs = [
-            ("", item) if isinstance(item, str) else item
-            for item in ([texts] if isinstance(texts, str) else texts)
-        ]
+        pairs = [("", item) if isinstance(item, str) else item for item in as_list(texts)]
         prompts, bodies = (self._encode([pair[side] for pair in pairs]) for side in (0, 1))
         passages: list[Passage] = []
         size, has_memory = 0, self.config.memory
@@ -208,6 +201,7 @@ class LanguageModel(LoadedModel):
 
         As in lm-evaluation-harness, the two are tokenized together, and a long context loses its start.
         """
+        pairs = checked_pairs(pairs)
         contexts = self._encode([context.rstrip() for context, _ in pairs])
         wholes = self._encode([context + continuation for context, continuation in pairs])
         return self.score_ids(
@@ -235,10 +229,10 @@ class LanguageModel(LoadedModel):
         passages = [Passage((context + rest)[-longest - 1 :], len(rest)) for context, rest in pairs]
         return [(log_probability, greedy) for log_probability, greedy in self._dealt(passages, work)]
 
-    def last_word(self, texts: Sequence[str]) -> dict[str, Any]:
+    def last_word(self, texts: str | Sequence[str]) -> dict[str, Any]:
         """How often greedy decoding writes the whole last word of a text, and that word's perplexity."""
         pairs = []
-        for number, text in enumerate(map(str.rstrip, texts), start=1):
+        for number, text in enumerate(map(str.rstrip, as_list(texts)), start=1):
             context, space, word = text.rpartition(" ")
             if not context.strip():
                 raise UserError(f"Text {number} ({text[:40]!r}) has no words before its last.")

@@ -16,7 +16,7 @@ from data_utils.tokenization import Tokenizer
 from megalm.config import ModelConfig, Search, why_refused
 from megalm.convert import Usage, decoder_prompt
 from megalm.errors import UserError
-from megalm.inference._base import LoadedModel
+from megalm.inference._base import LoadedModel, as_list, checked_pairs
 from megalm.inference._beam import Rules, beam_search
 from megalm.inference._decoding import padded
 from megalm.world import World
@@ -106,7 +106,7 @@ class Translator(LoadedModel):
 
     def hypotheses(
         self,
-        lines: Sequence[str],
+        lines: str | Sequence[str],
         source: str | None = None,
         target: str | None = None,
         *,
@@ -137,9 +137,7 @@ class Translator(LoadedModel):
             return [next(found) if ids else [] for ids in batch]
 
         unfinished = 0
-        for beams in self._in_batches(
-            self._fitted([lines] if isinstance(lines, str) else lines), len, work, batch_size
-        ):
+        for beams in self._in_batches(self._fitted(as_list(lines)), len, work, batch_size):
             unfinished += bool(beams and beams[0][2])
             texts = [
                 (self.tokenizer.decode(ids, skip_special=not keep_special_tokens), score)
@@ -148,7 +146,8 @@ class Translator(LoadedModel):
             yield [(" ".join(text.splitlines()), score) for text, score in texts] or [("", 0.0)]
         if unfinished:
             _log.warning(
-                "%d translation(s) ended at the limit on their length. max_length raises it.", unfinished
+                "%d translation(s) ended at the limit on their length. --max-length raises it.",
+                unfinished,
             )
 
     def score(
@@ -160,6 +159,7 @@ class Translator(LoadedModel):
         batch_size: int = 32,
     ) -> list[tuple[float, int]]:
         """For each (source, target): the summed loss of the target's tokens and its end token, and their number."""
+        pairs = checked_pairs(pairs)
         source, target = self._direction(source, target)
         prompt = self._layout.prompt(target)
 

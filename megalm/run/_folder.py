@@ -13,15 +13,13 @@ from typing import Any
 from data_utils.errors import DataError
 from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import CheckpointFolder, Lock
-from megalm.config import RunConfig, dump_config
+from megalm.config import WRITTEN_BY_A_RUN, RunConfig, dump_config
 from megalm.errors import UserError
 from megalm.files import becomes_visible, disk_errors, replace_file
 from megalm.run._setup import Setup
 from megalm.world import World
 
 _log = logging.getLogger(__name__)
-
-_WRITTEN = "# The resolved config. Each job of this run writes it anew.\n"
 
 
 def _keep(path: Path) -> None:
@@ -96,12 +94,12 @@ class RunFolder:
             if step == 0 and not resumed:
                 shutil.rmtree(self.checkpoints.of_step(0), ignore_errors=True)
             config, tokenizer = self.path / "config.yaml", self.path / "tokenizer"
-            if config.exists() and not config.read_bytes().startswith(_WRITTEN.encode()):
+            if config.exists() and not config.read_bytes().startswith(WRITTEN_BY_A_RUN.encode()):
                 _keep(config)
             # What was meant for one job must not bind the next.
             lasting = setup.config.replace("train", stop_at=None).replace("run", allow_changes=[])
             lasting = lasting.replace("checkpoint", skip_loading=[])
-            replace_file(config, _WRITTEN + dump_config(lasting))
+            replace_file(config, WRITTEN_BY_A_RUN + dump_config(lasting))
             if _fingerprint(tokenizer) != setup.corpora.tokenizer.fingerprint:
                 if tokenizer.exists():
                     _keep(tokenizer)

@@ -11,7 +11,7 @@ def unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
     backend, data, policy = config.parallel.backend, config.data, config.noise.parallel_sources
     valid = "valid_mono or data.valid_parallel" if config.model.has_encoder else "valid"
     masked_pairs = [p for p in data.parallel if policy == "always" or (policy != "never" and p.from_ == p.to)]
-    parallel = config.parallel
+    parallel, model, optim = config.parallel, config.model, config.optim
     masks = data.mono or data.valid_mono or masked_pairs
     conditions = {
         f"There is no data.{valid}, and no share for it in data.split, so nothing is validated.": (
@@ -22,22 +22,40 @@ def unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
             for keys, needed, present in (
                 ("data.parallel_share", "both data.mono and data.parallel", data.mono and data.parallel),
                 ("data.buckets", "data.order=bucketed", data.order == "bucketed"),
+                ("optim.warmup", "optim.warmup_steps", optim.warmup_steps),
+                (
+                    "optim.warmup_from",
+                    "a linear warm-up that reaches it",
+                    optim.warmup_steps and optim.warmup == "linear" and optim.warmup_from <= optim.lr,
+                ),
+                ("model.rotary_original_positions", "model.rotary_stretch", model.rotary_stretch != 1),
+                ("guard.spike_window", "guard.spike", config.guard.spike),
+                (
+                    "data.reset_positions data.reset_attention",
+                    "several documents in a sample",
+                    config.samples != "document",
+                ),
                 ("data.window_delimiter", "data.windows", data.windows),
                 (
                     "data.max_words data.windows noise.documents"
-                    + " data.skip_bad_records data.document" * config.model.has_encoder,
+                    + " data.skip_bad_records data.document data.format data.text_key data.delimiter data.quotes"
+                    * model.has_encoder,
                     "monolingual data",
                     data.mono or data.valid_mono,
                 ),
                 ("noise.objective noise.ratio noise.span_mean noise.future", "text to mask", masks),
                 (
-                    "data.max_source_words data.max_target_words",
+                    "data.max_source_words data.max_target_words noise.parallel_sources"
+                    " translate.metrics translate.batch translate.bleu_tokenizer translate.lowercase",
                     "parallel data",
                     data.parallel or data.valid_parallel,
                 ),
             )
             for key in keys.split()
         },
+        f"model.init_std reaches only added parts such as adaptors, since model.init is {model.init}.": (
+            config.is_changed("model.init_std") and model.init not in ("scaled", "normal")
+        ),
         f"The fp16 section has no effect, since train.precision is {train.precision}.": (
             scaling and train.precision != "fp16"
         ),

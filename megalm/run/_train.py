@@ -100,6 +100,8 @@ def train(
     `callbacks` run after validation and before saving. run.time_limit counts from the time `started`.
     Without `console`, no progress is shown.
     """
+    if not isinstance(config, Config):
+        raise UserError("train takes a Config. Make one with load_config(path) or config_from_dict(values).")
     with ExitStack() as stack:
         job = world or stack.enter_context(closing(World(default_device())))
         halves = config.train.micro_batch == "auto"

@@ -37,6 +37,22 @@ def test_greedy_text_with_a_repetition_penalty_is_transformers(tmp_path):
         assert text == load_tokenizer("byte").decode(ids[0, len(prompt) :])
 
 
+def test_one_text_is_not_taken_for_a_list_of_its_letters(reference):
+    model = package.load(reference)
+    assert model.last_word("hello there") == model.last_word(["hello there"])
+    assert list(model.generate_each("ab", greedy=True)) == model.generate(["ab"], greedy=True)
+    for wrong in (("ab", "cd"), "ab", [("a", "b", "c")]):
+        with pytest.raises(UserError, match=r"Item 1 is .* no pair"):
+            model.score(wrong)
+
+
+def test_a_temperature_of_0_is_greedy_on_the_command_line_too(megalm, reference):
+    command = ("generate", reference, "--prompt", "a", "--max-new-tokens", 4)
+    cold = megalm(*command, "--temperature", 0)
+    assert cold.stdout == megalm(*command, "--greedy").stdout and "--seed" not in cold.stderr
+    assert_one_message(megalm(*command, "--temperature", 0, "--top-p", 0.5), "--top-p means nothing")
+
+
 def test_top_k_and_top_p_keep_what_transformers_keeps():
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 

@@ -51,9 +51,7 @@ def _runs_in(folder: Path, experiment: str) -> list[Path]:
 
 def _is_fine_tuning(run: Path) -> bool:
     with suppress(UserError):
-        return bool(
-            (config := load_config(run / "config.yaml")).model.init_from and not config.run.start_step
-        )
+        return bool((config := load_config(run)).model.init_from and not config.run.start_step)
     return False
 
 
@@ -74,9 +72,7 @@ def _from_weights(root: Path, experiment: str, source: str, step: int = 0) -> St
     """The run that started from these weights before, or else a new one."""
     for run in _runs_in(root, experiment):
         with suppress(UserError):
-            if (
-                started := load_config(run / "config.yaml")
-            ).model.init_from == source and started.run.start_step == step:
+            if (started := load_config(run)).model.init_from == source and started.run.start_step == step:
                 own = _going_on(run)
                 return Start(run, None, source, own.step or step, own.saved)
     return Start(_new_run(root, experiment), None, source, step)

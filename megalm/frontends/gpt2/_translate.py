@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict
+from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, nested
 from megalm.convert import find_iteration, open_model
 from megalm.errors import UserError
 from megalm.extras import check_extra
-from megalm.frontends._flags import Flags, dotted, nested
+from megalm.frontends._flags import Flags, dotted
 from megalm.frontends.gpt2._data import data_keys, tokenizer_name
 from megalm.frontends.gpt2._runs import Start, find_model, find_start
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import CheckpointFolder, is_checkpoint
-from megalm.config import SHAPE_KEYS, Config, ModelConfig, config_from_dict
+from megalm.config import SHAPE_KEYS, Config, ModelConfig, config_from_dict, nested
 from megalm.convert import open_model
 from megalm.errors import UserError
-from megalm.frontends._flags import Flags, nested
+from megalm.frontends._flags import Flags
 from megalm.frontends.nmt._data import data_keys, noise_keys
 from megalm.frontends.nmt._lists import one_of, pairs
 from megalm.frontends.nmt._model import loss_keys, model_keys
@@ -18,7 +18,8 @@ from megalm.frontends.nmt._model import loss_keys, model_keys
 Keys = dict[str, Any]
 
 _SEED = 621311
-_FIXED = {"run.seed": _SEED, "train.log_every": 100, "train.eval_every": 0, "optim.warmup_from": 1e-7}
+_FIXED = {"run.seed": _SEED, "train.log_every": 100, "train.eval_every": 0}
+_FIRST_RATE = 1e-7
 _HISTOGRAM_EVERY = 1000
 _POSITIONS = 1024
 _MBART25_LANGUAGES = 25
@@ -39,6 +40,7 @@ def translate(flags: Flags, ranks: int) -> Config:
     keys = flags.keys() | _FIXED | data_keys(flags) | noise_keys(flags) | model_keys(flags) | loss_keys(flags)
     keys |= _batch(flags, ranks) | _optimizer(flags) | _backend(flags) | _saving(flags)
     keys |= _start(flags, keys) if flags.pretrained_model else _fresh(flags)
+    keys["optim.warmup_from"] = _FIRST_RATE if flags.warmup_steps else None
     stated = {key: value for key, value in keys.items() if value is not None}
     return config_from_dict(nested(stated), flags.set or ())
 
