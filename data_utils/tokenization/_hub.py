@@ -1,13 +1,12 @@
 """Fetching a tokenizer's files from the Hugging Face hub."""
 
 import difflib
-import re
 from contextlib import suppress
 from pathlib import Path
 
 from data_utils.errors import DataError
+from data_utils.hub import could_not_fetch, is_hub_name
 
-_REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".json", ".txt", ".model")
 _CONFIG = "tokenizer_config.json"
 _SETTINGS = (_CONFIG, "special_tokens_map.json", "added_tokens.json", "config.json")
@@ -24,7 +23,7 @@ _VOCABULARIES = (
 
 def hub_folder(name: str) -> Path:
     """A local folder with the tokenizer files of a repository. The network is used only if it must be."""
-    if not _REPOSITORY.fullmatch(name) or name.endswith(_FILE_SUFFIXES):
+    if not is_hub_name(name) or name.endswith(_FILE_SUFFIXES):
         raise DataError(f"The tokenizer {name} does not exist.{_suggestion(name)} {_choices()}")
     from huggingface_hub import try_to_load_from_cache
 
@@ -37,10 +36,9 @@ def hub_folder(name: str) -> Path:
     except Exception as error:  # Besides its own errors, the client lets those of its HTTP library through.
         if folder:
             return folder
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0].rstrip(".")
         raise DataError(
-            f"The tokenizer {name} is not a file or folder in {Path.cwd()}, and could not be fetched from "
-            f"the Hugging Face hub ({cause}).{_suggestion(name)} {_choices()}"
+            f"The tokenizer {name} is not a file or folder in {Path.cwd()}, and {could_not_fetch(error)}."
+            f"{_suggestion(name)} {_choices()}"
         ) from None
 
 

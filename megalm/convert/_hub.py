@@ -4,12 +4,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from data_utils.hub import could_not_fetch, is_hub_name
 from megalm.convert._folder import CHAT_TEMPLATE, CONFIG, GENERATION, family_of
 from megalm.convert._tensor_files import WEIGHT_FILES, TensorFiles
 from megalm.errors import UserError
 from megalm.files import read_json
 
-_REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
 _TOKENIZER = re.compile(r"tokenizer.*|vocab\.(json|txt)|merges\.txt|.*_tokens.*\.json|s\w+(\.bpe)?\.model")
 
 
@@ -17,7 +17,7 @@ def hub_model(name: str) -> Path:
     """A local folder with the repository's config, tokenizer and one copy of its weights."""
     choices = "Give a run folder, a checkpoint, a model folder, or a hub name such as openai-community/gpt2."
     # runs/typo is a mistaken path, and no reason to go online.
-    if not _REPOSITORY.fullmatch(name) or ("/" in name and Path(name).parent.is_dir()):
+    if not is_hub_name(name) or ("/" in name and Path(name).parent.is_dir()):
         if (cached := _cached(name)) is None:
             raise UserError(f"The model {name} does not exist. {choices}")
         return cached
@@ -28,10 +28,8 @@ def hub_model(name: str) -> Path:
     except Exception as error:  # Besides its own errors, the client lets those of its HTTP library through.
         if (cached := _cached(name)) is not None:
             return cached
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0].rstrip(".")
         raise UserError(
-            f"The model {name} is not a folder in {Path.cwd()}, and could not be fetched from the Hugging Face "
-            f"hub ({cause}). {choices}"
+            f"The model {name} is not a folder in {Path.cwd()}, and {could_not_fetch(error)}. {choices}"
         ) from None
 
 
