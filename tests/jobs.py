@@ -1,6 +1,7 @@
 """The megalm command as users start it: a process of its own, which may start ranks."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -37,8 +38,13 @@ def assert_one_message(done, *words, status=2):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that stays free until a job binds it: the kernel hands out none so low, and each worker has its own."""
+    worker = int(os.getenv("PYTEST_XDIST_WORKER", "gw0")[2:])
+    workers = int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1"))
+    for port in random.SystemRandom().sample(range(10_000 + worker, 20_000, workers), 50):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, seconds=120):
