@@ -51,7 +51,7 @@ def test_a_users_path_stays_text(tmp_path):
     for arguments in (["train.stop_at=1"], ["--train-iters", "1", "--num-layers", "1", "--save", "runs"]):
         done = _pretrain(tmp_path, *arguments, DATA=str(data), NPROC="1")
         assert done.returncode == 0, done.stderr
-    configs = [load_config(path) for path in tmp_path.glob("runs/*/config.yaml")]
+    configs = [load_config(path.parent) for path in tmp_path.glob("runs/*/config.yaml")]
     assert sorted((c.model.layers, c.data.train[0].path) for c in configs) == [
         (1, [str(data)]),
         (3, [str(data)]),
