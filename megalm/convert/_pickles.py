@@ -1,5 +1,6 @@
 """Tensors from files that `torch.save` wrote, without running anything that they name."""
 
+import contextlib
 import io
 import pickle
 import pickletools
@@ -43,6 +44,18 @@ def _named_globals(path: Path) -> Iterator[str]:
                     yield str(argument).replace("__builtin__", "builtins").replace(" ", ".")
 
 
+@contextlib.contextmanager
+def _only_allowing(stand_ins: list[Any]) -> Iterator[None]:
+    """Other libraries allow names for the whole process, and torch picks by chance between two for one name."""
+    others = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        with torch.serialization.safe_globals(stand_ins):
+            yield
+    finally:
+        torch.serialization.add_safe_globals(others)
+
+
 def load_tensors(path: Path) -> Any:
     """The file's containers, numbers, texts and tensors, through torch's restricted loader. All else is inert."""
     from torch._weights_only_unpickler import _get_allowed_globals
@@ -52,7 +65,7 @@ def load_tensors(path: Path) -> Any:
         stand_ins: list[Any] = [
             (_empty_dict if name.endswith("defaultdict") else _Inert, name) for name in unknown
         ]
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+        with _only_allowing(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except OSError as error:
         cause = error.strerror or str(error)

@@ -1,6 +1,7 @@
 """The mp_rank checkpoints, written here as the early Megatron-LM wrote them."""
 
 import argparse
+import ast
 import collections
 import os
 
@@ -133,6 +134,19 @@ def test_ranks_that_disagree_are_refused(tmp_path, key):
     torch.save(changed, path)
     with pytest.raises(UserError, match=f"different.*{key}"):
         _logits(tmp_path)
+
+
+def test_what_other_libraries_allow_stays_inert_and_stays_allowed(tmp_path):
+    classes = ast.stmt.__subclasses__()  # Many, since torch would pick by chance for each.
+    torch.save(classes, path := tmp_path / "model.pt")
+    with torch.serialization.safe_globals(classes):
+        allowed = set(torch.serialization.get_safe_globals())
+        loaded = load_tensors(path)
+        assert len(loaded) == len(classes) and not set(loaded) & set(classes)
+        os.truncate(path, 100)
+        with pytest.raises(UserError, match="cannot be read"):
+            load_tensors(path)
+        assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 def test_missing_and_damaged_files_are_named(tmp_path):
