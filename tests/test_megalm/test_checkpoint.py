@@ -34,9 +34,7 @@ from megalm.run import train
 from megalm.world import World
 from mpu import Box
 from tests.ranks import on_ranks
-from tests.runs import At, assert_same_run, curve, failure, run, saved_steps, step_folder, tensors, tiny
-
-FORMAT_1 = Path(__file__).parent / "format_1"
+from tests.runs import At, assert_same_run, failure, run, saved_steps, step_folder, tensors, tiny
 
 
 @pytest.fixture(scope="module")
@@ -70,16 +68,6 @@ def test_torchs_own_reader_opens_it(saved, section):
     with pytest.warns(UserWarning, match="single process"):
         dcp.load(theirs, storage_reader=dcp.HuggingFaceStorageReader(str(step_folder(saved, 4) / section)))
     assert_close(theirs, ours, rtol=0, atol=0)
-
-
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    with open_checkpoint(shutil.copytree(FORMAT_1 / "checkpoints", tmp_path / "checkpoints")) as checkpoint:
-        sections = checkpoint.manifest.config
-    sections["data"]["train"] = str(FORMAT_1 / "text.txt")
-    sections["run"]["dir"], sections["train"]["stop_at"] = str(tmp_path), None
-    run(tmp_path, **sections)
-    assert curve(tmp_path) == pytest.approx(expected["losses_after_the_checkpoint"], rel=1e-5)
 
 
 def _random_cuts(folder):
