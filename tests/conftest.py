@@ -1,5 +1,6 @@
 import gc
 import os
+import warnings
 from functools import partial
 
 import pytest
@@ -22,6 +23,70 @@ torch.set_num_threads(1)  # Tests run side by side, and threads that wait for a 
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ.update(OMP_NUM_THREADS="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+# What `scripts/test.sh --quick` runs, in under three minutes on two cores. Each entry is the start of a test's id
+# under tests/. Cases marked `slow` or `gpu` are left out.
+QUICK = (
+    # What the releases stored and documented, and today's docs.
+    "test_released.py",
+    "test_docs.py",
+    "test_known_faults.py",
+    # The libraries.
+    "test_mpu/test_gradients.py",
+    "test_mpu/test_groups.py",
+    "test_mpu/test_layers.py",
+    "test_mpu/test_loss.py",
+    "test_fp16/",
+    "test_data_utils/test_blend.py",
+    "test_data_utils/test_documents.py",
+    "test_data_utils/test_indexed.py::test_round_trip",
+    "test_data_utils/test_readers.py",
+    "test_data_utils/test_seq2seq.py",
+    "test_data_utils/test_tokenizers.py",
+    # Each parallel axis and each backend, against one process.
+    "test_megalm/test_layouts.py::test_any_layout_gives_the_one_process_run[tp2 x dp2]",
+    "test_megalm/test_axes.py::test_the_table[Llama 2 tensor=2 sequence=true]",
+    "test_megalm/test_axes.py::test_the_table[mBART 2 pipeline=2]",
+    "test_megalm/test_axes.py::test_the_table[Llama 2 context=2]",
+    "test_megalm/test_axes.py::test_the_table[GPT-2 2 expert=2 experts=4]",
+    "test_megalm/test_backends.py::test_each_backend_gives_the_one_process_run[adamw-1-fsdp]",
+    "test_megalm/test_backends.py::test_each_backend_gives_the_one_process_run[adamw-1-zero2]",
+    # The config, the models and the training loop.
+    "test_megalm/test_config.py",
+    "test_megalm/test_model.py",
+    "test_megalm/test_research_layers.py",
+    "test_megalm/test_research_losses.py::test_all_terms_add_up",
+    "test_megalm/test_schedule.py",
+    "test_megalm/test_step.py::test_the_loop_equals_a_plain_one",
+    "test_megalm/test_resume.py::test_a_run_goes_on_across_layouts",
+    "test_megalm/test_checkpoint.py::test_any_cut_loads_as_any_other",
+    "test_megalm/test_rollback.py::test_a_non_finite_loss_is_rolled_back",
+    # The commands and the front ends.
+    "test_megalm/test_cli.py",
+    "test_megalm/test_launchers.py::test_each_launchers_variables",
+    "test_megalm/test_convert.py::test_a_fine_tuned_export",
+    "test_megalm/test_inference.py::test_greedy_text",
+    "test_megalm/test_plan.py::test_memory_and_traffic_are_those_of_a_real_step[tensor]",
+    "test_megalm/test_verify.py::test_a_planted_fault_is_named[no_backward_sum",
+    "test_megalm/test_pretrain_gpt2.py::test_the_printed_config",
+    "test_megalm/test_pretrain_nmt.py::test_each_flag_gives_its_keys",
+    "test_megalm/test_trainer.py::test_the_weights_of_a_hand_written_loop[pytorchDDP-defaults]",
+    "test_experiment/test_verbs.py::test_full_step",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects by the markers.
+def pytest_collection_modifyitems(config, items):
+    unused = set(QUICK)
+    for item in items:
+        entries = {entry for entry in QUICK if item.nodeid.startswith(f"tests/{entry}")}
+        if entries and not (item.get_closest_marker("slow") or item.get_closest_marker("gpu")):
+            item.add_marker(pytest.mark.quick)
+            unused -= entries
+    if unused and config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+        warnings.warn(
+            f"These entries of QUICK in tests/conftest.py select no test: {sorted(unused)}", stacklevel=1
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)
