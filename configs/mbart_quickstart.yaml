@@ -10,5 +10,5 @@ data:
   seq_len: 64
   order: sorted
 noise: {ratio: 0.3, span_mean: 1.5}
-train: {steps: 400, global_tokens: 1024, log_every: 20, eval_every: 100, save_every: 200}
+train: {steps: 400, global_tokens: 1024, log_every: 20, eval_every: 100, save_every: 200, precision: auto}
 optim: {name: muon, lr: 6e-3, warmup_steps: 20}

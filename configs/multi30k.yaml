@@ -9,5 +9,5 @@ data:
   seq_len: 128
   order: sorted
 translate: {beam: 5, bleu_tokenizer: none}
-train: {steps: 2600, global_tokens: 2048, label_smoothing: 0.1, log_every: 100, eval_every: 1300}
+train: {steps: 2600, global_tokens: 2048, label_smoothing: 0.1, log_every: 100, eval_every: 1300, precision: auto}
 optim: {name: muon, lr: 3e-3, schedule: wsd, warmup_steps: 150, cooldown_steps: 1600, weight_decay: 0.1}

@@ -9,5 +9,5 @@ data:
   seq_len: 128
   order: sorted
 translate: {beam: 5, bleu_tokenizer: none}
-train: {steps: 2100, global_tokens: 2048, label_smoothing: 0.1, log_every: 100, eval_every: 0}
+train: {steps: 2100, global_tokens: 2048, label_smoothing: 0.1, log_every: 100, eval_every: 0, precision: auto}
 optim: {name: muon, lr: 6e-3, schedule: wsd, warmup_steps: 150, cooldown_steps: 1400, weight_decay: 0.1}

@@ -8,5 +8,5 @@ data:
   split: [98, 2]
   tokenizer: byte
   seq_len: 64
-train: {steps: 800, global_batch: 24, log_every: 20, eval_every: 200, eval_samples: 240, save_every: 200}
+train: {steps: 800, global_batch: 24, log_every: 20, eval_every: 200, eval_samples: 240, save_every: 200, precision: auto}
 optim: {lr: 3e-3, warmup_steps: 50}

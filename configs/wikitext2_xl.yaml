@@ -3,5 +3,5 @@
 run: {dir: runs/wikitext2_xl}
 model: {arch: transformer_xl, layers: 3, hidden: 128, heads: 4, dropout: 0, memory: 64, attention_span: 64}
 data: {train: [wiki.train.tokens], valid: [wiki.valid.tokens], tokenizer: byte, seq_len: 64}
-train: {steps: 1000, global_batch: 24, log_every: 50, eval_every: 1000}
+train: {steps: 1000, global_batch: 24, log_every: 50, eval_every: 1000, precision: auto}
 optim: {lr: 3e-3, warmup_steps: 50}

@@ -1,7 +1,15 @@
 """Half-precision training: half weights, fp32 master copies and loss scaling."""
 
+from fp16._buckets import BucketMember, GradientBuckets
 from fp16._module import FP16_Module
 from fp16._optimizer import FP16_Optimizer
 from fp16._scalers import DynamicLossScaler, LossScaler
 
-__all__ = ["DynamicLossScaler", "FP16_Module", "FP16_Optimizer", "LossScaler"]
+__all__ = [
+    "BucketMember",
+    "DynamicLossScaler",
+    "FP16_Module",
+    "FP16_Optimizer",
+    "GradientBuckets",
+    "LossScaler",
+]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mpu
+from fp16._buckets import GradientBuckets
 from fp16._masters import Masters
 from fp16._scalers import DynamicLossScaler, LossScaler
 
@@ -22,6 +23,8 @@ class FP16_Optimizer:
 
     - `clip_master_grads` and `step`, which wait for the device to learn of an overflow, or
     - `clip_and_step`, which does not, and `update_scale` once its result has been read.
+
+    Given `masters`, the optimizer must hold their master weights, and gradients add up in their buckets.
     """
 
     def __init__(
@@ -31,6 +34,8 @@ class FP16_Optimizer:
         dynamic_loss_scale: bool = False,
         dynamic_loss_args: Mapping[str, Any] | None = None,
         verbose: bool = False,
+        *,
+        masters: GradientBuckets | None = None,
     ) -> None:
         if dynamic_loss_args and not dynamic_loss_scale:
             raise ValueError("dynamic_loss_args has no effect without dynamic_loss_scale=True")
@@ -43,7 +48,7 @@ class FP16_Optimizer:
         )
         self.verbose = verbose
         self.overflow = False
-        self._masters = Masters(init_optimizer)
+        self._masters = masters or Masters(init_optimizer)
         self._unscaled = False
 
     @property
@@ -63,8 +68,8 @@ class FP16_Optimizer:
         return self.optimizer.state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._masters.clear_gradients()
         self.optimizer.zero_grad(set_to_none)
+        self._masters.clear_gradients()
         self._unscaled = False
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:

@@ -125,7 +125,9 @@ class State:
 class Backend(Protocol):
     """Runs a step's micro-batches, and reduces and applies their gradients."""
 
-    model: nn.Module
+    @property
+    def model(self) -> nn.Module:
+        """The module that runs, with its present weights."""
 
     def step(
         self,
@@ -140,6 +142,17 @@ class Backend(Protocol):
         After the last forward pass, `recount` may give a factor for that gradient. One of 0 skips the step.
         Returns this rank's sums, the gradient's norm and the overflow flag, all on the device.
         """
+
+    def differentiate(
+        self, batches: Sequence[Batch], loss_sums: "LossSums", factors: Tensor, *, training: bool = False
+    ) -> list[Shard]:
+        """This rank's shards of the gradient of `loss_sums @ factors`. Nothing is updated.
+
+        Every rank must call it. With `training` the passes are those of a step, dropout included.
+        """
+
+    def forget_graphs(self) -> None:
+        """Drop any CUDA graphs, because a pass now launches other kernels."""
 
     def finish_step(self, overflow: bool, applied: bool) -> None:
         """Move the loss scale and the schedule on, once the host knows how the step went."""

@@ -10,12 +10,34 @@ from pathlib import Path
 
 import torch
 
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-DTYPES = {"fp32": torch.float32, **HALF_TYPES}
+import mpu
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The type of a run's working weights and activations, by its precision. An fp8 run is a bf16 run whose matmuls
+# quantize their operands.
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets, by the first part of the name that matches.
-_HALF_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+_HALF_TFLOPS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H200": 989,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H800 PCIe": 756,
+    "H800 NVL": 835,
+    "H800": 989,
+    "A100": 312,
+    "A800": 312,
+    "L40S": 362,
+}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def working_dtype(precision: str) -> torch.dtype:
+    return HALF_TYPES.get(precision, torch.float32)
 
 
 def default_device() -> torch.device:
@@ -61,19 +83,26 @@ def memory_in_use(device: torch.device) -> int:
     return peak_memory(device)
 
 
+def rated_flops(device: torch.device) -> float | None:
+    """The dense half-precision FLOP/s of a GPU in the table."""
+    full_name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((tflops * 1e12 for name, tflops in _HALF_TFLOPS.items() if name in full_name), None)
+
+
 def peak_flops(device: torch.device, precision: str) -> float:
-    """A known GPU's rated FLOP/s, or else the rate of a matrix product measured here and now."""
+    """What utilisation is measured against. For fp8 that is bf16's peak, as in published figures."""
+    return (precision != "fp32" and rated_flops(device)) or measured_flops(device, precision)
+
+
+def measured_flops(device: torch.device, precision: str) -> float:
+    """The FLOP/s of a large matmul, here and now."""
     on_gpu = device.type == "cuda"
-    if on_gpu and precision != "fp32":
-        for name, tflops in _HALF_TFLOPS.items():
-            if name in torch.cuda.get_device_name(device):
-                return tflops * 1e12
-    size = 4096 if on_gpu else 256 if precision == "fp16" else 768
-    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(DTYPES[precision])
-    product, times = torch.empty_like(matrix), []
+    size = 4096 if on_gpu else 768
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(working_dtype(precision))
+    times = []
     for _ in range(4):
         began = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)
+        mpu.matmul(matrix, matrix)
         if on_gpu:
             torch.cuda.synchronize(device)
         times.append(time.perf_counter() - began)

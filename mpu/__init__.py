@@ -3,8 +3,10 @@
 from torch.nn import LayerNorm
 
 from mpu._broadcast import broadcast_data
-from mpu._cross_entropy import vocab_parallel_cross_entropy
+from mpu._collectives import start_all_gather, start_reduce_scatter
+from mpu._cross_entropy import runs_triton, vocab_parallel_cross_entropy
 from mpu._embeddings import ParallelEmbedding, VocabParallelEmbedding
+from mpu._fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, FastPath
 from mpu._fused_loss import linear_cross_entropy, loss_chunk_size
 from mpu._gradients import clip_grad_norm, grad_norm
 from mpu._groups import (
@@ -33,6 +35,7 @@ from mpu._groups import (
 )
 from mpu._keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, keyed_uniform, make_key
 from mpu._linear import ColumnParallelLinear, RowParallelLinear
+from mpu._linear_function import linear
 from mpu._mappings import (
     context_all_to_all,
     copy_to_model_parallel_region,
@@ -44,6 +47,7 @@ from mpu._mappings import (
     scatter_to_model_parallel_region,
     scatter_to_sequence_parallel_region,
 )
+from mpu._matmul import matmul
 from mpu._recompute import checkpoint, partition_activations_in_checkpoint, replaying
 from mpu._rng import (
     RNGTracker,
@@ -54,14 +58,18 @@ from mpu._rng import (
 )
 from mpu._shards import Box, Placement, set_placement, shard_map
 from mpu._tensors import divide, split_tensor_along_last_dim
+from mpu._weight_gradients import defer_weight_gradients, weight_gradients_are_deferred
 
 # Megatron's names, which work on the CPU too.
 get_cuda_rng_tracker = get_rng_tracker
 model_parallel_cuda_manual_seed = model_parallel_seed
 
 __all__ = [
+    "FUSED_ACCUMULATION",
+    "FUSED_LOSS",
     "Box",
     "ColumnParallelLinear",
+    "FastPath",
     "LayerNorm",
     "ParallelEmbedding",
     "Placement",
@@ -73,6 +81,7 @@ __all__ = [
     "clip_grad_norm",
     "context_all_to_all",
     "copy_to_model_parallel_region",
+    "defer_weight_gradients",
     "destroy_model_parallel",
     "divide",
     "expert_all_to_all",
@@ -107,9 +116,11 @@ __all__ = [
     "keyed_dropout",
     "keyed_normal_",
     "keyed_uniform",
+    "linear",
     "linear_cross_entropy",
     "loss_chunk_size",
     "make_key",
+    "matmul",
     "model_parallel_cuda_manual_seed",
     "model_parallel_is_initialized",
     "model_parallel_seed",
@@ -117,11 +128,15 @@ __all__ = [
     "reduce_from_model_parallel_region",
     "reduce_scatter_to_sequence_parallel_region",
     "replaying",
+    "runs_triton",
     "scatter_to_model_parallel_region",
     "scatter_to_sequence_parallel_region",
     "set_placement",
     "set_rng_state",
     "shard_map",
     "split_tensor_along_last_dim",
+    "start_all_gather",
+    "start_reduce_scatter",
     "vocab_parallel_cross_entropy",
+    "weight_gradients_are_deferred",
 ]

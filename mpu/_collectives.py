@@ -25,10 +25,11 @@ def _pending(work: dist.Work, result: Callable[[], Tensor]) -> Pending:
 
 
 def _start_stacking(local: Tensor) -> Pending:
-    size = get_model_parallel_world_size()
+    size, dtype = get_model_parallel_world_size(), local.dtype
+    local = local.view(torch.uint8) if dtype.itemsize == 1 else local  # gloo knows no fp8 type.
     stacked = local.new_empty(size * local.numel())
     work = _all_gather(stacked, local.contiguous().view(-1), group=get_model_parallel_group(), async_op=True)
-    return _pending(work, lambda: stacked.view(size, *local.shape))
+    return _pending(work, lambda: stacked.view(size, *local.shape).view(dtype))
 
 
 def stack_ranks(local: Tensor) -> Tensor:
@@ -63,6 +64,28 @@ def start_sum_of_share(partial: Tensor) -> Pending:
     total = shares.new_empty(shares.shape[1:])
     work = _reduce_scatter(total.view(-1), shares.view(-1), group=get_model_parallel_group(), async_op=True)
     return _pending(work, lambda: total)
+
+
+def start_reduce_scatter(flat: Tensor, group: dist.ProcessGroup) -> list[dist.Work]:
+    """Start summing `flat` over `group` in place. Only this rank's equal share of it gets the result for certain."""
+    if _travels_by_gloo(flat, group):  # Its reduce-scatter is an all-reduce of a copy.
+        return [dist.all_reduce(flat, group=group, async_op=True)]
+    return [_reduce_scatter(flat.chunk(group.size())[group.rank()], flat, group=group, async_op=True)]
+
+
+def start_all_gather(flat: Tensor, group: dist.ProcessGroup) -> list[dist.Work]:
+    """Start filling `flat` in place with the equal share of it that each rank of `group` has."""
+    shares = flat.chunk(group.size())
+    if _travels_by_gloo(flat, group):  # Its all-gather goes through a second buffer of the whole size.
+        return [
+            dist.broadcast(share, group=group, group_src=rank, async_op=True)
+            for rank, share in enumerate(shares)
+        ]
+    return [_all_gather(flat, shares[group.rank()], group=group, async_op=True)]
+
+
+def _travels_by_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
+    return f"{tensor.device.type}:gloo" in dist.get_backend_config(group)
 
 
 def swap(parts: Tensor, group: dist.ProcessGroup | None) -> Tensor:

@@ -2,9 +2,6 @@
 
 import functools
 import importlib.util
-import os
-import shutil
-import sysconfig
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mpu._collectives import stack_ranks
+from mpu._fast_paths import FUSED_LOSS
 from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
 from mpu._mappings import GATHERED
 from mpu._tensors import check_token_ids, sum_dtype
@@ -37,74 +35,160 @@ class ShardLoss:
             raise ValueError(f"label_smoothing is {self.label_smoothing}; it must be from 0 to 1")
         check_token_ids(target, self.vocab_size, self.ignore_index)
 
+    @property
+    def first_id(self) -> int:
+        return get_model_parallel_rank() * self.width
+
+    @property
+    def real_columns(self) -> int:
+        """How many of this rank's columns are tokens. The rest are padding."""
+        return max(0, min(self.width, self.vocab_size - self.first_id))
+
     def evaluate_(
-        self, logits: Tensor, target: Tensor, gradient: torch.dtype | None, lift: float = 1.0
-    ) -> tuple[Tensor, Tensor | None]:
-        """The loss of each row of `logits` [rows, width], and `lift` times its gradient, of type `gradient`.
+        self,
+        logits: Tensor,
+        target: Tensor,
+        *,
+        gradient: bool,
+        lift: float = 1.0,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        """The fp32 loss of each row of `logits` [rows, width], which it overwrites.
 
-        It may overwrite the logits. The caller must mask the gradients of ignored rows, which it can do
-        on a smaller tensor.
+        With `gradient` they become `lift` times the loss's gradient. The caller must mask the gradients of ignored
+        rows, which it can do on a smaller tensor. `offsets` [rows] are what this rank has subtracted from each
+        row's logits; they cancel unless other ranks have the rest of the vocabulary.
         """
-        start = get_model_parallel_rank() * self.width
-        real = max(0, min(self.width, self.vocab_size - start))
+        real, columns = self.real_columns, target - self.first_id
         peak, spread = 1 - self.label_smoothing, self.label_smoothing / self.vocab_size
-        column = (target - start).clamp(0, self.width - 1).unsqueeze(1)
-        owned = (target >= start) & (target < start + real)
-        kernels = _triton_kernels() if logits.is_cuda and logits.dtype == torch.float32 else None
-
-        # The logit that the smoothed target expects. Each rank knows one term of it.
-        expected = torch.where(owned, logits.gather(1, column).squeeze(1), 0) * peak
-        if kernels:
-            log_sum, sums = kernels.row_statistics(logits, real)
+        rows_of = (_fused_rows(logits.device, logits.dtype) if FUSED_LOSS.enabled else None) or _ReferenceRows
+        rows = rows_of(logits, columns, real, peak, spread, lift)
+        if get_model_parallel_world_size() == 1:
+            log_total, expected = rows.measure(overwrite=gradient)
         else:
-            sums = logits[:, :real].sum(1) if spread else None
-            logits[:, real:].fill_(_PADDING_LOGIT)
-            largest = logits.amax(1)
-            probabilities = torch.softmax(logits, 1, out=logits)
-            log_sum = largest - probabilities.amax(1).log()
-        if spread:
-            expected += sums * spread
+            log_sum, expected = rows.measure(overwrite=False)
+            if offsets is not None:
+                owned = (columns >= 0) & (columns < real)
+                log_sum, expected = log_sum + offsets, expected + offsets * (peak * owned + spread * real)
+            # One collective, where a global maximum, sum and target would take three.
+            log_sums, terms = stack_ranks(torch.stack([log_sum, expected])).unbind(1)
+            log_total, expected = log_sums.logsumexp(0), terms.sum(0)
+            if gradient:
+                rows.overwrite(log_total if offsets is None else log_total - offsets)
+        return torch.where(target == self.ignore_index, 0, log_total - expected)
 
-        # One collective, where a global maximum, sum and target would take three.
-        log_sums, expected = stack_ranks(torch.stack([log_sum, expected])).unbind(1)
-        log_total = log_sums.logsumexp(0)
-        losses = torch.where(target == self.ignore_index, 0, log_total - expected.sum(0))
-        if gradient is None:
-            return losses, None
-        if kernels:
-            return losses, kernels.row_gradients(
-                logits, real, log_total, target - start, spread, peak, lift, gradient
-            )
-        if len(log_sums) > 1:
-            probabilities.mul_((log_sum - log_total).exp().unsqueeze(1))
-        if spread:
-            probabilities[:, :real].sub_(spread)
-        probabilities.scatter_add_(1, column, owned.unsqueeze(1).to(logits.dtype) * -peak)
-        return losses, (probabilities if lift == 1 else probabilities.mul_(lift)).to(gradient)
+
+@dataclass
+class _Rows:
+    """A rank's logits [rows, width], of which `real` columns are tokens, and the column of each row's target.
+
+    The smoothed target puts `spread` on every token, and `peak` more on the right one.
+    """
+
+    logits: Tensor
+    columns: Tensor
+    real: int
+    peak: float
+    spread: float
+    lift: float
+
+    def measure(self, overwrite: bool) -> tuple[Tensor, Tensor]:
+        """Each row's log-sum-exp, and this rank's term of the logit that its target expects.
+
+        With `overwrite`, these are all the columns there are, and they become their gradient at once.
+        """
+        raise NotImplementedError
+
+    def overwrite(self, log_totals: Tensor) -> None:
+        """After `measure`, replace the logits by their gradient, given the whole vocabulary's log-sum-exps."""
+        raise NotImplementedError
+
+
+class _ReferenceRows(_Rows):
+    def measure(self, overwrite: bool) -> tuple[Tensor, Tensor]:
+        logits = self.logits.to(sum_dtype(self.logits))
+        self._owned = ((self.columns >= 0) & (self.columns < self.real)).unsqueeze(1)
+        self._index = self.columns.clamp(0, logits.shape[1] - 1).unsqueeze(1)
+        expected = torch.where(self._owned, logits.gather(1, self._index), 0).squeeze(1) * self.peak
+        if self.spread:
+            expected += logits[:, : self.real].sum(1) * self.spread
+        logits[:, self.real :].fill_(_PADDING_LOGIT)
+        largest = logits.amax(1)
+        self._softmax = torch.softmax(logits, 1, out=logits)
+        self._log_sums = largest - self._softmax.amax(1).log()
+        if overwrite:
+            self._subtract_target()
+        return self._log_sums, expected
+
+    def overwrite(self, log_totals: Tensor) -> None:
+        self._softmax.mul_((self._log_sums - log_totals).exp().unsqueeze(1))
+        self._subtract_target()
+
+    def _subtract_target(self) -> None:
+        grad = self._softmax
+        if self.spread:
+            grad[:, : self.real].sub_(self.spread)
+        grad.scatter_add_(1, self._index, self._owned.to(grad.dtype) * -self.peak)
+        if self.lift != 1:
+            grad.mul_(self.lift)
+        if grad is not self.logits:
+            self.logits.copy_(grad)
+
+
+class _TritonRows(_Rows):
+    def _launch(self, **options: Any) -> tuple[Tensor, Tensor]:
+        from mpu._loss_kernels import cross_entropy_rows
+
+        return cross_entropy_rows(
+            self.logits, self.columns, self.real, self.peak, self.spread, self.lift, **options
+        )
+
+    def measure(self, overwrite: bool) -> tuple[Tensor, Tensor]:
+        return self._launch(overwrite=overwrite)
+
+    def overwrite(self, log_totals: Tensor) -> None:
+        self._launch(log_sums=log_totals, overwrite=True)
+
+
+def runs_triton(device: torch.device) -> bool:
+    """Triton comes with torch for CUDA, and supports GPUs from the A100 on."""
+    return (
+        device.type == "cuda"
+        and importlib.util.find_spec("triton") is not None
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
 
 
 @functools.cache
-def _triton_kernels() -> Any:
-    """None without Triton, which comes with torch for CUDA, or without the C compiler that it needs."""
-    compilers = (os.environ.get("CC", "gcc"), "clang")
-    if importlib.util.find_spec("triton") is None or not any(map(shutil.which, compilers)):
+def _fused_rows(device: torch.device, dtype: torch.dtype) -> type[_Rows] | None:
+    """The Triton kernel, if it compiles for this device and agrees with the reference on a small case."""
+    if dtype == torch.float64 or not runs_triton(device):
         return None
-    if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+
+    def results(rows_of: type[_Rows]) -> Tensor:
+        logits = torch.arange(4 * 208, device=device).square().remainder(1009).sin().view(4, 208) * 3
+        columns = torch.arange(4, device=device) * 70 - 3
+        whole, split = (rows_of(logits.to(dtype, copy=True), columns, 200, 0.9, 5e-4, 2.0) for _ in range(2))
+        measured = [*whole.measure(overwrite=True), *split.measure(overwrite=False)]
+        split.overwrite(measured[0] + 1)
+        return torch.cat([own.flatten().float() for own in (*measured, whole.logits, split.logits)])
+
+    def check() -> type[_Rows] | None:
+        if torch.allclose(results(_TritonRows), results(_ReferenceRows), rtol=0.02, atol=1e-4):
+            return _TritonRows
+        FUSED_LOSS.fail("its results differ from the reference's")
         return None
-    return (
-        importlib.import_module("mpu._loss_kernels") if torch.cuda.get_device_capability() >= (8, 0) else None
-    )
+
+    return FUSED_LOSS.run(check, lambda: None)
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, loss: ShardLoss) -> Tensor:
         work = logits.to(sum_dtype(logits), memory_format=torch.contiguous_format, copy=True)
-        wanted = work.dtype if ctx.needs_input_grad[0] else None
-        losses, gradient = loss.evaluate_(work.view(-1, loss.width), target.reshape(-1), wanted)
-        ctx.save_for_backward(
-            None if gradient is None else gradient.view_as(work), target == loss.ignore_index
-        )
+        wanted = ctx.needs_input_grad[0]
+        losses = loss.evaluate_(work.view(-1, loss.width), target.reshape(-1), gradient=wanted)
+        ctx.save_for_backward(work if wanted else None, target == loss.ignore_index)
         return losses.view(target.shape)
 
     @staticmethod

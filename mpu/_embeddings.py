@@ -1,17 +1,43 @@
 """Embedding tables split by token or by feature."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
-from mpu._linear import even_spans, linear
+from mpu._linear import even_spans
+from mpu._linear_function import linear
 from mpu._mappings import (
     copy_to_model_parallel_region,
     gather_from_model_parallel_region,
     reduce_from_model_parallel_region,
 )
 from mpu._shards import InitMethod, ShardedModule, Span
-from mpu._tensors import check_token_ids
+from mpu._tensors import check_token_ids, sum_dtype
+from mpu._weight_gradients import main_grad_of
+
+
+class _Lookup(torch.autograd.Function):
+    """Adds each token's gradient to its row of `main_grad`, so that no second gradient of the table's size exists."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, main_grad: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.main_grad = main_grad
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        (ids,), total = ctx.saved_tensors, ctx.main_grad.data
+        total.index_add_(0, ids.reshape(-1), grad.reshape(-1, grad.shape[-1]).to(total.dtype))
+        return None, None, None
+
+
+def _look_up(ids: Tensor, weight: Tensor) -> Tensor:
+    main_grad = None if torch.compiler.is_compiling() else main_grad_of(weight)
+    return F.embedding(ids, weight) if main_grad is None else _Lookup.apply(ids, weight, main_grad)
 
 
 class VocabParallelEmbedding(ShardedModule):
@@ -53,14 +79,18 @@ class VocabParallelEmbedding(ShardedModule):
     def forward(self, ids: Tensor) -> Tensor:
         check_token_ids(ids, self.num_embeddings)
         if get_model_parallel_world_size() == 1:
-            return F.embedding(ids, self.weight)
+            return _look_up(ids, self.weight)
         elsewhere = (ids < self.vocab_start_index) | (ids >= self.vocab_end_index)
-        rows = F.embedding((ids - self.vocab_start_index).masked_fill(elsewhere, 0), self.weight)
+        rows = _look_up((ids - self.vocab_start_index).masked_fill(elsewhere, 0), self.weight)
         return reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The table as an output layer: logits [..., num_embeddings] of the real tokens, whole on every rank."""
-        local = linear(copy_to_model_parallel_region(hidden), self.weight, self.bias)
+        """The table as an output layer: logits [..., num_embeddings] of the real tokens, whole on every rank.
+
+        They are fp32 even if the table is half: bf16 rounds GPT-2's logits, which lie near -82, to steps of 0.5.
+        """
+        hidden = copy_to_model_parallel_region(hidden)
+        local = linear(hidden, self.weight, self.bias, out_dtype=sum_dtype(hidden))
         return gather_from_model_parallel_region(local)[..., : self.num_embeddings]
 
     def extra_repr(self) -> str:
@@ -89,4 +119,4 @@ class ParallelEmbedding(ShardedModule):
 
     def forward(self, ids: Tensor) -> Tensor:
         check_token_ids(ids, self.num_embeddings)
-        return gather_from_model_parallel_region(F.embedding(ids, self.weight))
+        return gather_from_model_parallel_region(_look_up(ids, self.weight))

@@ -13,18 +13,19 @@ from mpu._collectives import stack_ranks
 from mpu._cross_entropy import ShardLoss
 from mpu._groups import get_model_parallel_group, get_model_parallel_world_size
 from mpu._mappings import copy_to_model_parallel_region
-from mpu._products import input_gradient, output_of
+from mpu._matmul import matmul
 from mpu._tensors import product_dtype, sum_dtype
+from mpu._weight_gradients import main_grad_of
 
 # The logits in a chunk. A CPU's should stay near its cache, and a GPU needs large products to be kept busy.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 28
-_GPU_BYTES_A_LOGIT = (
-    256  # A logit and its gradient take up to 8, so a chunk has a 32nd of the memory at most.
-)
+# A logit takes 2 bytes in the fused kernel and 6 in its reference, so a chunk has under a 32nd of the memory.
+_GPU_BYTES_A_LOGIT = 256
 _FEWEST_ROWS, _CPU_ROWS, _ROW_MULTIPLE = 256, 512, 128
 
 # Most probabilities lie below fp16's normal range. All lie within 1, so this cannot overflow.
 _FP16_LIFT = 2.0**15
+_ROWS_IN_THE_CENTER = 1024
 
 
 def loss_chunk_size(width: int, features: int, gpu_memory: int | None = None) -> int:
@@ -49,69 +50,86 @@ def _least_memory(device: torch.device, group: object) -> int:
     )
 
 
-def _wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """The product of two matrices, in fp32 if they are half."""
-    if a.dtype == sum_dtype(a):
-        return a @ b
-    if a.device.type == "cpu":  # It has no kernel that mixes the types.
-        return a.float() @ b.float()
-    return torch.mm(a, b, out_dtype=torch.float32)
+def _center_of(weight: Tensor, real_rows: int) -> Tensor:
+    """About the mean row of the output head. Subtracting it from every row leaves the softmax as it is.
+
+    A trained model's logits may share a large offset. GPT-2's lie near -82, where bf16 has steps of 0.5, which
+    raises its perplexity by 1%. The centered head gives logits near 0, which half precision holds well.
+    """
+    rows = max(1, real_rows)
+    return weight[: rows : max(1, rows // _ROWS_IN_THE_CENTER)].mean(0)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
+    """The forward pass computes the gradients too. The backward pass only scales them and hands them on."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        main_grad: Tensor | None,
         target: Tensor,
         loss: ShardLoss,
         rows: int,
         dtype: torch.dtype,
     ) -> Tensor:
-        wide = sum_dtype(weight)
-        half = dtype in (torch.float16, torch.bfloat16)
+        wide, trains = sum_dtype(weight), any(ctx.needs_input_grad)
         for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
-        grad_hidden = torch.empty_like(hidden, dtype=wide) if for_hidden else None
-        grad_weight = torch.zeros_like(weight, dtype=wide) if for_weight else None
-        grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
+        ctx.main_grad = main_grad
+        ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         counted = (target != loss.ignore_index).unsqueeze(1)
-        losses = hidden.new_empty(len(hidden), dtype=wide)
-        ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
+        # Training keeps half logits, and evaluation fp32 ones.
+        center = _center_of(weight, loss.real_columns) if trains and dtype != wide else None
+        head = weight if center is None else weight - center
+        losses, grads_of_hidden = [], []
+        grad_weight: Tensor | None = None
+        grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
 
-        def take(chunk: slice) -> None:
-            """A function, so that one chunk's logits are gone before the next one's are made."""
-            x = hidden[chunk]  # [rows, hidden]
-            logits = _wide_product(x, weight.t()) if half else output_of(x, weight)
+        def take(x: Tensor, target: Tensor, counted: Tensor) -> None:
+            """One chunk. It is a function, so that its logits are freed before the next chunk's are made."""
+            nonlocal grad_weight
+            logits = matmul(x, head.t(), out_dtype=dtype if trains else wide)  # [rows, width]
             if bias is not None:
                 logits += bias
-            wanted = dtype if any(ctx.needs_input_grad) else None
-            losses[chunk], grad = loss.evaluate_(logits, target[chunk], wanted, ctx.lift)  # [rows, width]
-            if grad is None:
-                return
+            offsets = None
+            if center is not None and get_model_parallel_world_size() > 1:
+                offsets = matmul(x, center.unsqueeze(1), out_dtype=wide).squeeze(1)
+            losses.append(loss.evaluate_(logits, target, gradient=trains, lift=ctx.lift, offsets=offsets))
+            grad = logits
             if grad_bias is not None:
-                grad_bias.add_((grad * counted[chunk]).sum(0, dtype=wide))
-            if grad_hidden is not None:
-                grad_hidden[chunk] = (_wide_product if half else input_gradient)(grad, weight) * counted[
-                    chunk
-                ]
-            if grad_weight is not None and (half or loss.width == 1):  # cuBLAS takes one row for a bias.
-                grad_weight.add_(_wide_product(grad.t(), x * counted[chunk]))
-            elif grad_weight is not None:  # oneDNN cannot add in place: it would take more memory, for 3%.
-                grad_weight.addmm_(grad.t(), x * counted[chunk])
+                grad_bias.add_((grad * counted).sum(0, dtype=wide))
+            if for_hidden:  # Only fp16 lacks the range for the lifted gradient.
+                grads_of_hidden.append(matmul(grad, weight, out_dtype=dtype if ctx.lift == 1 else wide))
+            if for_weight:
+                if grad_weight is None and grad.is_cpu:  # The CPU's fastest kernels are those that add.
+                    grad_weight = torch.zeros_like(weight, dtype=wide)
+                grad_weight = matmul(grad.t(), x * counted, out_dtype=wide, add_to=grad_weight)
 
-        for start in range(0, len(hidden), rows):
-            take(slice(start, start + rows))
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
-        return losses.sum()
+        for chunk in zip(hidden.split(rows), target.split(rows), counted.split(rows), strict=True):
+            take(*chunk)
+        grad_hidden = _joined(grads_of_hidden) if for_hidden else None
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, counted)
+        return _joined(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Still fp32 here, so that the loss scale in `grad` comes before any rounding to a half type.
-        scaled = [None if saved is None else saved.mul_(grad / ctx.lift) for saved in ctx.saved_tensors]
-        return *scaled, None, None, None, None
+        grad_hidden, grad_weight, grad_bias, counted = ctx.saved_tensors
+        # The factor is fp32 and has the loss scale in it, so it comes before any rounding to fp16.
+        factor = grad / ctx.lift
+        if grad_hidden is not None:
+            grad_hidden.mul_(counted * factor)
+        if grad_weight is not None and ctx.main_grad is not None:
+            ctx.main_grad.data.addcmul_(grad_weight, factor)
+            grad_weight = None
+        scaled = [None if saved is None else saved.mul_(factor) for saved in (grad_weight, grad_bias)]
+        return grad_hidden, *scaled, *[None] * 5
+
+
+def _joined(chunks: list[Tensor]) -> Tensor:
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
 
 def linear_cross_entropy(
@@ -128,7 +146,8 @@ def linear_cross_entropy(
     """The summed cross entropy of `hidden @ weight.T + bias`, from this rank's rows of the vocabulary.
 
     `hidden` [..., features] and `target` [...] are the same on all model ranks, and so is the result.
-    The gradients are made in the same pass, so it can be differentiated only once.
+    The gradients are made in the same pass, so it can be differentiated only once. In half precision the logits
+    are half too, and are overwritten by their gradient. Where no gradient is wanted, they are fp32.
     """
     if hidden.shape[:-1] != target.shape:
         raise ValueError(
@@ -149,4 +168,6 @@ def linear_cross_entropy(
     dtype = product_dtype(hidden)
     hidden = copy_to_model_parallel_region(hidden).reshape(-1, hidden.shape[-1])
     with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
-        return _LinearCrossEntropy.apply(hidden, weight, bias, target.reshape(-1), loss, chunk_size, dtype)
+        return _LinearCrossEntropy.apply(
+            hidden, weight, bias, main_grad_of(weight), target.reshape(-1), loss, chunk_size, dtype
+        )

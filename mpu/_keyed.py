@@ -17,7 +17,7 @@ from mpu._shards import Box
 
 # A whole tensor is drawn in blocks of rows with about this many elements, each from its own key.
 _BLOCK_ELEMENTS = 1 << 18
-_KEPT_INDICES = 1 << 14
+_KEPT_INDICES = 1 << 16
 
 
 def _signed(value: int, bits: int) -> int:
@@ -60,25 +60,22 @@ def _fused_on_gpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda keys, *arguments: (on_cpu if keys.is_cpu else function)(keys, *arguments)
 
 
-def _keep_small(function: Callable[[int, int, torch.device], Tensor]) -> Callable[..., Tensor]:
-    """Every site of every step asks for the same few, and each is a dozen kernels."""
-    kept = functools.lru_cache(256)(function)
-    return lambda count, start, device: (kept if count <= _KEPT_INDICES else function)(count, start, device)
+def _hashed_indices(count: int, start: int, device: torch.device, of_features: bool) -> Tensor:
+    mixed = _mix(torch.arange(start, start + count, device=device) + _STEP)
+    return (_mix(mixed) >> 32).int() if of_features else mixed
 
 
-@_keep_small
-def _mixed_indices(count: int, start: int, device: torch.device) -> Tensor:
-    return _mix(torch.arange(start, start + count, device=device) + _STEP)
-
-
-@_keep_small
-def _feature_words(count: int, start: int, device: torch.device) -> Tensor:
-    return (_mix(_mixed_indices(count, start, device)) >> 32).int()
+@functools.cache
+def _index_table(device: torch.device, of_features: bool) -> Tensor:
+    """Every site of every step asks for the first few indices. It is never freed, so a CUDA graph may read it."""
+    return _hashed_indices(_KEPT_INDICES, 0, device, of_features)
 
 
 def _index_words(keys: Tensor, count: int, start: int, of_features: bool) -> Tensor:
-    words = (_feature_words if of_features else _mixed_indices)(count, start, keys.device)
-    return words.clone()  # Compiled code may write into an operator's result.
+    if start < 0 or start + count > _KEPT_INDICES:
+        return _hashed_indices(count, start, keys.device, of_features)
+    # A copy, because compiled code may write into an operator's result.
+    return _index_table(keys.device, of_features)[start : start + count].clone()
 
 
 _words = _uncompiled(

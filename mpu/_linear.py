@@ -1,32 +1,20 @@
 """Linear layers split by output (column) or by input (row). A column layer feeds a row layer directly."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpu._collectives import Pending, start_join, start_sum, start_sum_of_share
 from mpu._groups import get_model_parallel_rank, get_model_parallel_world_size
+from mpu._linear_function import REPLICATED, SEQUENCE_SHARD, linear
 from mpu._mappings import (
-    copy_to_model_parallel_region,
     gather_from_model_parallel_region,
-    gather_from_sequence_parallel_region,
     reduce_from_model_parallel_region,
     reduce_scatter_to_sequence_parallel_region,
     scatter_to_model_parallel_region,
 )
-from mpu._products import input_gradient, output_of, suits_onednn, weight_gradient
 from mpu._shards import InitMethod, ShardedModule, Span
-from mpu._tensors import divide, product_dtype
-
-_Held = Literal["own", "copy", "stretch"]
-_SUMS: dict[_Held, Callable[[Tensor], Pending]] = {
-    "own": lambda grad: lambda: grad,
-    "copy": start_sum,
-    "stretch": start_sum_of_share,
-}
+from mpu._tensors import divide
 
 
 def even_spans(total: int, stride: int = 1, part: str | None = None) -> list[Span]:
@@ -36,49 +24,19 @@ def even_spans(total: int, stride: int = 1, part: str | None = None) -> list[Spa
     return [Span(total, i * section + get_model_parallel_rank() * size, size, part) for i in range(stride)]
 
 
-class _Linear(torch.autograd.Function):
-    """Of a `copy` of the input, it sums the input's gradient over the ranks while it computes the weight's.
-
-    Of a `stretch` of the tokens it keeps only that, and joins the rest to it again in the backward pass.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, held: _Held) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.held = held
-        return output_of(start_join(x, 1)() if held == "stretch" else x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
-        joining = start_join(x, 1) if ctx.held == "stretch" and for_weight else lambda: x
-        summing = _SUMS[ctx.held](input_gradient(grad, weight).contiguous()) if for_x else lambda: None
-        rows = grad.reshape(-1, grad.shape[-1])
-        grad_weight = (
-            weight_gradient(rows, joining().reshape(-1, x.shape[-1]), weight) if for_weight else None
-        )
-        grad_bias = rows.sum(0) if for_bias else None
-        return summing(), grad_weight, grad_bias, None
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, but faster on the CPU."""
-    if not torch.is_grad_enabled():
-        return output_of(x, weight, bias)
-    return _Linear.apply(x, weight, bias, "own") if suits_onednn(x, weight) else F.linear(x, weight, bias)
-
-
 class ColumnParallelLinear(ShardedModule):
     """y = x W^T + b, where each rank holds a share of the outputs.
 
     With `stride` n the outputs are n equal sections, and a rank holds its share of each. `parts` does the
     same for sections with their own names and sizes, such as {"query": 8, "key": 4, "value": 4}: they
     are initialised and saved as if they were separate layers beside this one.
+
+    Set its attribute `fp8` to run its matmuls in fp8 while it trains.
     """
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    fp8 = False
 
     def __init__(
         self,
@@ -114,21 +72,12 @@ class ColumnParallelLinear(ShardedModule):
 
     def forward(self, x: Tensor, *, sequence_parallel: bool = False) -> Tensor:
         """With `sequence_parallel`, `x` is this rank's stretch of [batch, seq, inputs], and the result has all."""
+        fp8 = self.fp8 and self.training
         if get_model_parallel_world_size() == 1:
-            return linear(x, self.weight, self.bias)
-        # The compiler cannot trace a collective that is left running.
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            if sequence_parallel:
-                x = gather_from_sequence_parallel_region(x.to(product_dtype(x)), sum_gradient=True)
-            else:
-                x = copy_to_model_parallel_region(x)
-            y = linear(x, self.weight, self.bias)
-        else:
-            dtype = product_dtype(x)
-            bias = None if self.bias is None else self.bias.to(dtype)
-            y = _Linear.apply(
-                x.to(dtype), self.weight.to(dtype), bias, "stretch" if sequence_parallel else "copy"
-            )
+            return linear(x, self.weight, self.bias, fp8=fp8)
+        y = linear(
+            x, self.weight, self.bias, held_as=SEQUENCE_SHARD if sequence_parallel else REPLICATED, fp8=fp8
+        )
         if not self.gather_output:
             return y
         sections = [gather_from_model_parallel_region(part) for part in y.split(self._section_sizes, dim=-1)]
@@ -139,9 +88,13 @@ class ColumnParallelLinear(ShardedModule):
 
 
 class RowParallelLinear(ShardedModule):
-    """y = x W^T + b, where each rank holds a share of the inputs, and all hold the bias."""
+    """y = x W^T + b, where each rank holds a share of the inputs, and all hold the bias.
+
+    Set its attribute `fp8` to run its matmuls in fp8 while it trains.
+    """
 
     weight: nn.Parameter
+    fp8 = False
 
     def __init__(
         self,
@@ -167,8 +120,9 @@ class RowParallelLinear(ShardedModule):
 
     def forward(self, x: Tensor, *, sequence_parallel: bool = False) -> Tensor:
         """With `sequence_parallel` the result is this rank's stretch, and the bias gets a part of its gradient."""
+        fp8 = self.fp8 and self.training
         if get_model_parallel_world_size() == 1:
-            return linear(x, self.weight, self.bias)
+            return linear(x, self.weight, self.bias, fp8=fp8)
         if not self.input_is_parallel:
             x = scatter_to_model_parallel_region(x.unflatten(-1, (self._stride, -1))).flatten(-2)
         reduce = (
@@ -176,7 +130,7 @@ class RowParallelLinear(ShardedModule):
             if sequence_parallel
             else reduce_from_model_parallel_region
         )
-        y = reduce(linear(x, self.weight))
+        y = reduce(linear(x, self.weight, fp8=fp8))
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def extra_repr(self) -> str:

@@ -1,67 +1,100 @@
-"""The loss's work on each logit in two passes of Triton, where torch's own kernels take five."""
+"""The Triton kernel that turns a row of logits into its loss and, in place, its gradient.
+
+`_cross_entropy.py` has the PyTorch reference.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 4096
+# Wide blocks leave few rows in flight, so that the second pass over a row finds it in the L2 cache.
+_WIDEST_BLOCK, _COLUMNS_PER_WARP = 16384, 512
 
 
 @triton.jit
-def _statistics(logits, out, width, real, rows, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def cross_entropy_kernel(  # type: ignore[no-untyped-def]
+    logits,
+    columns_of_targets,
+    log_sums,
+    expected_logits,
+    width,
+    real,
+    peak,
+    spread,
+    lift,
+    MEASURE: tl.constexpr,
+    OVERWRITE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program handles one row. All arithmetic is fp32, whatever the type of the logits."""
     row = tl.program_id(0).to(tl.int64)
-    largest = tl.full([BLOCK], -1e30, tl.float32)
-    exponentials, total = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for start in range(0, width, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + row * width + columns, columns < width, other=0.0)
-        total += tl.where(columns < real, x, 0.0)
-        x = tl.where(columns < real, x, -1e30)
-        larger = tl.maximum(largest, x)
-        exponentials = exponentials * tl.exp(largest - larger) + tl.exp(x - larger)
-        largest = larger
-    top = tl.max(largest)
-    tl.store(out + row, top + tl.log(tl.sum(exponentials * tl.exp(largest - top))))
-    tl.store(out + rows + row, tl.sum(total))
+    logits += row * width
+    target = tl.load(columns_of_targets + row)
+    if MEASURE:
+        largest = tl.full([], -1e30, tl.float32)
+        exponentials = tl.zeros([], tl.float32)
+        expected = tl.zeros([], tl.float32)
+        for start in range(0, width, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            x = tl.load(logits + columns, columns < width, other=0.0).to(tl.float32)
+            shares = tl.where(columns == target, peak + spread, spread).to(tl.float32)
+            expected += tl.sum(tl.where((columns < real) & (shares > 0), x * shares, 0.0))
+            x = tl.where(columns < real, x, -1e30)
+            larger = tl.maximum(largest, tl.max(x))
+            exponentials = exponentials * tl.exp(largest - larger) + tl.sum(tl.exp(x - larger))
+            largest = larger
+        log_sum = largest + tl.log(exponentials)
+        tl.store(log_sums + row, log_sum)
+        tl.store(expected_logits + row, expected)
+    else:
+        log_sum = tl.load(log_sums + row)
+    if OVERWRITE:
+        for start in range(0, width, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            x = tl.load(logits + columns, columns < width, other=0.0).to(tl.float32)
+            grad = tl.exp(x - log_sum) - tl.where(columns == target, peak + spread, spread)
+            grad = tl.where(columns < real, grad * lift, 0.0)
+            tl.store(logits + columns, grad.to(logits.dtype.element_ty), columns < width)
 
 
-@triton.jit
-def _gradient(logits, out, log_totals, targets, width, real, spread, peak, lift, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits + row * width + columns, columns < width)
-    grad = (
-        tl.exp(x - tl.load(log_totals + row))
-        - spread
-        - tl.where(columns == tl.load(targets + row), peak, 0.0)
-    )
-    tl.store(out + row * width + columns, tl.where(columns < real, grad * lift, 0.0), columns < width)
+def launch_options(width: int) -> dict[str, int]:
+    block = min(_WIDEST_BLOCK, triton.next_power_of_2(width))
+    return {"BLOCK": block, "num_warps": max(4, block // _COLUMNS_PER_WARP)}
 
 
-def row_statistics(logits: Tensor, real: int) -> tuple[Tensor, Tensor]:
-    """The log-sum-exp and the sum of the first `real` columns of each row."""
-    rows, width = logits.shape
-    out = logits.new_empty(2, rows)
-    _statistics[(rows,)](logits, out, width, real, rows, BLOCK=_BLOCK, num_warps=8)
-    return out[0], out[1]
-
-
-def row_gradients(
+def cross_entropy_rows(
     logits: Tensor,
+    target_columns: Tensor,
     real: int,
-    log_totals: Tensor,
-    targets: Tensor,
-    spread: float,
     peak: float,
+    spread: float,
     lift: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    """`lift` times the softmax, less `spread` everywhere and `peak` in each row's column of `targets`."""
+    *,
+    log_sums: Tensor | None = None,
+    overwrite: bool,
+) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp, and the logit that its smoothed target expects, over the first `real` columns.
+
+    With `overwrite`, the logits [rows, width] become `lift` times their gradient. Given `log_sums`, such as those
+    of the whole vocabulary, it uses them and measures nothing.
+    """
     rows, width = logits.shape
-    out = torch.empty_like(logits, dtype=dtype)
-    grid = (rows, triton.cdiv(width, _BLOCK))
-    _gradient[grid](
-        logits, out, log_totals, targets, width, real, spread, peak, lift, BLOCK=_BLOCK, num_warps=8
+    measure = log_sums is None
+    expected = logits.new_empty(rows, dtype=torch.float32)
+    log_sums = torch.empty_like(expected) if log_sums is None else log_sums.contiguous()
+    cross_entropy_kernel[(rows,)](
+        logits,
+        target_columns.contiguous(),
+        log_sums,
+        expected,
+        width,
+        real,
+        float(peak),
+        float(spread),
+        float(lift),
+        MEASURE=measure,
+        OVERWRITE=overwrite,
+        **launch_options(width),
     )
-    return out
+    return log_sums, expected

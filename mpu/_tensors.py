@@ -32,12 +32,17 @@ def sum_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
+def _can_read(tensor: Tensor) -> bool:
+    """Whether Python can look at a tensor's values without waiting for a device or breaking a graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 def check_token_ids(ids: Tensor, vocab_size: int, ignore_index: int | None = None) -> None:
     """Refuse ids outside the vocabulary. A shard alone cannot tell them from another shard's."""
     outside = (ids < 0) | (ids >= vocab_size)
     if ignore_index is not None:
         outside &= ids != ignore_index
-    if ids.device.type != "cpu" or torch.compiler.is_compiling():
+    if not _can_read(ids):
         # Naming the id would make the host wait for the device.
         torch._assert_async(~outside.any(), f"A token id is outside the vocabulary of {vocab_size} tokens")
     elif outside.any():

@@ -40,8 +40,8 @@ BUGS = {
     ),
     "tied table unsummed in a pipeline": Bug(
         "megalm/backends/_state.py",
-        "None if wrapped else replicas, stages)",
-        "None if wrapped else replicas)",
+        "None if reduced else replicas, stages)",
+        "None if reduced else replicas)",
         "axes",
     ),
     "FSDP averages": Bug("megalm/backends/_fsdp.py", "divide_factor(1.0)", "divide_factor(2.0)", "backends"),
@@ -52,7 +52,7 @@ BUGS = {
         "layouts",
     ),
     "ignored labels train the table": Bug(
-        "mpu/_fused_loss.py", "addmm_(grad.t(), x * counted[chunk])", "addmm_(grad.t(), x)", "layouts"
+        "mpu/_fused_loss.py", "matmul(grad.t(), x * counted,", "matmul(grad.t(), x,", "layouts"
     ),
     "filler rows are scored": Bug(
         "megalm/tasks/_causal_lm.py",

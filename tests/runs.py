@@ -2,6 +2,7 @@
 
 import json
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -121,9 +122,15 @@ class Poison(Callback):
             due = loop.progress.step + 1 in self.steps and self.rank in (None, loop.world.rank)
             return value * self.factor if due and loop.backend.model.training else value
 
+        def spoil_gradient(weight, grad):
+            if grad is not None:
+                return spoil(grad)
+            weight.main_grad.copy_(spoil(weight.main_grad))  # The layer has added it to its bucket already.
+            return None
+
         def hook_weight(module, _):  # During a pass, since FSDP has other parameters outside it.
             if not vars(weight := getattr(module, name)).setdefault("poisoned", False):
-                weight.poisoned = weight.register_hook(spoil)
+                weight.poisoned = weight.register_hook(partial(spoil_gradient, weight))
 
         if self.parameter:
             path, _, name = self.parameter.rpartition(".")

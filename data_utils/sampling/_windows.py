@@ -83,6 +83,12 @@ class Windows(ABC):
         """A digest of the content and the split. The length, seed and resets are not in it."""
         return hashlib.sha256(self._part.fingerprint.encode()).hexdigest()[:32]
 
+    @property
+    def documents_per_sample(self) -> float:
+        """How many documents of its corpus fill `seq_len` tokens, on average."""
+        starts = self._part.corpus.document_starts
+        return self.seq_len * (len(starts) - 1) / int(starts[-1])
+
     def read(self, indices: Iterable[int]) -> dict[str, np.ndarray]:
         """The samples at `indices`, as int64 arrays [samples, seq_len].
 

@@ -4,7 +4,7 @@ Each takes a model on the meta device, and holds zeros until its `state` is fill
 """
 
 from megalm.backends._base import Recipe
-from megalm.backends._ddp import DDPBackend
+from megalm.backends._ddp import DDPBackend, ModuleDDPBackend
 from megalm.backends._deepspeed import DeepSpeedBackend, deepspeed_recompute
 from megalm.backends._fsdp import FSDPBackend
 from megalm.backends._groups import process_groups
@@ -15,6 +15,7 @@ __all__ = [
     "DDPBackend",
     "DeepSpeedBackend",
     "FSDPBackend",
+    "ModuleDDPBackend",
     "Recipe",
     "TorchBackend",
     "deepspeed_recompute",

@@ -14,6 +14,8 @@ from megalm.config import Fp16Config
 from megalm.contracts import Holding, Shard, State
 from megalm.timers import PhaseTimers
 
+_CAUTIOUS_SCALE = 256.0
+
 
 class Schedule(Protocol):
     """Such as `AnnealingLR`. Its state is JSON data."""
@@ -53,7 +55,7 @@ class BaseBackend:
     def __init__(
         self, model: nn.Module, state: NamedState, recipe: Recipe, device: torch.device, timers: PhaseTimers
     ) -> None:
-        self.model = model
+        self._model = model
         self._state = state
         self._recipe = recipe
         self._device = device
@@ -61,9 +63,21 @@ class BaseBackend:
         self._schedule = recipe.schedule(state.optimizer)
         self._scaler = recipe.loss_scaler()
 
+    @property
+    def model(self) -> nn.Module:
+        return self._model
+
     def _set_training(self, training: bool) -> None:
-        if self.model.training != training:
-            self.model.train(training)
+        if self._model.training != training:
+            self._model.train(training)
+
+    @property
+    def _cautious_scale(self) -> float:
+        """A loss scale for passes outside a step, where nothing could skip an overflow."""
+        return min(self._scaler.loss_scale, _CAUTIOUS_SCALE)
+
+    def forget_graphs(self) -> None:
+        pass
 
     def finish_step(self, overflow: bool, applied: bool) -> None:
         self._scaler.update_scale(overflow)

@@ -16,13 +16,14 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import mpu
 from megalm.backends._base import BaseBackend, Recipe, materialize, nearest_nonfinite
+from megalm.backends._gradient_samples import GradientSamples
 from megalm.backends._replicas import reduce_gradients_on_arrival
 from megalm.backends._state import NamedState, hold
-from megalm.backends._zero import gather_weights, stored_runs
-from megalm.contracts import Batch, LossSums, Recount
+from megalm.backends._zero import gather_weights, separate_reduce_scatter_buffers, stored_runs
+from megalm.contracts import Batch, LossSums, Recount, Shard
 from megalm.errors import UserError
 from megalm.extras import import_extra
-from megalm.hardware import HALF_TYPES
+from megalm.hardware import working_dtype
 from megalm.timers import PhaseTimers
 
 
@@ -81,13 +82,14 @@ class DeepSpeedBackend(BaseBackend):
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         settings = {**settings, "gradient_clipping": recipe.clip_grad}
         if recipe.precision != "fp32":
-            settings[recipe.precision] = {"enabled": True} | (
-                {"loss_scale": 1} if recipe.precision == "fp16" else {}
+            is_fp16 = recipe.precision == "fp16"
+            settings["fp16" if is_fp16 else "bf16"] = {"enabled": True} | (
+                {"loss_scale": 1} if is_fp16 else {}
             )
         with redirect_stdout(sys.stderr):
             deepspeed = _import_deepspeed(device)
             config = _parse(deepspeed, settings)
-            model.to(HALF_TYPES.get(recipe.precision, torch.float32))
+            model.to(working_dtype(recipe.precision))
             if config.zero_optimization_stage == 3:
                 _partition(deepspeed, model, blocks, settings, device)
             materialize(model, device)
@@ -100,6 +102,10 @@ class DeepSpeedBackend(BaseBackend):
         entries = stored_runs(self._engine.optimizer, self._parameters, shapes, placements)
         super().__init__(model, NamedState(optimizer, entries), recipe, device, timers)
         self._watched: dict[str, Tensor | None] = {}
+        self._sizes = {name: shape.numel() for name, shape in shapes.items()}
+        self._must_check_reduction = (
+            config.zero_optimization_stage == 3 and mpu.get_data_parallel_world_size() > 1
+        )
 
     def step(
         self,
@@ -116,7 +122,8 @@ class DeepSpeedBackend(BaseBackend):
         engine.optimizer.loss_scaler.cur_scale = self._scaler.loss_scale
         factors = factors * mpu.get_data_parallel_world_size()  # It averages over the ranks.
         hooks = self._watch_gradients() if getattr(engine.optimizer, "overflow", False) else []
-        with redirect_stdout(sys.stderr):
+        samples = self._sample_gradients() if self._must_check_reduction else None
+        with redirect_stdout(sys.stderr), separate_reduce_scatter_buffers():
             for number, batch in enumerate(batches, start=1):
                 engine.set_gradient_accumulation_boundary(number == len(batches))
                 with self._timers.phase("forward"):
@@ -127,6 +134,8 @@ class DeepSpeedBackend(BaseBackend):
                     engine.backward(
                         (sums * factors).sum() * (math.nan if called_off else 1), scale_wrt_gas=False
                     )
+                if samples is not None and number == len(batches):
+                    self._must_check_reduction = not samples.check_zero_3()
                 if late:  # The engine divides the gradients by its scale.
                     engine.optimizer.loss_scaler.cur_scale /= float(late)
                 with self._timers.phase("optimizer"):
@@ -136,6 +145,34 @@ class DeepSpeedBackend(BaseBackend):
             hook.remove()
         norm = factors.new_tensor(float(engine.get_global_grad_norm()))
         return total, norm, skip.new_tensor(bool(engine.optimizer.overflow) and not called_off)
+
+    def _sample_gradients(self) -> GradientSamples:
+        trained = {name: own for name, own in self._parameters.items() if own.requires_grad}
+        return GradientSamples(trained, self._sizes, self._device)
+
+    def differentiate(
+        self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, *, training: bool = False
+    ) -> list[Shard]:
+        """Only samples of this rank's own gradients. The engine cannot run passes outside a step.
+
+        So it runs a step with one more micro-batch, which calls that step off.
+        """
+        assert training, "DeepSpeed runs a backward pass only in training."
+        samples = self._sample_gradients()
+
+        def call_off() -> Tensor:
+            samples.stop()
+            return factors.new_zeros(())
+
+        factors = factors * (self._cautious_scale / self._scaler.loss_scale)
+        try:
+            self.step(
+                [*batches, batches[0]], loss_sums, factors, factors.new_zeros((), dtype=torch.bool), call_off
+            )
+        finally:
+            samples.stop()
+        self._engine.optimizer.overflow = False
+        return samples.shards()
 
     def _watch_gradients(self) -> list[Any]:
         """The engine drops the gradients of a step that overflowed, so look at the next one's as they pass."""

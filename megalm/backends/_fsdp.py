@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import mpu
 from megalm.backends._base import Recipe, materialize
-from megalm.backends._state import hold
+from megalm.backends._state import hold, replica_group
 from megalm.backends._torch import TorchBackend
 from megalm.config import FsdpConfig
 from megalm.contracts import Batch, Holding, LossSums
@@ -78,7 +78,7 @@ class FSDPBackend(TorchBackend):
         parameter, group = self._sharded[name], mpu.get_shard_group()
         assert group is not None
         if placement.expert:
-            return hold(name, parameter, placement)
+            return hold(name, parameter, placement, replica_group(placement), reduced=False)
         local = parameter.detach().to_local().detach().requires_grad_(parameter.requires_grad)
         rows = -(-len(parameter) // group.size())
         corner = (group.rank() * rows, *[0] * (local.dim() - 1))
@@ -98,10 +98,11 @@ class FSDPBackend(TorchBackend):
         if self._pipeline:
             for unit in self._units:
                 unit.reshard()
-        if last:
-            for held in self._state.holdings:
-                if (sharded := self._sharded[held.name]) is not held.tensor:
-                    held.tensor.grad = None if sharded.grad is None else sharded.grad.to_local()
+
+    def _finish_reduction(self) -> None:
+        for held in self._state.holdings:
+            if (sharded := self._sharded[held.name]) is not held.tensor:
+                held.tensor.grad = None if sharded.grad is None else sharded.grad.to_local()
 
     def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
         sums = loss_sums(self.model, batch)

@@ -15,6 +15,11 @@ from megalm.contracts import Holding, Shard
 Block = tuple[tuple[int, ...], tuple[int, ...]]  # A corner and an extent.
 
 
+def replica_group(placement: mpu.Placement) -> dist.ProcessGroup | None:
+    """The data-parallel ranks that train this same parameter."""
+    return mpu.get_expert_replica_group() if placement.expert else mpu.get_data_parallel_group()
+
+
 def hold(
     name: str,
     tensor: Tensor,
@@ -23,21 +28,24 @@ def hold(
     corner: Sequence[int] | None = None,
     sharded_over: dist.ProcessGroup | None = None,
     *,
-    wrapped: bool = True,
+    reduced: bool = True,
 ) -> Holding:
     """`tensor` is this tensor rank's parameter or, given its `corner`, a block of that.
 
-    If it is `wrapped`, something else sums its gradient over the `replicas`. It is marked for `mpu.grad_norm`.
+    If it is `reduced`, the backend sums its gradient over the `replicas`. It is marked for `mpu.grad_norm`.
     """
     boxes = tuple(box if corner is None else box.within(corner, tensor.shape) for box in placement.boxes)
-    if placement.expert:
-        replicas, wrapped = mpu.get_expert_replica_group(), False
+    norm_group = sharded_over
+    if placement.expert:  # The expert group has the other experts, and the replicas of each may shard it.
+        norm_group = (
+            mpu.get_expert_parallel_group() if sharded_over is None else mpu.get_data_parallel_group()
+        )
     layers, stages = mpu.get_model_parallel_group(), mpu.get_pipeline_parallel_group(placement.pipeline_ranks)
     copied_over = _in_use(stages, replicas, None if placement.split else layers)
-    summed_over = _in_use(layers if placement.partial else None, None if wrapped else replicas, stages)
+    summed_over = _in_use(layers if placement.partial else None, None if reduced else replicas, stages)
     vars(tensor).update(
         model_parallel=placement.split,
-        sharded_over=mpu.get_expert_parallel_group() if placement.expert else sharded_over,
+        sharded_over=norm_group,
         pipeline_copies=len(placement.pipeline_ranks) or 1,
     )
     groups = _in_use(layers if placement.split else None, sharded_over)

@@ -1,4 +1,4 @@
-"""The step of the backends on torch's own wrappers, where the optimizer works on plain local tensors."""
+"""The step of the default backend and of FSDP, whose optimizers work on plain local tensors."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import mpu
-from fp16 import FP16_Optimizer
+from fp16 import FP16_Optimizer, GradientBuckets
 from megalm.backends._base import BaseBackend, Recipe, nearest_nonfinite
 from megalm.backends._pipeline import Pipeline, Staged
 from megalm.backends._replicas import share_replicated_gradients, sum_gradients
@@ -16,8 +16,6 @@ from megalm.backends._state import NamedState, Stored
 from megalm.contracts import Batch, Holding, LossSums, Recount, Shard
 from megalm.optim import start_state
 from megalm.timers import PhaseTimers
-
-_CAUTIOUS_SCALE = 256.0
 
 
 class TorchBackend(BaseBackend):
@@ -34,6 +32,7 @@ class TorchBackend(BaseBackend):
         device: torch.device,
         timers: PhaseTimers,
         dtype: torch.dtype = torch.float32,
+        buckets: GradientBuckets | None = None,
     ) -> None:
         self._pipeline = None
         if mpu.get_pipeline_parallel_world_size() > 1:
@@ -45,14 +44,20 @@ class TorchBackend(BaseBackend):
         groups = {tensor: group for group in optimizer.param_groups for tensor in group["params"]}
         entries = [Stored(held, held.tensor, groups.get(held.tensor, {})) for held in holdings]
         super().__init__(model, NamedState(optimizer, entries), recipe, device, timers)
-        self._optimizer = FP16_Optimizer(optimizer)  # At scale 1 it still skips non-finite steps.
+        self._optimizer = FP16_Optimizer(
+            optimizer, masters=buckets
+        )  # At scale 1 it still skips non-finite steps.
         self._optimizer.loss_scaler = self._scaler
 
     def _clear_gradients(self) -> None:
         raise NotImplementedError
 
     def _micro_step(self, last: bool) -> AbstractContextManager[None]:
-        """Around a forward and backward pass, or all of a pipeline's. After the last, the holdings have gradients."""
+        """Around a forward and backward pass, or all of a pipeline's."""
+        raise NotImplementedError
+
+    def _finish_reduction(self) -> None:
+        """After the last pass, give the holdings their gradients, summed over the data-parallel ranks."""
         raise NotImplementedError
 
     def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
@@ -67,7 +72,9 @@ class TorchBackend(BaseBackend):
         recount: Recount = lambda: None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         self._set_training(True)
-        sums, holdings = self._accumulate(batches, loss_sums, factors), self._state.holdings
+        # The loss scale goes in as part of a tensor, so that a CUDA graph follows its changes.
+        sums = self._accumulate(batches, loss_sums, factors * self._scaler.loss_scale)
+        holdings = self._state.holdings
         with self._timers.phase("optimizer"):
             if self._device.type != "cpu":
                 share_replicated_gradients(holdings)
@@ -80,13 +87,15 @@ class TorchBackend(BaseBackend):
             norm, overflow = self._optimizer.clip_and_step(self._recipe.clip_grad, skip)
         return sums, norm.to(self._device), overflow.to(self._device)
 
-    def differentiate(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> None:
-        """Leave the gradient of a step with no dropout on the `trained` holdings, and update nothing."""
-        self._set_training(False)
-        scale = min(self._scaler.loss_scale, _CAUTIOUS_SCALE)  # Nothing here could skip an overflow.
-        self._accumulate(batches, loss_sums, factors * (scale / self._scaler.loss_scale))
-        for shard in self.gradients():
-            shard.tensor.div_(scale)
+    def differentiate(
+        self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, *, training: bool = False
+    ) -> list[Shard]:
+        """It leaves the gradients on the `trained` holdings."""
+        self._set_training(training)
+        self._accumulate(batches, loss_sums, factors * self._cautious_scale)
+        for shard in (shards := self.gradients()):
+            shard.tensor.div_(self._cautious_scale)
+        return shards
 
     def gradients(self) -> list[Shard]:
         return [
@@ -99,8 +108,9 @@ class TorchBackend(BaseBackend):
             total = self._run_in_turn(batches, loss_sums, factors)
         else:
             with self._micro_step(last=True):
-                total = self._pipeline.accumulate(batches, loss_sums, factors * self._scaler.loss_scale)
+                total = self._pipeline.accumulate(batches, loss_sums, factors)
         with self._timers.phase("backward"):
+            self._finish_reduction()
             sum_gradients(self.trained)
         return total
 
@@ -108,12 +118,15 @@ class TorchBackend(BaseBackend):
         total = torch.zeros_like(factors)
         for number, batch in enumerate(batches, start=1):
             with self._micro_step(last=number == len(batches)):
-                with self._timers.phase("forward"):
-                    sums = self._forward(batch, loss_sums)
-                with self._timers.phase("backward"):
-                    self._optimizer.backward((sums * factors).sum(), update_master_grads=False)
-            total += sums.detach()
+                total += self._forward_and_backward(batch, loss_sums, factors)
         return total
+
+    def _forward_and_backward(self, batch: Batch, loss_sums: LossSums, factors: Tensor) -> Tensor:
+        with self._timers.phase("forward"):
+            sums = self._forward(batch, loss_sums)
+        with self._timers.phase("backward"):
+            (sums * factors).sum().backward()
+        return sums.detach()
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, function: LossSums) -> Tensor:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import mpu
@@ -75,3 +77,29 @@ def gather_weights(zero: Any) -> None:
     for number in range(len(zero.fp16_groups)):
         zero._reassign_or_swap_out_partitioned_parameters(number)
     zero._post_step(set())
+
+
+def _is_staged_on_the_host(tensor: Tensor, group: dist.ProcessGroup | None) -> bool:
+    return not tensor.is_cpu and dist.get_backend(group) == "gloo"
+
+
+@contextmanager
+def separate_reduce_scatter_buffers() -> Iterator[None]:
+    """Work around a fault of DeepSpeed 0.20 that makes ZeRO-3 apply each rank's own, unreduced gradient.
+
+    Over gloo it copies each GPU tensor of a collective to the host, and afterwards copies every one back, the input
+    last. ZeRO-3's output is a view of its input, so the result is overwritten. NCCL does not take that path.
+    """
+    from deepspeed.runtime.comm import coalesced_collectives
+
+    original = coalesced_collectives._torch_reduce_scatter_fn
+
+    def reduce_scatter(whole: Tensor, output: Tensor, group: Any = None, **options: Any) -> Any:
+        whole = whole.clone() if _is_staged_on_the_host(whole, group) else whole
+        return original(whole, output, group=group, **options)
+
+    coalesced_collectives._torch_reduce_scatter_fn = reduce_scatter
+    try:
+        yield
+    finally:
+        coalesced_collectives._torch_reduce_scatter_fn = original

@@ -137,6 +137,8 @@ class DeepSpeedJson:
         if not self._values:
             return config
         values = config.model_dump(exclude_unset=True)
+        if config.train.precision == "auto" and {"fp16.enabled", "bf16.enabled"} & self._values.keys():
+            del values["train"]["precision"]  # The file decides.
         own = {f"{name}.{key}" for name, keys in values.items() for key in keys if keys[key] is not None}
         stated = list(self._stated(config, data_ranks))
         for _, key, value in [*stated, *self._implied(config)]:
@@ -173,7 +175,9 @@ class DeepSpeedJson:
                 yield source, key, names[str(values[source]).lower()]
         for precision in ("fp16", "bf16"):
             if values.get(f"{precision}.enabled"):
-                yield f"{precision}.enabled", "train.precision", precision
+                # fp8 quantizes the matmuls of a bf16 run.
+                is_fp8 = (precision, config.train.precision) == ("bf16", "fp8")
+                yield f"{precision}.enabled", "train.precision", "fp8" if is_fp8 else precision
         if values.get("fp16.loss_scale") and not fp16_is_off:
             yield "fp16.loss_scale", "fp16.loss_scale", values["fp16.loss_scale"]
         if (source := "fp16.initial_scale_power") in values and not fp16_is_off:
@@ -240,7 +244,7 @@ class DeepSpeedJson:
     def _check_choices(self, merged: Config, data_ranks: int) -> None:
         """Where the file rules something out, and names nothing in its place."""
         values, train = self._values, merged.train
-        if values.get(key := f"{train.precision}.enabled") is False:
+        if values.get(key := f"{train.precision.replace('fp8', 'bf16')}.enabled") is False:
             self._refuse(key, f"train.precision is {train.precision}")
         if values.get("fp16.loss_scale") == 0 and merged.fp16.loss_scale:
             self._refuse("fp16.loss_scale", f"the config fixes it at {merged.fp16.loss_scale:g}")

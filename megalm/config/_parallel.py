@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megalm.config._values import Count, Section, Size, Text, listed
+from megalm.config._values import Count, Section, Size, Switch, Text, listed
 
 
 class ParallelConfig(Section):
@@ -27,6 +27,8 @@ class ParallelConfig(Section):
     """Data-parallel ranks that deal the experts out between them."""
     backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     """How the data-parallel ranks share the state and sum their gradients."""
+    shard_optimizer: Switch = "auto"
+    """Under `ddp`, shard the master weights and the optimizer's state. `auto` does so unless it is 8-bit AdamW."""
     zero: Annotated[Count, Field(ge=1, le=3)] = 2
     """DeepSpeed's ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
 

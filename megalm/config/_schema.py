@@ -1,9 +1,9 @@
 """The config and its smaller sections. docs/config.md is generated from the docstrings of their keys."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
 from megalm.config._data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
 from megalm.config._model import ModelConfig
@@ -11,7 +11,19 @@ from megalm.config._optim import Fp16Config, OptimConfig
 from megalm.config._parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
 from megalm.config._seq2seq import NoiseConfig, TranslateConfig
 from megalm.config._training_options import LoadingConfig, LossConfig
-from megalm.config._values import Amount, Count, Positive, Rate, Seconds, Section, Size, Text, listed
+from megalm.config._values import (
+    Amount,
+    Count,
+    Positive,
+    Rate,
+    Seconds,
+    Section,
+    Size,
+    Switch,
+    Text,
+    listed,
+    or_else,
+)
 
 
 class RunConfig(Section):
@@ -35,18 +47,6 @@ class RunConfig(Section):
     """How long to wait for a run folder that another job holds."""
 
 
-def _or_else(wanted: str) -> Callable[[Any, Callable[[Any], Any]], Any]:
-    """One message for a key that takes several types, where pydantic has one for each."""
-
-    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
-        try:
-            return validate(value)
-        except ValidationError:
-            raise ValueError(f"it must be {wanted}") from None
-
-    return check
-
-
 class TrainConfig(Section):
     """The loop. Give the length by one of `steps`, `tokens` and `epochs`. An interval of 0 is off."""
 
@@ -61,27 +61,29 @@ class TrainConfig(Section):
     global_tokens: Size | None = None
     """A budget of tokens for a step, in place of `global_batch`."""
     micro_batch: Annotated[
-        Size | Literal["auto"] | None, WrapValidator(_or_else("a whole number greater than 0, or auto"))
+        Size | Literal["auto"] | None, WrapValidator(or_else("a whole number greater than 0, or auto"))
     ] = None
     """Samples in one forward pass, which never changes the run. By default a rank's share. `auto` halves to fit."""
     micro_tokens: Size | None = None
     """A budget of tokens for one forward pass, in place of `micro_batch`."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The type of the matrix products. Updates and sums of gradients stay fp32."""
+    precision: Literal["fp32", "bf16", "fp16", "fp8", "auto"] = "fp32"
+    """The type of the matmuls. Master weights and sums of gradients stay fp32. `auto` is bf16 on GPUs that have it."""
     clip_grad: Amount = 1.0
     """The largest gradient norm. 0 turns clipping off."""
     label_smoothing: Rate = 0.0
     """Smoothing of the training loss. Validation has none."""
-    recompute: Annotated[bool | Literal["selective"], WrapValidator(_or_else("true, false or selective"))] = (
+    recompute: Annotated[bool | Literal["selective"], WrapValidator(or_else("true, false or selective"))] = (
         False
     )
     """Recompute each block in the backward pass, to save memory. `selective` redoes only the cheap, bulky parts."""
     recompute_layers: Size = 1
     """Blocks that are recomputed as one."""
-    compile: bool = False
-    """Compile each block with `torch.compile`."""
+    compile: Switch = "auto"
+    """Compile each block with `torch.compile`. `auto` does so for GPU runs that are long enough to gain."""
+    cuda_graphs: Switch = "auto"
+    """Replay each micro-batch as a CUDA graph. `auto` does so for long GPU runs whose passes have no collective."""
     exact: bool = False
-    """On GPUs, use keyed attention dropout and deterministic kernels, as the CPU always does. Slower."""
+    """In half precision on GPUs, use keyed attention dropout and deterministic kernels, as fp32 does. Slower."""
     apex: Annotated[list[Literal["adam", "layer_norm"]], BeforeValidator(listed)] = Field(
         default_factory=list
     )
@@ -300,6 +302,22 @@ class Config(Section):
     @property
     def samples(self) -> str:
         return self.data.samples or ("stream" if self.model.positions == "relative" else "packed")
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether every step's micro-batches have the same shapes."""
+        return not self.model.has_encoder and self.samples != "document"
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a GPU uses keyed attention dropout and deterministic kernels, as the CPU always does."""
+        return self.train.exact or self.train.precision == "fp32"
+
+    @property
+    def shards_optimizer(self) -> bool:
+        """Whether the default backend shards the optimizer's state over the data-parallel ranks."""
+        wanted = self.parallel.shard_optimizer
+        return self.optim.name != "adamw_8bit" if wanted == "auto" else wanted
 
     @property
     def offloads(self) -> bool:

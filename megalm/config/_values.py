@@ -1,11 +1,19 @@
 """The kinds of value that config keys take. YAML scalars arrive as text, and the key's type reads them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    WrapValidator,
+)
 
 _SCIENTIFIC = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
 _DURATION = re.compile(r"(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m)?(?:([\d.]+)s)?")
@@ -66,3 +74,18 @@ Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
+
+
+def or_else(wanted: str) -> Callable[[Any, Callable[[Any], Any]], Any]:
+    """One message for a key that takes several types, where pydantic has one for each."""
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"it must be {wanted}") from None
+
+    return check
+
+
+Switch = Annotated[bool | Literal["auto"], WrapValidator(or_else("true, false or auto"))]

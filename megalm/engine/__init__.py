@@ -10,7 +10,7 @@ from megalm.engine._loop import Callback, Histogram, Loop, Progress
 from megalm.engine._profile import Profile
 from megalm.engine._report import Report
 from megalm.engine._save import Save
-from megalm.engine._step import Request, StepResult, launch_step
+from megalm.engine._step import Request, StepResult, launch_step, loss_factors
 from megalm.engine._trackers import MetricsFile, TensorBoard, read_metrics
 from megalm.engine._wandb import WandbMark, WeightsAndBiases
 
@@ -38,5 +38,6 @@ __all__ = [
     "WeightsAndBiases",
     "evaluate",
     "launch_step",
+    "loss_factors",
     "read_metrics",
 ]

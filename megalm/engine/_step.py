@@ -37,14 +37,18 @@ class StepResult:
     tallies: Sequence[int] = ()
 
 
+def loss_factors(task: Task, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
+    """The task's counts over all ranks' micro-batches, and each loss term's weight over its count."""
+    counts = _over_replicas(torch.stack([task.counts(batch) for batch in batches]).sum(0))
+    pairs = zip(task.terms, counts.clamp(min=1), strict=False)
+    return counts, torch.stack([term.weight / count for term, count in pairs])
+
+
 def launch_step(
     task: Task, backend: Backend, batches: Sequence[Batch]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Queue a step. Returns this rank's loss sums, the global counts, the norm and the overflow flag."""
-    counts = _over_replicas(torch.stack([task.counts(batch) for batch in batches]).sum(0))
-    factors = torch.stack(
-        [term.weight / count for term, count in zip(task.terms, counts.clamp(min=1), strict=False)]
-    )
+    counts, factors = loss_factors(task, batches)
 
     def recount() -> Tensor | None:
         nonlocal counts
@@ -59,7 +63,10 @@ def launch_step(
 
 def _over_replicas(counts: Tensor) -> Tensor:
     if mpu.get_data_parallel_world_size() > 1:
-        dist.all_reduce(counts, group=mpu.get_data_parallel_group())
+        # Over all ranks, of which one counts for each replica. In the data group, this sum would queue behind
+        # the all-gather of the weights, and the forward pass could not overlap that.
+        counts = counts * (mpu.get_model_parallel_rank() == mpu.get_pipeline_parallel_rank() == 0)
+        dist.all_reduce(counts)
     return counts
 
 

@@ -1,6 +1,7 @@
 """Whole models: an embedding, a flat list of blocks and a head."""
 
 from megalm.models._base import Transformer
+from megalm.models._compile import compile_blocks
 from megalm.models._decoder import Decoder, GPT2Model, up_to_the_last
 from megalm.models._encoder_decoder import EncoderDecoder, model_class, outline
 from megalm.models._layout import lay_out, layers_using, parameters_on_stretches, pipeline_ranks
@@ -10,6 +11,7 @@ __all__ = [
     "EncoderDecoder",
     "GPT2Model",
     "Transformer",
+    "compile_blocks",
     "lay_out",
     "layers_using",
     "model_class",

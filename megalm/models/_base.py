@@ -114,7 +114,8 @@ class Transformer(nn.Module):
 
     def _run_blocks(self, layers: range, run_block: Callable[..., Tensor], x: Tensor, *shared: Any) -> Tensor:
         """`x = run_block(number, x, *shared)` for each number. Whatever needs a gradient must be in `shared`."""
-        forks = self.training and not self.keyed_attention_dropout and self.config.attention_rate
+        draws = self.training and not self.keyed_attention_dropout and self.config.attention_rate
+        forks = draws and mpu.get_model_parallel_world_size() > 1  # Each rank's heads need their own masks.
 
         def run(numbers: range, x: Tensor, *shared: Any) -> Tensor:
             # Around the blocks, since a fork inside would break their graphs.

@@ -69,7 +69,15 @@ class Stack(nn.Module):
                 own.inputs[number] = x.detach()[:, max(0, x.shape[1] - (config.memory or 0)) :].clone()
                 view = view._replace(memory=own.memory[number])
             view, keys = placed(view, number + 1)
-            y = self.blocks[self.block_numbers[number]](x, view, keys, own.cache and own.cache.layers[number])
+            block, cache = self.blocks[self.block_numbers[number]], own.cache and own.cache.layers[number]
+            if notes is None or not self._plain:
+                y = block(x, view, keys, cache)
+            else:  # It gets empty notes and no layer number, so that it compiles as the other blocks do.
+                fresh = Notes(*notes.kinds)
+                y = block(x, view._replace(layer=(self.stack_name, 0), notes=fresh), keys, cache)
+                for kind, values in fresh.kinds.items():
+                    for (*_, name), value in values.items():
+                        view.note(kind, name, value)
             if config.layer_drop and view.step_key is not None:
                 # It runs all the same: every backend needs each parameter's gradient, if only zeros.
                 y = torch.where(

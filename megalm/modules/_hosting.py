@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import mpu
 from megalm import generators
-from megalm.backends import DDPBackend, DeepSpeedBackend, FSDPBackend, Recipe
+from megalm.backends import DeepSpeedBackend, FSDPBackend, ModuleDDPBackend, Recipe
 from megalm.checkpoint import GENERATORS, Checkpoint, describe_layout, generator_shards, load_section
 from megalm.config import Fp16Config, FsdpConfig
 from megalm.contracts import Backend, Shard, State
@@ -108,7 +108,7 @@ class Hosted:
         device = self._world.device
         self._owners = {box.name: (name, box) for name, at in self._placements.items() for box in at.boxes}
         if hosting.backend == "ddp":
-            return DDPBackend(self.module, recipe, device, timers, find_unused=hosting.find_unused)
+            return ModuleDDPBackend(self.module, recipe, device, timers, find_unused=hosting.find_unused)
         twin = _twin(self.module, training.trained, self._set_aside)
         if hosting.backend == "deepspeed":
             backend = DeepSpeedBackend(twin, _blocks(twin), hosting.engine, recipe, device, timers)

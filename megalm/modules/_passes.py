@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from data_utils.sampling import IGNORE_INDEX
@@ -21,7 +20,10 @@ _WITHHELD = ("uid", "meta", "mode")
 
 
 def unwrapped(model: nn.Module) -> Any:
-    wraps = isinstance(model, DistributedDataParallel) or hasattr(model, "zero_optimization_stage")
+    """The module inside DeepSpeed's engine, or inside a DistributedDataParallel of the script's own."""
+    wraps = isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(
+        model, "zero_optimization_stage"
+    )
     return model.module if wraps else model
 
 

@@ -1,6 +1,7 @@
 """The layers of a transformer, on mpu's parallel linears. An architecture is a set of options on these."""
 
 from megalm.nn._attention import SelfAttention
+from megalm.nn._attention_kernels import CUDNN_ATTENTION, FLASH_BY_DOCUMENT, cudnn_is_fastest
 from megalm.nn._block import Block
 from megalm.nn._cache import Cache
 from megalm.nn._documents import Documents
@@ -13,6 +14,8 @@ from megalm.nn._sublayer import Plugin, Sublayer
 from megalm.nn._view import Notes, View, causal_mask, history_mask
 
 __all__ = [
+    "CUDNN_ATTENTION",
+    "FLASH_BY_DOCUMENT",
     "VOCAB_MULTIPLE",
     "Block",
     "Cache",
@@ -28,6 +31,7 @@ __all__ = [
     "Sublayer",
     "View",
     "causal_mask",
+    "cudnn_is_fastest",
     "expert_room",
     "final_norm",
     "history_mask",

@@ -5,11 +5,11 @@ import operator
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mpu
 from megalm.config import ModelConfig
+from megalm.nn._attention_kernels import FLASH_BY_DOCUMENT, fused_attention
 from megalm.nn._cache import LayerCache
 from megalm.nn._documents import flash_by_document, has_flash_by_document
 from megalm.nn._dropout import Site
@@ -24,6 +24,7 @@ class Attention(Sublayer):
     """With `keyed_dropout` the mask is the same on any layout. Without it, the fused kernel draws its own."""
 
     site: int
+    prefers_cudnn = False  # Set where that is the GPU's fastest kernel, and training keeps to one shape.
 
     def __init__(self, config: ModelConfig, keyed_dropout: bool = True) -> None:
         super().__init__()
@@ -103,9 +104,9 @@ class Attention(Sublayer):
             query.is_cpu and query.requires_grad and key.shape[2] <= self.head_size and view.bounds is None
         )
         by_hand = self.keyed_dropout if rate else short
-        if group > 1 and (by_hand or (mask is not None and not query.is_cpu)):  # No GPU kernel has both.
-            key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
         if by_hand:
+            if group > 1:
+                key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
             weights = _probabilities((query * self.scale) @ key.transpose(2, 3), mask)
             if keys is not None and rate:
                 first = self.first_head + split.context_rank * heads
@@ -115,12 +116,8 @@ class Attention(Sublayer):
         elif view.bounds is not None:
             mixed = flash_by_document(query, key, value, view.bounds, rate, self.scale)
         else:
-            if mask is not None and mask.is_floating_point():
-                mask = mask.to(query.dtype)
-            causal = mask is None and query.shape[2] > 1
-            mixed = F.scaled_dot_product_attention(
-                query, key, value, mask, rate, is_causal=causal, scale=self.scale, enable_gqa=group > 1
-            )
+            cudnn = self.prefers_cudnn and self.training
+            mixed = fused_attention(query, key, value, mask, rate, self.scale, cudnn)
         return mixed.transpose(1, 2).flatten(2)
 
 
@@ -149,7 +146,7 @@ class SelfAttention(Attention):
         if (draws and self.rate and self.keyed_dropout) or any(plugin.reads_mask for plugin in self.plugins):
             return False
         autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
-        return has_flash_by_document(
+        return FLASH_BY_DOCUMENT.enabled and has_flash_by_document(
             x.device, torch.get_autocast_dtype("cuda") if autocast else x.dtype, self.head_size
         )
 

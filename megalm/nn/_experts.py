@@ -116,17 +116,25 @@ class Experts(Sublayer):
             linear.weight.to(x.dtype).unflatten(0, (self.count, -1)) for linear in (self.up, self.down)
         )
         sent = self._to_owners(routing.send(mpu.copy_to_model_parallel_region(x)))
-        raised, kept = sent @ up.transpose(1, 2), None
+        raised, kept = self._multiply(sent, up), None
         if keys is not None and self.rate:
             like = raised[..., : down.shape[1]]
             kept = self._to_owners(routing.kept(like, self.rate, keys, Site.ACTIVATION, split=True))
 
         def finish(raised: Tensor) -> Tensor:
             inner = self._plugged(activate(raised, self.activation), view)
-            return (inner if kept is None else inner * kept) @ down
+            return self._multiply(inner if kept is None else inner * kept, down.transpose(1, 2))
 
         results = self._to_senders(self._redone(finish, raised))
         return routing.weigh(mpu.reduce_from_model_parallel_region(routing.fetch(results)))
+
+    def _multiply(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Each expert's tokens [experts, slots, inputs] through its weight [experts, outputs, inputs]."""
+        if not (self.up.fp8 and self.training):
+            return x @ weights.transpose(1, 2)
+        return torch.stack(
+            [mpu.linear(own, weight, fp8=True) for own, weight in zip(x, weights, strict=True)]
+        )
 
     def _to_owners(self, table: Tensor) -> Tensor:
         """From [experts, slots, features] to [own experts, all ranks' slots, features]."""

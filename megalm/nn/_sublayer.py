@@ -74,6 +74,12 @@ class Sublayer(nn.Module):
         self.add_module(name, plugin)
         self.plugins.append(plugin)
 
+    def use_fp8(self) -> None:
+        """Train its own projections in fp8. Those of plugins such as LoRA are too narrow to gain."""
+        for layer in self.children():
+            if isinstance(layer, mpu.ColumnParallelLinear | mpu.RowParallelLinear):
+                layer.fp8 = True
+
     @property
     def takes_stretches(self) -> bool:
         """Whether its own layers gather the tensor group's tokens. Otherwise that is done around it."""

@@ -58,6 +58,8 @@ def build_optimizer(
     if config.name == "adamw_8bit":
         return import_extra("bitsandbytes.optim", "optim.name=adamw_8bit").AdamW8bit(groups, **options)
     if adam == "apex":
+        for group in groups:  # Its kernel leaves work undone if the last tensor is empty, as a shard may be.
+            group["params"].sort(key=lambda tensor: tensor.numel() > 0)
         return import_extra("apex.optimizers", "train.apex").FusedAdam(groups, adam_w_mode=True, **options)
     if adam == "deepspeed_cpu":
         return _cpu_adam(groups, **options)

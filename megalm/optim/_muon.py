@@ -1,8 +1,7 @@
 """Muon (Jordan et al. 2024): Nesterov momentum, made nearly orthogonal. AdamW takes what is no hidden matrix."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from megalm.optim._base import Group, ShardAwareOptimizer, adam_state
+from megalm.optim._owners import MatrixOwners
 from mpu import Box
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-_BATCH_ELEMENTS = 2**22  # Small matrices of one shape are worked on together.
 _ADAMW_RMS = 0.2  # Steps are scaled to AdamW's usual size, so that one rate serves both (Liu et al. 2025).
 
 
@@ -31,7 +30,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(ShardAwareOptimizer):
-    """For groups with `hidden` set. The ranks that share a matrix each orthogonalize the whole of it."""
+    """For groups with `hidden` set. Each matrix is orthogonalized once, by one of the ranks that train it."""
 
     def first_state(self, parameter: Tensor, group: Group) -> dict[str, Any]:
         return (
@@ -40,43 +39,50 @@ class Muon(ShardAwareOptimizer):
             else adam_state(parameter, parameter.device)
         )
 
+    @cached_property
+    def _matrices(self) -> list[tuple[Tensor, Box, Group]]:
+        """This rank's part of each hidden matrix. A fused parameter has several."""
+        return [
+            (parameter, box, group)
+            for group in self.param_groups
+            if group["hidden"]
+            for parameter in group["params"]
+            for box in self._holdings[parameter].boxes
+        ]
+
+    @cached_property
+    def _owners(self) -> MatrixOwners:
+        boxes = [box for _, box, _ in self._matrices]
+        copies = [self._holdings[parameter].copy for parameter, *_ in self._matrices]
+        return MatrixOwners(boxes, copies, self.param_groups[0]["params"][0].device)
+
     def _update(self) -> None:
         trained = list(self._trained())
         for group in self.param_groups:
-            own = [(parameter, grad, state) for parameter, grad, state, its in trained if its is group]
-            if own:
-                (self._update_matrices if group["hidden"] else _adamw)(
-                    group, *map(list, zip(*own, strict=True))
+            if own := [(parameter, grad, state) for parameter, grad, state, its in trained if its is group]:
+                parameters, grads, states = map(list, zip(*own, strict=True))
+                if group["hidden"]:
+                    momenta = [state["momentum_buffer"] for state in states]
+                    torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
+                    torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+                else:
+                    _adamw(group, parameters, grads, states)
+        dtype = getattr(torch, self.defaults["dtype"])
+        for index, direction in self._owners.apply(
+            partial(orthogonalize, dtype=dtype), self._nesterov, dtype
+        ):
+            parameter, box, group = self._matrices[index]
+            if parameter.grad is not None:
+                box.of_local(parameter).sub_(
+                    direction, alpha=group["lr"] * _ADAMW_RMS * math.sqrt(max(box.shape))
                 )
 
-    def _update_matrices(
-        self, group: Group, parameters: list[Tensor], grads: list[Tensor], states: list[dict[str, Any]]
-    ) -> None:
-        torch._foreach_lerp_([state["momentum_buffer"] for state in states], grads, 1 - group["momentum"])
-        torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-        # The copies of a matrix must be in batches of one size on all ranks, or their last bits could part.
-        alike = defaultdict(list)
-        for parameter in parameters:
-            holding = self._holdings[parameter]
-            for box in holding.boxes:
-                alike[box.shape, holding.groups, holding.copied_over].append((parameter, box))
-        for (shape, *_), parts in alike.items():
-            count = max(1, _BATCH_ELEMENTS // math.prod(shape))
-            for start in range(0, len(parts), count):
-                self._step_together(group, parts[start : start + count])
-
-    def _step_together(self, group: Group, parts: Sequence[tuple[Tensor, Box]]) -> None:
-        first, shape = parts[0][0], parts[0][1].shape
-        wholes = first.new_zeros(len(parts), *shape)
-        for whole, (parameter, box) in zip(wholes, parts, strict=True):
-            assert parameter.grad is not None
-            momentum = box.of_local(self.state[parameter]["momentum_buffer"])
-            torch.lerp(box.of_local(parameter.grad), momentum, group["momentum"], out=box.of_whole(whole))
-        self._sum_over_parts([(first, wholes)])
-        rate = group["lr"] * _ADAMW_RMS * math.sqrt(max(shape))
-        directions = orthogonalize(wholes, getattr(torch, group["dtype"]))
-        for direction, (parameter, box) in zip(directions, parts, strict=True):
-            box.of_local(parameter).sub_(box.of_whole(direction), alpha=rate)
+    def _nesterov(self, index: int) -> Tensor:
+        parameter, box, group = self._matrices[index]
+        if parameter.grad is None:
+            return parameter.new_zeros(box.size)
+        momentum = box.of_local(self.state[parameter]["momentum_buffer"])
+        return torch.lerp(box.of_local(parameter.grad), momentum, group["momentum"])
 
 
 def _adamw(group: Group, parameters: list[Tensor], grads: list[Tensor], states: list[dict[str, Any]]) -> None:

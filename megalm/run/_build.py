@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,14 +30,14 @@ from megalm.engine import (
     TensorBoard,
     WeightsAndBiases,
 )
-from megalm.errors import UserError
 from megalm.extras import import_extra
 from megalm.hardware import peak_flops
-from megalm.models import Decoder, lay_out, outline
-from megalm.nn import Sublayer
+from megalm.models import Decoder, compile_blocks, lay_out, outline
+from megalm.nn import SelfAttention, Sublayer
 from megalm.optim import AdamKernel, build_optimizer, build_schedule
 from megalm.run._changes import run_identity
 from megalm.run._deploy import Deploy
+from megalm.run._fast_path import FastPaths, prefers_cudnn
 from megalm.run._folder import RunFolder
 from megalm.run._freezing import freeze
 from megalm.run._frozen_store import FrozenWeights
@@ -65,17 +64,10 @@ class JobOptions:
 def build_model(config: Config, device: torch.device) -> Decoder:
     """On the meta device: a backend gives it memory."""
     train = config.train
-    if device.type == "cuda" and train.precision == "bf16" and not torch.cuda.is_bf16_supported(False):
-        raise UserError(f"The {torch.cuda.get_device_name(device)} has no bf16. Set train.precision=fp16.")
-    if device.type == "cuda" and train.exact:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    if device.type == "cuda":
-        torch.backends.cuda.matmul.allow_tf32 = train.tf32
     recompute = mpu.checkpoint if train.recompute is True else None
     if config.parallel.backend == "deepspeed" and config.deepspeed.recompute:
         recompute = deepspeed_recompute
-    keyed = train.exact or device.type == "cpu"
+    keyed = config.is_exact or device.type == "cpu"
     model = outline(
         config.model,
         recompute=recompute,
@@ -93,15 +85,24 @@ def build_model(config: Config, device: torch.device) -> Decoder:
     for module in model.modules():
         if isinstance(module, Sublayer):
             module.selective = train.recompute == "selective"
-    if train.compile:
-        for block in model.all_blocks():
-            block.compile()
+            if train.precision == "fp8":
+                module.use_fp8()
+        if isinstance(module, SelfAttention):
+            module.prefers_cudnn = prefers_cudnn(config, device)
     return model
 
 
 def build_backend(
-    config: Config, model: Decoder, steps: int, device: torch.device, timers: PhaseTimers
+    config: Config,
+    model: Decoder,
+    steps: int,
+    device: torch.device,
+    timers: PhaseTimers,
+    fast: FastPaths | None = None,
 ) -> Backend:
+    """Without `fast`, nothing is compiled or captured."""
+    if fast is not None and fast.compile.enabled:
+        compile_blocks(model, fast.compile, fixed_shapes=config.has_fixed_shapes)
     train, kind = config.train, config.parallel.backend
     adam: AdamKernel = "apex" if "adam" in train.apex else "torch"
     if kind == "deepspeed" and config.offloads and not config.deepspeed.torch_adam:
@@ -122,7 +123,16 @@ def build_backend(
         replicas = mpu.get_data_parallel_world_size() // config.parallel.context
         settings = DeepSpeedJson(config).engine_settings(config, replicas)
         return DeepSpeedBackend(model, model.all_blocks(), settings, recipe, device, timers)
-    return DDPBackend(model, recipe, device, timers)
+    return DDPBackend(
+        model,
+        recipe,
+        device,
+        timers,
+        blocks=model.all_blocks(),
+        last_used=model.embedding.head,
+        shard_optimizer=config.shards_optimizer,
+        cuda_graphs=fast.cuda_graphs if fast else None,
+    )
 
 
 def build_loop(
@@ -134,6 +144,7 @@ def build_loop(
     folder: RunFolder,
     job: JobOptions,
     origin: Origin | None,
+    fast: FastPaths,
 ) -> Loop:
     config, train = setup.config, setup.config.train
     peak = train.peak_tflops * 1e12 if train.peak_tflops else peak_flops(world.device, train.precision)
@@ -166,18 +177,18 @@ def build_loop(
             writer,
             train.save_every,
             settings,
-            partial(run_state, setup, FrozenWeights(model.frozen, config, folder, origin)),
+            partial(run_state, setup, FrozenWeights(model.frozen, config, folder, origin), fast),
             also_every=config.checkpoint.keep_every,
             at_start=config.checkpoint.at_start and not (origin and origin.kind == "resume"),
         ),
         FinalTest(),
         *(online if world.rank == 0 and config.wandb.project else []),
     ]
-    backend = build_backend(config, model, setup.steps, world.device, timers)
+    backend = build_backend(config, model, setup.steps, world.device, timers, fast)
     return Loop(task, backend, world, timers, setup.steps, callbacks, train.stop_at, set(train.skip_steps))
 
 
-def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World) -> None:
+def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World, fast: FastPaths) -> None:
     config = setup.config
     _log.info(
         "%s with %s parameters, %s, on %d %s rank(s): %s, %s.",
@@ -194,15 +205,8 @@ def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World) -> No
         _log.info("%s of them are trained.", f"{trained:,}")
     for line in task.describe(setup.steps):
         _log.info("%s", line)
-    if (config.parallel.backend, config.parallel.zero, world.device.type) == (
-        "deepspeed",
-        3,
-        "cuda",
-    ) and world.size > 1:
-        _log.warning(
-            "ZeRO-3 on several GPU ranks may give other losses than one process (docs/parallelism.md). "
-            "Compare the first steps with parallel.backend=fsdp, or use that."
-        )
+    if fast.in_use():
+        _log.info("Running with %s.", ", ".join(path.name for path in fast.in_use()))
     if not model.keyed_attention_dropout and config.model.attention_rate:
         _log.info(
             "The fused kernel's attention dropout depends on the layout. train.exact=true removes that."

@@ -13,7 +13,7 @@ from megalm.convert import StoredModel, open_model
 from megalm.corpora import open_corpora
 from megalm.engine import Loop
 from megalm.errors import RunFailed, UserError
-from megalm.hardware import DTYPES
+from megalm.hardware import working_dtype
 from megalm.losses import Consolidation, check_parent
 from megalm.models import Decoder
 from megalm.nn.plugins import AttentionMaps
@@ -50,7 +50,9 @@ def build_parent(config: Config, tokenizer: Tokenizer, world: World) -> Decoder 
     }
     with open_parent(config, tokenizer, world) as stored:
         shape = stored.config.model_copy(update=rates)
-        parent = world.each(lambda: stored.build(world.device, DTYPES[config.train.precision], shape)).train()
+        parent = world.each(
+            lambda: stored.build(world.device, working_dtype(config.train.precision), shape)
+        ).train()
     watch_attention(parent, config)
     return parent
 

@@ -7,6 +7,7 @@ from megalm.config import Config, DeepSpeedJson
 from megalm.errors import UserError
 from megalm.extras import check_extra
 from megalm.run._axes import job_problems, model_problems
+from megalm.run._fast_path import why_not_captured
 
 _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "adamw_rms")
 _USE_A_BLOCK_TWICE = ("model.tying", "model.encoder_tying", "loss.contrastive", "loss.unify_encoder")
@@ -50,6 +51,8 @@ def check_split(config: Config) -> None:
 
 def check_options(config: Config) -> None:
     """Refuse the options that the backend cannot run, once the model's shape is known."""
+    if config.train.cuda_graphs is True and (obstacle := why_not_captured(config)):
+        raise UserError(f"train.cuda_graphs cannot be used with {obstacle}. Set it to auto.")
     if config.parallel.backend != "deepspeed":
         return
     for key in filter(config.is_changed, ("model.train_only", "loss.ewc")):
@@ -79,7 +82,7 @@ def _check_deepspeed(config: Config) -> None:
         raise UserError(
             f"deepspeed.offload=all needs parallel.zero=3, not {zero}. Or offload the optimizer alone."
         )
-    if config.train.compile and zero == 3:
+    if config.train.compile is True and zero == 3:
         raise UserError(
             "train.compile does not work with parallel.zero=3. Use stage 2, or parallel.backend=fsdp."
         )
@@ -102,6 +105,11 @@ def _check_extras(config: Config) -> None:
             "optim.name=adamw_8bit rounds its state in blocks of a whole tensor, so sharding would change the "
             "run. It needs parallel.tensor=1, parallel.expert=1 and parallel.backend=ddp."
         )
+    if name == "adamw_8bit" and config.shards_optimizer:
+        raise UserError(
+            "optim.name=adamw_8bit rounds its state in blocks of a whole tensor, so sharding it would change the run. "
+            "Set parallel.shard_optimizer=auto."
+        )
     if "adam" in apex and (name != "adamw" or config.offloads):
         raise UserError(
             "apex's FusedAdam needs optim.name=adamw, and no offload. Remove adam from train.apex."
@@ -110,7 +118,7 @@ def _check_extras(config: Config) -> None:
         raise UserError(
             "apex's FusedLayerNorm is a LayerNorm, and always has a bias. Remove layer_norm from train.apex."
         )
-    if config.train.compile and not shutil.which(os.environ.get("CXX", "c++")):
+    if config.train.compile is True and not shutil.which(os.environ.get("CXX", "c++")):
         raise UserError("train.compile needs a C++ compiler. Install g++, or turn it off.")
     for package, wanted_by, wanted in (
         ("bitsandbytes", "optim.name=adamw_8bit", name == "adamw_8bit"),

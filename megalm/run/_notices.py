@@ -94,6 +94,12 @@ def unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
         "train.tf32 has no effect, since train.precision is not fp32 or there is no GPU.": (
             train.tf32 and not (train.precision == "fp32" and torch.cuda.is_available())
         ),
+        "train.cuda_graphs has no effect, since there is no GPU.": (
+            train.cuda_graphs is True and not torch.cuda.is_available()
+        ),
+        f"parallel.shard_optimizer has no effect, since parallel.backend={backend} always shards the optimizer.": (
+            parallel.shard_optimizer is False and backend != "ddp"
+        ),
         "DeepSpeed keeps no gradients, so the histograms are of the weights alone.": train.histogram_every
         and backend == "deepspeed",
         "train.save_every is 0, so the trained model is saved only if the job is stopped early.": not train.save_every,

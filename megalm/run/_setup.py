@@ -16,6 +16,7 @@ from megalm.errors import UserError
 from megalm.inference import as_published
 from megalm.models import outline
 from megalm.run._changes import check_changes, check_shape, describe_continuation
+from megalm.run._fast_path import choose_precision
 from megalm.run._freezing import check_trained_stages
 from megalm.run._guides import open_parent, remembered_config
 from megalm.run._layout import check_options, check_split
@@ -39,9 +40,11 @@ class Setup:
     transplant: Transplant | None = None
 
 
-def resolve(config: Config, origin: Origin | None, *, progress: bool = False) -> Setup:
-    """It may take long: raw files are prepared here."""
-    config = _with_stored_shape(config, origin)
+def resolve(
+    config: Config, origin: Origin | None, *, progress: bool = False, device: torch.device | None = None
+) -> Setup:
+    """It may take long: raw files are prepared here. The `device`, by default the CPU, settles an `auto` precision."""
+    config = choose_precision(_with_stored_shape(config, origin), origin, device or torch.device("cpu"))
     check_split(config)
     tokenizer = _tokenizer(config, origin)
     config = _fit_model(config, tokenizer.vocab_size)

@@ -12,6 +12,7 @@ from megalm.contracts import Backend, State
 from megalm.engine import Loop
 from megalm.generators import torch_states
 from megalm.models import Transformer
+from megalm.run._fast_path import FastPaths
 from megalm.run._frozen_store import FrozenWeights
 from megalm.run._origin import Origin
 from megalm.run._setup import Setup
@@ -19,12 +20,13 @@ from megalm.run._setup import Setup
 _TABLE = "embedding.tokens.weight"
 
 
-def run_state(setup: Setup, frozen: FrozenWeights, loop: Loop) -> State:
+def run_state(setup: Setup, frozen: FrozenWeights, fast: FastPaths, loop: Loop) -> State:
     state = frozen.set_aside(loop, loop.state())
     facts = {
         "layout": describe_layout(loop.world),
         "data": setup.corpora.identity(),
         "last_step": setup.steps,
+        "fast_path": fast.state_dict(),
     }
     sections = {**state.shards, GENERATORS: generator_shards(torch_states(), loop.world)}
     kept = {

@@ -19,17 +19,19 @@ from megalm.corpora import check_files
 from megalm.engine import Callback, Diverged, Loop, evaluate
 from megalm.errors import RunFailed, UserError
 from megalm.files import disk_errors
-from megalm.hardware import DTYPES, default_device
+from megalm.hardware import default_device, working_dtype
 from megalm.memory import BatchLimits
 from megalm.models import Decoder
 from megalm.run._build import JobOptions, build_loop, build_model, introduce
 from megalm.run._deploy import check_deploy
+from megalm.run._fast_path import choose_fast_paths, gpu_settings
 from megalm.run._folder import RunFolder
 from megalm.run._guides import build_parent, estimate_importance, start_consolidation
 from megalm.run._layout import fit_layout
 from megalm.run._origin import Origin, open_origin
 from megalm.run._process import process_groups
 from megalm.run._rollbacks import Rollbacks
+from megalm.run._self_check import check_fast_paths
 from megalm.run._setup import Setup, resolve, resolve_model
 from megalm.run._state import initialize, restore, seed_generators, start_prompts_from_vocabulary
 from megalm.tasks import TokenTask, default_micro_batch, make_task
@@ -162,9 +164,9 @@ def _score_only(config: Config, world: World) -> RunResult:
     """With no training data there is no optimizer, and nothing is written."""
     with open_origin(config, world) as origin, world.taking_its_time():
         assert origin is not None
-        setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0))
+        setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0, device=world.device))
         _log.info("Scoring %s.", origin.model.path)
-        dtype = DTYPES[config.train.precision]
+        dtype = working_dtype(setup.config.train.precision)
         model = world.each(lambda: origin.model.build(world.device, dtype, setup.config.model))
     task = make_task(setup.config, setup.corpora, world.device)
     with torch.no_grad():
@@ -198,13 +200,16 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
     with ExitStack() as stack:
         with open_origin(config, world) as origin:
             with world.taking_its_time():
-                setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0))
+                setup = world.each(
+                    lambda: resolve(config, origin, progress=world.rank == 0, device=world.device)
+                )
             config, step = setup.config, origin.step if origin else 0
             if step >= min(setup.steps, config.train.stop_at or setup.steps):
                 key = "the run's length" if step >= setup.steps else "train.stop_at"
                 _log.info("%s is at step %d already. To go on, raise %s.", folder.path, step, key)
                 return RunResult("finished" if step >= setup.steps else "stopped", step)
 
+            world.each(lambda: stack.enter_context(gpu_settings(config, world.device)))
             seed_generators(config.run.seed, step)
             timers = PhaseTimers(world.device)
             with world.taking_its_time():
@@ -213,13 +218,16 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
                     closing(make_task(config, setup.corpora, world.device, timers, parent))
                 )
                 model = build_model(config, world.device)
-                loop = build_loop(setup, model, task, world, timers, folder, options, origin)
+                fast = choose_fast_paths(config, model, setup.steps, world, origin)
+                loop = build_loop(setup, model, task, world, timers, folder, options, origin, fast)
                 stack.callback(loop.backend.close)
             _fill(loop, model, task, setup, origin)
+        check_fast_paths(loop, model, config, fast)
+        timers.collect()  # What came before is no part of the first step.
 
         needed = sum(world.gather(bytes_to_write(loop.state()))) if config.train.save_every else 0
         world.first(lambda: folder.begin(setup, step, needed, bool(origin and origin.kind == "resume")))
-        introduce(setup, model, task, world)
+        introduce(setup, model, task, world, fast)
         for notice in setup.notices:
             _log.warning(notice)
         try:

@@ -53,6 +53,12 @@ class CausalLMTask(TokenTask):
     def _position(self) -> DataPosition:
         return DataPosition(self._config, self._corpora)
 
+    @cached_property
+    def _document_slots(self) -> int:
+        """Room for twice the usual number of documents in a row, so that cu_seqlens keeps its shape."""
+        usual = max((windows.documents_per_sample for windows in self._corpora.train.values()), default=0)
+        return min(self._config.data.seq_len, 8 * math.ceil(usual / 4) + 8)
+
     def _new_memory(self, part: RankSlice) -> SegmentMemory | None:
         return SegmentMemory(self._config.model, part, self._device) if self._config.model.memory else None
 
@@ -114,7 +120,7 @@ class CausalLMTask(TokenTask):
             multiple = math.lcm(_LENGTH_MULTIPLE, self._config.parallel.stretches)
             rows = {name: values[:, : (last // multiple + 1) * multiple] for name, values in rows.items()}
         if "documents" in rows:
-            rows["starts"] = _document_starts(rows.pop("documents"))
+            rows["starts"] = _document_starts(rows.pop("documents"), self._document_slots)
         return {name: torch.from_numpy(values) for name, values in rows.items()}
 
     def _check_ids(
@@ -200,7 +206,11 @@ class CausalLMTask(TokenTask):
         return metric_names("valid_loss", self._corpora.valid)
 
 
-def _document_starts(numbers: np.ndarray) -> np.ndarray:
-    """From each token's document. Counting them here spares the device a shape that depends on data."""
-    slots = np.arange(max(2, 1 << int(numbers.max()).bit_length()))
-    return np.stack([row.searchsorted(slots) for row in numbers])
+def _document_starts(numbers: np.ndarray, slots: int = 2) -> np.ndarray:
+    """Where each row's documents begin [rows, slots], from the number of each token's document.
+
+    A batch with more documents in a row gets the next power of two of slots.
+    """
+    if (last := int(numbers.max())) >= slots:
+        slots = 1 << last.bit_length()
+    return np.stack([row.searchsorted(np.arange(slots)) for row in numbers])

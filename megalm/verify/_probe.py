@@ -83,7 +83,7 @@ class _Outputs:
         self._squares: dict[int, dict[str, float]] = {}
         self._of_this_pass: dict[str, float] = {}
         # A hook would break a compiled block, and a tied one has no one output.
-        plain = not (config.train.compile or config.model.tying or config.model.encoder_tying)
+        plain = not (config.train.compile is True or config.model.tying or config.model.encoder_tying)
         kinds = (StackInput, Sublayer) if plain else StackInput
         self._hooks = [
             module.register_forward_hook(partial(self._see, name))

@@ -46,6 +46,8 @@ def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokeni
             "precision": "fp32",
             "tf32": False,
             "exact": True,
+            "compile": config.train.compile is True,
+            "cuda_graphs": False,  # A replay would skip the hooks that watch each layer's output.
             "patience": 0,
             "skip_steps": [],
             "histogram_every": 0,

@@ -9,13 +9,12 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import mpu
-from mpu import _products
-from mpu._linear import linear
+from mpu import _cpu_matmul, linear
 from tests.ranks import on_ranks
 
 
 def _onednn(wanted=True):
-    return mock.patch.object(_products, "_onednn_beats_mkl", lambda at_logits: wanted)
+    return mock.patch.object(_cpu_matmul, "_onednn_beats_mkl", lambda at_logits: wanted)
 
 
 def _ran_on_onednn(profiler):
@@ -51,7 +50,8 @@ def test_a_large_linear_equals_torchs(rows, form, onednn):
         assert_close(_with_gradients(linear, *inputs), wanted, atol=1e-4, rtol=1e-4)
         with torch.no_grad():
             assert_close(linear(*inputs).double(), wanted[0], atol=1e-4, rtol=1e-4)
-    assert len(_ran_on_onednn(profiler)) == 2 * onednn
+    # The weight's gradient does not read the weight, so gaps in that do not matter to it.
+    assert len(_ran_on_onednn(profiler)) == 2 * onednn + (form == "gaps")
 
 
 def _layers_and_loss(onednn, sequence):
@@ -92,13 +92,13 @@ def test_the_loss_chunk_follows_the_devices_memory():
 
 @pytest.mark.parametrize(("outputs", "expected"), [(4096, {"mkldnn::_linear_pointwise"}), (2048, set())])
 def test_without_avx512_onednn_makes_the_logits_and_nothing_else(monkeypatch, outputs, expected):
-    monkeypatch.setattr(_products, "_has_onednn_on_amd", lambda: True)
+    monkeypatch.setattr(_cpu_matmul, "_HAS_ONEDNN_ON_AMD", True)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     x, weight, grad = torch.randn(128, 64), torch.randn(outputs, 64), torch.randn(128, outputs)
     with torch.profiler.profile() as forward:
-        found = _products.output_of(x, weight)
+        found = mpu.matmul(x, weight.t())
     with torch.profiler.profile() as backward:
-        _products.input_gradient(grad, weight)
-        _products.weight_gradient(grad, x, weight)
+        mpu.matmul(grad, weight)
+        mpu.matmul(grad.t(), x, add_to=torch.zeros_like(weight))
     torch.testing.assert_close(found.double(), x.double() @ weight.double().t(), rtol=1e-4, atol=1e-4)
     assert (_ran_on_onednn(forward), _ran_on_onednn(backward)) == (expected, set())

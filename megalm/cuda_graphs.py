@@ -1,0 +1,87 @@
+"""Replaying a function as a CUDA graph, which launches all its kernels at once."""
+
+import gc
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpu import FastPath
+
+Inputs = Mapping[str, Tensor]
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: dict[str, Tensor]
+    output: Tensor
+
+
+class GraphedFunction:
+    """Calls `function(inputs)`, and replays a CUDA graph of it once it has seen inputs of these shapes.
+
+    A replay repeats the kernels and none of the Python. So everything that changes from call to call must be in
+    `inputs`, or in a tensor that is updated in place, and `function` may neither wait for the device nor keep a
+    tensor that it makes. If the capture fails, `switch` records why, and the function is called as it is.
+    """
+
+    def __init__(self, function: Callable[[Inputs], Tensor], switch: FastPath) -> None:
+        self._function, self._switch = function, switch
+        self._warm: set[Hashable] = set()
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._stream: torch.cuda.Stream | None = None
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        shapes = tuple((name, value.shape, value.dtype) for name, value in inputs.items())
+        if not self._switch.enabled or self._switch.error is not None:
+            self._graphs.clear()
+            return self._function(inputs)
+        if shapes not in self._warm:
+            self._warm.add(shapes)
+            return self._warm_up(inputs)
+        if shapes not in self._graphs:
+            if (captured := self._switch.run(lambda: self._capture(inputs), lambda: None)) is None:
+                return self._function(inputs)
+            self._graphs[shapes] = captured
+        graph, static_inputs, output = self._graphs[shapes]
+        for name, value in inputs.items():
+            static_inputs[name].copy_(value)
+        graph.replay()
+        return output.clone()  # The graphs share their memory, so the next replay may overwrite it.
+
+    def reset(self) -> None:
+        """Forget the graphs, because the function now launches other kernels."""
+        self._graphs.clear()
+        self._warm.clear()
+
+    def _warm_up(self, inputs: Inputs) -> Tensor:
+        """A real call on the stream of the capture. Compiling, autotuning and lazy set-up cannot be captured."""
+        self._graphs.clear()  # Or their memory would be needed twice. They are captured again when they are due.
+        torch.cuda.empty_cache()
+        stream = self._stream = self._stream or torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream):
+                output = self._function(inputs)
+        finally:
+            torch.cuda.current_stream().wait_stream(stream)
+        return output.clone()  # Into the memory of the stream that will read it.
+
+    def _capture(self, inputs: Inputs) -> _Graph:
+        static_inputs = {name: value.clone() for name, value in inputs.items()}
+        graph = torch.cuda.CUDAGraph()
+        pool: Any = next((other.graph.pool() for other in self._graphs.values()), None)
+        gc.collect()  # A graph that the collector freed during the capture would end it with an error.
+        # Other threads, such as NCCL's watchdog and the checkpoint writer, may go on calling CUDA. The outer
+        # context restores the current stream, which torch leaves changed if a capture fails.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            output = self._function(static_inputs)
+        return _Graph(graph, static_inputs, output)
