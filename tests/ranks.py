@@ -30,7 +30,7 @@ _SLOW_IMPORTS = [
     "tensorboardX",
     "deepspeed",
 ]
-_workers = {"gloo": [], "nccl": []}
+_workers = {"gloo": [], "nccl": [], "interpreter": []}  # The last is gloo, with Triton's kernels interpreted.
 
 
 def on_ranks(count, body, *args, tensor=None, backend="gloo"):
@@ -107,12 +107,15 @@ def _serve(pipe, backend, rank):
     if backend == "nccl":
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["MEGALM_TEST_VISIBLE_GPUS"]
         torch.cuda.set_device(rank % gpus())
+        # NCCL refuses two ranks on one GPU of one host. Ranks beyond the GPUs pass for other hosts, on loopback.
+        os.environ.update(NCCL_HOSTID=f"test-host-{rank // gpus()}", NCCL_IB_DISABLE="1")
+    elif backend == "interpreter":
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported.
     while True:
         message = pipe.recv_bytes()
         try:
             store, count, tensor, body, args = loads(message)
-            # NCCL takes one rank a GPU. With too few, the ranks share them and gloo carries their tensors.
-            names = "gloo" if backend == "gloo" or count > gpus() else "cpu:gloo,cuda:nccl"
+            names = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
             dist.init_process_group(names, store=dist.FileStore(store, count), rank=rank, world_size=count)
             if tensor:
                 mpu.initialize_model_parallel(tensor)

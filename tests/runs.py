@@ -2,8 +2,10 @@
 
 import json
 import sysconfig
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -189,3 +191,19 @@ def short_documents(folder):
     words = Path(TEXT).read_text().split()[:3000]
     (folder / "words.jsonl").write_text("".join(json.dumps({"text": word}) + "\n" for word in words))
     return {"train": str(folder / "words.jsonl"), "reset_attention": True, "reset_positions": True}
+
+
+@contextmanager
+def traced_only(breaks_on_rank=None):
+    """torch.compile with its whole front end, and without Inductor's minutes. It yields the list of graphs."""
+    compile_, graphs = torch.compile, []
+
+    def backend(graph, inputs):
+        if torch.distributed.get_rank() == breaks_on_rank:
+            raise RuntimeError("no C++ compiler was found")
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    with mock.patch.object(torch, "compile", partial(compile_, backend=backend)):
+        yield graphs
+    torch.compiler.reset()

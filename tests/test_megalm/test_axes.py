@@ -1,20 +1,16 @@
 """Every axis, alone and with others, gives the one-process run or is refused. The manual's table is the test's."""
 
 import re
-from functools import partialmethod
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import torch
 import yaml
-from torch import nn
 
 from megalm.errors import UserError
 from megalm.run import check_run, train
 from tests.models import MANY_OPTIONS
 from tests.ranks import on_ranks
-from tests.runs import SHARDED, assert_same_run, curve, merged, run, tiny, toy_pairs
+from tests.runs import SHARDED, assert_same_run, curve, merged, run, tiny, toy_pairs, traced_only
 
 SHORT = {"train": {"steps": 3, "eval_every": 3, "eval_samples": 3, "micro_batch": 2}}
 EXPERTS = {"model": {"experts": 4, "expert_hidden": 16, "activation_dropout": 0.1}}
@@ -174,11 +170,9 @@ def test_settings_keep_the_promise(one_process, tmp_path, ranks, settings):
 
 def _train_traced(config):
     """Each block as one graph. Making machine code of it takes a minute, and test_layouts.py does that."""
-    with mock.patch.object(
-        nn.Module, "compile", partialmethod(nn.Module.compile, backend="aot_eager", fullgraph=True)
-    ):
+    with traced_only() as graphs:
         train(config)
-    torch.compiler.reset()
+    assert len(graphs) == 1
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import contextmanager
-from functools import partialmethod
 from itertools import pairwise
 from unittest import mock
 
@@ -11,16 +10,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 from torch.testing import assert_close
 
 from megalm.nn import Documents
 from megalm.nn._documents import has_flash_by_document
 from megalm.run import train
-from megalm.tasks._causal_lm import _document_starts
+from megalm.tasks._causal_lm import CausalLMTask, _document_starts
 from tests.models import VARIANTS, random_model, random_tokens
 from tests.ranks import device, on_ranks
-from tests.runs import assert_same_run, curve, run, short_documents, tiny
+from tests.runs import assert_same_run, curve, run, short_documents, tiny, traced_only
 
 DOCUMENTS = Documents(torch.tensor([[0, 3, 4, 12], [0, 12, 12, 12]]), 12)
 
@@ -113,10 +111,14 @@ def test_a_wrong_kernel_is_noticed_and_not_used(caplog):
 
 
 def _train_on_the_kernel(config):
-    traced = partialmethod(nn.Module.compile, backend="aot_eager", fullgraph=True)
-    with _plain_kernel() as calls, mock.patch.object(nn.Module, "compile", traced):
+    # With no spare room, the number of cu_seqlens changes from step to step.
+    with (
+        mock.patch.object(CausalLMTask, "_document_slots", 2),
+        _plain_kernel() as calls,
+        traced_only() as graphs,
+    ):
         train(config)
-    torch.compiler.reset()
+    assert len(graphs) == 1
     return len(calls)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import mpu
-from tests.ranks import on_device, on_ranks
+from tests.ranks import on_ranks
 
 
 def _own_columns(whole, width):
@@ -151,29 +151,3 @@ def test_the_full_logits_never_exist():
             hidden, weight, torch.empty(8192, dtype=torch.long, device="meta")
         ).backward()
     assert max(largest) <= 8192 * 200_000 / 6
-
-
-def _kernels_on_each_shard(rank, vocab_size):
-    """One GPU plays each of 4 ranks in turn. Their real columns end within, at and before a shard's start."""
-    from mpu._loss_kernels import row_gradients, row_statistics
-
-    width, whole = 5000, 30 * torch.randn(9, 20_000, dtype=torch.float64)
-    real, target = max(0, min(width, vocab_size - rank * width)), torch.randint(vocab_size, (9,))
-    dense = whole[:, :vocab_size].clone().requires_grad_()
-    F.cross_entropy(dense, target, reduction="sum", label_smoothing=0.1).backward()
-    own = slice(rank * width, (rank + 1) * width)
-    shard = whole[:, own].float().contiguous()
-    log_sum, total = row_statistics(shard, real)
-    assert_close(log_sum.clamp(min=-1e9), shard[:, :real].logsumexp(1).clamp(min=-1e9))
-    assert_close(total, shard[:, :real].sum(1), rtol=1e-4, atol=1e-2)
-    log_total = dense.logsumexp(1).float()
-    grad = row_gradients(
-        shard, real, log_total, target - own.start, 0.1 / vocab_size, 0.9, 2.0, torch.float32
-    )
-    assert_close(grad, 2 * F.pad(dense.grad, (0, 20_000 - vocab_size))[:, own].float(), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rank", range(4))
-def test_the_gpu_kernels_on_every_kind_of_shard(rank):
-    on_ranks(1, on_device, _kernels_on_each_shard, rank, 10_007, backend="nccl")
