@@ -12,9 +12,9 @@ from torch import Tensor
 import mpu
 from megalm.errors import RunFailed
 from megalm.inference._sampling import Sampling, choose, penalize_repeats_
+from megalm.inference._stepper import LAST, Stepper
 from megalm.nn import Cache
 
-_LAST = (slice(None), -1)
 _READ_AT_ONCE = 2048  # Of a long prompt, since a mask grows with the square.
 
 
@@ -70,30 +70,35 @@ def decode_steps(
     that group as `in_step_with`: its ranks then run the model equally often.
     """
     live: list[Draft] = []
-    cache, tokens = None, torch.empty(0)
+    stepper, tokens = Stepper(model, device, window, may_capture=in_step_with is None), None
     ban = torch.tensor(banned, dtype=torch.int64, device=device)
     while True:
         before, live = live, [d for d in drafts if not d.done and len(d.new) < sampling.max_new_tokens]
         if not anyone(bool(live), in_step_with, device):
             return
         if not live:
-            model(torch.zeros(1, 1, dtype=torch.int64, device=device), select=_LAST)
+            model(torch.zeros(1, 1, dtype=torch.int64, device=device), select=LAST)
             continue
         if window:
             for draft in live:
                 if (length := len(draft.prompt) + len(draft.new)) - draft.forgotten > window:
-                    draft.forgotten, cache = length - max(1, window // 2), None
-        if cache is None:
+                    draft.forgotten, tokens = length - max(1, window // 2), None
+        kept = None
+        if len(live) < len(before):
+            kept = torch.tensor([before.index(draft) for draft in live], device=device)
+        if tokens is None:
             cache, tokens = _start(model, [draft.context for draft in live], device)
-        elif len(live) < len(before):
-            rows = torch.tensor([before.index(draft) for draft in live], device=device)
-            cache.select(rows)
-            tokens = tokens[rows]
+            stepper.restart(cache, kept)
+        elif kept is not None:
+            stepper.select(kept)
+            tokens = tokens[kept]
         if tokens.shape[1] > _READ_AT_ONCE:
-            model(tokens[:, :_READ_AT_ONCE], cache=cache, select=_LAST)
+            stepper.prefill(tokens[:, :_READ_AT_ONCE])
             tokens = tokens[:, _READ_AT_ONCE:]
             continue
-        logits = model(tokens, cache=cache, select=_LAST).float().index_fill_(1, ban, -math.inf)
+        longest = max(len(draft.prompt) + len(draft.new) - draft.forgotten for draft in live)
+        remaining = sampling.max_new_tokens - min(len(draft.new) for draft in live)
+        logits = stepper.step(tokens, longest, remaining).float().index_fill_(1, ban, -math.inf)
         if sampling.repetition_penalty != 1:
             seen = padded([draft.prompt + draft.new for draft in live], None, device)
             penalize_repeats_(logits, seen, sampling.repetition_penalty)

@@ -115,6 +115,12 @@ class Attention(Sublayer):
             mixed = weights @ value
         elif view.bounds is not None:
             mixed = flash_by_document(query, key, value, view.bounds, rate, self.scale)
+        elif group > 1 and query.shape[2] == 1 and mask is not None and not rate:
+            # In a GQA decoding step, a group's heads become one head's queries, so the KV cache is not repeated.
+            if mask.dim() == 4 and mask.shape[1] > 1:
+                mask = mask.unflatten(1, (-1, group)).squeeze(3)
+            grouped = query.unflatten(1, (-1, group)).squeeze(3)
+            mixed = fused_attention(grouped, key, value, mask, 0.0, self.scale, False).reshape(query.shape)
         else:
             cudnn = self.prefers_cudnn and self.training
             mixed = fused_attention(query, key, value, mask, rate, self.scale, cudnn)
@@ -162,7 +168,7 @@ class SelfAttention(Attention):
         if self.positions is not None:
             query, key, mask = self.positions(query, key, view, cache)
         if cache is not None:
-            key, value = cache.extend(key, value)
+            key, value, mask = cache.extend(key, value, mask)
         return self._finish(query, key, value, mask, view, keys, cache)
 
 
