@@ -215,6 +215,7 @@ class GradientBuckets:
         for bucket in self._buckets:
             _wait(bucket.reducing or [])
         for slot in self._slots.values():
+            slot.parameter.grad = None  # Beyond this rank's shard, the bucket holds only partial sums.
             slot.master.grad = slot.master_grad
         self._reduced = True
 

@@ -3,15 +3,18 @@
 import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from megalm.config import load_config
+from megalm.convert import export_model
 from tests.jobs import Job, free_port, write_config
-from tests.runs import TEXT, curve
-from tests.shared_data import REPO
+from tests.runs import TEXT, assert_same_run, curve, run, saved_steps, tensors
+from tests.shared_data import REPO, shared_file
 
 SCRIPT = REPO / "scripts/pretrain_gpt2_distributed.sh"
 
@@ -30,6 +33,29 @@ def test_the_quick_start_needs_no_download_and_resumes(tmp_path):
     assert "Resuming from" in done.stderr
     assert "A sample:\nThe " in done.stderr
     assert curve(tmp_path / "runs/quickstart", "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_the_main_job_in_bf16_on_four_ranks_is_killed_resumes_bit_for_bit_and_exports(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    sections = {
+        "data": {"train": str(shared_file("wikitext-2/wiki.valid.tokens")), "split": [999, 1]},
+        "train": {"precision": "bf16", "steps": 30, "save_every": 5, "micro_batch": 2},
+    }
+    run(tmp_path / "whole", 4, 2, **sections)
+    config = write_config(tmp_path, **sections)
+    variables = {"PYTHON": sys.executable, "CONFIG": str(config), "NPROC": "4", "TENSOR": "2"}
+    with Job(tmp_path, "bash", SCRIPT, env=variables) as job:
+        job.wait_for("Saved")
+        os.kill(job.ranks()[3], signal.SIGKILL)
+        assert job.wait() == 1
+    assert "bf16, on 4 cpu rank(s): tensor 2 x data 2" in job.log and saved_steps(job.run_dir)[-1] < 30
+    run(job.run_dir, 4, 2, **sections)
+    assert_same_run(job.run_dir, tmp_path / "whole", tolerance=0)
+    export_model(job.run_dir, tmp_path / "exported")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "exported").transformer.wte.weight
+    assert torch.equal(exported, tensors(job.run_dir)["embedding.tokens.weight"])
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ class DDPBackend(TorchBackend):
             for name, at in placements.items()
             if (own := model.get_parameter(name)).requires_grad
         ]
-        members.sort(key=lambda member: member.parameter in late)
+        members.sort(key=lambda member: (member.parameter in late, member.parameter in in_blocks))
         self._buckets = GradientBuckets(members, shard=shard_optimizer, direct=self._owns_weights)
         self._frozen: list[tuple[Tensor, Tensor]] = []
         holdings = [self._hold(name, model.get_parameter(name), at) for name, at in placements.items()]

@@ -1,5 +1,7 @@
 """Whole runs on NCCL. The tests of mpu and fp16 run there too, under the same marker."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -12,18 +14,62 @@ from megalm.run._state import seed_generators
 from megalm.tasks import CausalLMTask
 from megalm.timers import PhaseTimers
 from tests.models import MANY_OPTIONS, VARIANTS
-from tests.ranks import device, gpus, on_ranks
-from tests.runs import OFFLOADED, SHARDED, assert_same_run, curve, merged, run, tiny, toy_pairs
+from tests.ranks import device, on_ranks
+from tests.runs import (
+    OFFLOADED,
+    SHARDED,
+    assert_same_run,
+    curve,
+    merged,
+    run,
+    short_documents,
+    tiny,
+    toy_pairs,
+)
 
 pytestmark = pytest.mark.gpu
 LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2)]
 
 
 @pytest.mark.parametrize(("ranks", "tensor"), LAYOUTS)
-@pytest.mark.parametrize("option", ["exact", "recompute", "compile"])
+@pytest.mark.parametrize("option", [None, "recompute", "compile", "cuda_graphs"])
 def test_gpus_give_the_cpus_run(reference, tmp_path, ranks, tensor, option):
-    run(tmp_path, ranks, tensor, backend="nccl", train={"exact": True, option: True})
+    """In fp32 with dropout, and with no `train.exact`."""
+    run(tmp_path, ranks, tensor, backend="nccl", train={option: True} if option else {})
     assert_same_run(tmp_path, reference)
+
+
+def _train_and_list_failures(config):
+    with mock.patch("megalm.run._self_check._log") as log:
+        megalm.train(config)
+    return [call.args for call in log.warning.call_args_list]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "parallel"),
+    [(1, {}), (2, {}), (2, {"tensor": 2, "sequence": True}), (2, {"backend": "fsdp"})],
+    ids=str,
+)
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
+@pytest.mark.parametrize("name", ["dropout", "llama on documents"])
+def test_every_fast_path_passes_the_self_check_and_tracks_fp32(tmp_path, name, precision, ranks, parallel):
+    if precision == "fp8" and on_ranks(1, torch.cuda.get_device_capability, backend="nccl")[0] < (8, 9):
+        pytest.skip("needs a GPU with fp8")
+    sections = (
+        {}
+        if name == "dropout"
+        else {"model": VARIANTS["llama"] | {"dropout": 0}, "data": short_documents(tmp_path)}
+    )
+    run(tmp_path / "cpu", **sections)
+    train = {"precision": precision, "compile": True, "cuda_graphs": not parallel, "micro_batch": 2}
+    fast = merged(
+        sections, {"train": train, "parallel": parallel, "fp16": {"initial_scale": 256, "window": 5}}
+    )
+    assert (
+        on_ranks(ranks, _train_and_list_failures, tiny(tmp_path / "gpu", **fast), backend="nccl")
+        == [[]] * ranks
+    )
+    assert curve(tmp_path / "gpu") == pytest.approx(curve(tmp_path / "cpu"), rel=0.03)
 
 
 @pytest.mark.parametrize(("ranks", "tensor"), LAYOUTS)
@@ -34,11 +80,11 @@ def test_the_tuned_path_tracks_fp32(reference, tmp_path, ranks, tensor, precisio
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_resume_is_bit_for_bit(tmp_path, precision):
+@pytest.mark.parametrize(("ranks", "tensor", "fast"), [(1, 1, False), (1, 1, True), (4, 2, False)])
+def test_a_resume_is_bit_for_bit(tmp_path, precision, ranks, tensor, fast):
+    train = {"precision": precision, "exact": precision != "fp32", "compile": fast, "cuda_graphs": fast}
     for name, stop_at in [("whole", None), ("broken", 7), ("broken", None)]:
-        run(
-            tmp_path / name, backend="nccl", train={"precision": precision, "exact": True, "stop_at": stop_at}
-        )
+        run(tmp_path / name, ranks, tensor, backend="nccl", train=train | {"stop_at": stop_at})
     assert_same_run(tmp_path / "broken", tmp_path / "whole", tolerance=0)
 
 
@@ -74,8 +120,6 @@ def test_each_backend_in_half_precision_with_recomputation(reference, tmp_path, 
     ids=str,
 )
 def test_each_axis_gives_the_cpus_run(tmp_path, parallel, backend):
-    if "pipeline" in parallel and gpus() < 2:
-        pytest.skip("gloo cannot send a GPU's tensors, so a pipeline needs a GPU for each rank")
     sections = {"model": {"layers": 4, "experts": 4 * ("expert" in parallel)}, "train": {"exact": True}}
     run(tmp_path / "cpu", **sections)
     run(
@@ -156,7 +200,5 @@ def _step_without_a_wait(config):
 
 @pytest.mark.parametrize("tensor", [1, 2])
 def test_a_step_never_waits_for_the_host(tensor):
-    if tensor > gpus():
-        pytest.skip(f"needs {tensor} GPU(s)")
     config = tiny("unused", model={"max_positions": 16}, train={"precision": "bf16", "micro_batch": 4})
     assert on_ranks(tensor, _step_without_a_wait, config, tensor=tensor, backend="nccl")[0] > 0

@@ -158,7 +158,7 @@ def _meta_step(config):
     with mock.patch("torch.optim.adam._device_dtype_check_for_fused"), _OnlyMeta():
         for _ in range(2):
             assert all(tensor.is_meta for tensor in launch_step(task, backend, batches))
-    assert all(parameter.grad is not None for parameter in model.parameters())
+    assert {shard.box.name for shard in backend.gradients()} == set(model.shapes)
 
 
 @pytest.mark.parametrize("tensor", [1, 2])
