@@ -1,7 +1,9 @@
 """Replaying a function as a CUDA graph, which launches all its kernels at once."""
 
+import functools
 import gc
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,24 @@ Inputs = Mapping[str, Tensor]
 
 def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """If the collector freed an old graph during a capture, that would end the capture with an error."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Graph(NamedTuple):
@@ -34,7 +54,6 @@ class GraphedFunction:
         self._function, self._switch = function, switch
         self._warm: set[Hashable] = set()
         self._graphs: dict[Hashable, _Graph] = {}
-        self._stream: torch.cuda.Stream | None = None
 
     def __call__(self, inputs: Inputs) -> Tensor:
         shapes = tuple((name, value.shape, value.dtype) for name, value in inputs.items())
@@ -63,7 +82,7 @@ class GraphedFunction:
         """A real call on the stream of the capture. Compiling, autotuning and lazy set-up cannot be captured."""
         self._graphs.clear()  # Or their memory would be needed twice. They are captured again when they are due.
         torch.cuda.empty_cache()
-        stream = self._stream = self._stream or torch.cuda.Stream()
+        stream = _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):
@@ -76,12 +95,12 @@ class GraphedFunction:
         static_inputs = {name: value.clone() for name, value in inputs.items()}
         graph = torch.cuda.CUDAGraph()
         pool: Any = next((other.graph.pool() for other in self._graphs.values()), None)
-        gc.collect()  # A graph that the collector freed during the capture would end it with an error.
-        # Other threads, such as NCCL's watchdog and the checkpoint writer, may go on calling CUDA. The outer
+        # Other threads, such as NCCL's watchdog and the checkpoint writer, may go on calling CUDA. The stream
         # context restores the current stream, which torch leaves changed if a capture fails.
         with (
+            _no_garbage_collection(),
             torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, pool, _capture_stream(), capture_error_mode="thread_local"),
         ):
             output = self._function(static_inputs)
         return _Graph(graph, static_inputs, output)

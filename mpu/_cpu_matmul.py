@@ -15,6 +15,7 @@ from torch import Tensor
 _FEW_ROWS = 64
 _LARGE_WEIGHT = 2**17
 _HUGE_WEIGHT = 2**24
+_SLAB = 2**18
 _LOGITS_PER_FEATURE = 64  # A layer with so many outputs for each input is taken for an output head.
 
 
@@ -66,9 +67,15 @@ def beats_torch(weight: Tensor) -> bool:
 
 def cpu_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     """`a @ b + bias`. A half type is widened if the processor lacks it, or if the result must not be rounded."""
-    if a.dtype not in NATIVE_TYPES or a.dtype != out_dtype:
-        a, b, bias = a.float(), b.float(), None if bias is None else bias.float()
-    result = _multiply(a, b, bias)
+    # For one row, torch's own half kernel is bound by memory on any processor.
+    if a.dtype == out_dtype and (a.dtype in NATIVE_TYPES or len(a) == 1):
+        return _multiply(a, b, bias)
+    a, bias = a.float(), None if bias is None else bias.float()
+    if len(a) > _FEW_ROWS or b.numel() <= _SLAB:
+        result = _multiply(a, b.float(), bias)
+    else:  # A decoding step is bound by reading the weight, so widen a slab at a time, within the cache.
+        result = torch.cat([a.mm(slab.float()) for slab in b.split(max(1, _SLAB // len(b)), 1)], 1)
+        result = result if bias is None else result + bias
     return result if result.dtype == out_dtype else result.to(out_dtype)
 
 

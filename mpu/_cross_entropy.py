@@ -55,11 +55,11 @@ class ShardLoss:
     ) -> Tensor:
         """The fp32 loss of each row of `logits` [rows, width], which it overwrites.
 
-        With `gradient` they become `lift` times the loss's gradient. The caller must mask the gradients of ignored
-        rows, which it can do on a smaller tensor. `offsets` [rows] are what this rank has subtracted from each
+        With `gradient` they become `lift` times the loss's gradient. The caller must mask the losses and gradients of
+        ignored rows, which it can do on smaller tensors. `offsets` [rows] are what this rank has subtracted from each
         row's logits; they cancel unless other ranks have the rest of the vocabulary.
         """
-        real, columns = self.real_columns, target - self.first_id
+        real, columns = self.real_columns, target - self.first_id if self.first_id else target
         peak, spread = 1 - self.label_smoothing, self.label_smoothing / self.vocab_size
         rows_of = (_fused_rows(logits.device, logits.dtype) if FUSED_LOSS.enabled else None) or _ReferenceRows
         rows = rows_of(logits, columns, real, peak, spread, lift)
@@ -75,7 +75,7 @@ class ShardLoss:
             log_total, expected = log_sums.logsumexp(0), terms.sum(0)
             if gradient:
                 rows.overwrite(log_total if offsets is None else log_total - offsets)
-        return torch.where(target == self.ignore_index, 0, log_total - expected)
+        return log_total - expected
 
 
 @dataclass
@@ -188,8 +188,9 @@ class _CrossEntropy(torch.autograd.Function):
         work = logits.to(sum_dtype(logits), memory_format=torch.contiguous_format, copy=True)
         wanted = ctx.needs_input_grad[0]
         losses = loss.evaluate_(work.view(-1, loss.width), target.reshape(-1), gradient=wanted)
-        ctx.save_for_backward(work if wanted else None, target == loss.ignore_index)
-        return losses.view(target.shape)
+        ignored = target == loss.ignore_index
+        ctx.save_for_backward(work if wanted else None, ignored)
+        return losses.view(target.shape).masked_fill(ignored, 0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

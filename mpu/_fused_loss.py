@@ -18,9 +18,8 @@ from mpu._tensors import product_dtype, sum_dtype
 from mpu._weight_gradients import main_grad_of
 
 # The logits in a chunk. A CPU's should stay near its cache, and a GPU needs large products to be kept busy.
-_CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 28
-# A logit takes 2 bytes in the fused kernel and 6 in its reference, so a chunk has under a 32nd of the memory.
-_GPU_BYTES_A_LOGIT = 256
+_CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 29
+_GPU_BYTES_A_LOGIT = 128  # A half logit takes 2 bytes, so a chunk has at most a 64th of the memory.
 _FEWEST_ROWS, _CPU_ROWS, _ROW_MULTIPLE = 256, 512, 128
 
 # Most probabilities lie below fp16's normal range. All lie within 1, so this cannot overflow.
@@ -88,7 +87,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_weight: Tensor | None = None
         grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
 
-        def take(x: Tensor, target: Tensor, counted: Tensor) -> None:
+        def take(x: Tensor, target: Tensor, counted: Tensor, counted_x: Tensor) -> None:
             """One chunk. It is a function, so that its logits are freed before the next chunk's are made."""
             nonlocal grad_weight
             logits = matmul(x, head.t(), out_dtype=dtype if trains else wide)  # [rows, width]
@@ -106,19 +105,22 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if for_weight:
                 if grad_weight is None and grad.is_cpu:  # The CPU's fastest kernels are those that add.
                     grad_weight = torch.zeros_like(weight, dtype=wide)
-                grad_weight = matmul(grad.t(), x * counted, out_dtype=wide, add_to=grad_weight)
+                grad_weight = matmul(grad.t(), counted_x, out_dtype=wide, add_to=grad_weight)
 
-        for chunk in zip(hidden.split(rows), target.split(rows), counted.split(rows), strict=True):
+        counted_hidden = hidden * counted if for_weight else hidden
+        for chunk in zip(
+            *(own.split(rows) for own in (hidden, target, counted, counted_hidden)), strict=True
+        ):
             take(*chunk)
         grad_hidden = _joined(grads_of_hidden) if for_hidden else None
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, counted)
-        return _joined(losses).sum()
+        return _joined(losses).masked_fill_(~counted.squeeze(1), 0).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight, grad_bias, counted = ctx.saved_tensors
         # The factor is fp32 and has the loss scale in it, so it comes before any rounding to fp16.
-        factor = grad / ctx.lift
+        factor = grad if ctx.lift == 1 else grad / ctx.lift
         if grad_hidden is not None:
             grad_hidden.mul_(counted * factor)
         if grad_weight is not None and ctx.main_grad is not None:

@@ -39,11 +39,11 @@ def _can_read(tensor: Tensor) -> bool:
 
 def check_token_ids(ids: Tensor, vocab_size: int, ignore_index: int | None = None) -> None:
     """Refuse ids outside the vocabulary. A shard alone cannot tell them from another shard's."""
-    outside = (ids < 0) | (ids >= vocab_size)
+    valid = ids.clamp(0, vocab_size - 1) == ids
     if ignore_index is not None:
-        outside &= ids != ignore_index
+        valid |= ids == ignore_index
     if not _can_read(ids):
         # Naming the id would make the host wait for the device.
-        torch._assert_async(~outside.any(), f"A token id is outside the vocabulary of {vocab_size} tokens")
-    elif outside.any():
-        raise IndexError(f"Token id {int(ids[outside][0])} is outside the vocabulary of {vocab_size} tokens")
+        torch._assert_async(valid.all(), f"A token id is outside the vocabulary of {vocab_size} tokens")
+    elif not valid.all():
+        raise IndexError(f"Token id {int(ids[~valid][0])} is outside the vocabulary of {vocab_size} tokens")

@@ -9,6 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from megalm.cuda_graphs import _capture_stream
+
 aten = torch.ops.aten
 _WAITS_FOR_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -117,6 +119,7 @@ def cuda_graphs():
         torch_as_megalm_sees_it = SimpleNamespace(cuda=SimpleNamespace(**stand_ins, empty_cache=lambda: None))
         stack.enter_context(mock.patch("megalm.cuda_graphs.torch", torch_as_megalm_sees_it))
         stack.enter_context(mock.patch("megalm.cuda_graphs.can_capture", lambda device: True))
+        stack.callback(_capture_stream.cache_clear)
         yield record
 
 

@@ -125,7 +125,7 @@ class DDPBackend(TorchBackend):
         batch = dict(inputs)
         factors = batch.pop("loss factors")
         sums = self._forward(batch, self._captured_loss[0])
-        (sums * factors).sum().backward()
+        sums.backward(factors)
         return sums.detach()
 
     def forget_graphs(self) -> None:

@@ -125,7 +125,7 @@ class TorchBackend(BaseBackend):
         with self._timers.phase("forward"):
             sums = self._forward(batch, loss_sums)
         with self._timers.phase("backward"):
-            (sums * factors).sum().backward()
+            sums.backward(factors)
         return sums.detach()
 
     @torch.no_grad()

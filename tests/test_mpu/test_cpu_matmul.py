@@ -87,7 +87,7 @@ def test_the_loss_chunk_follows_the_devices_memory():
     sizes = [
         mpu.loss_chunk_size(50304, 768, memory) for memory in (None, 16 * 2**30, 80 * 2**30, 141 * 2**30)
     ]
-    assert sizes == [512, 1280, 5248, 5248]
+    assert sizes == [512, 2560, 10624, 10624]
 
 
 @pytest.mark.parametrize(("outputs", "expected"), [(4096, {"mkldnn::_linear_pointwise"}), (2048, set())])
@@ -102,3 +102,14 @@ def test_without_avx512_onednn_makes_the_logits_and_nothing_else(monkeypatch, ou
         mpu.matmul(grad.t(), x, add_to=torch.zeros_like(weight))
     torch.testing.assert_close(found.double(), x.double() @ weight.double().t(), rtol=1e-4, atol=1e-4)
     assert (_ran_on_onednn(forward), _ran_on_onednn(backward)) == (expected, set())
+
+
+@pytest.mark.parametrize("rows", [1, 3, 100])
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+def test_half_operands_are_summed_in_fp32_however_they_are_widened(rows, out_dtype):
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in [(rows, 300), (1000, 300), (1000,)])
+    found = mpu.matmul(x, weight.t(), bias=bias, out_dtype=out_dtype)
+    wanted = F.linear(x.double(), weight.double(), bias.double())
+    assert found.dtype == out_dtype
+    assert_close(found.double(), wanted, atol=1e-4, rtol=1e-5 if out_dtype == torch.float32 else 2**-8)
