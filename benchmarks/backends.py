@@ -26,6 +26,7 @@ from megalm.world import World
 
 BACKENDS = {
     "ddp": [],
+    "ddp_unsharded": ["parallel.shard_optimizer=false"],
     "fsdp": ["parallel.backend=fsdp"],
     "hsdp": ["parallel.backend=fsdp", "fsdp={sharding: hybrid, shard_size: 2}"],
     **{f"zero{stage}": ["parallel.backend=deepspeed", f"parallel.zero={stage}"] for stage in (1, 2, 3)},

@@ -13,12 +13,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from racing import Stepped, device
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mpu
 from megalm.config import Config
 from megalm.corpora import choose_tokenizer, open_corpora
 from megalm.engine import Callback, Loop, StepResult
 from megalm.hardware import keep_freed_memory
+from megalm.nn import cudnn_is_fastest
 from megalm.run import train, tune_allocator
 from megalm.tasks import make_task
 
@@ -36,25 +38,31 @@ def megalm(stepped: Stepped, config: Config) -> None:
     train(config, callbacks=[Tell()], console=False)
 
 
-def _batches(config: Config) -> Iterator[dict[str, Tensor]]:
+def ready_steps(config: Config) -> Iterator[tuple[list[dict[str, Tensor]], int]]:
+    """Each step's micro-batches, already on the device, and the number of their targets."""
+    steps: list[tuple[list[dict[str, Tensor]], int]] = []
     with closing(make_task(config, open_corpora(config, choose_tokenizer(config.data)), device())) as task:
-        return itertools.cycle([task.micro_batches(step + 1)[0] for step in range(_READY_BATCHES)])
+        while sum(len(batches) for batches, _ in steps) < _READY_BATCHES:
+            batches = list(task.micro_batches(len(steps) + 1))
+            steps.append((batches, sum(int((batch["labels"] >= 0).sum()) for batch in batches)))
+    return itertools.cycle(steps)
 
 
 def plain_loop(
     stepped: Stepped, config: Config, parameters: Iterable[Tensor], loss_of: Callable[[Any], Tensor]
 ) -> None:
-    """Autocast, clipping and fused AdamW."""
+    """Autocast, gradient accumulation, clipping and fused AdamW."""
     parameters = list(parameters)
     optimizer = torch.optim.AdamW(parameters, config.optim.lr, fused=True)
-    for batch in _batches(config):
-        with torch.autocast(device().type, torch.bfloat16, enabled=config.train.precision == "bf16"):
-            loss = loss_of(batch)
-        loss.backward()
+    for batches, targets in ready_steps(config):
+        for batch in batches:
+            with torch.autocast(device().type, torch.bfloat16, enabled=config.train.precision == "bf16"):
+                loss = loss_of(batch)
+            (loss / len(batches)).backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        stepped(int((batch["labels"] >= 0).sum()))
+        stepped(targets)
 
 
 def _gpt2(vocab_size: int, layers: int, heads: int, hidden: int, length: int, dropout: float) -> nn.Module:
@@ -88,6 +96,57 @@ def transformers_gpt2(stepped: Stepped, config: Config, compiled: bool = False) 
         model.parameters(),
         lambda batch: forward(batch["tokens"], labels=batch["tokens"]).loss,
     )
+
+
+def _llama(config: Config, vocab_size: int) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers.models.llama import modeling_llama
+
+    modeling_llama.create_causal_mask = lambda *_, **__: None  # As for GPT-2.
+    shape = config.model
+    settings = LlamaConfig(
+        vocab_size=vocab_size,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.ffn_size,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        max_position_embeddings=config.data.seq_len,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    with device():
+        return LlamaForCausalLM(settings)
+
+
+def transformers_by_block(stepped: Stepped, config: Config) -> None:
+    """GPT-2 or Llama. With `train.compile`, each block is compiled, and so is the head with the loss.
+
+    All blocks share one graph, so this compiles in a fraction of the whole model's time.
+    """
+    shape, length = config.model, config.data.seq_len
+    vocab_size = -(-(shape.vocab_size or 0) // 64) * 64
+    if shape.arch == "llama":
+        model = _llama(config, vocab_size)
+        parts = [*model.model.layers, model.model.norm]
+    else:
+        model = _gpt2(vocab_size, shape.layers, shape.heads, shape.hidden, length, shape.dropout)
+        parts = [*model.transformer.h, model.transformer.ln_f]
+
+    def head_and_loss(hidden: Tensor, labels: Tensor) -> Tensor:
+        return model.loss_function(model.lm_head(hidden), None, vocab_size, shift_labels=labels)
+
+    if config.train.compile:
+        head_and_loss = torch.compile(head_and_loss, dynamic=False)
+        for part in parts:
+            part.compile(dynamic=False)
+
+    def loss_of(batch: dict[str, Tensor]) -> Tensor:
+        return head_and_loss(model.base_model(batch["tokens"]).last_hidden_state, batch["labels"])
+
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION] * cudnn_is_fastest(device()) + kernels, set_priority=True):
+        plain_loop(stepped, config, model.parameters(), loss_of)
 
 
 def transformers_mbart(stepped: Stepped, config: Config) -> None:
@@ -153,8 +212,8 @@ def megatron_core(stepped: Stepped, config: Config) -> None:
 
 def products(stepped: Stepped, library: str, flops: float) -> None:
     """Large matrix products, about `flops` a step, by torch's default kernel or by "oneDNN"."""
-    size, dtype = (8192, torch.bfloat16) if device().type == "cuda" else (2048, torch.float32)
-    a, b, out = torch.randn(3, size, size, device=device(), dtype=dtype)
+    size = 2048
+    a, b, out = torch.randn(3, size, size)
     count = math.ceil(flops / (2 * size**3))
     keep_freed_memory()
     while True:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ class Record:
 def race(runners: dict[str, Runner], turns: int, steps: int, warm_up: int = 2) -> dict[str, Record]:
     records = {name: Record() for name in runners}
     with ExitStack() as stack:
-        pipes = {name: _start(runner, stack) for name, runner in runners.items()}
+        pipes = {name: start(runner, stack) for name, runner in runners.items()}
         for turn in range(1 + turns):
             for name, own in pipes.items():
                 for pipe in own:
@@ -67,12 +68,15 @@ def race(runners: dict[str, Runner], turns: int, steps: int, warm_up: int = 2) -
     return records
 
 
-def _start(runner: Runner, stack: ExitStack) -> list[Connection]:
+def start(runner: Runner, stack: ExitStack, log: Path | None = None) -> list[Connection]:
+    """A pipe to each rank, which lives until `stack` closes. Send it a number of steps, and it answers with their
+    work a second and its peak memory in MiB. The ranks' messages go to `log`, or else to the standard error.
+    """
     context, pipes = multiprocessing.get_context("spawn"), []
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     for rank in range(runner.ranks):
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(runner, rank, folder, theirs))
+        process = context.Process(target=_serve, args=(runner, rank, folder, theirs, log))
         process.start()
         theirs.close()
         stack.callback(process.join)
@@ -81,7 +85,9 @@ def _start(runner: Runner, stack: ExitStack) -> list[Connection]:
     return pipes
 
 
-def _serve(runner: Runner, rank: int, folder: str, pipe: Connection) -> None:
+def _serve(runner: Runner, rank: int, folder: str, pipe: Connection, log: Path | None) -> None:
+    if log:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644), 2)
     os.chdir(folder)
     os.dup2(2, 1)  # The standard output is the table's.
     if runner.threads:

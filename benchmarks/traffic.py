@@ -2,9 +2,9 @@
 
     python benchmarks/traffic.py [--fused] [--operators] [--peer FILE] [--models llama_1b]
 
-It runs whole eager steps, with the optimizer, on the meta device, and counts the second. Attention is one fused kernel in
-each direction and counts as a matmul. The loss kernel is one call that reads its logits twice and writes them once.
-An index operator moves only the rows that it touches. No cache is modelled.
+It runs two whole eager steps, with the optimizer, on the meta device, and counts the second. Attention is one fused
+kernel in each direction and counts as a matmul. The loss kernel is one call that reads its logits twice and writes
+them once. An index operator moves only the rows that it touches. No cache is modelled.
 
 A peer is a Python file with `Trial(shape, Recipe(compile=...))`, whose `step` takes a list of (tokens, targets),
 and which launches its loss kernel as `_loss_in_place`.

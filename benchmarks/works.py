@@ -18,15 +18,13 @@ from racing import Record, Runner, race
 
 from megalm.config import Config, config_from_dict, dump_config, load_config
 from megalm.engine import read_metrics
-from megalm.hardware import peak_flops
 from megalm.models import Decoder
 
 # Layers, heads, width, context, batch.
 SHAPES = {
     "S": (4, 4, 256, 256, 8),
     "M": (12, 12, 768, 512, 2),
-    "124M": (12, 12, 768, 1024, 32),
-    "1.3B": (24, 16, 2048, 2048, 6),
+    "100M": (9, 12, 768, 64, 1),
 }
 _ENDLESS = {"steps": 10**6, "eval_every": 0, "save_every": 0}
 _CONFIGS = Path(__file__).parents[1] / "configs"
@@ -47,7 +45,7 @@ class Row(NamedTuple):
     ours: str
     theirs: str
     results: list[float]
-    target: float
+    target: float | None
     at_most: bool = False
 
     @property
@@ -85,7 +83,7 @@ def _rates(work: str, ours: Record, theirs: Record, target: float) -> Row:
     return Row(work, f"{ours.rate:,.0f} tokens/s", f"{theirs.rate:,.0f}", ours.over(theirs), target)
 
 
-def _memory(work: str, ours: Record, theirs: Record, target: float) -> Row:
+def _memory(work: str, ours: Record, theirs: Record, target: float | None) -> Row:
     sizes = f"{ours.peak_mib:,.0f} MiB", f"{theirs.peak_mib:,.0f}"
     return Row(work, *sizes, [ours.peak_mib / theirs.peak_mib], target, at_most=True)
 
@@ -131,6 +129,25 @@ def medium(dropout: float, options: Options) -> Iterator[Row]:
     )
 
 
+def has_bf16() -> bool:
+    """Whether the processor has bf16 matmuls. Emulated ones are far slower than fp32."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def in_bf16(shape: str, target: float, options: Options) -> Iterator[Row]:
+    if not has_bf16():
+        print(f"{shape} in bf16 is skipped, because this processor has no bf16.", file=sys.stderr)
+        return
+    config = gpt2_config(options.shape or SHAPES[shape], precision="bf16")
+    runners = {
+        "megalm": Runner(loops.megalm, [config]),
+        "transformers, compiled": Runner(loops.transformers_gpt2, [config, True]),
+    }
+    records = race(runners, options.turns, steps=1)
+    yield _rates(f"{shape} in bf16, against transformers compiled under autocast", *records.values(), target)
+
+
 def against_megatron(options: Options) -> Iterator[Row]:
     config = gpt2_config(options.shape or SHAPES["S"])
     runners = {
@@ -151,6 +168,19 @@ def scaling(options: Options) -> Iterator[Row]:
     twice = Record([2 * rate for rate in records.pop("one").rates])
     for name, record in records.items():
         yield _rates(f"M at {name}, against twice one thread", record, twice, 0.85)
+
+
+def rank_memory(options: Options) -> Iterator[Row]:
+    """The peak over start-up and three steps. Every process has the same micro-batch."""
+    *sizes, batch = options.shape or SHAPES["100M"]
+
+    def peak(ranks: int, shard_optimizer: bool) -> Record:
+        config = gpt2_config((*sizes, batch * ranks)).replace("parallel", shard_optimizer=shard_optimizer)
+        return race({"megalm": Runner(loops.megalm, [config], ranks, threads=1)}, turns=1, steps=1)["megalm"]
+
+    alone, work = peak(1, False), "100M, peak memory of one of four data ranks against one process"
+    yield _memory(work, peak(4, True), alone, 0.75)
+    yield _memory(f"{work}, with `parallel.shard_optimizer=false`", peak(4, False), alone, None)
 
 
 def _data_file(options: Options, name: str) -> Path:
@@ -281,39 +311,20 @@ def start_up(options: Options) -> Iterator[Row]:
     yield Row("`megalm --help`, in seconds", "", "", list(helps), 0.5, at_most=True)
 
 
-def on_gpu(shape: str, options: Options) -> Iterator[Row]:
-    """One after the other, since both would not fit at once."""
-    config = gpt2_config(options.shape or SHAPES[shape], precision="bf16", compile=True)
-    runners = {
-        "megalm": Runner(loops.megalm, [config]),
-        "transformers, compiled": Runner(loops.transformers_gpt2, [config, True]),
-        "products": Runner(loops.products, ["default", _flops_per_token(config) * config.data.seq_len * 8]),
-    }
-    ours, theirs, peak = (race({name: own}, options.turns, steps=4)[name] for name, own in runners.items())
-    yield _rates(f"{shape}, against transformers compiled", ours, theirs, 1.0)
-    yield _memory(f"{shape}, peak memory against it", ours, theirs, 1.0)
-    rated, per_token = in_fresh_process(peak_flops, loops.device(), "bf16"), _flops_per_token(config)
-    shown = (
-        f"{ours.rate * per_token / 1e12:.3g} TFLOP/s",
-        f"{rated / 1e12:.3g} (measured: {peak.rate / 1e12:.3g})",
-    )
-    yield Row(f"{shape}, of the rated peak", *shown, [rate * per_token / rated for rate in ours.rates], 0.5)
-
-
 READ_DATA = {"mbart", "shakespeare", "bleu"}
 Work = Callable[[Options], Iterator[Row]]
-PRESETS: dict[str, dict[str, Work]] = {
-    "cpu": {
-        "S": partial(small, 0.0),
-        "M": partial(medium, 0.0),
-        "S-dropout": partial(small, 0.1),
-        "M-dropout": partial(medium, 0.1),
-        "megatron": against_megatron,
-        "scaling": scaling,
-        "mbart": mbart,
-        "shakespeare": shakespeare,
-        "bleu": bleu,
-        "start-up": start_up,
-    },
-    "gpu": {shape: partial(on_gpu, shape) for shape in ("124M", "1.3B")},
+WORKS: dict[str, Work] = {
+    "S": partial(small, 0.0),
+    "M": partial(medium, 0.0),
+    "S-dropout": partial(small, 0.1),
+    "M-dropout": partial(medium, 0.1),
+    "S-bf16": partial(in_bf16, "S", 1.3),
+    "M-bf16": partial(in_bf16, "M", 1.1),
+    "megatron": against_megatron,
+    "scaling": scaling,
+    "rank-memory": rank_memory,
+    "mbart": mbart,
+    "shakespeare": shakespeare,
+    "bleu": bleu,
+    "start-up": start_up,
 }
