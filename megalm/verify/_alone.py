@@ -1,4 +1,4 @@
-"""The process that runs a trial with no other rank. Its arguments are a config, a record's folder and a verb."""
+"""The process that runs trials with no other rank. It takes a verb, and configs that lie in their records' folders."""
 
 import json
 import sys
@@ -26,12 +26,13 @@ def run_trial(
 
 
 def main() -> None:
-    path, folder, verb = sys.argv[1:]
-    try:
-        verdict = run_trial(load_config(path), Record(Path(folder), World(), writing=verb == "write"))
-    except Exception as error:
-        if (status := exit_status(error)) is None:
-            raise
-        print(error, file=sys.stderr)
-        sys.exit(status)
-    Path(path).with_suffix(".json").write_text(json.dumps(asdict(verdict)))
+    verb, *paths = sys.argv[1:]
+    for path in map(Path, paths):
+        try:
+            verdict = run_trial(load_config(path), Record(path.parent, World(), writing=verb == "write"))
+        except Exception as error:
+            if (status := exit_status(error)) is None:
+                raise
+            print(error, file=sys.stderr)
+            sys.exit(status)
+        path.with_suffix(".json").write_text(json.dumps(asdict(verdict)))

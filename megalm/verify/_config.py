@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -42,59 +42,112 @@ def verify_config(
 
     Every rank must call it. `callbacks` are given to the layout's runs alone.
     """
+    return verify_configs([config], world, steps=steps, shrink=shrink, callbacks=callbacks)[0]
+
+
+def verify_configs(
+    configs: Sequence[Config],
+    world: World | None = None,
+    *,
+    steps: int = 4,
+    shrink: bool = False,
+    callbacks: Sequence[Callback] = (),
+) -> list[Verdict]:
+    """`verify_config` for each config. Those that differ only in their layout share one reference run."""
     if steps < 2:
         raise UserError(f"It takes at least 2 steps to save and resume, not {steps}.")
     with ExitStack() as stack:
         job = world or stack.enter_context(closing(World(default_device())))
-        folder = stack.enter_context(scratch_folder(Path(config.run.dir).expanduser().parent, job))
+        folder = stack.enter_context(scratch_folder(Path(configs[0].run.dir).expanduser().parent, job))
         stack.enter_context(_quiet())
-
-        def prepare() -> None:
-            own = trial_config(config, job.size, steps, shrink=shrink, tokenizer=folder / "tokenizer")
-            (folder / "trial.yaml").write_text(dump_config(own, stated_only=True))
-
-        with job.taking_its_time(), process_groups(job, "ddp"):
-            job.first(prepare)
-        trial = job.each(
-            lambda: becomes_visible(folder / "trial.yaml") and load_config(folder / "trial.yaml")
-        )
-        assert isinstance(trial, Config)
+        references: dict[str, _Run] = {}  # By the text of their config.
+        trials = []
+        for number, config in enumerate(configs):
+            own = _prepare(config, folder / f"trial{number}", job, steps, shrink)
+            alone = in_one_process(own, job.size)
+            first = _Run(alone, folder / f"reference{number}", "first")
+            trials.append(_Trial(own, references.setdefault(dump_config(alone), first), f"trial{number}"))
         if job.size == 1:
             _log.warning("This job has one rank, so nothing is split. Start the layout's ranks by --nproc.")
-        alone = in_one_process(trial, job.size)
-        agreed: dict[str, float] = {}
-
-        def saved_by(run: str) -> Path:
-            return CheckpointFolder.of_run(folder / run).of_step(trial.train.save_every)
 
         _log.info("Running %d steps in one process.", steps)
-        _run_alone(alone.replace("run", dir=str(folder / "first")), folder, "write", job)
-        layout = f"{trial.parallel.describe(job.size)}, {trial.parallel.backend}"
-        for run, own, doing, suffix in (
-            ("layout", trial, f"Running them on {layout}", ""),
-            (
-                "there",
-                resumed(trial, saved_by("first")),
-                "Resuming on that layout from one process",
-                ", resumed on the layout",
-            ),
-            (
-                "back",
-                resumed(alone, saved_by("there")),
-                "Resuming in one process from that layout",
-                ", resumed in one process",
-            ),
+        _run_alone(list(references.values()), "write", job)
+        for trial in trials:
+            trial.run_on_the_layout(job, callbacks)
+        if agreeing := [trial for trial in trials if trial.verdict]:
+            _log.info(
+                "Resuming in one process from %s.", "that layout" if len(agreeing) == 1 else "each layout"
+            )
+            verdicts = _run_alone([trial.resume_in_one_process() for trial in agreeing], "compare", job)
+            for trial, verdict in zip(agreeing, verdicts, strict=True):
+                trial.add(verdict, ", resumed in one process")
+        return [trial.verdict for trial in trials]
+
+
+def _prepare(config: Config, folder: Path, world: World, steps: int, shrink: bool) -> Config:
+    """Rank 0 makes the trial's config and prepares its data. The other ranks read that config from `folder`."""
+    path = folder / "trial.yaml"
+
+    def write() -> None:
+        folder.mkdir()
+        own = trial_config(config, world.size, steps, shrink=shrink, tokenizer=folder / "tokenizer")
+        path.write_text(dump_config(own, stated_only=True))
+
+    with world.taking_its_time(), process_groups(world, "ddp"):
+        world.first(write)
+    trial = world.each(lambda: becomes_visible(path) and load_config(path))
+    assert isinstance(trial, Config)
+    return trial
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One short run. Its run folder, `name`, lies in the folder of the `record` that it writes or is compared with."""
+
+    config: Config
+    record: Path
+    name: str
+
+    @property
+    def placed_config(self) -> Config:
+        return self.config.replace("run", dir=str(self.record / self.name))
+
+    @property
+    def checkpoint(self) -> Path:
+        return CheckpointFolder.of_run(self.record / self.name).of_step(self.config.train.save_every)
+
+
+class _Trial:
+    """The runs that compare one layout with its `reference`, and the `verdict` on them so far."""
+
+    def __init__(self, config: Config, reference: _Run, name: str) -> None:
+        self._reference, self._name = reference, name
+        self._fresh = _Run(config, reference.record, f"{name}-layout")
+        self._resumed = _Run(resumed(config, reference.checkpoint), reference.record, f"{name}-there")
+        self.verdict = Verdict()
+
+    def add(self, verdict: Verdict, suffix: str) -> None:
+        agreed = {subject + suffix: error for subject, error in verdict.agreed.items()}
+        difference = verdict.difference
+        self.verdict = Verdict(
+            self.verdict.agreed | agreed,
+            difference and replace(difference, subject=difference.subject + suffix),
+        )
+
+    def run_on_the_layout(self, world: World, callbacks: Sequence[Callback]) -> None:
+        parallel = self._fresh.config.parallel
+        for run, doing, suffix in (
+            (self._fresh, f"Running them on {parallel.describe(world.size)}, {parallel.backend}", ""),
+            (self._resumed, "Resuming on that layout from one process", ", resumed on the layout"),
         ):
-            _log.info("%s.", doing)
-            own = own.replace("run", dir=str(folder / run))
-            if run == "back":
-                verdict = _run_alone(own, folder, "compare", job)
-            else:
-                verdict = run_trial(own, Record(folder, job, writing=False), job, callbacks)
-            agreed |= {subject + suffix: error for subject, error in verdict.agreed.items()}
-            if (difference := verdict.difference) is not None:
-                return Verdict(agreed, replace(difference, subject=difference.subject + suffix))
-        return Verdict(agreed)
+            if self.verdict:
+                _log.info("%s.", doing)
+                record = Record(run.record, world, writing=False)
+                self.add(run_trial(run.placed_config, record, world, callbacks), suffix)
+
+    def resume_in_one_process(self) -> _Run:
+        config = resumed(self._reference.config, self._resumed.checkpoint)
+        return _Run(config, self._reference.record, f"{self._name}-back")
 
 
 @contextmanager
@@ -134,19 +187,21 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def _run_alone(config: Config, folder: Path, verb: str, world: World) -> Verdict:
-    """In a process of its own, which knows of no process group."""
+def _run_alone(runs: Sequence[_Run], verb: str, world: World) -> list[Verdict]:
+    """One after another, in a process of their own, which knows of no process group."""
+    paths = [run.record / f"{run.name}.yaml" for run in runs]
 
-    def run() -> dict[str, object]:
-        (path := folder / f"{verb}.yaml").write_text(dump_config(config, stated_only=True))
+    def start() -> list[dict[str, object]]:
+        for run, path in zip(runs, paths, strict=True):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(dump_config(run.placed_config, stated_only=True))
         torch.cuda.empty_cache()
         command = [
             sys.executable,
             "-c",
             "from megalm.verify._alone import main; main()",
-            str(path),
-            str(folder),
             verb,
+            *map(str, paths),
         ]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         cause = (done.stderr.strip().splitlines() or [f"It ended with status {done.returncode}."])[-1]
@@ -156,7 +211,7 @@ def _run_alone(config: Config, folder: Path, verb: str, world: World) -> Verdict
             raise RunFailed(
                 f"The run in one process failed. If the model is too large for it, use --shrink. {cause}"
             )
-        return json.loads(path.with_suffix(".json").read_text())
+        return [json.loads(path.with_suffix(".json").read_text()) for path in paths]
 
     with world.taking_its_time():
-        return Verdict.from_json(world.first(run))
+        return [Verdict.from_json(values) for values in world.first(start)]
