@@ -22,14 +22,19 @@ def _write(path: Path, documents: Iterable[str]) -> None:
     replace_file(path, "".join(f"{line}\n" for line in lines))
 
 
-def write_sample_text() -> None:
+def write_reference_text(path: Path) -> None:
+    """The language reference, as documents if `path` ends in .jsonl, and otherwise as short lines."""
     from pydoc_data.topics import topics
 
+    _write(path, (topics[topic] for topic in sorted(topics)))
+
+
+def write_sample_text() -> None:
     folder = Path(FOLDER)
     folder.mkdir(parents=True, exist_ok=True)
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     for name in ("reference.jsonl", "lines_en.txt"):
-        _write(folder / name, (topics[topic] for topic in sorted(topics)))
+        write_reference_text(folder / name)
     for name in ("source.jsonl", "lines_py.txt"):
         _write(folder / name, (module.read_text("utf-8", "replace") for module in modules))
 

@@ -2,6 +2,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,6 +20,9 @@ def command(
     path: Annotated[
         list[str] | None, typer.Option(help="A file or folder that all hosts must share. It may be repeated.")
     ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Check only the hosts, the paths and the all-reduce.")
+    ] = False,
     nproc: launching.Nproc = None,
     hostfile: launching.Hostfile = None,
     master_addr: launching.MasterAddr = None,
@@ -27,22 +31,27 @@ def command(
     export: launching.Export = None,
     dry_run: launching.DryRun = False,
 ) -> None:
-    """Print each host's versions, devices and paths, and the all-reduce speed, as JSON.
+    """Check the hosts, the fast kernels and the parallel layouts, measure the speeds, and print it all as JSON.
 
-    It runs under any launcher that `train` does. A problem gives exit status 1.
+    It runs under any launcher that `train` does, and by default on all of this host's GPUs. A problem gives exit
+    status 1.
 
     Example: megalm doctor --hostfile hosts --path /shared/runs
     """
     launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run)
+    if nproc is None and hostfile is None and not launch.is_rank:
+        import torch
+
+        launch = replace(launch, nproc=torch.cuda.device_count() or None)
     if launch.starts_ranks:
-        arguments = ["doctor", *(f"--path={name}" for name in path or ())]
+        arguments = ["doctor", *(f"--path={name}" for name in path or ()), *["--quick"] * quick]
         raise typer.Exit(launch.start(arguments, _HANG_SECONDS, time.time()))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
         from megalm.doctor import examine
 
         set_hang_timeout(_HANG_SECONDS)
-        findings = examine(world, path or ())
+        findings = examine(world, path or (), quick=quick)
         if world.rank == 0:
             print(json.dumps(findings, indent=2), flush=True)
             for problem in findings["problems"]:

@@ -4,7 +4,7 @@ from megalm.nn._attention import SelfAttention
 from megalm.nn._attention_kernels import CUDNN_ATTENTION, FLASH_BY_DOCUMENT, cudnn_is_fastest
 from megalm.nn._block import Block
 from megalm.nn._cache import Cache
-from megalm.nn._documents import Documents
+from megalm.nn._documents import Documents, flash_by_document
 from megalm.nn._dropout import Site
 from megalm.nn._embedding import VOCAB_MULTIPLE, Embedding, StackInput
 from megalm.nn._experts import Experts, expert_room
@@ -34,5 +34,6 @@ __all__ = [
     "cudnn_is_fastest",
     "expert_room",
     "final_norm",
+    "flash_by_document",
     "history_mask",
 ]

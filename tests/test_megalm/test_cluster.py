@@ -97,7 +97,9 @@ def test_losing_a_host_ends_the_job_which_resumes_on_one(hosts, tmp_path, fault)
 
 
 def test_doctor_sees_both_hosts_and_a_missing_path(hosts, tmp_path):
-    with _over_ssh(hosts, tmp_path, "doctor", "--path", tmp_path, "--path", tmp_path / "absent") as job:
+    with _over_ssh(
+        hosts, tmp_path, "doctor", "--quick", "--path", tmp_path, "--path", tmp_path / "absent"
+    ) as job:
         assert job.wait() == 1, job.log
     findings, _ = json.JSONDecoder().raw_decode(job.log, job.log.index("{\n"))
     assert [(host["host"], host["ranks"]) for host in findings["hosts"]] == [("node0", [0]), ("node1", [1])]

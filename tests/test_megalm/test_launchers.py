@@ -148,7 +148,9 @@ def test_the_local_rank_may_stand_anywhere(option, place):
 @pytest.mark.parametrize("command", ["train", "doctor"])
 def test_ranks_start_with_each_spelling_of_the_local_rank(tmp_path, command):
     shared = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    words = ["train", write_config(tmp_path), "train.steps=2"] if command == "train" else ["doctor"]
+    words = (
+        ["train", write_config(tmp_path), "train.steps=2"] if command == "train" else ["doctor", "--quick"]
+    )
     with (
         Job(tmp_path, *MEGALM, "--local_rank=0", *words, env={**shared, "RANK": "0"}) as first,
         Job(tmp_path, *MEGALM, *words, "--local-rank=1", env={**shared, "RANK": "1"}) as second,

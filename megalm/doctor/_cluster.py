@@ -1,4 +1,4 @@
-"""Looking a cluster over before a job is given to it."""
+"""The hosts' versions and devices, the paths that they must share, and the bandwidth between the ranks."""
 
 import os
 import platform
@@ -25,7 +25,7 @@ _SIZES = {"cpu": (4, 2**20, 2**24), "cuda": (4, 2**20, 2**28)}
 _ROUNDS = 5
 
 
-def examine(world: World, paths: Sequence[str] = ()) -> dict[str, Any]:
+def examine_cluster(world: World, paths: Sequence[str]) -> dict[str, Any]:
     """The same findings on every rank, fit for JSON. "problems" lists what would harm a job."""
     hosts: dict[str, dict[str, Any]] = {}
     for rank, facts in enumerate(world.gather(_this_host())):
