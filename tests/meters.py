@@ -14,8 +14,9 @@ _RINGS = {
     "_allgather_base_": (0, 1),
     "_reduce_scatter_base_": (1, 1),
     "alltoall_base_": (1, 1),
+    "broadcast_": (0, 1),
 }
-_UNCOUNTED = ("broadcast_", "recv_", "allgather_", "barrier")  # The batch, the other end of a send, and JSON.
+_UNCOUNTED = ("recv_", "allgather_", "barrier")  # The other end of a send, and JSON.
 
 
 class Meter(TensorMemory, Callback):
@@ -25,7 +26,9 @@ class Meter(TensorMemory, Callback):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.__name__.partition(".")[0]
-        if function.namespace == "c10d" and name not in _UNCOUNTED:
+        # Weights are broadcast where gloo stands in for an all-gather. The batch's integers are left out.
+        is_batch = name == "broadcast_" and not args[0][0].is_floating_point()
+        if function.namespace == "c10d" and name not in _UNCOUNTED and not is_batch:
             ranks = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject))).size()
             place, times = (0, None) if name == "send" else _RINGS[name]
             size = sum(tensor.nbytes for tensor in tree_leaves(args[place]))

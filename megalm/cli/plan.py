@@ -57,7 +57,8 @@ def command(
     from megalm.run import with_whole_shape
 
     job, train = Job(with_whole_shape(loaded)), loaded.train
-    rated = _H100_TFLOPS["half" if train.precision != "fp32" else "tf32" if train.tf32 else "fp32"]
+    precision = "bf16" if train.precision == "auto" else train.precision
+    rated = _H100_TFLOPS["half" if precision != "fp32" else "tf32" if train.tf32 else "fp32"]
     hardware = Hardware(
         tflops or train.peak_tflops or rated, memory_speed, link, network, per_host, int(size)
     )
@@ -67,12 +68,12 @@ def command(
         return
     print(
         f"{job.model.parameter_count:,} parameters, a vocabulary of {job.config.model.vocab_size:,}, and "
-        f"{loaded.global_batch:,} x {loaded.data.seq_len:,} tokens a step in {train.precision}.\n"
+        f"{loaded.global_batch:,} x {loaded.data.seq_len:,} tokens a step in {precision}.\n"
         f"{devices:,} device(s), {per_host} a host, with {memory} and {hardware.tflops:g} TFLOP/s. In GB/s: memory "
         f"{memory_speed:g}, link {link:g}, network {network:g}.\n"
         f"{len(found):,} layout(s) fit. Sizes are GiB on the rank that has the most. Times are estimates.\n"
     )
-    rows = [_row(own) for own in found[:top]]
+    rows = [_row(own, loaded) for own in found[:top]]
     table = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print("\n".join("  ".join(map(str.rjust, line, widths)) for line in table))
@@ -111,7 +112,7 @@ def _facts(own: "Estimate", config: "Config", given: Sequence[str]) -> dict[str,
     }
 
 
-def _row(own: "Estimate") -> dict[str, object]:
+def _row(own: "Estimate", config: "Config") -> dict[str, object]:
     layout, parallel = own.layout, own.layout.parallel
     sizes = dict(zip(("Weights", "Grads", "Optim", "Activ", "Buffers"), own.memory, strict=True))
     return {
@@ -119,7 +120,8 @@ def _row(own: "Estimate") -> dict[str, object]:
         "Pipe": f"{parallel.pipeline}" + f"x{parallel.interleave}" * (parallel.interleave > 1),
         "Context": parallel.context,
         "Data": f"{layout.replicas}" + f" (expert {parallel.expert})" * (parallel.expert > 1),
-        "Sharding": layout.sharding or "none",
+        "Sharding": layout.sharding
+        or ("optimizer" if config.shards_optimizer and layout.holders > 1 else "none"),
         "Micro": layout.micro_batch,
         "Recompute": {True: "full", False: "none"}.get(layout.recompute, layout.recompute),  # type: ignore[arg-type]
         **{

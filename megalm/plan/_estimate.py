@@ -92,5 +92,6 @@ def _seconds(step: Step, rank: Rank, sent: Traffic, hardware: Hardware) -> tuple
         exposed = max(
             summing - 2 / 3 * work / step.passes * (layout.parallel.pipeline == 1), summing / max(2, layers)
         )
-    update = _BYTES_A_WEIGHT_AN_UPDATE * rank.count(trained=True) / shards / (hardware.memory_speed * 1e9)
+    updated = rank.count(trained=True) / step.optimizer_shards
+    update = _BYTES_A_WEIGHT_AN_UPDATE * updated / (hardware.memory_speed * 1e9)
     return work + waiting, exposed + update

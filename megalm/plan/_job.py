@@ -11,13 +11,14 @@ import mpu
 from megalm.config import Config, ModelConfig, ParallelConfig
 from megalm.models import layers_using, outline, parameters_on_stretches, pipeline_ranks
 from megalm.nn import VOCAB_MULTIPLE, expert_room
+from megalm.plan._buckets import Buckets, Member, lay_out_buckets
 from megalm.run import frozen_names
 from megalm.tasks import default_micro_batch
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`sharding` is FSDP's, or None for DDP. `shard_size` counts the ranks that share one copy of the state."""
+    """`sharding` is FSDP's, or None for DDP. `shard_size` counts the ranks that share one copy of the weights."""
 
     devices: int
     parallel: ParallelConfig
@@ -52,8 +53,9 @@ class Layout:
 
     def settings(self, config: Config) -> dict[str, Any]:
         """All that `config` needs for it. A batch that is a budget of tokens gets such micro-batches too."""
+        parallel = self.parallel.model_dump(exclude={"zero", "shard_optimizer"})
         return {
-            **{f"parallel.{key}": value for key, value in self.parallel.model_dump(exclude={"zero"}).items()},
+            **{f"parallel.{key}": value for key, value in parallel.items()},
             "fsdp.sharding": self.sharding or "full",
             "fsdp.shard_size": self.shard_size if (self.sharding or "").startswith("hybrid") else None,
             "fsdp.offload": False,
@@ -94,7 +96,14 @@ class Rank:
     table: int  # Elements of its shard of the token table.
     embeds: int  # How many stacks begin here.
     has_head: bool
+    members: list[Member]  # Of the default backend's buckets.
     _counts: dict[tuple[Any, ...], int] = field(default_factory=dict)
+    _buckets: dict[tuple[int, int], Buckets] = field(default_factory=dict)
+
+    def buckets(self, shards: int, expert_shards: int) -> Buckets:
+        if (key := (shards, expert_shards)) not in self._buckets:
+            self._buckets[key] = lay_out_buckets(self.members, *key)
+        return self._buckets[key]
 
     def count(self, **kinds: bool) -> int:
         """The elements of the parameters whose `Tensors` have these values."""
@@ -115,7 +124,7 @@ class Job:
             (name, at, frozenset(layers_using(model, name)), name in partial, at.boxes[0].name not in frozen)
             for name, at in mpu.shard_map(model).items()
         ]
-        self.number_bytes = 4 if config.train.precision == "fp32" else 2
+        self._weights = dict(model.named_parameters(remove_duplicate=False))
         self.flops_per_token = model.flops_per_token(config.data.seq_len)
         self.ranks = functools.cache(self._ranks)
         self._owners = functools.cache(self._find_owners)
@@ -129,34 +138,46 @@ class Job:
             for layers in {own[2] for own in self._parameters}
         }
 
-    def _local_elements(self, name: str, at: mpu.Placement, tensor: int, expert: int) -> int:
-        whole = sum(math.prod(box.shape) for box in at.boxes)
+    def _local_shape(self, name: str, at: mpu.Placement, tensor: int, expert: int) -> tuple[int, ...]:
+        shape = list(self._weights[name].shape)
         if name.startswith(("embedding.tokens.", "embedding.head.")):
-            return whole // at.boxes[0].shape[0] * self.vocabulary_rows(tensor)
-        return whole // (tensor if at.split else 1) // (expert if ".experts." in at.boxes[0].name else 1)
+            shape[0] = self.vocabulary_rows(tensor)
+        elif at.split:
+            ranks = tensor * (expert if ".experts." in at.boxes[0].name else 1)
+            layer = self.model.get_submodule(name.rpartition(".")[0])
+            by_columns = isinstance(layer, mpu.RowParallelLinear | mpu.ParallelEmbedding)
+            shape[-1 if by_columns else 0] //= ranks
+        return tuple(shape)
 
     def _ranks(self, tensor: int, expert: int, pipeline: int, stages: tuple[range, ...]) -> list[Rank]:
         model, owners = self.config.model, self._owners(stages, pipeline)
         elements: list[Counter[Tensors]] = [Counter() for _ in range(pipeline)]
+        members: list[list[Member]] = [[] for _ in range(pipeline)]
+        heads: list[list[Member]] = [[] for _ in range(pipeline)]
         weights, active = [0] * model.total_layers, [0.0] * model.total_layers
         for name, at, layers, partial, trained in self._parameters:
-            count, routed = self._local_elements(name, at, tensor, expert), ".experts." in at.boxes[0].name
-            block = "blocks" in name.split(".")
+            shape, routed = self._local_shape(name, at, tensor, expert), ".experts." in at.boxes[0].name
+            count, block, sharers = math.prod(shape), "blocks" in name.split("."), owners[layers]
+            is_head = name.startswith("embedding.head.")
+            kind = (block, is_head, sharers if len(sharers) > 1 else ())
+            member = Member(shape, kind, routed and expert > 1, partial, len(sharers))
             if block:
                 for layer in layers:
                     weights[layer] += count
                     active[layer] += count * (2 * expert / model.experts if routed else 1)
-            for rank in owners[layers]:
+            for rank in sharers:
                 last = block and stages[rank - pipeline][-1] in layers
-                elements[rank][
-                    Tensors(block, last, routed and expert > 1, partial, trained, len(owners[layers]))
-                ] += count
-        return list(self._distinct(stages, elements, weights, active, tensor))
+                elements[rank][Tensors(block, last, member.expert, partial, trained, member.shared)] += count
+                if trained:
+                    (heads if is_head else members)[rank].append(member)
+        in_order = [own + head for own, head in zip(members, heads, strict=True)]
+        return list(self._distinct(stages, elements, in_order, weights, active, tensor))
 
     def _distinct(
         self,
         stages: tuple[range, ...],
         elements: list[Counter[Tensors]],
+        members: list[list[Member]],
         weights: list[int],
         active: list[float],
         tensor: int,
@@ -177,11 +198,11 @@ class Job:
                     )
                     if stack
                 ]
-                yield Rank(number, own, kinds, dict(held), table, embeds, has_head)
+                yield Rank(number, own, kinds, dict(held), table, embeds, has_head, members[number])
 
 
 class Step:
-    """The sizes that the formulas share. Tokens are those of one micro-batch, and `*_bytes` those of one number."""
+    """The sizes that the formulas share. Tokens are a micro-batch's, and `number_bytes` are one activation's."""
 
     def __init__(self, job: Job, layout: Layout, gpu_memory: int | None) -> None:
         config, parallel = job.config, layout.parallel
@@ -196,13 +217,18 @@ class Step:
         self.length, self.hidden = config.data.seq_len, config.model.hidden
         self.tokens = self.rows * self.length // self.context
         self.stretch = self.rows * self.length // parallel.stretches
-        self.number_bytes = job.number_bytes
-        self.state_bytes = (
-            job.number_bytes if layout.sharding else 4
-        )  # Autocast leaves the residual stream fp32.
+        precision = config.train.precision  # fp8 counts as bf16, and so does `auto` on a GPU.
+        self.number_bytes = 4 if precision == "fp32" or (precision == "auto" and not self.on_gpu) else 2
+        # Over how many ranks the master weights and the optimizer's state are sharded.
+        shards_state = layout.sharding is None and config.shards_optimizer
+        self.optimizer_shards = layout.holders if shards_state else layout.shard_size
+        self.expert_shards = layout.holders // parallel.expert if shards_state else 1
         stages = tuple(parallel.stages(config.model.total_layers))
         self.stage_count = len(stages)
         self.ranks = job.ranks(self.tensor, self.expert, parallel.pipeline, stages)
+
+    def buckets(self, rank: Rank) -> Buckets:
+        return rank.buckets(self.optimizer_shards, self.expert_shards)
 
     def head_widths(self, config: ModelConfig) -> tuple[int, int]:
         """Of this tensor rank's queries and keys. A context group repeats keys that are too few for it."""
@@ -217,7 +243,7 @@ class Step:
         """The bytes that the stage which begins with that layer receives."""
         decoder = self.job.model.first_layer
         tokens = self.stretch * (first_layer != decoder) + self.tokens * (0 < decoder <= first_layer)
-        return tokens * self.hidden * self.state_bytes
+        return tokens * self.hidden * self.number_bytes
 
     def messages(self, rank: Rank) -> float:
         """The bytes that a rank sends along the pipeline for one micro-batch."""

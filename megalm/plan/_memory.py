@@ -12,7 +12,10 @@ _ADAM_BYTES = 8
 
 
 class Memory(NamedTuple):
-    """`buffers` are gathered weights, messages and the scratch space of one operation."""
+    """`optimizer` includes the default backend's master weights.
+
+    `buffers` are gathered weights, messages and the scratch space of one operation.
+    """
 
     weights: float
     gradients: float
@@ -22,12 +25,12 @@ class Memory(NamedTuple):
 
 
 def _norm(step: Step, config: ModelConfig) -> float:
-    """For a token: its input, and on the CPU also RMSNorm's result before the weight."""
-    return step.hidden * (step.state_bytes + 4 * (config.norm == "rms" and not step.on_gpu))
+    """For a token: its input. The CPU's RMSNorm keeps that in fp32, and also its result before the weight."""
+    return step.hidden * (2 * 4 if config.norm == "rms" and not step.on_gpu else step.number_bytes)
 
 
 def _keeps_scores(step: Step, config: ModelConfig) -> bool:
-    by_hand = config.attention_rate > 0 and (not step.on_gpu or step.job.config.train.exact)
+    by_hand = config.attention_rate > 0 and (not step.on_gpu or step.job.config.is_exact)
     return by_hand or config.positions.startswith(("relative", "buckets", "alibi_learned"))
 
 
@@ -50,7 +53,7 @@ def _attention(step: Step, config: ModelConfig, selective: bool) -> float:
         return step.tokens * (widths + queries * (step.context > 1)) * step.number_bytes
     if selective:
         return step.tokens * widths * step.number_bytes
-    for_each_score = 4 + (1 + step.number_bytes) * (config.attention_rate > 0)
+    for_each_score = step.number_bytes + (1 + step.number_bytes) * (config.attention_rate > 0)
     widths = 4 * queries + (2 * queries + 3 * keys + queries) * config.qk_norm
     return step.tokens * widths * step.number_bytes + _scores(step, config) * for_each_score
 
@@ -75,9 +78,8 @@ def layer_activations(step: Step, layer: Layer, selective: bool = False) -> floa
     """What a layer keeps of one micro-batch for the backward pass."""
     config, attentions = layer.config, 1 + layer.cross
     around = _norm(step, config) + step.hidden * (step.number_bytes + (config.hidden_rate > 0))
-    casts = 2 * layer.weights * (step.number_bytes < step.state_bytes)  # Autocast makes them for each pass.
     inside = attentions * _attention(step, config, selective) + _feed_forward(step, config, selective)
-    return (attentions + 1) * step.stretch * around + inside + casts
+    return (attentions + 1) * step.stretch * around + inside
 
 
 def _in_flight(step: Step, rank: Rank) -> float:
@@ -93,15 +95,36 @@ def peak(step: Step) -> Memory:
     return max((_memory(step, rank) for rank in step.ranks), key=sum)
 
 
+def _state(step: Step, rank: Rank) -> tuple[float, float, float]:
+    """The bytes of the weights, the gradients, and the optimizer with any master weights."""
+    name, shards = step.job.config.optim.name, step.optimizer_shards
+    updated = rank.count(expert=False, trained=True) / shards
+    updated += rank.count(expert=True, trained=True) / step.expert_shards
+    optimizer = _OPTIMIZER_BYTES.get(name, _ADAM_BYTES) * updated
+    if name == "muon":
+        optimizer += 4 * rank.count(block=False, trained=True) / shards
+    if step.layout.sharding:  # FSDP's shards are fp32, and it casts them as it gathers them.
+        return 4 * (rank.count(expert=False) / shards + rank.count(expert=True)), 4 * updated, optimizer
+    buckets, is_half = step.buckets(rank), step.number_bytes == 2
+    elements, frozen = buckets.dense + buckets.expert, rank.count(trained=False)
+    weights = step.number_bytes * (elements + frozen) + 4 * frozen * is_half  # Checkpoints need that copy.
+    return weights, 4 * elements, optimizer + 4 * buckets.updated * is_half
+
+
+def _in_loss(step: Step, rank: Rank) -> float:
+    """The head's fp32 gradient, a chunk of logits and the states' gradient. A half head has a centered copy."""
+    rows, is_half = step.job.vocabulary_rows(step.tensor), step.number_bytes == 2
+    logits = min(step.tokens, mpu.loss_chunk_size(rows, step.hidden, step.gpu_memory)) * rows
+    for_each_logit = step.number_bytes + 4 * (is_half and not step.on_gpu)  # The CPU sums in an fp32 copy.
+    states = 2 * (step.tokens + step.stretch) * step.hidden * step.number_bytes
+    return (4 + 2 * is_half) * rank.table + logits * for_each_logit + states
+
+
 def _memory(step: Step, rank: Rank) -> Memory:
     config, layout = step.job.config, step.layout
-    model, recompute, shards = config.model, layout.recompute, layout.shard_size
-    stored = rank.count(expert=False) / shards + rank.count(expert=True)
-    trained = rank.count(expert=False, trained=True) / shards + rank.count(expert=True, trained=True)
-    optimizer = _OPTIMIZER_BYTES.get(config.optim.name, _ADAM_BYTES) * trained
-    if config.optim.name == "muon":
-        optimizer += 4 * rank.count(block=False, trained=True) / shards
-    states, layers = step.stretch * step.hidden * step.state_bytes, sum(count for _, count in rank.layers)
+    model, recompute = config.model, layout.recompute
+    weights, gradients, optimizer = _state(step, rank)
+    states, layers = step.stretch * step.hidden * step.number_bytes, sum(count for _, count in rank.layers)
 
     kept = [(layer_activations(step, layer, recompute == "selective"), count) for layer, count in rank.layers]
     redone = max(own for own, _ in kept) * min(layers, config.train.recompute_layers) * (recompute is True)
@@ -111,47 +134,49 @@ def _memory(step: Step, rank: Rank) -> Memory:
         else sum(own * n for own, n in kept)
     )
     activations = _in_flight(step, rank) * (of_layers + states * (not rank.has_head or len(rank.stages) > 1))
-    activations += 2 * 4 * (model.memory or 0) * model.layers * step.hidden * step.rows * step.full_passes
+    activations += (
+        2
+        * step.number_bytes
+        * (model.memory or 0)
+        * model.layers
+        * step.hidden
+        * step.rows
+        * step.full_passes
+    )
 
-    # The scratch space at three moments: in the loss, in the last layer's backward pass, and in the embedding's.
-    table = 4.0 * rank.table
-    rows = step.job.vocabulary_rows(step.tensor)
-    chunk = min(step.tokens, mpu.loss_chunk_size(rows, step.hidden, step.gpu_memory)) * rows
-    in_loss = table + chunk * 4 + step.tokens * step.hidden * 8 + 2 * states
-    if step.number_bytes == 2:
-        in_loss += chunk * 2 + table * 1.5
+    # The scratch space in the loss, and in the last layer's backward pass.
+    in_loss = _in_loss(step, rank)
     scores = max(_scores(step, layer.config) for layer, _ in rank.layers)
     widest = max(layer.config.inner_size * (1 + layer.config.gated) for layer, _ in rank.layers) / step.tensor
-    in_attention = scores * (4 + (5 + step.number_bytes) * (recompute == "selective"))
+    in_attention = scores * (step.number_bytes + (1 + 2 * step.number_bytes) * (recompute == "selective"))
     in_layer = redone + max(in_attention, step.tokens * widest * step.number_bytes) + 2 * states
+    # An interleaved schedule keeps what it sends.
+    messages = step.messages(rank) * step.full_passes * (len(rank.stages) > 1)
+    if (
+        not layout.sharding
+    ):  # The buckets always exist, and the layers and the embedding add straight to them.
+        return Memory(
+            weights, gradients, optimizer, activations, max(in_loss * rank.has_head, in_layer) + messages
+        )
+
+    # FSDP gathers weights and makes whole gradients, so the embedding's backward pass is a third such moment.
+    table = 4.0 * rank.table
     tied = table * (
         rank.has_head and rank.embeds > 0 and model.tie_embeddings and layout.parallel.pipeline == 1
     )
-    at_end = table * (rank.embeds > 0) + 2 * tied
-    if layout.sharding:
-        block, root = max(layer.weights for layer, _ in rank.layers), rank.count(block=False)
-        lasting = step.number_bytes * (rank.count(expert=False) if layout.keeps_weights else root)
-        passing = step.number_bytes * block * (not layout.keeps_weights)
-        in_loss += lasting + passing
-        # Whole gradients take the place of a block's activations, and are copied once to be scattered.
-        in_layer = (
-            max(in_layer, 3 * 4 * block - kept[-1][0] * (recompute is not True))
-            + lasting
-            + passing * min(2, layers)
-        )
-        at_end = max(at_end, 2 * 4 * root) + lasting
-    at_start = max(in_loss * rank.has_head, in_layer + tied)
-    messages = (
-        step.messages(rank) * step.full_passes * (len(rank.stages) > 1)
-    )  # That schedule keeps what it sends.
+    block, root = max(layer.weights for layer, _ in rank.layers), rank.count(block=False)
+    lasting = step.number_bytes * (rank.count(expert=False) if layout.keeps_weights else root)
+    passing = step.number_bytes * block * (not layout.keeps_weights)
+    # Whole gradients take the place of a block's activations, and are copied once to be scattered.
+    in_layer = max(in_layer, 3 * 4 * block - kept[-1][0] * (recompute is not True)) + passing * min(2, layers)
+    at_start = max((in_loss + passing) * rank.has_head, in_layer + tied) + lasting
+    at_end = max(table * (rank.embeds > 0) + 2 * tied, 2 * 4 * root) + lasting
 
-    # Where gradients are made afresh, they grow as the activations are freed.
-    wrapped = layout.holders > 1 and not layout.sharding and layout.parallel.pipeline == 1
-    gradients = 4.0 * trained
+    # Its gradients are made afresh, and grow as the activations are freed.
     freed = activations / _in_flight(step, rank)
     moments = (
-        (gradients * (wrapped or step.passes > 1), activations, at_start),
+        (gradients * (step.passes > 1), activations, at_start),
         (gradients, activations - freed, at_end),
     )
     gradients, activations, scratch = max(moments, key=sum)
-    return Memory(4 * stored, gradients, optimizer, activations, scratch + messages)
+    return Memory(weights, gradients, optimizer, activations, scratch + messages)

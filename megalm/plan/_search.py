@@ -77,7 +77,9 @@ def _layouts(
     backends = ["fsdp"] if {"fsdp.sharding", "fsdp.shard_size"} & set(fixed) else ["ddp", "fsdp"]
     for axes in _axes(config, devices, choices):
         for backend in choices("parallel.backend", backends):
-            parallel = ParallelConfig(**axes, backend=backend)
+            parallel = ParallelConfig(
+                **axes, backend=backend, shard_optimizer=config.parallel.shard_optimizer
+            )
             holders = devices // parallel.tensor // parallel.pipeline
             if backend == "fsdp" and holders == 1 and choices("parallel.backend", backends) != ["fsdp"]:
                 continue

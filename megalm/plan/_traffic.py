@@ -1,7 +1,9 @@
 """The bytes that a rank sends in a step, if each collective is a ring."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from megalm.plan._buckets import Summed
 from megalm.plan._job import Layer, Rank, Step
 
 
@@ -36,7 +38,7 @@ def _tensor_moves(step: Step, layer: Layer) -> int:
 
 
 def traffic(step: Step, rank: Rank) -> Traffic:
-    layout, runs = step.layout, 2 + (step.layout.recompute is True)
+    runs = 2 + (step.layout.recompute is True)
     states, tensor, context, expert = step.tokens * step.hidden, 0.0, 0.0, 0.0
     for layer, count in rank.layers:
         queries, keys = step.head_widths(layer.config)
@@ -44,44 +46,54 @@ def traffic(step: Step, rank: Rank) -> Traffic:
         context += count * (1 + layer.cross) * runs * step.tokens * 2 * (queries + keys) * step.number_bytes
         if layer.config.experts:
             mask = layer.config.inner_size / step.tensor * (layer.config.activation_rate > 0)
-            sent = (
-                runs * (step.state_bytes + step.number_bytes) * step.hidden
-                + (runs - 1) * mask * step.number_bytes
-            )
+            sent = (2 * runs * step.hidden + (runs - 1) * mask) * step.number_bytes
             expert += count * step.slots(layer.config) * sent
     ends_encoder = step.sequence and any(
         step.job.model.first_layer - 1 in layers for layers in rank.stages.values()
     )
-    tensor += ((rank.embeds + rank.has_head) * (2 + step.sequence) + ends_encoder) * states * step.state_bytes
+    tensor += (
+        ((rank.embeds + rank.has_head) * (2 + step.sequence) + ends_encoder) * states * step.number_bytes
+    )
     tensor += rank.has_head * step.tokens * 8 * step.tensor  # Two numbers of the loss, from each rank.
 
-    def gradients(**kinds: bool) -> float:
-        return 4 * rank.count(trained=True, **kinds)
-
-    shards, pipelined = layout.shard_size, layout.parallel.pipeline > 1
-    shared = sum(
-        2 * _gathered(4 * count / shards, kind.shared)
-        for kind, count in rank.elements.items()
-        if kind.trained
-    )
-    data, replica = 2 * _gathered(gradients(expert=False), layout.holders), 0.0
-    if layout.sharding:
-        root, blocks = rank.count(block=False), rank.count(block=True, expert=False)
-        each_pass = root * len(rank.stages) + 2 * blocks - rank.count(last_block=True, expert=False)
-        weights = root + blocks if layout.keeps_weights else step.passes * each_pass
-        data = _gathered(weights * step.number_bytes + step.passes * gradients(expert=False), shards)
-        replica = (
-            2
-            * _gathered(gradients(expert=False) / shards, layout.holders // shards)
-            * (step.passes if pipelined else 1)
-        )
-    return Traffic(
-        _gathered(
-            step.full_passes * tensor + 2 * step.sequence * gradients(partial=True) / shards, step.tensor
+    data, replica, summed = (_of_fsdp if step.layout.sharding else _of_buckets)(step, rank)
+    return max(
+        (
+            Traffic(
+                _gathered(step.full_passes * tensor + 2 * step.sequence * 4 * own.tensor, step.tensor),
+                _gathered(step.full_passes * context, step.context),
+                _gathered(step.full_passes * expert, step.expert),
+                step.full_passes * step.messages(rank) + 2 * 4 * own.pipeline,
+                data,
+                replica,
+            )
+            for own in summed
         ),
-        _gathered(step.full_passes * context, step.context),
-        _gathered(step.full_passes * expert, step.expert),
-        step.full_passes * step.messages(rank) + shared,
-        data + 2 * _gathered(gradients(expert=True), layout.holders // step.expert),
-        replica,
+        key=sum,
     )
+
+
+def _of_buckets(step: Step, rank: Rank) -> tuple[float, float, Iterable[Summed]]:
+    """The default backend's `data` and `replica` traffic, and the gradients that other groups sum afterwards."""
+    buckets, holders = step.buckets(rank), step.layout.holders
+    for_each_element = 2 * 4  # An all-reduce of the fp32 gradients.
+    if step.optimizer_shards > 1:
+        # A reduce-scatter of them, and an all-gather of the working weights. gloo all-reduces in place of the first.
+        for_each_element = (4 if step.on_gpu else 2 * 4) + step.number_bytes
+    elements = _gathered(buckets.dense, holders) + _gathered(buckets.expert, holders // step.expert)
+    return for_each_element * elements, 0.0, buckets.summed
+
+
+def _of_fsdp(step: Step, rank: Rank) -> tuple[float, float, Iterable[Summed]]:
+    """The same for FSDP."""
+    layout, shards = step.layout, step.layout.shard_size
+    gradients = 4 * rank.count(trained=True, expert=False)
+    root, blocks = rank.count(block=False), rank.count(block=True, expert=False)
+    each_pass = root * len(rank.stages) + 2 * blocks - rank.count(last_block=True, expert=False)
+    weights = root + blocks if layout.keeps_weights else step.passes * each_pass
+    data = _gathered(weights * step.number_bytes + step.passes * gradients, shards)
+    data += 2 * _gathered(4 * rank.count(trained=True, expert=True), layout.holders // step.expert)
+    all_reduces = step.passes if layout.parallel.pipeline > 1 else 1
+    replica = all_reduces * 2 * _gathered(gradients / shards, layout.holders // shards)
+    shared = sum(_gathered(count, kind.shared) for kind, count in rank.elements.items() if kind.trained)
+    return data, replica, [Summed(rank.count(trained=True, partial=True) / shards, shared / shards)]

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -37,14 +38,19 @@ MEASURED = {
     "selective": (1, DROPOUT, layout(recompute="selective")),
     "bf16": (1, {}, layout(4, precision="bf16")),
     "data": (2, DROPOUT, layout()),
+    "data, bf16": (4, LLAMA, layout(1, precision="bf16")),
+    "data, unsharded": (2, {}, layout(2, precision="bf16", shard_optimizer=False)),
     "tensor": (2, LLAMA, layout(tensor=2)),
     "sequence": (2, DROPOUT, layout(**SEQUENCE)),
+    "sequence, bf16": (4, DROPOUT, layout(precision="bf16", **SEQUENCE)),
     "sequence, recomputed": (2, {}, layout(recompute=True, **SEQUENCE)),
     "context": (4, LLAMA, layout(context=4)),
     "experts": (4, EXPERTS, layout(expert=2, **SEQUENCE)),
+    "experts, replicated": (4, EXPERTS, layout(precision="bf16", expert=2)),
     "pipeline": (2, DROPOUT, layout(2, pipeline=2)),
     "interleaved": (2, LLAMA, layout(2, pipeline=2, interleave=2)),
     "fsdp": (2, {}, layout(2, **FSDP)),
+    "fsdp, bf16": (2, DROPOUT, layout(2, precision="bf16", **FSDP)),
     "fsdp, recomputed": (4, LLAMA, layout(recompute=True, **FSDP)),
     "hybrid": (4, {}, layout(1, sharding={"sharding": "hybrid_grad_op", "shard_size": 2}, **FSDP)),
     "pipeline, fsdp": (4, {}, layout(1, pipeline=2, **FSDP)),
@@ -67,6 +73,50 @@ def check_against_a_step(config, ranks):
 @pytest.mark.parametrize(("ranks", "model", "keys"), MEASURED.values(), ids=MEASURED)
 def test_memory_and_traffic_are_those_of_a_real_step(tmp_path, ranks, model, keys):
     check_against_a_step(tiny(tmp_path, **merged(BASE, model, keys)), ranks)
+
+
+def _measure_with_nccls_collectives(config):
+    with mock.patch("mpu._collectives._travels_by_gloo", return_value=False):
+        return measure(config)
+
+
+def _planned(ranks, *sections):
+    config = tiny("unused", **merged(BASE, *sections))
+    return estimate(Job(with_whole_shape(config)), Layout.of(config, ranks), Hardware())
+
+
+def test_gpus_reduce_scatter_the_gradients_and_all_gather_the_weights(tmp_path):
+    keys = layout(precision="bf16")
+    measured = on_ranks(2, _measure_with_nccls_collectives, tiny(tmp_path, **merged(BASE, keys)))
+    assert sum(_planned(2, keys).traffic) == pytest.approx(max(sent for _, sent in measured), abs=512)
+
+
+@pytest.mark.parametrize(
+    ("precision", "sharded", "expected"),
+    [("bf16", "auto", 6 + 12 / 8), ("bf16", False, 18), ("fp32", "auto", 8 + 8 / 8), ("fp32", False, 16)],
+)
+def test_the_bytes_that_adamw_needs_for_a_parameter(precision, sharded, expected):
+    wide = {"model": {"hidden": 1024}}
+    count = Job(with_whole_shape(tiny("unused", **merged(BASE, wide)))).model.parameter_count
+    memory = _planned(8, wide, layout(precision=precision, shard_optimizer=sharded)).memory
+    assert (memory.weights + memory.gradients + memory.optimizer) / count == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "auto"])
+def test_other_precisions_count_as_bf16_on_gpus(precision):
+    found, bf16 = (_planned(2, DROPOUT, layout(precision=own)) for own in (precision, "bf16"))
+    assert (found.memory, found.traffic) == (bf16.memory, bf16.traffic)
+
+
+def test_fp32_on_gpus_keeps_the_scores_for_keyed_dropout():
+    usual, exact = (_planned(1, DROPOUT, {"train": {"exact": own}}) for own in (False, True))
+    assert usual.memory == exact.memory
+
+
+def test_the_plan_keeps_an_unsharded_optimizer(megalm, tmp_path):
+    config = write_config(tmp_path, parallel={"shard_optimizer": False})
+    for own in json.loads(megalm("plan", config, "--devices", 2, "--memory", "1GiB", "--json").stdout):
+        assert not load_config(config, own["overrides"]).shards_optimizer
 
 
 def test_memory_and_traffic_of_an_encoder_decoder(tmp_path):
