@@ -82,7 +82,9 @@ def _gpt2(vocab_size: int, layers: int, heads: int, hidden: int, length: int, dr
     # Its default GELU is the same function, in eight kernels.
     tuned = {"activation_function": "gelu_pytorch_tanh", "use_cache": False, "attn_implementation": "sdpa"}
     with device():
-        return GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **rates, **tuned))
+        model = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **rates, **tuned))
+    model.loss_type = "ForCausalLM"  # Unset, it logs a warning, which breaks the compiled graph.
+    return model
 
 
 def transformers_gpt2(stepped: Stepped, config: Config, compiled: bool = False) -> None:

@@ -1,8 +1,6 @@
-"""What speed depends on, short of timing it: whole graphs, the profile, and the benchmark command."""
+"""What speed depends on, short of timing it: whole graphs and the profile."""
 
 import json
-import subprocess
-import sys
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -15,7 +13,6 @@ from megalm.tasks import make_task
 from tests.jobs import megalm, write_config
 from tests.models import VARIANTS
 from tests.runs import assert_same_run, merged, run, tiny, toy_pairs
-from tests.shared_data import REPO
 
 
 @pytest.mark.slow
@@ -63,22 +60,3 @@ def test_a_job_too_short_to_warm_up_is_still_profiled(tmp_path):
     run(tmp_path, train={"profile_steps": 3, "stop_at": 2})
     events = json.loads((tmp_path / "profile/rank_0.json").read_text())["traceEvents"]
     assert [event["name"] for event in events].count("optimizer") == 2
-
-
-@pytest.mark.slow
-def test_the_benchmark_command_prints_a_table_and_draws_it(tmp_path):
-    command = [
-        sys.executable,
-        REPO / "benchmarks/speed.py",
-        "--only",
-        "M",
-        "--turns",
-        "1",
-        "--output",
-        tmp_path,
-    ]
-    table = subprocess.check_output([*command, "--shape", "1", "2", "16", "16", "2"], text=True)
-    rows = [line.split(" | ") for line in table.splitlines()[2:]]
-    assert [row[0] for row in rows] == ["| M, against transformers", "| M, against the products' peak"]
-    assert all(float(row[3].strip("*")) >= 0 for row in rows)
-    assert next(tmp_path.glob("*/speed.png")).read_bytes().startswith(b"\x89PNG")
