@@ -4,12 +4,11 @@ import gc
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, NamedTuple
-from unittest import mock
 
 import loops
 import titan
@@ -20,9 +19,10 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from megalm.config import Config
-from megalm.run import _train
+from megalm.engine import Callback, Loop
+from mpu import FastPath
 
-LOOPS: dict[str, Callable[[Stepped, Config], None]] = {
+LOOPS: dict[str, Callable[..., None]] = {
     "megalm": loops.megalm,
     "torchtitan": titan.torchtitan,
     "transformers": loops.transformers_by_block,
@@ -91,17 +91,22 @@ def _kernel_times(profiler: profile) -> Counter[str]:
     return times
 
 
-def _details(profiler: profile, fast_paths: Any) -> dict[str, Any]:
+class _FastPaths(Callback):
+    paths: Sequence[FastPath] = ()
+
+    def start(self, loop: Loop) -> None:
+        self.paths = loop.fast_paths
+
+
+def _details(profiler: profile, fast_paths: Sequence[FastPath]) -> dict[str, Any]:
     times = _kernel_times(profiler)
     details: dict[str, Any] = {
         "kinds_ms": {kind: sum(ms for name, ms in times.items() if kind_of(name) == kind) for kind in KINDS},
         "kernels_ms": [(name[:200], kind_of(name), ms) for name, ms in times.most_common(_KERNELS_KEPT)],
     }
-    if fast_paths is not None:
-        paths = [*fast_paths.kernels, fast_paths.compile, fast_paths.cuda_graphs]
-        details["on"] = [path.name for path in paths if path.enabled and not path.error]
-        off = (path for path in paths if path.name not in details["on"])
-        details["off"] = [f"{path.name} ({path.error})" if path.error else path.name for path in off]
+    if fast_paths:
+        details["on"] = [path.name for path in fast_paths if path.enabled and not path.error]
+        details["off"] = [f"{path.name} ({path.error})" for path in fast_paths if path.error]
     return details
 
 
@@ -110,24 +115,18 @@ def contend(stepped: Stepped, contestant: Contestant, rehearses: bool, steps: in
     if rehearses:
         _rehearse(contestant)
         stepped(0)
-    on_gpu, done, fast_paths = device().type == "cuda", 0, None
+    on_gpu, done, watcher = device().type == "cuda", 0, _FastPaths()
     profiler = profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU])
-    choose_fast_paths = _train.choose_fast_paths
-
-    def remember_fast_paths(*arguments: Any) -> Any:
-        nonlocal fast_paths
-        fast_paths = choose_fast_paths(*arguments)
-        return fast_paths
 
     def after_step(tokens: float) -> None:
         nonlocal done
         done += 1
         if done == steps + 1:
             profiler.stop()  # It waits for the device.
-            report.write_text(json.dumps(_details(profiler, fast_paths)))
+            report.write_text(json.dumps(_details(profiler, watcher.paths)))
         stepped(tokens)
         if done == steps:
             profiler.start()
 
-    with mock.patch.object(_train, "choose_fast_paths", remember_fast_paths):
-        LOOPS[contestant.framework](after_step, contestant.config())
+    callbacks = [watcher] if contestant.framework == "megalm" else []
+    LOOPS[contestant.framework](after_step, contestant.config(), *callbacks)

@@ -27,7 +27,7 @@ from megalm.tasks import make_task
 _READY_BATCHES = 400
 
 
-def megalm(stepped: Stepped, config: Config) -> None:
+def megalm(stepped: Stepped, config: Config, *callbacks: Callback) -> None:
     """All that `megalm train` does in a step counts: reading, metrics and TensorBoard too."""
 
     class Tell(Callback):
@@ -35,7 +35,7 @@ def megalm(stepped: Stepped, config: Config) -> None:
             stepped(result.tokens)
 
     tune_allocator(config, device())
-    train(config, callbacks=[Tell()], console=False)
+    train(config, callbacks=[Tell(), *callbacks], console=False)
 
 
 def ready_steps(config: Config) -> Iterator[tuple[list[dict[str, Tensor]], int]]:

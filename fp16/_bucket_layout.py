@@ -10,6 +10,11 @@ _ALIGNMENT = (
 _LARGEST_SHARED_GRANULE = 2**14
 
 
+def bucket_capacity(ranks: int) -> int:
+    """In elements. A bucket must be large enough to use the whole bandwidth, even when it is cut for many ranks."""
+    return max(2**25, 2**20 * ranks)
+
+
 def row_length(shape: Sequence[int]) -> int:
     return max(1, math.prod(shape[1:]))
 

@@ -11,10 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mpu
-from fp16._bucket_layout import BucketLayout, plan_buckets, row_length
-
-# In elements. A bucket should be large enough to use the whole bandwidth, even when it is cut for many ranks.
-_CAPACITY, _CAPACITY_PER_RANK = 2**25, 2**20
+from fp16._bucket_layout import BucketLayout, bucket_capacity, plan_buckets, row_length
 
 
 class BucketMember(NamedTuple):
@@ -82,7 +79,7 @@ class GradientBuckets:
                 count if shard and member.parameter.dim() else 1
                 for member, count in zip(members, ranks, strict=True)
             ],
-            max(_CAPACITY, _CAPACITY_PER_RANK * max(ranks, default=1)),
+            bucket_capacity(max(ranks, default=1)),
         )
         self._buckets = [self._allocate(layout, members) for layout in layouts]
         self._hooks = [

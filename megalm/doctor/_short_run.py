@@ -10,7 +10,7 @@ import torch
 from megalm.config import Config
 from megalm.doctor._kernels import has_bf16, why_not_compiled
 from megalm.doctor._workspace import Workspace
-from megalm.engine import Callback
+from megalm.engine import Callback, Loop
 from megalm.run import train
 from megalm.world import World
 
@@ -25,9 +25,12 @@ def time_short_run(world: World, workspace: Workspace) -> tuple[dict[str, Any], 
     """The speed is that of the run's second half, so it leaves out compiling and capturing."""
     config, rows = _config(world, workspace), _Rows()
     _log.info("Timing a run of %d steps.", config.train.steps)
-    with _listening() as notices:
+    with _without_the_runs_log():
         result = train(config, world, callbacks=[rows], console=False)
-    row, fast_paths, dropped = world.first(lambda: (rows.last, notices.fast_paths, notices.dropped))
+    row = world.first(lambda: rows.last)
+    dropped = world.first(
+        lambda: [f"{path.name}: {path.error}" for path in rows.fast_paths if not path.enabled]
+    )
     findings = {
         "model": {key: getattr(config.model, key) for key in ("arch", "layers", "hidden", "heads")},
         "precision": config.train.precision,
@@ -36,9 +39,9 @@ def time_short_run(world: World, workspace: Workspace) -> tuple[dict[str, Any], 
         "tokens_per_s": round(row["tokens_per_s"]) if row else None,
         "mfu": row.get("mfu"),
         "peak_memory_mib": row.get("peak_memory_mib"),
-        "fast_paths": fast_paths,
+        "fast_paths": [path.name for path in rows.fast_paths if path.enabled],
     }
-    return findings, [f"The short run lost a fast path. {notice}" for notice in dropped]
+    return findings, [f"The short run went on without {notice}" for notice in dropped]
 
 
 def _config(world: World, workspace: Workspace) -> Config:
@@ -68,43 +71,26 @@ def _config(world: World, workspace: Workspace) -> Config:
 
 
 class _Rows(Callback):
-    """Keeps the last row of metrics that has a speed."""
+    """Keeps the last row of metrics that has a speed, and the job's fast paths."""
 
     def __init__(self) -> None:
         self.last: dict[str, Any] = {}
+
+    def start(self, loop: Loop) -> None:
+        self.fast_paths = loop.fast_paths
 
     def on_metrics(self, row: Mapping[str, Any]) -> None:
         if "tokens_per_s" in row:
             self.last = dict(row)
 
 
-class _Notices(logging.Handler):
-    """What a run logs after its self-check: the fast paths that it uses, and those that it has turned off."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.fast_paths: list[str] = []
-        self.dropped: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        if message.startswith("Running with "):
-            self.fast_paths = message.removeprefix("Running with ").removesuffix(".").split(", ")
-        elif message.startswith("All ranks go on without "):
-            self.dropped.append(message)
-
-
 @contextmanager
-def _listening() -> Iterator[_Notices]:
-    """The run's other messages are about its temporary folder, so they are not shown."""
-    logger, notices = logging.getLogger("megalm.run"), _Notices()
-    level, propagates = logger.level, logger.propagate
-    logger.setLevel(logging.INFO)
-    logger.addHandler(notices)
-    logger.propagate = False
+def _without_the_runs_log() -> Iterator[None]:
+    """Its messages are about a temporary folder."""
+    logger = logging.getLogger("megalm.run")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
-        yield notices
+        yield
     finally:
-        logger.removeHandler(notices)
         logger.setLevel(level)
-        logger.propagate = propagates

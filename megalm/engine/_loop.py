@@ -14,6 +14,7 @@ from megalm.engine._step import Request, StepResult, launch_step, read_step, sha
 from megalm.errors import RunFailed
 from megalm.timers import PhaseTimers
 from megalm.world import World
+from mpu import FastPath
 
 
 class Histogram(NamedTuple):
@@ -80,6 +81,9 @@ class Loop:
     callbacks: Sequence[Callback] = ()
     stop_at: int | None = None
     skip_steps: Collection[int] = ()
+    fast_paths: Sequence[
+        FastPath
+    ] = ()  # Those that the job set out with. One that it has dropped has an `error`.
     progress: Progress = field(default_factory=Progress)
     step_seconds: float = 0.0
     step_metrics: dict[str, Any] = field(default_factory=dict)

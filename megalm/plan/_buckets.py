@@ -4,10 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from fp16._bucket_layout import plan_buckets, row_length
-
-# A run's buckets are larger on many ranks. That moves only their padding, which is tiny at such sizes.
-_CAPACITY = 2**25
+from fp16._bucket_layout import bucket_capacity, plan_buckets, row_length
 
 
 class Member(NamedTuple):
@@ -48,7 +45,7 @@ def lay_out_buckets(members: Sequence[Member], shards: int, expert_shards: int) 
         [member.shape for member in members],
         [(member.kind, member.expert) for member in members],
         [(expert_shards if member.expert else shards) if member.shape else 1 for member in members],
-        _CAPACITY,
+        bucket_capacity(shards),
     )
     sizes, updated = {False: 0, True: 0}, 0
     tensor: Counter[int | None] = Counter()  # By shard. None stands for what every rank has whole.

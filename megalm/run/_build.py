@@ -185,7 +185,8 @@ def build_loop(
         *(online if world.rank == 0 and config.wandb.project else []),
     ]
     backend = build_backend(config, model, setup.steps, world.device, timers, fast)
-    return Loop(task, backend, world, timers, setup.steps, callbacks, train.stop_at, set(train.skip_steps))
+    skipped = set(train.skip_steps)
+    return Loop(task, backend, world, timers, setup.steps, callbacks, train.stop_at, skipped, fast.in_use())
 
 
 def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World, fast: FastPaths) -> None:

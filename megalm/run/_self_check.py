@@ -16,7 +16,6 @@ from megalm.engine import Loop, loss_factors
 from megalm.errors import RunFailed
 from megalm.memory import is_out_of_memory
 from megalm.models import Decoder
-from megalm.run._fast_path import FastPaths
 
 _log = logging.getLogger(__name__)
 
@@ -34,9 +33,9 @@ _WITH_ROUTING = {
 _NOISE_FLOOR = 0.1
 
 
-def check_fast_paths(loop: Loop, model: Decoder, config: Config, paths: FastPaths) -> None:
+def check_fast_paths(loop: Loop, model: Decoder, config: Config) -> None:
     """Turn off, on all ranks, each fast path that fails or gives other gradients. It leaves no trace in the run."""
-    if not (candidates := paths.in_use()):
+    if not (candidates := loop.fast_paths):
         return
     _log.info("Checking %s against eager PyTorch.", ", ".join(path.name for path in candidates))
     with loop.world.taking_its_time():
@@ -49,6 +48,7 @@ def check_fast_paths(loop: Loop, model: Decoder, config: Config, paths: FastPath
             if (fault := check.known_error(path) or check.fault_of([*kept, path])) is None:
                 kept.append(path)
             else:
+                path.error = path.error or fault
                 _log.warning("All ranks go on without %s: %s", path.name, fault)
         if (fault := check.fault_of(kept)) is not None:
             raise RunFailed(

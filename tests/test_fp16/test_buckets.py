@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mpu
 from fp16 import BucketMember, FP16_Module, FP16_Optimizer, GradientBuckets, _buckets
-from fp16._bucket_layout import plan_buckets, row_length
+from fp16._bucket_layout import bucket_capacity, plan_buckets, row_length
 from tests.ranks import on_ranks
 
 SHAPES = st.lists(st.lists(st.integers(1, 200), min_size=1, max_size=3).map(tuple), min_size=1, max_size=12)
@@ -52,7 +52,7 @@ def test_each_row_of_each_parameter_lies_in_exactly_one_shard(shapes, shards, ca
 )
 def test_real_models_need_little_padding(hidden, inner, ranks):
     shapes = [(hidden,), (3 * hidden, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)] * 32
-    buckets = plan_buckets(shapes, [0] * 160, [ranks] * 160, max(2**25, 2**20 * ranks))
+    buckets = plan_buckets(shapes, [0] * 160, [ranks] * 160, bucket_capacity(ranks))
     assert sum(bucket.size for bucket in buckets) < 1.02 * sum(map(math.prod, shapes))
 
 
@@ -65,7 +65,7 @@ def _buckets_of(model, capacity=200, **options):
     members = [
         BucketMember(name, own, mpu.get_data_parallel_group()) for name, own in model.named_parameters()
     ]
-    with mock.patch.multiple(_buckets, _CAPACITY=capacity, _CAPACITY_PER_RANK=1):
+    with mock.patch.object(_buckets, "bucket_capacity", lambda ranks: capacity):
         return GradientBuckets(members, **options)
 
 

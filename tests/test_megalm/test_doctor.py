@@ -199,7 +199,7 @@ def test_the_short_run_tells_which_fast_paths_stayed_on(replays):
         findings, problems = time_short_run(World(), workspace)
     assert findings["fast_paths"] == ["CUDA graphs"] * replays
     assert ["without CUDA graphs" in problem for problem in problems] == [True] * (not replays)
-    assert logging.getLogger("megalm.run").propagate
+    assert logging.getLogger("megalm.run").level == logging.NOTSET
 
 
 @pytest.mark.gpu

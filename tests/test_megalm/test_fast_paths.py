@@ -72,7 +72,7 @@ def _job(config, plants, breaks_on_rank=None):
         try:
             train(config, callbacks=[Count()], console=False)
         finally:
-            mpu.FUSED_ACCUMULATION.enabled = True
+            mpu.FUSED_ACCUMULATION.enabled, mpu.FUSED_ACCUMULATION.error = True, None
     warnings = [line for line in said.lines if "go on without" in line]
     return SimpleNamespace(**vars(record), compiled=when, warnings=warnings)
 

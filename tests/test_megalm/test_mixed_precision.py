@@ -24,7 +24,7 @@ SHORT = {"train": {"steps": 6, "eval_every": 3}}
 def _with_small_buckets(config, callbacks=()):
     """Many buckets, and the in-place collectives that NCCL gets."""
     with (
-        mock.patch.multiple(_buckets, _CAPACITY=3000, _CAPACITY_PER_RANK=1),
+        mock.patch.object(_buckets, "bucket_capacity", lambda ranks: 3000),
         mock.patch("mpu._collectives._travels_by_gloo", lambda *_: False),
     ):
         train(config, callbacks=callbacks, console=False)
