@@ -7,7 +7,7 @@ from mpu._collectives import start_all_gather, start_reduce_scatter
 from mpu._cross_entropy import runs_triton, vocab_parallel_cross_entropy
 from mpu._embeddings import ParallelEmbedding, VocabParallelEmbedding
 from mpu._fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, FastPath
-from mpu._fused_loss import linear_cross_entropy, loss_chunk_size
+from mpu._fused_loss import linear_cross_entropy, loss_chunk_size, loss_keeps_logits
 from mpu._gradients import clip_grad_norm, grad_norm
 from mpu._groups import (
     destroy_model_parallel,
@@ -119,6 +119,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "loss_chunk_size",
+    "loss_keeps_logits",
     "make_key",
     "matmul",
     "model_parallel_cuda_manual_seed",

@@ -1,6 +1,6 @@
 """The output projection and the loss in one pass, a chunk of tokens at a time.
 
-The full logits, which are the largest tensor of a language model's step, never exist.
+The full logits would be the largest tensor of a language model's step. They exist only if they are small.
 """
 
 import functools
@@ -15,7 +15,7 @@ from mpu._groups import get_model_parallel_group, get_model_parallel_world_size
 from mpu._mappings import copy_to_model_parallel_region
 from mpu._matmul import matmul
 from mpu._tensors import product_dtype, sum_dtype
-from mpu._weight_gradients import main_grad_of
+from mpu._weight_gradients import add_weight_gradient, main_grad_of
 
 # The logits in a chunk. A CPU's should stay near its cache, and a GPU needs large products to be kept busy.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 29
@@ -59,8 +59,18 @@ def _center_of(weight: Tensor, real_rows: int) -> Tensor:
     return weight[: rows : max(1, rows // _ROWS_IN_THE_CENTER)].mean(0)
 
 
+def loss_keeps_logits(tokens: int, features: int, chunk_size: int, dtype: torch.dtype) -> bool:
+    """Whether the logits' gradient is kept for the backward pass, where the head has a `main_grad`.
+
+    The head's gradient can then be added straight to that, since its factor is known by then. Otherwise it is summed
+    in a second fp32 buffer during the forward pass. The choice is whichever takes less memory, but fp16 lacks the
+    range for the factor.
+    """
+    return dtype != torch.float16 and (tokens - chunk_size) * dtype.itemsize <= 4 * features
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
-    """The forward pass computes the gradients too. The backward pass only scales them and hands them on."""
+    """The forward pass computes the gradients too. The backward pass scales them and hands them on."""
 
     @staticmethod
     def forward(
@@ -76,14 +86,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         wide, trains = sum_dtype(weight), any(ctx.needs_input_grad)
         for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
-        ctx.main_grad = main_grad
+        ctx.main_grad, ctx.rows = main_grad, rows
         ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
+        keeps_logits = for_weight and main_grad is not None and loss_keeps_logits(*hidden.shape, rows, dtype)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         counted = (target != loss.ignore_index).unsqueeze(1)
-        # Training keeps half logits, and evaluation fp32 ones.
         center = _center_of(weight, loss.real_columns) if trains and dtype != wide else None
         head = weight if center is None else weight - center
-        losses, grads_of_hidden = [], []
+        losses, grads_of_hidden, grads_of_logits = [], [], []
         grad_weight: Tensor | None = None
         grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
 
@@ -102,28 +112,36 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 grad_bias.add_((grad * counted).sum(0, dtype=wide))
             if for_hidden:  # Only fp16 lacks the range for the lifted gradient.
                 grads_of_hidden.append(matmul(grad, weight, out_dtype=dtype if ctx.lift == 1 else wide))
-            if for_weight:
+            if keeps_logits:
+                grads_of_logits.append(grad)
+            elif for_weight:
                 if grad_weight is None and grad.is_cpu:  # The CPU's fastest kernels are those that add.
                     grad_weight = torch.zeros_like(weight, dtype=wide)
                 grad_weight = matmul(grad.t(), counted_x, out_dtype=wide, add_to=grad_weight)
 
-        counted_hidden = hidden * counted if for_weight else hidden
-        for chunk in zip(
-            *(own.split(rows) for own in (hidden, target, counted, counted_hidden)), strict=True
-        ):
+        counted_hidden = hidden * counted if for_weight and not keeps_logits else hidden
+        chunks = (own.split(rows) for own in (hidden, target, counted, counted_hidden))
+        for chunk in zip(*chunks, strict=True):
             take(*chunk)
         grad_hidden = _joined(grads_of_hidden) if for_hidden else None
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, counted)
+        kept = [hidden, *grads_of_logits] if keeps_logits else []
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, counted, *kept)
         return _joined(losses).masked_fill_(~counted.squeeze(1), 0).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight, grad_bias, counted = ctx.saved_tensors
+        grad_hidden, grad_weight, grad_bias, counted, *kept = ctx.saved_tensors
         # The factor is fp32 and has the loss scale in it, so it comes before any rounding to fp16.
         factor = grad if ctx.lift == 1 else grad / ctx.lift
+        token_factors = counted * factor
         if grad_hidden is not None:
-            grad_hidden.mul_(counted * factor)
-        if grad_weight is not None and ctx.main_grad is not None:
+            grad_hidden.mul_(token_factors)
+        if kept:
+            hidden, *grads_of_logits = kept
+            scaled_hidden = torch.mul(hidden, token_factors, out=torch.empty_like(hidden))
+            for grad_logits, x in zip(grads_of_logits, scaled_hidden.split(ctx.rows), strict=True):
+                add_weight_gradient(ctx.main_grad, grad_logits.t(), x, None, borrowed=False)
+        elif grad_weight is not None and ctx.main_grad is not None:
             ctx.main_grad.data.addcmul_(grad_weight, factor)
             grad_weight = None
         scaled = [None if saved is None else saved.mul_(factor) for saved in (grad_weight, grad_bias)]

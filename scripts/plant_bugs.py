@@ -52,7 +52,7 @@ BUGS = {
         "layouts",
     ),
     "ignored labels train the table": Bug(
-        "mpu/_fused_loss.py", "matmul(grad.t(), counted_x,", "matmul(grad.t(), x,", "layouts"
+        "mpu/_fused_loss.py", "torch.mul(hidden, token_factors,", "torch.mul(hidden, factor,", "layouts"
     ),
     "filler rows are scored": Bug(
         "megalm/tasks/_causal_lm.py",

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import mpu
 from megalm.config import ModelConfig
+from megalm.hardware import working_dtype
 from megalm.plan._job import Layer, Rank, Step
 
 # For each trained weight.
@@ -112,12 +113,17 @@ def _state(step: Step, rank: Rank) -> tuple[float, float, float]:
 
 
 def _in_loss(step: Step, rank: Rank) -> float:
-    """The head's fp32 gradient, a chunk of logits and the states' gradient. A half head has a centered copy."""
+    """A chunk of logits, the head's gradient or the other chunks, and the states' gradient."""
     rows, is_half = step.job.vocabulary_rows(step.tensor), step.number_bytes == 2
-    logits = min(step.tokens, mpu.loss_chunk_size(rows, step.hidden, step.gpu_memory)) * rows
+    chunk = min(step.tokens, mpu.loss_chunk_size(rows, step.hidden, step.gpu_memory))
     for_each_logit = step.number_bytes + 4 * (is_half and not step.on_gpu)  # The CPU sums in an fp32 copy.
+    dtype = working_dtype(step.job.config.train.precision.replace("auto", "bf16"))
+    for_the_head = 4.0 * rank.table
+    if not step.layout.sharding and mpu.loss_keeps_logits(step.tokens, step.hidden, chunk, dtype):
+        for_the_head = (step.tokens - chunk) * rows * step.number_bytes
+    centered_head = 2 * is_half * rank.table
     states = 2 * (step.tokens + step.stretch) * step.hidden * step.number_bytes
-    return (4 + 2 * is_half) * rank.table + logits * for_each_logit + states
+    return for_the_head + centered_head + chunk * rows * for_each_logit + states
 
 
 def _memory(step: Step, rank: Rank) -> Memory:

@@ -95,12 +95,15 @@ def test_half_gradients_add_up_in_fp32(native):
     assert weight.main_grad.tolist() == [[301, 301], [301, 301]]  # bf16 has no such number.
 
 
-def test_a_tied_table_gets_both_gradients_in_its_main_grad():
+@pytest.mark.parametrize("chunk_size", [4, 8], ids=["summed in forward", "logits kept"])
+def test_a_tied_table_gets_both_gradients_in_its_main_grad(chunk_size):
     torch.manual_seed(0)
     table, ids = mpu.VocabParallelEmbedding(11, 8), torch.randint(11, (3, 5))
+    labels = ids.roll(1).masked_fill(ids < 3, -100)
+    assert mpu.loss_keeps_logits(15, 8, chunk_size, torch.float32) == (chunk_size == 8)
 
     def loss():
-        return 0.3 * mpu.linear_cross_entropy(table(ids).tanh(), table.weight, ids.roll(1), chunk_size=4)
+        return 0.3 * mpu.linear_cross_entropy(table(ids).tanh(), table.weight, labels, chunk_size=chunk_size)
 
     (wanted,) = torch.autograd.grad(loss(), table.weight)
     table.weight.main_grad = torch.zeros_like(table.weight)
