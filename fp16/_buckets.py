@@ -12,6 +12,7 @@ from torch import Tensor
 
 import mpu
 from fp16._bucket_layout import BucketLayout, bucket_capacity, plan_buckets, row_length
+from fp16._masters import follow_edits
 
 
 class BucketMember(NamedTuple):
@@ -34,7 +35,6 @@ class _Slot:
     master: Tensor
     master_grad: Tensor
     rows: range | None
-    version: int = 0
     used: bool = False
 
 
@@ -67,6 +67,7 @@ class GradientBuckets:
     """
 
     def __init__(self, members: Sequence[BucketMember], *, shard: bool = False, direct: bool = True) -> None:
+        self.follows_edits = True  # Where nothing edits the weights, turning this off saves a pass over them.
         self._direct = direct
         self._slots: dict[Tensor, _Slot] = {}
         self._accumulating = self._overlapping = self._reduced = False
@@ -121,7 +122,7 @@ class GradientBuckets:
                 master = _view(bucket.masters, start, shape).detach().requires_grad_()
                 vars(master).update(vars(parameter), sharded_over=group if bucket.sharded else None)
             master_grad = grad if rows is None else grad[rows.start : rows.stop]
-            slot = _Slot(name, parameter, bucket, grad, master, master_grad, rows, parameter._version)
+            slot = _Slot(name, parameter, bucket, grad, master, master_grad, rows)
             bucket.slots.append(slot)
             self._slots[parameter] = slot
         return bucket
@@ -213,7 +214,7 @@ class GradientBuckets:
             _wait(bucket.reducing or [])
         for slot in self._slots.values():
             slot.parameter.grad = None  # Beyond this rank's shard, the bucket holds only partial sums.
-            slot.master.grad = slot.master_grad
+            slot.master.grad = slot.master_grad if slot.parameter.requires_grad else None
         self._reduced = True
 
     def unused_parameters(self) -> list[Tensor]:
@@ -222,12 +223,11 @@ class GradientBuckets:
 
     @torch.no_grad()
     def follow_model(self) -> None:
-        """Adopt working weights that were changed in place since the last update, as by a callback."""
-        for parameter, slot in self._slots.items():
-            if slot.version != parameter._version and slot.master.dtype != parameter.dtype:
+        """Adopt working weights that were changed behind the optimizer's back, as by loading or pruning them."""
+        for parameter, slot in self._slots.items() if self.follows_edits else ():
+            if slot.master.dtype != parameter.dtype:
                 own = parameter if slot.rows is None else parameter[slot.rows.start : slot.rows.stop]
-                torch.where(slot.master.to(own.dtype) == own, slot.master, own, out=slot.master)
-            slot.version = parameter._version
+                follow_edits(slot.master, own)
 
     @torch.no_grad()
     def update_model(self) -> None:

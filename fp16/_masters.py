@@ -7,6 +7,12 @@ from torch import Tensor
 import mpu
 
 
+@torch.no_grad()
+def follow_edits(master: Tensor, half: Tensor) -> None:
+    """Where `half` is no longer `master` rounded, someone has changed it, and `master` takes its value."""
+    torch.where(master.to(half.dtype) == half, master, half, out=master)
+
+
 class Masters:
     """Puts an fp32 master in the place of each half parameter of an optimizer."""
 
@@ -52,7 +58,7 @@ class Masters:
     def follow_model(self) -> None:
         """Adopt weights that were changed behind the optimizer's back, as by loading weights alone."""
         for half, master in self.pairs:
-            torch.where(master.to(half.dtype) == half, master, half, out=master)
+            follow_edits(master, half)
 
     @torch.no_grad()
     def update_model(self) -> None:

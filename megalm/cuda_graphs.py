@@ -2,12 +2,13 @@
 
 import functools
 import gc
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpu import FastPath
 
@@ -16,6 +17,24 @@ Inputs = Mapping[str, Tensor]
 
 def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def count_hooks(model: nn.Module) -> int:
+    """The forward and backward hooks on all its modules. A replay would run none of them."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return sum(len(getattr(module, kind)) for module in model.modules() for kind in kinds)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Have torch raise at a wait for the device before CUDA sees it, which would spoil the capture beyond repair."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # It announces itself as a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @functools.cache
@@ -101,6 +120,7 @@ class GraphedFunction:
             _no_garbage_collection(),
             torch.cuda.stream(torch.cuda.current_stream()),
             torch.cuda.graph(graph, pool, _capture_stream(), capture_error_mode="thread_local"),
+            _refusing_to_wait(),
         ):
             output = self._function(static_inputs)
         return _Graph(graph, static_inputs, output)

@@ -35,6 +35,10 @@ class Graph(TorchDispatchMode):
         super().__init__()
         self._record, self._tape, self._made, self._before = record, [], set(), []
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # So that compiled blocks run, and are recorded.
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if _waits(operator, args):
@@ -47,7 +51,7 @@ class Graph(TorchDispatchMode):
             return operator(*args, **kwargs)
         named = dict(zip((own.name for own in operator._schema.arguments), args, strict=False)) | kwargs
         for own in operator._schema.arguments:
-            if operator.namespace == "c10d" or (own.alias_info and own.alias_info.is_write):
+            if operator.namespace in ("c10d", "mpu") or (own.alias_info and own.alias_info.is_write):
                 for tensor in _tensors(named.get(own.name)):
                     if tensor.untyped_storage().data_ptr() not in self._made:
                         self._before.append((tensor.data, tensor.clone()))
@@ -111,6 +115,8 @@ def cuda_graphs():
     stand_ins = {
         "CUDAGraph": lambda: Graph(record),
         "graph": capture,
+        "get_sync_debug_mode": lambda: 0,
+        "set_sync_debug_mode": lambda mode: None,
         "Stream": lambda: stream,
         "current_stream": lambda: stream,
         "stream": lambda stream: nullcontext(),

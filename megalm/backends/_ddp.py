@@ -14,8 +14,7 @@ from megalm.backends._base import Recipe, materialize
 from megalm.backends._state import hold, replica_group
 from megalm.backends._torch import TorchBackend
 from megalm.contracts import Batch, Holding, LossSums, State
-from megalm.cuda_graphs import GraphedFunction, Inputs
-from megalm.errors import UserError
+from megalm.cuda_graphs import GraphedFunction, Inputs, count_hooks
 from megalm.hardware import HALF_TYPES
 from megalm.timers import PhaseTimers
 from megalm.world import device_for_sizes
@@ -61,6 +60,7 @@ class DDPBackend(TorchBackend):
         ]
         members.sort(key=lambda member: (member.parameter in late, member.parameter in in_blocks))
         self._buckets = GradientBuckets(members, shard=shard_optimizer, direct=self._owns_weights)
+        self._buckets.follows_edits = False
         self._frozen: list[tuple[Tensor, Tensor]] = []
         holdings = [self._hold(name, model.get_parameter(name), at) for name, at in placements.items()]
         super().__init__(model, holdings, recipe, device, timers, half or torch.float32, self._buckets)
@@ -69,7 +69,7 @@ class DDPBackend(TorchBackend):
         users = [(model, outside), *((block, list(block.parameters())) for block in blocks)]
         self._hooks = [self._wait_before(module, own) for module, own in users if shard_optimizer]
         self._graphs = GraphedFunction(self._run_captured, cuda_graphs) if cuda_graphs else None
-        self._graph_switch = cuda_graphs
+        self._graph_switch, self._replays_graphs = cuda_graphs, False
         self._captured_loss: tuple[LossSums, bool] | None = None
 
     def _hold(self, name: str, parameter: Tensor, placement: mpu.Placement) -> Holding:
@@ -90,15 +90,23 @@ class DDPBackend(TorchBackend):
 
     @property
     def model(self) -> nn.Module:
+        """Whoever gets it may read or edit the weights between steps, so from then on each step allows for that."""
+        self._buckets.follows_edits = True
         self._buckets.wait_for_weights()
         return self._model
 
-    @property
-    def _replays_graphs(self) -> bool:
-        return self._graph_switch is not None and self._graph_switch.enabled
+    def finish_step(self, overflow: bool, applied: bool) -> None:
+        super().finish_step(overflow, applied)
+        if self._buckets.follows_edits:
+            self._buckets.wait_for_weights()
 
     def _clear_gradients(self) -> None:
         self._buckets.clear_gradients()
+        wanted = self._graph_switch is not None and self._graph_switch.enabled
+        # A replay runs no Python, so a step with a callback's hook on any module runs without it.
+        self._replays_graphs = wanted and count_hooks(self._model) == len(self._hooks)
+        if not self._replays_graphs:
+            self.forget_graphs()
 
     def _micro_step(self, last: bool) -> AbstractContextManager[None]:
         # A pipeline runs many backward passes in here, and a replayed graph runs no hooks.
@@ -197,7 +205,7 @@ class ModuleDDPBackend(DDPBackend):
         unused = set(self._buckets.unused_parameters())
         if unused and self._replicas is not None and not self._find_unused:
             name = next(held.name for held in self.trained if held.tensor in unused)
-            raise UserError(f"{name} took no part in a step. Allow that with find_unused_parameters=True.")
+            raise RuntimeError(f"{name} took no part in a step. Allow that with find_unused_parameters=True.")
         super()._finish_reduction()
         used = [held.tensor not in unused for held in self.trained]
         if self._replicas is not None and self._find_unused:

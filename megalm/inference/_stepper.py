@@ -49,7 +49,7 @@ def _is_capturable(model: Any, device: torch.device) -> bool:
         # Autocast frees its copies of the weights when its context ends, which may be between two steps.
         and not torch.is_autocast_enabled(device.type)
         # A replay runs no hook. FSDP and ZeRO-3 gather their parameters in hooks.
-        and not any(module._forward_pre_hooks or module._forward_hooks for module in model.modules())
+        and not cuda_graphs.count_hooks(model)
     )
 
 

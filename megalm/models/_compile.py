@@ -26,8 +26,9 @@ def compile_blocks(model: Transformer, switch: FastPath, *, fixed_shapes: bool) 
     # Blocks with research options are told their layer, so each has graphs of its own.
     dynamo.recompile_limit = max(dynamo.recompile_limit, _GRAPHS_PER_LAYER * model.config.total_layers)
     dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, dynamo.recompile_limit)
+    dynamo.skip_nnmodule_hook_guards = False  # Or a hook that a callback adds later would never run.
     autograd.force_non_lazy_backward_lowering = True  # So that every compile error comes in the forward pass.
-    compiled = torch.compile(Block.forward, fullgraph=True, dynamic=False if fixed_shapes else None)
+    compiled = torch.compile(Block.forward, fullgraph=True, dynamic=not fixed_shapes)
     for block in model.all_blocks():
         vars(block)["forward"] = _CompiledForward(block, compiled, switch)
 
@@ -37,22 +38,18 @@ class _CompiledForward:
 
     def __init__(self, block: Block, compiled: Callable[..., Tensor], switch: FastPath) -> None:
         self._block, self._compiled, self._switch = block, compiled, switch
-        self._has_compiled = False  # Such a block goes on as it is, or its recomputation would not match.
 
     def __call__(self, x: Tensor, view: View, *args: Any) -> Tensor:
-        switch = self._switch
-        if self._block.training and switch.enabled and (switch.error is None or self._has_compiled):
-            if view.bounds is not None:  # A batch with unusually many documents has more of them.
-                torch._dynamo.maybe_mark_dynamic(view.bounds, 0)
+        if not (self._block.training and self._switch.enabled):
+            return Block.forward(self._block, x, view, *args)
+        if view.bounds is not None:  # A batch with unusually many documents has more of them.
+            torch._dynamo.maybe_mark_dynamic(view.bounds, 0)
+        if self._switch.error is None:
+            errors = torch._dynamo.exc
             try:
-                y = self._compiled(self._block, x, view, *args)
-            except (
-                torch._dynamo.exc.TorchDynamoException,
-                torch._dynamo.exc.FailOnRecompileLimitHit,
-            ) as error:
-                self._has_compiled = False
-                switch.fail(error)
-            else:
-                self._has_compiled = True
-                return y
-        return Block.forward(self._block, x, view, *args)
+                return self._compiled(self._block, x, view, *args)
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+                self._switch.fail(error)
+        # The graphs that exist stay in use, or the recomputation of a pass in flight would not match its forward.
+        with torch.compiler.set_stance("eager_on_recompile"):
+            return self._compiled(self._block, x, view, *args)

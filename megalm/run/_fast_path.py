@@ -35,13 +35,18 @@ class FastPaths:
     cuda_graphs: mpu.FastPath
     kernels: list[mpu.FastPath]
     setting: dict[str, Any]  # The devices and the layout for which they were chosen.
+    exact: bool
 
     def in_use(self) -> list[mpu.FastPath]:
         """From the innermost to the outermost."""
         return [path for path in (*self.kernels, self.compile, self.cuda_graphs) if path.enabled]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"compile": self.compile.enabled, "cuda_graphs": self.cuda_graphs.enabled, **self.setting}
+        """What a resume starts from. It tries a dropped part again, unless it must repeat the run bit for bit."""
+        paths = {"compile": self.compile, "cuda_graphs": self.cuda_graphs}
+        return self.setting | {
+            name: path.enabled or (path.error is not None and not self.exact) for name, path in paths.items()
+        }
 
 
 def has_gpu_kernels(device: torch.device) -> bool:
@@ -72,6 +77,7 @@ def choose_fast_paths(
         mpu.FastPath("CUDA graphs", captures),
         _kernels(config, world.device) if on_gpu else [],
         setting,
+        config.is_exact,
     )
 
 
@@ -92,7 +98,9 @@ def _automatic_choice(config: Config, model: Decoder, steps: int, world: World) 
     is_long = steps * max(computing, launching) >= _SHORTEST_SECONDS
     # With several replicas, a graph gives up overlapping their collectives. That pays only if launches are the limit.
     gains = parallel.replica_size == 1 and (replicas == 1 or launching > computing)
-    return {"compile": is_long, "cuda_graphs": is_long and gains}
+    # A pipeline has several micro-batches in flight, and a new graph in between would upset their recomputation.
+    compiles = config.has_fixed_shapes or parallel.pipeline == 1 or not config.train.recompute
+    return {"compile": is_long and compiles, "cuda_graphs": is_long and gains}
 
 
 def _kernels(config: Config, device: torch.device) -> list[mpu.FastPath]:

@@ -222,7 +222,7 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
                 loop = build_loop(setup, model, task, world, timers, folder, options, origin, fast)
                 stack.callback(loop.backend.close)
             _fill(loop, model, task, setup, origin)
-        check_fast_paths(loop, model, config)
+        check_fast_paths(loop, model, config, fast)
         timers.collect()  # What came before is no part of the first step.
 
         needed = sum(world.gather(bytes_to_write(loop.state()))) if config.train.save_every else 0

@@ -52,7 +52,7 @@ class _Said(logging.Handler):
         self.lines.append(record.getMessage())
 
 
-def _job(config, plants, breaks_on_rank=None):
+def _job(config, plants, breaks_on_rank=None, callbacks=()):
     """Train as on a GPU. Returns what happened on this rank, and the warnings that it gave."""
     said, when = _Said(), []
 
@@ -70,15 +70,15 @@ def _job(config, plants, breaks_on_rank=None):
         for plant in plants:
             stack.enter_context(plant())
         try:
-            train(config, callbacks=[Count()], console=False)
+            train(config, callbacks=[Count(), *callbacks], console=False)
         finally:
             mpu.FUSED_ACCUMULATION.enabled, mpu.FUSED_ACCUMULATION.error = True, None
     warnings = [line for line in said.lines if "go on without" in line]
     return SimpleNamespace(**vars(record), compiled=when, warnings=warnings)
 
 
-def job(folder, ranks=1, *layers, plants=(), breaks_on_rank=None):
-    return on_ranks(ranks, _job, tiny(folder, **merged(SHORT, *layers)), plants, breaks_on_rank)
+def job(folder, ranks=1, *layers, plants=(), breaks_on_rank=None, callbacks=()):
+    return on_ranks(ranks, _job, tiny(folder, **merged(SHORT, *layers)), plants, breaks_on_rank, callbacks)
 
 
 def _stored(folder):
@@ -154,12 +154,59 @@ def test_all_blocks_share_one_graph_that_is_never_compiled_again(tmp_path, name)
 
 
 @pytest.mark.slow
-def test_batches_of_ever_new_shapes_are_compiled_only_in_the_first_steps(tmp_path):
+def test_compiled_blocks_inside_a_graph_give_the_same_run(tmp_path):
+    """The default on one GPU."""
+    sections = {"train": {"micro_batch": 4}}
+    run(tmp_path / "eager", **merged(SHORT, sections))
+    (seen,) = job(tmp_path / "fast", 1, sections, COMPILED, GRAPHS)
+    assert (seen.warnings, seen.compiled, seen.captures, seen.replays) == ([], [1] * 6, 1, 3 + 2 + 12)
+    assert_same_run(tmp_path / "fast", tmp_path / "eager")
+
+
+class _HookFromStep2(Callback):
+    def after_step(self, loop, result):
+        if loop.progress.step == 2:
+            loop.backend.model.blocks[1].feed_forward.register_forward_hook(lambda module, args, y: y * 0)
+
+
+@pytest.mark.parametrize("sections", [GRAPHS, pytest.param(COMPILED, marks=pytest.mark.slow)], ids=str)
+def test_a_hook_that_a_callback_adds_later_still_runs(tmp_path, sections):
+    run(tmp_path / "eager", callbacks=[_HookFromStep2()], **SHORT)
+    job(tmp_path / "fast", 1, sections, callbacks=[_HookFromStep2()])
+    assert_same_run(tmp_path / "fast", tmp_path / "eager")
+
+
+def _raising_when_fused():
+    right = mpu._matmul.cpu_accumulate
+
+    def accumulate(*arguments):
+        if mpu.FUSED_ACCUMULATION.enabled:
+            raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+        right(*arguments)
+
+    return mock.patch.object(mpu._matmul, "cpu_accumulate", accumulate)
+
+
+def _job_that_fails(config):
+    with pytest.raises(RuntimeError, match="CUBLAS") as raised:
+        _job(config, [_raising_when_fused])
+    return raised.value.__notes__
+
+
+def test_an_error_within_a_pass_drops_that_part_on_one_rank_and_ends_a_job_of_several(tmp_path):
+    (seen,) = job(tmp_path / "one", plants=[_raising_when_fused])
+    assert len(curve(tmp_path / "one")) == 6 and "CUBLAS_STATUS_NOT_SUPPORTED" in seen.warnings[0]
+    notes = on_ranks(2, _job_that_fails, tiny(tmp_path / "two", **SHORT))
+    assert notes == [["It was raised while checking the matmul that accumulates in fp32."]] * 2
+
+
+@pytest.mark.slow
+def test_batches_of_ever_new_shapes_are_not_compiled_again_after_step_1(tmp_path):
     (seen,) = job(
         tmp_path / "run", 1, toy_pairs(tmp_path), COMPILED, {"train": {"steps": 12, "eval_every": 0}}
     )
     assert seen.warnings == []
-    assert seen.compiled[3] == seen.compiled[-1] <= 8, seen.compiled
+    assert seen.compiled[0] == seen.compiled[-1] <= 4, seen.compiled
 
 
 def _wrong_when_compiled():

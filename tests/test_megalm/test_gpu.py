@@ -9,6 +9,7 @@ import megalm
 from data_utils.tokenization import load_tokenizer
 from megalm.corpora import open_corpora
 from megalm.engine import launch_step
+from megalm.nn._feed_forward import FeedForward
 from megalm.run import build_backend, build_model
 from megalm.run._state import seed_generators
 from megalm.tasks import CausalLMTask
@@ -164,6 +165,21 @@ def _text(folder):
         if model.config.has_encoder
         else model.generate(prompts, max_new_tokens=6, seed=0)
     )
+
+
+def _train_with_a_wait_in_each_block(config):
+    right = FeedForward._compute
+    with mock.patch.object(
+        FeedForward, "_compute", lambda self, x, *rest: right(self, x, *rest) + 0 * x.sum().item()
+    ):
+        return _train_and_list_failures(config)
+
+
+def test_a_run_with_attention_dropout_goes_on_after_a_failed_capture(reference, tmp_path):
+    config = tiny(tmp_path, train={"precision": "bf16", "cuda_graphs": True})
+    ((failure,),) = on_ranks(1, _train_with_a_wait_in_each_block, config, backend="nccl")
+    assert "CUDA graphs" in failure
+    assert curve(tmp_path) == pytest.approx(curve(reference), rel=0.02)
 
 
 def test_apex_gives_the_same_run(reference, tmp_path):

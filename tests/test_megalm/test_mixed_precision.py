@@ -16,7 +16,7 @@ from megalm.optim import _muon, _owners
 from megalm.run import train
 from tests.cuda_emulation import CudaArgumentRules
 from tests.ranks import on_ranks
-from tests.runs import SHARDED, At, assert_same_run, curve, failure, merged, run, tensors, tiny
+from tests.runs import SHARDED, assert_same_run, curve, failure, merged, run, step_folder, tensors, tiny
 
 SHORT = {"train": {"steps": 6, "eval_every": 3}}
 
@@ -92,7 +92,7 @@ def _order_of_waits(config):
 
     class Watch(Callback):
         def start(self, loop):
-            for number, block in enumerate(loop.backend.model.blocks):
+            for number, block in enumerate(loop.backend._model.blocks):
                 block.register_forward_hook(lambda *_, number=number: events.append(f"block {number}"))
 
         def after_step(self, loop, result):
@@ -110,14 +110,30 @@ def test_each_block_waits_only_for_its_own_weights(tmp_path):
     assert stages == ["wait", "block 0", "wait", "block 1", "wait", "block 2"]
 
 
-def _zero_a_bias(loop):
-    with torch.no_grad():
-        loop.backend.model.final_norm.bias.zero_()
+class _Edits(Callback):
+    """It keeps the model from the start, and edits it as pruning code does."""
+
+    def start(self, loop):
+        self.model = loop.backend.model
+
+    def after_step(self, loop, result):
+        if loop.progress.step == 2:
+            self.model.final_norm.weight.data.fill_(3)
+            self.model.blocks[0].attention.output.weight.requires_grad_(False)
 
 
-def test_a_callbacks_change_to_a_half_weight_is_kept(tmp_path):
-    run(tmp_path, 2, callbacks=[At([2], _zero_a_bias)], train={"precision": "bf16", "steps": 2})
-    assert not tensors(tmp_path)["final_norm.bias"].any()
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_callback_may_edit_and_freeze_weights(tmp_path, precision):
+    sections = {
+        "model": {"train_only": ["norm", "output"]},
+        "train": {"precision": precision, "steps": 4, "save_every": 2},
+    }
+    run(tmp_path, 2, callbacks=[_Edits()], **sections)
+    before, after = (tensors(step_folder(tmp_path, step)) for step in (2, 4))
+    assert (after["final_norm.weight"] - 3).abs().max() < 0.01
+    for block, frozen in enumerate([True, False]):
+        name = f"blocks.{block}.attention.output.weight"
+        assert torch.equal(before[name], after[name]) == frozen
 
 
 def test_frozen_weights_keep_all_their_digits_in_bf16(tmp_path):
