@@ -42,9 +42,9 @@ def _onednn_beats_mkl(at_logits: bool) -> bool:
 
 def _is_large(weight: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
+        weight.numel() >= _LARGE_WEIGHT
         and weight.dtype == torch.float32
-        and weight.numel() >= _LARGE_WEIGHT
+        and not torch.compiler.is_compiling()
     )
 
 
@@ -80,10 +80,10 @@ def cpu_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    (tokens, inputs), outputs, weight = a.shape, b.shape[1], b.t()
     if bias is None and not a.is_contiguous() and _suits_onednn_for_gradient(a, b):
         return _onednn_weight_gradient(a, b)
-    if _is_large(weight):
+    if _is_large(b):
+        (tokens, inputs), outputs, weight = a.shape, b.shape[1], b.t()
         is_forward = weight.is_contiguous()  # The input's gradient reads the weight transposed.
         at_logits = is_forward and outputs >= _LOGITS_PER_FEATURE * inputs
         fits = a.is_contiguous() and (is_forward or weight.numel() < _HUGE_WEIGHT)
@@ -110,7 +110,8 @@ def cpu_accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
         # and the sum over the micro-batches still has fp32's accuracy.
         total.add_(a.mm(b))
         return
-    a, b = a.to(total.dtype), b.to(total.dtype)
+    if a.dtype != total.dtype:
+        a, b = a.to(total.dtype), b.to(total.dtype)
     if _suits_onednn_for_gradient(a, b):
         total.add_(_onednn_weight_gradient(a, b))
     else:
@@ -121,6 +122,7 @@ def _suits_onednn_for_gradient(grad_t: Tensor, x: Tensor) -> bool:
     (outputs, tokens), inputs = grad_t.shape, x.shape[1]
     return (
         not torch.compiler.is_compiling()
+        and outputs * inputs >= _LARGE_WEIGHT
         and _onednn_beats_mkl(at_logits=False)
         and outputs
         < _LOGITS_PER_FEATURE * inputs  # It cannot add in place, and a head's gradient is too large.

@@ -93,7 +93,7 @@ class _Linear(torch.autograd.Function):
         x, x_scale, weight, main_grad = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         shape, dtype = x.shape, weight.dtype
-        grad = grad.to(dtype).contiguous()
+        grad = (grad if grad.dtype == dtype else grad.to(dtype)).contiguous()
         grad_bias = grad.sum(0) if for_bias else None
         if ctx.held_as != SEQUENCE_SHARD:
             x = x.reshape(-1, shape[-1])

@@ -1,7 +1,5 @@
 """The one matmul of the linear layers and the loss. Half precision, fp8 and gradient accumulation meet here."""
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 
@@ -19,24 +17,27 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    """`a @ b + bias` for two matrices. It ignores autocast, and is not meant to be differentiated.
+    """`a @ b + bias` for two matrices. It is not meant to be differentiated.
+
+    Under autocast, cast the operands to its type first.
 
     scales: those of `a` and `b`, if they are fp8.
     out_dtype: by default that of `a`. With fp32, the result of half operands is never rounded to their type.
     add_to: a tensor to which the result is added in place, such as an fp32 gradient. It is returned.
     """
-    device = a.device.type
-    under_autocast = device != "meta" and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if under_autocast else nullcontext():
-        if add_to is None:
-            return _multiply(a, b, bias, scales, out_dtype or a.dtype)
-        if scales is not None or bias is not None:
-            add_to.add_(_multiply(a, b, bias, scales, add_to.dtype))
-        elif a.is_cpu:
-            cpu_accumulate(add_to, a, b)
-        else:
-            _gpu_accumulate(add_to, a, b)
-        return add_to
+    # Autocast would narrow what the CPU has widened. The compiler would leave it off for the rest of the graph.
+    if a.is_cpu and torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling():
+        with torch.autocast("cpu", enabled=False):
+            return matmul(a, b, bias=bias, scales=scales, out_dtype=out_dtype, add_to=add_to)
+    if add_to is None:
+        return _multiply(a, b, bias, scales, out_dtype or a.dtype)
+    if scales is not None or bias is not None:
+        add_to.add_(_multiply(a, b, bias, scales, add_to.dtype))
+    elif a.is_cpu:
+        cpu_accumulate(add_to, a, b)
+    else:
+        _gpu_accumulate(add_to, a, b)
+    return add_to
 
 
 def _multiply(

@@ -52,6 +52,8 @@ class Box:
 
 
 def _block(tensor: Tensor, offset: Sequence[int], size: Sequence[int]) -> Tensor:
+    if tensor.shape == size and not any(offset):  # Most boxes are whole, and slicing takes microseconds.
+        return tensor
     return tensor[tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))]
 
 

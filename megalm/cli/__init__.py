@@ -89,7 +89,8 @@ def _options(
 def _collect_less() -> None:
     """Importing torch makes a million objects that all stay. Looking through them takes a second, and again at exit."""
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    # Triton's bindings print a report of leaks if their objects are frozen.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
 
 
 def main(arguments: Sequence[str] | None = None, *, command: str | None = None) -> None:

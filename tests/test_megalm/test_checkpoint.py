@@ -273,5 +273,8 @@ def _alter(loop, name):
 )
 def test_a_copy_that_has_drifted_is_named_and_not_saved(tmp_path, tensor, name):
     callbacks = [At([4], _alter, name, rank=1)]
-    assert name in failure(RunFailed, tmp_path, 2, tensor, callbacks, train={"save_every": 2})
+    copies = {"shard_optimizer": False}  # Or the data ranks would hold no copies that outlast a step.
+    assert name in failure(
+        RunFailed, tmp_path, 2, tensor, callbacks, train={"save_every": 2}, parallel=copies
+    )
     assert saved_steps(tmp_path) == [2]
