@@ -36,6 +36,7 @@ QUICK = (
     "test_mpu/test_groups.py",
     "test_mpu/test_layers.py",
     "test_mpu/test_loss.py",
+    "test_mpu/test_matmul.py::test_fp8",
     "test_fp16/",
     "test_data_utils/test_blend.py",
     "test_data_utils/test_documents.py",
@@ -51,6 +52,8 @@ QUICK = (
     "test_megalm/test_axes.py::test_the_table[GPT-2 2 expert=2 experts=4]",
     "test_megalm/test_backends.py::test_each_backend_gives_the_one_process_run[adamw-1-fsdp]",
     "test_megalm/test_backends.py::test_each_backend_gives_the_one_process_run[adamw-1-zero2]",
+    "test_megalm/test_fast_paths.py::test_replayed_micro_batches",
+    "test_megalm/test_mixed_precision.py::test_no_cut_of_the_buckets_changes_the_run[muon]",
     # The config, the models and the training loop.
     "test_megalm/test_config.py",
     "test_megalm/test_model.py",

@@ -1,6 +1,7 @@
 """The life of one rank: join the job, do the work, and end with one message for all ranks."""
 
 import ctypes
+import gc
 import os
 import signal
 import socket
@@ -32,6 +33,7 @@ def run_as_rank(work: Work) -> int:
     place = rank_environment() or RankEnvironment()
     launched = LAUNCHER_PID in os.environ
     if launched:
+        gc.freeze()  # What torch's import made stays to the end, so no collection needs to look at it.
         _die_with_launcher()
     store, hosts_store = connect(place) if place.size > 1 or launched else (dist.HashStore(), False)
     board = Board(store.clone(), _round())  # type: ignore[attr-defined]

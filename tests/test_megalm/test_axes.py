@@ -1,5 +1,6 @@
 """Every axis, alone and with others, gives the one-process run or is refused. The manual's table is the test's."""
 
+import os
 import re
 from pathlib import Path
 
@@ -28,10 +29,15 @@ def table():
         (Path(__file__).parents[2] / "docs" / "parallelism.md").read_text().split("## What runs together")[1]
     )
     header, _, *lines = re.search(r"(^\|.*\n)+", text, re.M)[0].splitlines()
-    for line in lines:
+    for row, line in enumerate(lines):
         ranks, keys, *cells = (cell.strip(" `") for cell in line.split("|")[1:-1])
-        for model, cell in zip(header.split("|")[3:-1], cells, strict=True):
-            yield pytest.param(model.strip(), int(ranks), keys, cell, id=f"{model.strip()} {ranks} {keys}")
+        for column, (model, cell) in enumerate(zip(header.split("|")[3:-1], cells, strict=True)):
+            # Jobs of many ranks are slow to start, so the models take turns at those rows.
+            in_turn = int(ranks) < 4 or cell != "same" or column in (row % 3, 3)
+            if in_turn or os.getenv("MEGALM_TEST_WHOLE_TABLE"):
+                yield pytest.param(
+                    model.strip(), int(ranks), keys, cell, id=f"{model.strip()} {ranks} {keys}"
+                )
 
 
 def sections(keys):

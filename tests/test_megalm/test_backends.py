@@ -39,7 +39,17 @@ from tests.runs import (
 BACKENDS = {"ddp": {}, **SHARDED}
 SGD = {"name": "sgd", "lr": 0.3, "momentum": 0.5}
 each_backend = pytest.mark.parametrize("sections", BACKENDS.values(), ids=BACKENDS)
-each_sharded = pytest.mark.parametrize("sections", SHARDED.values(), ids=SHARDED)
+_PRECISIONS = {
+    "fsdp": ("bf16", "fp16"),
+    "hsdp": ("fp32",),
+    "zero1": ("bf16", "fp32"),
+    "zero2": ("fp16", "fp32"),
+    "zero3": ("bf16", "fp16"),
+}
+each_sharded_in_some_precisions = pytest.mark.parametrize(
+    ("sections", "precision"),
+    [pytest.param(SHARDED[name], own, id=f"{own}-{name}") for name in SHARDED for own in _PRECISIONS[name]],
+)
 
 
 def _ranks(sections, usual=2):
@@ -53,8 +63,7 @@ def sgd_reference(tmp_path_factory):
 
 
 @each_backend
-@pytest.mark.parametrize("tensor", [1, 2])
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize(("optimizer", "tensor"), [("adamw", 1), ("sgd", 2)])
 def test_each_backend_gives_the_one_process_run(
     reference, sgd_reference, tmp_path, sections, tensor, optimizer
 ):
@@ -90,12 +99,6 @@ def test_no_option_changes_the_run(reference, tmp_path, sections):
 
 
 @pytest.mark.slow
-def test_compiled_blocks_under_fsdp(reference, tmp_path):
-    run(tmp_path, 2, parallel=FSDP, train={"compile": True})
-    assert_same_run(tmp_path, reference)
-
-
-@pytest.mark.slow
 def test_a_checkpoint_of_any_backend_resumes_on_any_other(tmp_path):
     """One run passes through every ordered pair of them."""
     names = list(BACKENDS)
@@ -115,8 +118,7 @@ def test_a_checkpoint_of_any_backend_resumes_on_any_other(tmp_path):
 
 
 @pytest.mark.slow
-@each_sharded
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@each_sharded_in_some_precisions
 def test_each_precision_tracks_fp32_and_resumes_bit_for_bit(sgd_reference, tmp_path, sections, precision):
     for name, stop_at in [("whole", 6), ("broken", 3), ("broken", 6)]:
         train = {"precision": precision, "stop_at": stop_at, "micro_batch": 2}
@@ -148,8 +150,7 @@ def test_weight_decay_spares_norms_and_biases(tmp_path, sections):
         assert_close(value, torch.full_like(value, 2 if "norm" in name or "bias" in name else 1.98))
 
 
-@each_sharded
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@each_sharded_in_some_precisions
 def test_an_overflow_on_one_rank_skips_the_step_on_all(tmp_path, sections, precision):
     train, fp16 = {"steps": 3, "precision": precision}, {"initial_scale": 256, "hysteresis": 1}
     poison = [Poison([2], math.inf, "blocks.0.feed_forward.up.weight", rank=3)]

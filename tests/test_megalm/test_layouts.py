@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from megalm.checkpoint import open_checkpoint
 from megalm.tasks._slices import rank_slice
 from tests.runs import OTHER_TEXT, TEXT, assert_same_run, curve, run, tensors
 
@@ -39,10 +40,12 @@ def test_any_layout_gives_the_one_process_run(reference, tmp_path, ranks, tensor
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tensor", [1, 2])
-def test_compiled_blocks_give_the_same_run(reference, tmp_path, tensor):
-    run(tmp_path, tensor, tensor, train={"compile": True})
+def test_compiled_blocks_give_the_same_run(reference, tmp_path):
+    """Through Inductor. test_fast_paths.py traces the other layouts."""
+    run(tmp_path, 2, 2, train={"compile": True})
     assert_same_run(tmp_path, reference)
+    with open_checkpoint(tmp_path) as checkpoint:  # The job did not fall back to eager blocks.
+        assert checkpoint.manifest.state["fast_path"]["compile"]
 
 
 def test_one_seed_gives_one_initial_model(tmp_path):

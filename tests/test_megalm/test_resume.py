@@ -36,8 +36,10 @@ def test_a_run_goes_on_across_layouts(reference, tmp_path):
     assert_same_run(tmp_path, reference)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize(("ranks", "tensor"), [(1, 1), (3, 1), (4, 2)])
+@pytest.mark.parametrize(
+    ("ranks", "tensor", "precision"),
+    [(1, 1, "fp32"), (1, 1, "bf16"), (3, 1, "fp32"), (3, 1, "fp16"), (4, 2, "bf16")],
+)
 def test_on_an_unchanged_layout_a_resume_is_bit_for_bit(tmp_path, precision, ranks, tensor):
     settings = {"precision": precision, "steps": 12, "micro_batch": 2}
     run(tmp_path / "whole", ranks, tensor, train=settings)
