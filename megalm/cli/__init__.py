@@ -89,8 +89,12 @@ def _options(
 def _collect_less() -> None:
     """Importing torch makes a million objects that all stay. Looking through them takes a second, and again at exit."""
     gc.set_threshold(50_000)
-    # Triton's bindings print a report of leaks if their objects are frozen.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(_skip_the_last_collection)
+
+
+def _skip_the_last_collection() -> None:
+    if "triton" not in sys.modules:  # Its bindings would print a report of leaks.
+        gc.freeze()
 
 
 def main(arguments: Sequence[str] | None = None, *, command: str | None = None) -> None:
