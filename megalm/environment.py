@@ -1,7 +1,9 @@
 """What a launcher tells a rank: torchrun, deepspeed, megalm's own, Slurm's srun or OpenMPI's mpirun."""
 
+import gc
 import os
 import re
+import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -100,3 +102,9 @@ def _port() -> int:
 def first_host(nodes: str) -> str:
     """Of a list in Slurm's short form, such as rack[1-2]-gpu[07,09],login."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def skip_in_collections() -> None:
+    """Have the garbage collector pass over all that exists now, such as the million objects of torch's import."""
+    if "triton" not in sys.modules:  # Its bindings would report their frozen objects as leaks at exit.
+        gc.freeze()

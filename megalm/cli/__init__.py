@@ -27,7 +27,7 @@ from megalm.cli import (
     translate,
     verify,
 )
-from megalm.environment import rank_environment, take_local_rank
+from megalm.environment import rank_environment, skip_in_collections, take_local_rank
 from megalm.errors import exit_status
 from megalm.logs import log_to_stderr
 from megalm.signals import handle_stop_signals, interrupt
@@ -89,12 +89,7 @@ def _options(
 def _collect_less() -> None:
     """Importing torch makes a million objects that all stay. Looking through them takes a second, and again at exit."""
     gc.set_threshold(50_000)
-    atexit.register(_skip_the_last_collection)
-
-
-def _skip_the_last_collection() -> None:
-    if "triton" not in sys.modules:  # Its bindings would print a report of leaks.
-        gc.freeze()
+    atexit.register(skip_in_collections)
 
 
 def main(arguments: Sequence[str] | None = None, *, command: str | None = None) -> None:

@@ -1,7 +1,6 @@
 """The life of one rank: join the job, do the work, and end with one message for all ranks."""
 
 import ctypes
-import gc
 import os
 import signal
 import socket
@@ -12,7 +11,7 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
-from megalm.environment import LAUNCHER_PID, ROUND, RankEnvironment, rank_environment
+from megalm.environment import LAUNCHER_PID, ROUND, RankEnvironment, rank_environment, skip_in_collections
 from megalm.errors import EXIT_FAILED, EXIT_FINISHED, StartAgain, UserError, exit_status
 from megalm.hardware import cpu_cores
 from megalm.launch._board import Board, Failure
@@ -30,10 +29,10 @@ def run_as_rank(work: Work) -> int:
 
     An error on any rank ends all their processes, and is reported once.
     """
+    skip_in_collections()
     place = rank_environment() or RankEnvironment()
     launched = LAUNCHER_PID in os.environ
     if launched:
-        gc.freeze()  # What torch's import made stays to the end, so no collection needs to look at it.
         _die_with_launcher()
     store, hosts_store = connect(place) if place.size > 1 or launched else (dist.HashStore(), False)
     board = Board(store.clone(), _round())  # type: ignore[attr-defined]

@@ -22,13 +22,8 @@ _log = logging.getLogger(__name__)
 # The largest relative error of a rank's whole gradient. Fused kernels round less often than eager ones, so the two
 # differ by the rounding of the precision, summed over the layers. A faulty kernel is off by far more.
 _TOLERANCES = {"fp32": 2e-3, "tf32": 0.03, "fp16": 0.05, "bf16": 0.1, "fp8": 0.3}
-_WITH_ROUTING = {
-    "fp32": 0.05,
-    "tf32": 0.1,
-    "fp16": 0.15,
-    "bf16": 0.3,
-    "fp8": 0.5,
-}  # Rounding reroutes a few tokens.
+# With experts, rounding also sends a few tokens elsewhere.
+_WITH_ROUTING = {"fp32": 0.05, "tf32": 0.1, "fp16": 0.15, "bf16": 0.3, "fp8": 0.5}
 # A gradient that is 0 in theory, as that of a key's bias, is all rounding. It is measured against the others' size.
 _NOISE_FLOOR = 0.1
 # One parameter may be off by more: a trained GPT-2's norm weights differ by 10% between correct bf16 kernels.
@@ -84,16 +79,13 @@ class _Comparison:
     def _gradients(self, batches: Sequence[Batch], factors: Tensor) -> list[Shard]:
         model, recompute = self._model, self._model.recompute
         if not (self._paths.compile.enabled or self._paths.cuda_graphs.enabled):
-            model.recompute = (
-                recompute or mpu.checkpoint
-            )  # Eager blocks keep more activations than compiled ones.
+            # Eager blocks keep more activations than compiled ones, and must fit all the same.
+            model.recompute = recompute or mpu.checkpoint
+        backend, task = self._loop.backend, self._loop.task
         try:
-            with (
-                generators.preserved()
-            ):  # So that a kernel which draws its own dropout draws the same each time.
-                return self._loop.backend.differentiate(
-                    batches, self._loop.task.loss_sums, factors, training=True
-                )
+            # With the generators restored, a kernel that draws its own dropout draws the same each time.
+            with generators.preserved():
+                return backend.differentiate(batches, task.loss_sums, factors, training=True)
         finally:
             model.recompute = recompute
 
@@ -115,11 +107,11 @@ class _Comparison:
         except Exception as error:
             # Failures to compile or capture never get here. After any other, the peers wait in a collective.
             if is_out_of_memory(error) or not wanted or self._loop.world.size > 1:
-                error.add_note(
-                    f"It was raised while checking {', '.join(path.name for path in wanted) or 'the reference'}."
-                )
+                names = ", ".join(path.name for path in wanted) or "the reference"
+                error.add_note(f"It was raised while checking {names}.")
                 raise
-            fault = f"it failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            first_line = str(error).strip().partition("\n")[0]
+            fault = f"it failed with {type(error).__name__}: {first_line}"
         errors = (f"{path.name} failed with {path.error}" for path in wanted if path.error)
         return self._on_any_rank(next(errors, fault))
 
