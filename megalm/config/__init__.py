@@ -6,10 +6,12 @@ from megalm.config._loading import (
     WRITTEN_BY_A_RUN,
     config_from_dict,
     dump_config,
+    keep_stored_defaults,
     load_config,
     nested,
     overridden_keys,
     shipped_configs,
+    stored_config,
 )
 from megalm.config._model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from megalm.config._optim import Fp16Config, OptimConfig
@@ -71,11 +73,13 @@ __all__ = [
     "YamlDocument",
     "config_from_dict",
     "dump_config",
+    "keep_stored_defaults",
     "language_of",
     "listed",
     "load_config",
     "nested",
     "overridden_keys",
     "shipped_configs",
+    "stored_config",
     "why_refused",
 ]

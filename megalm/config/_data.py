@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from megalm.config._changed_defaults import ChangedDefault
 from megalm.config._values import Amount, Count, Positive, Section, Share, Size, Text, listed
 
 Paths = Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
@@ -106,6 +107,8 @@ class DataConfig(Section):
     """Weights that cut each training source into train, validation and test parts, such as `[98, 1, 1]`."""
     split_by: Literal["tokens", "documents", "auto"] = "tokens"
     """Cut contiguous ranges of tokens, or deal out shuffled whole documents. `auto` deals if there are enough."""
+    split_assignment: Annotated[Literal["stable", "shuffled"], ChangedDefault("shuffled")] = "stable"
+    """How a split by documents picks each one's side. `stable` goes by its file and its index there."""
     tokenizer: Text | None = None
     """`byte`, `char`, a path or a hub name. By default the checkpoint's or the corpus's, or else `byte`."""
     langs: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)

@@ -12,6 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from data_utils.readers import read_text_file
+from megalm.config._changed_defaults import changed_defaults, with_earlier_defaults
 from megalm.config._data import PairConfig, SourceConfig
 from megalm.config._schema import Config
 from megalm.config._values import why_refused
@@ -64,6 +65,19 @@ def _check_not_moved(path: Path, run_dir: str) -> None:
 def config_from_dict(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A Config from nested dictionaries, as a YAML file would give them."""
     return _overridden(copy.deepcopy(dict(values)), overrides, lambda key: "")
+
+
+def stored_config(values: Mapping[str, Any]) -> Config:
+    """The config in a checkpoint's manifest, with the meaning that it had in the release that wrote it."""
+    return config_from_dict(with_earlier_defaults(values, Config))
+
+
+def keep_stored_defaults(config: Config, stored: Config) -> Config:
+    """Give each key that `config` leaves out, and whose default has changed, the stored run's value."""
+    for section, key, _ in changed_defaults(Config):
+        if key not in getattr(config, section).model_fields_set:
+            config = config.replace(section, **{key: getattr(getattr(stored, section), key)})
+    return config
 
 
 def nested(flat: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:

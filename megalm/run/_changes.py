@@ -58,6 +58,7 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
         **{f"model.{key}": getattr(config.model, key) for key in TRAINING_KEYS},
         "data.split": config.data.split,
         "data.split_by": config.data.split_by,
+        "data.split_assignment": config.data.split_assignment,
         "data.train": ([source["content"] for source in data["sources"]], weights),
         "data.seq_len": config.data.seq_len,
         "data.samples": config.samples,

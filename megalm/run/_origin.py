@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from megalm.checkpoint import Checkpoint, CheckpointFolder, open_checkpoint
-from megalm.config import Config, config_from_dict
+from megalm.config import Config, stored_config
 from megalm.convert import CheckpointModel, StoredModel, open_model
 from megalm.world import World
 
@@ -24,7 +24,7 @@ class Origin:
 
     @cached_property
     def config(self) -> Config | None:
-        return config_from_dict(self.checkpoint.manifest.config) if self.checkpoint else None
+        return stored_config(self.checkpoint.manifest.config) if self.checkpoint else None
 
     def takes(self, section: str, config: Config) -> bool:
         """Whether the job loads the "optimizer" or the "generators"."""

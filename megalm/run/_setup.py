@@ -1,19 +1,16 @@
 """Filling in what a config leaves open, and refusing what cannot run, before any model is built."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from data_utils.tokenization import Tokenizer
 from megalm.checkpoint import run_of
-from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, language_of
+from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
-from megalm.corpora import Corpora, check_files, choose_tokenizer, open_corpora
+from megalm.corpora import Corpora, check_files, open_corpora
 from megalm.errors import UserError
-from megalm.inference import as_published
 from megalm.models import outline
 from megalm.run._changes import check_changes, check_shape, describe_continuation
 from megalm.run._fast_path import choose_precision
@@ -22,6 +19,7 @@ from megalm.run._guides import open_parent, remembered_config
 from megalm.run._layout import check_options, check_split
 from megalm.run._notices import unused_settings
 from megalm.run._origin import Origin
+from megalm.run._tokenizer import run_tokenizer, run_usage
 from megalm.tasks import TokenTask, make_task
 from megalm.world import World
 
@@ -44,9 +42,11 @@ def resolve(
     config: Config, origin: Origin | None, *, progress: bool = False, device: torch.device | None = None
 ) -> Setup:
     """It may take long: raw files are prepared here. The `device`, by default the CPU, settles an `auto` precision."""
+    if origin is not None and origin.config is not None:
+        config = keep_stored_defaults(config, origin.config)
     config = choose_precision(_with_stored_shape(config, origin), origin, device or torch.device("cpu"))
     check_split(config)
-    tokenizer = _tokenizer(config, origin)
+    tokenizer = run_tokenizer(config, origin)
     config = _fit_model(config, tokenizer.vocab_size)
     _check_samples(config)
     check_options(config)
@@ -87,13 +87,13 @@ def resolve(
             f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
             "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
-    return Setup(config, corpora, steps, notices, _usage(config, origin), transplant)
+    return Setup(config, corpora, steps, notices, run_usage(config, origin), transplant)
 
 
 def resolve_model(config: Config, origin: Origin | None) -> Config:
     """Just the model's shape, on any layout. It needs no data, and no tokenizer if the vocabulary's size is known."""
     config = _with_stored_shape(config, origin)
-    return _fit_model(config, config.model.vocab_size or _tokenizer(config, origin).vocab_size)
+    return _fit_model(config, config.model.vocab_size or run_tokenizer(config, origin).vocab_size)
 
 
 def _with_stored_shape(config: Config, origin: Origin | None) -> Config:
@@ -145,31 +145,6 @@ def _inherit(config: Config, origin: Origin) -> Config:
         ):
             model.pop(f"{prefix}tying", None)  # It would set the depth.
     return config_from_dict({**config.model_dump(exclude_unset=True), "model": model})
-
-
-def _tokenizer(config: Config, origin: Origin | None) -> Tokenizer:
-    name, stored = config.data.tokenizer, origin.model.tokenizer if origin else None
-    if origin is not None and origin.kind == "weights" and config.loading.new_tokenizer:
-        return choose_tokenizer(config.data)
-    if origin is not None and stored is None and name is None:
-        raise UserError(
-            f"{origin.model.path} comes with no tokenizer. Set data.tokenizer to the one that it knows."
-        )
-    if origin is None or stored is None:
-        return choose_tokenizer(config.data)
-    # The stored one needs no hub, and keeps a char alphabet when the data changes. A file may have been edited.
-    saved = origin.config.data if origin.config else None
-    same_name = (name, config.data.langs) == (saved.tokenizer, saved.langs) if saved else name == stored.name
-    if name is None or (same_name and not os.path.exists(name)):
-        return stored
-    tokenizer = choose_tokenizer(config.data)
-    if tokenizer.fingerprint != stored.fingerprint:
-        raise UserError(
-            f"data.tokenizer is {name}, but {origin.model.path} was trained with another tokenizer "
-            f"({(saved and saved.tokenizer) or stored.name}). Set data.tokenizer to null to use the model's"
-            + (", or carry its rows over by loading.new_tokenizer=true." if origin.kind == "weights" else ".")
-        )
-    return tokenizer
 
 
 def _fit_model(config: Config, vocab_size: int) -> Config:
@@ -225,15 +200,3 @@ def _check_best_by(config: Config, task: TokenTask) -> None:
     if (metric := config.checkpoint.best_by or "valid_loss") not in names:
         key = "checkpoint.best_by" if config.checkpoint.best_by else "train.patience"
         raise UserError(f"{key} follows {metric}, but validation gives {', '.join(names) or 'nothing'}.")
-
-
-def _usage(config: Config, origin: Origin | None) -> Usage:
-    usage = origin.model.usage if origin else Usage()
-    directions = [(pair.from_, pair.to) for pair in config.data.parallel] + [
-        (lang, lang) for lang in map(language_of, config.data.mono)
-    ]
-    # Training puts nothing before a document, so the model will need nothing before a prompt.
-    changes: dict[str, Any] = {"prefix": [], "direction": directions[0] if directions else None}
-    if config.model.has_encoder:  # It is then used as it was validated.
-        changes["generation"] = as_published(config.translate)
-    return usage.model_copy(update=changes)
