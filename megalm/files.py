@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,6 +13,13 @@ from typing import Any
 from megalm.errors import UserError
 
 _VISIBLE_SECONDS = 10.0
+
+
+def raise_open_file_limit() -> None:
+    """Raise the soft limit on open files to the hard one. A gloo group needs a socket for each peer."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports an infinite hard limit, and refuses it.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def becomes_visible(path: Path) -> bool:
