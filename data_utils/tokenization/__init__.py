@@ -2,14 +2,21 @@
 
 from data_utils.tokenization._base import Tokenizer
 from data_utils.tokenization._files import is_tokenizer
+from data_utils.tokenization._joining import encode_continuations
 from data_utils.tokenization._load import describe_tokenizer, load_tokenizer
+from data_utils.tokenization._saving import check_new_tokenizer_fits
 from data_utils.tokenization._sentencepiece import train_sentencepiece
+from data_utils.tokenization._special import END_OF_TEXT_NAMES, any_of
 from data_utils.tokenization._train import LanguageReport, files_by_language, train_tokenizer
 
 __all__ = [
+    "END_OF_TEXT_NAMES",
     "LanguageReport",
     "Tokenizer",
+    "any_of",
+    "check_new_tokenizer_fits",
     "describe_tokenizer",
+    "encode_continuations",
     "files_by_language",
     "is_tokenizer",
     "load_tokenizer",

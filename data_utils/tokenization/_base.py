@@ -15,10 +15,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from data_utils.errors import DataError
+from data_utils.tokenization._files import MANIFEST
 from data_utils.tokenization._resampling import Resampler
-from data_utils.tokenization._special import is_own_marker, language_tag
+from data_utils.tokenization._saving import save_files
+from data_utils.tokenization._special import USUAL_NAMES, any_of, is_own_marker, language_tag
 
-MANIFEST = "megalm_tokenizer.json"
 FORMAT_VERSION = 1
 
 
@@ -79,6 +80,14 @@ class Tokenizer(ABC):
         """The ids of the tokens that stand for no text, such as `</s>` and `<R>`."""
         return MappingProxyType(self._special)
 
+    @cached_property
+    def markers(self) -> list[str]:
+        """The special tokens that can give a text its structure, such as `<|im_start|>` and `</s>`.
+
+        The unknown token is not one of them. Corpora such as WikiText spell `<unk>` as an ordinary word.
+        """
+        return [token for token in self._special if len(token) > 1 and token not in USUAL_NAMES["unk"]]
+
     @property
     def langs(self) -> list[str]:
         """The languages that have a tag of the form `<2de>`."""
@@ -107,17 +116,21 @@ class Tokenizer(ABC):
         """The ids that transformers would put before a text, such as Llama's `<s>`. `encode` adds none."""
         return []
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a text. Nothing is added, and text that spells a special token stays text."""
-        return self.encode_batch([text])[0].tolist()
+    def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
+        """The ids of a text, with nothing added.
 
-    def encode_batch(self, texts: Iterable[str]) -> list[np.ndarray]:
+        Text that spells a special token stays text. With `parse_special` it becomes that token, as it does in
+        transformers.
+        """
+        return self.encode_batch([text], parse_special=parse_special)[0].tolist()
+
+    def encode_batch(self, texts: Iterable[str], *, parse_special: bool = False) -> list[np.ndarray]:
         """`encode` for many texts at once, as int32 arrays."""
         if isinstance(texts, str):
             raise TypeError("encode_batch takes a list of texts; use encode for one")
         texts = list(texts)
         try:
-            return self._encode_batch(texts)
+            return self._encode_with_special(texts) if parse_special else self._encode_batch(texts)
         except (TypeError, ValueError, RuntimeError):
             # Each library reports half a surrogate pair in an obscure way of its own.
             _refuse_surrogates(texts)
@@ -144,15 +157,12 @@ class Tokenizer(ABC):
         return self._decode(numbers)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the files that `load_tokenizer(folder)` and transformers' AutoTokenizer read."""
-        try:
-            for file_name, content in self._saved_files().items():
-                Path(folder, file_name).parent.mkdir(parents=True, exist_ok=True)
-                _replace(Path(folder, file_name), content)
-        except OSError as error:
-            raise DataError(
-                f"The tokenizer cannot be saved in {folder}: {error.strerror}. Choose another folder."
-            ) from None
+        """Write the files that `load_tokenizer(folder)` and transformers' AutoTokenizer read.
+
+        Another tokenizer in the folder is replaced only if megalm saved it, it has not been edited since, and it
+        does not belong to a model, a run or a corpus.
+        """
+        save_files(Path(folder), self._saved_files())
 
     def _saved_files(self) -> dict[str, bytes]:
         manifest = {
@@ -196,6 +206,19 @@ class Tokenizer(ABC):
     @abstractmethod
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]: ...
 
+    def _encode_with_special(self, texts: list[str]) -> list[np.ndarray]:
+        """Cut each text at its special tokens, and encode the stretches between them one by one."""
+        pattern = re.compile(f"({any_of(self.markers)})")
+        cut_texts = [pattern.split(text) for text in texts]  # Text and special tokens alternate.
+        stretches = iter(self._encode_batch([stretch for parts in cut_texts for stretch in parts[::2]]))
+        encoded = []
+        for parts in cut_texts:
+            ids = [next(stretches)]
+            for token in parts[1::2]:
+                ids += [np.array([self._special[token]], np.int32), next(stretches)]
+            encoded.append(np.concatenate(ids))
+        return encoded
+
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
 
@@ -214,15 +237,6 @@ class Tokenizer(ABC):
 
 def json_bytes(value: Any, indent: int | None = None) -> bytes:
     return (json.dumps(value, ensure_ascii=False, indent=indent) + "\n").encode()
-
-
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _refuse_surrogates(texts: Sequence[str]) -> None:

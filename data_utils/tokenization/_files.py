@@ -8,10 +8,10 @@ from typing import Any
 
 from data_utils.errors import DataError
 from data_utils.readers import read_text_file
-from data_utils.tokenization._base import MANIFEST
 from data_utils.tokenization._spec import Spec, added_token
 from data_utils.tokenization._special import USUAL_NAMES
 
+MANIFEST = "megalm_tokenizer.json"
 # How the name of a vocabulary ends, in order of preference.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "encoder.json", ".model", ".spm", "vocab.txt")
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))

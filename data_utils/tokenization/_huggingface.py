@@ -13,7 +13,7 @@ from data_utils.errors import DataError
 from data_utils.tokenization._base import Tokenizer, json_bytes
 from data_utils.tokenization._resampling import Resampler, bpe_dropout, unigram_sampling
 from data_utils.tokenization._spec import Spec, added_token
-from data_utils.tokenization._special import is_own_marker, settle_roles
+from data_utils.tokenization._special import OWN_ROLES, is_own_marker, settle_roles
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # The library's own pickle forgets `encode_special_tokens`.
-        return {key: value for key, value in vars(self).items() if key not in ("_encoder", "_decoder")}
+        parsed = ("_encoder", "_special_encoder", "_decoder")
+        return {key: value for key, value in vars(self).items() if key not in parsed}
 
     @cached_property
     def _encoder(self) -> Any:
@@ -67,6 +68,13 @@ class HuggingFaceTokenizer(Tokenizer):
         encoder = _parse({**_respell(self._spec, hidden), "post_processor": None}, self.name)
         encoder.encode_special_tokens = True
         return encoder
+
+    @cached_property
+    def _special_encoder(self) -> Any:
+        if self._roles != OWN_ROLES:
+            return self._decoder
+        # The tokenizers that megalm trains never give the unknown token, so no model has learned it.
+        return _parse({**_respell(self._spec, {OWN_ROLES["unk"]}), "post_processor": None}, self.name)
 
     @cached_property
     def _decoder(self) -> Any:
@@ -88,8 +96,14 @@ class HuggingFaceTokenizer(Tokenizer):
         return bpe_dropout(lambda left, right: ranks.get((left, right)), strength)
 
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return self._run(self._encoder, texts)
+
+    def _encode_with_special(self, texts: list[str]) -> list[np.ndarray]:
+        return self._run(self._special_encoder, texts)
+
+    def _run(self, encoder: Any, texts: list[str]) -> list[np.ndarray]:
         try:
-            encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+            encodings = encoder.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             if type(error) is not Exception:  # The plain one is how the library blames the tokenizer.
                 raise

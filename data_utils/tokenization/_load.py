@@ -9,13 +9,20 @@ from typing import Any
 from data_utils.errors import DataError
 from data_utils.readers import read_text_file
 from data_utils.tokenization import _files
-from data_utils.tokenization._base import FORMAT_VERSION, MANIFEST, Tokenizer
+from data_utils.tokenization._base import FORMAT_VERSION, Tokenizer
 from data_utils.tokenization._commands import (
     INNER_FOLDER,
     CommandTokenizer,
     with_leading_commands,
     with_paragraph_end,
 )
+from data_utils.tokenization._fairseq import (
+    ADDED_TOKENS_FILE,
+    MBART_MODEL_FILE,
+    FairseqTokenizer,
+    read_added_tokens,
+)
+from data_utils.tokenization._files import MANIFEST
 from data_utils.tokenization._hub import hub_folder
 from data_utils.tokenization._huggingface import HuggingFaceTokenizer
 from data_utils.tokenization._sentencepiece import (
@@ -23,6 +30,7 @@ from data_utils.tokenization._sentencepiece import (
     SentencePieceTokenizer,
     looks_like_sentencepiece,
 )
+from data_utils.tokenization._sentencepiece_spec import is_bpe, subword_model
 from data_utils.tokenization._simple import ByteTokenizer, CharTokenizer
 from data_utils.tokenization._special import ADDED_EOD, check_langs
 from data_utils.tokenization._vocab_files import bpe_spec, wordpiece_spec
@@ -102,8 +110,10 @@ def _from_folder(name: str, folder: Path) -> Tokenizer:
     if os.path.isfile(folder / MANIFEST):
         return _from_manifest(name, folder / MANIFEST)
     vocabulary = _files.vocabulary_in(folder)
+    if vocabulary.name == MBART_MODEL_FILE and (folder / ADDED_TOKENS_FILE).is_file():
+        return FairseqTokenizer(name, _read_bytes(vocabulary), read_added_tokens(folder))
     if vocabulary.name != "tokenizer.json" and _files.names_transformers_class(folder):
-        return _through_transformers(name, folder)
+        return _through_transformers(name, vocabulary)
     return _from_file(name, vocabulary)
 
 
@@ -135,10 +145,14 @@ def _from_manifest(name: str, path: Path) -> Tokenizer:
             f"{FORMAT_VERSION}. Upgrade megalm."
         )
     kind, langs, roles = saved.get("kind"), saved.get("langs", []), saved.get("roles")
+    added = saved.get("added", [])
     well_formed = (
         isinstance(langs, list)
+        and isinstance(added, list)
         and isinstance(roles, dict)
-        and all(isinstance(text, str) for text in (*langs, *roles.values(), saved.get("alphabet", "")))
+        and all(
+            isinstance(text, str) for text in (*langs, *added, *roles.values(), saved.get("alphabet", ""))
+        )
     )
     tokenizer: Tokenizer
     if well_formed and kind == "byte":
@@ -147,6 +161,8 @@ def _from_manifest(name: str, path: Path) -> Tokenizer:
         tokenizer = CharTokenizer(saved["alphabet"], langs)
     elif well_formed and kind == "sentencepiece":
         tokenizer = SentencePieceTokenizer(name, _read_bytes(path.with_name(MODEL_FILE)))
+    elif well_formed and kind == "fairseq":
+        tokenizer = FairseqTokenizer(name, _read_bytes(path.with_name(MBART_MODEL_FILE)), added)
     elif well_formed and kind == "huggingface":
         tokenizer = HuggingFaceTokenizer(
             name, _files.read_json(path.with_name("tokenizer.json")), saved["roles"]
@@ -169,7 +185,7 @@ def _from_manifest(name: str, path: Path) -> Tokenizer:
     return tokenizer
 
 
-def _through_transformers(name: str, folder: Path) -> Tokenizer:
+def _through_transformers(name: str, vocabulary: Path) -> Tokenizer:
     """Classes shift ids and add tokens by rules of their own: mBART's ids are SentencePiece's plus one."""
     try:
         from transformers import AutoTokenizer
@@ -179,7 +195,9 @@ def _through_transformers(name: str, folder: Path) -> Tokenizer:
             'or `pip install ".[hf]"` in the megalm checkout.'
         ) from None
     try:
-        loaded = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False, local_files_only=True)
+        loaded = AutoTokenizer.from_pretrained(
+            str(vocabulary.parent), trust_remote_code=False, local_files_only=True
+        )
         spec = json.loads(loaded.backend_tokenizer.to_str())
     except Exception as error:  # Each class fails in a way of its own.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
@@ -187,6 +205,11 @@ def _through_transformers(name: str, folder: Path) -> Tokenizer:
             f"{name} has no tokenizer.json, and transformers could not make one ({cause}). "
             "Give its vocabulary file itself, to use the ids as they stand there."
         ) from None
+    if spec["model"]["type"] == "Unigram":
+        model = _read_bytes(vocabulary)
+        if looks_like_sentencepiece(model) and is_bpe(model):
+            # Classes such as mBART's and ALBERT's take every SentencePiece model for a unigram model.
+            spec["model"] = subword_model(model, [token for token, _ in spec["model"]["vocab"]])
     stated = loaded.special_tokens_map
     roles = {key.removesuffix("_token"): token for key, token in stated.items() if isinstance(token, str)}
     return HuggingFaceTokenizer(name, spec, roles)

@@ -49,6 +49,11 @@ class SentencePieceTokenizer(Tokenizer):
             _log.info("%s has no end-of-document token, so %s was added to it.", name, roles["eos"])
         super().__init__(name, "SentencePiece", vocab, special, roles)
 
+    @property
+    def pieces(self) -> list[str]:
+        """The model's own pieces, in the order of their ids."""
+        return self._pieces[: self.piece_count]
+
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_processor"}
 
@@ -69,7 +74,7 @@ class SentencePieceTokenizer(Tokenizer):
             ) from None
 
     def resampler(self, strength: float, nbest: int) -> Resampler:
-        pieces = enumerate(self._pieces[: self.piece_count])
+        pieces = enumerate(self.pieces)
         scores = {piece: self._processor.get_score(n) for n, piece in pieces if piece not in self._special}
         if any(score % 1 for score in scores.values()):  # Those of BPE are ranks, negated.
             return unigram_sampling(scores, strength, nbest)

@@ -1,7 +1,7 @@
 """The special tokens of megalm's own tokenizers, and how to recognise those of others."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from data_utils.errors import DataError
 
@@ -20,6 +20,7 @@ USUAL_NAMES = {
     "cls": ("[CLS]",),
 }
 ADDED_EOD = "<|endoftext|>"
+END_OF_TEXT_NAMES = USUAL_NAMES["eos"]
 
 _LANGUAGE = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 
@@ -33,6 +34,11 @@ def is_own_marker(token: str) -> bool:
     """Whether a token is a UL2 token or a language tag."""
     is_tag = token.startswith("<2") and token.endswith(">") and _LANGUAGE.fullmatch(token[2:-1])
     return token in UL2_TOKENS or bool(is_tag)
+
+
+def any_of(tokens: Iterable[str]) -> str:
+    """A regular expression that matches the longest of the tokens at a place. Without tokens it never matches."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
 def check_langs(langs: Sequence[str]) -> None:

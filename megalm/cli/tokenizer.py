@@ -54,7 +54,7 @@ def command(
     from data_utils.readers import ReadOptions, check_options_apply, read_texts
     from data_utils.tokenization import describe_tokenizer, files_by_language, train_tokenizer
 
-    _check_output(output)
+    output = output.expanduser()
     languages = langs.replace(",", " ").split()
     options = ReadOptions(
         text_key=text_key,
@@ -65,7 +65,9 @@ def command(
         skip_bad_records=skip_bad_records,
     )
     groups = files_by_language(inputs, languages)
-    check_options_apply([path for files in groups.values() for path in files], options)
+    input_files = [path for files in groups.values() for path in files]
+    _check_output(output, input_files)
+    check_options_apply(input_files, options)
     tokenizer, reports = train_tokenizer(
         {group: read_texts(files, options) for group, files in groups.items()},
         vocab_size,
@@ -83,10 +85,15 @@ def command(
     print(json.dumps({**describe_tokenizer(output), "languages": rows}, indent=2))
 
 
-def _check_output(output: Path) -> None:
+def _check_output(output: Path, input_files: list[Path]) -> None:
     """Before the training, which may take long."""
     from data_utils.errors import DataError
+    from data_utils.tokenization import check_new_tokenizer_fits
 
     existing = next(path for path in (output, *output.absolute().parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise DataError(f"{existing} is not a folder that can be written to. Choose another --output.")
+    replaced = {path.resolve() for path in check_new_tokenizer_fits(output)}
+    for path in input_files:
+        if path.resolve() in replaced:
+            raise DataError(f"{path} is an input, and would be overwritten. Choose another --output.")

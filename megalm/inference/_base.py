@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 import mpu
@@ -65,7 +66,10 @@ class LoadedModel:
         self._reported = time.monotonic()
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded = self.tokenizer.encode_batch(texts)
+        """The ids that transformers gives, special tokens included, with nothing added."""
+        return self._checked_ids(self.tokenizer.encode_batch(texts, parse_special=True))
+
+    def _checked_ids(self, encoded: Sequence[np.ndarray]) -> list[list[int]]:
         largest = max((int(ids.max()) for ids in encoded if len(ids)), default=0)
         if largest >= (size := self.config.vocab_size or 0):
             raise UserError(

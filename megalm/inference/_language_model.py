@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, overload
 
 import mpu
-from data_utils.tokenization import Tokenizer
+from data_utils.tokenization import Tokenizer, encode_continuations
 from megalm.convert import Usage
 from megalm.errors import UserError
 from megalm.inference._base import LoadedModel, as_list, checked_pairs
@@ -116,7 +116,12 @@ class LanguageModel(LoadedModel):
         """An empty prompt asks for a new document, which is what follows the end of one."""
         if not ids and not self._longest_text:
             raise UserError(f"{which} cannot be empty: Transformer-XL has no token that starts a document.")
-        return self.usage.prefix + ids or [self.tokenizer.eod_id]
+        return self._with_prefix(ids) or [self.tokenizer.eod_id]
+
+    def _with_prefix(self, ids: list[int]) -> list[int]:
+        """With the model's start token in front, unless the text spells it already, as a chat template does."""
+        prefix = self.usage.prefix
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def _steps(self, drafts: Sequence[Draft], sampling: Sampling) -> Iterator[None]:
         options: Any = {"end_ids": self._end_ids, "banned": self._never_written(self._end_ids)}
@@ -143,7 +148,9 @@ class LanguageModel(LoadedModel):
     def perplexity(
         self, texts: str | Sequence[str | tuple[str, str]], stride: int | None = None
     ) -> dict[str, Any]:
-        """Each text is scored as it stands, but for its first token. In a (prompt, text), only the text is.
+        """Each text is scored after the model's start token, or else from its second token on.
+
+        In a (prompt, text), only the text is scored.
 
         Windows lie `stride` tokens apart: by default they do not overlap. A model with memory reads
         segments of that many tokens.
@@ -152,15 +159,18 @@ class LanguageModel(LoadedModel):
         if not 1 <= stride <= self.window:
             raise UserError(f"The stride is {stride}, but it must lie from 1 to the window of {self.window}.")
         pairs = [("", item) if isinstance(item, str) else item for item in as_list(texts)]
-        prompts, bodies = (self._encode([pair[side] for pair in pairs]) for side in (0, 1))
+        encoded = encode_continuations(self.tokenizer, pairs, parse_special=True)
+        prompts, bodies = (self._checked_ids([ids[side] for ids in encoded]) for side in (0, 1))
         passages: list[Passage] = []
         size, has_memory = 0, self.config.memory
         for (_, text), prompt, body in zip(pairs, prompts, bodies, strict=True):
-            window = len(prompt + body) if has_memory else self.window
-            passages += strided_passages(prompt + body, max(1, len(prompt)), window, stride)
-            size += len(text.encode()) - (
-                0 if prompt else len(self.tokenizer.decode(body[:1]).replace("\ufffd", "?").encode())
-            )
+            ids = self._with_prefix(prompt + body)
+            context_length = len(ids) - len(body)
+            window = len(ids) if has_memory else self.window
+            passages += strided_passages(ids, max(1, context_length), window, stride)
+            size += len(text.encode())
+            if not context_length:
+                size -= len(self.tokenizer.decode(body[:1]).replace("\ufffd", "?").encode())
         if not (count := sum(passage.scored for passage in passages)):
             raise UserError(
                 "There is nothing to score: a text needs two tokens, since its first has no context."
