@@ -1,7 +1,8 @@
 """Megatron's indexed corpus, PREFIX.bin and PREFIX.idx. docs/data.md describes the files."""
 
-from data_utils.indexed._corpus import IndexedCorpus, describe_corpus, summarize_corpus
+from data_utils.indexed._corpus import IndexedCorpus, describe_corpus, recorded_files, summarize_corpus
 from data_utils.indexed._pair import TokenizerFacts, check_ids, corpus_files, corpus_prefix, is_corpus
+from data_utils.indexed._publishing import check_not_an_output, check_replaceable, output_paths
 from data_utils.indexed._writer import CorpusWriter, checked_dtype, merge_corpora, token_dtype
 
 __all__ = [
@@ -9,12 +10,16 @@ __all__ = [
     "IndexedCorpus",
     "TokenizerFacts",
     "check_ids",
+    "check_not_an_output",
+    "check_replaceable",
     "checked_dtype",
     "corpus_files",
     "corpus_prefix",
     "describe_corpus",
     "is_corpus",
     "merge_corpora",
+    "output_paths",
+    "recorded_files",
     "summarize_corpus",
     "token_dtype",
 ]

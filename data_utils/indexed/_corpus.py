@@ -1,6 +1,7 @@
 """Reading a corpus: documents by number, and all tokens as one array."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ class IndexedCorpus:
         self.num_tokens = pair.index.tokens
         self.fingerprint = pair.sidecar.fingerprint if pair.sidecar else pair.sample_digest
         self.tokenizer_fingerprint = pair.tokenizer.fingerprint if pair.tokenizer else None
+        self._files = pair.files()
         stored = beside(pair.prefix, TOKENIZER)
         self.tokenizer_path = stored if pair.tokenizer and stored.is_dir() else None
 
@@ -57,7 +59,22 @@ class IndexedCorpus:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process maps the files itself. The default would send it every token.
-        return IndexedCorpus, (self.prefix,), {"name": self.name}
+        return IndexedCorpus, (self.prefix,), {"name": self.name, "_files": self._files}
+
+    @property
+    def files(self) -> list[tuple[str, int]]:
+        """Each input file's name and its number of documents, in order.
+
+        A name is the file's path below the folder or pattern that it was found by, or its base name if it was
+        named directly. It survives moving the data, appending to the file and adding other files. Files from
+        different folders can have the same name. A corpus that does not record its files has a single entry,
+        whose name is empty.
+        """
+        return self._files
+
+    def rename_files(self, names: Sequence[str]) -> None:
+        """Give `files` other names, in this object only. One cache entry serves all copies of its inputs."""
+        self._files = self._pair.files(names)
 
     def check_tokenizer(self, tokenizer: TokenizerFacts) -> None:
         """Raise DataError if the corpus was made with another tokenizer.
@@ -109,6 +126,11 @@ def describe_corpus(prefix: str | Path) -> dict[str, Any]:
 def summarize_corpus(prefix: str | Path) -> dict[str, Any]:
     """Those facts of `describe_corpus` that cost no pass over the corpus."""
     return _summary(Pair(prefix))
+
+
+def recorded_files(prefix: str | Path) -> list[tuple[str, int]]:
+    """`IndexedCorpus(prefix).files`, without a pass over the index."""
+    return Pair(prefix).files()
 
 
 def _summary(pair: Pair) -> dict[str, Any]:

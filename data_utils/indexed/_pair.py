@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,12 +14,13 @@ from data_utils.errors import DataError
 from data_utils.indexed._index import Index
 
 BIN, IDX, SIDECAR, PROMPTS, TOKENIZER = ".bin", ".idx", ".meta.json", ".prompts", ".tokenizer"
+UNNAMED_FILE = ""  # Stands for documents whose input file was not recorded.
 
 _FORMAT = "megalm-corpus"
 _VERSION = 1
 # The sample's size and places are part of the format: the sidecar holds its digest.
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
-_MAX_SIDECAR_BYTES = 2**20
+_MAX_SIDECAR_BYTES = 2**29  # Room for the names of several million input files.
 
 
 class TokenizerFacts(Protocol):
@@ -59,6 +60,9 @@ class Sidecar:
     empty_records: int
     bad_records: int
     tokenizer: TokenizerNote | None
+    # The last two are None in a sidecar of version 0.1.0.
+    tokenizer_checksum: str | None  # Of PREFIX.tokenizer/, or "" if no tokenizer was saved.
+    files: list | None  # The name and the number of documents of each input file.
 
     def to_json(self) -> str:
         return json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(self)}, indent=2) + "\n"
@@ -69,16 +73,28 @@ class Sidecar:
             return None
         try:
             with open(path, "rb") as file:
-                fields = json.loads(file.read(_MAX_SIDECAR_BYTES))
+                fields = json.loads(file.read(min(path.stat().st_size, _MAX_SIDECAR_BYTES)))
             if fields.get("format") != _FORMAT:  # Another tool's notes, under the same name.
                 return None
             version = fields["version"]
             if version == _VERSION:
                 note = fields["tokenizer"]
-                return _typed(cls, {**fields, "tokenizer": note and _typed(TokenizerNote, note)})
+                fields["tokenizer"] = note and _typed(TokenizerNote, note)
+                fields["files"] = _checked_files(fields.get("files"), fields["documents"])
+                return _typed(cls, {"tokenizer_checksum": None, **fields})
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(f"{path} is damaged ({error}). Copy or prepare the corpus again.") from None
         raise DataError(f"{path} has format version {version}, and this megalm reads {_VERSION}. Upgrade it.")
+
+
+def _checked_files(files: Any, documents: int) -> list[tuple[str, int]] | None:
+    if files is None:
+        return None
+    entries = [(name, count) for name, count in files]
+    well_formed = all(isinstance(name, str) and type(count) is int and count >= 0 for name, count in entries)
+    if not well_formed or sum(count for _, count in entries) != documents:
+        raise ValueError("its list of files does not add up to its documents")
+    return entries
 
 
 def _typed(cls: Any, fields: dict[str, Any]) -> Any:
@@ -178,6 +194,15 @@ class Pair:
         if prompts_size not in (None, 8 * self.index.documents):
             raise self._bad_prompts()
         self.tokenizer = self.sidecar.tokenizer if self.sidecar else None
+
+    def files(self, names: Sequence[str] | None = None) -> list[tuple[str, int]]:
+        """Each input file's name and number of documents. `names` take the place of the recorded names."""
+        recorded = (self.sidecar and self.sidecar.files) or [(UNNAMED_FILE, self.index.documents)]
+        if names is None:
+            return list(recorded)
+        if len(names) != len(recorded):
+            raise DataError(f"{self.prefix} records {len(recorded):,} input files, not {len(names):,}.")
+        return [(name, documents) for name, (_, documents) in zip(names, recorded, strict=True)]
 
     def token_blocks(self) -> Iterator[np.ndarray]:
         with open(self.bin, "rb") as file:

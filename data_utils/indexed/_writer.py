@@ -1,6 +1,5 @@
 """Writing a corpus so that it appears whole or not at all."""
 
-import os
 import shutil
 import tempfile
 from collections import Counter
@@ -21,16 +20,19 @@ from data_utils.indexed._pair import (
     PROMPTS,
     SIDECAR,
     TOKENIZER,
+    UNNAMED_FILE,
     ContentDigest,
     Pair,
     Sidecar,
     TokenizerFacts,
     TokenizerNote,
     beside,
+    corpus_files,
     corpus_prefix,
     id_outside,
     sample_digest,
 )
+from data_utils.indexed._publishing import check_not_an_output, check_replaceable, checksum, publish
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -47,7 +49,8 @@ class CorpusWriter:
     The files appear when the block ends without an error. Until then they lie in a hidden folder, in
     `scratch` (which must be on the same file system) or beside the prefix. The width of a token comes
     from the tokenizer, or from `dtype`. A tokenizer that has `save` is stored beside the pair, unless
-    `save_tokenizer` is off.
+    `save_tokenizer` is off. A corpus that megalm wrote at the prefix is replaced. Any other file at one of
+    its paths raises DataError.
     """
 
     def __init__(
@@ -66,7 +69,9 @@ class CorpusWriter:
         self._id_limit = tokenizer.vocab_size if tokenizer else int(np.iinfo(self._dtype).max) + 1
         self._digest = ContentDigest()
         self._counts: Counter[str] = Counter()
+        self._input_files: list[tuple[str, int]] = []
 
+        check_replaceable(self._prefix)
         self._prefix.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(prefix=".writing-", dir=scratch or self._prefix.parent)
@@ -84,7 +89,7 @@ class CorpusWriter:
         with self._cleanup:
             if error_type is None:
                 self._finish_draft()
-                self._publish()
+                publish(self._draft, self._prefix)
 
     @property
     def num_tokens(self) -> int:
@@ -125,15 +130,33 @@ class CorpusWriter:
         self._counts["tokens_in_documents"] += int(lengths.sum())
         self._counts["prompt_tokens"] += int(prompts.sum())
 
+    def end_file(self, name: str) -> None:
+        """Record that the documents added since the last call came from the input file with this name."""
+        self._record_file(name, self._documents_without_file())
+
+    def _documents_without_file(self) -> int:
+        return self._counts["documents"] - self._counts["documents_in_files"]
+
+    def _record_file(self, name: str, documents: int) -> None:
+        self._input_files.append((name, documents))
+        self._counts["documents_in_files"] += documents
+
     def count_skipped(self, *, empty_records: int = 0, bad_records: int = 0) -> None:
         """Note in the sidecar that records of the input were left out."""
         self._counts.update(empty_records=empty_records, bad_records=bad_records)
 
-    def add_corpus(self, prefix: str | Path) -> None:
-        """Append every document of another corpus, of any token width."""
+    def add_corpus(self, prefix: str | Path, *, file_names: Sequence[str] | None = None) -> None:
+        """Append every document of another corpus, of any token width.
+
+        Its input files keep their recorded names, unless `file_names` gives others.
+        """
         pair = Pair(prefix)
         if self._tokenizer:
             pair.check_tokenizer(self._tokenizer)
+        if self._documents_without_file():
+            self.end_file(UNNAMED_FILE)
+        for name, documents in pair.files(file_names):
+            self._record_file(name, documents)
         read = ContentDigest()
         for lengths, prompts in pair.document_blocks():
             self.end_documents(lengths, prompts)
@@ -166,6 +189,12 @@ class CorpusWriter:
             file.flush()
         with open(beside(self._draft, IDX), "wb") as index:
             write_index(index, self._dtype, self._length_blocks)
+        if self._documents_without_file():
+            self.end_file(UNNAMED_FILE)
+        tokenizer_folder = beside(self._draft, TOKENIZER)
+        if self._save_tokenizer:
+            tokenizer_folder.mkdir()
+            self._save_tokenizer(tokenizer_folder)
         sidecar = Sidecar(
             documents=counts["documents"],
             tokens=counts["tokens"],
@@ -175,28 +204,12 @@ class CorpusWriter:
             empty_records=counts["empty_records"],
             bad_records=counts["bad_records"],
             tokenizer=TokenizerNote.of(self._tokenizer) if self._tokenizer else None,
+            tokenizer_checksum=checksum(tokenizer_folder) if tokenizer_folder.exists() else "",
+            files=self._input_files,
         )
         beside(self._draft, SIDECAR).write_text(sidecar.to_json(), encoding="utf-8")
         if not sidecar.has_prompts:
             beside(self._draft, PROMPTS).unlink()
-        if self._save_tokenizer:
-            beside(self._draft, TOKENIZER).mkdir()
-            self._save_tokenizer(beside(self._draft, TOKENIZER))
-
-    def _publish(self) -> None:
-        """The index goes first and comes last: without it the other files are not a corpus."""
-        drafts = {suffix: beside(self._draft, suffix) for suffix in (BIN, PROMPTS, TOKENIZER, SIDECAR, IDX)}
-        for draft in drafts.values():
-            if draft.is_file():
-                with open(draft, "r+b") as file:
-                    os.fsync(file.fileno())
-        beside(self._prefix, IDX).unlink(missing_ok=True)
-        beside(self._prefix, PROMPTS).unlink(missing_ok=True)
-        if (old_tokenizer := beside(self._prefix, TOKENIZER)).exists():
-            os.replace(old_tokenizer, self._draft.with_name("replaced"))  # Removed with the draft's folder.
-        for suffix, draft in drafts.items():
-            if draft.exists():
-                os.replace(draft, beside(self._prefix, suffix))
 
 
 def checked_dtype(dtype: DTypeLike | None, tokenizer: TokenizerFacts | None) -> np.dtype:
@@ -223,6 +236,9 @@ def merge_corpora(
     pairs = [Pair(prefix) for prefix in prefixes]
     if not pairs:
         raise DataError("No corpus was given to merge.")
+    check_not_an_output(
+        [file for pair in pairs for file in corpus_files(pair.prefix)], corpus_prefix(output_prefix)
+    )
     named = next((pair for pair in pairs if pair.tokenizer), None)
     tokenizer = named.tokenizer if named else None
     if tokenizer:

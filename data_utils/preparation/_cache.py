@@ -18,12 +18,14 @@ from data_utils.preparation._inputs import (
     Input,
     check_unchanged,
     digest,
+    file_names_of,
     find_inputs,
     label,
     let_stamps_settle,
     reading_key,
 )
 from data_utils.preparation._locks import disk_faults, locked
+from data_utils.preparation._outputs import check_outside_cache, discard_corpus
 from data_utils.preparation._prepare import Preparation
 from data_utils.preparation._workers import worker_count
 from data_utils.readers import Inputs, ReadOptions, read_texts
@@ -45,7 +47,7 @@ def open_corpus(
 ) -> IndexedCorpus:
     """The inputs as one corpus. A lone prepared corpus is opened in place; all else goes through the cache.
 
-    Of the processes that share a cache, one prepares and the others wait for as long as it lives.
+    Of the processes that share a cache, one prepares and the others wait for as long as it makes progress.
     """
     found = find_inputs(inputs)
     if len(found) == 1 and found[0].prepared:
@@ -54,15 +56,17 @@ def open_corpus(
         return corpus
 
     work = Preparation(label(inputs), tokenizer, options, append_eod, worker_count(workers), progress)
-    cache = _cache_folder(cache_dir)
+    cache = cache_folder(cache_dir)
+    check_outside_cache(inputs, cache)
     with disk_faults(cache, _MEND):
         entry = cache / "corpora" / digest(_content_key(found, cache), work.key(found))
         prefix = entry / "corpus"
-        if (cached := _opened(prefix, work.name)) is not None:
+        if (cached := _opened(prefix, work.name, found)) is not None:
             return cached
         with locked(entry / "lock"):
-            if (cached := _opened(prefix, work.name)) is not None:
+            if (cached := _opened(prefix, work.name, found)) is not None:
                 return cached
+            discard_corpus(prefix)
             _log.info("Preparing %s once, into %s.", work.name, entry)
             if skipped := work.run(found, prefix)["bad_records"]:
                 _log.warning("%s: bad records skipped in all: %d.", work.name, skipped)
@@ -91,7 +95,8 @@ def cached_alphabet(
             seen.update(text)
         return "".join(sorted(seen))
 
-    cache = _cache_folder(cache_dir)
+    cache = cache_folder(cache_dir)
+    check_outside_cache(inputs, cache)
     with disk_faults(cache, _MEND):
         name = digest([item.stamp for item in found], reading_key(found, options))
         return _remembered(cache / "alphabets" / f"{name}.json", found, scan)
@@ -104,9 +109,11 @@ def cached_folder(
 
     `key` is JSON data that holds whatever else decides the result.
     """
-    found, cache = [find_inputs(inputs) for inputs in groups], _cache_folder(cache_dir)
+    found, cache = [find_inputs(inputs) for inputs in groups], cache_folder(cache_dir)
     for item in (item for group in found for item in group if item.prepared):
         raise DataError(f"{item.path} holds token ids, and text is needed here. Give the text itself.")
+    for inputs in groups:
+        check_outside_cache(inputs, cache)
     with disk_faults(cache, _MEND):
         contents = [(_content_key(group, cache), reading_key(group, ReadOptions())) for group in found]
         entry = cache / "texts" / digest(contents, key)
@@ -126,7 +133,8 @@ def cached_folder(
         return entry, facts
 
 
-def _cache_folder(cache_dir: str | Path | None) -> Path:
+def cache_folder(cache_dir: str | Path | None = None) -> Path:
+    """Where the cache lies: in `cache_dir`, or else in $MEGALM_CACHE, or else in ~/.cache/megalm."""
     return Path(cache_dir or os.environ.get("MEGALM_CACHE") or "~/.cache/megalm").expanduser()
 
 
@@ -156,11 +164,12 @@ def _read_note(note: Path) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _opened(prefix: Path, name: str) -> IndexedCorpus | None:
+def _opened(prefix: Path, name: str, inputs: Sequence[Input]) -> IndexedCorpus | None:
     if not is_corpus(prefix):
         return None
     try:
         corpus = IndexedCorpus(prefix, name=name)
+        corpus.rename_files(file_names_of(inputs))
     except DataError as error:
         _log.info("A cache entry will be prepared again: %s", error)
         return None

@@ -6,12 +6,12 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from data_utils.errors import DataError
-from data_utils.indexed import corpus_files, is_corpus, summarize_corpus
+from data_utils.indexed import corpus_files, is_corpus, recorded_files, summarize_corpus
 from data_utils.readers import Inputs, ReadOptions, as_list, file_format, find_files
 
 # Raise this when the same files and settings start to give other tokens, so that caches are rebuilt.
@@ -29,9 +29,11 @@ class Input:
     size: int
     changed_ns: int
     stamp: str  # Differs after any write, and costs no read.
+    # What `IndexedCorpus.files` calls it: one name for a raw file, and a prepared corpus's own list.
+    file_names: tuple[str, ...] = field(compare=False)
 
     @classmethod
-    def at(cls, path: Path, *, prepared: bool) -> "Input":
+    def at(cls, path: Path, *, prepared: bool, file_names: Sequence[str] = ()) -> "Input":
         try:
             stats = [file.stat() for file in (corpus_files(path) if prepared else [path])]
         except OSError as error:
@@ -39,7 +41,7 @@ class Input:
         # The change time is there because `cp -p`, rsync and tar set the modification time back.
         facts = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         size, changed_ns = sum(stat.st_size for stat in stats), max(stat.st_ctime_ns for stat in stats)
-        return cls(path, prepared, size, changed_ns, f"{os.path.abspath(path)} {facts}")
+        return cls(path, prepared, size, changed_ns, f"{os.path.abspath(path)} {facts}", tuple(file_names))
 
     def content_digest(self) -> str:
         digests = []
@@ -61,16 +63,41 @@ def reading_key(inputs: Sequence[Input], options: ReadOptions) -> str:
 
 def find_inputs(names: Inputs) -> list[Input]:
     found = []
+    direct_names: set[str] = set()
     for name in _with_pairs_spelled_out(names):
         if is_corpus(name):
             summary = summarize_corpus(name)
             if not summary["tokens"]:
                 raise DataError(f"{name} holds no tokens. Prepare it again, or leave it out.")
-            found.append(Input.at(Path(summary["prefix"]), prepared=True))
+            file_names = [file_name for file_name, _ in recorded_files(name)]
+            found.append(Input.at(Path(summary["prefix"]), prepared=True, file_names=file_names))
         else:
             _refuse_half_a_pair(Path(name))
-            found += [Input.at(path, prepared=False) for path in find_files([name])]
+            for path in find_files([name]):
+                file_name = _stable_name(path, Path(name), direct_names)
+                found.append(Input.at(path, prepared=False, file_names=[file_name]))
     return found
+
+
+def _stable_name(file: Path, given: Path, direct_names: set[str]) -> str:
+    """A name for the file that depends neither on where the data lies nor on the files beside it.
+
+    `given` is the file, folder or pattern that the user named. `direct_names` collects the names of the files
+    that were named one by one: of a/text.txt and b/text.txt, the second takes its folder into its name.
+    """
+    if file == given:
+        parts = Path(os.path.abspath(file)).parts
+        endings = ("/".join(parts[-count:]) for count in range(1, len(parts)))
+        name = next((ending for ending in endings if ending not in direct_names), file.name)
+        direct_names.add(name)
+    else:
+        root = given if given.is_dir() else next(path for path in given.parents if file.is_relative_to(path))
+        name = file.relative_to(root).as_posix()
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def file_names_of(inputs: Sequence[Input]) -> list[str]:
+    return [name for item in inputs for name in item.file_names]
 
 
 def _with_pairs_spelled_out(names: Inputs) -> Iterator[str]:

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,21 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from data_utils.errors import DataError
-from data_utils.indexed import CorpusWriter, IndexedCorpus, checked_dtype, corpus_prefix, summarize_corpus
+from data_utils.indexed import (
+    CorpusWriter,
+    IndexedCorpus,
+    checked_dtype,
+    corpus_prefix,
+    recorded_files,
+    summarize_corpus,
+)
 from data_utils.preparation._batches import Batch, Batcher, Encoded, write_shard
 from data_utils.preparation._cutting import Encoder
 from data_utils.preparation._inputs import (
     Input,
     check_unchanged,
     digest,
+    file_names_of,
     find_inputs,
     label,
     let_stamps_settle,
@@ -27,9 +35,10 @@ from data_utils.preparation._inputs import (
     shards_of,
 )
 from data_utils.preparation._locks import disk_faults, locked
+from data_utils.preparation._outputs import check_output, discard_corpus, parts_folder
 from data_utils.preparation._progress import progress_bar
 from data_utils.preparation._workers import encode_in_order, worker_count
-from data_utils.readers import PARTS_SUFFIX, Inputs, ReadOptions, open_source, read_records
+from data_utils.readers import Inputs, ReadOptions, open_source, read_records
 
 _log = logging.getLogger(__name__)
 
@@ -53,18 +62,17 @@ def prepare(
     The same call after a kill keeps the shards that were finished. `workers` is the number of processes
     that tokenize: one a core by default, and 0 for this process. With `job=(i, n)` only share i of n,
     counted from 0, is tokenized; the same call without `job` then merges the shares.
+
+    A corpus that megalm wrote at the prefix is replaced. Any other file at one of its paths raises DataError.
     """
-    if str(prefix).endswith(os.sep) or Path(prefix).name in ("", ".."):
-        raise DataError(f"The output {prefix} is a folder. Add a name, as in {Path(prefix, 'corpus')}.")
     if job and not 0 <= job[0] < job[1]:
         raise DataError(
             f"There is no job {job[0]} of {job[1]}. Jobs are numbered from 0 to their count less 1."
         )
     checked_dtype(dtype, tokenizer)
     work = Preparation(label(inputs), tokenizer, options, append_eod, worker_count(workers), progress, dtype)
+    check_output(inputs, prefix)
     found, output = find_inputs(inputs), corpus_prefix(prefix)
-    if any(item.prepared and item.path.resolve() == output.resolve() for item in found):
-        raise DataError(f"{output} is an input too, and would grow with each run. Choose another output.")
     with disk_faults(output.parent, "Free some space or choose another output, and run the command again."):
         return work.run_job(found, output, *job) if job else work.run(found, output)
 
@@ -74,12 +82,18 @@ class _Shard:
     inputs: list[Input]
     prefix: Path  # Where its tokens are, or will be.
 
+    def write(self, results: Iterator[Encoded | Counter[str]], writer: CorpusWriter) -> None:
+        for name in file_names_of(self.inputs):
+            write_shard(results, writer)
+            writer.end_file(name)
+
     def is_done(self) -> bool:
+        if self.inputs[0].prepared:
+            return True
         try:
-            summarize_corpus(self.prefix)
+            return len(recorded_files(self.prefix)) == len(self.inputs)
         except DataError:
             return False
-        return True
 
 
 @dataclass(frozen=True)
@@ -97,12 +111,12 @@ class Preparation:
         return digest(reading_key(inputs, self.options), self.tokenizer.fingerprint, self.append_eod)
 
     def run(self, inputs: list[Input], prefix: Path) -> dict[str, Any]:
-        parts = Path(f"{prefix}{PARTS_SUFFIX}")
+        parts = parts_folder(prefix)
         shards = self._plan(inputs, parts)
-        with ExitStack() as locks:
-            locks.enter_context(locked(parts / "merge.lock"))
-            for job_lock in sorted(parts.glob("job-*.lock")):  # Wait for the jobs that still run.
-                locks.enter_context(locked(job_lock))
+        with locked(parts / "merge.lock"):
+            for job_lock in sorted(parts.glob("job-*.lock")):
+                with locked(job_lock):
+                    pass  # This waits for a job that still runs.
             scratch = _emptied(parts / "merge")
             try:
                 self._build(shards, prefix, scratch)
@@ -114,7 +128,7 @@ class Preparation:
             return summarize_corpus(prefix)
 
     def run_job(self, inputs: list[Input], prefix: Path, index: int, count: int) -> dict[str, Any]:
-        parts = Path(f"{prefix}{PARTS_SUFFIX}")
+        parts = parts_folder(prefix)
         raw = [shard for shard in self._plan(inputs, parts) if not shard.inputs[0].prepared]
         if len(raw) < count:
             _log.warning("There are %d jobs for %d shards: a file is never shared out.", count, len(raw))
@@ -148,11 +162,11 @@ class Preparation:
         with CorpusWriter(prefix, self.tokenizer, dtype=self.dtype, scratch=scratch) as writer:
             if direct:
                 with closing(self._encoded(shards)) as results:
-                    write_shard(results, writer)
+                    shards[0].write(results, writer)
                     next(results, None)  # Its end completes the progress bar.
             else:
                 for shard in shards:
-                    writer.add_corpus(shard.prefix)
+                    writer.add_corpus(shard.prefix, file_names=file_names_of(shard.inputs))
             if not writer.num_tokens:
                 raise DataError(f"{self.name} holds no text: every record is empty or was skipped.")
 
@@ -164,10 +178,11 @@ class Preparation:
             return
         with closing(self._encoded(missing)) as results:
             for shard in missing:
+                discard_corpus(shard.prefix)
                 with CorpusWriter(
                     shard.prefix, self.tokenizer, scratch=scratch, save_tokenizer=False
                 ) as part:
-                    write_shard(results, part)
+                    shard.write(results, part)
             next(results, None)
 
     def _encoded(self, shards: list[_Shard]) -> Generator[Any, None, None]:
@@ -181,17 +196,17 @@ class Preparation:
         self, shards: list[_Shard], report: Callable[[int], None]
     ) -> Iterator[Batch | Encoded | Counter[str]]:
         batcher, done = Batcher(self.tokenizer, self.append_eod), 0
-        for shard in shards:
+        for item in (item for shard in shards for item in shard.inputs):
             counts: Counter[str] = Counter()
-            for item in shard.inputs:
-                with open_source(item.path, self.options, counts) as source:
-                    for batch in batcher.add(read_records(source), item.path):
-                        yield batch
-                        report(done + source.raw.tell())
-                done += item.size
+            with open_source(item.path, self.options, counts) as source:
+                for batch in batcher.add(read_records(source), item.path):
+                    yield batch
+                    report(done + source.raw.tell())
+            done += item.size
             yield from batcher.flush()
-            check_unchanged(shard.inputs)
-            yield counts
+            report(done)
+            check_unchanged([item])
+            yield counts  # The counts mark the end of a file.
 
 
 def _emptied(folder: Path) -> Path:

@@ -1,7 +1,7 @@
 """Streaming readers for the files that corpora come in. docs/data.md describes the formats."""
 
 from data_utils.readers._examples import read_examples
-from data_utils.readers._files import PARTS_SUFFIX, Inputs, as_list, file_format, find_files
+from data_utils.readers._files import PARTS_SUFFIX, Inputs, as_list, could_match, file_format, find_files
 from data_utils.readers._lines import read_lines, read_pairs
 from data_utils.readers._options import MAX_NESTING, MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers._reader import (
@@ -24,6 +24,7 @@ __all__ = [
     "TokenRecord",
     "as_list",
     "check_options_apply",
+    "could_match",
     "file_format",
     "find_files",
     "open_source",

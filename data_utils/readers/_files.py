@@ -1,5 +1,6 @@
 """From the names a user gives to a list of files, and from a file's name to its format."""
 
+import fnmatch
 import functools
 import glob
 import logging
@@ -58,6 +59,38 @@ def find_files(inputs: Inputs) -> list[Path]:
     return [path for name in as_list(inputs) for path in _expand(Path(os.path.expanduser(name)))]
 
 
+def could_match(name: str | Path, file: Path) -> bool:
+    """Whether `find_files([name])` lists `file`, or will once that file exists."""
+    given = Path(os.path.expanduser(name))
+    if os.path.isfile(given):
+        return given.resolve() == file.resolve()
+    if os.path.exists(given):
+        root, pattern = given, ()
+    else:
+        root = next(path for path in (given, *given.parents) if not _is_pattern(path))
+        pattern = given.parts[len(root.parts) :]
+    root, file = root.resolve(), file.resolve()
+    return file.is_relative_to(root) and _parts_match(pattern, file.relative_to(root).parts)
+
+
+def _parts_match(pattern: Sequence[str], parts: Sequence[str]) -> bool:
+    if not pattern:  # A folder stands for all that it holds.
+        return not any(map(_is_skipped_name, parts))
+    if not parts:
+        return False
+    if pattern[0] == "**":
+        descends = not _is_skipped_name(parts[0]) and _parts_match(pattern, parts[1:])
+        return descends or _parts_match(pattern[1:], parts)
+    matches = parts[0] == pattern[0] or (
+        fnmatch.fnmatchcase(parts[0], pattern[0]) and not _is_skipped_name(parts[0])
+    )
+    return matches and _parts_match(pattern[1:], parts[1:])
+
+
+def _is_pattern(path: Path) -> bool:
+    return any(mark in str(path) for mark in "*?[")
+
+
 def _expand(path: Path) -> list[Path]:
     if os.path.isfile(path):
         if path.stat().st_size == 0:
@@ -67,7 +100,7 @@ def _expand(path: Path) -> list[Path]:
         found = set(_walk(path))
     elif os.path.exists(path):
         raise DataError(f"{path} is a pipe or a device. Save its content to a file first.")
-    elif any(mark in str(path) for mark in "*?["):
+    elif _is_pattern(path):
         found = {file for match in _matches(path) for file in (_walk(match) if match.is_dir() else [match])}
     else:
         raise DataError(f"{path} does not exist. Check the name; relative names start from {Path.cwd()}.")
@@ -114,9 +147,13 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield entry
 
 
+def _is_skipped_name(name: str) -> bool:
+    return (name.startswith(".") and name != "..") or name in _CLUTTER or name.endswith(PARTS_SUFFIX)
+
+
 def _is_left_out(path: Path) -> bool:
     name = path.name
-    if (name.startswith(".") and name != "..") or name in _CLUTTER or name.endswith(PARTS_SUFFIX):
+    if _is_skipped_name(name):
         return True
     if name.endswith(".idx") and path.with_suffix(".bin").exists():
         _warn_once(

@@ -49,7 +49,7 @@ def command(
     """
     from data_utils.errors import DataError
     from data_utils.indexed import is_corpus
-    from data_utils.preparation import cached_alphabet, check_inputs, prepare
+    from data_utils.preparation import cached_alphabet, check_inputs, check_output, prepare
     from data_utils.readers import ReadOptions, check_options_apply, find_files
     from data_utils.tokenization import load_tokenizer
 
@@ -67,6 +67,7 @@ def command(
         quotes=quotes,
     )
     check_inputs(inputs)
+    check_output(inputs, output)
     if options != ReadOptions():
         raw = [name for name in inputs if not is_corpus(name)]
         check_options_apply(find_files(raw) if raw else [], options)
