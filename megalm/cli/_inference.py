@@ -1,7 +1,7 @@
 """What the commands that use a trained model share."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -24,7 +24,10 @@ def _precision(value: str | None) -> str | None:
 
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, a model folder or a hub name.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A run folder, a checkpoint, a model folder or a hub name[@revision]."
+    ),
 ]
 Nproc = Annotated[int | None, typer.Option(min=1, help="Split the model over this many ranks on this host.")]
 TensorSize = Annotated[
@@ -40,7 +43,7 @@ Window = Annotated[
     int | None, typer.Option(min=1, help="The most tokens read at once. By default the model's positions.")
 ]
 Average = Annotated[
-    int, typer.Option(min=1, help="Take the mean of so many checkpoints of a run, ending with the named one.")
+    int, typer.Option(min=1, help="Average so many consecutive saves of a run, ending with the named one.")
 ]
 From = Annotated[
     str | None, typer.Option("--from", metavar="LANG", help="By default that of the first direction trained.")
@@ -107,6 +110,12 @@ class Job:
                 f"--tensor is {self.tensor}, which does not divide the {ranks} rank(s). Set --nproc."
             )
         return self.tensor or ranks
+
+
+def refuse_unused(parameters: Sequence[str], circumstance: str) -> None:
+    """Refuse the first of these options, which the user gave although they would change nothing."""
+    if parameters:
+        raise UserError(f"--{parameters[0].replace('_', '-')} means nothing {circumstance}. Leave it out.")
 
 
 def direction(source: str | None, target: str | None) -> tuple[str, str] | None:

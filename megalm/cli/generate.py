@@ -35,7 +35,9 @@ def command(
         list[str] | None, Option(metavar="TEXT", help="End before this. It may be repeated.")
     ] = None,
     seed: Annotated[int | None, Option(help="By default a new one, which is logged.")] = None,
-    batch_size: Annotated[int, Option(min=1, help="Prompts that a replica continues at once.")] = 16,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Prompts that a replica continues at once. By default 16.")
+    ] = None,
     jsonl: Annotated[bool, Option("--jsonl", help="Print rows of `prompt` and the `text` after it.")] = False,
     stream: Annotated[
         bool,
@@ -56,12 +58,15 @@ def command(
     if stream and jsonl:
         raise UserError("--jsonl prints whole rows, so leave out --stream.")
     drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    idle = [
-        name for name, value in drawing.items() if value is not None and (greedy or name != "temperature")
-    ]
-    if idle and (greedy or temperature == 0):
-        cause = "--greedy" if greedy else "--temperature 0"
-        raise UserError(f"--{idle[0].replace('_', '-')} means nothing with {cause}.")
+    for_sampling = [name for name, value in {**drawing, "seed": seed}.items() if value is not None]
+    if greedy:
+        inference.refuse_unused(for_sampling, "with --greedy")
+    for name, greedy_value in (("temperature", 0), ("top_k", 1)):
+        if drawing[name] == greedy_value:
+            others = [other for other in for_sampling if other != name]
+            inference.refuse_unused(others, f"with --{name.replace('_', '-')} {greedy_value}")
+    if batch_size is not None and (stream or interactive):
+        inference.refuse_unused(["batch_size"], f"with {'--stream' if stream else '--interactive'}")
     given = {
         **drawing,
         "max_new_tokens": max_new_tokens,
@@ -70,15 +75,23 @@ def command(
     }
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
 
-    from megalm.inference import Sampling, read_prompts, show
+    from megalm.inference import Sampling, read_prompts, resolve_sampling, show
 
     prompts = read_prompts(file) if file is not None else prompt or []
     Sampling(**settings)
 
     def use(loaded: Any, world: "World") -> None:
+        if greedy:
+            settings["greedy"] = True
+        sampling = resolve_sampling(settings, loaded.usage.generation)
+        is_random = sampling.draws and sampling.top_k != 1
+        if seed is not None and not is_random:
+            raise UserError(
+                f"--seed means nothing, since the generation config of {model} takes the likeliest token. "
+                "Leave it out, or ask for sampling with --temperature and --top-k."
+            )
         settings["seed"] = world.first(lambda: secrets.randbelow(10**6)) if seed is None else seed
-        settings.update({"greedy": True} if greedy else {})
-        if seed is None and not greedy and temperature != 0:
+        if seed is None and is_random:
             _log.info("Sampling with --seed %d.", settings["seed"])
         if interactive:
             _converse(loaded, world, settings, jsonl)
@@ -87,7 +100,7 @@ def command(
             for number, text in enumerate(prompts):
                 _stream(loaded, world, text, {**settings, "number": number})
         else:
-            texts = loaded.generate_each(prompts, batch_size=batch_size, **settings)
+            texts = loaded.generate_each(prompts, batch_size=batch_size or 16, **settings)
             for own, text in zip(prompts, texts, strict=True):
                 if world.rank == 0:
                     show(_row(own, text) if jsonl else own + text)
@@ -100,15 +113,16 @@ def _row(prompt: str, text: str) -> str:
 
 
 def _stream(loaded: Any, world: "World", prompt: str, settings: dict[str, Any]) -> None:
-    from megalm.inference import show
+    from megalm.inference import notices_held_back, show
 
     waiting = prompt
-    for piece in loaded.stream(prompt, **settings):
+    with notices_held_back():
+        for piece in loaded.stream(prompt, **settings):
+            if world.rank == 0:
+                show(waiting + piece, end="")
+            waiting = ""
         if world.rank == 0:
-            show(waiting + piece, end="")
-        waiting = ""
-    if world.rank == 0:
-        show(waiting)
+            show(waiting)
 
 
 def _converse(loaded: Any, world: "World", settings: dict[str, Any], jsonl: bool) -> None:

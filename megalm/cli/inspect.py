@@ -35,15 +35,16 @@ def command(
     )
     if overrides and not is_config:
         raise UserError(f"{overrides[0]} is one argument too many: {path} is no config.")
+    is_adapter = (path / "adapter_config.json").is_file()  # `open_model` says what to do with one.
     if is_config and not tensors:
         from megalm.run import preview
 
         facts = preview(config_with_data(path, overrides or ()))
-    elif path.is_dir() and (saved := _describe_saved(path, tensors)):
+    elif path.is_dir() and not is_adapter and (saved := _describe_saved(path, tensors)):
         facts = saved
     elif tensors:
         raise UserError(f"--tensors needs a checkpoint or a run folder, and {path} is neither.")
-    elif (path / "config.json").is_file():
+    elif is_adapter or (path / "config.json").is_file():
         from megalm.convert import open_model
 
         with open_model(path) as model:
@@ -74,9 +75,13 @@ def _describe_saved(path: Path, tensors: bool) -> dict[str, Any] | None:
 
 def _describe_checkpoint(path: Path, tensors: bool) -> dict[str, Any]:
     from megalm.checkpoint import describe_checkpoint, open_checkpoint
+    from megalm.convert import CheckpointModel, summarize_model
 
     with open_checkpoint(path) as checkpoint:
-        return {**describe_checkpoint(checkpoint, tensors=tensors), "intact": True}
+        facts = {**describe_checkpoint(checkpoint, tensors=tensors), "intact": True}
+        if "run" in checkpoint.manifest.config:  # Otherwise a script built the module, and it has no config.
+            facts["model"] = summarize_model(CheckpointModel(checkpoint).config)
+        return facts
 
 
 def _describe_run(path: Path, tensors: bool) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 from megalm.cli import _inference as inference
+from megalm.environment import rank_environment
 from megalm.errors import UserError
 
 if TYPE_CHECKING:
@@ -50,7 +51,8 @@ def command(
         bool, Option("--score", help="Print JSON rows with the loss of each reference instead.")
     ] = False,
     bleu_tokenizer: Annotated[
-        str | None, Option(metavar="13a|none|intl|zh|char", help="By default 13a.")
+        str | None,
+        Option(metavar="auto|13a|none|intl|zh|char", help="By default it follows the target language."),
     ] = None,
     lowercase: Annotated[
         bool, Option("--lowercase", help="Count BLEU and chrF without regard to case.")
@@ -70,27 +72,26 @@ def command(
 
     Example: megalm translate runs/ende --input test.en --from en --to de --reference test.de
     """
-    from data_utils.readers import read_lines, read_pairs
+    from data_utils.readers import find_files, read_lines, read_pairs
     from megalm.config import Search, TranslateConfig
-    from megalm.inference import make_search, show, translation_scores
+    from megalm.inference import check_output, make_search, show, translation_scores, write_output
 
     settings = {
         key: context.params[key] for key in Search.model_fields if context.params.get(key) is not None
     }
     make_search(settings)
     inference.direction(source, target)
-    for_bleu = [name for name in ("bleu_tokenizer", "lowercase") if context.params[name]]
-    for_search = [*settings, *(name for name in ("all_beams", "keep_special_tokens") if context.params[name])]
-    for name in (*for_bleu, *["score"] * score) if reference is None else (*for_bleu, *for_search) * score:
-        why = "without --reference" if reference is None else "with --score"
-        raise UserError(f"--{name.replace('_', '-')} means nothing {why}.")
+    _refuse_unused_options(context.params, list(settings))
     known = get_args(TranslateConfig.model_fields["bleu_tokenizer"].annotation)
     if bleu_tokenizer not in (None, *known):
         raise UserError(f"--bleu-tokenizer is {bleu_tokenizer}. Choose one of {', '.join(known)}.")
     pairs = [] if reference is None else list(read_pairs([file], [reference], encoding))
     lines = list(read_lines([file], encoding))
-    if output is not None:
-        _check_output(Path(output).expanduser(), file, reference)
+    place = rank_environment()
+    if output is not None and (place is None or place.rank == 0):  # Only that rank writes.
+        inputs = find_files([file])
+        inputs += find_files([reference]) if reference is not None else []
+        check_output(Path(output).expanduser(), inputs)
 
     def use(loaded: Any, world: "World") -> None:
         best: list[str] = []
@@ -116,30 +117,24 @@ def command(
             for row in rows:
                 show(row) if world.rank == 0 else None
         else:
-            _write(Path(output).expanduser(), rows)
+            write_output(Path(output).expanduser(), "".join(f"{row}\n" for row in rows))
         if world.rank == 0 and pairs:
             references = [text for _, text in pairs]
+            language = target or (loaded.usage.direction or (None, None))[1]
             summary = summary or translation_scores(
-                best[: len(pairs)], references, bleu_tokenizer or "13a", lowercase
+                best[: len(pairs)], references, bleu_tokenizer or "auto", lowercase, language
             )
             (_log.info if output is None else show)(json.dumps({**summary, "lines": len(pairs)}))
 
     inference.Job(model, nproc, tensor, dtype, tokenizer, window, average, translates=True).run(context, use)
 
 
-def _check_output(path: Path, *inputs: str | None) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise UserError(f"--output is {path}, which is no file in a folder that exists.")
-    if path.resolve() in {Path(name).expanduser().resolve() for name in inputs if name}:
-        raise UserError(f"--output is {path}, which would overwrite an input.")
-
-
-def _write(path: Path, rows: Iterator[str]) -> None:
-    from megalm.files import disk_errors, replace_file
-
-    text = "".join(f"{row}\n" for row in rows)
-    with disk_errors(UserError, f"{path} cannot be written"):
-        if path.exists() and not path.is_file():  # A pipe or a device.
-            path.write_text(text, encoding="utf-8")
-        else:
-            replace_file(path.resolve(), text)
+def _refuse_unused_options(options: dict[str, Any], search_options: list[str]) -> None:
+    for_bleu = [name for name in ("bleu_tokenizer", "lowercase") if options[name]]
+    for_search = [*search_options, *(name for name in ("all_beams", "keep_special_tokens") if options[name])]
+    if options["reference"] is None:
+        inference.refuse_unused([*for_bleu, *(["score"] if options["score"] else [])], "without --reference")
+    if options["score"]:
+        inference.refuse_unused([*for_bleu, *for_search], "with --score")
+    if options["beam"] == 1 and options["length_penalty"] is not None and not options["all_beams"]:
+        inference.refuse_unused(["length_penalty"], "with --beam 1")

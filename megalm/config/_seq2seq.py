@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from megalm.config._changed_defaults import ChangedDefault
 from megalm.config._values import Amount, Count, Positive, Rate, Section, Share, Size, Text, listed
 
 _Listed = BeforeValidator(listed)
@@ -113,7 +114,14 @@ class TranslateConfig(Search):
     """Translate them, for BLEU and chrF. Without it they have only a loss."""
     batch: Size = 32
     """Lines that a replica translates at once."""
-    bleu_tokenizer: Literal["13a", "none", "intl", "zh", "char"] = "13a"
-    """sacrebleu's tokenizer."""
+    bleu_tokenizer: Annotated[Literal["auto", "13a", "none", "intl", "zh", "char"], ChangedDefault("13a")] = (
+        "auto"
+    )
+    """sacrebleu's tokenizer. By default [it follows the target language](translation.md#bleu)."""
     lowercase: bool = False
     """Score without regard to case."""
+
+    def changed(self, *keys: str) -> list[str]:
+        """Stored runs of every architecture spell out the earlier default, 13a, which is no choice of theirs."""
+        changed = super().changed(*keys)
+        return [key for key in changed if (key, getattr(self, key)) != ("bleu_tokenizer", "13a")]

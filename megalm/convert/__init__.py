@@ -3,10 +3,13 @@
 from megalm.convert._directions import decoder_prompt
 from megalm.convert._export import export_model, transformers_can_express
 from megalm.convert._folder import transformers_name
+from megalm.convert._hub import fetch_for_all_ranks, hub_model
 from megalm.convert._megatron import TRACKER, find_iteration, saved_iteration
 from megalm.convert._open import open_model
 from megalm.convert._pickles import load_tensors
-from megalm.convert._stored import CheckpointModel, StoredModel, Usage
+from megalm.convert._published import Usage
+from megalm.convert._stored import CheckpointModel, StoredModel
+from megalm.convert._summary import summarize_model
 from megalm.convert._transplant import Transplant
 
 __all__ = [
@@ -17,10 +20,13 @@ __all__ = [
     "Usage",
     "decoder_prompt",
     "export_model",
+    "fetch_for_all_ranks",
     "find_iteration",
+    "hub_model",
     "load_tensors",
     "open_model",
     "saved_iteration",
+    "summarize_model",
     "transformers_can_express",
     "transformers_name",
 ]

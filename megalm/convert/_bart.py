@@ -24,6 +24,7 @@ class Bart(TransformersFamily):
         ("lm_head.weight", "model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight"),
         "model.shared.weight",
     )
+    special_tokens = {"sep_token": "</s>", "cls_token": "<s>"}
     keys = {
         "layers": ("decoder_layers", 12),
         "heads": ("decoder_attention_heads", 16),
@@ -80,10 +81,9 @@ class Bart(TransformersFamily):
                 read_json(folder / "tokenizer_config.json").get("tokenizer_class")
                 or settings.get("tokenizer_class")
             )
-            # IndicBART comes with ALBERT's tokenizer.
-            changes["token_layout"] = (
-                "mbart50" if "MBart50" in kind else "mbart" if "Albert" in kind else "mbart25"
-            )
+            # IndicBART comes with ALBERT's tokenizer, and YANMTT's own list their tags in a file.
+            of_yanmtt = "Albert" in kind or (folder / "specially_added_tokens").exists()
+            changes["token_layout"] = "mbart" if of_yanmtt else "mbart50" if "MBart50" in kind else "mbart25"
         return config.model_copy(update=changes)
 
     def place(self, name: str) -> Place:

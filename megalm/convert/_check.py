@@ -2,13 +2,15 @@
 
 import importlib.util
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from megalm.convert._folder import CONFIG, FAMILIES
+from megalm.convert._folder import CONFIG, FAMILIES, FolderModel
+from megalm.convert._published import GENERATION
 from megalm.convert._stored import StoredModel
-from megalm.errors import RunFailed
+from megalm.errors import RunFailed, UserError
 from megalm.files import read_json
 
 _log = logging.getLogger(__name__)
@@ -42,13 +44,9 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
         tolerance = max(_TOLERANCE, _MERGED_ROUNDINGS * torch.finfo(written.dtype).eps)
     actual = _rounded(ours, written.dtype)(tokens, *[tokens.flip(1)] * config.has_encoder)
     del ours
-    loader: Any = (
-        transformers.AutoModelForSeq2SeqLM if config.has_encoder else transformers.AutoModelForCausalLM
-    )
     inputs = {"decoder_input_ids": tokens.flip(1)} if config.has_encoder else {}
-    expected = _rounded(loader.from_pretrained(theirs.path, dtype=torch.float32), written.dtype)(
-        tokens, **inputs
-    ).logits
+    reference = _rounded(_load_in_transformers(theirs, source, transformers), written.dtype)
+    expected = reference(tokens, **inputs, return_dict=True).logits
     error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
     if not error <= tolerance:
         raise RunFailed(
@@ -57,6 +55,44 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
         )
     _compare_tokenizers(theirs, transformers)
     return error
+
+
+def _load_in_transformers(stored: StoredModel, source: StoredModel, transformers: Any) -> Any:
+    assert isinstance(stored, FolderModel)
+    model_class = getattr(transformers, stored.architecture)
+    # The comparison is of the weights. Nothing here may depend on the source's kernels or generation settings.
+    options = {"dtype": torch.float32, "generation_config": transformers.GenerationConfig()}
+    try:
+        config = model_class.config_class.from_pretrained(stored.path, attn_implementation="eager")
+        if (weights := stored.renamed_weights()) is not None:
+            return model_class.from_pretrained(None, config=config, state_dict=weights, **options)
+        return model_class.from_pretrained(stored.path, config=config, **options)
+    except Exception as error:  # Each check of transformers raises a class of its own.
+        raise UserError(
+            f"transformers cannot load the model of {source.path}, so nothing was written: {_cause(error)}. "
+            "Correct that in its config.json, or skip the comparison with --no-check."
+        ) from None
+
+
+def check_settings_load(folder: Path, source: Path) -> None:
+    """Refuse published settings that would keep transformers from loading the export in `folder`."""
+    if importlib.util.find_spec("transformers") is None:
+        return
+    import transformers
+
+    loaders: dict[str, Any] = {CONFIG: transformers.AutoConfig, GENERATION: transformers.GenerationConfig}
+    for file, loader in loaders.items():
+        try:
+            loader.from_pretrained(folder)
+        except Exception as error:  # Each check of transformers raises a class of its own.
+            raise UserError(
+                f"transformers refuses the {file} that came with {source}: {_cause(error)}. Correct that file. "
+                "To edit a run's, export it with --format megalm, and then export that folder."
+            ) from None
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
 def _rounded(model: Any, dtype: torch.dtype) -> Any:

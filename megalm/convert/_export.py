@@ -13,16 +13,24 @@ from torch import Tensor
 
 from data_utils.seq2seq import TokenLayout
 from data_utils.tokenization import Tokenizer
+from megalm.checkpoint import run_of
 from megalm.config import ModelConfig
 from megalm.contracts import Shard
 from megalm.convert._bart import Bart
-from megalm.convert._check import compare_with_transformers
-from megalm.convert._directions import frame_sources, search_settings
+from megalm.convert._check import check_settings_load, compare_with_transformers
+from megalm.convert._directions import frame_sources, lasting_generation, search_settings
 from megalm.convert._family import Family
-from megalm.convert._folder import CHAT_TEMPLATE, CONFIG, DIRECTION, FAMILIES, GENERATION, FolderModel
+from megalm.convert._folder import CONFIG, DIRECTION, FAMILIES, FolderModel
 from megalm.convert._merge import MergedModel, merged_config
 from megalm.convert._open import open_model
-from megalm.convert._stored import Shapes, StoredModel
+from megalm.convert._published import (
+    GENERATION,
+    TOKENIZER_CONFIG,
+    Usage,
+    write_chat_templates,
+    write_tokenizer_settings,
+)
+from megalm.convert._stored import AveragedModel, CheckpointModel, Shapes, StoredModel
 from megalm.convert._tensor_files import write_tensors
 from megalm.errors import UserError
 from megalm.files import disk_errors, read_json, write_json
@@ -60,6 +68,8 @@ def export_model(
         open_model(model, shape=shape, average=average) as opened,
         disk_errors(UserError, f"{out} cannot be written"),
     ):
+        if isinstance(opened, CheckpointModel):
+            _refuse_output_among_checkpoints(out, opened.path)
         tuned = opened.config.lora_rank or opened.config.ia3
         if merge and not tuned:
             raise UserError(f"{opened.path} has neither LoRA nor IA3, so leave out --merge.")
@@ -73,18 +83,27 @@ def export_model(
             raise UserError(f"{stored.path} does not translate, so leave out --from and --to.")
         stored.usage = stored.usage.model_copy(update={"direction": direction or stored.usage.direction})
         family = Family() if format == "megalm" else _family_for(stored)
-        own_tokenizer = stored.choose_tokenizer(tokenizer)
+        own_tokenizer = stored.adopt_tokenizer(tokenizer)
         try:
             staging.mkdir(parents=True)
             _write(staging, stored, family, dtype or stored.dtype, own_tokenizer)
             written = FolderModel(staging)
             facts = {**written.describe(), "path": str(out), "format": format}
+            if isinstance(opened, AveragedModel):
+                facts["averaged_steps"] = opened.steps
             if check:
                 facts["logit_error"] = compare_with_transformers(opened, written)
             staging.replace(out.resolve())
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     return facts
+
+
+def _refuse_output_among_checkpoints(out: Path, checkpoint: Path) -> None:
+    checkpoint = checkpoint.resolve()
+    managed = checkpoint.parent if run_of(checkpoint) else checkpoint
+    if out.resolve().is_relative_to(managed):
+        raise UserError(f"{out} lies inside {managed}, which a run may prune. Choose a folder outside it.")
 
 
 def _losses(family: Family, config: ModelConfig) -> list[str]:
@@ -126,36 +145,67 @@ def _write(
 ) -> None:
     settings, usage = family.write_config(stored.config), stored.usage
     written = family.read_config(settings, folder / CONFIG)
-    _write_weights(folder, stored, family, outline(written).shapes, dtype)
-    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer and tokenizer.eod_id)
-    generation = ends | usage.generation
     layout = TokenLayout(written.token_layout, tokenizer) if written.token_layout and tokenizer else None
+    generation = _generation_config(written, usage, tokenizer, layout if isinstance(family, Bart) else None)
+
+    token_ids = {key: value for key, value in generation.items() if key.endswith("_token_id")}
+    if layout and isinstance(family, Bart):
+        settings = family.with_published(settings, usage.transformers_config)
+        settings |= {"forced_eos_token_id": None, **token_ids}  # Its default is BART's end token.
+    elif "eos_token_id" in usage.transformers_config:  # Its ids may differ from the generation config's.
+        settings = family.with_published(settings, usage.transformers_config)
+    else:
+        settings = family.with_published(settings | token_ids, usage.transformers_config)
     if usage.direction:
         settings[DIRECTION] = usage.direction
-    if layout and isinstance(family, Bart):
-        settings["forced_eos_token_id"] = None  # Its default is BART's end token.
-        generation = ends | search_settings(written, usage, layout)
-    if tokenizer is not None and tokenizer.pad_id != tokenizer.eod_id:
-        generation.setdefault("pad_token_id", tokenizer.pad_id)
-    if tokenizer is not None and tokenizer.vocab_size < (
-        written.vocab_size or 0
-    ):  # Rows that only pad the table.
-        generation.setdefault("suppress_tokens", list(range(tokenizer.vocab_size, written.vocab_size or 0)))
-    generation.pop("_from_model_config", None)  # Or transformers may make it anew from config.json.
-    ids = {key: value for key, value in generation.items() if key.endswith("_token_id")}
-    write_json(folder / CONFIG, {**settings, **ids, "dtype": str(dtype).removeprefix("torch.")})
+    write_json(folder / CONFIG, {**settings, "dtype": str(dtype).removeprefix("torch.")})
     write_json(folder / GENERATION, generation)
+    if family.name in FAMILIES and usage.transformers_config:
+        check_settings_load(folder, stored.path)
+
     if tokenizer is not None:
-        tokenizer.save(folder)
-        if layout:
-            frame_sources(folder, usage, layout, written.max_positions)
-        # A model that megalm trained has never seen the start token that its tokenizer may add.
-        elif tokenizer.published_prefix != usage.prefix:
-            write_json(
-                folder / "tokenizer.json", read_json(folder / "tokenizer.json") | {"post_processor": None}
-            )
-    if usage.chat_template is not None:
-        (folder / CHAT_TEMPLATE).write_text(usage.chat_template, encoding="utf-8")
+        _write_tokenizer(folder, tokenizer, usage, layout, written)
+    write_chat_templates(folder, usage)
+    _write_weights(folder, stored, family, outline(written).shapes, dtype)
+
+
+def _generation_config(
+    config: ModelConfig, usage: Usage, tokenizer: Tokenizer | None, layout: TokenLayout | None
+) -> dict[str, Any]:
+    """The published settings, and what transformers needs beyond them to generate as megalm does."""
+    generation: dict[str, Any] = {}
+    for key in ("bos_token_id", "eos_token_id"):
+        generation[key] = usage.transformers_config.get(key, tokenizer and tokenizer.eod_id)
+    if layout:
+        generation |= search_settings(config, usage, layout)
+    else:
+        generation |= lasting_generation(usage)
+    if tokenizer is not None:
+        rows = config.vocab_size or 0
+        if generation["eos_token_id"] is None:
+            generation["eos_token_id"] = tokenizer.eod_id
+        if tokenizer.pad_id != tokenizer.eod_id and tokenizer.pad_id < rows:
+            generation.setdefault("pad_token_id", tokenizer.pad_id)
+        if tokenizer.vocab_size < rows:  # The other rows only pad the table.
+            generation.setdefault("suppress_tokens", list(range(tokenizer.vocab_size, rows)))
+    generation.pop("_from_model_config", None)  # Or transformers may make it anew from config.json.
+    return generation
+
+
+def _write_tokenizer(
+    folder: Path, tokenizer: Tokenizer, usage: Usage, layout: TokenLayout | None, config: ModelConfig
+) -> None:
+    tokenizer.save(folder)
+    # A class of transformers puts the published tokens around a text, and the model may expect others.
+    frames_as_published = not layout.has_tags if layout else tokenizer.published_prefix == usage.prefix
+    write_tokenizer_settings(folder, usage, tokenizer, keep_class=frames_as_published)
+    if layout:
+        frame_sources(folder, usage, layout, config)
+    elif not frames_as_published:
+        # The model has never seen the start token that its tokenizer would add.
+        spec_path, config_path = folder / "tokenizer.json", folder / TOKENIZER_CONFIG
+        write_json(spec_path, read_json(spec_path) | {"post_processor": None})
+        write_json(config_path, read_json(config_path) | {"add_bos_token": False})
 
 
 def _write_weights(

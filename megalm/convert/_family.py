@@ -1,6 +1,8 @@
 """How one kind of model folder spells a config and its tensors. This base class is megalm's own spelling."""
 
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +17,7 @@ from mpu import Box
 
 FORMAT = "megalm-model"
 FORMAT_VERSION = 1
+PUBLISHED_CONFIG = "transformers_config"  # The key under which megalm's config.json keeps transformers'.
 
 ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
@@ -60,8 +63,10 @@ class Place:
 
 
 class Inexpressible(ValueError):
-    def __init__(self, key: str, value: Any) -> None:
-        super().__init__(f"{key} is {str(value)[:80]}, which megalm cannot express")
+    def __init__(self, key: str, value: Any, choices: Iterable[Any] = ()) -> None:
+        shown = textwrap.shorten(str(value), 200, placeholder=" ...")
+        known = ", ".join(map(str, choices))
+        super().__init__(f"{key} is {shown}, which megalm cannot express" + (known and f". It has {known}"))
 
 
 class Family:
@@ -69,6 +74,7 @@ class Family:
     prefix = ""  # Of most tensors' names. Some files leave it out.
     leftovers = "(?!)"  # A pattern for the names of tensors that hold nothing learned.
     ties: ClassVar[Mapping[str, str]] = {}  # Names under which a tied tensor may be stored once more.
+    special_tokens: ClassVar[Mapping[str, str]] = {}  # The defaults of its tokenizer class in transformers.
 
     def read_config(self, settings: Mapping[str, Any], path: Path) -> ModelConfig:
         try:
@@ -105,6 +111,10 @@ class Family:
         model = config.model_dump(mode="json", exclude={"init_from"})
         return {"format": FORMAT, "format_version": FORMAT_VERSION, "model": model}
 
+    def with_published(self, settings: Mapping[str, Any], published: Mapping[str, Any]) -> dict[str, Any]:
+        """`settings`, which `write_config` gave, with what transformers' config.json held at the import."""
+        return {**settings, PUBLISHED_CONFIG: published} if published else dict(settings)
+
     def place(self, name: str) -> Place:
         return Place(name)
 
@@ -118,7 +128,13 @@ class TransformersFamily(Family):
     names: ClassVar[Mapping[str, str]]  # Parts of our tensors' names, and theirs, replaced in this order.
 
     def _our_keys(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        for key, only in {"quantization_config": None, **self.fixed}.items():
+        if quantization := settings.get("quantization_config"):
+            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+            raise ValueError(
+                f"quantization_config says that the weights are quantized ({method or 'by an unnamed method'}). "
+                "Give the floating-point model"
+            )
+        for key, only in self.fixed.items():
             if settings.get(key, only) != only:
                 raise Inexpressible(key, settings[key])
         return {ours: settings.get(*theirs) for ours, theirs in self.keys.items()}
@@ -133,6 +149,25 @@ class TransformersFamily(Family):
         settings = {theirs: values[ours] for ours, (theirs, _) in self.keys.items()}
         return {"architectures": [self.architecture], "model_type": self.name, **settings}
 
+    def with_published(self, settings: Mapping[str, Any], published: Mapping[str, Any]) -> dict[str, Any]:
+        """Every published key is written back, unless it contradicts the model as it is now.
+
+        So keys that megalm does not read survive, while a run's own dropout or context length wins.
+        """
+        merged = dict(settings)
+        if published.get("model_type") != self.name:
+            return merged
+        meaning = self._meaning(merged)
+        for key, value in published.items():
+            with suppress(UserError):  # A key that megalm would refuse on this model is a contradiction too.
+                if self._meaning(merged | {key: value}) == meaning:
+                    merged[key] = value
+        return merged
+
+    def _meaning(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """What megalm reads in a config.json, in one spelling."""
+        return self.write_config(self.read_config(settings, Path()))
+
     def place(self, name: str) -> Place:
         for ours, theirs in self.names.items():
             name = name.replace(ours, theirs)
@@ -141,7 +176,7 @@ class TransformersFamily(Family):
 
 def our_choice(settings: Mapping[str, Any], key: str, default: str, choices: Mapping[str, str]) -> str:
     if (value := str(settings.get(key, default))) not in choices:
-        raise Inexpressible(key, value)
+        raise Inexpressible(key, value, choices)
     return choices[value]
 
 

@@ -4,35 +4,28 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from pydantic import ValidationError
 
-from data_utils.readers import read_text_file
 from data_utils.tokenization import Tokenizer, is_tokenizer, load_tokenizer
 from megalm.config import ModelConfig
 from megalm.contracts import Shard
 from megalm.convert._bart import Bart, MBart
-from megalm.convert._family import FORMAT, Family
+from megalm.convert._family import FORMAT, PUBLISHED_CONFIG, Family, TransformersFamily
 from megalm.convert._gpt2 import GPT2
 from megalm.convert._llama import Llama
-from megalm.convert._stored import Shapes, StoredModel, Usage
+from megalm.convert._published import Usage, lasting_settings, read_generation, read_tokenizer_settings
+from megalm.convert._stored import Shapes, StoredModel
 from megalm.convert._tensor_files import TensorFiles
 from megalm.errors import UserError
 from megalm.files import read_json
 
-CONFIG, GENERATION, CHAT_TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 DIRECTION = "megalm_direction"
-# Older models have these in their config.json.
-_SEARCH_KEYS = (
-    "num_beams",
-    "length_penalty",
-    "no_repeat_ngram_size",
-    "min_length",
-    "max_length",
-    "early_stopping",
-)
+_ADAPTER_TENSOR = re.compile(r"\.(base_layer|lora_A)\.")
 FAMILIES: dict[str, Family] = {family.name: family for family in (GPT2(), Llama(), Bart(), MBart())}
 
 
@@ -43,6 +36,13 @@ def transformers_name(config: ModelConfig, name: str) -> str:
 
 def is_model_folder(path: Path) -> bool:
     return (path / CONFIG).is_file()
+
+
+def refuse_adapter(name: str | Path) -> NoReturn:
+    raise UserError(
+        f"{name} holds a PEFT adapter, and megalm reads only whole models. Merge it into its base model with "
+        "peft's merge_and_unload(), save that with save_pretrained(), and give the new folder."
+    )
 
 
 def family_of(settings: Mapping[str, Any], path: Path) -> Family:
@@ -61,6 +61,8 @@ class FolderModel(StoredModel):
         self._family = family = family_of(settings, path / CONFIG)
         config = family.read_config(settings, path / CONFIG)
         self._files = files = files or TensorFiles(path)
+        if any(_ADAPTER_TENSOR.search(name) for name in files.shapes):
+            refuse_adapter(path)
         if (layers := max(config.layers, config.encoder.layers)) > len(files.shapes):
             raise UserError(f"{path} holds {len(files.shapes)} tensors, too few for {layers:,} layers.")
         config = family.refine(config, settings, path, files)
@@ -69,23 +71,42 @@ class FolderModel(StoredModel):
         super().__init__(path, config, dtype or torch.float32, self._read_usage(settings, config))
 
     def _read_usage(self, settings: Mapping[str, Any], config: ModelConfig) -> Usage:
-        older = {
-            key: value for key, value in settings.items() if key.endswith("_token_id") or key in _SEARCH_KEYS
-        }
-        for_tokenizer = read_json(self.path / "tokenizer_config.json")
-        template, kind = for_tokenizer.get("chat_template"), for_tokenizer.get("tokenizer_class")
-        if (self.path / CHAT_TEMPLATE).exists():
-            template = read_text_file(self.path / CHAT_TEMPLATE)
+        published = settings.get(PUBLISHED_CONFIG, {})
+        if self._family.name in FAMILIES:
+            published = lasting_settings(settings, self.path / CONFIG)
+            published.pop(DIRECTION, None)
+        generation = read_generation(self.path, settings)
+        of_tokenizer = read_tokenizer_settings(self.path)
+        tokenizer_config = of_tokenizer["tokenizer_config"]
+        tokenizer_class = tokenizer_config.get("tokenizer_class")
+        if not tokenizer_class:  # transformers then takes the family's class, with its special tokens.
+            of_tokenizer["tokenizer_config"] = {**self._family.special_tokens, **tokenizer_config}
         try:
             return Usage(
-                generation=read_json(self.path / GENERATION) or older,
-                chat_template=template if isinstance(template, str) else None,
+                generation=generation,
+                published_generation=generation if config.has_encoder else {},
                 prefix=self.tokenizer.published_prefix if self.tokenizer and not config.has_encoder else [],
                 direction=settings.get(DIRECTION),
-                tokenizer_class=kind if str(kind).startswith("MBart") else None,
+                tokenizer_class=tokenizer_class if str(tokenizer_class).startswith("MBart") else None,
+                transformers_config=published,
+                **of_tokenizer,
             )
-        except ValidationError:
-            raise UserError(f"{self.path} has a start token or a {DIRECTION} that is none.") from None
+        except ValidationError as failure:
+            field = failure.errors()[0]["loc"][0]
+            key = {"prefix": "start token", "direction": DIRECTION}.get(str(field), field)
+            raise UserError(f"The {key} of {self.path} is not valid. Copy the folder again.") from None
+
+    @property
+    def architecture(self) -> str:
+        """The name of the class that loads this folder in transformers."""
+        assert isinstance(self._family, TransformersFamily)
+        return self._family.architecture
+
+    def renamed_weights(self) -> dict[str, torch.Tensor] | None:
+        """All tensors under their plain names, if a wrapper has left names that transformers cannot load."""
+        if not self._files.were_renamed:
+            return None
+        return {name: self._files.read(name, ()) for name in self._files.shapes}
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -120,7 +141,7 @@ class FolderModel(StoredModel):
                 continue
             if not re.fullmatch(family.leftovers, name):
                 why = (
-                    f"is tied to {tied} by {CONFIG}, but differs"
+                    f"is tied to {tied} by tie_word_embeddings in {CONFIG}, but differs"
                     if tied
                     else f"has no place in the model of {CONFIG}"
                 )

@@ -15,6 +15,7 @@ class GPT2(TransformersFamily):
     prefix = "transformer."
     leftovers = r".*\.attn\.(masked_)?bias"
     ties = {"lm_head.weight": "transformer.wte.weight"}
+    special_tokens = {"bos_token": "<|endoftext|>", "unk_token": "<|endoftext|>"}
     keys = {
         "layers": ("n_layer", 12),
         "hidden": ("n_embd", 768),
@@ -57,6 +58,14 @@ class GPT2(TransformersFamily):
             "activation_function": activation,
             "embd_pdrop": config.hidden_rate,
         }
+
+    def with_published(self, settings: Mapping[str, Any], published: Mapping[str, Any]) -> dict[str, Any]:
+        """megalm has one rate for the embeddings and the residuals. An embd_pdrop that was equal stays equal."""
+        merged = super().with_published(settings, published)
+        if published.get("model_type") == self.name:
+            embedding, residual = (published.get(key, 0.1) for key in ("embd_pdrop", "resid_pdrop"))
+            merged["embd_pdrop"] = merged["resid_pdrop"] if embedding == residual else embedding
+        return merged
 
     def place(self, name: str) -> Place:
         theirs = super().place(name).name

@@ -7,6 +7,7 @@ from megalm.config import ModelConfig
 from megalm.convert._family import Inexpressible, TransformersFamily, our_choice, their_choice
 
 _GATES = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"}
+_ROPE_TYPES = ("default", "linear", "llama3")
 _FADE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -47,7 +48,7 @@ class Llama(TransformersFamily):
     def _our_keys(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         keys = super()._our_keys(settings)
         if settings.get("mlp_bias", False) != keys["bias"]:
-            raise Inexpressible("mlp_bias", "not attention_bias")
+            raise ValueError("mlp_bias and attention_bias differ, and megalm has one setting for both")
         activation = our_choice(settings, "hidden_act", "silu", _GATES)
         return {**keys, **_rotary_keys(settings), "arch": "llama", "activation": activation}
 
@@ -67,12 +68,18 @@ class Llama(TransformersFamily):
 def _rotary_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     rope = settings.get(key) or {}
-    if not isinstance(rope, dict) or rope.get("partial_rotary_factor", 1) != 1:
+    if not isinstance(rope, dict):
         raise Inexpressible(key, rope)
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise Inexpressible(f"{key}.partial_rotary_factor", rope["partial_rotary_factor"])
     keys = {"rotary_base": rope.get("rope_theta", settings.get("rope_theta", 10000.0))}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "llama3" and all(rope.get(name) == value for name, value in _FADE.items()):
+    type_key = "rope_type" if "rope_type" in rope else "type"
+    kind = rope.get(type_key, "default")
+    if kind not in _ROPE_TYPES:
+        raise Inexpressible(f"{key}.{type_key}", kind, _ROPE_TYPES)
+    if kind == "llama3":
+        for name, only in _FADE.items():
+            if rope.get(name) != only:
+                raise Inexpressible(f"{key}.{name}", rope.get(name), [only])
         keys["rotary_original_positions"] = rope.get("original_max_position_embeddings", 0)
-    elif kind not in ("default", "linear"):
-        raise Inexpressible(key, rope)
     return keys if kind == "default" else {**keys, "rotary_stretch": rope.get("factor")}

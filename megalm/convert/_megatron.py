@@ -13,7 +13,8 @@ from megalm.checkpoint import is_run
 from megalm.config import ModelConfig
 from megalm.contracts import Shard
 from megalm.convert._pickles import load_tensors
-from megalm.convert._stored import Shapes, StoredModel, Usage
+from megalm.convert._published import Usage
+from megalm.convert._stored import Shapes, StoredModel
 from megalm.errors import UserError
 
 TRACKER = "latest_checkpointed_iteration.txt"

@@ -1,19 +1,25 @@
 """From the name of a model to the model on disk."""
 
+import logging
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from megalm.checkpoint import Checkpoint, CheckpointFolder, is_run, open_checkpoint
-from megalm.convert._folder import CONFIG, FolderModel, is_model_folder
+from megalm.checkpoint import EXPERIMENT_NAMES, CheckpointFolder, is_run, open_checkpoint
+from megalm.convert._average import earlier_saves
+from megalm.convert._folder import ADAPTER_CONFIG, CONFIG, FolderModel, is_model_folder, refuse_adapter
 from megalm.convert._hub import hub_model
 from megalm.convert._megatron import MegatronModel, find_iteration
 from megalm.convert._single_file import SingleFileModel
 from megalm.convert._stored import AveragedModel, CheckpointModel, StoredModel
 from megalm.errors import UserError
+from megalm.files import read_json
 from megalm.world import World
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -28,11 +34,14 @@ def open_model(
     """A run folder's newest checkpoint, a checkpoint, a model folder or a hub name. See `open_checkpoint`.
 
     Older formats take from `shape` the model keys that they do not store. `average` takes the mean of so
-    many checkpoints of a run, which end with the named one.
+    many consecutive saves of a run, which end with the named one. All ranks of `world` get the same commit of
+    a hub name, which may end in `@revision`.
     """
     path, world = Path(name).expanduser(), world or World(alone=True)
     with world.taking_its_time():
-        stored = world.each(lambda: _unless_checkpoint(os.fspath(name), path, shape or {}))
+        if not world.first(lambda: bool(os.fspath(name)) and os.path.exists(path)):
+            path = hub_model(os.fspath(name), world)
+        stored = world.each(lambda: _unless_checkpoint(path, shape or {}))
     if stored is not None and average != 1:
         raise UserError(f"--average needs a run folder or one of its checkpoints, and {name} is neither.")
     if stored is not None:
@@ -40,31 +49,42 @@ def open_model(
         return
     with ExitStack() as held:
         last = held.enter_context(open_checkpoint(path, world, quick=quick))
-        paths = world.first(lambda: _before(last, average))
-        earlier = [held.enter_context(open_checkpoint(own, world, quick=quick)) for own in paths]
-        yield AveragedModel([*earlier, last]) if earlier else CheckpointModel(last)
+        model = CheckpointModel(last)
+        if average != 1:
+            paths = world.first(lambda: earlier_saves(last, average))
+            earlier = [held.enter_context(open_checkpoint(own, world, quick=quick)) for own in paths]
+            model = AveragedModel([*earlier, last])
+            if not quick:
+                _log.info("Averaging the checkpoints of steps %s.", ", ".join(map(str, model.steps)))
+        yield model
 
 
-def _before(last: Checkpoint, count: int) -> list[str]:
-    folder = CheckpointFolder(last.path.parent)
-    steps = [step for step in folder.steps() if step < last.step] if count != 1 else []
-    if not 1 <= count <= len(steps) + 1:
+def _unless_checkpoint(path: Path, shape: Mapping[str, Any]) -> StoredModel | None:
+    if not path.exists():
         raise UserError(
-            f"--average is {count}, and {folder.path} has {len(steps) + 1} checkpoint(s) up to step {last.step}. "
-            "checkpoint.keep_last sets how many a run keeps."
+            f"{path} exists on rank 0's host, but not on {socket.gethostname()}. Put it where all hosts see it."
         )
-    return [str(folder.of_step(step)) for step in steps[len(steps) + 1 - count :]]
-
-
-def _unless_checkpoint(name: str, path: Path, shape: Mapping[str, Any]) -> StoredModel | None:
-    if not name or not os.path.exists(path):
-        return FolderModel(hub_model(name))
     if path.is_file() and not is_model_folder(path.parent):
         return SingleFileModel(path, shape)
     if path.is_file():
         raise UserError(
             f"{path} is a file. Give the folder of the model, with its {CONFIG} or its checkpoints."
         )
+    if (path / ADAPTER_CONFIG).exists():
+        refuse_adapter(path)
     if iteration := find_iteration(path):
         return MegatronModel(iteration, shape)
-    return FolderModel(path) if is_model_folder(path) and not is_run(path) else None
+    if is_run(path) and CheckpointFolder.at(path).steps():
+        return None
+    if is_model_folder(path) and (not is_run(path) or "model_type" in read_json(path / CONFIG)):
+        return FolderModel(path)
+    _refuse_trainer_folder(path)
+    return None
+
+
+def _refuse_trainer_folder(path: Path) -> None:
+    """transformers' Trainer leaves whole models in checkpoint-N, and none above them unless it is asked to."""
+    steps = CheckpointFolder(path, EXPERIMENT_NAMES).steps()
+    newest = path / EXPERIMENT_NAMES.format(max(steps, default=0))
+    if is_model_folder(newest) or (newest / ADAPTER_CONFIG).exists():
+        raise UserError(f"{path} holds no model itself. Give one of its checkpoints, such as {newest}.")

@@ -9,27 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel, NonNegativeInt
 
 import mpu
+from data_utils.errors import DataError
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.checkpoint import Checkpoint, load_section
 from megalm.config import ModelConfig, config_from_dict
 from megalm.contracts import Shard
+from megalm.convert._published import Usage
+from megalm.convert._summary import summarize_model
 from megalm.errors import UserError
 from megalm.models import Decoder, outline
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-
-class Usage(BaseModel):
-    """How a published model's makers want it used. It travels with the weights."""
-
-    generation: dict[str, Any] = {}  # Their generation_config.json.
-    chat_template: str | None = None
-    prefix: list[NonNegativeInt] = []  # The tokens before every prompt.
-    direction: tuple[str, str] | None = None  # The languages to translate from and to, where none are named.
-    tokenizer_class: str | None = None  # Of transformers, where that adds the language tags.
+_MOST_PADDING_ROWS = 4096  # Megatron pads a vocabulary to a multiple of 128 x the tensor-parallel size.
 
 
 class StoredModel(ABC):
@@ -46,14 +40,44 @@ class StoredModel(ABC):
         return None
 
     def choose_tokenizer(self, name: str | None = None) -> Tokenizer | None:
-        """The one that `name` stands for, or else the model's own."""
-        tokenizer = self.tokenizer if name is None else load_tokenizer(name)
-        if name and tokenizer and tokenizer.vocab_size > (self.config.vocab_size or 0):
+        """The model's own tokenizer. `name` supplies one where it has none, and must otherwise be the same."""
+        if name is None:
+            return self.tokenizer
+        named, own = load_tokenizer(name), self._readable_tokenizer()
+        if own is not None:
+            if own.fingerprint != named.fingerprint:
+                raise UserError(
+                    f"{self.path} comes with the tokenizer that it was trained with, and {name} is another. "
+                    f"Leave {name} out: a tokenizer is named only for a model that has none."
+                )
+            return own
+        rows = self.config.vocab_size or 0
+        unused_rows = rows - named.vocab_size
+        if unused_rows < 0 or unused_rows > max(_MOST_PADDING_ROWS, rows // 10):
             raise UserError(
-                f"The tokenizer {name} has {tokenizer.vocab_size:,} tokens, and {self.path} only "
-                f"{self.config.vocab_size:,}. Give the one that it was trained with."
+                f"The tokenizer {name} has {named.vocab_size:,} tokens, and {self.path} has {rows:,}. "
+                "Give the one that it was trained with."
             )
+        return named
+
+    def adopt_tokenizer(self, name: str | None = None) -> Tokenizer | None:
+        """`choose_tokenizer`, after which `usage` has the named tokenizer's settings and chat templates."""
+        tokenizer = self.choose_tokenizer(name)
+        if name is None or tokenizer is None or self._readable_tokenizer() is not None:
+            return tokenizer
+        if self.usage.transformers_config:  # It was trained with the start token that transformers adds.
+            prefix = [] if self.config.has_encoder else tokenizer.published_prefix
+            self.usage = self.usage.with_tokenizer(name).model_copy(update={"prefix": prefix})
+        else:
+            self.usage = self.usage.with_borrowed_tokenizer(name)
         return tokenizer
+
+    def _readable_tokenizer(self) -> Tokenizer | None:
+        """Naming a tokenizer is the way past tokenizer files that megalm cannot read."""
+        try:
+            return self.tokenizer
+        except DataError:
+            return None
 
     @abstractmethod
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
@@ -97,7 +121,7 @@ class StoredModel(ABC):
             "parameters": sum(map(math.prod, self.outline().shapes.values())),
             "dtype": str(self.dtype).removeprefix("torch."),
             "tokenizer": self.tokenizer and self.tokenizer.model,
-            "model": self.config.shape(),
+            "model": summarize_model(self.config),
         }
 
 
@@ -128,6 +152,7 @@ class AveragedModel(CheckpointModel):
     def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
         super().__init__(checkpoints[-1])
         self._all = checkpoints
+        self.steps = [checkpoint.step for checkpoint in checkpoints]
 
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         for shard in shards:

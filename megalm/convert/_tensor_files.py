@@ -1,6 +1,7 @@
 """The tensor files of a model folder: one, or several with an index, as transformers lays them out."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,16 +18,23 @@ from megalm.files import read_json, write_json
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of preference.
 _FILE_BYTES = 2**30  # A file is put together in memory.
+# What DDP, torch.compile, FSDP and activation checkpointing add to names, at the top or around each block.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class TensorFiles:
-    """Those of a folder, or one file. In `dtypes`, a type that is not plain floating point is None."""
+    """Those of a folder, or one file. In `dtypes`, a type that is not plain floating point is None.
+
+    Tensors go by the names that they have in the bare model, without the parts that wrappers have added.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, torch.dtype | None] = {}
+        self._folder = folder
         self._where: dict[str, Path | Tensor] = {}
+        self._stored_names: dict[str, str] = {}
         for path in [folder] if folder.is_file() else _weight_files(folder):
             if path.suffix == ".safetensors":
                 with _opened(path) as file:
@@ -38,16 +46,26 @@ class TensorFiles:
                 for name, tensor in weights.items():
                     if isinstance(tensor, Tensor):
                         dtype = tensor.dtype if tensor.dtype in _DTYPES.values() else None
-                        self._add(str(name).removeprefix("module."), tensor.shape, dtype, tensor)
+                        self._add(str(name), tensor.shape, dtype, tensor)
 
-    def _add(self, name: str, shape: Any, dtype: torch.dtype | None, where: Path | Tensor) -> None:
+    @property
+    def were_renamed(self) -> bool:
+        return any(name != stored for name, stored in self._stored_names.items())
+
+    def _add(self, stored_name: str, shape: Any, dtype: torch.dtype | None, where: Path | Tensor) -> None:
+        name = _WRAPPERS.sub("", stored_name)
+        if (other := self._stored_names.setdefault(name, stored_name)) != stored_name:
+            raise UserError(
+                f"{self._folder} holds both {other} and {stored_name}. Save only one model in it."
+            )
         self.shapes[name], self.dtypes[name], self._where[name] = tuple(shape), dtype, where
 
     def read(self, name: str, slices: tuple[slice, ...] = (slice(None),)) -> Tensor:
         if isinstance(where := self._where[name], Tensor):
             return where[slices]
         with _opened(where) as file:  # Anew each time, or the pages that were read would stay resident.
-            return file.get_slice(name)[slices]
+            stored_name = self._stored_names[name]
+            return file.get_slice(stored_name)[slices] if slices else file.get_tensor(stored_name)
 
 
 @contextmanager

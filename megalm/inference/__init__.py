@@ -1,15 +1,18 @@
 """Using a trained model: generating, translating and scoring. See docs/inference.md."""
 
 from megalm.inference._beam import Rules, beam_search
+from megalm.inference._decoder_beams import BEAM_KEYS, continue_by_beams
 from megalm.inference._decoding import Draft, decode_steps, padded
 from megalm.inference._language_model import LanguageModel
 from megalm.inference._load import check_usable, load
 from megalm.inference._metrics import translation_scores
-from megalm.inference._sampling import Sampling
-from megalm.inference._terminal import read_prompts, show, typed_prompts
+from megalm.inference._output_file import check_output, write_output
+from megalm.inference._sampling import Sampling, resolve_sampling
+from megalm.inference._terminal import notices_held_back, read_prompts, show, typed_prompts
 from megalm.inference._translator import Translator, as_published, make_search
 
 __all__ = [
+    "BEAM_KEYS",
     "Draft",
     "LanguageModel",
     "Rules",
@@ -17,13 +20,18 @@ __all__ = [
     "Translator",
     "as_published",
     "beam_search",
+    "check_output",
     "check_usable",
+    "continue_by_beams",
     "decode_steps",
     "load",
     "make_search",
+    "notices_held_back",
     "padded",
     "read_prompts",
+    "resolve_sampling",
     "show",
     "translation_scores",
     "typed_prompts",
+    "write_output",
 ]

@@ -33,6 +33,7 @@ class Rules:
 
     prompt: the decoder's first tokens. All but the first count as written, with a probability of 1.
     ends_by_force: the last token that the length allows is the end token, with a probability of 1.
+    unscored: tokens of the prompt that the length penalty does not count, as for a decoder's prompt.
     """
 
     layers: int
@@ -41,6 +42,7 @@ class Rules:
     positions: float = math.inf
     banned: Sequence[int] = ()
     ends_by_force: bool = False
+    unscored: int = 0
 
 
 @dataclass
@@ -161,7 +163,7 @@ def _settle(
 ) -> list[int]:
     """Note the hypotheses that end among each line's best. Returns the numbers of the lines that go on."""
     length, texts, kept = written.shape[1], None, []
-    norm = length**search.length_penalty
+    norm = (length - rules.unscored) ** search.length_penalty
     tables = (table[:, : search.beam].tolist() for table in (best, rows, candidates))
     for number, (line, best_running, *own) in enumerate(
         zip(live, scores[:, 0].tolist(), *tables, strict=True)

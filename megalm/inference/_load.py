@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 import mpu
-from data_utils.tokenization import Tokenizer
-from megalm.convert import StoredModel, open_model
+from data_utils.hub import pinned_snapshots
+from data_utils.tokenization import Tokenizer, load_tokenizer
+from megalm.convert import StoredModel, fetch_for_all_ranks, open_model
 from megalm.errors import UserError
 from megalm.hardware import DTYPES, default_device
 from megalm.inference._language_model import LanguageModel
@@ -19,7 +20,7 @@ from megalm.world import World
 def check_usable(stored: StoredModel, tensor: int, tokenizer: str | None) -> Tokenizer:
     if problem := stored.config.split_problem(tensor):
         raise UserError(f"The tensor-parallel size {problem} With --tensor, further ranks split the data.")
-    if (chosen := stored.choose_tokenizer(tokenizer)) is None:
+    if (chosen := stored.adopt_tokenizer(tokenizer)) is None:
         raise UserError(f"{stored.path} comes with no tokenizer. Name one with --tokenizer.")
     return chosen
 
@@ -44,7 +45,9 @@ def load(
     if not isinstance(dtype, torch.dtype) and dtype not in DTYPES:
         raise UserError(f"The dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
     device = device or (world.device if world else default_device())
-    with open_model(model, world, shape=shape, average=average) as stored:
+    with pinned_snapshots(), open_model(model, world, shape=shape, average=average) as stored:
+        if tokenizer is not None and world is not None and world.size > 1:
+            fetch_for_all_ranks(world, lambda: load_tokenizer(tokenizer))
         chosen = check_usable(stored, mpu.get_model_parallel_world_size(), tokenizer)
         module = stored.build(device, dtype if isinstance(dtype, torch.dtype) else DTYPES[dtype])
     return (Translator if stored.config.has_encoder else LanguageModel)(

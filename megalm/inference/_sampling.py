@@ -61,6 +61,13 @@ def published_settings(generation: Mapping[str, Any]) -> dict[str, Any]:
     return {name: generation[name] for name in names if generation.get(name) is not None}
 
 
+def resolve_sampling(settings: Mapping[str, Any], generation: Mapping[str, Any]) -> Sampling:
+    """`settings` over a generation config's. Its `do_sample: false` holds unless they ask for sampling."""
+    asks_for_sampling = {"temperature", "top_k", "top_p"} & settings.keys()
+    greedy = generation.get("do_sample") is False and not asks_for_sampling
+    return Sampling(**{"greedy": greedy, **published_settings(generation), **settings})
+
+
 def penalize_repeats_(logits: Tensor, seen: Tensor, penalty: float) -> None:
     """`seen` [rows, any] are ids, which may repeat."""
     old = logits.gather(1, seen)

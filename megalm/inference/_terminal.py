@@ -1,7 +1,10 @@
 """Prompts from files and the keyboard, and a model's text on stdout."""
 
+import logging
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 
 from data_utils import readers
 from megalm.errors import Interrupted, UserError
@@ -33,6 +36,20 @@ def typed_prompts(world: World) -> Iterator[str]:
         return None if line.strip() == _QUIT or not line else line.rstrip("\r\n")
 
     return iter(lambda: world.first(ask), None)
+
+
+@contextmanager
+def notices_held_back() -> Iterator[None]:
+    """Log megalm's messages only after this block, so that none lands in the middle of a streamed text."""
+    logger, buffer = logging.getLogger("megalm"), BufferingHandler(sys.maxsize)
+    handlers, propagate = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [buffer], False
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        for record in buffer.buffer:
+            logger.handle(record)
 
 
 def show(text: str, end: str = "\n") -> None:

@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from data_utils import hub
 from data_utils.errors import DataError
-from data_utils.tokenization import _hub, describe_tokenizer, is_tokenizer, load_tokenizer
+from data_utils.tokenization import describe_tokenizer, is_tokenizer, load_tokenizer
 from tests.shared_data import REPO, shared_file, unavailable
 
 OWN_SPECIAL = ["</s>", "<pad>", "<s>", "<unk>", "[MASK]", "<R>", "<S>", "<X>"]
@@ -145,7 +146,7 @@ def test_the_older_files_alone_are_the_same_tokenizer(name, files, tmp_path):
 @pytest.mark.slow
 def test_a_fetched_tokenizer_needs_no_network(monkeypatch):
     expected = published("openai-community/gpt2").fingerprint
-    monkeypatch.setattr(_hub, "_download", lambda name: pytest.fail("asked the hub again"))
+    monkeypatch.setattr(hub, "_resolve", lambda name: pytest.fail("asked the hub again"))
     assert load_tokenizer("openai-community/gpt2").fingerprint == expected
 
 
@@ -161,9 +162,9 @@ def test_a_fetched_tokenizer_needs_no_network(monkeypatch):
 )
 def test_a_wrong_name_is_explained(name, message, monkeypatch):
     def offline(name):
-        raise OSError("no route")
+        raise hub.HubError(OSError("no route"))
 
-    monkeypatch.setattr(_hub, "_download", offline)
+    monkeypatch.setattr(hub, "_resolve", offline)
     with pytest.raises(DataError, match=message):
         load_tokenizer(name)
 
