@@ -1,6 +1,8 @@
-"""The signals that ask a job to stop."""
+"""The signals that ask a job to stop, and an exit that cannot hang."""
 
+import atexit
 import signal
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,3 +28,20 @@ def restore_handlers(handlers: Mapping[signal.Signals, Any]) -> None:
 def interrupt(received: signal.Signals) -> None:
     """The handler while there is nothing to save."""
     raise Interrupted(f"Interrupted by {received.name}.")
+
+
+def run_at_exit(action: Callable[[], None], *, timeout: float) -> None:
+    """As `atexit.register`, for an `action` that may block. The exit waits `timeout` seconds for it at most."""
+    exiting = threading.Event()
+
+    def act() -> None:
+        exiting.wait()
+        action()
+
+    def wait() -> None:
+        exiting.set()
+        thread.join(timeout)
+
+    thread = threading.Thread(target=act, daemon=True)
+    thread.start()  # Now, since Python 3.12 starts no thread at exit.
+    atexit.register(wait)
