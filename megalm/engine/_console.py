@@ -9,6 +9,7 @@ from typing import Any
 
 from megalm.engine._loop import Callback, Loop
 from megalm.engine._step import StepResult
+from megalm.logs import tolerate_closed_output
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Console(Callback):
 
     def start(self, loop: Loop) -> None:
         self._loop = loop
+        tolerate_closed_output()  # For a script that calls `train` itself.
         if sys.stderr.isatty():
             from rich import console, progress
 
