@@ -68,7 +68,11 @@ class FP16_Optimizer:
         return self.optimizer.state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
+        if set_to_none:  # Not by the inner `zero_grad`: that of apex's optimizers takes no argument.
+            for parameter in self._parameters():
+                parameter.grad = None
+        elif grads := self._grads():
+            torch._foreach_zero_(grads)
         self._masters.clear_gradients()
         self._unscaled = False
 

@@ -32,6 +32,7 @@ from mpu._groups import (
     get_shard_group,
     initialize_model_parallel,
     model_parallel_is_initialized,
+    warm_up_groups,
 )
 from mpu._keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, keyed_uniform, make_key
 from mpu._linear import ColumnParallelLinear, RowParallelLinear
@@ -139,5 +140,6 @@ __all__ = [
     "start_all_gather",
     "start_reduce_scatter",
     "vocab_parallel_cross_entropy",
+    "warm_up_groups",
     "weight_gradients_are_deferred",
 ]

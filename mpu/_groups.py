@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 
@@ -22,6 +23,7 @@ class _Axis:
 
 _ALONE = _Axis(group=None, rank=0, size=1, first=0)
 _axes: dict[str, _Axis] = {}
+_abandoned: list[tuple[dist.ProcessGroup | None, dist.ProcessGroup]] = []  # Each with its default group.
 
 
 def initialize_model_parallel(
@@ -41,6 +43,7 @@ def initialize_model_parallel(
     """
     if model_parallel_is_initialized():
         raise RuntimeError("Model parallelism is already initialized; call destroy_model_parallel() first")
+    _release_abandoned()
     world = dist.get_world_size() if dist.is_initialized() else 1
     if size < 1 or world % size:
         raise ValueError(f"The model-parallel size {size} does not divide the {world} rank(s) of the job")
@@ -91,12 +94,42 @@ def model_parallel_is_initialized() -> bool:
     return bool(_axes)
 
 
-def destroy_model_parallel() -> None:
-    """Release the groups, so that `initialize_model_parallel` may be called again."""
-    for axis in dict.fromkeys(_axes.values()):
-        if axis.group is not None and dist.is_initialized():
-            dist.destroy_process_group(axis.group)
+def warm_up_groups(device: torch.device) -> None:
+    """Run one small collective on each group. Every rank must call it.
+
+    NCCL connects a group, and takes GPU memory for it, at its first collective. For some groups that would be the
+    first validation or save, where a failure costs the steps before it.
+    """
+    default = [dist.group.WORLD] if dist.is_initialized() else []
+    for group in [*default, *_groups()]:
+        if dist.get_world_size(group) > 1:
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+
+
+def _groups() -> list[dist.ProcessGroup]:
+    """In the order in which they were made, which is the same on all ranks."""
+    return [axis.group for axis in dict.fromkeys(_axes.values()) if axis.group is not None]
+
+
+def destroy_model_parallel(*, wait: bool = True) -> None:
+    """Release the groups, so that `initialize_model_parallel` may be called again.
+
+    Releasing an NCCL group waits for its other ranks. After an error that they may not know of, pass
+    `wait=False`: the groups are then released by the next `initialize_model_parallel`, if there is one.
+    """
+    _abandoned.extend((dist.group.WORLD, group) for group in _groups())
     _axes.clear()
+    if wait:
+        _release_abandoned()
+
+
+def _release_abandoned() -> None:
+    for default_group, group in _abandoned:
+        if (
+            dist.is_initialized() and default_group is dist.group.WORLD
+        ):  # Or it has gone with its default group.
+            dist.destroy_process_group(group)
+    _abandoned.clear()
 
 
 def _known(name: str) -> _Axis:

@@ -7,7 +7,6 @@ from typing import Any
 import torch.distributed as dist
 
 import mpu
-from megalm.errors import exit_status
 from megalm.world import PATIENCE, World, join_ranks, stay_on_loopback
 
 
@@ -19,15 +18,13 @@ def process_groups(world: World, backend: str, tensor: int = 1, **sizes: Any) ->
         stay_on_loopback()
         join_ranks(world.device, dist.HashStore(), 0, 1)
     mpu.initialize_model_parallel(tensor, timeout=PATIENCE, **sizes)
-    crashed = False
+    finished = False
     try:
+        mpu.warm_up_groups(world.device)
         yield
-    except BaseException as error:
-        crashed = exit_status(error) is None
-        raise
+        finished = True
     finally:
-        # After a crash, peers may be gone, and closing a group with work in flight can block.
-        if not crashed or world.size == 1:
-            mpu.destroy_model_parallel()
+        # An error may be this rank's alone, and the others wait in a collective until they hear of it.
+        mpu.destroy_model_parallel(wait=finished or world.size == 1)
         if alone:
             dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """A run's folder of checkpoints: their names, their readers, and which are kept."""
 
 import logging
+import os
 import re
 import shutil
 import uuid
@@ -9,11 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from megalm.checkpoint._locks import Lock
 from megalm.checkpoint._manifest import MANIFEST, Checkpoint
+from megalm.checkpoint._retention import SavedWith, best_step, steps_to_keep
 from megalm.config import CheckpointConfig
 from megalm.errors import UserError
 from megalm.files import sync_folder
+from megalm.locks import Lock
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ class CheckpointFolder:
     def __init__(self, path: Path, names: str = _STEP_NAMES) -> None:
         self.path, self._names = path, names
         self._locks = path / ".locks"
-        self._scores: dict[int, float | None] = {}
+        self._saved_with: dict[int, SavedWith] = {}
 
     @classmethod
     def of_run(cls, run: Path, names: str = _STEP_NAMES) -> Self:
@@ -63,6 +65,10 @@ class CheckpointFolder:
             return cls(path)
         of_experiment = cls.of_run(path, EXPERIMENT_NAMES)
         return of_experiment if of_experiment.steps() else cls.of_run(path)
+
+    def in_run(self, run: Path) -> Self:
+        """The like of this folder in another run folder."""
+        return type(self)(run / self.path.name, self._names)
 
     def steps(self) -> list[int]:
         """Of the committed checkpoints, oldest first."""
@@ -83,6 +89,7 @@ class CheckpointFolder:
         for folder in [*(entry for entry in staging.iterdir() if entry.is_dir()), staging]:
             sync_folder(folder)
         staging.rename(self.of_step(step))
+        self._saved_with.pop(step, None)  # A rollback may have set an earlier one of this step aside.
         sync_folder(self.path)
 
     def sweep(self) -> None:
@@ -95,35 +102,35 @@ class CheckpointFolder:
         path = self.of_step(step)
         return path.rename(path.with_name(f"{path.name}.{why}-{uuid.uuid4().hex[:6]}"))
 
-    def prune(self, config: CheckpointConfig) -> None:
-        steps = self.steps()
-        keep = set(steps[-config.keep_last :])
-        keep |= {step for step in steps if config.keep_every and step % config.keep_every == 0}
-        if config.keep_best and (
-            scored := [(s, step) for step in steps if (s := self._score(step, config)) is not None]
-        ):
-            keep.add(best := min(scored)[1])
+    def prune(self, config: CheckpointConfig, lock: Lock | None = None) -> None:
+        """Delete the checkpoints that neither `config` nor the rules that they were saved under keep.
+
+        A folder without a readable manifest is left alone, since nothing shows that this run wrote it.
+        """
+        saved = self._read_manifests()
+        if config.keep_best and (best := best_step(saved, config)) is not None:
             self._point_to(best)
-        for step in sorted(set(steps) - keep):
+        for step in sorted(saved.keys() - steps_to_keep(saved, config)):
             doomed = self.path / f".deleting-{uuid.uuid4().hex}"
+            if lock is not None:
+                lock.check()  # Each deletion may take long.
             with self._turn():
                 if self._has_reader(self.of_step(step).name):
                     continue  # The next save tries again.
                 self.of_step(step).rename(doomed)
             shutil.rmtree(doomed, ignore_errors=True)
 
-    def _score(self, step: int, config: CheckpointConfig) -> float | None:
-        if step not in self._scores:
-            try:
-                manifest = Checkpoint(self.of_step(step)).manifest
-                self._scores[step] = config.badness({"valid_loss": manifest.valid_loss, **manifest.metrics})
-            except UserError:
-                self._scores[step] = None
-        return self._scores[step]
+    def _read_manifests(self) -> dict[int, SavedWith]:
+        steps = self.steps()
+        for step in set(steps) - self._saved_with.keys():
+            with suppress(UserError):
+                self._saved_with[step] = SavedWith.of(Checkpoint(self.of_step(step)).manifest)
+        return {step: self._saved_with[step] for step in steps if step in self._saved_with}
 
     def _point_to(self, step: int) -> None:
         link, new = self.path.parent / "best", self.path / f".deleting-{uuid.uuid4().hex}"
-        if link.is_symlink() or not link.exists():
+        is_ours = link.is_symlink() and link.readlink().parent == Path(self.path.name)
+        if is_ours or not os.path.lexists(link):
             with suppress(OSError):  # Not every file system has links.
                 new.symlink_to(self.of_step(step).relative_to(link.parent))
                 new.replace(link)

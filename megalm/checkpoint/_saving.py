@@ -4,9 +4,10 @@ import logging
 import shutil
 import threading
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from megalm.checkpoint._folder import CheckpointFolder
 from megalm.checkpoint._manifest import Manifest, describe_file, write_manifest
@@ -15,6 +16,7 @@ from megalm.config import CheckpointConfig
 from megalm.contracts import State
 from megalm.errors import RunFailed, UserError
 from megalm.files import disk_errors
+from megalm.locks import Lock
 from megalm.world import World
 
 _log = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ class CheckpointWriter:
     """Every rank makes one and calls it alike.
 
     `before_commit` runs on rank 0 with the staging folder. It may add files, or raise to call the save off.
+    `lock` is the one by which rank 0 holds the run's folder. Once that is lost, every save fails, and only
+    `rescue` still writes.
     """
 
     def __init__(
@@ -37,17 +41,24 @@ class CheckpointWriter:
         world: World,
         config: CheckpointConfig,
         before_commit: Callable[[Path], None] = lambda staging: None,
+        lock: Lock | None = None,
     ) -> None:
         self._folder = folder
         self._config = config
         self._before_commit = before_commit
+        self._lock = lock
         self.after_commit: Callable[[int], None] = lambda step: None  # On rank 0.
-        self._tick = world.tick
-        self._world: World | None = None
+        self._world = world
+        self._background_world: World | None = None
         self._snapshot = Snapshot()
         self._prune = True
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+
+    def connect(self) -> None:
+        """Make the process group of the background thread now, when a lack of sockets loses no work."""
+        if self._config.background and self._background_world is None:
+            self._background_world = World()
 
     def reserve(self, state: State) -> None:
         """Take the memory that background saves need now, when a lack of it loses no work."""
@@ -61,20 +72,44 @@ class CheckpointWriter:
         raised by the next `save` or `wait`.
         """
         self.wait()
-        world = self._world = self._world or World()  # Its own, for its own thread.
         pieces = own_pieces(state.shards)
         self._prune = prune
         facts = {**facts, "step": step, "state": state.values}
         if wait or not self._config.background:
-            self._write(world, pieces, facts)
+            self._write(self._world, pieces, facts)
             return
+        self.connect()
         self._thread = threading.Thread(
             target=self._write_in_background,
-            args=(world, self._snapshot.take(pieces), facts),
+            args=(self._background_world, self._snapshot.take(pieces), facts),
             name="save",
             daemon=True,
         )
         self._thread.start()
+
+    def has_lost_folder(self) -> bool:
+        """Only rank 0 can tell."""
+        return self._lock is not None and self._lock.is_lost()
+
+    def rescue(self, step: int, state: State, **facts: Any) -> NoReturn:
+        """After the run's folder is lost: save where no other job can be harmed, and end the job.
+
+        That is the folder's new place if it was moved, and else a new folder beside its old one.
+        """
+        lock, old = self._lock, self._folder.path.parent
+        assert lock is not None
+
+        def choose_folder() -> str:
+            moved = lock.moved_to()
+            return str(moved or old.absolute().with_name(f"{old.name}.rescued-{uuid.uuid4().hex[:6]}"))
+
+        new = Path(self._world.first(choose_folder))
+        writer = CheckpointWriter(self._folder.in_run(new), self._world, self._config, self._before_commit)
+        writer.save(step, state, wait=True, prune=False, **facts)
+        raise RunFailed(
+            f"This job has lost {lock.what}, which was moved, removed or taken by another job. It has saved "
+            f"step {step} in {new}, and stops. Go on from that folder."
+        ) from None
 
     @property
     def failed(self) -> bool:
@@ -90,9 +125,9 @@ class CheckpointWriter:
 
     def close(self) -> None:
         self.wait()
-        if self._world is not None:
-            self._world.close()
-            self._world = None
+        if self._background_world is not None:
+            self._background_world.close()
+            self._background_world = None
 
     def _write_in_background(self, world: World, pieces: Sequence[Piece], facts: Mapping[str, Any]) -> None:
         try:
@@ -107,11 +142,12 @@ class CheckpointWriter:
             what = f"Rank {world.rank} could not save step {step} in {self._folder.path}"
             return disk_errors(RunFailed, what, "Earlier checkpoints are intact.")(action)
 
-        staging = self._folder.path / world.first(reporting(lambda: self._folder.new_staging().name))
+        staging = self._folder.path / world.first(reporting(self._new_staging))
         try:
-            receipts = world.gather(
-                world.each(reporting(lambda: write_pieces(staging, world.rank, pieces, self._tick)))
+            receipt = world.each(
+                reporting(lambda: write_pieces(staging, world.rank, pieces, self._world.tick))
             )
+            receipts = world.gather_on_first(receipt)
             world.first(reporting(lambda: self._commit(staging, receipts, facts)))
         except RunFailed:  # All ranks have stopped writing by now.
             if world.rank == 0:
@@ -119,7 +155,16 @@ class CheckpointWriter:
             raise
         _log.info("Saved %s in %.1f s.", self._folder.of_step(step), time.monotonic() - started)
 
+    def _check_lock(self) -> None:
+        if self._lock is not None:
+            self._lock.check()
+
+    def _new_staging(self) -> str:
+        self._check_lock()
+        return self._folder.new_staging().name
+
     def _commit(self, staging: Path, receipts: Sequence[Mapping[str, Any]], facts: Mapping[str, Any]) -> None:
+        self._check_lock()
         self._before_commit(staging)
         tensors: dict[str, dict[str, Any]] = {}
         files = {name: entry for receipt in receipts for name, entry in receipt["files"].items()}
@@ -130,10 +175,11 @@ class CheckpointWriter:
             if (name := path.relative_to(staging).as_posix()) not in files and path.is_file():
                 files[name] = describe_file(path)
         write_manifest(staging, Manifest.model_validate({**facts, "tensors": tensors, "files": files}))
+        self._check_lock()
         self._folder.commit(staging, facts["step"])
         self.after_commit(facts["step"])
         try:
-            if self._prune:
-                self._folder.prune(self._config)
-        except (OSError, UserError) as error:  # Too many checkpoints are no reason to stop a run.
+            if self._prune and not self.has_lost_folder():
+                self._folder.prune(self._config, self._lock)
+        except (OSError, UserError, RunFailed) as error:  # Too many checkpoints are no reason to stop a run.
             _log.warning("Old checkpoints could not be pruned: %s", error)

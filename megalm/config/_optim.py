@@ -39,7 +39,7 @@ class OptimConfig(Section):
     ] = "cosine"
     """How the rate falls after the warm-up. wsd is warm-up, stable, decay."""
     warmup_steps: Steps = 0
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the rate rises to its peak. It is a number of steps, not a share of the run."""
     warmup: Literal["linear", "log"] = "linear"
     """How it rises."""
     warmup_from: Amount = 0.0
@@ -53,7 +53,7 @@ class OptimConfig(Section):
     waves: Positive = 0.5
     """How many whole waves `cosine` makes."""
     cooldown_steps: Size | None = None
-    """The last steps, over which `wsd` falls linearly. By default a tenth of the run."""
+    """The last steps, over which `wsd` falls linearly. By default a tenth of the run. They must follow the warm-up."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

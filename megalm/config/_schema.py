@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
+from megalm.config._changed_defaults import ChangedDefault
 from megalm.config._data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
 from megalm.config._model import ModelConfig
 from megalm.config._optim import Fp16Config, OptimConfig
@@ -78,7 +79,7 @@ class TrainConfig(Section):
     """Recompute each block in the backward pass, to save memory. `selective` redoes only the cheap, bulky parts."""
     recompute_layers: Size = 1
     """Blocks that are recomputed as one."""
-    compile: Switch = "auto"
+    compile: Annotated[Switch, ChangedDefault(False)] = "auto"
     """Compile each block with `torch.compile`. `auto` does so for GPU runs that are long enough to gain."""
     cuda_graphs: Switch = "auto"
     """Replay each micro-batch as a CUDA graph. `auto` does so for long GPU runs whose passes have no collective."""
@@ -155,7 +156,7 @@ class CheckpointConfig(Section):
     keep_last: Count = 2
     """How many of the newest to keep. 0 keeps all."""
     keep_every: Count = 0
-    """Also save and keep those whose step is a multiple of this."""
+    """Also save and keep those whose step is a multiple of this. They stay if a later job leaves this out."""
     at_start: bool = False
     """Also save before the first step."""
     deploy: Text | None = None

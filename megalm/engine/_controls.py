@@ -10,17 +10,22 @@ from typing import Any
 from megalm.engine._loop import Callback, Loop
 from megalm.engine._step import Request, StepResult
 from megalm.errors import Interrupted
+from megalm.locks import Lock
 from megalm.signals import handle_stop_signals, restore_handlers
 
 _log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.2  # On a network file system, a look at the folder can cost as much as a small step.
+LOOK_SECONDS = 0.2  # On a network file system, a look at the folder can cost as much as a small step.
 
 
 class Controls(Callback):
-    """`deadline` is a `time.time()`. A file is removed once it has been obeyed."""
+    """`deadline` is a `time.time()`. A file is removed once it has been obeyed.
 
-    def __init__(self, run_dir: Path, deadline: float | None = None) -> None:
+    Once the folder's `lock` is lost, the files at that path are meant for another job, and are left alone.
+    """
+
+    def __init__(self, run_dir: Path, deadline: float | None = None, lock: Lock | None = None) -> None:
+        self._lock = lock
         self._files = {Request.SAVE: run_dir / "SAVE", Request.STOP: run_dir / "STOP"}
         self._deadline = deadline
         self._signal: str | None = None
@@ -46,8 +51,10 @@ class Controls(Callback):
         if self._is_first_rank and self._deadline is not None and time.time() >= self._deadline:
             self._reason = "the time limit"
         if self._is_first_rank and time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _LOOK_SECONDS
+            self._next_look = time.monotonic() + LOOK_SECONDS
             asked = {request for request, path in self._files.items() if path.exists()}
+            if asked and self._lock is not None and self._lock.is_lost():
+                asked = set()
             for request in asked:
                 self._files[request].unlink(missing_ok=True)
             if Request.STOP in asked:

@@ -10,6 +10,7 @@ from megalm.contracts import RunModel, Task
 from megalm.engine._guard import Diverged
 from megalm.engine._loop import Callback, Loop
 from megalm.engine._step import StepResult
+from megalm.errors import UserError
 from megalm.world import World
 
 
@@ -31,6 +32,11 @@ def evaluate(task: Task, forward: RunModel, world: World, split: str) -> dict[st
         dist.all_reduce(totals, group=mpu.get_data_parallel_group())
     if (pipeline := mpu.get_pipeline_parallel_group()) is not None:  # Its last rank has the losses.
         dist.broadcast(totals, group=pipeline, group_src=pipeline.size() - 1)
+    for name, targets in zip(sets, totals[:, 1].tolist(), strict=True):
+        if targets == 0:
+            raise UserError(
+                f"The {split} data {name} has no target tokens, so it has no loss. Give other data."
+            )
     by_key = {f"{split}_loss": totals.sum(0)}
     if len(sets) > 1:
         by_key.update({f"{split}_loss/{name}": total for name, total in zip(sets, totals, strict=True)})

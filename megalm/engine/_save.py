@@ -1,10 +1,12 @@
 """When to save."""
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from megalm.checkpoint import CheckpointWriter
 from megalm.contracts import State
+from megalm.engine._controls import LOOK_SECONDS
 from megalm.engine._loop import Callback, Loop
 from megalm.engine._step import Request, StepResult
 from megalm.errors import RunFailed
@@ -32,6 +34,7 @@ class Save(Callback):
         self._state = state
         self._also_every, self._at_start = also_every, at_start
         self._updated = False
+        self._next_look = 0.0
 
     def start(self, loop: Loop) -> None:
         def announce(step: int) -> None:
@@ -39,6 +42,7 @@ class Save(Callback):
                 callback.after_save(step)
 
         self._writer.after_commit = announce
+        self._writer.connect()
         if self._every and (loop.progress.step // self._every + 1) * self._every < loop.final_step:
             self._writer.reserve(self._state(loop))
         if self._at_start:
@@ -48,7 +52,13 @@ class Save(Callback):
 
     def requests(self) -> set[Request]:
         # Ranks learn of a background failure at different steps. This brings them to `save` together.
-        return {Request.SAVE} if self._writer.failed else set()
+        return {Request.SAVE} if self._writer.failed or self._folder_looks_lost() else set()
+
+    def _folder_looks_lost(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + LOOK_SECONDS
+        return self._writer.has_lost_folder()
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
         step = loop.progress.step
@@ -67,9 +77,14 @@ class Save(Callback):
             callback.before_save()
         metrics = {key: value for key, value in loop.step_metrics.items() if key.startswith("valid_")}
         facts = {"config": self._config, "valid_loss": metrics.get("valid_loss"), "metrics": metrics}
-        self._writer.save(
-            self.checkpoint_number(loop), self._state(loop), wait=loop.stopping, prune=self._updated, **facts
-        )
+        number = self.checkpoint_number(loop)
+        try:
+            wait = loop.stopping or loop.world.first(self._writer.has_lost_folder)
+            self._writer.save(number, self._state(loop), wait=wait, prune=self._updated, **facts)
+        except RunFailed:
+            if not loop.world.first(self._writer.has_lost_folder):
+                raise
+            self._writer.rescue(number, self._state(loop), **facts)
         self._updated = False
 
     def is_news(self, loop: Loop, result: StepResult) -> bool:

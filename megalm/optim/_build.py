@@ -7,13 +7,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
 
-import filelock
 import torch
 from torch import Tensor
 
 from megalm.config import OptimConfig
 from megalm.contracts import Holding
+from megalm.errors import UserError
 from megalm.extras import import_extra
+from megalm.locks import Lock
 from megalm.optim._adafactor import Adafactor
 from megalm.optim._adamw_rms import RmsAdamW
 from megalm.optim._base import Group, ShardAwareOptimizer, adam_state
@@ -23,6 +24,8 @@ from megalm.optim._muon import Muon
 from megalm.optim._schedule import AnnealingLR
 
 _log = logging.getLogger(__name__)
+
+_BUILD_SECONDS = 600.0
 
 AdamKernel = Literal["torch", "apex", "deepspeed_cpu"]
 
@@ -71,12 +74,30 @@ def _cpu_adam(groups: list[Group], **options: Any) -> torch.optim.Optimizer:
 
     kernels = import_extra("deepspeed.ops.adam", "deepspeed.offload")
     folder = Path(_get_build_directory("cpu_adam", verbose=False))
-    with filelock.FileLock(folder / "megalm.lock"):
+    lock = Lock(folder / "megalm.lock", f"the build of DeepSpeed's CPU Adam in {folder}")
+    _wait_for_turn(lock)
+    try:
         # torch's own lock is a plain file, which a killed build leaves, and which it waits on for ever.
         (folder / "lock").unlink(missing_ok=True)
         if not any(folder.glob("*.so")):
             _log.info("Building DeepSpeed's CPU Adam, once, in %s. It takes about a minute.", folder)
         return kernels.DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
+    finally:
+        lock.release()
+
+
+def _wait_for_turn(lock: Lock) -> None:
+    """A thousand ranks may be in the queue, so give up only when one process has kept the lock for too long."""
+    while True:
+        holder = lock.holder()
+        try:
+            return lock.acquire(_BUILD_SECONDS)
+        except UserError:
+            if lock.holder() == holder:
+                raise UserError(
+                    f"For over {_BUILD_SECONDS:g} s, {holder} has held the lock on {lock.what}. "
+                    "End that process, or set TORCH_EXTENSIONS_DIR to another folder."
+                ) from None
 
 
 def _groups(holdings: Sequence[Holding], config: OptimConfig) -> list[Group]:
@@ -133,9 +154,14 @@ def build_schedule(optimizer: Any, config: OptimConfig, steps: int) -> Annealing
         linear_ratio=floor,
         cycles=config.cycles,
         waves=config.waves,
-        cooldown_iters=config.cooldown_steps or max(1, end // 10),
+        cooldown_iters=cooldown_length(config, steps),
         log_warmup=config.warmup == "log",
     )
+
+
+def cooldown_length(config: OptimConfig, steps: int) -> int:
+    """The steps over which the wsd schedule falls: by default a tenth of the schedule."""
+    return config.cooldown_steps or max(1, int((config.decay_steps or steps) // 10))
 
 
 def rate_at(config: OptimConfig, steps: int, update: int) -> float:

@@ -149,28 +149,25 @@ def build_loop(
     config, train = setup.config, setup.config.train
     peak = train.peak_tflops * 1e12 if train.peak_tflops else peak_flops(world.device, train.precision)
     writer = CheckpointWriter(
-        folder.checkpoints, world, config.checkpoint, partial(folder.complete_checkpoint, setup)
+        folder.checkpoints, world, config.checkpoint, partial(folder.complete_checkpoint, setup), folder.lock
     )
+    resumed = origin is not None and origin.kind == "resume"
     settings = config.model_dump(mode="json")
     outputs = [
         *([Console()] if job.console else []),
-        MetricsFile(folder.path / "metrics.jsonl"),
-        TensorBoard(folder.path / "tensorboard"),
+        MetricsFile(folder.path / "metrics.jsonl", resumed=resumed),
+        TensorBoard(folder.path / "tensorboard", resumed=resumed),
     ]
     online = [WeightsAndBiases(folder.path, config.wandb, settings, run_identity(config, setup.corpora))]
     callbacks = [
         Guard(config.guard),
         *(outputs if world.rank == 0 else []),
         Report(train.log_every, peak * world.size / model.flops_per_token(task.typical_length)),
-        Controls(folder.path, job.deadline),
+        Controls(folder.path, job.deadline, folder.lock),
         Evaluate(train.eval_every),
         *([Best(config.checkpoint, train.patience)] if config.checkpoint.best_by or train.patience else []),
         Histograms(train.histogram_every),
-        *(
-            [Deploy(config, folder.checkpoints.of_step)]
-            if config.checkpoint.deploy and world.rank == 0
-            else []
-        ),
+        *([Deploy(config, folder)] if config.checkpoint.deploy and world.rank == 0 else []),
         *job.callbacks,
         *([Profile(folder.path / "profile", train.profile_steps)] if train.profile_steps else []),
         Save(
@@ -179,7 +176,7 @@ def build_loop(
             settings,
             partial(run_state, setup, FrozenWeights(model.frozen, config, folder, origin), fast),
             also_every=config.checkpoint.keep_every,
-            at_start=config.checkpoint.at_start and not (origin and origin.kind == "resume"),
+            at_start=config.checkpoint.at_start and not resumed,
         ),
         FinalTest(),
         *(online if world.rank == 0 and config.wandb.project else []),

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from megalm.checkpoint import Checkpoint
-from megalm.config import TRAINING_KEYS, Config
+from megalm.config import TRAINING_KEYS, CheckpointConfig, Config
 from megalm.convert import StoredModel
 from megalm.corpora import Corpora
 from megalm.errors import UserError
@@ -110,6 +110,11 @@ def check_changes(
             f"model.init_from and the loading section are not read: the run has checkpoints, and began from "
             f"{saved.model.init_from or 'new weights'}. To start from {config.model.init_from}, choose another run.dir."
         )
+    if looser := _looser_retention(config.checkpoint, saved.checkpoint):
+        notices.append(
+            f"The checkpoints saved so far stay under the earlier job's {' and '.join(looser)}. Delete any that "
+            "you do not need."
+        )
     done = {step for step in config.train.skip_steps if step <= checkpoint.step}
     if not done <= set(saved.train.skip_steps):
         now["train.skip_steps"], then["train.skip_steps"] = config.train.skip_steps, saved.train.skip_steps
@@ -129,6 +134,15 @@ def check_changes(
             f"that, choose another run.dir, or go on with the change by 'run.allow_changes=[{','.join(refused)}]'."
         )
     return notices
+
+
+def _looser_retention(now: CheckpointConfig, then: CheckpointConfig) -> list[str]:
+    """The saved run's settings that keep checkpoints which today's would prune."""
+    keeps_more = {
+        "keep_last": now.keep_last and not 0 < then.keep_last <= now.keep_last,
+        "keep_every": now.keep_last and then.keep_every not in (0, now.keep_every),
+    }
+    return [f"checkpoint.{key}={getattr(then, key)}" for key, holds in keeps_more.items() if holds]
 
 
 def describe_continuation(config: Config, steps: int, saved: Config, checkpoint: Checkpoint) -> list[str]:

@@ -3,14 +3,15 @@
 import logging
 import re
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
-from megalm.config import Config
+from megalm.checkpoint import CheckpointFolder, is_run, open_checkpoint
+from megalm.config import Config, stored_config
 from megalm.convert import export_model, transformers_can_express
 from megalm.engine import Callback, Loop
 from megalm.errors import UserError
-from megalm.files import disk_errors
+from megalm.files import disk_errors, read_json, write_json
+from megalm.run._folder import RunFolder, run_id
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ def check_deploy(config: Config) -> None:
         raise UserError(
             f"checkpoint.deploy is {folder}, which holds something else that it would overwrite. Move that."
         )
+    _check_owner(folder, Path(config.run.dir).expanduser())
     for key, model in (("model.init_from", config.model.init_from), ("loss.parent", config.loss.parent)):
         if model and Path(model).expanduser().resolve().is_relative_to(folder.resolve()):
             raise UserError(
@@ -33,12 +35,41 @@ def check_deploy(config: Config) -> None:
             )
 
 
+def _check_owner(folder: Path, run: Path) -> None:
+    """The mark names the run that deploys here. A run that was moved keeps its folder, and a copy does not get it."""
+    if not (folder / _MARK).exists() or folder.resolve().is_relative_to(run.resolve()):
+        return
+    if (folder / _MARK).stat().st_size:
+        mark = read_json(folder / _MARK)
+        owner: Path | None = Path(mark["run_dir"])
+        same_run, original_remains = (
+            mark["run_id"] == run_id(run),
+            mark["run_id"] == run_id(Path(mark["run_dir"])),
+        )
+    elif CheckpointFolder.of_run(
+        run
+    ).steps():  # Release 0.1.0 left the mark empty, so ask the run's checkpoint.
+        with open_checkpoint(run, quick=True) as checkpoint:
+            stored = stored_config(checkpoint.manifest.config)
+        owner = Path(stored.run.dir).expanduser()
+        same_run = Path(stored.checkpoint.deploy or run).expanduser().resolve() == folder.resolve()
+        original_remains = is_run(owner)
+    else:
+        owner, same_run, original_remains = None, False, False
+    if not same_run or (original_remains and owner is not None and owner.resolve() != run.resolve()):
+        whose = "another run" if owner is None or owner.resolve() == run.resolve() else f"the run in {owner}"
+        raise UserError(
+            f"checkpoint.deploy is {folder}, which holds the model of {whose}. Name another folder, or remove "
+            "that one."
+        )
+
+
 class Deploy(Callback):
     """For rank 0. Each file is replaced at once, and files of other names stay."""
 
-    def __init__(self, config: Config, checkpoint_of: Callable[[int], Path]) -> None:
+    def __init__(self, config: Config, run: RunFolder) -> None:
         self._folder = Path(config.checkpoint.deploy or "").expanduser()
-        self._checkpoint_of = checkpoint_of
+        self._run = run
         self._for_transformers = transformers_can_express(config.model)
 
     def start(self, loop: Loop) -> None:
@@ -53,11 +84,16 @@ class Deploy(Callback):
 
     def _refresh(self, step: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / _MARK).touch()
+        _check_owner(
+            self._folder, self._run.path
+        )  # Another job may have begun to deploy here since the start.
+        write_json(
+            self._folder / _MARK, {"run_id": run_id(self._run.path), "run_dir": self._run.path.resolve()}
+        )
         with tempfile.TemporaryDirectory(dir=self._folder, prefix=".") as staging:
             new = Path(staging, "model")
             export_model(
-                self._checkpoint_of(step),
+                self._run.checkpoints.of_step(step),
                 new,
                 format="hf" if self._for_transformers else "megalm",
                 check=False,

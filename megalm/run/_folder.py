@@ -1,4 +1,4 @@
-"""The run folder: one job holds it, every host sees it, and it has room."""
+"""The run folder: one job holds it, and every host sees it."""
 
 import json
 import logging
@@ -22,6 +22,17 @@ from megalm.world import World
 _log = logging.getLogger(__name__)
 
 
+_RUN_ID = ".run-id"
+
+
+def run_id(folder: Path) -> str | None:
+    """A random name that a run folder keeps when it is moved or copied. None if no job has held the folder."""
+    try:
+        return (folder / _RUN_ID).read_text(encoding="ascii")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def _keep(path: Path) -> None:
     kept = path.rename(path.with_stem(f"{path.stem}.previous-{uuid.uuid4().hex[:6]}"))
     _log.warning("The run writes its own %s. The one that was there is now %s.", path, kept.name)
@@ -34,12 +45,18 @@ def _fingerprint(tokenizer: Path) -> str | None:
         return None
 
 
+def _lasting_config(setup: Setup) -> str:
+    """The text of the run's config.yaml. What was meant for one job must not bind the next."""
+    lasting = setup.config.replace("train", stop_at=None).replace("run", allow_changes=[])
+    return WRITTEN_BY_A_RUN + dump_config(lasting.replace("checkpoint", skip_loading=[]))
+
+
 class RunFolder:
     def __init__(self, config: RunConfig) -> None:
         self.path = Path(config.dir).expanduser()
         self.checkpoints = CheckpointFolder.of_run(self.path)
         self._timeout = config.lock_timeout
-        self._lock = Lock(self.path / ".lock", f"the run folder {self.path}")
+        self.lock = Lock(self.path / ".lock", f"the run folder {self.path}")
 
     def _writing(self) -> Any:
         return disk_errors(
@@ -47,29 +64,31 @@ class RunFolder:
         )
 
     @contextmanager
-    def held(self, world: World, *, quiet: bool = False) -> Iterator[None]:
+    def held(self, world: World) -> Iterator[None]:
         """Rank 0 takes the lock, and every rank shows that it can read and write here."""
         try:
-            world.first(lambda: self._acquire(quiet))
+            world.first(self._acquire)
             probe = self.checkpoints.path / world.first(
                 self._writing()(lambda: self.checkpoints.new_staging().name)
             )
             try:
                 world.each(lambda: self._check_visible(probe, world.rank))
             finally:
-                if world.rank == 0:
+                if world.rank == 0 and not self.lock.is_lost():
                     self.checkpoints.sweep()
             yield
         finally:
-            self._lock.release()
+            self.lock.release()
 
-    def _acquire(self, quiet: bool) -> None:
+    def _acquire(self) -> None:
         for path in (self.path, self.checkpoints.path):
             if path.is_file():
                 raise UserError(f"{path} is a file, where the run needs a folder. Change run.dir.")
         with self._writing():
             self.checkpoints.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(self._timeout, announce_lease=not quiet)
+            self.lock.acquire(self._timeout, announce_lease=True)
+            if run_id(self.path) is None:
+                replace_file(self.path / _RUN_ID, uuid.uuid4().hex)
 
     def _check_visible(self, probe: Path, rank: int) -> None:
         if not becomes_visible(probe):
@@ -80,15 +99,10 @@ class RunFolder:
         with self._writing():
             replace_file(probe / uuid.uuid4().hex, "probe")
 
-    def begin(self, setup: Setup, step: int, checkpoint_bytes: int, resumed: bool) -> None:
+    def begin(self, setup: Setup, step: int, resumed: bool) -> None:
         """On rank 0, once nothing stands against going on from `step`."""
+        self.lock.check()
         with self._writing():
-            free = shutil.disk_usage(self.path).free
-            if free < checkpoint_bytes:
-                raise UserError(
-                    f"The disk of {self.path} has {free / 2**20:,.0f} MiB free, and a checkpoint needs "
-                    f"{checkpoint_bytes / 2**20:,.0f} MiB. Make room, or change run.dir."
-                )
             for damaged in (later for later in self.checkpoints.steps() if later > step):
                 _log.warning("The damaged checkpoint is kept as %s.", self.checkpoints.set_aside(damaged))
             if step == 0 and not resumed:
@@ -96,10 +110,7 @@ class RunFolder:
             config, tokenizer = self.path / "config.yaml", self.path / "tokenizer"
             if config.exists() and not config.read_bytes().startswith(WRITTEN_BY_A_RUN.encode()):
                 _keep(config)
-            # What was meant for one job must not bind the next.
-            lasting = setup.config.replace("train", stop_at=None).replace("run", allow_changes=[])
-            lasting = lasting.replace("checkpoint", skip_loading=[])
-            replace_file(config, WRITTEN_BY_A_RUN + dump_config(lasting))
+            replace_file(config, _lasting_config(setup))
             if _fingerprint(tokenizer) != setup.corpora.tokenizer.fingerprint:
                 if tokenizer.exists():
                     _keep(tokenizer)
@@ -107,7 +118,9 @@ class RunFolder:
 
     def complete_checkpoint(self, setup: Setup, staging: Path) -> None:
         setup.corpora.tokenizer.save(staging / "tokenizer")
-        self._lock.check()
+        config = staging.parents[1] / "config.yaml"
+        if not config.exists():  # The folder to which a job saves after it has lost its own.
+            replace_file(config, _lasting_config(setup))
 
     def note_rollback(self, record: dict[str, Any]) -> None:
         with (self.path / "rollbacks.jsonl").open("a", encoding="utf-8") as file:

@@ -17,9 +17,11 @@ from megalm.run._fast_path import choose_precision
 from megalm.run._freezing import check_trained_stages
 from megalm.run._guides import open_parent, remembered_config
 from megalm.run._layout import check_options, check_split
+from megalm.run._length import budget_notices, check_schedule, run_length
 from megalm.run._notices import unused_settings
 from megalm.run._origin import Origin
 from megalm.run._tokenizer import run_tokenizer, run_usage
+from megalm.run._validation import Validation, check_held_out_targets, identify_validation
 from megalm.tasks import TokenTask, make_task
 from megalm.world import World
 
@@ -35,6 +37,7 @@ class Setup:
     steps: int
     notices: list[str]
     usage: Usage
+    validation: Validation
     transplant: Transplant | None = None
 
 
@@ -61,10 +64,19 @@ def resolve(
     if config.loss.ewc:
         check_files(remembered_config(config).data, config.run.dir)
     corpora = open_corpora(config, tokenizer, progress=progress)
-    steps = corpora.steps(config)
+    steps = run_length(config, corpora, origin)
+    check_held_out_targets(config, corpora)
     _check_best_by(config, make_task(config, corpora, torch.device("cpu")))
     notices = unused_settings(config, corpora, steps) + DeepSpeedJson(config).notices(config)
     notices += hints
+    if config.data.trains:
+        notices += budget_notices(config) + check_schedule(config, steps, origin.config if origin else None)
+    validation = identify_validation(config, corpora, origin)
+    if validation.changed and origin is not None and origin.kind == "resume":
+        notices.append(
+            "The validation data or its settings have changed, so the best checkpoint is chosen anew from here on. "
+            "The earlier best is kept."
+        )
     if origin is not None and origin.checkpoint and (saved := origin.config):
         if not origin.takes("optimizer", config) and (config.optim.name != "sgd" or config.optim.momentum):
             has = (
@@ -87,7 +99,7 @@ def resolve(
             f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
             "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
-    return Setup(config, corpora, steps, notices, run_usage(config, origin), transplant)
+    return Setup(config, corpora, steps, notices, run_usage(config, origin), validation, transplant)
 
 
 def resolve_model(config: Config, origin: Origin | None) -> Config:

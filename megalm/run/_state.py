@@ -9,7 +9,7 @@ import torch.distributed as dist
 import mpu
 from megalm.checkpoint import GENERATORS, describe_layout, generator_shards, load_section, restore_generators
 from megalm.contracts import Backend, State
-from megalm.engine import Loop
+from megalm.engine import Best, Loop
 from megalm.generators import torch_states
 from megalm.models import Transformer
 from megalm.run._fast_path import FastPaths
@@ -26,6 +26,7 @@ def run_state(setup: Setup, frozen: FrozenWeights, fast: FastPaths, loop: Loop) 
         "layout": describe_layout(loop.world),
         "data": setup.corpora.identity(),
         "last_step": setup.steps,
+        "validation": setup.validation.state_dict(),
         "fast_path": fast.state_dict(),
     }
     sections = {**state.shards, GENERATORS: generator_shards(torch_states(), loop.world)}
@@ -103,6 +104,9 @@ def restore(loop: Loop, origin: Origin, setup: Setup) -> None:
     values = checkpoint.manifest.state
     if "schedule" in config.checkpoint.skip_loading:
         values = {**values, "backend": {**values["backend"], "schedule": state.values["schedule"]}}
+    if setup.validation.changed:  # The best metric so far, and the patience used up, belong to the old data.
+        callbacks = {name: kept for name, kept in values["callbacks"].items() if name != Best.__name__}
+        values = {**values, "callbacks": callbacks}
     loop.load_values(values)
     kept = [shard for shard in loop.task.shards() if shard.box.name in checkpoint.entries("task")]
     world.each(lambda: load_section(checkpoint, "task", kept))

@@ -15,6 +15,7 @@ import torch
 import mpu
 from megalm.checkpoint import bytes_to_write
 from megalm.config import Config
+from megalm.contracts import State
 from megalm.corpora import check_files
 from megalm.engine import Callback, Diverged, Loop, evaluate
 from megalm.errors import RunFailed, UserError
@@ -24,6 +25,7 @@ from megalm.memory import BatchLimits
 from megalm.models import Decoder
 from megalm.run._build import JobOptions, build_loop, build_model, introduce
 from megalm.run._deploy import check_deploy
+from megalm.run._disk import check_disk
 from megalm.run._fast_path import choose_fast_paths, gpu_settings
 from megalm.run._folder import RunFolder
 from megalm.run._guides import build_parent, estimate_importance, start_consolidation
@@ -61,7 +63,7 @@ def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
     world, config = World(alone=True), _check_quickly(config, ranks)
     if prepare:
         folder = RunFolder(config.run)
-        holding = folder.held(world, quiet=True) if config.data.trains else nullcontext()
+        holding = folder.held(world) if config.data.trains else nullcontext()
         with holding, open_origin(config, world, quick=True) as origin:
             resolve(config, origin, progress=True)
 
@@ -127,6 +129,7 @@ def train(
             try:
                 return _within_memory(config, limits, attempt) if halves else attempt(config)
             except Diverged as diverged:
+                job.first(folder.lock.check)  # The checkpoints at that path may be another run's by now.
                 with open_origin(config, job, quick=True) as origin:
                     back_to = origin.step if origin else 0
                     if origin and origin.kind == "resume" and back_to not in found:  # This job saved it.
@@ -196,6 +199,16 @@ def _remembers(config: Config) -> tuple[Any, ...]:
     return config.loss.ewc_data, config.loss.ewc_batches, config.model.train_only
 
 
+def _checkpoint_bytes(loop: Loop, model: Decoder, origin: Origin | None) -> tuple[int, int]:
+    """The size of one checkpoint, and that of the frozen weights if they are yet to be saved."""
+    state = loop.state()
+    frozen = State({"model": [shard for shard in state.shards["model"] if shard.box.name in model.frozen]})
+    sizes = loop.world.gather([bytes_to_write(state), bytes_to_write(frozen)])
+    all_bytes, frozen_bytes = (sum(column) for column in zip(*sizes, strict=True))
+    has_frozen = origin and origin.kind == "resume" and origin.checkpoint and origin.checkpoint.frozen
+    return all_bytes - frozen_bytes, 0 if has_frozen else frozen_bytes
+
+
 def _attempt(config: Config, world: World, folder: RunFolder, options: JobOptions) -> RunResult:
     with ExitStack() as stack:
         with open_origin(config, world) as origin:
@@ -218,6 +231,7 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
                     closing(make_task(config, setup.corpora, world.device, timers, parent))
                 )
                 model = build_model(config, world.device)
+                mpu.warm_up_groups(world.device)  # The model has added groups for weights that stages share.
                 fast = choose_fast_paths(config, model, setup.steps, world, origin)
                 loop = build_loop(setup, model, task, world, timers, folder, options, origin, fast)
                 stack.callback(loop.backend.close)
@@ -225,8 +239,10 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
         check_fast_paths(loop, model, config, fast)
         timers.collect()  # What came before is no part of the first step.
 
-        needed = sum(world.gather(bytes_to_write(loop.state()))) if config.train.save_every else 0
-        world.first(lambda: folder.begin(setup, step, needed, bool(origin and origin.kind == "resume")))
+        resumed = origin is not None and origin.kind == "resume"
+        each_save, once = _checkpoint_bytes(loop, model, origin)
+        world.first(lambda: check_disk(folder, config, range(step + 1, loop.final_step + 1), each_save, once))
+        world.first(lambda: folder.begin(setup, step, resumed))
         introduce(setup, model, task, world, fast)
         for notice in setup.notices:
             _log.warning(notice)

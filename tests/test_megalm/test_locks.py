@@ -2,18 +2,23 @@ import errno
 import os
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from megalm.checkpoint import CheckpointFolder, Lock, _locks
+from megalm import locks
+from megalm.checkpoint import CheckpointFolder, Lock
+from megalm.checkpoint._manifest import Manifest, write_manifest
 from megalm.config import CheckpointConfig
 from megalm.errors import RunFailed, UserError
 from megalm.experiment import Callback
+from megalm.optim import _build
+from megalm.run import train
 from tests.experiments import experiment
+from tests.jobs import wait_until
+from tests.runs import tiny
 
 HOLDER = """
 import sys
@@ -33,8 +38,15 @@ with CheckpointFolder(folder).reading("step_00000001"):
 def _no_locks():
     with (
         mock.patch("fcntl.flock", side_effect=OSError(errno.ENOLCK, "No locks available")),
-        mock.patch.object(_locks, "_LEASE_SECONDS", 0.5),
+        mock.patch.object(locks, "_LEASE_SECONDS", 0.5),
     ):
+        yield
+
+
+@contextmanager
+def _host_local_locks():
+    """As a second host sees Lustre's localflock: every lock is granted."""
+    with mock.patch("fcntl.flock"), mock.patch.object(locks, "_LEASE_SECONDS", 0.5):
         yield
 
 
@@ -46,7 +58,9 @@ def _pruned(folder):
 @pytest.fixture
 def folder(tmp_path):
     for step in (1, 2):
-        CheckpointFolder(tmp_path).of_step(step).mkdir()
+        path = CheckpointFolder(tmp_path).of_step(step)
+        path.mkdir()
+        write_manifest(path, Manifest(step=step, tensors={}, files={}))
     return tmp_path
 
 
@@ -64,11 +78,11 @@ def test_a_live_holder_is_named_and_a_killed_one_lets_go(folder):
     assert _pruned(folder) == [2]
 
 
-def test_without_file_locks_a_lease_holds_and_says_so(folder, caplog):
-    first, second = Lock(folder / "lock", "the folder"), Lock(folder / "lock", "the folder")
-    with _no_locks():
-        first.acquire(0.1, announce_lease=True)
-        assert "heartbeat lease" in caplog.text
+@pytest.mark.parametrize("file_system", [_no_locks, _host_local_locks])
+def test_where_file_locks_fail_the_lease_holds(folder, file_system):
+    with file_system():
+        first, second = Lock(folder / "lock", "the folder"), Lock(folder / "lock", "the folder")
+        first.acquire(0.1)
         with pytest.raises(UserError, match=f"process {os.getpid()} "):
             second.acquire(1.5)  # Three leases long, so the heartbeat must have renewed it.
         first.check()
@@ -94,6 +108,33 @@ def test_the_lease_of_a_killed_holder_runs_out(folder):
         lock.release()
 
 
+def test_a_job_on_another_host_leaves_a_live_jobs_staging_alone(tmp_path):
+    with _host_local_locks():
+        live = Lock(tmp_path / ".lock", "the run")
+        live.acquire(0.1)
+        staging = CheckpointFolder.of_run(tmp_path).new_staging()
+        with pytest.raises(UserError, match="Another job is using the run folder"):
+            train(tiny(tmp_path, run={"lock_timeout": 0.1}))
+        live.release()
+    assert staging.is_dir()
+
+
+def test_a_folder_without_a_manifest_is_never_pruned(folder):
+    (folder / "step_00000001/manifest.json").unlink()
+    assert _pruned(folder) == [1, 2]
+
+
+def test_the_lock_of_cpu_adams_build_times_out_and_names_its_holder(tmp_path):
+    stuck = Lock(tmp_path / "lock", "the build")
+    stuck.acquire(0.1)
+    with (
+        mock.patch.object(_build, "_BUILD_SECONDS", 0.1),
+        pytest.raises(UserError, match=f"process {os.getpid()}"),
+    ):
+        _build._wait_for_turn(Lock(tmp_path / "lock", "the build"))
+    stuck.release()
+
+
 @Callback.register("lose_lease", exist_ok=True)
 class LoseLease(Callback):
     def __init__(self, folder: str):
@@ -101,13 +142,13 @@ class LoseLease(Callback):
 
     def after_step(self, loop, result):
         if loop.progress.step == 3:
+            wait_until(lambda: any(self.folder.rglob("checkpoint-2")))
             for lease in self.folder.rglob(".*lock.lease"):
                 lease.unlink()
-            time.sleep(4 * _locks._LEASE_SECONDS)
 
 
 def test_a_job_that_lost_its_lease_commits_nothing_more(tmp_path):
     callbacks = [{"type": "lose_lease", "folder": str(tmp_path)}]
-    with _no_locks(), pytest.raises(RunFailed, match="lost its lease"):
+    with _no_locks(), pytest.raises(RunFailed, match="has lost the experiment"):
         experiment(tmp_path, {"trainer": {"callbacks": callbacks}}).train()
     assert CheckpointFolder.at(tmp_path / "tiny").steps() == [2]

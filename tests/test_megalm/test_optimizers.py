@@ -125,13 +125,32 @@ def test_what_cannot_work_is_refused(tmp_path, sections, words):
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """A stand-in with the interface of apex's, which needs CUDA: the count of steps is the group's."""
+    """A stand-in with the signatures of apex's, which needs CUDA. The count of steps is the group's."""
 
-    def __init__(self, groups, adam_w_mode, **defaults):
-        super().__init__(groups, defaults)
+    def __init__(
+        self,
+        params,
+        lr=1e-3,
+        bias_correction=True,
+        betas=(0.9, 0.999),
+        eps=1e-8,
+        adam_w_mode=True,
+        weight_decay=0.0,
+        amsgrad=False,
+        capturable=False,
+        master_weights=False,
+        set_grad_none=True,
+    ):
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "bias_correction": bias_correction})
+
+    def zero_grad(self):
+        super().zero_grad()
 
     @torch.no_grad()
-    def step(self):
+    def step(
+        self, closure=None, grads=None, output_params=None, scale=None, grad_norms=None, grad_scaler=None
+    ):
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             for weight in group["params"]:
@@ -142,12 +161,20 @@ class FusedAdam(torch.optim.Optimizer):
                 plain.step()
 
 
-class FusedLayerNorm(torch.nn.LayerNorm):
+class FusedLayerNorm(torch.nn.Module):
+    """Like apex's, it is no subclass of torch's LayerNorm."""
+
     calls = 0
 
-    def forward(self, x):
+    def __init__(self, normalized_shape, eps=1e-5, elementwise_affine=True, memory_efficient=False):
+        super().__init__()
+        self.normalized_shape, self.eps = torch.Size(normalized_shape), eps
+        self.weight = torch.nn.Parameter(torch.ones(self.normalized_shape))
+        self.bias = torch.nn.Parameter(torch.zeros(self.normalized_shape))
+
+    def forward(self, input):
         FusedLayerNorm.calls += 1
-        return super().forward(x)
+        return torch.nn.functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 def test_apex_is_used_on_request_and_shares_its_checkpoints_with_torch(reference, tmp_path):
