@@ -6,18 +6,14 @@ import numpy as np
 
 from data_utils.sampling._parts import Corpus, CorpusPart
 from data_utils.sampling._permutation import permute, shuffle_key
+from data_utils.sampling._selection import RunningTotal, Selection
 from data_utils.sampling._windows import Located, Windows
 
 
-def _spans(part: CorpusPart) -> tuple[np.ndarray, ...]:
-    """The part's documents, and where their inputs start and stop. A lone token makes none."""
-    documents, starts, stops = map(np.concatenate, zip(*part._spans(), strict=True))
-    kept = stops - starts > 1
-    return documents[kept], starts[kept], stops[kept] - 1
-
-
-def _running_total(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(counts)])
+def _input_spans(part: CorpusPart, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the inputs of these documents start and stop. A document of one token or none has no inputs."""
+    starts, stops = part._spans(documents)
+    return starts, np.maximum(starts, stops - 1)
 
 
 class DocumentWindows(Windows):
@@ -27,22 +23,26 @@ class DocumentWindows(Windows):
     """
 
     def _index(self) -> None:
-        corpus, self._skips_first_tokens = self._part.corpus, True
-        documents, self._starts, self._stops = _spans(self._part)
-        first_scored = self._starts
+        self._skips_first_tokens = True
+        self._all_windows = RunningTotal(self._part._documents, self._count_windows)
+
+    def _count_windows(self, documents: np.ndarray) -> np.ndarray:
+        corpus = self._part.corpus
+        first_scored, stops = _input_spans(self._part, documents)
         if corpus.prompt_lengths is not None:
-            first_scored = np.maximum(
-                first_scored, corpus.document_starts[documents] + corpus.prompt_lengths[documents] - 1
-            )
-        self._first_windows = _running_total(-(-np.maximum(self._stops - first_scored, 0) // self.seq_len))
+            last_of_prompt = corpus.document_starts[documents] + corpus.prompt_lengths[documents] - 1
+            first_scored = np.maximum(first_scored, last_of_prompt)
+        return -(-np.maximum(stops - first_scored, 0) // self.seq_len)
 
     def __len__(self) -> int:
-        return int(self._first_windows[-1])
+        return self._all_windows.total
 
     def _locate(self, windows: np.ndarray) -> Located:
-        span = np.searchsorted(self._first_windows, windows, side="right") - 1
-        stops = self._stops[span] - (self._first_windows[span + 1] - 1 - windows) * self.seq_len
-        places = np.maximum(stops - self.seq_len, self._starts[span])[:, None] + np.arange(self.seq_len)
+        documents, windows_before = self._all_windows.locate(windows)
+        windows_after = self._count_windows(documents) - 1 - windows_before
+        starts, stops = _input_spans(self._part, documents)
+        stops = stops - windows_after * self.seq_len
+        places = np.maximum(stops - self.seq_len, starts)[:, None] + np.arange(self.seq_len)
         inputs = np.minimum(places, stops[:, None] - 1)
         return Located(inputs, inputs + 1, places > inputs, {})
 
@@ -62,19 +62,40 @@ class StreamWindows(Windows):
 
     def _index(self) -> None:
         self._skips_first_tokens = True
-        _, starts, stops = _spans(self._part)
-        if self._document_seed is not None and len(starts):
-            order = permute(np.arange(len(starts)), len(starts), shuffle_key("stream", self._document_seed))
-            starts, stops = starts[order], stops[order]
-        self._starts, self._stream_starts = starts, _running_total(stops - starts)
+        turns = self._part._documents
+        if self._document_seed is not None:
+            self._with_inputs = self._documents_with_inputs()
+            turns = Selection(range(len(self._with_inputs)))
+        self._stream = RunningTotal(turns, self._count_inputs)
+
+    def _documents_with_inputs(self) -> np.ndarray:
+        """Their numbers, in the smallest type that holds them. A shuffle reads these at random."""
+        dtype = np.min_scalar_type(len(self._part.corpus.document_starts))
+        found = [np.empty(0, dtype)]
+        for documents in self._part._documents.chunks():
+            starts, stops = _input_spans(self._part, documents)
+            found.append(documents[starts < stops].astype(dtype))
+        return np.concatenate(found)
+
+    def _spans_at(self, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs of the documents at these turns. Without a shuffle, a turn is a document's number."""
+        if self._document_seed is None:
+            return _input_spans(self._part, turns)
+        order = permute(turns, len(self._with_inputs), shuffle_key("stream", self._document_seed))
+        return _input_spans(self._part, self._with_inputs[order].astype(np.int64))
+
+    def _count_inputs(self, turns: np.ndarray) -> np.ndarray:
+        starts, stops = self._spans_at(turns)
+        return stops - starts
 
     def __len__(self) -> int:
-        return -(-int(self._stream_starts[-1]) // self.seq_len)
+        return -(-self._stream.total // self.seq_len)
 
     def _locate(self, windows: np.ndarray) -> Located:
         places = windows[:, None] * self.seq_len + np.arange(self.seq_len)
-        real = np.minimum(places, self._stream_starts[-1] - 1)
-        span = np.searchsorted(self._stream_starts, real, side="right") - 1
-        offsets = real - self._stream_starts[span]
-        inputs = self._starts[span] + offsets
+        real = np.minimum(places, self._stream.total - 1)
+        turns, offsets = self._stream.locate(real)
+        distinct, which = np.unique(turns, return_inverse=True)
+        starts, _ = self._spans_at(distinct)
+        inputs = starts[which].reshape(turns.shape) + offsets
         return Located(inputs, inputs + 1, places > real, {"offsets": np.where(places > real, 0, offsets)})

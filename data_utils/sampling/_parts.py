@@ -1,18 +1,17 @@
 """Parts of a corpus, such as those for training and validation. Each is one stream of tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
 
 from data_utils.errors import DataError
-from data_utils.sampling._permutation import permute, shuffle_key
+from data_utils.sampling._assignment import shuffled_assignment, stable_assignment
+from data_utils.sampling._permutation import shuffle_key
+from data_utils.sampling._selection import RunningTotal, Selection
 from data_utils.sampling._weights import whole_weights
-
-# Work on all documents goes in pieces of this many, which keeps its temporary arrays small.
-_CHUNK = 1 << 16
 
 
 class Corpus(Protocol):
@@ -37,67 +36,89 @@ class Corpus(Protocol):
     def prompt_lengths(self) -> np.ndarray | None:
         """How many leading tokens of each document carry no loss."""
 
+    @property
+    def files(self) -> list[tuple[str, int]]:
+        """The name of each input file and its number of documents. Only a stable split reads this."""
+
 
 class CorpusPart(ABC):
-    """Some of a corpus, as `split_corpus` returns it. `PackedWindows` reads it."""
+    """Some of a corpus, as `split_corpus` returns it. `PackedWindows` reads it.
 
-    def __init__(self, corpus: Corpus, name: str, num_tokens: int, selection: str) -> None:
+    Attributes:
+        rule: how it was chosen: "tokens", or the `assignment` of a split by documents.
+        borrowed: the (document, part) pairs that a stable split moved, since some part would have been empty.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        name: str,
+        documents: Selection,
+        num_tokens: int,
+        description: str,
+        rule: str = "tokens",
+        borrowed: Sequence[tuple[int, int]] = (),
+    ) -> None:
         self.corpus = corpus
         self.name = name
         self.num_tokens = num_tokens
-        self._selection = selection
+        self.rule = rule
+        self.borrowed = borrowed
+        self._documents = documents
+        self._description = description
 
     @property
     def fingerprint(self) -> str:
         """Equal for parts that hold the same stretch of the same content."""
-        return f"{self.corpus.fingerprint}/{self._selection}"
+        return f"{self.corpus.fingerprint}/{self._description}"
 
     @abstractmethod
     def _locate(self, places: np.ndarray) -> np.ndarray:
         """Where these places of the part's stream lie in `corpus.tokens`."""
 
-    @abstractmethod
-    def _spans(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """In chunks: its documents, and where its share of each starts and stops in `corpus.tokens`."""
+    def _spans(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where its share of each of these of its documents starts and stops in `corpus.tokens`."""
+        starts = self.corpus.document_starts
+        return starts[documents], starts[documents + 1]
 
 
 class _TokenRange(CorpusPart):
     def __init__(self, corpus: Corpus, name: str, start: int, stop: int) -> None:
-        super().__init__(corpus, name, stop - start, f"tokens-{start}-{stop}")
+        first = int(np.searchsorted(corpus.document_starts, start, side="right")) - 1
+        last = int(np.searchsorted(corpus.document_starts, stop, side="left"))
+        super().__init__(corpus, name, Selection(range(first, last)), stop - start, f"tokens-{start}-{stop}")
         self._start, self._stop = start, stop
 
     def _locate(self, places: np.ndarray) -> np.ndarray:
         return places + self._start
 
-    def _spans(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        starts = self.corpus.document_starts
-        first = int(np.searchsorted(starts, self._start, side="right")) - 1
-        last = int(np.searchsorted(starts, self._stop, side="left"))
-        for documents in _chunks(first, last):
-            yield (
-                documents,
-                np.maximum(starts[documents], self._start),
-                np.minimum(starts[documents + 1], self._stop),
-            )
+    def _spans(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts, stops = super()._spans(documents)
+        return np.maximum(starts, self._start), np.minimum(stops, self._stop)
 
 
 class _DocumentSet(CorpusPart):
-    def __init__(self, corpus: Corpus, name: str, documents: np.ndarray, selection: str) -> None:
-        self.corpus, self._documents = corpus, documents
-        self._stream_starts = np.zeros(len(documents) + 1, np.int64)
-        for chunk, (_, starts, stops) in zip(_chunks(0, len(documents)), self._spans(), strict=True):
-            self._stream_starts[chunk + 1] = self._stream_starts[chunk[0]] + np.cumsum(stops - starts)
-        super().__init__(corpus, name, int(self._stream_starts[-1]), selection)
+    def __init__(
+        self,
+        corpus: Corpus,
+        name: str,
+        chosen: np.ndarray,
+        description: str,
+        rule: str,
+        borrowed: Sequence[tuple[int, int]],
+    ) -> None:
+        self.corpus = corpus
+        documents = Selection(range(len(chosen)), chosen)
+        self._stream = RunningTotal(documents, self._lengths)
+        super().__init__(corpus, name, documents, self._stream.total, description, rule, borrowed)
+
+    def _lengths(self, documents: np.ndarray) -> np.ndarray:
+        starts, stops = self._spans(documents)
+        return stops - starts
 
     def _locate(self, places: np.ndarray) -> np.ndarray:
-        rank = np.searchsorted(self._stream_starts, places, side="right") - 1
-        return self.corpus.document_starts[self._documents[rank]] + places - self._stream_starts[rank]
-
-    def _spans(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        starts = self.corpus.document_starts
-        for chunk in _chunks(0, len(self._documents)):
-            documents = self._documents[chunk]
-            yield documents, starts[documents], starts[documents + 1]
+        documents, offsets = self._stream.locate(places)
+        return self.corpus.document_starts[documents] + offsets
 
 
 def whole_corpus(corpus: Corpus) -> CorpusPart:
@@ -105,13 +126,22 @@ def whole_corpus(corpus: Corpus) -> CorpusPart:
 
 
 def split_corpus(
-    corpus: Corpus, weights: Sequence[float], *, by: str = "tokens", seed: int = 0
+    corpus: Corpus,
+    weights: Sequence[float],
+    *,
+    by: str = "tokens",
+    seed: int = 0,
+    assignment: str = "shuffled",
 ) -> list[CorpusPart | None]:
     """One part for each weight, or None where the weight is 0.
 
     `by="tokens"` cuts contiguous ranges, even inside a document. `by="documents"` deals out whole
-    documents, shuffled by `seed`; the weights are then shares of the number of documents.
+    documents, and the weights are then shares of the number of documents. `assignment="shuffled"` deals
+    from one shuffle of them all. `assignment="stable"` goes by each document's file and its index there, so
+    that it keeps its part when the corpus grows.
     """
+    if assignment not in ("stable", "shuffled"):
+        raise DataError(f"A split's assignment cannot be {assignment!r}. Give 'stable' or 'shuffled'.")
     if by not in ("tokens", "documents"):
         raise DataError(f"A corpus cannot be split by {by!r}. Split it by 'tokens' or by 'documents'.")
     shares = whole_weights(weights, "split")
@@ -133,26 +163,17 @@ def split_corpus(
             _TokenRange(corpus, name, start, stop) if start < stop else None
             for name, (start, stop) in zip(names, cuts, strict=True)
         ]
-    owners = _deal(size, cuts, seed)
+    if assignment == "stable":
+        files = corpus.files
+        owners, borrowed = stable_assignment(files, shares, seed)
+        key = shuffle_key(seed, str(shares), *(f"{name}:{count}" for name, count in files))
+        descriptions = [f"stable-{key}-{part}" for part in range(len(shares))]
+    else:
+        owners, borrowed = shuffled_assignment(size, cuts, seed)
+        descriptions = [f"documents-{seed}-{start}-{stop}" for start, stop in cuts]
     return [
-        _DocumentSet(corpus, name, np.flatnonzero(owners == part), f"documents-{seed}-{start}-{stop}")
-        if start < stop
+        _DocumentSet(corpus, names[part], owners == part, descriptions[part], assignment, borrowed)
+        if share
         else None
-        for part, (name, (start, stop)) in enumerate(zip(names, cuts, strict=True))
+        for part, share in enumerate(shares)
     ]
-
-
-def _deal(size: int, cuts: list[tuple[int, int]], seed: int) -> np.ndarray:
-    """The part of each document. The largest takes what is left, so most of the shuffle is never computed."""
-    largest = int(np.argmax([stop - start for start, stop in cuts]))
-    owners = np.full(size, largest, np.min_scalar_type(len(cuts)))
-    for part, (start, stop) in enumerate(cuts):
-        if part != largest:
-            for chunk in _chunks(start, stop):
-                owners[permute(chunk, size, shuffle_key("split", seed))] = part
-    return owners
-
-
-def _chunks(start: int, stop: int) -> Iterator[np.ndarray]:
-    for first in range(start, stop, _CHUNK):
-        yield np.arange(first, min(first + _CHUNK, stop))

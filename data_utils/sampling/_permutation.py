@@ -34,11 +34,11 @@ def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray
     left, right = values >> shift, values & mask
     for _ in range(_ROUNDS):
         keys = keys + np.uint64(0x9E3779B97F4A7C15)
-        left, right = right, (left + _mix(right ^ keys)) & mask
+        left, right = right, (left + mix(right ^ keys)) & mask
     return (left << shift) | right
 
 
-def _mix(values: np.ndarray) -> np.ndarray:
+def mix(values: np.ndarray) -> np.ndarray:
     """The finaliser of SplitMix64: each bit of the result depends on every bit of the input."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

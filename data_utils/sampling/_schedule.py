@@ -21,6 +21,14 @@ class _Fork:
     def sent_left(self, n: int) -> int:
         return (2 * n * self.left_weight + self.weight) // (2 * self.weight)
 
+    def needed_for_left(self, count: int) -> int:
+        """The smallest n of which `count`, at least 1, are sent left."""
+        return -(-self.weight * (2 * count - 1) // (2 * self.left_weight))
+
+    def needed_for_right(self, count: int) -> int:
+        """The smallest n of which `count`, at least 1, are sent right."""
+        return self.weight * (2 * count - 1) // (2 * (self.weight - self.left_weight)) + 1
+
 
 class Schedule:
     def __init__(self, weights: Sequence[int]) -> None:
@@ -55,3 +63,17 @@ class Schedule:
             else:
                 counts[node] = count
         return counts
+
+    def needed(self, source: int, count: int) -> int | None:
+        """The smallest n for which `drawn(n)[source]` is `count`, at least 1. None if its weight is 0."""
+        return _needed(self._root, source, count)
+
+
+def _needed(node: _Fork | int, source: int, count: int) -> int | None:
+    if not isinstance(node, _Fork):
+        return count if node == source else None
+    if (on_the_left := _needed(node.left, source, count)) is not None:
+        return node.needed_for_left(on_the_left)
+    if (on_the_right := _needed(node.right, source, count)) is not None:
+        return node.needed_for_right(on_the_right)
+    return None

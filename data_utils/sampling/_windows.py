@@ -143,7 +143,8 @@ class Windows(ABC):
             return self._part.num_tokens - 1
         stream_start = self._part._locate(np.zeros(1, np.int64))[0]
         count = 0
-        for documents, starts, stops in self._part._spans():
+        for documents in self._part._documents.chunks():
+            starts, stops = self._part._spans(documents)
             first_target = starts + (self._skips_first_tokens | (starts == stream_start))
             if prompt_lengths is not None:
                 prompt_ends = corpus.document_starts[documents] + prompt_lengths[documents].astype(np.int64)

@@ -6,6 +6,8 @@ from data_utils.seq2seq._examples import Example, ExampleMaker
 from data_utils.seq2seq._layouts import RESERVED, TokenLayout
 from data_utils.seq2seq._lines import Lines
 from data_utils.seq2seq._noise import Noise
+from data_utils.seq2seq._pairing import pair_files
+from data_utils.seq2seq._progress import Progress
 
 __all__ = [
     "RESERVED",
@@ -17,7 +19,9 @@ __all__ = [
     "Lines",
     "Noise",
     "PlannedBatch",
+    "Progress",
     "TokenLayout",
     "open_mono",
     "open_parallel",
+    "pair_files",
 ]

@@ -86,6 +86,10 @@ class ExampleMaker:
         start = len(self._layout.prompt(lang))
         return self._layout.source(pair.target[start : start - len(self._layout.target([], lang))], lang)
 
+    def frame_labels(self, lang: str) -> int:
+        """How many of a target's labels are tags and end tokens."""
+        return len(self._layout.target([], lang)) - 1
+
     def clipped_source(self, text: str) -> str:
         return self._options.clipped(text, self._options.max_source_words)
 

@@ -6,81 +6,154 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from data_utils.errors import DataError
-from data_utils.sampling import permute, shuffle_key
+from data_utils.sampling import (
+    RunningTotal,
+    Selection,
+    permute,
+    shuffle_key,
+    stable_assignment,
+    whole_weights,
+)
 
-Block = tuple[Sequence[Sequence[str]], np.ndarray]  # Examples, each a text for each side, and their lengths.
+
+class Block(NamedTuple):
+    """Examples, each a text for each side, their lengths [examples, sides], and the document of each.
+
+    A document is a line or a record of the files, numbered across them all. A blank one makes no example, and
+    one that is cut into windows makes several.
+    """
+
+    examples: Sequence[Sequence[str]]
+    lengths: np.ndarray
+    documents: Sequence[int]
 
 
 def write_lines(folder: Path, blocks: Iterable[Block]) -> dict[str, Any]:
     """Returns the facts that `Lines` needs."""
-    digest, count, size = hashlib.sha256(), 0, 0
+    digest, text_digest, count, size = hashlib.sha256(), hashlib.sha256(), 0, 0
     with (
         open(folder / "texts.bin", "wb") as texts,
         open(folder / "borders.bin", "wb") as borders,
         open(folder / "lengths.bin", "wb") as lengths,
+        open(folder / "documents.bin", "wb") as documents,
     ):
         borders.write(bytes(8))
-        for examples, sizes in blocks:
-            encoded = [text.encode() for example in examples for text in example]
+        for block in blocks:
+            encoded = [text.encode() for example in block.examples for text in example]
             ends = size + np.cumsum([len(text) for text in encoded], dtype="<i8")
-            parts = (b"".join(encoded), ends.tobytes(), sizes.astype("<i4").tobytes())
+            parts = (b"".join(encoded), ends.tobytes(), block.lengths.astype("<i4").tobytes())
             for file, part in zip((texts, borders, lengths), parts, strict=True):
                 file.write(part)
                 digest.update(part)
-            count, size = count + len(examples), size + len(parts[0])
-        for file in (texts, borders, lengths):
+            text_digest.update(parts[0] + parts[1])
+            documents.write(np.array(block.documents, "<i8").tobytes())
+            count, size = count + len(block.examples), size + len(parts[0])
+        for file in (texts, borders, lengths, documents):
             file.flush()
             os.fsync(file.fileno())
-    return {"examples": count, "fingerprint": digest.hexdigest()[:32]}
+    return {
+        "examples": count,
+        "fingerprint": digest.hexdigest()[:32],
+        "text_fingerprint": text_digest.hexdigest()[:32],
+    }
 
 
 class Lines:
-    """Made by `open_mono` or `open_parallel`. `langs` has one language for each side.
+    """Made by `open_mono` or `open_parallel`.
 
-    `blank` examples were left out of the files, and `overlong` ones will be truncated.
+    Attributes:
+        langs: one language for each side.
+        blank: the examples of the files that were left out.
+        overlong: those that will be truncated.
+        fingerprint: identifies the examples and their lengths.
+        text_fingerprint: identifies the examples alone, so it stays the same under another length limit.
+        files: what a stable split calls each file, and its number of documents.
+        rule, borrowed: how a part of a split was chosen, as for a `CorpusPart`.
     """
 
-    def __init__(self, name: str, langs: Sequence[str], folder: Path, facts: Mapping[str, Any]) -> None:
-        self.name, self.langs = name, tuple(langs)
+    def __init__(
+        self,
+        name: str,
+        langs: Sequence[str],
+        folder: Path,
+        facts: Mapping[str, Any],
+        files: Sequence[tuple[str, int]],
+    ) -> None:
+        self.name, self.langs, self.files = name, tuple(langs), list(files)
         self.blank: int = facts.get("blank", 0)
         self.overlong: int = facts.get("overlong", 0)
         self.fingerprint = f"{facts['fingerprint']}/{'>'.join(langs)}"
+        self.text_fingerprint = f"{facts['text_fingerprint']}/{'>'.join(langs)}"
         self._whole = self._own = range(facts["examples"])
         if not self._whole:
             raise DataError(
                 f"{name} holds no example: {'every pair has' if langs[1:] else 'it has only'} a blank line."
             )
-        self._dealt = False
+        self.rule = "tokens"
+        self.borrowed: Sequence[tuple[int, int]] = ()
+        self._chosen: RunningTotal | None = None
         self._texts = folder / "texts.bin"
         self._borders = np.asarray(np.memmap(folder / "borders.bin", "<i8", "r"))
         self._lengths = np.asarray(np.memmap(folder / "lengths.bin", "<i4", "r")).reshape(-1, len(langs))
+        self._documents = np.asarray(np.memmap(folder / "documents.bin", "<i8", "r"))
 
     def __len__(self) -> int:
         return len(self._own)
 
-    def split(self, weights: Sequence[float], *, dealt: bool = False) -> list[Self | None]:
-        """A part for each weight above 0: consecutive examples or, if `dealt`, shuffled ones."""
+    def split(
+        self, weights: Sequence[float], *, dealt: bool = False, assignment: str = "shuffled"
+    ) -> list[Self | None]:
+        """A part for each weight above 0: consecutive examples or, if `dealt`, scattered ones.
+
+        `assignment` says how they are dealt, as for `split_corpus`.
+        """
         borders = [round(total / sum(weights) * len(self)) for total in accumulate(weights, initial=0)]
-        parts: list[Self | None] = []
-        for weight, (start, stop) in zip(weights, pairwise(borders), strict=True):
-            if weight and start == stop:
-                raise DataError(
-                    f"{self.name} has {len(self):,} examples, too few to split by {list(weights)}."
-                )
-            part = copy.copy(self)
-            part._own, part._dealt = self._own[start:stop], dealt
-            part.fingerprint += f"/{start}:{stop}/{dealt}"
-            parts.append(part if weight else None)
+        parts = [self._range(start, stop, dealt) for start, stop in pairwise(borders)]
+        filled = all(len(part) for weight, part in zip(weights, parts, strict=True) if weight)
+        if filled and dealt and assignment == "stable":
+            parts = self._stable_parts(whole_weights(weights, "split"))
+        if not all(len(part) for weight, part in zip(weights, parts, strict=True) if weight):
+            raise DataError(
+                f"{self.name} has {len(self):,} examples, too few to split by {list(weights)}. "
+                "Raise the smallest weight, or add data."
+            )
+        return [part if weight else None for weight, part in zip(weights, parts, strict=True)]
+
+    def _part(self, description: str, rule: str) -> Self:
+        part = copy.copy(self)
+        part.rule = rule
+        part.fingerprint += f"/{description}"
+        part.text_fingerprint += f"/{description}"
+        return part
+
+    def _range(self, start: int, stop: int, dealt: bool) -> Self:
+        part = self._part(f"{start}:{stop}/{dealt}", "shuffled" if dealt else "tokens")
+        part._own = self._own[start:stop]
+        return part
+
+    def _stable_parts(self, shares: Sequence[int]) -> list[Self]:
+        owners, borrowed = stable_assignment(self.files, shares, documents=self._documents)
+        key = shuffle_key(str(shares), hashlib.sha256(owners.tobytes()).hexdigest())
+        parts = []
+        for number in range(len(shares)):
+            part = self._part(f"stable-{key}-{number}", "stable")
+            part._chosen = RunningTotal(Selection(self._whole, owners == number), np.ones_like)
+            part._own, part.borrowed = range(part._chosen.total), borrowed
+            parts.append(part)
         return parts
 
     def _stored(self, numbers: np.ndarray) -> np.ndarray:
+        """Where these examples stand in the whole corpus."""
+        if self._chosen is not None:
+            # In a shuffled order, so that the first few examples of a part are a fair sample of it.
+            return self._chosen.locate(permute(numbers, len(self), shuffle_key("split")))[0]
         places = numbers + self._own.start
-        return permute(places, len(self._whole), shuffle_key("split")) if self._dealt else places
+        return permute(places, len(self._whole), shuffle_key("split")) if self.rule == "shuffled" else places
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
         """[examples, sides], in subwords, after truncation and before noise and tags."""
@@ -88,7 +161,17 @@ class Lines:
 
     def read(self, numbers: np.ndarray) -> list[list[str]]:
         """The text of each side of each example."""
-        places = self._stored(numbers)[:, None] * len(self.langs) + np.arange(len(self.langs) + 1)
+        return self._read_stored(self._stored(numbers))
+
+    def document_text(self, document: int) -> str:
+        """The first example of the whole corpus that comes from this document, or "" if it is blank."""
+        first = int(np.searchsorted(self._documents, document))
+        if first == len(self._whole) or self._documents[first] != document:
+            return ""
+        return "\n".join(self._read_stored(np.array([first]))[0])
+
+    def _read_stored(self, stored: np.ndarray) -> list[list[str]]:
+        places = stored[:, None] * len(self.langs) + np.arange(len(self.langs) + 1)
         with open(self._texts, "rb", buffering=0) as file:
             return [
                 [os.pread(file.fileno(), stop - start, start).decode() for start, stop in pairwise(borders)]

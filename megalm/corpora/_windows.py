@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from data_utils.sampling import (
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
 from megalm.corpora._inputs import read_options, unique_name
+from megalm.corpora._splits import SplitSource, describe_sources, split_conflict
 from megalm.errors import UserError
 
 _SAMPLES: dict[str, type[Windows]] = {
@@ -31,6 +33,7 @@ _SAMPLES: dict[str, type[Windows]] = {
     "document": DocumentWindows,
     "stream": StreamWindows,
 }
+_RECOGNISED_TOKENS = 4096  # A document is recognised by its start, so that a huge one need not be read.
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,17 @@ class WindowCorpora:
     weights: list[float] | None
     valid: dict[str, Windows]
     test: dict[str, Windows]
+    splits: dict[str, SplitSource] = field(default_factory=dict)
 
     def identity(self) -> dict[str, Any]:
         """What the training data is, wherever its files lie."""
-        sources = [{"name": name, "content": windows.fingerprint} for name, windows in self.train.items()]
+        contents = {name: windows.fingerprint for name, windows in self.train.items()}
+        sources = describe_sources(contents, self.splits)
         return {"tokenizer": self.tokenizer.fingerprint, "sources": sources, "weights": self.weights}
+
+    def split_conflict(self, saved: Mapping[str, Any]) -> str | None:
+        """Why text may have changed sides of `data.split` since a run whose `identity` was `saved`, or None."""
+        return split_conflict(self.identity()["sources"], self.splits, saved["sources"])
 
     def steps(self, config: Config) -> int:
         train = config.train
@@ -85,7 +94,9 @@ def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False
         return kind(part, length, seed=config.run.seed if shuffled else None, **options)
 
     train: dict[str, Windows] = {}
-    held_out: tuple[dict[str, Windows], ...] = ({}, {})
+    held_out: tuple[dict[str, Windows], dict[str, Windows]] = ({}, {})
+    splits: dict[str, SplitSource] = {}
+    name_of_content: dict[str, str] = {}
     for source in data.train:
         # The split has a seed of its own: another run.seed must not move validation text into training.
         first, *rest = _split(corpus(source), data)
@@ -94,12 +105,13 @@ def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False
                 f"{', '.join(source.path)} leaves {first.num_tokens if first else 0:,} tokens to train on, and "
                 f"one sample needs {data.seq_len + 1:,}. Add data, or lower data.seq_len."
             )
-        samples = windows(first, training=True)
-        if twins := [name for name, other in train.items() if other.fingerprint == samples.fingerprint]:
-            raise UserError(
-                f"{source.path[0]} holds the same text as {twins[0]}. List it once, with a weight."
-            )
-        train[unique_name(source.name or Path(source.path[0]).name, train)] = samples
+        if twin := name_of_content.get(first.corpus.fingerprint):
+            raise UserError(f"{source.path[0]} holds the same text as {twin}. List it once, with a weight.")
+        name = unique_name(source.name or Path(source.path[0]).name, train)
+        name_of_content[first.corpus.fingerprint] = name
+        train[name] = windows(first, training=True)
+        if any(part is not None for part in rest):
+            splits[name] = _split_source(first)
         for sets, part in zip(held_out, rest, strict=False):
             if part is not None:
                 sets[unique_name(source.name or Path(source.path[0]).name, sets)] = windows(part)
@@ -107,17 +119,28 @@ def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False
         for source in sources:
             sets[unique_name(source.name or Path(source.path[0]).name, sets)] = windows(corpus(source))
     weights = [source.weight for source in data.train if source.weight is not None] or None
-    corpora = WindowCorpora(tokenizer, train, weights, *held_out)
+    corpora = WindowCorpora(tokenizer, train, weights, *held_out, splits)
     if train:
         DataPosition(config, corpora)  # It refuses weights that draw nothing, and too few samples.
     return corpora
 
 
 def _split(corpus: IndexedCorpus, data: DataConfig) -> list[CorpusPart | None]:
+    split = partial(split_corpus, corpus, data.split or [1], assignment=data.split_assignment)
     if data.split_by == "auto":
         with suppress(DataError):
-            return split_corpus(corpus, data.split or [1], by="documents")
-    return split_corpus(corpus, data.split or [1], by=data.split_by.replace("auto", "tokens"))
+            return split(by="documents")
+    return split(by=data.split_by.replace("auto", "tokens"))
+
+
+def _split_source(training: CorpusPart) -> SplitSource:
+    corpus = training.corpus
+
+    def read(document: int) -> str:
+        start, stop = corpus.document_starts[document : document + 2]
+        return str(corpus.tokens[start:stop][:_RECOGNISED_TOKENS].tolist())
+
+    return SplitSource(training.fingerprint, training.rule, corpus.files, training.borrowed, read)
 
 
 class DataPosition:

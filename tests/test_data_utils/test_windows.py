@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_utils.errors import DataError
-from data_utils.sampling import IGNORE_INDEX, PackedWindows, _gather, _parts, split_corpus
+from data_utils.sampling import IGNORE_INDEX, PackedWindows, _assignment, _gather, split_corpus
 from tests.test_data_utils.memory_corpus import MemoryCorpus, stream_of
 
 
@@ -160,7 +160,7 @@ def test_one_long_document_splits_as_first_and_last():
 
 
 def test_documents_are_dealt_whole_and_once(monkeypatch):
-    monkeypatch.setattr(_parts, "_CHUNK", 7)
+    monkeypatch.setattr(_assignment, "_CHUNK", 7)
     corpus = MemoryCorpus([3] * 100, first=0)
     parts = split_corpus(corpus, [1, 7, 2], by="documents", seed=5)
     streams = [stream_of(part) for part in parts]
