@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from pydantic import TypeAdapter, ValidationError
 
 from data_utils.readers import read_text_file
+from megalm.config._deepspeed_spellings import SWITCHES, usual_entries, usual_key
 from megalm.config._loading import config_from_dict
 from megalm.config._schema import Config
 from megalm.config._values import Size
@@ -42,6 +43,8 @@ _NAMES = {
 }
 # Other values would change the run, or put the state where no checkpoint finds it.
 _ONLY: dict[str, tuple[Any, ...]] = {
+    "bf16.check_grad_overflow": (True,),
+    "bf16.immediate_grad_update": (False,),
     "fp16.auto_cast": (False,),
     "fp16.consecutive_hysteresis": (False,),
     "gradient_predivide_factor": (1,),
@@ -51,9 +54,15 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "scheduler.params.warmup_min_lr": (0,),
     "scheduler.params.warmup_min_ratio": (0,),
     "zero_optimization.compute_grad_norm": (True,),
+    "zero_optimization.elastic_checkpoint": (False,),
+    "zero_optimization.legacy_stage1": (False,),
+    "zero_optimization.load_from_fp32_weights": (True,),
     "zero_optimization.offload_optimizer.device": ("cpu", "none"),
     "zero_optimization.offload_optimizer.ratio": (1,),
     "zero_optimization.offload_param.device": ("cpu", "none"),
+    "zero_optimization.stage3_allgather_sequential": (False,),
+    "zero_optimization.stage3_module_granularity_threshold": (0,),
+    "zero_optimization.stage3_use_all_reduce_for_fetch_params": (False,),
     "zero_optimization.zero_hpz_partition_size": (1,),
     "zero_optimization.zero_quantized_gradients": (False,),
     "zero_optimization.zero_quantized_weights": (False,),
@@ -72,6 +81,7 @@ _TRANSLATED = (
 )
 # Of ZeRO's many options, those that leave each weight where `backends/_zero.py` looks for it.
 _ZERO_TUNING = """allgather_bucket_size allgather_partitions contiguous_gradients ignore_unused_parameters
+    cpu_offload_use_pin_memory stage3_model_persistence_threshold
     offload_optimizer.pin_memory offload_param.pin_memory overlap_comm reduce_bucket_size reduce_scatter
     stage3_gather_16bit_weights_on_model_save stage3_max_live_parameters stage3_max_reuse_distance
     stage3_param_persistence_threshold stage3_prefetch_bucket_size sub_group_size"""
@@ -91,6 +101,7 @@ _FOR_THE_ENGINE = (
 )
 _KNOWN = (*_SAME_MEANING, *_NAMES, *_ONLY, *_TRANSLATED, *_FOR_THE_ENGINE)
 _MAX_DEPTH = 8
+_MAX_SCALE_POWER = 127  # The largest power of two in fp32.
 
 
 class DeepSpeedJson:
@@ -98,13 +109,26 @@ class DeepSpeedJson:
 
     def __init__(self, config: Config) -> None:
         self._path = config.deepspeed.config if config.parallel.backend == "deepspeed" else None
-        self._written = dict(self._flatten(_read(self._path))) if self._path else {}
+        self._written: dict[str, Any] = {}
+        self._spelling: dict[str, str] = {}  # How the file writes each key, for messages.
+        entries = self._flatten(_read(self._path)) if self._path else ()
+        switches = [key for key, allowed in _ONLY.items() if isinstance(allowed[0], bool)]
+        for spelling, key, value in usual_entries(entries, switches):
+            if self._written.setdefault(key, value) != value and key in self._spelling:
+                raise UserError(
+                    f"{self._path}: {self._spelling[key]} and {spelling} are one setting, and they differ. Keep one."
+                )
+            self._spelling[key] = spelling
         self._in_file = dict(self._written)
-        self._written |= {key: "auto" for key in config.deepspeed.ignore if key in self._written}
+        self._written |= {
+            key: "auto" for key in map(usual_key, config.deepspeed.ignore) if key in self._written
+        }
         self._values = {key: value for key, value in self._written.items() if value not in ("auto", None)}
         for key, value in self._values.items():
             if key in _ONLY and value not in _ONLY[key]:
                 self._refuse(key, f"megalm supports only {' or '.join(map(repr, _ONLY[key]))} there")
+            if key in SWITCHES and not isinstance(value, bool):
+                self._refuse(key, "it must be true or false")
             if key not in _KNOWN and not _is_for_the_engine(key):
                 near = difflib.get_close_matches(key, _KNOWN, n=1, cutoff=0.8)
                 self._refuse(
@@ -128,9 +152,8 @@ class DeepSpeedJson:
                 yield prefix + key, _plain(value)
 
     def _refuse(self, key: str, reason: str) -> NoReturn:
-        raise UserError(
-            f"{self._path}: {key} is {str(self._values[key])[:80]}, but {reason}{'.' * (reason[-1] != '?')}"
-        )
+        value, end = str(self._values[key])[:80], "" if reason.endswith("?") else "."
+        raise UserError(f"{self._path}: {self._spelling[key]} is {value}, but {reason}{end}")
 
     def merged(self, config: Config, data_ranks: int) -> Config:
         """`config` with the file's values for the keys that it leaves out."""
@@ -181,7 +204,9 @@ class DeepSpeedJson:
         if values.get("fp16.loss_scale") and not fp16_is_off:
             yield "fp16.loss_scale", "fp16.loss_scale", values["fp16.loss_scale"]
         if (source := "fp16.initial_scale_power") in values and not fp16_is_off:
-            yield source, "fp16.initial_scale", 2 ** min(self._count(source), 127)
+            if values[source] not in range(_MAX_SCALE_POWER + 1):
+                self._refuse(source, f"it must be a whole number from 0 to {_MAX_SCALE_POWER}")
+            yield source, "fp16.initial_scale", 2 ** values[source]
         if (source := "zero_optimization.stage") in values:
             yield source, "parallel.zero", values[source] or 1
         if (source := "scheduler.params.cos_min_ratio") in values:
@@ -262,7 +287,9 @@ class DeepSpeedJson:
 
     def notices(self, config: Config) -> list[str]:
         notices = []
-        if absent := [key for key in config.deepspeed.ignore if self._path and key not in self._written]:
+        if absent := [
+            key for key in config.deepspeed.ignore if self._path and usual_key(key) not in self._written
+        ]:
             notices.append(f"{self._path} has no {absent[0]} for deepspeed.ignore to leave out.")
         if "optimizer.type" in self._values and "schedule" not in config.optim.model_fields_set:
             notices.append(f"{self._path} has no scheduler, so optim.schedule is {config.optim.schedule}.")

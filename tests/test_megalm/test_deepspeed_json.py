@@ -98,7 +98,7 @@ def test_auto_takes_the_configs_value_and_the_rest_reaches_the_engine(tmp_path):
         ),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, {}, "nvme.*only 'cpu' or 'none'"),
         ({"zero_optimization": {"zenflow": {"topk_ratio": 0.1}}}, {}, "zenflow.*does not support"),
-        ({"zero_optimization": False}, {}, "zero_optimization is False"),
+        ({"zero_optimization": "on"}, {}, "zero_optimization is on"),
         ({"gradient_cliping": 1}, {}, "Did you mean gradient_clipping?"),
         ({"train_batch_size": "many"}, {}, "ds.json.*whole number|ds.json.*integer"),
         ('{"steps_per_print": 1,\n "steps_per_print": 2}', {}, "steps_per_print twice"),
