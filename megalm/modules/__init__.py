@@ -1,6 +1,14 @@
 """Training a module that a user built, on the one loop. Trainer and the experiment runtime share this."""
 
-from megalm.modules._feeds import DatasetFeed, Feed, LoaderFeed, Piece, dealt_batches, default_workers
+from megalm.modules._feeds import (
+    DatasetFeed,
+    Feed,
+    LoaderFeed,
+    Piece,
+    dealt_batches,
+    default_workers,
+    whole_set,
+)
 from megalm.modules._hosting import Hosted, Hosting, UndoStatistics
 from megalm.modules._optimizers import (
     OPTIMIZER_TYPES,
@@ -48,5 +56,6 @@ __all__ = [
     "shift_of",
     "take_from_first",
     "weight_shards",
+    "whole_set",
     "with_no_mems",
 ]

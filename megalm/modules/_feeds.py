@@ -240,7 +240,7 @@ def dealt_batches(loader: Any, world: World) -> Iterator[Piece]:
         return
     if len(set(sizes := world.gather(len(loader.dataset)))) > 1:
         raise UserError(f"Evaluation needs the whole set on every rank, and theirs have {sizes} examples.")
-    orders = world.first(lambda: _whole_set(loader))
+    orders = world.first(lambda: whole_set(loader))
     turns = [orders[first : first + ranks] for first in range(0, len(orders), ranks)]
     own = [(0, turn[rank % len(turn)]) for turn in turns]
     batches = _loaded(_Keyed(loader.dataset, loader.collate_fn, 0), own, min(loader.num_workers, len(own)))
@@ -260,7 +260,8 @@ def _can_be_read_by_number(loader: Any) -> bool:
     return is_plain and loader.batch_sampler is not None
 
 
-def _whole_set(loader: Any) -> list[list[int]]:
+def whole_set(loader: Any) -> list[list[int]]:
+    """The dataset indices of each batch that `loader` stands for, over all ranks."""
     batches, size = loader.batch_sampler, len(loader.dataset)
     if isinstance(getattr(batches, "sampler", None), DistributedSampler):  # It would repeat some examples.
         step = batches.batch_size

@@ -99,6 +99,7 @@ class Outcome(NamedTuple):
     """`kept` has an entry for each batch of the set, in its order. Only rank 0 gets them."""
 
     loss: float
+    targets: float
     batches: int
     kept: list[Any]
 
@@ -128,4 +129,4 @@ def evaluate_batches(
         shares: list[Any] = [[] for _ in range(world.size)]
         dist.gather_object(kept, shares if world.rank == 0 else None, dst=0, group=world.group)
         kept = [share[turn] for turn in range(len(shares[0])) for share in shares if turn < len(share)]
-    return Outcome(float(totals[0] / totals[1]), int(totals[2]), kept)
+    return Outcome(float(totals[0] / totals[1]), float(totals[1]), int(totals[2]), kept)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset
 
 import mpu
 from megalm import generators
@@ -18,20 +17,17 @@ from megalm.checkpoint import GENERATORS, Checkpoint, restore_generators
 from megalm.contracts import State
 from megalm.engine import Callback, Console, Controls, Loop, StepResult, TensorBoard
 from megalm.errors import EXIT_INTERRUPTED, UserError, exit_status
-from megalm.files import disk_errors
 from megalm.frontends.trainer._arguments import lowest_loss
 from megalm.frontends.trainer._log import Clock, LogLines
+from megalm.frontends.trainer._position import find_position
 from megalm.frontends.trainer._recipe import TrainerRecipe
 from megalm.frontends.trainer._store import Loaded, SaveByIteration, SaveDir
+from megalm.frontends.trainer._validation_set import fingerprint
 from megalm.modules import (
-    DatasetFeed,
-    Feed,
     Hosted,
-    LoaderFeed,
     ModuleTask,
     UndoStatistics,
     UserOptimizer,
-    default_workers,
     with_no_mems,
 )
 from megalm.world import World
@@ -53,6 +49,7 @@ class Given:
     find_unused: bool
     callbacks: Sequence[Callback]
     validate: Callable[[str], dict[str, Any]] | None
+    valid_loader: DataLoader[Any] | None
 
 
 def check_data(name: str, data: Any, *, needs_length: bool) -> None:
@@ -131,12 +128,12 @@ class Fit:
     def __init__(self, trainer: Any, given: Given, loaded: Loaded, world: World, stack: ExitStack) -> None:
         self._trainer, self._given, self._world = trainer, given, world
         self._failures: list[Exception] = []
-        self._feed, self._resumed = self._find_position(loaded.checkpoint)
+        position = find_position(trainer, given.dataset, given.collate, loaded.checkpoint, world)
+        self._feed, self._resumed, self._loader_sizes = position.feed, position.resumed, position.loader_sizes
         self._steps = trainer.epochs * self._feed.steps_per_epoch
         ranks = mpu.get_data_parallel_world_size()
-        batch = self._feed.identity.get(
-            "global_batch", trainer.batch_size * trainer.gradient_accumulation_steps * ranks
-        )
+        accumulation = self._feed.identity.get("accumulation", trainer.gradient_accumulation_steps)
+        batch = self._feed.identity.get("global_batch", trainer.batch_size * accumulation * ranks)
         recipe = world.each(lambda: TrainerRecipe(trainer, self._steps, batch))
         hosting = recipe.hosting(given.optimizer, given.find_unused)
         self.half = hosting.half
@@ -166,54 +163,38 @@ class Fit:
             self._loop.load_values(self._resumed.manifest.state)
         self._set_generators(loaded.checkpoint)
 
-    def _find_position(self, checkpoint: Checkpoint | None) -> tuple[Feed, Checkpoint | None]:
-        """The feed, and the checkpoint if this run goes on from its place in the data."""
-        trainer, data, ranks = self._trainer, self._given.dataset, mpu.get_data_parallel_world_size()
-        state = checkpoint.manifest.state if checkpoint else {}
-        saved, seed = (
-            state["task"] if "trainer" in state and trainer.resume else {},
-            self._world.first(lambda: _data_seed(trainer.seed)),
-        )
-        feed: Feed
-        if isinstance(data, DataLoader):
-            if ranks > 1 and isinstance(data.sampler, SequentialSampler | RandomSampler) and data.batch_size:
-                _log.warning(
-                    "The training DataLoader has no DistributedSampler, so each rank reads all of its dataset."
-                )
-            feed = LoaderFeed(data, trainer.gradient_accumulation_steps, seed, self._world)
-        else:
-            batch = trainer.batch_size * trainer.gradient_accumulation_steps * ranks
-            if saved.get("examples") == len(data):
-                if saved["global_batch"] != batch:
-                    _log.warning(
-                        "The run keeps its global batch of %d, where these arguments give %d.",
-                        saved["global_batch"],
-                        batch,
-                    )
-                batch, seed = saved["global_batch"], saved["seed"]
-            workers = (
-                default_workers(self._world.device) if trainer.num_workers is None else trainer.num_workers
-            )
-            feed = DatasetFeed(data, self._given.collate, batch, trainer.batch_size, seed, workers)
-        if checkpoint and saved != feed.identity:
-            _log.info(
-                "The run of %s is not resumed, so all %d epoch(s) follow.", checkpoint.path, trainer.epochs
-            )
-        return feed, checkpoint if saved == feed.identity else None
-
     def _set_position(self, loaded: Loaded) -> None:
         trainer = self._trainer
         higher_is_better = trainer.save_best is not lowest_loss and trainer.metric_methods
         trainer.iteration, trainer.epoch = loaded.iteration, 0
         trainer.best_score, trainer.best_iteration = -math.inf if higher_is_better else math.inf, None
+        self._best_measured_by = self._find_measure()
         if not self._resumed:
             return
         saved = self._resumed.manifest.state["trainer"]
         trainer.epoch = saved["epoch"]
-        if saved["best_iteration"] is not None:
+        saved_measure = saved.get("best_measured_by")
+        self._best_measured_by = self._best_measured_by or saved_measure
+        if saved["best_iteration"] is not None and saved_measure in (None, self._best_measured_by):
             trainer.best_score, trainer.best_iteration = saved["best_score"], saved["best_iteration"]
+        elif saved["best_iteration"] is not None:
+            _log.warning(
+                "valid_dataset or save_best has changed, so the best is chosen anew. The earlier best, iteration %d, "
+                "stays where it is.",
+                saved["best_iteration"],
+            )
         if lacking := [name for name in ("load_optim", "load_rng") if not getattr(trainer, name)]:
             _log.warning("Without %s, this is not exactly the run that was saved.", " and ".join(lacking))
+
+    def _find_measure(self) -> dict[str, str] | None:
+        """What the best score depends on besides the weights. It is None if this job chooses no best."""
+        loader, save_best = self._given.valid_loader, self._trainer.save_best
+        if loader is None or save_best is None or not (self._trainer.save_dir or self._resumed):
+            return None
+        return {
+            "valid_dataset": self._world.first(lambda: fingerprint(loader)),
+            "save_best": getattr(save_best, "__name__", type(save_best).__name__),
+        }
 
     def _set_generators(self, checkpoint: Checkpoint | None) -> None:
         trainer, rank = self._trainer, mpu.get_data_parallel_rank()
@@ -243,13 +224,14 @@ class Fit:
             callbacks.append(Console("items", lines=False))
         if trainer.tensorboard_dir:
             events = Path(trainer.tensorboard_dir).expanduser() / trainer.experiment_name
-            writing = disk_errors(UserError, f"tensorboard_dir {events} cannot be written")
-            world.first(writing(lambda: events.mkdir(parents=True, exist_ok=True)))
             callbacks += [TensorBoard(events, trainer.iteration)] * (world.rank == 0)
         if trainer.save_dir:
             folder = SaveDir(trainer.save_dir, given.model)
-            folder.hold(stack, world, loaded.checkpoint)
-            callbacks += [Controls(folder.path), SaveByIteration(folder, world, trainer, clock, self._state)]
+            folder.hold(stack, world, loaded)
+            callbacks += [
+                Controls(folder.path, lock=folder.lock),
+                SaveByIteration(folder, world, trainer, clock, self._state),
+            ]
         return Loop(self._task, self.hosted.backend, world, trainer.timers, self._steps, callbacks)
 
     def _state(self, loop: Loop) -> State:
@@ -257,7 +239,11 @@ class Fit:
         left_out = ["optimizer"] * (not trainer.save_optim) + [GENERATORS] * (not trainer.save_rng)
         state = self.hosted.state(loop, left_out)
         state.values["trainer"] = {
-            name: getattr(trainer, name) for name in ("epoch", "best_score", "best_iteration")
+            "epoch": trainer.epoch,
+            "best_score": trainer.best_score,
+            "best_iteration": trainer.best_iteration,
+            "best_measured_by": self._best_measured_by,
+            "loader": self._loader_sizes,
         }
         return state
 
@@ -280,7 +266,3 @@ class Fit:
             _log.info("To go on from iteration %d, give %s as load_dir.", trainer.iteration, trainer.save_dir)
             raise SystemExit(EXIT_INTERRUPTED)
         loop.check_something_was_trained("updates")
-
-
-def _data_seed(seed: int | None) -> int:
-    return int(seed) if seed is not None and seed > 0 else secrets.randbits(32)

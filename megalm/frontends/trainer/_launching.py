@@ -119,6 +119,9 @@ def _launch(arguments: Arguments, flags: list[str]) -> None:
 
 def _hosts(arguments: Arguments) -> list[Host]:
     nodes, each, path = arguments.num_nodes, arguments.num_gpus, arguments.hostfile
+    if path and nodes == 1 and not os.path.exists(os.path.expanduser(path)):
+        _log.info("There is no hostfile %s, so the one node is this machine.", path)
+        path = None
     listed = read_hostfile(path) if path else [Host("localhost", "localhost", range(each))]
     if len(listed) < nodes:
         has = f"{path} names {len(listed)} host(s)" if path else "there is no hostfile to name them"

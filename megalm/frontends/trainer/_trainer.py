@@ -2,6 +2,7 @@
 
 import logging
 import math
+import numbers
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -75,9 +76,11 @@ class Trainer(Arguments):
         warn_of_idle_arguments(self)
         self.rank, self.world_size, self.device = self._world.rank, self._world.size, self._world.device
         self.timers = self.timers or PhaseTimers(self.device)
-        # A tensor group needs equal draws, seeded or not.
-        if (seed := self.seed or 0) > 0 or tensor_size(self) > 1:
-            generators.seed_all(int(seed) if seed > 0 else self._world.first(torch.seed) % 2**62)
+        if (self.seed or 0) <= 0 and tensor_size(
+            self
+        ) > 1:  # A tensor group needs equal draws, seeded or not.
+            generators.seed_all(self._world.first(torch.seed) % 2**62)
+        self.set_seed(self.seed)
         self.iteration = self.epoch = 0
         self.best_score: Any = math.inf
         self.best_iteration: int | None = None
@@ -85,6 +88,14 @@ class Trainer(Arguments):
         self.collate_fn: Callable[[list[Any]], Any] | None = None
         self._fit: Fit | None = None
         self._has_loaded = False
+
+    def set_seed(self, seed: int | None = 1234) -> None:
+        """Seed Python, NumPy, torch and `mpu`, and the data order of the next `train`. None or 0 seeds nothing."""
+        if not isinstance(seed, numbers.Integral | None):
+            raise UserError(f"seed is {seed!r}, but it must be a whole number.")
+        if seed is not None and seed > 0:
+            self.seed = int(seed)
+            generators.seed_all(self.seed)
 
     def forward_step(self, data: dict[str, Any], model: nn.Module, mems: Any = None) -> dict[str, Any]:
         """The mean `loss` of a batch, with `logits` and `hidden_states`. An override may add `num_items`."""
@@ -143,6 +154,7 @@ class Trainer(Arguments):
                 find_unused_parameters,
                 callbacks,
                 None if valid is None else validate,
+                valid,
             )
             self._fit = Fit(self, given, loaded, self._world, stack)
             stack.callback(setattr, self, "_fit", None)
@@ -191,6 +203,11 @@ class Trainer(Arguments):
             outcome = evaluate_batches(task, self._counted(pieces) if verbose else pieces, run, world, keep)
         if not outcome.batches:
             raise UserError("data_loader is empty.")
+        if not outcome.targets:
+            raise UserError(
+                "The validation data has no targets: every label is -100, or every num_items is 0. "
+                "Check the dataset and collate_fn."
+            )
         return {"loss": outcome.loss, **(self._scores(scoring, outcome.kept) if keep else {})}
 
     def _scores(self, scoring: Scoring, kept: Sequence[Any]) -> dict[str, Any]:
