@@ -1,7 +1,6 @@
 """Running one analyzer, unless its results stand already."""
 
 import logging
-import shutil
 from typing import Any
 
 from megalm.experiment._analyzers import Analyzer
@@ -29,9 +28,8 @@ def run_analyzer(
             _log.info("%s is complete already.", root)
             return logged
 
+        @folder.rewriting(name, root)
         def run(trainer: LoadedTrainer) -> dict[str, Any]:
-            shutil.rmtree(root, ignore_errors=True)
-            root.mkdir(parents=True)
             given = {"model": trainer.model, "tokenizer": trainer.tokenizer, "dl_factory": trainer.dl_factory}
             places = {"exp_root": folder.path, "analysis_root": root, "split": split}
             with under(*place):
@@ -41,7 +39,7 @@ def run_analyzer(
             analyzer.split = split
             analyzer.analyze()
             for file in ("log.json", f"log_{name}.json"):
-                write_json(root / file, analyzer.logged)
+                write_json(root / file, setup.secrets.redact(analyzer.logged))
             logged = read_json(root / "log.json")
             setup.tracker.log(checkpoint.step, logged)
             folder.finish(name, key, root / "log.json", logged)

@@ -16,12 +16,9 @@ from data_utils.readers import read_text_file
 from megalm.config import YamlDocument
 from megalm.errors import UserError
 from megalm.experiment._registry import ConfigError, Key
+from megalm.experiment._secrets import Secrets, restore_secrets
 from megalm.extras import import_extra
 
-_SECRET_NAME = re.compile(r"KEY|TOKEN(?!IZER|S)|SECRET|PASS|PWD|CRED|AUTH|COOKIE|PRIVATE", re.IGNORECASE)
-_SECRET_VALUE = re.compile(
-    r"://[^/\s]+@|\b(hf_|sk-|gh[pousr]_|xox[a-z]-|AKIA|eyJ)[\w-]{12}|[A-Za-z0-9+]{32}|-----BEGIN"
-)
 _ABSENT = object()
 
 
@@ -29,14 +26,6 @@ def variables() -> dict[str, str]:
     return {"APP_SEED": "12345"} | {
         name: value for name, value in os.environ.items() if name.startswith("APP_")
     }
-
-
-def redacted_variables() -> str:
-    def shown(name: str, value: str) -> str:
-        is_secret = _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)
-        return "<redacted>" if is_secret else value if value.isprintable() else json.dumps(value)
-
-    return "".join(f"{name}={shown(name, value)}\n" for name, value in sorted(variables().items()))
 
 
 def merge_patch(base: Any, patch: Any) -> Any:
@@ -76,7 +65,7 @@ def read_plain(path: str) -> dict[str, Any]:
         values = _evaluate(_imported(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold an object with keys such as model and trainer.")
-    return values
+    return restore_secrets(values, variables(), path)
 
 
 def _imported(path: str) -> str:
@@ -88,11 +77,13 @@ def _import(folder: str, name: str) -> tuple[str, bytes]:
     return path, read_text_file(path).encode()
 
 
-def _evaluate(snippet: str) -> Any:
+def _evaluate(snippet: str, external: Mapping[str, str] | None = None) -> Any:
     jsonnet = import_extra("_jsonnet", "A Jsonnet or JSON config")
     try:
         return json.loads(
-            jsonnet.evaluate_snippet("--configs", snippet, ext_vars=variables(), import_callback=_import)
+            jsonnet.evaluate_snippet(
+                "--configs", snippet, ext_vars=external or variables(), import_callback=_import
+            )
         )
     except RuntimeError as error:
         cause, *trace = str(error).strip().split("\n")
@@ -135,6 +126,13 @@ class Layers:
         self._terms = [self._term(os.path.expanduser(name)) for name in self.files]
         self._patches: list[tuple[str, Mapping[str, Any]]] = []
         self.values: dict[str, Any] = self._up_to(len(self.files))
+        self.secrets = Secrets(variables(), self.values, self._values_for)
+
+    def _values_for(self, external: Mapping[str, str]) -> Any:
+        """The values for other external variables, or None if the files refuse those."""
+        with suppress(UserError, DataError):
+            return _evaluate(" + ".join(self._terms), external)
+        return None
 
     @staticmethod
     def _term(path: str) -> str:
@@ -173,7 +171,7 @@ class Layers:
         try:
             yield
         except ConfigError as error:
-            raise UserError(f"{self.origin(error.key)}: {error}") from None
+            raise UserError(self.secrets.redact(f"{self.origin(error.key)}: {error}")) from None
 
 
 def _at(values: Any, key: Key) -> Any:

@@ -18,6 +18,12 @@ _log = logging.getLogger(__name__)
 
 _TURN_SECONDS = 600
 _MEND = "Restore it, or remove it and run train again."
+# All that the verbs write into an experiment's folder, as glob patterns.
+_WRITTEN = (
+    *("config.json", "metadata.json", "dotenv.txt", "tokenizer.json", "metrics.jsonl", "wandb.json"),
+    *("checkpoints/*", "hp_search/*", "analysis/*__*", "eval_on_*_predictions/*"),
+    *("pred_out_*.jsonl", "pred_combined_*.jsonl", "report_*.html"),
+)
 
 
 def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -46,6 +52,21 @@ class Folder:
         finally:
             lock.release()
 
+    def check_is_own(self) -> None:
+        """Refuse a folder that megalm did not start, if it has anything at a path that the verbs write."""
+        taken = [path for pattern in _WRITTEN for path in self.path.glob(pattern)]
+        if taken and not self._is_own():
+            raise UserError(
+                f"{taken[0]} was not written by a megalm experiment, which needs that path. Move it, or name another "
+                "folder by APP_EXPERIMENT_NAME or directory."
+            )
+
+    def _is_own(self) -> bool:
+        with suppress(UserError):
+            if {"exp_name", "ranks", "versions"} <= read_json(self.path / "metadata.json").keys():
+                return True
+        return any((self.checkpoints.path / name / "manifest.json").exists() for name in self.names())
+
     def names(self) -> list[str]:
         return [self.checkpoints.of_step(step).name for step in self.checkpoints.steps()]
 
@@ -69,10 +90,13 @@ class Folder:
         return str(self.checkpoints.path / name)
 
     def link_final(self, name: str) -> None:
-        new = self.checkpoints.path / f".deleting-{os.getpid()}"
+        link, new = self.checkpoints.path / "final", self.checkpoints.path / f".deleting-{os.getpid()}"
+        if link.exists() and not link.is_symlink():
+            _log.warning("%s is no link, so it is left as it is. The final model is %s.", link, name)
+            return
         with suppress(OSError):  # Not every file system has links.
             new.symlink_to(name)
-            new.replace(self.checkpoints.path / "final")
+            new.replace(link)
 
     def add_results(self, prefix: str, results: Mapping[str, Any]) -> None:
         with self.turn():
@@ -100,8 +124,32 @@ class Folder:
         """The key that `finish` was given, or an empty one."""
         return str(read_json(self._mark(work), "Remove it.").get("key", ""))
 
+    @contextmanager
+    def rewriting(self, work: str, root: Path) -> Iterator[None]:
+        """Remove the files that `work` wrote under `root` last time, and record those that it writes now."""
+        record = self._mark(f"{work}.files")
+        present = _modification_times(root)
+        for name in present.keys() & read_json(record, "Remove it.").get("files", ()):
+            (root / name).unlink()
+        for folder in sorted(root.rglob("*/"), reverse=True):
+            with suppress(OSError):  # Only empty folders go.
+                folder.rmdir()
+        root.mkdir(parents=True, exist_ok=True)
+        before = _modification_times(root)
+        try:
+            yield
+        finally:
+            written = [name for name, time in _modification_times(root).items() if before.get(name) != time]
+            write_json(record, {"files": written})
+
     def _mark(self, work: str) -> Path:
         return self.path / ".finished" / f"{work}.json"
+
+
+def _modification_times(root: Path) -> dict[str, int]:
+    return {
+        str(path.relative_to(root)): path.stat().st_mtime_ns for path in root.rglob("*") if path.is_file()
+    }
 
 
 def _hash(path: Path) -> str:

@@ -10,6 +10,7 @@ import torch
 
 import mpu
 from megalm import generators
+from megalm.errors import UserError
 from megalm.experiment._data import canonical_split
 from megalm.experiment._model import Model
 from megalm.experiment._setup import Setup
@@ -97,10 +98,9 @@ class LoadedTrainer:
             for batch in own
         ]
         batches.sort(key=lambda batch: batch["numbers"])
-        metrics = {
-            "loss": sum(batch["loss"] for batch in batches)
-            / max(1, sum(batch["labels"] for batch in batches))
-        }
+        if not (labels := sum(batch["labels"] for batch in batches)):
+            raise UserError(f"The split {split} has no targets: every label of its batches is -100.")
+        metrics = {"loss": sum(batch["loss"] for batch in batches if batch["labels"]) / labels}
         texts = []
         if generate:
             by_number = {

@@ -21,6 +21,7 @@ from megalm.experiment._loaded import LoadedTrainer
 from megalm.experiment._predictions import predictions_file, write_predictions
 from megalm.experiment._registry import Lazy, under
 from megalm.experiment._search import HPSearchSpace, Study
+from megalm.experiment._secrets import RedactingFormatter
 from megalm.experiment._setup import Setup, with_sweep
 from megalm.experiment._shell import Shell
 from megalm.experiment._trained import Trained
@@ -92,13 +93,14 @@ class Experiment:
             yield
 
     def _open_log(self, verb: str, stack: ExitStack) -> None:
+        self._folder.check_is_own()
         if not self._folder.names():  # Those of a trained model stand until a config is found to fit it.
             self._setup.write_facts()
         (self.exp_root / "logs").mkdir(exist_ok=True)
         handler = stack.enter_context(
             closing(logging.FileHandler(self.exp_root / "logs" / f"{verb}.log", encoding="utf-8"))
         )
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        handler.setFormatter(RedactingFormatter(self._setup.secrets))
         logging.getLogger("megalm").addHandler(handler)
         stack.callback(logging.getLogger("megalm").removeHandler, handler)
 
@@ -200,6 +202,7 @@ class Experiment:
     ) -> Results:
         """Run one analyzer, from config files of its own."""
         layers = Layers(config_filenames)
+        self._setup.secrets.add(layers.secrets)
         with layers.explained():
             lazy = Lazy(Analyzer, layers.values)
             # It is numbered after the config's own, or as the one that it repeats, and so overwrites no other.

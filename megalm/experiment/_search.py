@@ -16,9 +16,11 @@ from megalm.config import Count, Positive, Section, Size, nested
 from megalm.engine import Diverged, Loop
 from megalm.errors import RunFailed, UserError
 from megalm.experiment._callbacks import Callback, Evaluation
+from megalm.experiment._config import variables
 from megalm.experiment._data import digest
 from megalm.experiment._folder import Folder
 from megalm.experiment._registry import ConfigError, Registrable, under, validated
+from megalm.experiment._secrets import restore_secrets
 from megalm.experiment._settings import METRICS
 from megalm.experiment._setup import Setup
 from megalm.experiment._training import TrainingJob
@@ -161,7 +163,8 @@ class Study:
             raise ConfigError(("trainer", "eval_strategy"), "is no, and a search compares evaluations")
         with under("hp_search_space"):
             self.space = HPSearchSpace.from_params(setup.settings.hp_search_space)
-            ranges, self._ranges = self.space.get_search_space(), dict[str, Any]()
+            # The study stores its choices, so they hold placeholders for secrets until a trial is set up.
+            ranges, self._ranges = setup.secrets.redact(self.space.get_search_space()), dict[str, Any]()
             for section, prefix in (("model", (_MODEL_PREFIX,)), ("trainer", ())):
                 with under(section):
                     self._ranges.update(_distributions(self._optuna, ranges.get(section, {}), prefix))
@@ -183,7 +186,7 @@ class Study:
         return setup
 
     def _layers(self, params: Mapping[str, Any]) -> Any:
-        trainer = nested(params, "/")
+        trainer = nested(restore_secrets(params, variables(), "hp_search_space"), "/")
         model = trainer.pop(_MODEL_PREFIX, None)
         own = {
             "metric_for_best_model": self.space.metric,
@@ -207,7 +210,10 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         journal, values = self._folder.path / "study.journal", self._setup.layers.values
         trained = {key: values.get(key) for key in ("model", "tokenizer", "dataset", "trainer")}
-        identity = digest([trained, self._ranges, self.space.metric, self.space.direction, self._eval_split])
+        search = [self._ranges, self.space.metric, self.space.direction, self._eval_split]
+        identity = digest([self._setup.secrets.for_manifest(trained), *search])
+        identity_in_clear = digest([trained, *search])  # As megalm 0.1.0 stored it.
+        validation = digest(self._setup.texts.examples(self._eval_split))
         with self._folder.turn():
             backend = optuna.storages.journal.JournalFileBackend(
                 str(journal), _JournalLock(self._folder.path / ".journal", str(journal))
@@ -221,12 +227,19 @@ class Study:
                 pruner=pruner,
                 load_if_exists=True,
             )
-            if self._study.user_attrs.get("config", identity) != identity:
+            if self._study.user_attrs.get("config", identity) not in (identity, identity_in_clear):
                 raise UserError(
                     f"{journal} is the study of another config or search space. Restore that, or name a new "
                     "experiment by APP_EXPERIMENT_NAME."
                 )
+            if self._study.user_attrs.get("validation", validation) != validation:
+                raise UserError(
+                    f"The trials of {journal} were scored on other data than the split {self._eval_split} has now, so "
+                    "new ones cannot be compared with them. Restore it, or name a new experiment by "
+                    "APP_EXPERIMENT_NAME."
+                )
             self._study.set_user_attr("config", identity)
+            self._study.set_user_attr("validation", validation)
 
     def _lock(self, number: int) -> Lock:
         return Lock(self._folder.path / f".trial-{number}", f"trial {number}")
@@ -349,7 +362,7 @@ class Study:
                 "params": best.params,
             }
             write_json(self._folder.path / "best.json", found)
-            values = self._layers(best.params).values
+            values = self._setup.secrets.redact(self._layers(best.params).values)
             write_json(
                 self._folder.path / "best_config.json",
                 {k: v for k, v in values.items() if k not in ("hp_search_space", "sweep_run")},

@@ -16,11 +16,12 @@ from megalm import backends, generators
 from megalm.checkpoint import Checkpoint, open_checkpoint
 from megalm.config import nested
 from megalm.errors import UserError
-from megalm.experiment._config import Layers, read_plain, redacted_variables, variables
+from megalm.experiment._config import Layers, read_plain, variables
 from megalm.experiment._data import DataLoaderFactory, digest
 from megalm.experiment._folder import Folder
 from megalm.experiment._model import Model, Needs
 from megalm.experiment._registry import ConfigError, Lazy, under, validated
+from megalm.experiment._secrets import same_setting, without_credentials
 from megalm.experiment._settings import Settings
 from megalm.experiment._tokenizers import Tokenizer
 from megalm.experiment._tracking import Tracker, is_tracked
@@ -54,7 +55,7 @@ class Setup:
     """It reads and writes nothing until its parts are used. `path` overrides the config's folder."""
 
     def __init__(self, layers: Layers, world: World, suffix: str = "", path: Path | None = None) -> None:
-        self.layers, self.world = layers, world
+        self.layers, self.world, self.secrets = layers, world, layers.secrets
         self.settings = settings = validated(Settings, layers.values)
         self.trainer, own = settings.trainer, settings.global_vars
         self.trainer.check()
@@ -69,9 +70,7 @@ class Setup:
         )  # A run on a few examples must not pass for the real one.
         root = os.environ.get("APP_DIRECTORY") or settings.directory or own.dirs.experiments or "experiments"
         self.folder = Folder(path or Path(root).expanduser() / self.name)
-        self.tracker = Tracker(
-            is_tracked(settings) and world.rank == 0, self.folder.path, settings, layers.values
-        )
+        self.tracker = Tracker(is_tracked(settings) and world.rank == 0, self.folder.path, settings, layers)
         self.told: set[object] = set()  # Notices that each evaluation would give again.
         self.limits = BatchLimits(world)
         with under("model"):
@@ -157,9 +156,11 @@ class Setup:
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
         }
         with self.folder.turn():
-            write_json(self.folder.path / "config.json", self.layers.values)
-            write_json(self.folder.path / "metadata.json", facts)
-            write_text(self.folder.path / "dotenv.txt", redacted_variables())
+            write_json(
+                self.folder.path / "metadata.json", facts
+            )  # First, since it marks the folder as megalm's.
+            write_json(self.folder.path / "config.json", self.secrets.redact(self.layers.values))
+            write_text(self.folder.path / "dotenv.txt", self.secrets.dotenv())
 
     @contextmanager
     def groups(self, *, whole: bool = False) -> Iterator[None]:
@@ -209,24 +210,29 @@ class Setup:
 
     def check_unchanged(self, checkpoint: Checkpoint, *sections: str, free: tuple[str, ...] = ()) -> None:
         """Refuse a config in whose `sections` any key that is not `free` differs from the checkpoint's."""
-        saved, now = checkpoint.manifest.config.get("experiment", {}), self.course()
+        saved, now = without_credentials(checkpoint.manifest.config.get("experiment", {})), self._course()
         for section in sections:
             then = saved.get(section, {})
             for key in then | now[section]:
-                if key not in free and then.get(key) != now[section].get(key):
+                if key not in free and not same_setting(then.get(key), now[section].get(key)):
+                    new, old = self.secrets.redact([now[section].get(key), then.get(key)])
                     raise ConfigError(
                         (section, key),
-                        f"is {now[section].get(key)!r:.200}, but {checkpoint.path} was trained with "
-                        f"{then.get(key)!r:.200}. Restore it, or name a new experiment by APP_EXPERIMENT_NAME",
+                        f"is {new!r:.200}, but {checkpoint.path} was trained with "
+                        f"{old!r:.200}. Restore it, or name a new experiment by APP_EXPERIMENT_NAME",
                     )
 
     def course(self) -> dict[str, dict[str, Any]]:
         """For the manifest: what a later job is compared with."""
+        return self.secrets.for_manifest(self._course())
+
+    def _course(self) -> dict[str, dict[str, Any]]:
         trainer = self.trainer.model_dump(mode="json") | {"seed": self.seed}
         form = {key: self.settings.dataset.get(key, default) for key, default in _FORM_OF_SAMPLES.items()}
-        return {
+        sections = {
             "model": self._model.params,
             "tokenizer": self._tokenizer.params,
             "dataset": form,
             "trainer": trainer,
         }
+        return without_credentials(sections)

@@ -4,12 +4,14 @@ import importlib.util
 import logging
 import netrc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megalm.engine import Callback, Loop, WandbMark
+from megalm.engine import Callback, Loop, StepResult, WandbMark
+from megalm.engine._wandb import WandbWriter
+from megalm.experiment._config import Layers
 from megalm.experiment._settings import Settings
 from megalm.extras import check_extra, import_extra
 
@@ -42,19 +44,27 @@ def _has_account() -> bool:
     return bool(os.environ.get("WANDB_API_KEY"))
 
 
+def _log_row(run: Any, row: Mapping[str, Any]) -> None:
+    values = {"learning_rate" if key == "lr" else key: value for key, value in row.items() if key != "step"}
+    run.log({tracker_key(key): value for key, value in values.items()} | {_STEP: row["step"]})
+
+
 class Tracker(Callback):
-    """One run for each folder, begun when there is first something to log. Unless `active`, it does nothing."""
+    """One run for each folder, begun when there is first something to log. Unless `active`, it does nothing.
 
-    def __init__(self, active: bool, folder: Path, settings: Settings, config: Mapping[str, Any]) -> None:
-        self._active, self._folder, self._settings, self._config = active, folder.absolute(), settings, config
-        self._run: Any = None
+    A thread does the sending, so no failure or hang of the service reaches a verb. In training it mirrors
+    metrics.jsonl, and must follow the callbacks that record.
+    """
 
-    def _started(self) -> Any:
-        if self._run is not None:
-            return self._run
-        own, self._mark = self._settings.global_vars, WandbMark(self._folder)
+    def __init__(self, active: bool, folder: Path, settings: Settings, layers: Layers) -> None:
+        self._active, self._folder, self._settings = active, folder.absolute(), settings
+        self._secrets, self._config = layers.secrets, layers.secrets.redact(layers.values)
+        self._writer: WandbWriter | None = None
+
+    def _open_run(self, mark: WandbMark) -> Any:
+        own = self._settings.global_vars
         offline = own.force_offline or not (_has_account() or "WANDB_MODE" in os.environ)
-        self._run = self._mark.open_run(
+        run = mark.open_run(
             self._config,
             "Log in, or set global_vars.force_offline.",
             project=self._settings.project_name,
@@ -63,37 +73,45 @@ class Tracker(Callback):
             reinit="create_new",
             mode="offline" if offline else None,
         )
-        self._run.define_metric("*", step_metric=_STEP)
-        return self._run
-
-    def log(self, step: int, values: Mapping[str, Any]) -> None:
-        if self._active:
-            self._started().log({tracker_key(key): value for key, value in values.items()} | {_STEP: step})
+        run.define_metric("*", step_metric=_STEP)
+        return run
 
     def start(self, loop: Loop) -> None:
-        self._sent_before = WandbMark(self._folder).step if loop.progress.step else 0
+        self.finish()  # That of an attempt which ran out of memory.
+        if self._active:
+            self._writer = WandbWriter(self._folder, self._open_run, _log_row, after=loop.progress.step)
 
-    def on_metrics(self, row: Mapping[str, Any]) -> None:
-        if self._active and row["step"] > self._sent_before:
-            values = {"learning_rate" if key == "lr" else key: v for key, v in row.items() if key != "step"}
-            self.log(row["step"], values)
-            self._mark.note(row["step"])
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        if self._writer is not None:
+            self._writer.advance(loop.progress.step)
+
+    def _submit(self, action: Callable[[Any], None]) -> None:
+        if self._active:
+            self._writer = self._writer or WandbWriter(self._folder, self._open_run, _log_row, after=None)
+            self._writer.submit(action)
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        row = {tracker_key(key): value for key, value in self._secrets.redact(values).items()}
+        self._submit(lambda run: run.log(row | {_STEP: step}))
 
     def summarize(self, values: Mapping[str, Any]) -> None:
-        if self._active:
-            self._started().summary.update(dict(values))
+        summary = dict(values)
+        self._submit(lambda run: run.summary.update(summary))
 
     def log_table(self, step: int, key: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """The column "diff" is HTML."""
-        if self._active:
+
+        def send(run: Any) -> None:
             wandb = import_extra("wandb", "Tracking")
             cells = [
                 [wandb.Html(v, data_is_not_path=True) if k == "diff" else v for k, v in row.items()]
                 for row in rows
             ]
-            self.log(step, {key: wandb.Table(list(rows[0]), cells)})
+            run.log({tracker_key(key): wandb.Table(list(rows[0]), cells), _STEP: step})
+
+        self._submit(send)
 
     def finish(self) -> None:
-        if self._run is not None:
-            self._run.finish()
-            self._run = None
+        if self._writer is not None:
+            self._writer.finish()
+            self._writer = None

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -204,7 +205,23 @@ class TrainingJob:
                 f"gives other data for the split {self.eval_split} than {path} was validated on, so their scores "
                 "cannot be compared. Restore it and eval_split, or go on in a new experiment by model.pretrained_path",
             )
+        elif (best := state["callbacks"]["Best"]["best"]) and self._validation:
+            self._check_same_generation(best["step"])
         return finished
+
+    def _check_same_generation(self, best_step: int) -> None:
+        """A metric of generated text depends on how it is generated, so that must stay as it was for the best."""
+        setup, path = self.setup, self.setup.folder.checkpoints.of_step(best_step)
+        if setup.trainer.metric == "loss" or not setup.world.first(path.is_dir):
+            return
+        saved = Checkpoint(path).manifest.config["experiment"]["trainer"]
+        for key in ("generation_max_length", "generation_num_beams"):
+            if saved[key] != getattr(setup.trainer, key):
+                raise ConfigError(
+                    ("trainer", key),
+                    f"is {getattr(setup.trainer, key)}, but the best so far, {path}, was scored with {saved[key]}, so "
+                    "their scores cannot be compared. Restore it until training ends; evaluate and predict take any",
+                )
 
     def _begin(self) -> None:
         folder = self.setup.folder
@@ -322,11 +339,10 @@ class TrainingJob:
             engine.Console(),
             engine.MetricsFile(folder.path / "metrics.jsonl"),
             _NoteState(self),
-            setup.tracker,
         ]
         if trainer.report_to is None or "tensorboard" in trainer.report_to:
             outputs.append(engine.TensorBoard(folder.path / "tensorboard"))
-        keeping = CheckpointConfig(keep_last=trainer.save_total_limit or 0, best_by=_SCORE)
+        keeping = CheckpointConfig(keep_last=self._keep_last(checkpoint), best_by=_SCORE)
         began = time.perf_counter() - (
             checkpoint.manifest.state["experiment"]["runtime"] if checkpoint else 0
         )
@@ -351,19 +367,34 @@ class TrainingJob:
             }
             return whole
 
-        writer = CheckpointWriter(folder.checkpoints, setup.world, keeping, lambda _: self._lock.check())
+        writer = CheckpointWriter(folder.checkpoints, setup.world, keeping, self._keep_tokenizer, self._lock)
+        # Pruning follows the rules in the manifests too, so a resume with a lower limit spares what was kept.
+        config = {"experiment": setup.course(), "checkpoint": keeping.model_dump(mode="json")}
         every = self.interval(trainer.save_strategy, trainer.save_steps) or self._steps
         return [
             engine.Guard(GuardConfig()),
             UndoStatistics(),
             *(outputs if setup.world.rank == 0 else []),
             engine.Report(self.interval(trainer.logging_strategy, trainer.logging_steps)),
-            engine.Controls(folder.path),
+            engine.Controls(folder.path, lock=self._lock),
             _Evaluate(self, hosted, model, own),
             best,
             *own,
-            engine.Save(writer, every, {"experiment": setup.course()}, state),
+            *([setup.tracker] if setup.world.rank == 0 else []),
+            engine.Save(writer, every, config, state),
         ]
+
+    def _keep_last(self, checkpoint: Checkpoint | None) -> int:
+        """0 keeps all. A manifest of megalm 0.1.0 has no pruning rules, so its limit stays if that keeps more."""
+        limits = [self.setup.trainer.save_total_limit or 0]
+        if checkpoint is not None and "checkpoint" not in checkpoint.manifest.config:
+            limits.append(checkpoint.manifest.config["experiment"]["trainer"]["save_total_limit"] or 0)
+        return 0 if 0 in limits else max(limits)
+
+    def _keep_tokenizer(self, staging: Path) -> None:
+        """A job that has lost its folder saves in another, where the checkpoint needs the tokenizer too."""
+        if (folder := staging.parent.parent) != self.setup.folder.path:
+            self.setup.data.tokenizer.save(folder)
 
     def write_state(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """trainer_state.json, as of `checkpoint`."""

@@ -21,7 +21,7 @@ from megalm.experiment import (
     Registrable,
     Tokenizer,
 )
-from megalm.experiment._config import Layers, redacted_variables
+from megalm.experiment._config import Layers
 from tests.experiments import experiment, write_config
 from tests.shared_data import REPO
 
@@ -102,7 +102,8 @@ def test_variables_name_the_folder_and_secrets_are_redacted(tmp_path, monkeypatc
     for name, value in values.items():
         monkeypatch.setenv(f"APP_{name}", value)
     assert str(experiment(tmp_path).exp_root) == "elsewhere/mine"
-    assert re.findall(r"APP_(\w+)=<redacted>", redacted_variables()) == ["API_KEY", "URL", "X"]
+    dotenv = Layers(write_config(tmp_path)).secrets.dotenv()
+    assert re.findall(r"APP_(\w+)=<redacted>", dotenv) == ["API_KEY", "URL", "X"]
 
 
 def test_a_sweep_patches_the_config_and_names_its_own_folder(tmp_path, monkeypatch):
