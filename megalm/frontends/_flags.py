@@ -117,7 +117,7 @@ class Flags:
         try:
             yield
         except UserError as error:
-            message = str(error)
+            message = str(error).replace("'run.allow_changes=", "--set 'run.allow_changes=")
             for flag in self.flags.values():
                 if flag.key:
                     pattern = rf"\b{re.escape(flag.key or '')}\b(?![=\],])"

@@ -53,6 +53,7 @@ def test_help_shows_every_flag(megalm):
 def test_every_flag_changes_the_config_or_says_that_it_does_not(monkeypatch):
     base = [*TINY, "--save", "kept", "--valid-data", "text.jsonl"]
     shutil.copy("text.jsonl", "other")
+    Path("tokenizer.model").touch()
     monkeypatch.setattr("time.strftime", lambda form: "")
     values = {
         "--split": "1,1,1",

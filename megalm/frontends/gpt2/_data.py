@@ -3,7 +3,9 @@
 import glob
 import os
 import re
+from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from data_utils import readers
 from data_utils.errors import DataError
 from data_utils.indexed import is_corpus
 from data_utils.tokenization import is_tokenizer, load_tokenizer, train_sentencepiece
+from megalm.config import DataConfig, overridden_keys
 from megalm.errors import UserError
 from megalm.files import disk_errors, replace_file
 from megalm.frontends._flags import Flags
@@ -19,9 +22,13 @@ _GPT2 = "openai-community/gpt2"
 _SENTENCEPIECE_TYPES = ("bpe", "char", "unigram", "word")
 _TEXT_FLAGS = ("train_data", "valid_data", "test_data")
 _NPY_FLAGS = ("train_data_path", "val_data_path", "test_data_path")
+_CHINESE_MODEL = "chinese_sentencepiece/cog-pretrain.model"
+_JSON_START = re.compile(r'\s*\[?\s*\{\s*"[^"\n]+"\s*:')
+_SNIFFED_CHARS = 4096
 
 
-def data_keys(flags: Flags) -> dict[str, Any]:
+def data_keys(flags: Flags, saved: DataConfig | None) -> dict[str, Any]:
+    """`saved` is the data section of the run that this job goes on from."""
     if flags.use_npy_data_loader:
         flags.unused("with --use-npy-data-loader", *_TEXT_FLAGS, "split", "text_key", "eval_text_key")
         folders = [getattr(flags, name) for name in _NPY_FLAGS]
@@ -33,15 +40,56 @@ def data_keys(flags: Flags) -> dict[str, Any]:
     flags.unused("without --use-npy-data-loader", *_NPY_FLAGS)
     if not (flags.valid_data or flags.test_data):
         flags.unused("without --valid-data or --test-data", "eval_text_key")
+    paths = {kind: [_find(flags, name) for name in getattr(flags, kind) or ()] for kind in _TEXT_FLAGS}
+    raw_files = {
+        path: [] if is_corpus(path) else readers.find_files(path) for own in paths.values() for path in own
+    }
+    data_format = _data_format(flags, raw_files, saved)
     train, valid, test = (
-        [_source(flags, name, kind) for name in getattr(flags, kind) or ()] for kind in _TEXT_FLAGS
+        [_source(flags, path, raw_files[path], kind, data_format) for path in paths[kind]]
+        for kind in _TEXT_FLAGS
     )
     if not any("text_key" in source for source in train + valid + test):
         flags.unused("on plain text or prepared corpora", "text_key")
     shares = _split(flags.split)
     shares[1:] = [0 if given else share for share, given in zip(shares[1:], (valid, test), strict=True)]
     split = {"data.split": shares, "data.split_by": "auto"} if train and any(shares[1:]) else {}
-    return {"data.train": train, "data.valid": valid, "data.test": test, **split}
+    stated_format = {"data.format": data_format} if data_format else {}
+    return {"data.train": train, "data.valid": valid, "data.test": test, **split, **stated_format}
+
+
+def _data_format(flags: Flags, raw_files: dict[str, list[Path]], saved: DataConfig | None) -> str | None:
+    """Returns "json" if a file holds JSON and its name does not say so, as is usual for these corpora."""
+    if "data.format" in overridden_keys(flags.set or ()):
+        return None
+    formats = {
+        file: readers.file_format(file, readers.ReadOptions())
+        for files in raw_files.values()
+        for file in files
+        if file.stat().st_size
+    }
+    unmarked = [file for file, kind in formats.items() if kind == "text" and _starts_like_json(file)]
+    if not unmarked:
+        return None
+    if saved and saved.format is None:
+        saved_paths = {path for paths in saved.text_paths() for path in paths}
+        if any(unmarked[0] in files for path, files in raw_files.items() if path in saved_paths):
+            flags.notices.append(
+                f"{unmarked[0]} holds JSON, but the saved run has read it as plain text, and goes on so. "
+                "A new run reads its records."
+            )
+            return None
+    if others := [file for file, kind in formats.items() if kind != "json" and file not in unmarked]:
+        raise UserError(
+            f"{unmarked[0]} holds JSON, and {others[0]} does not. To use both, give the first a name that ends in "
+            ".jsonl."
+        )
+    return "json"
+
+
+def _starts_like_json(file: Path) -> bool:
+    with readers.open_source(file, readers.ReadOptions(), Counter()) as source:
+        return bool(_JSON_START.match(source.text.read(_SNIFFED_CHARS)))
 
 
 def _shards(folder: str) -> list[str]:
@@ -79,12 +127,9 @@ def _find(flags: Flags, name: str) -> str:
     return found[0]
 
 
-def _source(flags: Flags, name: str, kind: str) -> dict[str, Any]:
-    path = _find(flags, name)
-    files = [] if is_corpus(path) else readers.find_files(path)
-    keyed = [
-        file for file in files if readers.file_format(file, readers.ReadOptions()) not in ("text", "npy")
-    ]
+def _source(flags: Flags, path: str, files: list[Path], kind: str, data_format: str | None) -> dict[str, Any]:
+    options = readers.ReadOptions(format=data_format)
+    keyed = [file for file in files if readers.file_format(file, options) not in ("text", "npy")]
     if not keyed:
         return {"path": path}
     key = (flags.eval_text_key if kind != "train_data" else None) or flags.text_key
@@ -93,7 +138,8 @@ def _source(flags: Flags, name: str, kind: str) -> dict[str, Any]:
     def first(text_key: str) -> readers.Record | None:
         with suppress(DataError):
             return next(
-                readers.read_documents(keyed[:1], readers.ReadOptions(text_key, delimiter=flags.delim)), None
+                readers.read_documents(keyed[:1], replace(options, text_key=text_key, delimiter=flags.delim)),
+                None,
             )
         return None
 
@@ -109,7 +155,7 @@ def tokenizer_name(flags: Flags) -> str:
     if kind == "CharacterLevelTokenizer":
         name, used = kind, set()
     elif kind in ("SentencePieceTokenizer", "ChineseSPTokenizer"):
-        name = f"{kind}:{path}"
+        name = f"{kind}:{_chinese_model(flags) if kind == 'ChineseSPTokenizer' else path}"
         used |= {"vocab_size", "tokenizer_model_type"} if kind == "SentencePieceTokenizer" else set()
     elif "tokenizer_path" in flags.given and is_tokenizer(path):
         name = path
@@ -125,24 +171,47 @@ def tokenizer_name(flags: Flags) -> str:
     return name + "+eop" * flags.hierarchical
 
 
+def _chinese_model(flags: Flags) -> str:
+    """--tokenizer-path if it is given, or else the path that Chinese-Transformer-XL reads, or the flag's default."""
+    if "tokenizer_path" in flags.given:
+        return flags.tokenizer_path
+    for path in (_CHINESE_MODEL, flags.tokenizer_path):
+        if os.path.isfile(path):
+            return path
+    if flags.print_config:  # The config may be meant for another machine.
+        return _CHINESE_MODEL
+    raise UserError(
+        f"--tokenizer-type ChineseSPTokenizer reads {_CHINESE_MODEL}, and {Path.cwd()} has no such file. "
+        "Put it there, or name it by --tokenizer-path."
+    )
+
+
 def _kept_copy(folder: str, name: str) -> str:
     if is_tokenizer(folder):
         return folder
     if not is_tokenizer(copy := Path(folder).expanduser() / name.rpartition("/")[2]):
+        if copy.exists() and (copy.is_file() or any(copy.iterdir())):
+            raise UserError(
+                f"--cache-dir would keep the tokenizer in {copy}, which holds something else. Move that, or choose "
+                "another --cache-dir."
+            )
         load_tokenizer(name).save(copy)
     return str(copy)
 
 
-def train_missing_tokenizer(flags: Flags, sources: list[Any]) -> None:
-    path = Path(flags.tokenizer_path).expanduser()
-    if flags.tokenizer_type != "SentencePieceTokenizer" or path.exists() or not sources:
+def train_missing_tokenizer(flags: Flags, data: DataConfig) -> None:
+    path, sources = Path(flags.tokenizer_path).expanduser(), data.train
+    if flags.tokenizer_type != "SentencePieceTokenizer" or path.exists() or not (sources and data.tokenizer):
         return
     kind = flags.given.get("tokenizer_model_type", "bpe")
     if kind not in _SENTENCEPIECE_TYPES:
         raise UserError(
             f"--tokenizer-model-type is {kind}. To train {path}, give one of {', '.join(_SENTENCEPIECE_TYPES)}."
         )
-    options = [readers.ReadOptions(source.text_key or "text", delimiter=flags.delim) for source in sources]
+    options = [
+        readers.ReadOptions(source.text_key or "text", delimiter=flags.delim, format=data.format)
+        for source in sources
+    ]
     texts = (
         text
         for source, own in zip(sources, options, strict=True)

@@ -37,8 +37,8 @@ class MegatronLog(Callback):
 
     def start(self, loop: Loop) -> None:
         self._loop, self._losses, self._counted = loop, list[float](), loop.progress.step
-        self._summary_dir.mkdir(parents=True, exist_ok=True)
-        self._board = TensorBoard(self._summary_dir)
+        # A run and its branches have one name, and so share this folder.
+        self._board = TensorBoard(self._summary_dir, after=loop.progress.step)
         self._board.start(loop)
         if self._tracker.exists():  # The newest checkpoint may have been set aside.
             self.after_save(loop.progress.step)

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from megalm.checkpoint import CheckpointFolder, is_run, open_checkpoint, run_of
-from megalm.config import Config, config_from_dict, load_config
+from megalm.config import Config, load_config, stored_config
 from megalm.convert import find_iteration, saved_iteration
 from megalm.errors import UserError
 from megalm.frontends._flags import Flags
@@ -26,6 +26,13 @@ class Start:
     init_from: str | None = None
     step: int = 0
     saved: Config | None = None
+
+    @property
+    def loaded(self) -> str | None:
+        """The run, checkpoint or model whose weights the job takes."""
+        if self.saved is None:
+            return self.init_from
+        return str(self.folder if _steps(self.folder) else self.resume_from)
 
 
 def _has_started(path: Path) -> bool:
@@ -65,7 +72,7 @@ def _going_on(folder: Path, resume_from: Path | None = None) -> Start:
     if not _steps(folder) and resume_from is None:
         return Start(folder)
     with open_checkpoint(folder if _steps(folder) else resume_from or "", quick=True) as checkpoint:
-        return Start(folder, resume_from, None, checkpoint.step, config_from_dict(checkpoint.manifest.config))
+        return Start(folder, resume_from, None, checkpoint.step, stored_config(checkpoint.manifest.config))
 
 
 def _from_weights(root: Path, experiment: str, source: str, step: int = 0) -> Start:
@@ -111,6 +118,10 @@ def find_start(flags: Flags) -> Start:
             folder.resolve() == loaded and not flags.save
         ):  # It saves nothing, so it must leave that run alone.
             folder = _new_run(root, experiment)
+        if folder.is_dir() and find_iteration(folder):
+            raise UserError(
+                f"The run would go on in {folder}, which holds another program's checkpoints. Choose another --save."
+            )
         start = _going_on(folder, None if folder.resolve() == loaded else loaded)
         return (
             replace(start, init_from=start.saved.model.init_from)

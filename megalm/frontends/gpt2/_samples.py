@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import mpu
@@ -23,8 +24,22 @@ from megalm.world import PATIENCE, World
 _log = logging.getLogger(__name__)
 
 _SHAPE_FLAGS = "num_attention_heads layernorm_epsilon transformer_xl mem_length seq_length"
+_SAMPLES = Path("samples")
 _ALSO_USED = f"""load experiment_name seed fp16 model_parallel_size test_data_path nproc local_rank tokenizer_type
     tokenizer_path tokenizer_model_type cache_dir hierarchical {_SHAPE_FLAGS}"""
+
+
+def _new_samples_file() -> Path:
+    """An empty file that is named for the time. One that exists already is another job's."""
+    _SAMPLES.mkdir(exist_ok=True)
+    stamp, number = time.strftime("%m-%d-%H-%M"), 1
+    path = _SAMPLES / f"sample-{stamp}.txt"
+    while True:
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            return path
+        number += 1
+        path = _SAMPLES / f"sample-{stamp}-{number}.txt"
 
 
 def write_samples(flags: Flags, world: World) -> None:
@@ -40,7 +55,7 @@ def write_samples(flags: Flags, world: World) -> None:
     else:
         flags.unused(f"on {name}, which has its own shape", *_SHAPE_FLAGS.split())
     _log.info("Generating with %s.", name)
-    tokenizer = stated_tokenizer(flags, has_its_own=not is_older_checkpoint(name))
+    tokenizer = stated_tokenizer(flags, name, generating=True)
     for notice in flags.notices:
         _log.warning(notice)
     if flags.model_parallel_size != world.size:
@@ -58,7 +73,7 @@ def write_samples(flags: Flags, world: World) -> None:
         world=world,
         shape=stated_shape(flags),
     )
-    path = Path("samples", f"sample-{time.strftime('%m-%d-%H-%M')}.txt")
+    path: Path | None = None
     settings = {key: getattr(flags, key) for key in ("temperature", "top_k", "top_p", "seed")}
     continued = 0
     for number, prompt in enumerate(prompts):
@@ -75,8 +90,8 @@ def write_samples(flags: Flags, world: World) -> None:
         )
         if world.rank == 0:
             show(text)
-            with disk_errors(UserError, f"{path} cannot be written"):
-                path.parent.mkdir(exist_ok=True)
+            with disk_errors(UserError, f"{path or _SAMPLES} cannot be written"):
+                path = path or _new_samples_file()
                 with path.open("a", encoding="utf-8") as file:
                     file.write(text + "\n")
     mpu.destroy_model_parallel()

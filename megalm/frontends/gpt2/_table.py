@@ -153,7 +153,8 @@ TABLE: Table = {
         Flag(
             "--tokenizer-path",
             "tokenizer.model",
-            "Its file. SentencePieceTokenizer trains one that is missing.",
+            "Its file. SentencePieceTokenizer trains one that is missing. ChineseSPTokenizer first looks for "
+            "chinese_sentencepiece/cog-pretrain.model.",
         ),
         Flag(
             "--tokenizer-model-type", "bert-large-uncased", "BERT's hub name, or bpe, char, unigram or word."

@@ -14,6 +14,7 @@ from megalm.frontends.gpt2._runs import Start, find_model, find_start
 
 GENERATION_FLAGS = ("temperature", "top_k", "top_p", "out_seq_length")
 _TOKENIZER_FLAGS = {"tokenizer_type", "tokenizer_path", "tokenizer_model_type", "hierarchical"}
+_TOKENIZERS_OF_A_FILE = ("SentencePieceTokenizer", "ChineseSPTokenizer")
 _TRAINING_FLAGS = """save save_interval train_iters lr lr_decay_style lr_decay_iters warmup weight_decay clip_grad
     finetune eval_iters eval_interval valid_data exit_interval log_interval"""
 _BATCH_IN_JSON = ["train_batch_size", "gradient_accumulation_steps"]
@@ -24,20 +25,20 @@ Keys = dict[str, Any]
 def translate(flags: Flags, ranks: int) -> Config:
     """For a job of `ranks`. What the user should know is added to `flags.notices`."""
     flags.unused("in training", *GENERATION_FLAGS)
-    keys = flags.keys() | data_keys(flags)
-    if not keys["data.train"] and not (flags.load and keys["data.test"]):
+    npy = flags.use_npy_data_loader
+    trains, tests = (
+        (flags.train_data_path, flags.test_data_path) if npy else (flags.train_data, flags.test_data)
+    )
+    if not trains and not (flags.load and tests):
         raise UserError("A config needs --train-data to train, or --load and --test-data to score.")
-    if not keys["data.train"]:
+    if not trains:
         flags.unused("in scoring", *_TRAINING_FLAGS.split())
     if flags.lr_decay_iters is not None and flags.lr_decay_iters < 1:
         raise UserError(f"--lr-decay-iters is {flags.lr_decay_iters}, but it must be at least 1.")
     if os.path.isfile(os.path.expanduser(flags.summary_dir)):
         raise UserError(f"--summary-dir is {flags.summary_dir}, which is a file.")
-    start = (
-        find_start(flags)
-        if keys["data.train"]
-        else Start(Path(flags.summary_dir, "runs"), None, find_model(flags))
-    )
+    start = find_start(flags) if trains else Start(Path(flags.summary_dir, "runs"), None, find_model(flags))
+    keys = flags.keys() | data_keys(flags, start.saved.data if start.saved else None)
     replicas = max(1, ranks // max(1, flags.model_parallel_size))
     _fit_model(keys, flags, start)
     keys |= _samples(flags) | _saving(flags, start) | _backend(flags)
@@ -89,8 +90,25 @@ def is_older_checkpoint(model: str | None) -> bool:
     return bool(model and Path(model).is_dir() and find_iteration(Path(model)))
 
 
-def stated_tokenizer(flags: Flags, has_its_own: bool) -> str | None:
-    return None if has_its_own and not _TOKENIZER_FLAGS & flags.given.keys() else tokenizer_name(flags)
+def _has_tokenizer(model: str) -> bool:
+    with open_model(model, quick=True) as stored:
+        return stored.tokenizer is not None
+
+
+def stated_tokenizer(flags: Flags, model: str | None, *, generating: bool = False) -> str | None:
+    """The tokenizer that the flags name, or None for that of the loaded `model`.
+
+    Flags that give a kind and no file also mean the model's own, since the file that it was made from may be gone.
+    """
+    if model is None or is_older_checkpoint(model):
+        return tokenizer_name(flags)
+    if not (given := _TOKENIZER_FLAGS & flags.given.keys()):
+        return None
+    may_mean_its_own = generating or flags.tokenizer_type in _TOKENIZERS_OF_A_FILE
+    if may_mean_its_own and "tokenizer_path" not in given and _has_tokenizer(model):
+        flags.unused("without --tokenizer-path, since the model has its own tokenizer", *sorted(given))
+        return None
+    return tokenizer_name(flags)
 
 
 def _fit_model(keys: Keys, flags: Flags, start: Start) -> None:
@@ -115,7 +133,7 @@ def _fit_model(keys: Keys, flags: Flags, start: Start) -> None:
         keys.update({f"model.{key}": value for key, value in stated_shape(flags).items()})
     if keys.get("model.arch") != "transformer_xl" and start.saved and keys.pop("model.memory", None):
         flags.unused("without --transformer-xl", "mem_length")
-    keys["data.tokenizer"] = stated_tokenizer(flags, bool(start.saved) or (loads and not older))
+    keys["data.tokenizer"] = stated_tokenizer(flags, start.loaded)
 
 
 def _samples(flags: Flags) -> Keys:
@@ -225,6 +243,8 @@ def _from_json(keys: Keys, flags: Flags, replicas: int) -> Keys:
 def _schedule(flags: Flags, start: Start, peak: float) -> Keys:
     style, length = flags.lr_decay_style, flags.lr_decay_iters or flags.train_iters
     warmup = round(flags.warmup * length, 9)
+    if style == "constant" and 0 < warmup < 1:
+        warmup = 0  # Update 1 has the peak either way. Under the other styles the fraction shifts the decay.
     keys: Keys = {}
     if (saved := start.saved) and not flags.no_load_lr_scheduler:
         if warmup != saved.optim.warmup_steps:  # A run that is made longer must not warm up again.

@@ -23,7 +23,7 @@ def generates(flags: Flags) -> bool:
 
 def prepared_config(flags: Flags, ranks: int) -> Config:
     config = translate(flags, ranks)
-    train_missing_tokenizer(flags, config.data.train)
+    train_missing_tokenizer(flags, config.data)
     return config
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megalm.checkpoint import CheckpointFolder
 from megalm.config import Config
 from megalm.engine import Callback, Histogram, Loop, TensorBoard
 from megalm.files import replace_file
@@ -30,11 +31,11 @@ class NmtLog(Callback):
     def __init__(self, config: Config, extra_files: Mapping[str, str]) -> None:
         self._config, self._extra_files = config, extra_files
         self._after_forward = 0
+        self._resumes = bool(CheckpointFolder.of_run(Path(config.run.dir)).steps())
 
     def start(self, loop: Loop) -> None:
         self._loop, self._logged = loop, loop.progress.step
-        (folder := Path(f"{self._config.run.dir}.tflogs")).mkdir(exist_ok=True)
-        self._board = TensorBoard(folder)
+        self._board = TensorBoard(Path(f"{self._config.run.dir}.tflogs"), resumed=self._resumes)
         self._board.start(loop)
         loop.backend.model.register_forward_hook(self._note_memory)
 
