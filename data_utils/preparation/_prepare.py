@@ -113,7 +113,7 @@ class Preparation:
     def run(self, inputs: list[Input], prefix: Path) -> dict[str, Any]:
         parts = parts_folder(prefix)
         shards = self._plan(inputs, parts)
-        with locked(parts / "merge.lock"):
+        with locked(parts / "merge.lock") as lock:
             for job_lock in sorted(parts.glob("job-*.lock")):
                 with locked(job_lock):
                     pass  # This waits for a job that still runs.
@@ -121,11 +121,11 @@ class Preparation:
             try:
                 self._build(shards, prefix, scratch)
             except BaseException:
-                if not any(parts.glob("*.idx")):
+                if not lock.is_lost() and not any(parts.glob("*.idx")):
                     _remove(parts)
                 raise
             _remove(parts)
-            return summarize_corpus(prefix)
+        return summarize_corpus(prefix)
 
     def run_job(self, inputs: list[Input], prefix: Path, index: int, count: int) -> dict[str, Any]:
         parts = parts_folder(prefix)
