@@ -12,10 +12,13 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from data_utils.errors import DataError
 
 _log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 TIMEOUT_VARIABLE = "MEGALM_HUB_TIMEOUT"
 _DEFAULT_TIMEOUT_SECONDS = 20.0
@@ -44,15 +47,20 @@ class Snapshot:
 
     def download(self) -> Path:
         """The local folder of the files. Those that are in the cache already need no network."""
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
+        folder = _cache_of(self.repository) / "snapshots" / self.commit
+        missing = [file for file in self.files if not (folder / file).is_file()]
+        if missing:  # The client would retry for minutes on a host that cannot reach the hub.
+            url = hf_hub_url(self.repository, self.files[0], revision=self.commit)
+            _within_timeout(lambda seconds: get_hf_file_metadata(url, timeout=seconds))
         try:
-            for file in self.files:
+            for file in missing:
                 hf_hub_download(self.repository, file, revision=self.commit)
         # Besides its own errors, the client lets those of its HTTP library through.
         except Exception as error:
             raise HubError(error) from None
-        return _cache_of(self.repository) / "snapshots" / self.commit
+        return folder
 
 
 _pinned: ContextVar[dict[str, Snapshot]] = ContextVar("pinned_snapshots")
@@ -174,16 +182,20 @@ def _resolve(name: str) -> Snapshot:
     from huggingface_hub import HfApi
 
     repository, revision = split_revision(name)
+    info = _within_timeout(lambda seconds: HfApi().model_info(repository, revision=revision, timeout=seconds))
+    if info.sha is None or not re.fullmatch("[0-9a-f]{40}", info.sha):
+        raise HubError(ValueError("its answer names no commit"))
+    return Snapshot(repository, info.sha, [sibling.rfilename for sibling in info.siblings or []])
+
+
+def _within_timeout(request: Callable[[float], _T]) -> _T:
+    """The result of `request(seconds)`, or a HubError. The seconds only end a request that was given up on."""
     timeout = _timeout_seconds()
-    answer: Future[Snapshot] = Future()
+    answer: Future[_T] = Future()
 
     def ask() -> None:
         try:
-            info = HfApi().model_info(repository, revision=revision, timeout=2 * timeout)
-            if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
-                raise ValueError("its answer names no commit")
-            files = [sibling.rfilename for sibling in info.siblings or []]
-            answer.set_result(Snapshot(repository, info.sha or "", files))
+            answer.set_result(request(2 * timeout))
         except Exception as error:
             answer.set_exception(HubError(error))
 

@@ -55,7 +55,7 @@ class MegalmLM(LM):
         start = tokenizer.eod_id if not self.model.usage.prefix else self.model.usage.prefix[0]
         for request in requests:
             windows = get_rolling_token_windows(
-                tokenizer.encode(request.args[0]), start, self.model.window, 1
+                tokenizer.encode(request.args[0], parse_special=True), start, self.model.window, 1
             )
             scores = self.model.score_ids([make_disjoint_window(window) for window in windows])
             totals.append(sum(log_probability for log_probability, _ in scores))
@@ -99,7 +99,7 @@ class MegalmLM(LM):
 
     def _fitted(self, prompt: str, new_tokens: int) -> str:
         """The harness expects a long prompt to lose its start."""
-        window, ids = self.model.window, self.model.tokenizer.encode(prompt)
+        window, ids = self.model.window, self.model.tokenizer.encode(prompt, parse_special=True)
         room = max(window - new_tokens, window // 2) - len(self.model.usage.prefix)
         return prompt if len(ids) <= room else self.model.tokenizer.decode(ids[-room:])
 

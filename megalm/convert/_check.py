@@ -46,7 +46,7 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
     del ours
     inputs = {"decoder_input_ids": tokens.flip(1)} if config.has_encoder else {}
     reference = _rounded(_load_in_transformers(theirs, source, transformers), written.dtype)
-    expected = reference(tokens, **inputs, return_dict=True).logits
+    expected = reference(tokens, **inputs).logits
     error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
     if not error <= tolerance:
         raise RunFailed(
@@ -63,7 +63,9 @@ def _load_in_transformers(stored: StoredModel, source: StoredModel, transformers
     # The comparison is of the weights. Nothing here may depend on the source's kernels or generation settings.
     options = {"dtype": torch.float32, "generation_config": transformers.GenerationConfig()}
     try:
-        config = model_class.config_class.from_pretrained(stored.path, attn_implementation="eager")
+        config = model_class.config_class.from_pretrained(
+            stored.path, attn_implementation="eager", return_dict=True
+        )
         if (weights := stored.renamed_weights()) is not None:
             return model_class.from_pretrained(None, config=config, state_dict=weights, **options)
         return model_class.from_pretrained(stored.path, config=config, **options)
@@ -80,10 +82,18 @@ def check_settings_load(folder: Path, source: Path) -> None:
         return
     import transformers
 
-    loaders: dict[str, Any] = {CONFIG: transformers.AutoConfig, GENERATION: transformers.GenerationConfig}
-    for file, loader in loaders.items():
+    def build_empty_model(folder: Path) -> None:
+        config = transformers.AutoConfig.from_pretrained(folder)
+        with torch.device("meta"):
+            getattr(transformers, read_json(folder / CONFIG)["architectures"][0])(config)
+
+    loaders: dict[str, Any] = {
+        CONFIG: build_empty_model,
+        GENERATION: transformers.GenerationConfig.from_pretrained,
+    }
+    for file, load in loaders.items():
         try:
-            loader.from_pretrained(folder)
+            load(folder)
         except Exception as error:  # Each check of transformers raises a class of its own.
             raise UserError(
                 f"transformers refuses the {file} that came with {source}: {_cause(error)}. Correct that file. "
@@ -111,6 +121,8 @@ def _compare_tokenizers(stored: StoredModel, transformers: Any) -> None:
         ids = None
     if ids and stored.config.has_encoder:  # The layout's tokens depend on the languages.
         ids = [token for token in ids if token not in stored.tokenizer.special_tokens.values()]
+    elif ids and ids[-1] == stored.tokenizer.eod_id:  # Fine-tuners often have it end each text.
+        ids.pop()
     if ids != stored.usage.prefix + stored.tokenizer.encode(text):
         _log.warning(
             "transformers does not tokenize as megalm does with these files. Use data_utils.load_tokenizer."

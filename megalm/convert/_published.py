@@ -40,6 +40,7 @@ _KEYS_ABOUT_THE_SOURCE = {
     *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "transformers_weights"),
     *("attn_implementation", "name_or_path", "is_local", "local_files_only", "fast_tokenizer_files"),
     *("_attn_implementation", "_name_or_path", "_commit_hash", "_from_model_config"),
+    "return_dict",  # With false, transformers 5 cannot run the model.
 }
 _KEYS_ABOUT_THE_MODEL = {"tokenizer_class", "model_max_length", "model_input_names", "add_eos_token"}
 

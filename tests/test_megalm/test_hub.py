@@ -30,7 +30,7 @@ class _Handler(BaseHTTPRequestHandler):
         if NAME not in self.path:
             return self._answer(404)
         hub.requests.append(f"{self.command} {self.path}")
-        if hub.hangs:
+        if hub.hangs_on in self.path:
             return hub.released.wait(60)
         is_listing = parts[0] == "api"
         revision = parts[5] if is_listing else parts[3]
@@ -84,7 +84,7 @@ def hub(tmp_path, monkeypatch):
     files = {path.name: path.read_bytes() for path in model.iterdir() if path.is_file()}
     server.commits = {commit: files | {"chat_template.jinja": commit.encode()} for commit in (OLD, NEW)}
     server.branches, server.requests = {"main": OLD, "v1": OLD}, []
-    server.hangs, server.released = False, threading.Event()
+    server.hangs_on, server.released = "nothing", threading.Event()
     server.endpoint = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.chdir(tmp_path)
@@ -111,9 +111,10 @@ def test_a_name_follows_its_branch_and_a_revision_stays(hub):
             load(f"{NAME}@v9")
 
 
-def test_a_hanging_hub_gives_the_cached_model_or_one_message(hub, tmp_path, monkeypatch):
+@pytest.mark.parametrize("hangs_on", ["/api/", "/resolve/"])
+def test_a_hanging_hub_gives_the_cached_model_or_one_message(hub, tmp_path, monkeypatch, hangs_on):
     _commit(NAME)
-    hub.hangs, started = True, time.monotonic()
+    hub.branches["main"], hub.hangs_on, started = NEW, hangs_on, time.monotonic()
     monkeypatch.setenv("MEGALM_HUB_TIMEOUT", "0.2")
     assert _commit(NAME) == OLD
     shutil.rmtree(tmp_path / "cache")
