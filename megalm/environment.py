@@ -27,6 +27,14 @@ _VARIABLES = {
     "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 }
 
+# Prefixes of the variables that tune the network, the GPU libraries, the compilers and the thread pools.
+_TUNING_PREFIXES = (
+    *("NCCL_", "GLOO_", "FI_", "OFI_", "UCX_", "UCC_", "NVSHMEM_", "SHARP_", "RDMAV_", "IBV_", "MLX5_"),
+    *("CUDA_", "CUBLAS_", "CUBLASLT_", "CUDNN_", "NVIDIA_TF32_", "RCCL_", "HIP_", "HSA_"),
+    *("TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "PYTORCH_", "TRITON_"),
+    *("OMP_", "MKL_", "KMP_", "OPENBLAS_", "TOKENIZERS_"),
+)
+
 
 @dataclass(frozen=True)
 class RankEnvironment:
@@ -102,6 +110,18 @@ def _port() -> int:
 def first_host(nodes: str) -> str:
     """Of a list in Slurm's short form, such as rack[1-2]-gpu[07,09],login."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def tuning_variables() -> dict[str, str]:
+    """The settings that all hosts of a job should share.
+
+    A list of visible GPUs is true of one host only, so it is left out. An empty one asks for the CPU.
+    """
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_TUNING_PREFIXES) and not (name.endswith("_VISIBLE_DEVICES") and value)
+    }
 
 
 def skip_in_collections() -> None:

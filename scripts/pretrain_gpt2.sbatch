@@ -17,7 +17,9 @@ if [[ -z ${PYTHON:-} ]]; then
 fi
 [[ -z ${SLURM_CPUS_PER_TASK:-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
-srun "$PYTHON" -m megalm train "$@" &
+# --kill-on-bad-exit ends the job when a rank is killed. Under NCCL the others would wait for it.
+# --gpu-bind=none shows each task all of its node's GPUs, which NCCL needs for NVLink, even after --gpus-per-task.
+srun --kill-on-bad-exit=1 --gpu-bind=none "$PYTHON" -m megalm train "$@" &
 ranks=$!
 # srun hands USR1 on to its tasks, where TERM would make it kill them.
 signalled=

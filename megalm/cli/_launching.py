@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +15,7 @@ from megalm.errors import EXIT_FINISHED, UserError
 
 if TYPE_CHECKING:
     from megalm.config import ParallelConfig
-    from megalm.launch import Cluster, Work
+    from megalm.launch import Cluster, SetHangTimeout, Work
     from megalm.world import World
 
 Nproc = Annotated[int | None, Option(min=1, help="Start this many ranks on this host.")]
@@ -132,7 +132,7 @@ class Launch:
         """Do `work` in this process, alone or as the rank that a launcher made it."""
         from megalm.launch import run_as_rank
 
-        def checked(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
+        def checked(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
             if self.is_rank and (given := self._given()):
                 raise UserError(f"A launcher started this process already, so leave out {given[0]}.")
             return work(world, set_hang_timeout)

@@ -2,7 +2,6 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +12,7 @@ from megalm.environment import STARTED
 from megalm.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 
 if TYPE_CHECKING:
+    from megalm.launch import SetHangTimeout
     from megalm.world import World
 
 
@@ -54,9 +54,9 @@ def command(
         arguments = ["train", "--", config, *overrides]
         raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel))
 
-    def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
+    def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
         own = loaded or config_with_data(config, overrides)
-        set_hang_timeout(own.run.hang_timeout)
+        set_hang_timeout(own.run.hang_timeout, own.run.dir)
         tune_allocator(own, world.device)
         result = train(own, world, started=started)
         if world.rank == 0:

@@ -16,8 +16,10 @@ import torch
 import torch.distributed as dist
 
 import megalm
+from megalm.environment import tuning_variables
 from megalm.files import becomes_visible
 from megalm.hardware import cpu_cores
+from megalm.launch import hidden_gpus
 from megalm.world import World
 
 _PACKAGES = ("torch", "numpy", "safetensors", "tokenizers", "deepspeed", "apex", "bitsandbytes", "wandb")
@@ -34,6 +36,8 @@ def examine_cluster(world: World, paths: Sequence[str]) -> dict[str, Any]:
     problems += [
         f"{name} has GPUs that torch cannot use." for name, host in hosts.items() if host["idle_gpus"]
     ]
+    if hidden := hidden_gpus(world):
+        problems.append(hidden)
     problems += [problem for path in paths for problem in _check_path(world, Path(path).expanduser())]
     speeds = [_time_all_reduce(world, size) for size in _SIZES[world.device.type]] if world.size > 1 else []
     if not all(speed["right"] for speed in speeds):
@@ -66,9 +70,7 @@ def _this_host() -> dict[str, Any]:
             "working_folder": os.getcwd(),
             "compiler": shutil.which(os.environ.get("CXX", "c++")),
         },
-        "variables": {
-            name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "GLOO_"))
-        },
+        "variables": tuning_variables(),
     }
 
 

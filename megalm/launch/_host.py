@@ -15,10 +15,11 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 
 from megalm.environment import LAUNCHER_PID, LOOPBACK, STARTED
 from megalm.errors import EXIT_FAILED, EXIT_INTERRUPTED
+from megalm.files import raise_open_file_limit
 from megalm.hardware import cpu_cores
 from megalm.launch._board import Board, Failure
+from megalm.launch._devices import check_gpus
 from megalm.launch._network import open_store
-from megalm.launch._rank import check_gpus
 from megalm.launch._watchdog import report
 from megalm.signals import STOP_SIGNALS, handle_stop_signals, restore_handlers
 
@@ -43,6 +44,7 @@ class HostRanks:
         patience: timedelta = _STORE_TIMEOUT,
     ) -> None:
         check_gpus(len(ranks))
+        raise_open_file_limit()  # The store holds two sockets for each rank of the job.
         self.signalled = False
         self._ranks, self._size = ranks, size
         self._hang_timeout = hang_timeout
@@ -126,6 +128,7 @@ class HostRanks:
                 found = Failure(EXIT_FAILED, message, crashed=True)
             if found is not None and self._board.claim(found):
                 report(found)
+                self._board.confirm_report()
             time.sleep(_POLL_SECONDS)
         self._wait_for_exits(_GRACE_SECONDS)
         return failure

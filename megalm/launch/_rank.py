@@ -4,24 +4,37 @@ import ctypes
 import os
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 
 from megalm.environment import LAUNCHER_PID, ROUND, RankEnvironment, rank_environment, skip_in_collections
-from megalm.errors import EXIT_FAILED, EXIT_FINISHED, StartAgain, UserError, exit_status
+from megalm.errors import EXIT_FAILED, EXIT_FINISHED, StartAgain, exit_status
+from megalm.files import raise_open_file_limit
 from megalm.hardware import cpu_cores
 from megalm.launch._board import Board, Failure
+from megalm.launch._devices import check_devices, choose_device
 from megalm.launch._network import connect
 from megalm.launch._watchdog import Watchdog
+from megalm.logs import tolerate_closed_output
+from megalm.signals import run_at_exit
 from megalm.world import World, join_ranks
 
 _PR_SET_PDEATHSIG = 1
+_LEAVE_SECONDS = 30.0
 
-Work = Callable[[World, Callable[[float], None]], int]
+
+class SetHangTimeout(Protocol):
+    def __call__(self, seconds: float, run_dir: str | None = None) -> None:
+        """End the job after `seconds` without progress. Its dumps go under `run_dir`, or the working folder."""
+
+
+Work = Callable[[World, SetHangTimeout], int]
 
 
 def run_as_rank(work: Work) -> int:
@@ -30,6 +43,8 @@ def run_as_rank(work: Work) -> int:
     An error on any rank ends all their processes, and is reported once.
     """
     skip_in_collections()
+    tolerate_closed_output()
+    raise_open_file_limit()  # Before the store, which may be here and holds two sockets for each rank.
     place = rank_environment() or RankEnvironment()
     launched = LAUNCHER_PID in os.environ
     if launched:
@@ -39,7 +54,7 @@ def run_as_rank(work: Work) -> int:
     watchdog = Watchdog(board, place.rank, place.size, hosts_store)
     try:
         world = watchdog.world = _join(place, store)
-        status = work(world, lambda seconds: setattr(watchdog, "timeout", seconds))
+        status = work(world, watchdog.set_hang_timeout)
         board.meet("worked", place.size)  # No rank leaves while another could still fail.
         board.post_result(status)
         watchdog.stop()
@@ -55,8 +70,23 @@ def run_as_rank(work: Work) -> int:
 
 def join_job() -> World:
     """For a script that another launcher started, which is then the one to end the job if a rank fails."""
+    tolerate_closed_output()
+    raise_open_file_limit()
     place = rank_environment() or RankEnvironment()
-    return _join(place, connect(place)[0] if place.size > 1 else dist.HashStore())
+    world = _join(place, connect(place)[0] if place.size > 1 else dist.HashStore())
+    # An exit handler cannot tell the script's end from a `sys.exit(1)` on this rank alone, so its wait is bounded.
+    run_at_exit(_leave_job, timeout=_LEAVE_SECONDS)
+    return world
+
+
+def _leave_job() -> None:
+    """Destroying an NCCL group waits for the peers, and the launcher learns of a failure only when a rank exits."""
+    if not dist.is_initialized():
+        return
+    if hasattr(sys, "last_value") and dist.get_world_size() > 1:  # Python has printed an uncaught error.
+        sys.stdout.flush()
+        os._exit(EXIT_FAILED)
+    dist.destroy_process_group()
 
 
 def _round() -> int:
@@ -71,29 +101,18 @@ def _die_with_launcher() -> None:
 
 
 def _join(place: RankEnvironment, store: dist.Store) -> World:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        # srun may show each task nothing but its own GPU.
-        own_only = place.launcher == "slurm" and torch.cuda.device_count() == 1
-        device = torch.device("cuda", 0 if own_only else place.local_rank)
-        check_gpus(device.index + 1)
+    device = choose_device(place)
+    if device.type == "cuda":
         torch.cuda.set_device(device)
     if place.size > 1:
         join_ranks(device, dist.PrefixStore(f"round{_round()}", store), place.rank, place.size)
     world = World(device)
+    check_devices(world)
     cores = cpu_cores()
     sharing = world.gather([socket.gethostname(), cores]).count([socket.gethostname(), cores])
     if sharing > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(cores) // sharing))
     return world
-
-
-def check_gpus(ranks_here: int) -> None:
-    if torch.cuda.is_available() and ranks_here > torch.cuda.device_count():
-        raise UserError(
-            f"{socket.gethostname()} has {torch.cuda.device_count()} GPU(s), too few for {ranks_here} ranks. "
-            'Start fewer, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
-        )
 
 
 def _explain(error: BaseException, place: RankEnvironment, watchdog: Watchdog) -> Failure:
@@ -108,7 +127,7 @@ def _explain(error: BaseException, place: RankEnvironment, watchdog: Watchdog) -
     # A broken connection is the effect of another rank's end. Look for the cause.
     if place.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
         with suppress(dist.DistError):
-            if (cause := watchdog.silent_ranks()) is not None:
+            if (cause := watchdog.explain_broken_connection()) is not None:
                 return cause
     trace = "".join(traceback.format_exception(error)).rstrip()
     return Failure(EXIT_FAILED, f"Rank {place.rank} on {socket.gethostname()} failed.\n{trace}", crashed=True)

@@ -14,7 +14,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from megalm.environment import tuning_variables
 from megalm.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_MISTAKE, UserError
+from megalm.files import raise_open_file_limit
 from megalm.launch._board import Failure
 from megalm.launch._hostfile import Host
 from megalm.launch._network import LOOPBACK_NAMES
@@ -31,7 +33,7 @@ _GRACE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 300
 # The user's options come first, and ssh keeps the first value that it gets.
 _SSH_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=5", "ServerAliveCountMax=3")
-_FORWARDED = ("NCCL_", "GLOO_", "TORCH_", "TORCHINDUCTOR_", "PYTORCH_", "OMP_", "HF_", "WANDB_", "MEGALM_")
+_FORWARDED_PREFIXES = ("HF_", "WANDB_", "MEGALM_")  # Beside the tuning variables.
 _NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
 
 
@@ -65,10 +67,11 @@ class Cluster:
         return [*self.ssh, *options, "-T", host.target, f"cd {shlex.quote(os.getcwd())} && exec {agent}"]
 
     def variables(self) -> dict[str, str]:
-        # A list of GPUs is true of one host only, but an empty one asks for the CPU.
-        names = {"PATH", *self.export, *["CUDA_VISIBLE_DEVICES"] * (not os.getenv("CUDA_VISIBLE_DEVICES"))}
-        return {
-            name: value for name, value in os.environ.items() if name in names or name.startswith(_FORWARDED)
+        names = {"PATH", *self.export}
+        return tuning_variables() | {
+            name: value
+            for name, value in os.environ.items()
+            if name in names or name.startswith(_FORWARDED_PREFIXES)
         }
 
 
@@ -81,7 +84,7 @@ class _Connection:
         pipe = subprocess.PIPE
         try:  # In its own session, since Ctrl-C must reach the ranks as an order, and not cut the line.
             self.process = subprocess.Popen(
-                cluster.command(host), stdin=pipe, stdout=pipe, start_new_session=True
+                cluster.command(host), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
             )
         except OSError as error:
             raise UserError(
@@ -89,6 +92,8 @@ class _Connection:
             ) from None
         self._orders: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
+        self.error_relay = threading.Thread(target=self._relay_errors, daemon=True)
+        self.error_relay.start()
         threading.Thread(target=self._read, args=(host, inbox), daemon=True).start()
 
     def send(self, order: dict[str, Any] | None) -> None:
@@ -107,6 +112,14 @@ class _Connection:
                 orders.write(json.dumps(order).encode() + b"\n")
                 orders.flush()
 
+    def _relay_errors(self) -> None:
+        """ssh never meets a closed stderr of the launcher's, which could stall the ranks that write to it."""
+        assert self.process.stderr
+        with self.process.stderr as lines:
+            for line in lines:
+                with suppress(OSError):
+                    print(line.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
     def _read(self, host: Host, inbox: "queue.Queue[tuple[Host, dict[str, Any]]]") -> None:
         assert self.process.stdout
         with self.process.stdout as lines:
@@ -116,6 +129,7 @@ class _Connection:
                     print(text, end="", flush=True)
                 if marked:
                     inbox.put((host, json.loads(message)))
+        self.error_relay.join(_BEAT_SECONDS)  # ssh's own reason comes before the launcher's message.
         inbox.put((host, {"gone": self.process.wait()}))
 
 
@@ -133,6 +147,7 @@ class RemoteRanks:
 
     def run(self, arguments: Sequence[str], started: float) -> int | Failure:
         time.sleep(min(_LONGEST_PAUSE_SECONDS, 5 * self._restarts**2))
+        raise_open_file_limit()  # Each host takes three pipes.
         handlers = handle_stop_signals(self._forward)
         try:
             for host in self._cluster.hosts:
@@ -207,6 +222,7 @@ class RemoteRanks:
             except subprocess.TimeoutExpired:
                 connection.process.kill()
                 connection.process.wait()
+            connection.error_relay.join(max(0.0, deadline - time.monotonic()))
 
 
 def _reported(failure: Failure) -> Failure:

@@ -1,4 +1,4 @@
-"""A thread in every rank that ends it when the job has failed or hangs, and finds the rank to blame."""
+"""A thread in every rank that ends it when the job has failed or hangs."""
 
 import faulthandler
 import multiprocessing
@@ -7,23 +7,34 @@ import socket
 import sys
 import threading
 import time
+import uuid
 from contextlib import suppress
-from typing import Any, NoReturn
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
 
 import torch.distributed as dist
 
-import mpu
 from megalm.errors import EXIT_FAILED
+from megalm.launch import _diagnosis as diagnosis
 from megalm.launch._board import Board, Failure
 from megalm.world import World
 
 _BEAT_SECONDS = 0.5
-_SILENT_SECONDS = 3.0
+_STORE_PATIENCE_SECONDS = 10.0
+_REPORT_SECONDS = 2.0
+# How long a rank waits for the verdict of the rank that called the roll.
+_VERDICT_SECONDS = diagnosis.ROLL_CALL_SECONDS + 3.0
 
 
 def report(failure: Failure) -> None:
     with suppress(OSError):  # A closed terminal must not keep a rank alive.
         print(f"megalm: {failure.message}", file=sys.stderr, flush=True)
+
+
+def _report_and_exit(failure: Failure) -> NoReturn:
+    report(failure)
+    os._exit(failure.status)
 
 
 def _start_again(variables: dict[str, str]) -> NoReturn:
@@ -37,33 +48,38 @@ def _start_again(variables: dict[str, str]) -> NoReturn:
 
 
 class Watchdog:
-    """`timeout` and `world` are set once they are known. Until then nothing counts as a hang."""
+    """Nothing counts as a hang until `world` is set and `set_hang_timeout` has been called."""
 
     def __init__(self, board: Board, rank: int, size: int, hosts_store: bool) -> None:
-        self.timeout: float | None = None
         self.world: World | None = None
+        self._timeout: float | None = None
+        self._dump_parent = Path()
         self._board = board
         self._rank, self._size = rank, size
         self._hosts_store = hosts_store
-        self._beats = 0
+        self._answered = False
         self._done = threading.Event()
         self._ending = threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
+
+    def set_hang_timeout(self, seconds: float, run_dir: str | None = None) -> None:
+        """A hang's dumps go to a new folder in `run_dir`, or else in the working folder."""
+        self._dump_parent = Path(run_dir or ".").expanduser()
+        self._timeout = seconds
 
     def stop(self) -> None:
         self._done.set()
         self._thread.join()
 
     def end(self, failure: Failure) -> NoReturn:
-        """Exit at once. An orderly exit could block on a collective whose other side is gone."""
+        """Post the failure, print it, and exit at once. Destroying a process group could block, so none is."""
         self._ending.acquire()  # For good: a second thread must not exit under the first one's message.
-        try:
-            if self._board.claim(failure):
-                report(failure)
-            failure = self._board.failure() or failure
-        except dist.DistError:
-            report(failure)
+        # The store itself blocks if its host is suspended or cut off.
+        last_resort = threading.Timer(_STORE_PATIENCE_SECONDS, _report_and_exit, [failure])
+        last_resort.start()
+        failure = self._agree_on(failure)
+        last_resort.cancel()
         # For the others to read the cause, and for none to come back to a store that is about to go.
         if self._hosts_store or failure.again:
             time.sleep(3 * _BEAT_SECONDS)
@@ -71,20 +87,36 @@ class Watchdog:
             _start_again(failure.again)
         os._exit(failure.status)
 
+    def _agree_on(self, own: Failure) -> Failure:
+        """The job's first failure, once some process has printed it."""
+        try:
+            if self._board.claim(own):
+                report(own)
+                with suppress(dist.DistError):
+                    self._board.confirm_report()
+                return own
+            # torchrun, mpirun and srun kill all ranks when the first exits, the one with the message included.
+            self._board.wait_for_report(_REPORT_SECONDS)
+            return self._board.failure() or own
+        except dist.DistError:
+            report(own)
+            return own
+
     def _watch(self) -> None:
         ticks, progress, since = -1, -1, time.monotonic()
         try:
+            self._board.post_location(self._rank, f"process {os.getpid()} on {socket.gethostname()}")
             while True:
-                self._beat()
                 if (failure := self._board.failure()) is not None:
                     self._end_for(failure)
+                self._answer_roll_call()
                 world, now = self.world, time.monotonic()
                 total = self._board.progress(world is None or world.unhurried or world.ticks != ticks)
                 ticks = world.ticks if world else ticks
                 if total != progress:
                     progress, since = total, now
-                elif self.timeout is not None and now - since > self.timeout:
-                    self._end_for(self._explain_hang())
+                elif self._timeout is not None and now - since > self._timeout:
+                    self._end_for(self.explain_hang())
                 if self._done.wait(_BEAT_SECONDS):
                     return
         except dist.DistError:
@@ -97,57 +129,56 @@ class Watchdog:
             faulthandler.dump_traceback(sys.__stderr__ or 2)  # Where it is stuck.
         self.end(failure)
 
-    def _beat(self) -> None:
-        self._beats += 1
-        where = f"process {os.getpid()} on {socket.gethostname()}"
-        stage, collectives = self._progress()
-        self._board.beat(
-            self._rank, {"beats": self._beats, "stage": stage, "collectives": collectives, "where": where}
+    def _answer_roll_call(self) -> None:
+        if self._answered or (roll_call := self._board.roll_call()) is None:
+            return
+        self._answered = True
+        diagnosis.answer_roll_call(self._board, self._rank)
+        if roll_call["dump_folder"]:  # In a thread of its own, since the disk or the GPU may be what hangs.
+            threading.Thread(target=self._dump, args=[Path(roll_call["dump_folder"])], daemon=True).start()
+
+    def _dump(self, folder: Path) -> None:
+        with suppress(OSError, dist.DistError):  # The message says how many ranks wrote theirs.
+            diagnosis.dump_for_roll_call(self._board, self._rank, folder)
+
+    def explain_broken_connection(self) -> Failure | None:
+        """A failure that another rank posts meanwhile, or one that names the ranks that do not answer."""
+        is_caller = self._board.call_roll(dump_folder=None)
+        self._answer_roll_call()
+        if not is_caller:
+            return self._wait_for_verdict()
+        states = diagnosis.collect_answers(self._board)
+        return self._board.failure() or self._blame_silent_ranks(states)
+
+    def explain_hang(self) -> Failure:
+        symptom = f"made no progress for {self._timeout:g} s (run.hang_timeout)"
+        folder = (
+            self._dump_parent.absolute() / f"hang-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         )
-
-    def _progress(self) -> tuple[int, int]:
-        """This rank's place in the pipeline, and how many collectives it has entered.
-
-        All ranks at one place make the same calls, so one that is stuck lags behind them.
-        """
-        groups: list[Any] = [dist.group.WORLD, self.world and self.world.group]
-        # The groups come and go, and the count is private to torch.
-        with suppress(RuntimeError, AttributeError):
-            groups += [mpu.get_model_parallel_group(), mpu.get_data_parallel_group()]
-            groups += [mpu.get_shard_group(), mpu.get_replica_group()]
-            groups += [mpu.get_context_parallel_group(), mpu.get_expert_parallel_group()]
-            return mpu.get_pipeline_parallel_rank(), sum(
-                group._get_sequence_number_for_group() for group in groups if group
-            )
-        return 0, 0
-
-    def silent_ranks(self) -> Failure | None:
-        """Listen for a few seconds. Returns a failure that was posted meanwhile, or one that names the silent."""
-        before = [self._board.pulse(rank) for rank in range(self._size)]
-        deadline = time.monotonic() + _SILENT_SECONDS
-        while time.monotonic() < deadline:
-            time.sleep(0.1)
-            self._beat()
-            if (failure := self._board.failure()) is not None:
-                return failure
-        silent = [rank for rank in range(self._size) if self._board.pulse(rank) == before[rank]]
-        return self._blame(silent, "stopped answering: dead, suspended or cut off") if silent else None
-
-    def _explain_hang(self) -> Failure:
-        if (failure := self.silent_ranks()) is not None:
-            return failure
-        pulses = [self._board.pulse(rank) or {} for rank in range(self._size)]
-        entered = [(pulse.get("stage", 0), pulse.get("collectives", 0)) for pulse in pulses]
-        most = dict(sorted(entered))
-        lags = [most[stage] - count for stage, count in entered]
-        lagging = [rank for rank, lag in enumerate(lags) if lag == max(lags)]
-        return self._blame(lagging, f"made no progress for {self.timeout:g} s (run.hang_timeout)")
-
-    def _blame(self, ranks: list[int], what: str) -> Failure:
-        names = [
-            f"{rank} ({(self._board.pulse(rank) or {}).get('where', 'never seen')})" for rank in ranks[:8]
-        ]
-        more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-        return Failure(
-            EXIT_FAILED, f"Rank {', '.join(names)}{more} {what}.", crashed=True, ranks=tuple(ranks)
+        is_caller = self._board.call_roll(dump_folder=str(folder))
+        self._answer_roll_call()
+        if not is_caller:
+            return self._wait_for_verdict() or Failure(EXIT_FAILED, f"The job {symptom}.", crashed=True)
+        states = diagnosis.collect_answers(self._board)
+        if (posted := self._board.failure()) is not None:
+            return posted
+        failure = self._blame_silent_ranks(states) or diagnosis.blame(
+            self._board, diagnosis.stuck_ranks(states), symptom
         )
+        if written := diagnosis.wait_for_dumps(self._board, len(states)):
+            dumps = f"The stacks and flight recorder dumps of {written} rank(s) are in {folder}."
+        else:
+            dumps = f"No flight recorder dump could be written to {folder}."
+        return replace(failure, message=f"{failure.message} {dumps}")
+
+    def _blame_silent_ranks(self, states: dict[int, diagnosis.RankState]) -> Failure | None:
+        silent = [rank for rank in range(self._size) if rank not in states]
+        if not silent:
+            return None
+        return diagnosis.blame(self._board, silent, "stopped answering: dead, suspended or cut off")
+
+    def _wait_for_verdict(self) -> Failure | None:
+        deadline = time.monotonic() + _VERDICT_SECONDS
+        while (failure := self._board.failure()) is None and time.monotonic() < deadline:
+            time.sleep(_BEAT_SECONDS)
+        return failure

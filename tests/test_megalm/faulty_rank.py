@@ -20,7 +20,7 @@ def _misbehave(loop, fault):
 
 
 def _work(world, set_hang_timeout):
-    set_hang_timeout(config.run.hang_timeout)
+    set_hang_timeout(config.run.hang_timeout, config.run.dir)
     train(config, world, callbacks=[At([2], _misbehave, fault, rank=int(rank))])
     return 0
 

@@ -125,6 +125,11 @@ def test_a_failing_rank_ends_the_job_and_is_named(tmp_path, fault, ranks, words)
         assert job.log.count("megalm: ") == job.log.count("megalm: Rank 2 ") == 1
         assert words in job.log
         assert "Rank 2, " not in job.log
+    if fault == "hang":
+        (dumps,) = job.run_dir.glob("hang-*")
+        assert f"{socket.gethostname()}) {words}" in job.log and job.log.count("(process ") == 1
+        assert f"of 3 rank(s) are in {dumps}." in job.log
+        assert "_misbehave" in (dumps / "stacks_rank_2.txt").read_text()
 
 
 def test_a_suspended_rank_ends_the_job(tmp_path):

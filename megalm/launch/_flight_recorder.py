@@ -1,0 +1,53 @@
+"""What torch's flight recorders know of this rank's collectives. They have only private names, which stand here."""
+
+import faulthandler
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch._C import _distributed_c10d as c10d
+
+# gloo and NCCL each have a recorder. Each function has a twin that ends in _json. A CPU build lacks NCCL's.
+_DUMP_FUNCTIONS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """Sequence numbers, summed over a rank's process groups.
+
+    With NCCL, the host enqueues far ahead of the GPU. `started` is known only with TORCH_NCCL_ENABLE_TIMING=1.
+    """
+
+    enqueued: int = 0
+    started: int = 0
+    completed: int = 0
+
+    @property
+    def in_flight(self) -> bool:
+        return self.enqueued > self.completed
+
+
+def _recorders() -> dict[str, str]:
+    return {backend: function for backend, function in _DUMP_FUNCTIONS.items() if hasattr(c10d, function)}
+
+
+def count_collectives() -> Collectives:
+    """It makes no CUDA call, so it answers even if the GPU is stuck."""
+    groups = []
+    for function in _recorders().values():
+        trace = json.loads(getattr(c10d, f"{function}_json")(includeCollectives=False))
+        groups += trace["pg_status"].values()
+
+    def total(state: str) -> int:
+        return sum(max(0, int(group[f"last_{state}_collective"])) for group in groups)  # -1 stands for none.
+
+    return Collectives(total("enqueued"), total("started"), total("completed"))
+
+
+def write_dumps(folder: Path, rank: int) -> None:
+    """The stacks of this rank's threads, and its latest collectives in the files that `torchfrtrace` reads."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f"stacks_rank_{rank}.txt").open("x") as file:
+        faulthandler.dump_traceback(file)
+    for backend, function in _recorders().items():
+        (folder / f"{backend}_trace_rank_{rank}").write_bytes(getattr(c10d, function)())
