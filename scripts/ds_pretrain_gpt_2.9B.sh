@@ -21,5 +21,5 @@ exec bash "$scripts/deepspeed_launch.sh" "${HOSTFILE:?must name a hostfile}" pre
   --checkpoint-activations --deepspeed-activation-checkpointing \
   --deepspeed --deepspeed_config "${DEEPSPEED_CONFIG:-$scripts/../configs/deepspeed_2.9B.json}" \
   --train-data zhihu baike zhidao --corpus-dir "${MEGALM_CORPORA:-.}" --split 949,50,1 \
-  --tokenizer-type ChineseSPTokenizer --tokenizer-path "${TOKENIZER:-tokenizer.model}" \
+  --tokenizer-type ChineseSPTokenizer ${TOKENIZER:+--tokenizer-path "$TOKENIZER"} \
   --save "$CHECKPOINT_PATH" --load "$CHECKPOINT_PATH" --save-interval 2000 "$@"

@@ -91,6 +91,8 @@ class BatchPlan:
         progress: what was read of each corpus before. The plan draws only the rest.
         finish_epochs: end a pool where the present epoch of a corpus ends, so that its unread examples all come
             before any example comes again.
+        epochs: the passes over the corpora after which the run ends. A pool ends there too, or the run would stop
+            in the middle of one that mixes two epochs, with some examples unread and others read twice.
         bookmark: what `bookmark_at` gave. With it, finding a batch takes no time.
     """
 
@@ -103,6 +105,7 @@ class BatchPlan:
         temperature: float = 1.0,
         progress: Sequence[Progress] | None = None,
         finish_epochs: bool = False,
+        epochs: float | None = None,
         bookmark: Sequence[int] = Bookmark(),
     ) -> None:
         self.corpora, self._batching, self._seed = corpora, batching, seed
@@ -114,7 +117,10 @@ class BatchPlan:
         self._pool_size = self._choose_pool_size(sum(sizes))
 
         # A pool begins at each of these counts of examples, and then after every `_pool_size` more.
-        self._borders = sorted({0, *self._epoch_ends()}) if finish_epochs else [0]
+        borders = {0, *self._epoch_ends()} if finish_epochs else {0}
+        if epochs is not None:
+            borders.add(max(0, round(epochs * sum(sizes)) - sum(own.count for own in self.progress)))
+        self._borders = sorted(borders)
         pools_between = (
             math.ceil((stop - start) / self._pool_size) for start, stop in pairwise(self._borders)
         )

@@ -45,13 +45,6 @@ class LineCorpora:
         """Why text may have changed sides of `data.split` since a run whose `identity` was `saved`, or None."""
         return split_conflict(self.identity()["sources"], self.splits, saved["sources"])
 
-    def steps(self, config: Config) -> int:
-        """A length in tokens or epochs goes by the mean batch."""
-        train, (examples, tokens) = config.train, LinePosition(config, self).typical()
-        if train.epochs:
-            return math.ceil(round(train.epochs * sum(map(len, self.train.values())) / examples, 6))
-        return train.steps or math.ceil((train.tokens or 0) / tokens)
-
 
 def open_lines(config: Config, tokenizer: Tokenizer) -> LineCorpora:
     data, noise = config.data, config.noise
@@ -157,7 +150,7 @@ class LinePosition:
         self._configured = _Recipe(
             list(self._corpora), asdict(batching), str(share), data.temperature, config.run.seed
         )
-        self._begin(self._configured, 0, {}, (0, 0.0))
+        self._begin(self._configured, 0, {}, (0, 0.0), epochs=config.train.epochs)
 
     def _begin(
         self,
@@ -167,10 +160,12 @@ class LinePosition:
         consumed: tuple[int, float],
         *,
         finish_epochs: bool = False,
+        epochs: float | None = None,
         bookmarks: Sequence[Sequence[int]] = ((), ()),
     ) -> None:
         """Plan the steps after `origin`. `progress`, by text fingerprint, and `consumed` are as of that step."""
         self._recipe, self._origin, self._finish_epochs = recipe, origin, finish_epochs
+        self._epochs = epochs
         self._progress_at_origin, self._consumed_at_origin = dict(progress), consumed
         self._share = Fraction(recipe.parallel_share)
         self._plans: dict[int, BatchPlan] = {}
@@ -186,6 +181,7 @@ class LinePosition:
                         progress.get(lines.text_fingerprint, Progress(lines.fingerprint)) for lines in own
                     ],
                     finish_epochs=finish_epochs,
+                    epochs=epochs,
                     bookmark=bookmarks[kind],
                 )
 
@@ -281,25 +277,34 @@ class LinePosition:
             "consumed_at_origin": list(self._consumed_at_origin),
             "progress_at_origin": _progress_to_json(self._progress_at_origin),
             "finish_epochs": self._finish_epochs,
+            "epochs": self._epochs,
             "bookmarks": bookmarks,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "progress" not in state:
             state = self._from_first_release(state)
-        if state["recipe"] == list(self._configured):
+        epochs = self._config.train.epochs
+        ends_as_planned = state.get("epochs") is None or epochs in (None, state["epochs"])
+        if state["recipe"] == list(self._configured) and ends_as_planned:
             self._begin(
                 self._configured,
                 state["origin"],
                 _progress_from_json(state["progress_at_origin"]),
                 tuple(state["consumed_at_origin"]),
                 finish_epochs=state["finish_epochs"],
+                epochs=state["epochs"],
                 bookmarks=state["bookmarks"],
             )
         else:
             progress = _progress_from_json(state["progress"])
             self._begin(
-                self._configured, state["step"], progress, tuple(state["consumed"]), finish_epochs=True
+                self._configured,
+                state["step"],
+                progress,
+                tuple(state["consumed"]),
+                finish_epochs=True,
+                epochs=epochs,
             )
 
     def _from_first_release(self, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """A decoder's samples, and the position that a run has reached in them."""
 
-import itertools
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -57,19 +55,6 @@ class WindowCorpora:
         """Why text may have changed sides of `data.split` since a run whose `identity` was `saved`, or None."""
         return split_conflict(self.identity()["sources"], self.splits, saved["sources"])
 
-    def steps(self, config: Config) -> int:
-        train = config.train
-        if train.tokens:
-            return -(-train.tokens // (config.global_batch * config.data.seq_len))
-        if train.epochs:
-            weighted = zip(self.train.values(), self.weights or itertools.repeat(1), strict=False)
-            return math.ceil(
-                train.epochs
-                * sum(len(windows) for windows, weight in weighted if weight)
-                / config.global_batch
-            )
-        return train.steps or 0
-
 
 def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> WindowCorpora:
     """Prepare what is not prepared yet, and refuse a part too small to use."""
@@ -83,6 +68,9 @@ def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False
             options,
             cache_dir=data.cache_dir,
             append_eod=data.append_eod,
+            prepend_bos=bool(data.prepend_bos),
+            special_tokens=data.special_tokens,
+            prompt_encoding=data.prompt_encoding,
             progress=progress,
         )
 

@@ -22,6 +22,8 @@ _SEQ2SEQ_COURSE = (
     "max_target_words",
 )
 
+_SPLIT_KEYS = ("data.split", "data.split_by", "data.split_assignment")
+
 
 def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool) -> None:
     """The saved weights mean nothing in another shape, so no override helps here."""
@@ -128,6 +130,14 @@ def check_changes(
                 notices.append(f"{name} changes from {old} to {new} at step {checkpoint.step + 1}.")
             else:
                 refused[name] = f"{name} is {new}, and was {old}"
+    same_split = all(now[key] == then[key] for key in _SPLIT_KEYS)
+    accepted = "data.split" in config.run.allow_changes
+    if same_split and not accepted and (conflict := corpora.split_conflict(state["data"])):
+        raise UserError(
+            f"{conflict}, so text would cross between training and validation. Restore it and list the new data "
+            "as another source, or accept that by "
+            f"'run.allow_changes=[{_as_written('data.train', config)},data.split]'."
+        )
     if refused:
         raise UserError(
             f"The config contradicts the run saved in {checkpoint.path}: {'; '.join(refused.values())}. Restore "

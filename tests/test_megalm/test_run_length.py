@@ -5,6 +5,7 @@ import json
 import pytest
 
 from megalm.config import load_config
+from megalm.corpora import LinePosition
 from megalm.errors import UserError
 from megalm.run import check_run, set_up_afresh, train
 from tests.runs import TEXT, curve, merged, step_folder, tiny, toy_pairs
@@ -51,6 +52,31 @@ def test_an_encoder_decoders_epoch_counts_what_was_consumed(tmp_path):
     job(6, 5)
     assert job(15, None).step == 7
     assert sum(curve(tmp_path / "run", "count/examples")) == 60
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_an_encoder_decoders_epochs_read_each_pair_equally_often(tmp_path, epochs):
+    settings = {"steps": None, "epochs": epochs, "global_tokens": None, "global_batch": 7}
+    own = {"data": {"mono": {}, "split": None}, "train": settings}
+    setup = set_up_afresh(tiny(tmp_path / "run", **merged(toy_pairs(tmp_path), own)))
+    position = LinePosition(setup.config, setup.corpora)
+    read = [number for step in range(1, setup.steps + 1) for number in position.batch(step)[1].numbers]
+    assert sorted(read) == sorted([*range(60)] * epochs)
+
+
+def test_a_corpus_may_grow_only_where_its_documents_keep_their_side(tmp_path):
+    def job(split_by, records, stop_at):
+        lines = (json.dumps({"text": f"This is record {number}."}) + "\n" for number in range(records))
+        (tmp_path / "a.jsonl").write_text("".join(lines))
+        data = {"train": str(tmp_path / "a.jsonl"), "split": [95, 5], "split_by": split_by}
+        sections = {"data": data, "train": {"stop_at": stop_at}, "run": {"allow_changes": "data.train"}}
+        return train(tiny(tmp_path / split_by, **sections))
+
+    for split_by in ("documents", "tokens"):
+        job(split_by, 200, 1)
+    assert job("documents", 210, 2).step == 2
+    with pytest.raises(UserError, match="would cross between training and validation"):
+        job("tokens", 210, 2)
 
 
 @pytest.mark.parametrize(
