@@ -14,6 +14,7 @@ from typing import Any
 from data_utils.errors import DataError
 from data_utils.indexed import IndexedCorpus, is_corpus
 from data_utils.preparation._cutting import Encoder
+from data_utils.preparation._encoding import DocumentEncoder
 from data_utils.preparation._inputs import (
     Input,
     check_unchanged,
@@ -42,6 +43,9 @@ def open_corpus(
     *,
     cache_dir: str | Path | None = None,
     append_eod: bool = True,
+    prepend_bos: bool = False,
+    special_tokens: str = "auto",
+    prompt_encoding: str = "joined",
     workers: int | None = None,
     progress: bool = False,
 ) -> IndexedCorpus:
@@ -55,7 +59,8 @@ def open_corpus(
         corpus.check_tokenizer(tokenizer)
         return corpus
 
-    work = Preparation(label(inputs), tokenizer, options, append_eod, worker_count(workers), progress)
+    encoder = DocumentEncoder(tokenizer, append_eod, prepend_bos, special_tokens, prompt_encoding)
+    work = Preparation(label(inputs), encoder, options, worker_count(workers), progress)
     cache = cache_folder(cache_dir)
     check_outside_cache(inputs, cache)
     with disk_faults(cache, _MEND):

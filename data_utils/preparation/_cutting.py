@@ -25,16 +25,18 @@ _MAX_UNCUT_CHARS = 2**22
 _WORD_END = re.compile(r"(?<=\w)(?=\W)")
 
 
-class Encoder(TokenizerFacts, Protocol):
-    """What preparation needs of a tokenizer."""
-
+class EncodesText(Protocol):
     def encode_batch(self, texts: list[str]) -> Sequence[np.ndarray]: ...
+
+
+class Encoder(TokenizerFacts, EncodesText, Protocol):
+    """What preparation needs of a tokenizer."""
 
 
 class Cutter:
     """Takes a text in parts of any size. Gives pieces, each with the number of leading tokens to drop."""
 
-    def __init__(self, tokenizer: Encoder, where: str) -> None:
+    def __init__(self, tokenizer: EncodesText, where: str) -> None:
         self._tokenizer = tokenizer
         self._where = where
         self._held = ""

@@ -23,6 +23,7 @@ from data_utils.indexed import (
 )
 from data_utils.preparation._batches import Batch, Batcher, Encoded, write_shard
 from data_utils.preparation._cutting import Encoder
+from data_utils.preparation._encoding import DocumentEncoder
 from data_utils.preparation._inputs import (
     Input,
     check_unchanged,
@@ -38,7 +39,7 @@ from data_utils.preparation._locks import disk_faults, locked
 from data_utils.preparation._outputs import check_output, discard_corpus, parts_folder
 from data_utils.preparation._progress import progress_bar
 from data_utils.preparation._workers import encode_in_order, worker_count
-from data_utils.readers import Inputs, ReadOptions, open_source, read_records
+from data_utils.readers import Inputs, ReadOptions, file_format, open_source, read_records
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +53,9 @@ def prepare(
     options: ReadOptions = ReadOptions(),  # noqa: B008
     *,
     append_eod: bool = True,
+    prepend_bos: bool = False,
+    special_tokens: str = "auto",
+    prompt_encoding: str = "joined",
     workers: int | None = None,
     progress: bool = False,
     dtype: DTypeLike | None = None,
@@ -63,6 +67,8 @@ def prepare(
     that tokenize: one a core by default, and 0 for this process. With `job=(i, n)` only share i of n,
     counted from 0, is tokenized; the same call without `job` then merges the shares.
 
+    `append_eod`, `prepend_bos`, `special_tokens` and `prompt_encoding` are the config's keys of those names.
+
     A corpus that megalm wrote at the prefix is replaced. Any other file at one of its paths raises DataError.
     """
     if job and not 0 <= job[0] < job[1]:
@@ -70,7 +76,8 @@ def prepare(
             f"There is no job {job[0]} of {job[1]}. Jobs are numbered from 0 to their count less 1."
         )
     checked_dtype(dtype, tokenizer)
-    work = Preparation(label(inputs), tokenizer, options, append_eod, worker_count(workers), progress, dtype)
+    encoder = DocumentEncoder(tokenizer, append_eod, prepend_bos, special_tokens, prompt_encoding)
+    work = Preparation(label(inputs), encoder, options, worker_count(workers), progress, dtype)
     check_output(inputs, prefix)
     found, output = find_inputs(inputs), corpus_prefix(prefix)
     with disk_faults(output.parent, "Free some space or choose another output, and run the command again."):
@@ -99,16 +106,15 @@ class _Shard:
 @dataclass(frozen=True)
 class Preparation:
     name: str
-    tokenizer: Encoder
+    encoder: DocumentEncoder
     options: ReadOptions
-    append_eod: bool
     workers: int
     progress: bool
     dtype: DTypeLike | None = None
 
     def key(self, inputs: Sequence[Input]) -> str:
         """What decides the tokens, besides the bytes of the files."""
-        return digest(reading_key(inputs, self.options), self.tokenizer.fingerprint, self.append_eod)
+        return digest(reading_key(inputs, self.options), *self.encoder.key())
 
     def run(self, inputs: list[Input], prefix: Path) -> dict[str, Any]:
         parts = parts_folder(prefix)
@@ -149,7 +155,9 @@ class Preparation:
         shards = []
         for group in shards_of(inputs):
             if group[0].prepared:
-                IndexedCorpus(group[0].path).check_tokenizer(self.tokenizer)  # Now, and not after hours.
+                IndexedCorpus(group[0].path).check_tokenizer(
+                    self.encoder.tokenizer
+                )  # Now, and not after hours.
                 shards.append(_Shard(group, group[0].path))
             else:
                 shards.append(_Shard(group, parts / digest(self.key(group), [item.stamp for item in group])))
@@ -159,7 +167,7 @@ class Preparation:
         direct = len(shards) == 1 and not shards[0].is_done()  # One shard needs no second copy.
         if not direct:
             self._make_parts(shards, scratch)
-        with CorpusWriter(prefix, self.tokenizer, dtype=self.dtype, scratch=scratch) as writer:
+        with CorpusWriter(prefix, self.encoder.tokenizer, dtype=self.dtype, scratch=scratch) as writer:
             if direct:
                 with closing(self._encoded(shards)) as results:
                     shards[0].write(results, writer)
@@ -180,7 +188,7 @@ class Preparation:
             for shard in missing:
                 discard_corpus(shard.prefix)
                 with CorpusWriter(
-                    shard.prefix, self.tokenizer, scratch=scratch, save_tokenizer=False
+                    shard.prefix, self.encoder.tokenizer, scratch=scratch, save_tokenizer=False
                 ) as part:
                     shard.write(results, part)
             next(results, None)
@@ -190,23 +198,29 @@ class Preparation:
         size = sum(item.size for shard in shards for item in shard.inputs)
         workers = self.workers if size >= _WORTH_WORKERS_BYTES else 0
         with progress_bar(f"Tokenizing {self.name}", size, shown=self.progress) as report:
-            yield from encode_in_order(self._read(shards, report), self.tokenizer, self.append_eod, workers)
+            yield from encode_in_order(self._read(shards, report), self.encoder, workers)
 
     def _read(
         self, shards: list[_Shard], report: Callable[[int], None]
     ) -> Iterator[Batch | Encoded | Counter[str]]:
-        batcher, done = Batcher(self.tokenizer, self.append_eod), 0
-        for item in (item for shard in shards for item in shard.inputs):
-            counts: Counter[str] = Counter()
-            with open_source(item.path, self.options, counts) as source:
-                for batch in batcher.add(read_records(source), item.path):
-                    yield batch
-                    report(done + source.raw.tell())
-            done += item.size
-            yield from batcher.flush()
-            report(done)
-            check_unchanged([item])
-            yield counts  # The counts mark the end of a file.
+        done = 0
+        for shard in shards:
+            batcher = Batcher(self.encoder)
+            for item in shard.inputs:
+                counts: Counter[str] = Counter()
+                is_plain_text = file_format(item.path, self.options) == "text"
+                is_one_text = is_plain_text and self.options.document == "file"
+                with open_source(item.path, self.options, counts) as source:
+                    for batch in batcher.add(read_records(source), item.path, is_one_text):
+                        yield batch
+                        report(done + source.raw.tell())
+                done += item.size
+                yield from batcher.flush()
+                report(done)
+                check_unchanged([item])
+                if item is shard.inputs[-1]:
+                    batcher.check_markers()  # Before the shard is kept, so that a second attempt stops too.
+                yield counts  # The counts mark the end of a file.
 
 
 def _emptied(folder: Path) -> Path:

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from data_utils.errors import DataError
 from data_utils.preparation._batches import Batch, Encoded, encode
-from data_utils.preparation._cutting import Encoder
+from data_utils.preparation._encoding import DocumentEncoder
 
 _Other = TypeVar("_Other")
 
@@ -39,15 +39,13 @@ def worker_count(workers: int | None) -> int:
 
 
 def encode_in_order(
-    items: Iterator[Batch | _Other], tokenizer: Encoder, append_eod: bool, workers: int
+    items: Iterator[Batch | _Other], encoder: DocumentEncoder, workers: int
 ) -> Iterator[Encoded | _Other]:
     """The items, with each batch encoded. With no workers, this process does it."""
     if not workers:
-        yield from (
-            encode(item, tokenizer, append_eod) if isinstance(item, Batch) else item for item in items
-        )
+        yield from (encode(item, encoder) if isinstance(item, Batch) else item for item in items)
         return
-    pool = _Pool(tokenizer, append_eod, workers)
+    pool = _Pool(encoder, workers)
     pending: deque[Any] = deque()
     fault = None
     try:
@@ -76,9 +74,9 @@ def _result(item: Any) -> Any:
 class _Pool:
     """A thread waits on each worker. Workers start as the batches call for them."""
 
-    def __init__(self, tokenizer: Encoder, append_eod: bool, workers: int) -> None:
+    def __init__(self, encoder: DocumentEncoder, workers: int) -> None:
         try:
-            self._settings = pickle.dumps((tokenizer, append_eod))
+            self._settings = pickle.dumps(encoder)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise _cannot_travel(error) from None
         self._threads = ThreadPoolExecutor(workers, "prepare")
@@ -152,7 +150,7 @@ def serve() -> None:
             result: Encoded | Exception
             try:
                 settings = settings or pickle.loads(sent)
-                result = encode(batch, *settings)
+                result = encode(batch, settings)
             except Exception as error:  # The parent raises it.
                 result = error if settings else _cannot_travel(error)
             pickle.dump((result, [records.get() for _ in range(records.qsize())]), replies)

@@ -34,6 +34,18 @@ def command(
         bool, Option("--skip-bad-records", help="Count and skip bad records instead of stopping.")
     ] = False,
     append_eod: Annotated[bool, Option(help="End each document with the end-of-document token.")] = True,
+    prepend_bos: Annotated[
+        bool,
+        Option("--prepend-bos", help="Begin each document with the tokenizer's start token, as Llama needs."),
+    ] = False,
+    special_tokens: Annotated[
+        str,
+        Option(
+            metavar="auto|markers|text",
+            help="Whether text such as <|im_start|> is that token. auto keeps a rare mention as text, and "
+            "stops at more.",
+        ),
+    ] = "auto",
     langs: Annotated[str, Option(help="Language tags for the byte or char tokenizer, as in en,de.")] = "",
     dtype: Annotated[str | None, Option(help="uint16, int32, ... By default from the vocabulary.")] = None,
     workers: Annotated[int | None, Option(help="Processes that tokenize. By default one a core.")] = None,
@@ -67,6 +79,9 @@ def command(
         quotes=quotes,
     )
     check_inputs(inputs)
+    if (prepend_bos or special_tokens != "auto") and all(map(is_corpus, inputs)):
+        flag = "--prepend-bos" if prepend_bos else "--special-tokens"
+        raise DataError(f"{flag} is for raw files, and all the inputs are prepared. Leave it out.")
     check_output(inputs, output)
     if options != ReadOptions():
         raw = [name for name in inputs if not is_corpus(name)]
@@ -82,6 +97,8 @@ def command(
         loaded,
         options,
         append_eod=append_eod,
+        prepend_bos=prepend_bos,
+        special_tokens=special_tokens,
         workers=workers,
         progress=progress,
         dtype=dtype,

@@ -129,6 +129,12 @@ class DataConfig(Section):
     """Hide earlier documents of the same sample."""
     append_eod: bool = True
     """End each document of a raw file with the end-of-document token."""
+    prepend_bos: Annotated[bool | None, ChangedDefault(False)] = None
+    """Begin each document with the tokenizer's start token. By default as the loaded model or the corpora do."""
+    special_tokens: Annotated[Literal["auto", "markers", "text"], ChangedDefault("text")] = "auto"
+    """Whether raw text that spells a special token is that token. `auto` allows only rare mentions, as text."""
+    prompt_encoding: Annotated[Literal["joined", "separate"], ChangedDefault("separate")] = "joined"
+    """`joined` encodes a text as its prompt's continuation. `separate` lets SentencePiece put a space between them."""
     format: Literal["text", "json", "csv", "tsv", "parquet", "npy"] | None = None
     """The format of raw files. By default their names show it."""
     document: Literal["file", "line", "paragraph"] = "file"
