@@ -20,7 +20,7 @@ from megalm.run._layout import check_options, check_split
 from megalm.run._length import budget_notices, check_schedule, run_length
 from megalm.run._notices import unused_settings
 from megalm.run._origin import Origin
-from megalm.run._tokenizer import run_tokenizer, run_usage
+from megalm.run._tokenizer import run_tokenizer, run_usage, settle_tokenization
 from megalm.run._validation import Validation, check_held_out_targets, identify_validation
 from megalm.tasks import TokenTask, make_task
 from megalm.world import World
@@ -50,6 +50,7 @@ def resolve(
     config = choose_precision(_with_stored_shape(config, origin), origin, device or torch.device("cpu"))
     check_split(config)
     tokenizer = run_tokenizer(config, origin)
+    config = settle_tokenization(config, origin, tokenizer)
     config = _fit_model(config, tokenizer.vocab_size)
     _check_samples(config)
     check_options(config)
