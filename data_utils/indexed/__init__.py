@@ -1,6 +1,7 @@
 """Megatron's indexed corpus, PREFIX.bin and PREFIX.idx. docs/data.md describes the files."""
 
 from data_utils.indexed._corpus import IndexedCorpus, describe_corpus, recorded_files, summarize_corpus
+from data_utils.indexed._mapping import map_array
 from data_utils.indexed._pair import TokenizerFacts, check_ids, corpus_files, corpus_prefix, is_corpus
 from data_utils.indexed._publishing import check_not_an_output, check_replaceable, output_paths
 from data_utils.indexed._writer import CorpusWriter, checked_dtype, merge_corpora, token_dtype
@@ -17,6 +18,7 @@ __all__ = [
     "corpus_prefix",
     "describe_corpus",
     "is_corpus",
+    "map_array",
     "merge_corpora",
     "output_paths",
     "recorded_files",

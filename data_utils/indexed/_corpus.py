@@ -4,19 +4,22 @@ import operator
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from data_utils.errors import DataError
+from data_utils.indexed._mapping import map_array
 from data_utils.indexed._pair import TOKENIZER, ContentDigest, Pair, TokenizerFacts, beside
+from data_utils.indexed._starts import DocumentStarts
 
 
 class IndexedCorpus:
     """A memory-mapped corpus, opened by PREFIX, PREFIX.bin or PREFIX.idx.
 
     tokens: every token in order, read-only.
-    document_starts: the offset in `tokens` of each document, and then the number of tokens.
+    document_starts: the offset in `tokens` of each document, and then the number of tokens. It is an
+        array-like view of the index, which `np.asarray` copies into memory.
     prompt_lengths: how many leading tokens of each document carry no loss, or None if all carry one.
     fingerprint: identifies the content, wherever it lies.
     tokenizer_fingerprint: that of the tokenizer it was made with, or None if no sidecar names one.
@@ -34,15 +37,11 @@ class IndexedCorpus:
         stored = beside(pair.prefix, TOKENIZER)
         self.tokenizer_path = stored if pair.tokenizer and stored.is_dir() else None
 
-        starts = np.zeros(pair.index.documents + 1, np.int64)
-        done = 0
-        for lengths, _ in pair.document_blocks():
-            starts[done + 1 : done + 1 + len(lengths)] = starts[done] + np.cumsum(lengths)
-            done += len(lengths)
-        starts.flags.writeable = False
-        self.document_starts: np.ndarray = starts
-        self.tokens = _mapped(pair.bin, pair.index.dtype)
-        self.prompt_lengths = _mapped(pair.prompts, np.dtype("<i8")) if pair.prompts else None
+        # This pass checks the whole index, a block at a time, and keeps almost none of it.
+        starts = DocumentStarts(pair.index, (lengths for lengths, _ in pair.document_blocks()))
+        self.document_starts = cast(np.ndarray, starts)
+        self.tokens = map_array(pair.bin, pair.index.dtype)
+        self.prompt_lengths = map_array(pair.prompts, "<i8") if pair.prompts else None
 
     def __len__(self) -> int:
         return len(self.document_starts) - 1
@@ -52,7 +51,8 @@ class IndexedCorpus:
         if not -len(self) <= number < len(self):
             raise IndexError(f"{self.name} has {len(self)} documents, so there is no document {number}")
         number %= len(self)
-        return self.tokens[self.document_starts[number] : self.document_starts[number + 1]]
+        start, stop = self.document_starts[number : number + 2]
+        return self.tokens[start:stop]
 
     def __repr__(self) -> str:
         return f"IndexedCorpus({str(self.prefix)!r}: {len(self):,} documents, {self.num_tokens:,} tokens)"
@@ -82,12 +82,6 @@ class IndexedCorpus:
         Without a sidecar, all that can be checked is that a sample of the ids lies in the vocabulary.
         """
         self._pair.check_tokenizer(tokenizer)
-
-
-def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
-    if path.stat().st_size == 0:  # An empty file cannot be mapped.
-        return np.frombuffer(b"", dtype)
-    return np.asarray(np.memmap(path, dtype, "r"))  # Slices of a plain array are cheaper than a memmap's.
 
 
 def describe_corpus(prefix: str | Path) -> dict[str, Any]:

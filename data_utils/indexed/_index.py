@@ -8,6 +8,7 @@ All numbers are little-endian:
     int64[d]  the sequence that starts each document, and then n
 """
 
+import mmap
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import BinaryIO
 import numpy as np
 
 from data_utils.errors import DataError
+from data_utils.liveness import report_progress
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -59,6 +61,16 @@ class Index:
             last_length = int(self._read("<i4", _HEADER.size, self.sequences - 1, 1)[0])
             self.tokens = last_offset // self.dtype.itemsize + last_length
 
+    def arrays(self, mapping: mmap.mmap) -> tuple[np.ndarray, np.ndarray | None]:
+        """Views of the mapped file: each sequence's byte offset, and each document's first sequence.
+
+        The second is None if the index marks no documents.
+        """
+        offsets = np.frombuffer(mapping, "<i8", self.sequences, self._offsets_at)
+        if self._borders <= 1:
+            return offsets, None
+        return offsets, np.frombuffer(mapping, "<i8", self._borders, self._borders_at)
+
     def document_ends(self) -> Iterator[np.ndarray]:
         """Blocks of the token offsets at which documents end."""
         self._check_sequences()
@@ -95,6 +107,7 @@ class Index:
             position = int(ends[-1])
 
     def _read(self, dtype: str, array_at: int, start: int, count: int) -> np.ndarray:
+        report_progress()
         return np.fromfile(self.path, dtype, count, offset=array_at + start * np.dtype(dtype).itemsize)
 
     def _damaged(self, reason: str) -> DataError:

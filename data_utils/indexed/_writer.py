@@ -33,6 +33,7 @@ from data_utils.indexed._pair import (
     sample_digest,
 )
 from data_utils.indexed._publishing import check_not_an_output, check_replaceable, checksum, publish
+from data_utils.liveness import report_progress
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -115,6 +116,7 @@ class CorpusWriter:
         self._files[BIN].write(data)
         self._digest.tokens.update(data)
         self._counts["tokens"] += len(tokens)
+        report_progress()
 
     def end_documents(self, lengths: ArrayLike, prompt_lengths: ArrayLike | None = None) -> None:
         """Give the lengths of the next documents, and of their prompts, which the lengths include."""
@@ -176,6 +178,7 @@ class CorpusWriter:
         file = self._files[".lengths"]
         file.seek(0)
         while data := file.read(8 * BLOCK):
+            report_progress()
             yield np.frombuffer(data, "<i8")
 
     def _finish_draft(self) -> None:

@@ -1,7 +1,7 @@
 """From raw files to an indexed corpus, by name or through a cache. See docs/data.md."""
 
 from data_utils.preparation._cache import cache_folder, cached_alphabet, cached_folder, open_corpus
-from data_utils.preparation._inputs import check_inputs
+from data_utils.preparation._inputs import check_inputs, find_inputs
 from data_utils.preparation._outputs import check_output, check_outside_cache
 from data_utils.preparation._prepare import prepare
 
@@ -12,6 +12,7 @@ __all__ = [
     "check_inputs",
     "check_output",
     "check_outside_cache",
+    "find_inputs",
     "open_corpus",
     "prepare",
 ]

@@ -12,6 +12,7 @@ from typing import Any
 
 from data_utils.errors import DataError
 from data_utils.indexed import corpus_files, is_corpus, recorded_files, summarize_corpus
+from data_utils.liveness import report_progress
 from data_utils.readers import Inputs, ReadOptions, as_list, file_format, find_files
 
 # Raise this when the same files and settings start to give other tokens, so that caches are rebuilt.
@@ -44,11 +45,16 @@ class Input:
         return cls(path, prepared, size, changed_ns, f"{os.path.abspath(path)} {facts}", tuple(file_names))
 
     def content_digest(self) -> str:
-        digests = []
-        for path in corpus_files(self.path) if self.prepared else [self.path]:
-            with open(path, "rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-        return digest(digests)
+        return digest([_sha256(path) for path in (corpus_files(self.path) if self.prepared else [self.path])])
+
+
+def _sha256(path: Path) -> str:
+    checksum = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            checksum.update(block)
+            report_progress()
+    return checksum.hexdigest()
 
 
 def digest(*facts: Any) -> str:

@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, suggest
 from data_utils.indexed import (
     check_not_an_output,
     check_replaceable,
@@ -30,6 +30,7 @@ _CACHE_FILES = (
     f"corpora/{_ENTRY}/lock",
     f"corpora/{_ENTRY}/corpus.bin",
     f"corpora/{_ENTRY}/corpus.idx",
+    f"outputs/{_ENTRY}",
     f"texts/{_ENTRY}/texts.bin",
 )
 
@@ -84,7 +85,8 @@ def check_outside_cache(inputs: Inputs, cache: Path) -> None:
     """Raise DataError if a folder or a pattern among the inputs covers the files of the cache."""
     for name in as_list(inputs):
         if not is_corpus(name) and any(could_match(name, cache / file) for file in _CACHE_FILES):
+            setting = suggest("{}", "cache_dir", otherwise="$MEGALM_CACHE")
             raise DataError(
                 f"{name} covers the cache in {cache}, whose files would be read as data. Put the cache "
-                "elsewhere ($MEGALM_CACHE, or data.cache_dir in a config), or name the data more narrowly."
+                f"elsewhere ({setting}), or name the data more narrowly."
             )

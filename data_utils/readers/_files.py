@@ -69,8 +69,12 @@ def could_match(name: str | Path, file: Path) -> bool:
     else:
         root = next(path for path in (given, *given.parents) if not _is_pattern(path))
         pattern = given.parts[len(root.parts) :]
-    root, file = root.resolve(), file.resolve()
-    return file.is_relative_to(root) and _parts_match(pattern, file.relative_to(root).parts)
+    # The file may lie below the root as it is spelled, by way of a link, or only once links are followed.
+    for normalized in (os.path.abspath, os.path.realpath):
+        top, path = Path(normalized(root)), Path(normalized(file))
+        if path.is_relative_to(top) and _parts_match(pattern, path.relative_to(top).parts):
+            return True
+    return False
 
 
 def _parts_match(pattern: Sequence[str], parts: Sequence[str]) -> bool:

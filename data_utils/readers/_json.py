@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, suggest
 from data_utils.readers._options import MAX_NESTING, MAX_RECORD_CHARS
-from data_utils.readers._source import BAD_ENCODING, TOO_LARGE, Record, Source, matching_names, no_such_key
+from data_utils.readers._source import TOO_LARGE, Record, Source, bad_encoding, matching_names, no_such_key
 from data_utils.readers._streams import is_valid
 
 _BLOCK_CHARS = 2**16
@@ -74,7 +74,7 @@ def _invalid(error: json.JSONDecodeError) -> str:
 def _record(value: Any, source: Source) -> Record | str:
     """The record that a JSON value holds, or what is wrong with it."""
     if isinstance(value, str):
-        return Record(value) if is_valid(value) else BAD_ENCODING
+        return Record(value) if is_valid(value) else bad_encoding()
     if not isinstance(value, dict):
         return f"the record is {_kind(value)}, not an object or a string"
     if _is_too_deep(value):
@@ -93,8 +93,9 @@ def _record(value: Any, source: Source) -> Record | str:
     if prompt is None:
         prompt = ""
     if not isinstance(prompt, str):
-        return f"{prompt_key!r} is {_kind(prompt)}, not a string (--prompt-key '' leaves it out)"
-    return Record(text, prompt) if is_valid(text) and is_valid(prompt) else BAD_ENCODING
+        hint = suggest(" ({} leaves it out)", "prompt_key", "")
+        return f"{prompt_key!r} is {_kind(prompt)}, not a string{hint}"
+    return Record(text, prompt) if is_valid(text) and is_valid(prompt) else bad_encoding()
 
 
 def _kind(value: Any) -> str:

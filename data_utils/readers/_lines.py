@@ -6,9 +6,11 @@ from itertools import zip_longest
 from pathlib import Path
 
 from data_utils.errors import DataError
+from data_utils.liveness import report_progress
 from data_utils.readers._files import Inputs, file_format, find_files
 from data_utils.readers._options import MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers._reader import open_source
+from data_utils.readers._source import bad_encoding
 from data_utils.readers._streams import is_valid
 
 
@@ -25,6 +27,7 @@ def read_lines(inputs: Inputs, encoding: str | None = None) -> Iterator[str]:
             source.text.reconfigure(newline="\n")
             for number, line in enumerate(iter(lambda: source.text.readline(MAX_RECORD_CHARS), ""), start=1):
                 _check(line, path, number)
+                report_progress()
                 unbroken = number == 1 and not line.endswith("\n")
                 for own in line.removesuffix("\r").split("\r") if unbroken else [line]:
                     yield own.lstrip("\ufeff").strip()
@@ -36,9 +39,7 @@ def _check(line: str, path: Path, number: int) -> None:
             f"{path}, line {number}: it is longer than {MAX_RECORD_CHARS:,} characters. Split it."
         )
     if not is_valid(line):
-        raise DataError(
-            f"{path}, line {number}: this is not valid Unicode text. Save it as UTF-8, or name its encoding."
-        )
+        raise DataError(f"{path}, line {number}: {bad_encoding()}.")
 
 
 def read_pairs(source: Inputs, target: Inputs, encoding: str | None = None) -> Iterator[tuple[str, str]]:

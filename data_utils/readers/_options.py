@@ -3,7 +3,7 @@
 import io
 from dataclasses import dataclass
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, option_name
 
 # A JSON record or a table row is parsed whole, so it needs a bound. Plain text streams and has none.
 MAX_RECORD_CHARS = 64 * 2**20
@@ -38,17 +38,22 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         if self.document not in DOCUMENTS:
-            raise DataError(f"document is {self.document!r}; use one of {', '.join(DOCUMENTS)}.")
+            raise DataError(
+                f"{option_name('document')} is {self.document!r}; use one of {', '.join(DOCUMENTS)}."
+            )
         if self.format is not None and self.format not in FORMATS:
-            raise DataError(f"format is {self.format!r}; use one of {', '.join(FORMATS)}.")
+            raise DataError(f"{option_name('format')} is {self.format!r}; use one of {', '.join(FORMATS)}.")
         if self.delimiter in ("\\t", "tab"):  # A real tab is hard to type in a shell.
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise DataError(f"delimiter is {self.delimiter!r}; give one character such as ';', or 'tab'.")
+            raise DataError(
+                f"{option_name('delimiter')} is {self.delimiter!r}; give one character such as ';', or 'tab'."
+            )
         if self.encoding is not None:
             try:
                 io.TextIOWrapper(io.BytesIO(), self.encoding)
             except LookupError:
                 raise DataError(
-                    f"encoding {self.encoding!r} is unknown; use a name such as utf-8, cp1252 or gb18030."
+                    f"{option_name('encoding')} {self.encoding!r} is unknown; "
+                    "use a name such as utf-8, cp1252 or gb18030."
                 ) from None

@@ -4,7 +4,8 @@ import logging
 import re
 from collections.abc import Iterator
 
-from data_utils.readers._source import BAD_ENCODING, Record, Source
+from data_utils.errors import suggest
+from data_utils.readers._source import Record, Source, bad_encoding
 from data_utils.readers._streams import is_valid
 
 _log = logging.getLogger(__name__)
@@ -22,7 +23,10 @@ def _blocks(source: Source) -> Iterator[str]:
     line = 1
     block = _read_block(source)
     if not source.options.format and re.match(r'\s*\{\s*"[^"\n]+"\s*:', block):
-        _log.warning("%s looks like JSON but is read as plain text. Name its format (--format).", source.path)
+        fix = suggest(
+            "Name its format ({}).", "format", "json", otherwise="Give it a name that ends in .jsonl."
+        )
+        _log.warning("%s looks like JSON but is read as plain text. %s", source.path, fix)
     while block:
         following = _read_block(source)
         if not following and not block.endswith("\n"):
@@ -43,7 +47,7 @@ def _without_bad_lines(block: str, first_line: int, source: Source) -> str:
         if is_valid(line):
             kept.append(line)
         else:
-            source.bad_record(number, BAD_ENCODING)
+            source.bad_record(number, bad_encoding())
     return "".join(kept)
 
 

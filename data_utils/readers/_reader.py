@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, no_options, option_name, options_spelled_by, suggest
+from data_utils.liveness import report_progress
 from data_utils.readers._files import Inputs, file_format, find_files
 from data_utils.readers._json import read_json
 from data_utils.readers._npy import read_npy
@@ -51,6 +52,7 @@ def read_records(source: Source) -> Iterator[Record | TokenRecord]:
     kind = file_format(source.path, source.options)
     inside = found = False
     for record in _READERS[kind](source):
+        report_progress()
         if inside or record.continues or isinstance(record, TokenRecord) or record.text.strip():
             inside, found = record.continues, True
             yield record
@@ -91,7 +93,9 @@ def read_documents(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iter
 
 def read_text_file(path: str | Path, encoding: str | None = None, *, keep_line_ends: bool = False) -> str:
     """A small text file, whatever its byte-order mark and line ends. Nothing else is changed."""
-    with open_source(Path(path), ReadOptions(encoding=encoding), Counter()) as source:
+    options = ReadOptions(encoding=encoding)
+    # The options for reading data do not apply to a config or a hostfile, so messages must not suggest them.
+    with options_spelled_by(no_options), open_source(Path(path), options, Counter()) as source:
         if keep_line_ends:
             source.text.reconfigure(newline="")
         text = source.text.read(MAX_RECORD_CHARS + 1)
@@ -105,8 +109,8 @@ def read_text_file(path: str | Path, encoding: str | None = None, *, keep_line_e
     return text
 
 
-def check_options_apply(files: Sequence[Path], options: ReadOptions, *, prefix: str = "--") -> None:
-    """Refuse a setting that none of the files has a use for. With another `prefix`, it is named as a key."""
+def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
+    """Refuse a setting that none of the files has a use for."""
     tables = {"csv", "tsv"}
     keyed = {"json", "parquet", *tables}
     users = {
@@ -122,9 +126,9 @@ def check_options_apply(files: Sequence[Path], options: ReadOptions, *, prefix: 
     formats = {file_format(path, options) for path in files}
     for name, wanted in users.items():
         if getattr(options, name) != getattr(ReadOptions(), name) and not formats & wanted:
-            flag = "--no-quotes" if name == "quotes" else "--" + name.replace("_", "-")
-            flag = flag if prefix == "--" else prefix + name
+            option = option_name(name, False if name == "quotes" else None)
+            or_format = suggest(", or name the inputs' format ({})", "format")
             raise DataError(
-                f"{flag} is for {', '.join(sorted(wanted))} files, and no input is read as one. "
-                f"Leave it out, or name the inputs' format ({prefix}format)."
+                f"{option} is for {', '.join(sorted(wanted))} files, and no input is read as one. "
+                f"Leave it out{or_format}."
             )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, suggest
 from data_utils.readers._options import MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers._streams import decoded, decompressed
 
@@ -19,9 +19,6 @@ _log = logging.getLogger(__name__)
 
 _WARNINGS_PER_FILE = 3
 
-BAD_ENCODING = (
-    "this is not valid Unicode text. If the file is not UTF-8, name its encoding (--encoding cp1252, say)"
-)
 TOO_LARGE = (
     f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it, or use plain text"
 )
@@ -65,7 +62,8 @@ class Source:
         """Raise, or return having counted the record if the user asked to skip."""
         message = f"{self.path}, {unit} {number}: {problem}."
         if not self.options.skip_bad_records:
-            raise DataError(f"{message} Mend the record, or skip such records (--skip-bad-records).")
+            or_skip = suggest(", or skip such records ({})", "skip_bad_records", True)
+            raise DataError(f"{message} Fix the record{or_skip}.")
         self.counts["bad_records"] += 1
         self.skipped += 1
         if self.skipped <= _WARNINGS_PER_FILE:
@@ -80,4 +78,14 @@ def matching_names(names: Iterable[str], key: str) -> list[str]:
 
 def no_such_key(key: str, names: Iterable[str], kind: str) -> str:
     listed = ", ".join(repr(name[:40]) for name in list(names)[:12]) or "none"
-    return f"there is no {kind} {key!r} (found: {listed}). Name the one that holds the text (--text-key)"
+    fix = suggest(
+        "Name the one that holds the text ({})",
+        "text_key",
+        otherwise=f"Rename the one that holds the text to {key!r}",
+    )
+    return f"there is no {kind} {key!r} (found: {listed}). {fix}"
+
+
+def bad_encoding() -> str:
+    fix = suggest("name its encoding ({}, say)", "encoding", "cp1252", otherwise="save it as UTF-8")
+    return f"this is not valid Unicode text. If the file is not UTF-8, {fix}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, suggest
 
 # Bytes that do not decode become a lone surrogate, which no real text holds. The readers then find it
 # in the record it belongs to, and so can name the line or skip just that record.
@@ -80,9 +80,10 @@ def _unmarked_encoding(head: bytes, path: Path) -> str:
 
 
 def _not_text(path: Path) -> DataError:
+    for_text = suggest("name its encoding ({})", "encoding", otherwise="save it as UTF-8")
     return DataError(
-        f"{path} does not look like text. Unpack an archive, save a spreadsheet as CSV, "
-        "or name the file's format (--format) or encoding (--encoding)."
+        f"{path} does not look like text. Unpack an archive, save a spreadsheet as CSV, and end the name of a "
+        f"Parquet or NumPy file in .parquet or .npy. If it is text, {for_text}."
     )
 
 

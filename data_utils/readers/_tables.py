@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, suggest
 from data_utils.readers._files import file_format
 from data_utils.readers._options import MAX_RECORD_CHARS
-from data_utils.readers._source import BAD_ENCODING, TOO_LARGE, Record, Source, matching_names, no_such_key
+from data_utils.readers._source import TOO_LARGE, Record, Source, bad_encoding, matching_names, no_such_key
 from data_utils.readers._streams import import_extra, is_valid
 
 _HEADER_SEARCH_LINES = 20
@@ -31,7 +31,7 @@ def read_table(source: Source) -> Iterator[Record]:
         except StopIteration:
             return
         except csv.Error as error:
-            problem = f"the quote marks do not pair up ({error}). If they are just text, use --no-quotes"
+            problem = f"the quote marks do not pair up ({error}). If they are just text, {_unquoted_fix()}"
             if lines.number > number:  # Skipping would lose the good rows that an open quote swallowed.
                 raise DataError(f"{source.path}, line {number}: {problem}.") from None
             source.bad_record(number, problem)
@@ -56,7 +56,7 @@ def read_table(source: Source) -> Iterator[Record]:
         elif lines.number > number and dialect["delimiter"] == "\t" and _joins_rows(row):
             raise DataError(
                 f"{source.path}, line {number}: a quote mark joins this row with the next. If quote marks are "
-                "just text, use --no-quotes."
+                f"just text, {_unquoted_fix()}."
             )
         else:
             width = width or len(row)
@@ -64,7 +64,7 @@ def read_table(source: Source) -> Iterator[Record]:
             if is_valid(row[text_column]) and is_valid(prompt):
                 yield Record(row[text_column], prompt)
             else:
-                source.bad_record(number, BAD_ENCODING)
+                source.bad_record(number, bad_encoding())
 
 
 def _normalized(row: Sequence[str]) -> list[str]:
@@ -118,11 +118,20 @@ def find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
                 above.setdefault((delimiter, len(header)), header)
             if number <= 3 and delimiter == max(delimiters, key=line.count) and len(header) > len(widest):
                 widest = header
+    separator_fix = suggest(
+        "an unusual separator needs {}",
+        "delimiter",
+        otherwise="the separator must be a comma, tab, semicolon or bar",
+    )
     raise DataError(
         f"{source.path}: {no_such_key(options.text_key, widest, 'column')}. "
         f"The header must be in the first {_HEADER_SEARCH_LINES} lines; "
-        "an unusual separator needs --delimiter."
+        f"{separator_fix}."
     )
+
+
+def _unquoted_fix() -> str:
+    return suggest("use {}", "quotes", False, otherwise="double them, and put the cell in quote marks")
 
 
 def _columns(names: Sequence[str], source: Source) -> tuple[int, int | None]:
@@ -195,10 +204,9 @@ def _cells(column: Any, name: str, source: Source, arrow: Any) -> list[bytes | N
     if arrow.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if not str(column.type).removeprefix("large_").startswith(("string", "binary", "null")):
-        raise DataError(
-            f"{source.path}: column {name!r} holds {column.type}, not text. "
-            "Name another column (--text-key, --prompt-key)."
-        )
+        option = "text_key" if matching_names([name], source.options.text_key) else "prompt_key"
+        fix = suggest("Name another column ({}).", option, otherwise="Rename that column, or make it text.")
+        raise DataError(f"{source.path}: column {name!r} holds {column.type}, not text. {fix}")
     # As bytes, so that one cell of bad UTF-8 is one bad record.
     return column.cast(arrow.large_binary()).to_pylist()
 

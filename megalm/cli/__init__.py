@@ -4,10 +4,11 @@ import atexit
 import gc
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from data_utils.errors import Spelling, no_options, options_spelled_by
 from megalm import __version__
 from megalm.cli import (
     doctor,
@@ -27,6 +28,7 @@ from megalm.cli import (
     translate,
     verify,
 )
+from megalm.cli._spelling import older_program_spelling, typer_spelling
 from megalm.environment import rank_environment, skip_in_collections, take_local_rank
 from megalm.errors import exit_status
 from megalm.logs import log_to_stderr
@@ -69,6 +71,14 @@ _OWN_PARSERS = {
     "pretrain-nmt": pretrain_nmt.main,
     "experiment": experiment.main,
 }
+# How those spell the options that messages suggest.
+_OWN_SPELLINGS: dict[str, Spelling] = {
+    "pretrain-gpt2": older_program_spelling(
+        {"text_key": "--text-key", "delimiter": "--delim", "nproc": "--nproc"}
+    ),
+    "pretrain-nmt": older_program_spelling({"nproc": "--gpus"}),
+    "experiment": no_options,
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -79,11 +89,14 @@ def _print_version(asked: bool) -> None:
 
 @_app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it, and exit.")
     ] = False,
 ) -> None:
-    pass
+    group: Any = context.command
+    command = group.get_command(context, context.invoked_subcommand)
+    context.with_resource(options_spelled_by(typer_spelling(command)))
 
 
 def _collect_less() -> None:
@@ -101,7 +114,8 @@ def main(arguments: Sequence[str] | None = None, *, command: str | None = None) 
         )
         log_to_stderr((place := rank_environment()) is None or place.rank == 0)
         if own and own[0] in _OWN_PARSERS:
-            sys.exit(_OWN_PARSERS[own[0]](own[1:]))
+            with options_spelled_by(_OWN_SPELLINGS[own[0]]):
+                sys.exit(_OWN_PARSERS[own[0]](own[1:]))
         _app(own, prog_name="megalm")
     except BaseException as error:
         if (status := exit_status(error)) is None:

@@ -10,21 +10,19 @@ from data_utils.preparation import cached_alphabet, check_inputs
 from data_utils.readers import ReadOptions, check_options_apply, find_files
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.config import DataConfig
+from megalm.corpora._overlaps import check_overlaps
 from megalm.errors import UserError
 
 
 def check_files(data: DataConfig, run_dir: str) -> None:
-    """Refuse missing and empty inputs, and settings that none of them has a use for, before any long work."""
+    """Before any long work, refuse missing, empty and overlapping inputs, and settings that none has a use for."""
     for paths in data.text_paths():
         check_inputs(paths)
     raw = [path for paths in data.text_paths() for path in paths if not _is_prepared(path)]
-    check_options_apply(find_files(raw) if raw else [], read_options(data), prefix="data.")
+    check_options_apply(find_files(raw) if raw else [], read_options(data))
     if not raw and not data.append_eod:
         raise UserError("data.append_eod is for raw files, and all the data is prepared. Remove it.")
-    for path in raw:
-        folder = Path(path).expanduser().resolve()
-        if folder.is_dir() and Path(run_dir).expanduser().resolve().is_relative_to(folder):
-            raise UserError(f"run.dir lies inside {path}, so its files would be read as data. Move it.")
+    check_overlaps(data, run_dir)
 
 
 def _is_prepared(path: str) -> bool:

@@ -107,6 +107,7 @@ def test_a_waiter_outlasts_the_builder(tmp_path, cache, monkeypatch, caplog, bui
     gate.touch()
     monkeypatch.setattr(_locks, "_FIRST_NOTE_S", 0.01)
     monkeypatch.setattr(_locks, "_NOTE_EVERY_S", 0.01)
+    monkeypatch.setattr(_locks, "_STATUS_EVERY_S", 0.01)
     caplog.set_level(logging.INFO, "data_utils")
     tokenizer, opened = CodePoints(), []
     waiter = threading.Thread(target=lambda: opened.append(open_corpus([source], tokenizer)))
@@ -123,13 +124,12 @@ def test_a_waiter_outlasts_the_builder(tmp_path, cache, monkeypatch, caplog, bui
     assert (texts_of(opened[0]), tokenizer.calls) == (["<wait>\0"], builder_dies)
 
 
-def test_a_file_system_without_locks_is_explained(source, monkeypatch):
+def test_a_file_system_without_locks_is_held_by_the_lease(source, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    with pytest.raises(DataError, match=r"has no file locks.*MEGALM_CACHE"):
-        open_corpus([source], CodePoints())
+    assert texts_of(open_corpus([source], CodePoints())) == ["one\0", "two\0"]
 
 
 def test_an_unusable_cache_is_explained(source):

@@ -46,7 +46,7 @@ def test_reading_options(run, tmp_path):
     ("arguments", "message"),
     [
         ("--text-key body", "a.csv, line 4"),
-        ("--document line", "--document is for text"),
+        ("--document line", "document is for text"),
         ("--job 3", "as in 0/8"),
         ("b.csv", "b.csv does not exist"),
     ],

@@ -33,19 +33,19 @@ from tests.test_data_utils.test_readers import CLEAN, saved
     ("name", "bad", "cause"),
     [
         ("a.jsonl", b'{"text": null}', "'text' is null"),
-        ("a.jsonl", b'{"body": "x"}', r"no key 'text' \(found: 'body'\).*--text-key"),
+        ("a.jsonl", b'{"body": "x"}', r"no key 'text' \(found: 'body'\).*text_key"),
         ("a.jsonl", b'{"text": "cut o', "not valid JSON: unterminated string"),
         ("a.jsonl", b"// note", "not valid JSON: .*'// note'"),
         ("a.jsonl", b'{"text": "x", "prompt": 3}', "'prompt' is a number"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "not valid Unicode"),
-        ("a.jsonl", b'{"text": "caf\xe9"}', "--encoding"),
+        ("a.jsonl", b'{"text": "caf\xe9"}', "encoding='cp1252'"),
         ("a.jsonl", b"12", "is a number"),
         ("a.json", b'{"text": ["x"]},', "'text' is a list"),
         ("a.csv", b"2,one,two", "3 cells and the header 2"),
         ("a.csv", b"2", "1 cells"),
-        ("a.csv", b'2,"Hi," I said', "--no-quotes"),
-        ("a.csv", b"2,caf\xe9", "--encoding"),
-        ("a.txt", b"caf\xe9", "--encoding"),
+        ("a.csv", b'2,"Hi," I said', "quotes=False"),
+        ("a.csv", b"2,caf\xe9", "encoding='cp1252'"),
+        ("a.txt", b"caf\xe9", "encoding='cp1252'"),
     ],
 )
 def test_a_bad_record_names_file_line_and_cause_or_is_skipped_and_counted(tmp_path, name, bad, cause):
@@ -56,7 +56,7 @@ def test_a_bad_record_names_file_line_and_cause_or_is_skipped_and_counted(tmp_pa
         "a.txt": (b"\na", b"b"),
     }[name]
     path = saved(tmp_path, name, b"\n".join([before, bad, after]))
-    with pytest.raises(DataError, match=f"{name}, line 3: .*{cause}.*--skip-bad-records"):
+    with pytest.raises(DataError, match=f"{name}, line 3: .*{cause}.*skip_bad_records=True"):
         read(path, document="line")
     counts = Counter()
     assert read(path, counts, document="line", skip_bad_records=True) == ["a", "b"]
@@ -204,7 +204,7 @@ def test_bad_options(option):
 
 
 def test_an_option_that_no_input_uses_is_refused(tmp_path):
-    with pytest.raises(DataError, match="--text-key is for"):
+    with pytest.raises(DataError, match="text_key is for"):
         check_options_apply([tmp_path / "a.txt"], ReadOptions(text_key="body"))
 
 

@@ -202,5 +202,5 @@ def test_the_command_saves_a_tokenizer_and_reports_each_language(tmp_path):
     assert report["languages"]["en"]["tokens_per_character"] == pytest.approx(rate, abs=1e-3)
     with pytest.raises(DataError, match="not a folder that can be written"):
         run_command(*inputs, "--output", tmp_path / "a.en" / "out")
-    with pytest.raises(DataError, match="--delimiter is for"):
+    with pytest.raises(DataError, match="delimiter is for"):
         run_command(*inputs, "--output", tmp_path, "--delimiter", ";")
