@@ -3,7 +3,7 @@
 from megalm.convert._directions import decoder_prompt
 from megalm.convert._export import export_model, transformers_can_express
 from megalm.convert._folder import transformers_name
-from megalm.convert._hub import fetch_for_all_ranks, hub_model
+from megalm.convert._hub import fetch_for_all_ranks, hub_model, transformers_folder
 from megalm.convert._megatron import TRACKER, find_iteration, saved_iteration
 from megalm.convert._open import open_model
 from megalm.convert._pickles import load_tensors
@@ -28,5 +28,6 @@ __all__ = [
     "saved_iteration",
     "summarize_model",
     "transformers_can_express",
+    "transformers_folder",
     "transformers_name",
 ]

@@ -25,6 +25,7 @@ _COMPANION_FILES = re.compile(
     r"generation_config\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
     r"|tokenizer[^/]*|vocab\.(json|txt)|merges\.txt|[^/]*_tokens[^/]*|s\w+(\.bpe)?\.model"
 )
+_SMALL_FILES = re.compile(r"[^/]+\.(json|jinja|txt|model|spm|codes|tiktoken)")
 _CHOICES = "Give a run folder, a checkpoint, a model folder, or a hub name such as openai-community/gpt2."
 
 
@@ -100,8 +101,36 @@ def _choose_files(listing: Snapshot) -> list[str]:
     family_of(settings, shown_path).read_config(settings, shown_path)
 
     companions = [file for file in listing.files if _COMPANION_FILES.fullmatch(file)]
+    return [CONFIG, *companions, *_weight_files(listing)]
+
+
+def _weight_files(listing: Snapshot) -> list[str]:
     for stem, suffix in (file.split(".") for file in WEIGHT_FILES):
         pattern = rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?"
         if weights := [file for file in listing.files if re.fullmatch(pattern, file)]:
-            return [CONFIG, *companions, *weights]
+            return weights
     raise HubError(FileNotFoundError(f"the repository has no {' or '.join(WEIGHT_FILES)}"))
+
+
+def transformers_folder(name: str, *, weights: bool = False) -> str:
+    """What to give transformers' `from_pretrained` in place of `name`, so that it does not ask the hub itself.
+
+    The model may be of any architecture. Without `weights`, only its config and tokenizer are fetched.
+    """
+    if Path(name).expanduser().exists() or not is_hub_name(name):
+        return name
+
+    def small_files(listing: Snapshot) -> list[str]:
+        return [file for file in listing.files if _SMALL_FILES.fullmatch(file)]
+
+    def all_files(listing: Snapshot) -> list[str]:
+        return sorted({*small_files(listing), *_weight_files(listing)})
+
+    try:
+        folder = fetch("settings", name, small_files, lambda cached: any(cached.glob("*.json")))
+        if weights:
+            same_commit = f"{split_revision(name)[0]}@{folder.name}"
+            folder = fetch("weights", same_commit, all_files, _has_weights)
+    except HubError as error:
+        raise UserError(f"{name} is not a folder in {Path.cwd()}, and {error}.") from None
+    return str(folder)

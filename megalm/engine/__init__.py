@@ -13,6 +13,7 @@ from megalm.engine._save import Save
 from megalm.engine._step import Request, StepResult, launch_step, loss_factors
 from megalm.engine._trackers import MetricsFile, TensorBoard, read_metrics
 from megalm.engine._wandb import WandbMark, WeightsAndBiases
+from megalm.engine._wandb_writer import WandbWriter
 
 __all__ = [
     "Best",
@@ -35,6 +36,7 @@ __all__ = [
     "StepResult",
     "TensorBoard",
     "WandbMark",
+    "WandbWriter",
     "WeightsAndBiases",
     "evaluate",
     "launch_step",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megalm.convert import transformers_folder
 from megalm.errors import UserError
 from megalm.experiment._model import Model
 from megalm.experiment._registry import ConfigError, under, unknown_key
@@ -29,8 +30,9 @@ def _loading(key: str) -> Iterator[None]:
 
 def published_config(name: str) -> Any:
     transformers = import_extra("transformers", "A Hugging Face model")
+    folder = transformers_folder(name)
     with _loading("hf_model_name"):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 @Model.register("hugging_face")
@@ -63,7 +65,9 @@ class HuggingFaceModel(Model):
         fields = {base.attribute_map.get(key, key): value for key, value in fields.items()}
         # Through the constructor, since some fields follow from others.
         self._config = self._configured(base.model_type, (base.to_dict() if self._name else {}) | fields)
-        self._loads = from_pretrained and self.needs.fresh
+        self._weights = (
+            transformers_folder(self._name, weights=True) if from_pretrained and self.needs.fresh else None
+        )
         self._rows = max(len(self.tokenizer), self._config.vocab_size if from_pretrained else 0)
         if self._config.is_encoder_decoder == self.needs.is_decoder_only:
             has = "has an encoder" if self._config.is_encoder_decoder else "is decoder-only"
@@ -92,9 +96,9 @@ class HuggingFaceModel(Model):
         library, config = self._library, self._config
         auto = library.AutoModelForCausalLM if self.needs.is_decoder_only else library.AutoModelForSeq2SeqLM
         options = {"dtype": torch.float32, "trust_remote_code": False}
-        with _loading("hf_model_name" if self._loads else "config"):
-            if self._loads:
-                module = auto.from_pretrained(self._name, config=config, **options)
+        with _loading("hf_model_name" if self._weights else "config"):
+            if self._weights:
+                module = auto.from_pretrained(self._weights, config=config, **options)
                 module.resize_token_embeddings(self._rows)
             else:
                 config.vocab_size = self._rows

@@ -3,7 +3,7 @@
 import logging
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,11 @@ from typing import Any
 import torch
 
 import mpu
+from data_utils.hub import pinned_snapshots
 from megalm import backends, generators
 from megalm.checkpoint import Checkpoint, open_checkpoint
 from megalm.config import nested
+from megalm.convert import fetch_for_all_ranks
 from megalm.errors import UserError
 from megalm.experiment._config import Layers, read_plain, variables
 from megalm.experiment._data import DataLoaderFactory, digest
@@ -137,9 +139,17 @@ class Setup:
                 ) from None
             self.texts.use_tokenizer(tokenizer)
 
-        with self.world.taking_its_time():
+        with self.world.taking_its_time(), pinned_snapshots():
+            self._fetch_once(
+                self._tokenizer, lambda: self._tokenizer.construct(training_texts=texts, stored_in=None)
+            )
             self.each(make)
         return self.texts
+
+    def _fetch_once(self, part: Lazy, load: Callable[[], object]) -> None:
+        """If `part` names a published model, have rank 0 ask the hub for all ranks."""
+        if self.world.size > 1 and "hf_model_name" in {*part.params, *(part.params.get("config") or ())}:
+            fetch_for_all_ranks(self.world, self.layers.explained()(load))
 
     def each(self, action: Any) -> Any:
         """As `World.each`, with the file of a bad key named on every rank."""
@@ -191,8 +201,11 @@ class Setup:
         """On the host, with the weights of `checkpoint` or else with its first."""
         tokenizer = self.data.tokenizer
 
+        def plan() -> Model:
+            return self.plan_model(fresh=checkpoint is None and self._parent is None)
+
         def build() -> Model:
-            model = self.plan_model(fresh=checkpoint is None and self._parent is None)
+            model = plan()
             generators.seed_all(self.seed)
             with under("model"):
                 model.module = model.build()
@@ -205,7 +218,8 @@ class Setup:
                     load_weights(first, model.module, vocab_size=model.vocab_size)
             return model
 
-        with self.world.taking_its_time():
+        with self.world.taking_its_time(), pinned_snapshots():
+            self._fetch_once(self._model, plan)
             return self.each(build)
 
     def check_unchanged(self, checkpoint: Checkpoint, *sections: str, free: tuple[str, ...] = ()) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megalm.config import Size
+from megalm.convert import transformers_folder
 from megalm.errors import UserError
 from megalm.experiment._registry import ConfigError, Registrable
 from megalm.extras import import_extra
@@ -121,8 +122,11 @@ class PretrainedTokenizer(Tokenizer):
         if options.get("trust_remote_code"):
             raise ConfigError(("pretrained_args", "trust_remote_code"), "would run code that a config names")
         try:
+            # These arguments tell transformers how to ask the hub, so with them it must do that itself.
+            asks_itself = options.keys() & {"revision", "subfolder", "token", "cache_dir", "local_files_only"}
+            source = hf_model_name if asks_itself else transformers_folder(hf_model_name)
             self.published = own = transformers.AutoTokenizer.from_pretrained(
-                hf_model_name, use_fast=use_fast, **options | {"trust_remote_code": False}
+                source, use_fast=use_fast, **options | {"trust_remote_code": False}
             )
         except (OSError, ValueError) as error:
             raise ConfigError(("hf_model_name",), f"cannot be loaded: {str(error).splitlines()[0]}") from None

@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megalm.engine import Callback, Loop, StepResult, WandbMark
-from megalm.engine._wandb import WandbWriter
+from megalm.engine import Callback, Loop, StepResult, WandbMark, WandbWriter
 from megalm.experiment._config import Layers
 from megalm.experiment._settings import Settings
 from megalm.extras import check_extra, import_extra

@@ -15,7 +15,7 @@ from megalm.convert import Usage
 from megalm.errors import UserError
 from megalm.inference._base import LoadedModel, as_list, checked_pairs
 from megalm.inference._decoding import Draft, decode_steps
-from megalm.inference._sampling import Sampling, published_settings
+from megalm.inference._sampling import Sampling, resolve_sampling
 from megalm.inference._scoring import Passage, batch_losses, passage_scores, segment_losses, strided_passages
 from megalm.world import World
 
@@ -87,12 +87,7 @@ class LanguageModel(LoadedModel):
             yield rest
 
     def _sampling(self, settings: dict[str, Any]) -> Sampling:
-        if (
-            self.usage.generation.get("do_sample") is False
-            and not {"temperature", "top_k", "top_p"} & settings.keys()
-        ):
-            settings = {"greedy": True, **settings}
-        sampling = Sampling(**published_settings(self.usage.generation) | settings)
+        sampling = resolve_sampling(settings, self.usage.generation)
         return sampling if sampling.seed is not None else replace(sampling, seed=secrets.randbits(62))
 
     def check_prompts(self, prompts: Sequence[str]) -> list[list[int]]:

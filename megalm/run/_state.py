@@ -14,6 +14,7 @@ from megalm.generators import torch_states
 from megalm.models import Transformer
 from megalm.run._fast_path import FastPaths
 from megalm.run._frozen_store import FrozenWeights
+from megalm.run._hub import hub_state
 from megalm.run._origin import Origin
 from megalm.run._setup import Setup
 
@@ -26,6 +27,7 @@ def run_state(setup: Setup, frozen: FrozenWeights, fast: FastPaths, loop: Loop) 
         "layout": describe_layout(loop.world),
         "data": setup.corpora.identity(),
         "last_step": setup.steps,
+        "hub": hub_state(),
         "validation": setup.validation.state_dict(),
         "fast_path": fast.state_dict(),
     }

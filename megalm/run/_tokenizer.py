@@ -132,6 +132,10 @@ def _has_start_token(corpus: IndexedCorpus, tokenizer: Tokenizer) -> bool:
 
 def run_usage(config: Config, origin: Origin | None) -> Usage:
     usage = origin.model.usage if origin else Usage()
+    if origin is None or (origin.kind == "weights" and config.loading.new_tokenizer):
+        usage = usage.with_borrowed_tokenizer(config.data.tokenizer)
+    elif origin.model.tokenizer is None:
+        usage = usage.with_tokenizer(config.data.tokenizer)
     directions = [(pair.from_, pair.to) for pair in config.data.parallel] + [
         (lang, lang) for lang in map(language_of, config.data.mono)
     ]

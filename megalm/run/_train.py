@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 
 import mpu
+from data_utils.hub import pinned_snapshots
 from megalm.checkpoint import bytes_to_write
 from megalm.config import Config
 from megalm.contracts import State
@@ -29,6 +30,7 @@ from megalm.run._disk import check_disk
 from megalm.run._fast_path import choose_fast_paths, gpu_settings
 from megalm.run._folder import RunFolder
 from megalm.run._guides import build_parent, estimate_importance, start_consolidation
+from megalm.run._hub import fetch_from_hub
 from megalm.run._layout import fit_layout
 from megalm.run._origin import Origin, open_origin
 from megalm.run._process import process_groups
@@ -64,7 +66,8 @@ def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
     if prepare:
         folder = RunFolder(config.run)
         holding = folder.held(world) if config.data.trains else nullcontext()
-        with holding, open_origin(config, world, quick=True) as origin:
+        with holding, pinned_snapshots(), open_origin(config, world, quick=True) as origin:
+            fetch_from_hub(config, origin, world)
             resolve(config, origin, progress=True)
 
 
@@ -107,6 +110,7 @@ def train(
     if not isinstance(config, Config):
         raise UserError("train takes a Config. Make one with load_config(path) or config_from_dict(values).")
     with ExitStack() as stack:
+        stack.enter_context(pinned_snapshots())
         job = world or stack.enter_context(closing(World(default_device())))
         halves = config.train.micro_batch == "auto"
         config = job.each(lambda: _check_quickly(config, job.size))
@@ -167,6 +171,7 @@ def _score_only(config: Config, world: World) -> RunResult:
     """With no training data there is no optimizer, and nothing is written."""
     with open_origin(config, world) as origin, world.taking_its_time():
         assert origin is not None
+        fetch_from_hub(config, origin, world)
         setup = world.each(lambda: resolve(config, origin, progress=world.rank == 0, device=world.device))
         _log.info("Scoring %s.", origin.model.path)
         dtype = working_dtype(setup.config.train.precision)
@@ -213,6 +218,7 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
     with ExitStack() as stack:
         with open_origin(config, world) as origin:
             with world.taking_its_time():
+                fetch_from_hub(config, origin, world)
                 setup = world.each(
                     lambda: resolve(config, origin, progress=world.rank == 0, device=world.device)
                 )

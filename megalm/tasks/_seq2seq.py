@@ -190,7 +190,9 @@ class Seq2SeqTask(TokenTask):
             sources, references = zip(*lines.read(numbers), strict=True)
             clipped = [self._corpora.maker.clipped_source(text) for text in sources]
             texts = run({}, lambda model, _: self._translate(model, world, clipped, lines.langs))  # noqa: B023
-            found[name] = translation_scores(texts, references, config.bleu_tokenizer, config.lowercase)
+            found[name] = translation_scores(
+                texts, references, config.bleu_tokenizer, config.lowercase, language=lines.langs[1]
+            )
         metrics: dict[str, float] = {}
         for metric in ("bleu", "chrf"):
             values = [own[metric] for own in found.values()]

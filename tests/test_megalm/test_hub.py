@@ -7,17 +7,21 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import megalm as package
 from data_utils.errors import DataError
+from data_utils.hub import pinned_snapshots
 from data_utils.tokenization import load_tokenizer
-from megalm.convert import open_model
+from megalm.convert import open_model, transformers_folder
 from megalm.errors import UserError
+from megalm.run import train
 from megalm.world import World
 from tests.ranks import on_ranks
+from tests.runs import tiny
 from tests.shared_data import REPO
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -146,3 +150,37 @@ def test_one_rank_resolves_a_name_and_one_of_each_host_downloads(hub, tmp_path, 
     assert len([request for request in hub.requests if "/revision/main" in request]) == 1
     assert len([request for request in hub.requests if "/revision/v1" in request]) == 1
     assert hub.requests.count(f"HEAD /{NAME}/resolve/{OLD}/model.safetensors") == (1 if shared else 2)
+
+
+def _train_as_rank(endpoint, cache, config):
+    with client_of(endpoint, cache):
+        train(config, console=False)
+
+
+def test_a_run_asks_once_and_resumes_with_the_commit_that_it_began_with(hub, tmp_path):
+    from megalm.convert import export_model
+
+    config = tiny(
+        tmp_path / "run",
+        model={"vocab_size": None},
+        data={"tokenizer": f"{NAME}@v1"},
+        loss={"parent": NAME},
+        train={"steps": 2, "eval_every": 0},
+    )
+    on_ranks(2, _train_as_rank, hub.endpoint, tmp_path / "cache", config.replace("train", stop_at=1))
+    assert len([request for request in hub.requests if "/api/" in request]) == 2
+    hub.branches["main"] = NEW
+    hub.requests.clear()
+    _train_as_rank(hub.endpoint, tmp_path / "cache of another cluster", config)
+    assert hub.requests and all(OLD in request for request in hub.requests)
+    export_model(tmp_path / "run", tmp_path / "out", check=False)
+    assert (tmp_path / "out/chat_template.jinja").read_text() == OLD
+
+
+def test_transformers_gets_a_folder_of_one_commit_and_never_asks_the_hub_itself(hub):
+    with pinned_snapshots():
+        settings = Path(transformers_folder(NAME))
+        assert not (settings / "model.safetensors").exists()
+        hub.branches["main"] = NEW
+        assert transformers_folder(NAME, weights=True) == str(settings)
+    assert (settings.name, (settings / "model.safetensors").exists()) == (OLD, True)

@@ -219,3 +219,14 @@ def test_commands_print_only_the_keys_that_say_something(megalm, tmp_path):
     assert exported["model"] == inspected["model"] == expected
     with open_model(tmp_path / "out") as stored:
         assert type(stored.config)(**expected).shape() == stored.config.shape()
+
+
+def test_a_new_tokenizer_ends_the_published_ids(tmp_path):
+    _publish(tmp_path / "hf", eos_token_id=264)
+    sections = {"data": {"tokenizer": "char"}, "loading": {"new_tokenizer": True}}
+    sections["model"] = {"init_from": str(tmp_path / "hf")}
+    config = tiny(tmp_path / "run", train={"steps": 1, "eval_every": 0}, **sections)
+    train(config.model_copy(update={"model": type(config.model)(init_from=str(tmp_path / "hf"))}))
+    export_model(tmp_path / "run", tmp_path / "out", check=False)
+    found, end = _as_transformers_reads(tmp_path / "out"), load_tokenizer(tmp_path / "out").eod_id
+    assert (found["eos_token_id"], found["generation.eos_token_id"]) == (end, end)
