@@ -117,8 +117,8 @@ def cached_folder(
     found, cache = [find_inputs(inputs) for inputs in groups], cache_folder(cache_dir)
     for item in (item for group in found for item in group if item.prepared):
         raise DataError(f"{item.path} holds token ids, and text is needed here. Give the text itself.")
-    for inputs in groups:
-        check_outside_cache(inputs, cache)
+    for names in groups:
+        check_outside_cache(names, cache)
     with disk_faults(cache, _MEND):
         contents = [(_content_key(group, cache), reading_key(group, ReadOptions())) for group in found]
         entry = cache / "texts" / digest(contents, key)

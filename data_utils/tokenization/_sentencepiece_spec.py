@@ -70,4 +70,4 @@ def subword_model(model: bytes, tokens: Sequence[str]) -> Spec:
 def _parsed(model: bytes) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
-    return sentencepiece_model_pb2.ModelProto.FromString(model)
+    return sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]

@@ -58,12 +58,11 @@ def _check(tokens: np.ndarray, tokenizer: Tokenizer, path: Path) -> None:
             largest_id = max(largest_id, *run)
     least_share = _LEAST_SHARE_OF_LOW_IDS if largest_id < tokenizer.vocab_size / 2 else _LEAST_SHARE
     if pairs >= _FEWEST_PAIRS and kept < least_share * pairs:
-        excerpt = tokenizer.decode(tokens[:24])
         raise UserError(
-            f"{path} was made with another vocabulary than the model's: its ids decode to {excerpt!r:.80}, and "
-            "the model's tokenizer gives other ids for that text. Train on the text itself, or prepare it again "
-            "with the model's tokenizer. If these ids are right, record that by `megalm prepare "
-            f"{path} --output NEW --tokenizer {tokenizer.name}`."
+            f"{path} was made with another vocabulary than the model's: decoding its ids and encoding the text "
+            f"again changes {1 - kept / pairs:.1%} of the pairs of neighbouring ids. Train on the text itself, or "
+            "prepare it again with the model's tokenizer. If these ids are right, record that by "
+            f"`megalm prepare {path} --output NEW --tokenizer {tokenizer.name}`."
         )
 
 

@@ -204,8 +204,8 @@ def test_the_start_token_and_generation_config_travel_with_the_model(tmp_path):
     assert model.check_prompts(["a"]) == [[258, 97]]
     assert model.generate("a", max_new_tokens=9) == model.generate("a", max_new_tokens=9, greedy=True)
     _pass_through(tmp_path / "imported", tmp_path / "run", 1, 1)
-    for name, ids in (("imported", [258, 97]), ("run", [97])):
+    for name in ("imported", "run"):
         export_model(tmp_path / name, tmp_path / "out", check=False)
-        assert AutoTokenizer.from_pretrained(tmp_path / "out")("a").input_ids == ids
+        assert AutoTokenizer.from_pretrained(tmp_path / "out")("a").input_ids == [258, 97]
         assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [256, 10]
         shutil.rmtree(tmp_path / "out")

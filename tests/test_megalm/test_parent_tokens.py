@@ -76,6 +76,13 @@ def test_continued_pretraining_keeps_the_start_token(tmp_path, parent):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(TEXT) == encode(TEXT)
 
 
+def test_a_model_trained_without_the_start_token_is_exported_without_it(tmp_path, parent):
+    train(fine_tuning(tmp_path, parent, prepend_bos=False))
+    export_model(tmp_path / "run", tmp_path / "out", check=False)
+    exported, published = map(transformers.AutoTokenizer.from_pretrained, (tmp_path / "out", parent))
+    assert exported.encode(TEXT) == published.encode(TEXT, add_special_tokens=False)
+
+
 def test_a_prepared_corpus_needs_the_start_token_of_the_loaded_model(tmp_path, parent):
     tokenizer, bare, started = load_tokenizer(parent), str(tmp_path / "bare"), str(tmp_path / "started")
     prepare([kinds.TEXT], bare, tokenizer)
