@@ -2,10 +2,12 @@
 
 from data_utils.preparation._cache import cache_folder, cached_alphabet, cached_folder, open_corpus
 from data_utils.preparation._inputs import check_inputs, find_inputs
+from data_utils.preparation._markers import MarkerCensus
 from data_utils.preparation._outputs import check_output, check_outside_cache
 from data_utils.preparation._prepare import prepare
 
 __all__ = [
+    "MarkerCensus",
     "cache_folder",
     "cached_alphabet",
     "cached_folder",

@@ -23,10 +23,11 @@ class MarkerCensus:
     """Counts the special tokens in a stretch of the input, and refuses text that plainly uses them as markers.
 
     It does so if they are widespread, and either stand at the edges of lines or occur densely. A record is a
-    document, or a block of a long one.
+    document, or a block of a long one. Unless the caller `can_read_markers`, the message offers only plain text.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, can_read_markers: bool = True) -> None:
+        self._can_read_markers = can_read_markers
         self._pattern = re.compile(any_of({*tokenizer.markers, END_OF_TEXT}))
         self._records = self._chars = 0
         self._marked_records = self._marked_chars = 0  # Of the records that spell a special token.
@@ -54,10 +55,11 @@ class MarkerCensus:
         if not self._are_markers():
             return
         where, token = self._example
+        as_tokens = f"Give {option_name('special_tokens', 'markers')} to read them as tokens, or"
         raise DataError(
             f"{where} seems to use special tokens such as {token} as markers: there are {self._mentions:,} in "
-            f"{self._chars:,} characters. Give {option_name('special_tokens', 'markers')} to read them as "
-            f"tokens, or {option_name('special_tokens', 'text')} to encode them as ordinary text."
+            f"{self._chars:,} characters. {as_tokens if self._can_read_markers else 'Remove them, or give'} "
+            f"{option_name('special_tokens', 'text')} to encode them as ordinary text."
         )
 
     def _are_markers(self) -> bool:

@@ -73,6 +73,7 @@ def command(
     Example: megalm translate runs/ende --input test.en --from en --to de --reference test.de
     """
     from data_utils.readers import find_files, read_lines, read_pairs
+    from data_utils.seq2seq import pair_files
     from megalm.config import Search, TranslateConfig
     from megalm.inference import check_output, make_search, show, translation_scores, write_output
 
@@ -85,8 +86,9 @@ def command(
     known = get_args(TranslateConfig.model_fields["bleu_tokenizer"].annotation)
     if bleu_tokenizer not in (None, *known):
         raise UserError(f"--bleu-tokenizer is {bleu_tokenizer}. Choose one of {', '.join(known)}.")
-    pairs = [] if reference is None else list(read_pairs([file], [reference], encoding))
-    lines = list(read_lines([file], encoding))
+    sources, references = ([file], []) if reference is None else pair_files([file], [reference])
+    pairs = list(read_pairs(sources, references, encoding)) if references else []
+    lines = list(read_lines(sources, encoding))
     place = rank_environment()
     if output is not None and (place is None or place.rank == 0):  # Only that rank writes.
         inputs = find_files([file])

@@ -11,6 +11,8 @@ import numpy as np
 import mpu
 from data_utils import seq2seq
 from data_utils.draws import Draws
+from data_utils.preparation import MarkerCensus
+from data_utils.readers import Record
 from data_utils.seq2seq import Batching, BatchPlan, ExampleMaker, Lines, PlannedBatch, Progress
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config, PairConfig, language_of
@@ -19,6 +21,7 @@ from megalm.corpora._splits import SplitSource, describe_sources, split_conflict
 from megalm.errors import UserError
 
 _TRIED = 200
+_SEARCHED_FOR_MARKERS = 1000
 _BLOCK = 10
 _MONOLINGUAL, _PARALLEL = 0, 1
 
@@ -97,6 +100,8 @@ def open_lines(config: Config, tokenizer: Tokenizer) -> LineCorpora:
     valid: dict[str, Lines] = {}
     test: dict[str, Lines] = {}
     for name, lines in training:
+        if data.special_tokens == "auto":
+            _refuse_markers(lines, tokenizer)
         parts: Sequence[Lines | None] = [lines]
         if data.split:
             parts = lines.split(data.split, dealt=data.split_by != "tokens", assignment=data.split_assignment)
@@ -121,6 +126,15 @@ def _without_twins(corpora: Iterator[tuple[str, Lines]]) -> Iterator[tuple[str, 
             raise UserError(f"{lines.name} is listed twice for {'-'.join(lines.langs)}. List it once.")
         seen.add(lines.fingerprint)
         yield name, lines
+
+
+def _refuse_markers(lines: Lines, tokenizer: Tokenizer) -> None:
+    """An encoder-decoder adds its own tags, and would spell out any that the text holds. A sample is looked at."""
+    census = MarkerCensus(tokenizer, can_read_markers=False)
+    numbers = np.arange(0, len(lines), math.ceil(len(lines) / _SEARCHED_FOR_MARKERS))
+    for sides in lines.read(numbers):
+        census.count(Record("\n".join(sides)), lines.name)
+    census.check()
 
 
 class _Recipe(NamedTuple):
