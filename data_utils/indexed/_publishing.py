@@ -59,10 +59,12 @@ def check_replaceable(prefix: Path) -> None:
 
 def check_not_an_output(inputs: list[Path], prefix: Path) -> None:
     """Raise DataError if writing the corpus would replace one of these files, by whatever name or link."""
-    outputs = {path.parent.resolve() / path.name for path in output_paths(prefix)}
+    # With a separator at the end, one comparison finds both an output itself and what lies inside it.
+    outputs = tuple(f"{path.parent.resolve() / path.name}/" for path in output_paths(prefix) if path.exists())
+    if not outputs:
+        return
     for path in inputs:
-        target = path.resolve()
-        if not outputs.isdisjoint([target, *target.parents]):
+        if f"{os.path.realpath(path)}/".startswith(outputs):
             raise DataError(
                 f"{path} is an input too, and writing the corpus {prefix} would replace it. "
                 "Choose another output."

@@ -43,9 +43,13 @@ class DocumentStarts(NDArrayOperatorsMixin):
         documents = np.asarray(key)
         if documents.dtype.kind not in "iu":
             return np.asarray(self)[key]
-        if documents.size and not -self.size <= int(documents.min()) <= int(documents.max()) < self.size:
+        documents = documents.astype(np.int64, copy=False)
+        lowest, highest = documents.min(initial=0), documents.max(initial=0)
+        if lowest < -self.size or highest >= self.size:
             raise IndexError(f"An index is out of bounds for {self.size:,} document starts")
-        return self._look_up(documents.astype(np.int64) % self.size)[()]
+        if lowest < 0:
+            documents = documents % self.size
+        return self._look_up(documents.ravel()).reshape(documents.shape)[()]
 
     def searchsorted(self, v: ArrayLike, side: Literal["left", "right"] = "left", sorter: None = None) -> Any:
         """As `ndarray.searchsorted`. `np.searchsorted` calls this method."""
@@ -67,12 +71,13 @@ class DocumentStarts(NDArrayOperatorsMixin):
         return starts
 
     def _look_up(self, documents: np.ndarray) -> np.ndarray:
-        sequences = (
-            documents if self._first_sequences is None else np.asarray(self._first_sequences[documents])
-        )
-        starts = np.full(documents.shape, self._index.tokens, np.int64)
-        inside = sequences < self._index.sequences
-        starts[inside] = self._byte_offsets[sequences[inside]] // self._index.dtype.itemsize
+        if not self._index.sequences:
+            return np.zeros(len(documents), np.int64)
+        sequences = documents if self._first_sequences is None else _take(self._first_sequences, documents)
+        starts = _take(self._byte_offsets, sequences) // self._index.dtype.itemsize
+        starts[sequences == self._index.sequences] = (
+            self._index.tokens
+        )  # The index has no offset for the end.
         if len(self._mapping) > _SMALL_BYTES:
             # The pages stay in the page cache, which all ranks share, and no longer count as this process's.
             self._mapping.madvise(mmap.MADV_DONTNEED)
@@ -80,6 +85,12 @@ class DocumentStarts(NDArrayOperatorsMixin):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(output, DocumentStarts) for output in options.get("out", ())):
+            raise ValueError("The document starts are read-only")
+        arrays = [np.asarray(value) if isinstance(value, DocumentStarts) else value for value in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
 
     def __iter__(self) -> Iterator[np.int64]:
         for first in range(0, self.size, BLOCK):
@@ -93,6 +104,14 @@ class DocumentStarts(NDArrayOperatorsMixin):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (self[:],)
+
+
+def _take(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Entries of an unaligned int64 array, the last one for any index beyond it.
+
+    They are taken as raw bytes, because `take` would first make an aligned copy of the whole array.
+    """
+    return array.view("V8").take(indices, mode="clip").view("<i8")
 
 
 def _every_nth_start(length_blocks: Iterable[np.ndarray]) -> np.ndarray:

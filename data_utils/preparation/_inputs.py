@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -97,8 +98,9 @@ def _stable_name(file: Path, given: Path, direct_names: set[str]) -> str:
         name = next((ending for ending in endings if ending not in direct_names), file.name)
         direct_names.add(name)
     else:
-        root = given if given.is_dir() else next(path for path in given.parents if file.is_relative_to(path))
-        name = file.relative_to(root).as_posix()
+        folders = zip(file.parts[:-1], given.parts, strict=False)
+        spelled_out = list(takewhile(lambda pair: pair[0] == pair[1], folders))
+        name = "/".join(file.parts[len(spelled_out) :])
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 _STATUS_EVERY_S = 5.0  # How often a holder that makes progress says so, and how often a waiter looks.
 _STUCK_AFTER_S = 900.0  # Longer than any single step, such as flushing a large corpus to the disk.
-_LEASE_S = 60.0
+_LEASE_S = 30.0
 _FIRST_NOTE_S, _NOTE_EVERY_S = 5.0, 300.0
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 

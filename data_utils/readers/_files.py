@@ -65,10 +65,10 @@ def could_match(name: str | Path, file: Path) -> bool:
     if os.path.isfile(given):
         return given.resolve() == file.resolve()
     if os.path.exists(given):
-        root, pattern = given, ()
+        root = given
     else:
         root = next(path for path in (given, *given.parents) if not _is_pattern(path))
-        pattern = given.parts[len(root.parts) :]
+    pattern = given.parts[len(root.parts) :]
     # The file may lie below the root as it is spelled, by way of a link, or only once links are followed.
     for normalized in (os.path.abspath, os.path.realpath):
         top, path = Path(normalized(root)), Path(normalized(file))

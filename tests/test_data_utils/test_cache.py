@@ -119,8 +119,8 @@ def test_a_waiter_outlasts_the_builder(tmp_path, cache, monkeypatch, caplog, bui
             assert not opened
         finally:
             builder.kill() if builder_dies else gate.unlink()
-        waiter.join()
         builder.communicate()
+        waiter.join()
     assert (texts_of(opened[0]), tokenizer.calls) == (["<wait>\0"], builder_dies)
 
 
