@@ -64,10 +64,8 @@ def could_match(name: str | Path, file: Path) -> bool:
     given = Path(os.path.expanduser(name))
     if os.path.isfile(given):
         return given.resolve() == file.resolve()
-    if os.path.exists(given):
-        root = given
-    else:
-        root = next(path for path in (given, *given.parents) if not _is_pattern(path))
+    fixed_paths = (path for path in (given, *given.parents) if not _is_pattern(path))
+    root = given if os.path.exists(given) else next(fixed_paths)
     pattern = given.parts[len(root.parts) :]
     # The file may lie below the root as it is spelled, by way of a link, or only once links are followed.
     for normalized in (os.path.abspath, os.path.realpath):
