@@ -20,6 +20,12 @@ def handle_stop_signals(handler: Callable[[signal.Signals], None]) -> dict[signa
     }
 
 
+def ignore_stop_signals() -> None:
+    """For a process that is about to exit. Unlike a handler, this lasts while Python shuts down."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def restore_handlers(handlers: Mapping[signal.Signals, Any]) -> None:
     for number, handler in handlers.items():
         signal.signal(number, handler)

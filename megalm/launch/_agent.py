@@ -15,7 +15,7 @@ from megalm.errors import EXIT_FAILED, EXIT_MISTAKE, UserError
 from megalm.launch._board import Failure
 from megalm.launch._host import HostRanks
 from megalm.launch._ssh import MARK, SILENCE_SECONDS
-from megalm.signals import STOP_SIGNALS
+from megalm.signals import ignore_stop_signals
 
 
 def _listen(orders: "queue.SimpleQueue[dict[str, Any]]") -> None:
@@ -56,8 +56,7 @@ def main() -> None:
             _tell(failure=asdict(outcome), reported=True)
         else:
             _tell(status=outcome)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     listener.join()  # The other hosts may still need this one's store.
 
 

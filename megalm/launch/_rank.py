@@ -22,7 +22,7 @@ from megalm.launch._devices import check_devices, choose_device
 from megalm.launch._network import connect
 from megalm.launch._watchdog import Watchdog
 from megalm.logs import tolerate_closed_output
-from megalm.signals import run_at_exit
+from megalm.signals import ignore_stop_signals, run_at_exit
 from megalm.world import World, join_ranks
 
 _PR_SET_PDEATHSIG = 1
@@ -57,10 +57,13 @@ def run_as_rank(work: Work) -> int:
         status = work(world, watchdog.set_hang_timeout)
         board.meet("worked", place.size)  # No rank leaves while another could still fail.
         board.post_result(status)
+        _keep_exit_status(place)
         watchdog.stop()
         if dist.is_initialized():  # Nor does the store's host, while a watchdog still uses it.
             world.gather(None)
     except BaseException as error:
+        if not isinstance(error, StartAgain):
+            _keep_exit_status(place)
         watchdog.end(_explain(error, place, watchdog))
     world.close()  # It joins gloo's threads. One that still frees a tensor as Python exits would abort.
     if dist.is_initialized():
@@ -87,6 +90,15 @@ def _leave_job() -> None:
         sys.stdout.flush()
         os._exit(EXIT_FAILED)
     dist.destroy_process_group()
+
+
+def _keep_exit_status(place: RankEnvironment) -> None:
+    """When one rank exits with a status other than 0, `srun --kill-on-bad-exit` sends SIGTERM to the rest.
+
+    It reports the highest status, so that signal would turn 75 into 143, and 2 into 75.
+    """
+    if place.size > 1:
+        ignore_stop_signals()
 
 
 def _round() -> int:

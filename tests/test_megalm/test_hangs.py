@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megalm.environment import RankEnvironment
+from megalm.errors import UserError
 from megalm.launch import _diagnosis, _flight_recorder, _rank, _watchdog
 from megalm.launch._board import Board, Failure
 from megalm.launch._diagnosis import RankState, collect_answers, stuck_ranks
 from megalm.launch._flight_recorder import Collectives, count_collectives, write_dumps
 from megalm.launch._watchdog import Watchdog
+from megalm.signals import handle_stop_signals, interrupt, restore_handlers
 from tests.jobs import wait_until
 from tests.ranks import on_ranks
 
@@ -112,6 +116,21 @@ def test_a_message_is_printed_though_the_store_blocks(monkeypatch, capsys):
     Watchdog(board, 1, 2, hosts_store=False).end(Failure(2, "The file is bad."))
     assert capsys.readouterr().err == "megalm: The file is bad.\n"
     exit_.assert_called_with(2)
+
+
+@pytest.mark.parametrize("error", [None, UserError("The file is bad.")])
+def test_a_rank_that_knows_its_status_ignores_the_launchers_sigterm(monkeypatch, error):
+    monkeypatch.setattr(_rank, "rank_environment", lambda: RankEnvironment(rank=1, size=2))
+    monkeypatch.setattr(_rank, "connect", lambda place: (mock.Mock(), False))
+    for name in ("Board", "Watchdog", "_join", "skip_in_collections", "dist"):
+        monkeypatch.setattr(_rank, name, mock.Mock())
+    handlers = handle_stop_signals(interrupt)
+    _rank.Watchdog.return_value.end.side_effect = SystemExit
+    with suppress(SystemExit):
+        _rank.run_as_rank(mock.Mock(side_effect=error))
+    after = signal.getsignal(signal.SIGTERM)
+    restore_handlers(handlers)
+    assert after == signal.SIG_IGN
 
 
 def test_a_failed_script_does_not_wait_to_destroy_its_groups(monkeypatch):
