@@ -13,6 +13,7 @@ from data_utils.readers._reader import (
     read_texts,
 )
 from data_utils.readers._source import Record, TokenRecord
+from data_utils.readers._unnamed_json import refuse_unnamed_json, starts_like_json
 
 __all__ = [
     "MAX_NESTING",
@@ -35,4 +36,6 @@ __all__ = [
     "read_records",
     "read_text_file",
     "read_texts",
+    "refuse_unnamed_json",
+    "starts_like_json",
 ]

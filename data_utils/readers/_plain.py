@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from data_utils.errors import suggest
 from data_utils.readers._source import Record, Source, bad_encoding
 from data_utils.readers._streams import is_valid
+from data_utils.readers._unnamed_json import JSON_START
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def _blocks(source: Source) -> Iterator[str]:
     """Valid text, in blocks that end at a line end unless the line is very long. The last one always does."""
     line = 1
     block = _read_block(source)
-    if not source.options.format and re.match(r'\s*\{\s*"[^"\n]+"\s*:', block):
+    if not source.options.format and JSON_START.match(block):
         fix = suggest(
             "Name its format ({}).", "format", "json", otherwise="Give it a name that ends in .jsonl."
         )

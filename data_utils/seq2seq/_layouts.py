@@ -30,7 +30,9 @@ class TokenLayout:
 
     def _ids(self, part: int, lang: str | None) -> list[int]:
         if self.has_tags and lang is None:
-            raise DataError("This model needs to be told the languages. Give --from and --to.")
+            raise DataError(
+                "This model needs to be told the languages. Give the source and the target language."
+            )
         tag = self.tokenizer.lang_id(lang or "") if self.has_tags else 0
         return [
             self.end_id if role == "end" else tag if role == "tag" else self.start_id

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from data_utils.errors import DataError
+from data_utils.indexed import map_array
 from data_utils.sampling import (
     RunningTotal,
     Selection,
@@ -98,9 +99,9 @@ class Lines:
         self.borrowed: Sequence[tuple[int, int]] = ()
         self._chosen: RunningTotal | None = None
         self._texts = folder / "texts.bin"
-        self._borders = np.asarray(np.memmap(folder / "borders.bin", "<i8", "r"))
-        self._lengths = np.asarray(np.memmap(folder / "lengths.bin", "<i4", "r")).reshape(-1, len(langs))
-        self._documents = np.asarray(np.memmap(folder / "documents.bin", "<i8", "r"))
+        self._borders = map_array(folder / "borders.bin", "<i8")
+        self._lengths = map_array(folder / "lengths.bin", "<i4").reshape(-1, len(langs))
+        self._documents = map_array(folder / "documents.bin", "<i8")
 
     def __len__(self) -> int:
         return len(self._own)

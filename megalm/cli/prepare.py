@@ -62,7 +62,7 @@ def command(
     from data_utils.errors import DataError
     from data_utils.indexed import is_corpus
     from data_utils.preparation import cached_alphabet, check_inputs, check_output, prepare
-    from data_utils.readers import ReadOptions, check_options_apply, find_files
+    from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
     from data_utils.tokenization import load_tokenizer
 
     share = re.fullmatch(r"(\d+)/(\d+)", job or "")
@@ -83,9 +83,10 @@ def command(
         flag = "--prepend-bos" if prepend_bos else "--special-tokens"
         raise DataError(f"{flag} is for raw files, and all the inputs are prepared. Leave it out.")
     check_output(inputs, output)
-    if options != ReadOptions():
-        raw = [name for name in inputs if not is_corpus(name)]
-        check_options_apply(find_files(raw) if raw else [], options)
+    raw = [name for name in inputs if not is_corpus(name)]
+    raw_files = find_files(raw) if raw else []
+    check_options_apply(raw_files, options)
+    refuse_unnamed_json(raw_files, options)
     loaded = load_tokenizer(
         tokenizer,
         alphabet=lambda: cached_alphabet(inputs, options),

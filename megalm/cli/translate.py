@@ -86,14 +86,12 @@ def command(
     known = get_args(TranslateConfig.model_fields["bleu_tokenizer"].annotation)
     if bleu_tokenizer not in (None, *known):
         raise UserError(f"--bleu-tokenizer is {bleu_tokenizer}. Choose one of {', '.join(known)}.")
-    sources, references = ([file], []) if reference is None else pair_files([file], [reference])
+    sources, references = (find_files([file]), []) if reference is None else pair_files([file], [reference])
     pairs = list(read_pairs(sources, references, encoding)) if references else []
     lines = list(read_lines(sources, encoding))
     place = rank_environment()
     if output is not None and (place is None or place.rank == 0):  # Only that rank writes.
-        inputs = find_files([file])
-        inputs += find_files([reference]) if reference is not None else []
-        check_output(Path(output).expanduser(), inputs)
+        check_output(Path(output).expanduser(), [*sources, *references])
 
     def use(loaded: Any, world: "World") -> None:
         best: list[str] = []

@@ -1,5 +1,6 @@
 """Choosing the checkpoints to average: consecutive saves of a run, with none pruned in between."""
 
+from data_utils.errors import option_name
 from megalm.checkpoint import Checkpoint, CheckpointFolder
 from megalm.config import Config, stored_config
 from megalm.errors import UserError
@@ -8,7 +9,7 @@ from megalm.errors import UserError
 def earlier_saves(last: Checkpoint, count: int) -> list[str]:
     """The paths of the `count - 1` checkpoints that the run saved just before `last`, oldest first."""
     if count < 1:
-        raise UserError(f"--average is {count}, but it must be at least 1.")
+        raise UserError(f"{option_name('average')} is {count}, but it must be at least 1.")
     folder = CheckpointFolder(last.path.resolve().parent)
     steps = [step for step in folder.steps() if step > 0]  # Step 0 holds the untrained weights.
     earlier = [step for step in steps if step < last.step]
@@ -52,14 +53,14 @@ def _too_few(
     is_newest: bool,
 ) -> str:
     message = (
-        f"--average is {count}, and {folder.path} has {len(consecutive)} checkpoint(s) in a row up to step "
+        f"{option_name('average')} is {count}, and {folder.path} has {len(consecutive)} checkpoint(s) in a row up to step "
         f"{consecutive[-1]}: {', '.join(map(str, consecutive))}."
     )
     if apart := [step for step in earlier if step < consecutive[0]]:
         shown = ", ".join(map(str, apart[-5:]))
         message += f" Earlier ones ({shown}) do not count, since the saves that followed them are gone."
     if keep_last and not is_newest:
-        return f"{message} Lower --average, or train with checkpoint.keep_last=0, which keeps every save."
+        return f"{message} Lower {option_name('average')}, or train with checkpoint.keep_last=0, which keeps every save."
     if 0 < keep_last < count:
-        return f"{message} Lower --average, or train with checkpoint.keep_last={count}."
-    return f"{message} Lower --average, or save more often by train.save_every."
+        return f"{message} Lower {option_name('average')}, or train with checkpoint.keep_last={count}."
+    return f"{message} Lower {option_name('average')}, or save more often by train.save_every."

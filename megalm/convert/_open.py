@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from data_utils.errors import option_name
 from megalm.checkpoint import EXPERIMENT_NAMES, CheckpointFolder, is_run, open_checkpoint
 from megalm.convert._average import earlier_saves
 from megalm.convert._folder import ADAPTER_CONFIG, CONFIG, FolderModel, is_model_folder, refuse_adapter
@@ -43,7 +44,9 @@ def open_model(
             path = hub_model(os.fspath(name), world)
         stored = world.each(lambda: _unless_checkpoint(path, shape or {}))
     if stored is not None and average != 1:
-        raise UserError(f"--average needs a run folder or one of its checkpoints, and {name} is neither.")
+        raise UserError(
+            f"{option_name('average')} needs a run folder or one of its checkpoints, and {name} is neither."
+        )
     if stored is not None:
         yield stored
         return

@@ -2,7 +2,7 @@
 
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config
-from megalm.corpora._inputs import check_files, choose_tokenizer, unique_name
+from megalm.corpora._inputs import check_files, check_formats, choose_tokenizer, unique_name
 from megalm.corpora._lines import LineCorpora, LinePosition, open_lines
 from megalm.corpora._windows import DataPosition, WindowCorpora, open_windows
 
@@ -13,6 +13,7 @@ __all__ = [
     "LinePosition",
     "WindowCorpora",
     "check_files",
+    "check_formats",
     "choose_tokenizer",
     "open_corpora",
     "unique_name",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from data_utils.indexed import IndexedCorpus, is_corpus
 from data_utils.preparation import cached_alphabet, check_inputs
-from data_utils.readers import ReadOptions, check_options_apply, find_files
+from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.config import DataConfig
 from megalm.corpora._overlaps import check_overlaps
@@ -23,6 +23,16 @@ def check_files(data: DataConfig, run_dir: str) -> None:
     if not raw and not data.append_eod:
         raise UserError("data.append_eod is for raw files, and all the data is prepared. Remove it.")
     check_overlaps(data, run_dir)
+
+
+def check_formats(data: DataConfig, saved: DataConfig | None) -> None:
+    """Refuse JSON that would be read as plain text. What a `saved` run has read that way, it goes on reading so."""
+    known = saved.text_paths() if saved and saved.format is None else []
+    parallel = [side for pair in data.parallel + data.valid_parallel for side in (pair.source, pair.target)]
+    for paths in data.text_paths():
+        raw = [path for path in paths if not _is_prepared(path)]
+        if raw and paths not in known + parallel:
+            refuse_unnamed_json(find_files(raw), read_options(data))
 
 
 def _is_prepared(path: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import mpu
+from data_utils.errors import suggest
 from data_utils.hub import pinned_snapshots
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.convert import StoredModel, fetch_for_all_ranks, open_model
@@ -19,9 +20,14 @@ from megalm.world import World
 
 def check_usable(stored: StoredModel, tensor: int, tokenizer: str | None) -> Tokenizer:
     if problem := stored.config.split_problem(tensor):
-        raise UserError(f"The tensor-parallel size {problem} With --tensor, further ranks split the data.")
+        raise UserError(
+            f"The tensor-parallel size {problem}"
+            + suggest(" With {}, further ranks split the data.", "tensor")
+        )
     if (chosen := stored.adopt_tokenizer(tokenizer)) is None:
-        raise UserError(f"{stored.path} comes with no tokenizer. Name one with --tokenizer.")
+        raise UserError(
+            f"{stored.path} comes with no tokenizer." + suggest(" Name one with {}.", "tokenizer")
+        )
     return chosen
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from pydantic import ValidationError
 
+from data_utils.errors import suggest
 from data_utils.sampling import IGNORE_INDEX
 from data_utils.seq2seq import RESERVED, TokenLayout
 from data_utils.tokenization import Tokenizer
@@ -146,8 +147,9 @@ class Translator(LoadedModel):
             yield [(" ".join(text.splitlines()), score) for text, score in texts] or [("", 0.0)]
         if unfinished:
             _log.warning(
-                "%d translation(s) ended at the limit on their length. --max-length raises it.",
+                "%d translation(s) ended at the limit on their length.%s",
                 unfinished,
+                suggest(" {} raises it.", "max_length"),
             )
 
     def score(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from data_utils.errors import suggest
 from megalm.config import Config
 
 _MEMORY = "Transformer-XL's memory"
@@ -28,9 +29,10 @@ def job_problems(config: Config, ranks: int) -> Iterator[str]:
     sizes = {key: size for key in ("tensor", "pipeline", "context") if (size := getattr(parallel, key)) > 1}
     if ranks % (size := parallel.replica_size):
         product = " x ".join(f"parallel.{key}" for key in sizes)
+        enough = suggest("{}", "nproc", size, otherwise=f"{size} ranks")
         yield (
             f"{product} is {size}, which does not divide the {ranks} rank(s) of this job. "
-            f"Start it with --nproc {size} or a multiple, or change {'one of them' if len(sizes) > 1 else product}."
+            f"Start it with {enough} or a multiple, or change {'one of them' if len(sizes) > 1 else product}."
         )
     elif (data := ranks // size) % parallel.expert:
         yield f"parallel.expert ({parallel.expert}) must divide the {data} data-parallel rank(s)."

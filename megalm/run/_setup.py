@@ -9,7 +9,7 @@ from data_utils.tokenization import Tokenizer
 from megalm.checkpoint import run_of
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
-from megalm.corpora import Corpora, check_files, open_corpora
+from megalm.corpora import Corpora, check_files, check_formats, open_corpora
 from megalm.errors import UserError
 from megalm.models import outline
 from megalm.run._changes import check_changes, check_shape, describe_continuation
@@ -49,6 +49,7 @@ def resolve(
         config = keep_stored_defaults(config, origin.config)
     config = choose_precision(_with_stored_shape(config, origin), origin, device or torch.device("cpu"))
     check_split(config)
+    check_formats(config.data, origin.config.data if origin and origin.config else None)
     tokenizer = run_tokenizer(config, origin)
     config = settle_tokenization(config, origin, tokenizer)
     config = _fit_model(config, tokenizer.vocab_size)

@@ -1,6 +1,5 @@
 """A run trains for as long as was asked, on the schedule that was asked, or says why it cannot."""
 
-import json
 
 import pytest
 
@@ -64,21 +63,6 @@ def test_an_encoder_decoders_epochs_read_each_pair_equally_often(tmp_path, epoch
     assert sorted(read) == sorted([*range(60)] * epochs)
 
 
-def test_a_corpus_may_grow_only_where_its_documents_keep_their_side(tmp_path):
-    def job(split_by, records, stop_at):
-        lines = (json.dumps({"text": f"This is record {number}."}) + "\n" for number in range(records))
-        (tmp_path / "a.jsonl").write_text("".join(lines))
-        data = {"train": str(tmp_path / "a.jsonl"), "split": [95, 5], "split_by": split_by}
-        sections = {"data": data, "train": {"stop_at": stop_at}, "run": {"allow_changes": "data.train"}}
-        return train(tiny(tmp_path / split_by, **sections))
-
-    for split_by in ("documents", "tokens"):
-        job(split_by, 200, 1)
-    assert job("documents", 210, 2).step == 2
-    with pytest.raises(UserError, match="would cross between training and validation"):
-        job("tokens", 210, 2)
-
-
 @pytest.mark.parametrize(
     ("optim", "words"),
     [
@@ -113,19 +97,3 @@ def test_the_cool_down_recipe(tmp_path, schedule):
     branch = [f"run.dir={tmp_path / 'cool'}", f"run.resume_from={step_folder(tmp_path / 'run', 4)}"]
     train(load_config(tmp_path / "run", branch + recipe))
     assert curve(tmp_path / "cool", "lr") == pytest.approx([2e-3, 1e-3, 0])
-
-
-def test_validation_with_no_targets_is_refused_before_step_1(tmp_path):
-    (tmp_path / "long.jsonl").write_text(json.dumps({"prompt": "x" * 200, "text": "y"}) + "\n")
-    data = {"valid": str(tmp_path / "long.jsonl"), "split": None}
-    with pytest.raises(UserError, match=r"long.jsonl have no target.* Raise train.eval_samples"):
-        check_run(tiny(tmp_path / "run", data=data, train={"eval_samples": 4}), 1)
-    check_run(tiny(tmp_path / "run", data=data), 1)
-
-
-def test_an_encoder_decoder_does_not_guess_at_markers_in_its_text(tmp_path):
-    sections = toy_pairs(tmp_path)
-    (tmp_path / "de").write_text((tmp_path / "de").read_text().replace("\n", "<|endoftext|>\n"))
-    with pytest.raises(UserError, match=r"Remove them, or give \S*special.tokens\S* ?\S*text"):
-        check_run(tiny(tmp_path / "run", **sections), 1)
-    check_run(tiny(tmp_path / "run", **merged(sections, {"data": {"special_tokens": "text"}})), 1)

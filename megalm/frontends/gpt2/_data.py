@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +22,6 @@ _SENTENCEPIECE_TYPES = ("bpe", "char", "unigram", "word")
 _TEXT_FLAGS = ("train_data", "valid_data", "test_data")
 _NPY_FLAGS = ("train_data_path", "val_data_path", "test_data_path")
 _CHINESE_MODEL = "chinese_sentencepiece/cog-pretrain.model"
-_JSON_START = re.compile(r'\s*\[?\s*\{\s*"[^"\n]+"\s*:')
-_SNIFFED_CHARS = 4096
 
 
 def data_keys(flags: Flags, saved: DataConfig | None) -> dict[str, Any]:
@@ -68,7 +65,11 @@ def _data_format(flags: Flags, raw_files: dict[str, list[Path]], saved: DataConf
         for file in files
         if file.stat().st_size
     }
-    unmarked = [file for file, kind in formats.items() if kind == "text" and _starts_like_json(file)]
+    unmarked = [
+        file
+        for file, kind in formats.items()
+        if kind == "text" and readers.starts_like_json(file, readers.ReadOptions())
+    ]
     if not unmarked:
         return None
     if saved and saved.format is None:
@@ -85,11 +86,6 @@ def _data_format(flags: Flags, raw_files: dict[str, list[Path]], saved: DataConf
             ".jsonl."
         )
     return "json"
-
-
-def _starts_like_json(file: Path) -> bool:
-    with readers.open_source(file, readers.ReadOptions(), Counter()) as source:
-        return bool(_JSON_START.match(source.text.read(_SNIFFED_CHARS)))
 
 
 def _shards(folder: str) -> list[str]:
