@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from data_utils.errors import suggest
 from data_utils.readers._source import Record, Source, bad_encoding
 from data_utils.readers._streams import is_valid
-from data_utils.readers._unnamed_json import JSON_START
 
 _log = logging.getLogger(__name__)
+
+JSON_START = re.compile(r'\s*\[?\s*\{\s*"[^"\n]+"\s*:')
 
 _BLOCK_CHARS = 2**17
 

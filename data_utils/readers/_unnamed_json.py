@@ -1,6 +1,5 @@
 """Files that hold JSON although their names do not say so."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
@@ -9,9 +8,9 @@ from pathlib import Path
 from data_utils.errors import DataError, option_name
 from data_utils.readers._files import file_format
 from data_utils.readers._options import ReadOptions
-from data_utils.readers._source import open_source
+from data_utils.readers._plain import JSON_START
+from data_utils.readers._reader import open_source
 
-JSON_START = re.compile(r'\s*\[?\s*\{\s*"[^"\n]+"\s*:')
 _SNIFFED_CHARS = 4096
 _SNIFFED_FILES = 20  # Every rank of a job looks, and a corpus may have a million files.
 

@@ -52,15 +52,16 @@ def _too_few(
     keep_last: int,
     is_newest: bool,
 ) -> str:
+    option = option_name("average")
     message = (
-        f"{option_name('average')} is {count}, and {folder.path} has {len(consecutive)} checkpoint(s) in a row up to step "
+        f"{option} is {count}, and {folder.path} has {len(consecutive)} checkpoint(s) in a row up to step "
         f"{consecutive[-1]}: {', '.join(map(str, consecutive))}."
     )
     if apart := [step for step in earlier if step < consecutive[0]]:
         shown = ", ".join(map(str, apart[-5:]))
         message += f" Earlier ones ({shown}) do not count, since the saves that followed them are gone."
     if keep_last and not is_newest:
-        return f"{message} Lower {option_name('average')}, or train with checkpoint.keep_last=0, which keeps every save."
+        return f"{message} Lower {option}, or train with checkpoint.keep_last=0, which keeps every save."
     if 0 < keep_last < count:
-        return f"{message} Lower {option_name('average')}, or train with checkpoint.keep_last={count}."
-    return f"{message} Lower {option_name('average')}, or save more often by train.save_every."
+        return f"{message} Lower {option}, or train with checkpoint.keep_last={count}."
+    return f"{message} Lower {option}, or save more often by train.save_every."

@@ -36,7 +36,7 @@ def test_validation_with_no_targets_is_refused_before_step_1(tmp_path):
 def test_an_encoder_decoder_does_not_guess_at_markers_in_its_text(tmp_path):
     sections = toy_pairs(tmp_path)
     (tmp_path / "de").write_text((tmp_path / "de").read_text().replace("\n", "<|endoftext|>\n"))
-    with pytest.raises(DataError, match="Remove them, or give .*special_tokens"):
+    with pytest.raises(DataError, match=r"Remove them, or give .*special_tokens"):
         check_run(tiny(tmp_path / "run", **sections), 1)
     check_run(tiny(tmp_path / "run", **merged(sections, {"data": {"special_tokens": "text"}})), 1)
 
