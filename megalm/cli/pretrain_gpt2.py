@@ -1,7 +1,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from megalm.cli._launching import Launch
@@ -11,6 +11,7 @@ from megalm.frontends import print_config
 from megalm.frontends.gpt2 import parse
 
 if TYPE_CHECKING:
+    from megalm.launch import SetHangTimeout
     from megalm.world import World
 
 _DEFAULT_PORT = "6000"
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     if "RANK" in os.environ:
         os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
 
-    def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
+    def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
         from megalm.frontends.gpt2 import job
 
         flags = parse(arguments)

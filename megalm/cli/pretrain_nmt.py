@@ -1,6 +1,6 @@
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from megalm.cli._launching import Launch
@@ -10,6 +10,7 @@ from megalm.frontends import Flags, print_config
 from megalm.frontends.nmt import parse
 
 if TYPE_CHECKING:
+    from megalm.launch import SetHangTimeout
     from megalm.world import World
 
 
@@ -20,7 +21,7 @@ def command() -> None:
 def main(arguments: Sequence[str]) -> int:
     started = float(os.environ.get(STARTED, time.time()))
 
-    def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
+    def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
         from megalm.frontends.nmt import job
 
         flags = parse(arguments)

@@ -84,6 +84,7 @@ def _entries(data: DataConfig) -> Iterator[tuple[str, str]]:
 def _check_not_written_by_run(uses: list[_Use], run_folder: Path) -> None:
     """The files that exist already. This also finds those that a link leads to."""
     own = tuple(f"{run_folder.resolve() / name}/" for name in (*_RUN_FILES, *_RUN_FOLDERS))
+    own += (f"{run_folder.resolve()}/hang-",)  # The stacks of a job that hung.
     for use in uses:
         if f"{os.path.realpath(use.file)}/".startswith(own):
             raise _reads_the_run(use.key, use.entry, use.file)

@@ -12,7 +12,8 @@ from megalm.engine._report import Report
 from megalm.engine._save import Save
 from megalm.engine._step import Request, StepResult, launch_step, loss_factors
 from megalm.engine._trackers import MetricsFile, TensorBoard, read_metrics
-from megalm.engine._wandb import WandbMark, WeightsAndBiases
+from megalm.engine._wandb import WeightsAndBiases
+from megalm.engine._wandb_mark import WandbMark
 from megalm.engine._wandb_writer import WandbWriter
 
 __all__ = [

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from megalm.config import Config, config_from_dict
 from megalm.frontends._flags import Flags
+from megalm.launch import SetHangTimeout
 from megalm.run import tune_allocator
 from megalm.world import World
 
@@ -15,7 +16,7 @@ def begin_job(
     flags: Flags,
     world: World,
     translate: Callable[[Flags, int], Config],
-    set_hang_timeout: Callable[[float], None],
+    set_hang_timeout: SetHangTimeout,
 ) -> Config:
     """On every rank. Rank 0 reads the flags, so that the run is named once."""
     with world.taking_its_time():
@@ -23,6 +24,6 @@ def begin_job(
     for notice in flags.notices:
         _log.warning(notice)
     config = config_from_dict(values)
-    set_hang_timeout(config.run.hang_timeout)
+    set_hang_timeout(config.run.hang_timeout, config.run.dir)
     tune_allocator(config, world.device)
     return config

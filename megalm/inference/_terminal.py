@@ -60,6 +60,6 @@ def show(text: str, end: str = "\n") -> None:
         )
     try:
         sys.stdout.buffer.write((text + end).encode(sys.stdout.encoding, "backslashreplace"))
-        sys.stdout.flush()
+        sys.stdout.buffer.flush()
     except BrokenPipeError:
         raise Interrupted("The output was closed.") from None

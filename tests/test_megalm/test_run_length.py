@@ -1,6 +1,5 @@
 """A run trains for as long as was asked, on the schedule that was asked, or says why it cannot."""
 
-
 import pytest
 
 from megalm.config import load_config

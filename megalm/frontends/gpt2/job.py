@@ -1,6 +1,5 @@
 """One job of pretrain_gpt2. Unlike the parser, it needs torch."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from megalm.config import Config
@@ -11,6 +10,7 @@ from megalm.frontends.gpt2._data import train_missing_tokenizer
 from megalm.frontends.gpt2._log import MegatronLog, print_validation
 from megalm.frontends.gpt2._samples import write_samples
 from megalm.frontends.gpt2._translate import translate
+from megalm.launch import SetHangTimeout
 from megalm.run import train
 from megalm.world import World
 
@@ -27,7 +27,7 @@ def prepared_config(flags: Flags, ranks: int) -> Config:
     return config
 
 
-def run_job(flags: Flags, world: World, set_hang_timeout: Callable[[float], None], started: float) -> int:
+def run_job(flags: Flags, world: World, set_hang_timeout: SetHangTimeout, started: float) -> int:
     """On every rank."""
     if generates(flags):
         with world.taking_its_time():

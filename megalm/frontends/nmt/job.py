@@ -1,6 +1,5 @@
 """One job of pretrain_nmt. Unlike the parser, it needs torch."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from data_utils.readers import read_text_file
@@ -10,6 +9,7 @@ from megalm.frontends._job import begin_job
 from megalm.frontends.nmt._lists import items
 from megalm.frontends.nmt._log import NmtLog
 from megalm.frontends.nmt._translate import translate
+from megalm.launch import SetHangTimeout
 from megalm.run import train
 from megalm.world import World
 
@@ -28,7 +28,7 @@ def _extra_files(flags: Flags) -> dict[str, str]:
     return files
 
 
-def run_job(flags: Flags, world: World, set_hang_timeout: Callable[[float], None], started: float) -> int:
+def run_job(flags: Flags, world: World, set_hang_timeout: SetHangTimeout, started: float) -> int:
     """On every rank."""
     config = begin_job(flags, world, translate, set_hang_timeout)
     log = NmtLog(config, world.first(lambda: _extra_files(flags)))

@@ -1,6 +1,5 @@
 """A script that starts its own ranks, and how each of them finds its place."""
 
-import atexit
 import logging
 import math
 import os
@@ -63,9 +62,7 @@ def _join() -> World:
         return World(
             torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else "cpu"
         )
-    world = join_job()
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    return world
+    return join_job()
 
 
 def _device(name: str | torch.device) -> torch.device:
