@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +20,8 @@ _log = logging.getLogger(__name__)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 _LEASE_SECONDS = 30.0
+
+_acquired: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 class Lock:
@@ -60,6 +63,7 @@ class Lock:
         except BaseException:
             self.release()
             raise
+        _acquired.add(self)
         with suppress(OSError):  # On a full disk the lock is still good.
             self._holder_path.write_text(_this_process(), encoding="utf-8")
 
@@ -152,6 +156,12 @@ class Lock:
         for path in (self._path, self._lease_path, self._holder_path):
             with suppress(OSError):
                 path.unlink()
+
+
+def release_all() -> None:
+    """Call it before an exec. That keeps the process id, so the new program would take the old leases for live."""
+    for lock in list(_acquired):
+        lock.release()
 
 
 def _this_process() -> str:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from megalm.errors import EXIT_FAILED
 from megalm.launch import _diagnosis as diagnosis
 from megalm.launch._board import Board, Failure
+from megalm.locks import release_all
 from megalm.world import World
 
 _BEAT_SECONDS = 0.5
@@ -41,6 +42,8 @@ def _start_again(variables: dict[str, str]) -> NoReturn:
     """In this same process, so that no launcher takes it for a crash. It frees all memory, a GPU's too."""
     for child in multiprocessing.active_children():
         child.kill()
+    with suppress(OSError):
+        release_all()
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):  # torch's sockets would stay open.
             os.set_inheritable(descriptor, descriptor <= 2)
