@@ -100,10 +100,15 @@ def check_changes(
     if decay_end == saved_decay_end:
         now["optim.decay_steps"] = then["optim.decay_steps"]
     elif config.optim.decay_steps is saved.optim.decay_steps is None and config.optim.has_an_end:
-        notices.append(
-            f"The run now has {steps} steps, not {saved_decay_end}, and the learning rate decays over them. "
-            f"Set optim.decay_steps={saved_decay_end} to keep the old schedule."
+        notice = (
+            f"The run now has {steps} steps, not {saved_decay_end}, and the learning rate decays over them."
         )
+        # With the same tokens or epochs in other batches, the old number of steps would no longer fit the run.
+        same_length = (config.train.tokens, config.train.epochs) == (saved.train.tokens, saved.train.epochs)
+        same_batch = all(now[key] == then[key] for key in ("train.global_batch", "data.seq_len"))
+        if config.train.steps or not same_length or same_batch:
+            notice += f" Set optim.decay_steps={saved_decay_end} to keep the old schedule."
+        notices.append(notice)
     if config.model.init_from and (config.model.init_from, config.loading) != (
         saved.model.init_from,
         saved.loading,

@@ -57,6 +57,7 @@ class RunFolder:
         self.checkpoints = CheckpointFolder.of_run(self.path)
         self._timeout = config.lock_timeout
         self.lock = Lock(self.path / ".lock", f"the run folder {self.path}")
+        self._run_id = ""  # Known on rank 0, once it holds the folder.
 
     def _writing(self) -> Any:
         return disk_errors(
@@ -87,8 +88,10 @@ class RunFolder:
         with self._writing():
             self.checkpoints.path.mkdir(parents=True, exist_ok=True)
             self.lock.acquire(self._timeout, announce_lease=True)
-            if run_id(self.path) is None:
-                replace_file(self.path / _RUN_ID, uuid.uuid4().hex)
+            stored_id = run_id(self.path)
+            self._run_id = stored_id or uuid.uuid4().hex
+            if not stored_id:
+                replace_file(self.path / _RUN_ID, self._run_id)
 
     def _check_visible(self, probe: Path, rank: int) -> None:
         if not becomes_visible(probe):
@@ -121,6 +124,7 @@ class RunFolder:
         config = staging.parents[1] / "config.yaml"
         if not config.exists():  # The folder to which a job saves after it has lost its own.
             replace_file(config, _lasting_config(setup))
+            replace_file(config.with_name(_RUN_ID), self._run_id)  # So that it keeps its checkpoint.deploy.
 
     def note_rollback(self, record: dict[str, Any]) -> None:
         with (self.path / "rollbacks.jsonl").open("a", encoding="utf-8") as file:
