@@ -119,11 +119,13 @@ def _compare_tokenizers(stored: StoredModel, transformers: Any) -> None:
         ids = transformers.AutoTokenizer.from_pretrained(stored.path, trust_remote_code=False)(text).input_ids
     except Exception:  # Each class fails in a way of its own.
         ids = None
+    expected = stored.usage.prefix + stored.tokenizer.encode(text)
     if ids and stored.config.has_encoder:  # The layout's tokens depend on the languages.
-        ids = [token for token in ids if token not in stored.tokenizer.special_tokens.values()]
+        special = set(stored.tokenizer.special_tokens.values())
+        ids, expected = ([token for token in own if token not in special] for own in (ids, expected))
     elif ids and ids[-1] == stored.tokenizer.eod_id:  # Fine-tuners often have it end each text.
         ids.pop()
-    if ids != stored.usage.prefix + stored.tokenizer.encode(text):
+    if ids != expected:
         _log.warning(
             "transformers does not tokenize as megalm does with these files. Use data_utils.load_tokenizer."
         )

@@ -74,7 +74,7 @@ def resolve(
     if config.data.trains:
         notices += budget_notices(config) + check_schedule(config, steps, origin.config if origin else None)
     validation = identify_validation(config, corpora, origin)
-    if validation.changed and origin is not None and origin.kind == "resume":
+    if validation.changed and corpora.valid and origin is not None and origin.kind == "resume":
         notices.append(
             "The validation data or its settings have changed, so the best checkpoint is chosen anew from here on. "
             "The earlier best is kept."

@@ -47,3 +47,11 @@ def test_the_old_decay_is_offered_only_where_it_still_fits(tmp_path, caplog, cha
     train(tiny(tmp_path, train={**settings, **change, "stop_at": 3}, run={"allow_changes": "train"}))
     assert "The run now has" in caplog.text
     assert ("Set optim.decay_steps=8" in caplog.text) == is_offered
+
+
+def test_a_run_without_validation_hears_nothing_of_its_best(tmp_path, caplog):
+    for stop_at, seq_len in ((1, 16), (2, 8)):
+        data = {"split": None, "seq_len": seq_len}
+        train(tiny(tmp_path, data=data, train={"stop_at": stop_at}, run={"allow_changes": "data"}))
+    assert "data.seq_len changes" in caplog.text
+    assert "best" not in caplog.text.replace(str(tmp_path), "")
