@@ -106,7 +106,7 @@ class DataConfig(Section):
     split: Annotated[list[Amount], Field(min_length=2, max_length=3)] | None = None
     """Weights that cut each training source into train, validation and test parts, such as `[98, 1, 1]`."""
     split_by: Literal["tokens", "documents", "auto"] = "tokens"
-    """Cut contiguous ranges of tokens, or deal out shuffled whole documents. `auto` deals if there are enough."""
+    """Split into contiguous ranges of tokens, or by whole documents. `auto` goes by documents if there are enough."""
     split_assignment: Annotated[Literal["stable", "shuffled"], ChangedDefault("shuffled")] = "stable"
     """How a split by documents picks each one's side. `stable` goes by its file and its index there."""
     tokenizer: Text | None = None

@@ -59,8 +59,8 @@ def _check_owner(folder: Path, run: Path) -> None:
     if not same_run or (original_remains and owner is not None and owner.resolve() != run.resolve()):
         whose = "another run" if owner is None or owner.resolve() == run.resolve() else f"the run in {owner}"
         raise UserError(
-            f"checkpoint.deploy is {folder}, which holds the model of {whose}. Name another folder, or remove "
-            "that one."
+            f"This run would deploy to {folder}, which holds the model of {whose}. Move or remove that folder, or "
+            "set checkpoint.deploy to another."
         )
 
 
