@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from megalm.checkpoint._manifest import MANIFEST, Checkpoint
-from megalm.checkpoint._retention import SavedWith, best_step, steps_to_keep
+from megalm.checkpoint._retention import SavedWith, best_step, permanent_steps, steps_to_keep
 from megalm.config import CheckpointConfig
 from megalm.errors import UserError
 from megalm.files import sync_folder
@@ -119,6 +119,11 @@ class CheckpointFolder:
                     continue  # The next save tries again.
                 self.of_step(step).rename(doomed)
             shutil.rmtree(doomed, ignore_errors=True)
+
+    def replaceable_steps(self, config: CheckpointConfig) -> set[int]:
+        """The checkpoints whose room later saves can take over."""
+        saved = self._read_manifests()
+        return saved.keys() - permanent_steps(saved, config)
 
     def _read_manifests(self) -> dict[int, SavedWith]:
         steps = self.steps()

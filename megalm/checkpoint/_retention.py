@@ -45,26 +45,42 @@ def best_step(saved: Mapping[int, SavedWith], rules: CheckpointConfig) -> int | 
     return min(scored)[1] if scored else None
 
 
+def permanent_steps(saved: Mapping[int, SavedWith], present: CheckpointConfig) -> set[int]:
+    """The checkpoints that no later save pushes out: milestones, and those saved under a `keep_last` of 0."""
+    reach_by_interval: dict[int, int] = {}
+    for step, rules in _rules_by_step(saved, present):
+        if interval := rules.keep_every if rules.keep_last else 1:
+            reach_by_interval[interval] = step
+    return {
+        step
+        for interval, reach in reach_by_interval.items()
+        for step in saved
+        if step <= reach and step % interval == 0
+    }
+
+
+def _rules_by_step(
+    saved: Mapping[int, SavedWith], present: CheckpointConfig
+) -> list[tuple[int, CheckpointConfig]]:
+    """Each rule reaches up to the last step that was saved under it. The present ones reach every step."""
+    steps = sorted(saved)
+    stored = [(step, saved[step].rules or present) for step in steps]
+    return [*stored, *((step, present) for step in steps[-1:])]
+
+
 def steps_to_keep(saved: Mapping[int, SavedWith], present: CheckpointConfig) -> set[int]:
     steps = sorted(saved)
-    # Each rule reaches up to the last step that was saved under it. The present ones reach every step.
     last_reach: dict[int, int] = {}
-    every_reach: dict[int, int] = {}
     best_reach: dict[tuple[str, str], tuple[int, CheckpointConfig]] = {}
-    stored_rules = [(step, saved[step].rules or present) for step in steps]
-    for step, rules in [*stored_rules, *((step, present) for step in steps[-1:])]:
-        last_reach[rules.keep_last] = step
-        if rules.keep_every:
-            every_reach[rules.keep_every] = step
+    for step, rules in _rules_by_step(saved, present):
+        if rules.keep_last:
+            last_reach[rules.keep_last] = step
         if rules.keep_best:
             best_reach[rules.best_by or "valid_loss", saved[step].series] = (step, rules)
 
-    keep: set[int] = set()
+    keep = permanent_steps(saved, present)
     for count, reach in last_reach.items():
-        newest = steps[-count:] if count else steps
-        keep.update(step for step in newest if step <= reach)
-    for interval, reach in every_reach.items():
-        keep.update(step for step in steps if step <= reach and step % interval == 0)
+        keep.update(step for step in steps[-count:] if step <= reach)
     for reach, rules in best_reach.values():
         if (best := best_step({step: saved[step] for step in steps if step <= reach}, rules)) is not None:
             keep.add(best)

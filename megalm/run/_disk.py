@@ -27,10 +27,7 @@ def check_disk(
     saves += _multiples(config.train.eval_every, steps) if rules.best_by or config.train.patience else 0
     # A save is complete before the oldest checkpoint is pruned, and the best may be older still.
     retained = rules.keep_last + 1 + rules.keep_best if rules.keep_last else 1
-    existing = [
-        step for step in folder.checkpoints.steps() if not rules.keep_every or step % rules.keep_every
-    ]
-    at_once = max(1, min(saves, retained - len(existing)))
+    at_once = max(1, min(saves, retained - len(folder.checkpoints.replaceable_steps(rules))))
 
     free = shutil.disk_usage(folder.path).free
     needed = at_once * checkpoint_bytes + frozen_bytes

@@ -3,11 +3,12 @@
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from megalm.config import load_config
-from megalm.errors import RunFailed
+from megalm.errors import RunFailed, UserError
 from megalm.run import train
 from tests.runs import At, tiny
 
@@ -55,3 +56,11 @@ def test_a_run_without_validation_hears_nothing_of_its_best(tmp_path, caplog):
         train(tiny(tmp_path, data=data, train={"stop_at": stop_at}, run={"allow_changes": "data"}))
     assert "data.seq_len changes" in caplog.text
     assert "best" not in caplog.text.replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("rules", [{"keep_every": 1}, {"keep_last": 0}])
+def test_checkpoints_that_an_earlier_job_keeps_free_no_room(tmp_path, monkeypatch, rules):
+    train(tiny(tmp_path, train={"save_every": 1, "stop_at": 4}, checkpoint=rules))
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=0))
+    with pytest.raises(UserError, match="4 more checkpoint"):
+        train(tiny(tmp_path, train={"save_every": 1}))
