@@ -92,19 +92,19 @@ def _kernel_times(profiler: profile) -> Counter[str]:
 
 
 class _FastPaths(Callback):
-    paths: Sequence[FastPath] = ()
+    paths: Sequence[FastPath] | None = None  # It stays None for a peer.
 
     def start(self, loop: Loop) -> None:
         self.paths = loop.fast_paths
 
 
-def _details(profiler: profile, fast_paths: Sequence[FastPath]) -> dict[str, Any]:
+def _details(profiler: profile, fast_paths: Sequence[FastPath] | None) -> dict[str, Any]:
     times = _kernel_times(profiler)
     details: dict[str, Any] = {
         "kinds_ms": {kind: sum(ms for name, ms in times.items() if kind_of(name) == kind) for kind in KINDS},
         "kernels_ms": [(name[:200], kind_of(name), ms) for name, ms in times.most_common(_KERNELS_KEPT)],
     }
-    if fast_paths:
+    if fast_paths is not None:
         details["on"] = [path.name for path in fast_paths if path.enabled and not path.error]
         details["off"] = [f"{path.name} ({path.error})" for path in fast_paths if path.error]
     return details

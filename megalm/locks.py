@@ -47,6 +47,10 @@ class Lock:
     def acquire(self, timeout: float, *, announce_lease: bool = False) -> None:
         try:
             self._try_native(timeout)
+            if self._native.is_locked and self._was_held_on_this_host():
+                # The system's lock is reliable within a host, so that holder is dead, or this folder is a copy.
+                self._holder_path.unlink(missing_ok=True)
+                self._lease_path.unlink(missing_ok=True)
             if not self._try_lease():
                 # A holder that died on another host shows only once its lease has been watched running out.
                 timeout = max(timeout, 1.2 * _LEASE_SECONDS)
@@ -65,7 +69,7 @@ class Lock:
             raise
         _acquired.add(self)
         with suppress(OSError):  # On a full disk the lock is still good.
-            self._holder_path.write_text(_this_process(), encoding="utf-8")
+            self._holder_path.write_text(f"{_this_process()}\n{_boot_id()}", encoding="utf-8")
 
     def _try_native(self, timeout: float) -> None:
         try:
@@ -83,10 +87,17 @@ class Lock:
         return False
 
     def holder(self) -> str:
+        return self._holder_record().partition("\n")[0] or "an unknown process"
+
+    def _was_held_on_this_host(self) -> bool:
+        return self._holder_record().partition("\n")[2] == _boot_id() != ""
+
+    def _holder_record(self) -> str:
+        """A line that names the holder, and a line with its host's boot id."""
         try:
-            return self._holder_path.read_text(encoding="utf-8", errors="replace")[:300]
+            return self._holder_path.read_text(encoding="utf-8", errors="replace")[:400]
         except OSError:
-            return "an unknown process"
+            return ""
 
     def is_lost(self) -> bool:
         """Whether the lock was acquired, and its path now leads elsewhere.
@@ -162,6 +173,14 @@ def release_all() -> None:
     """Call it before an exec. That keeps the process id, so the new program would take the old leases for live."""
     for lock in list(_acquired):
         lock.release()
+
+
+def _boot_id() -> str:
+    """The same for all processes under one kernel, in any container. Empty elsewhere than on Linux."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+    except OSError:
+        return ""
 
 
 def _this_process() -> str:

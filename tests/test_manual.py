@@ -77,7 +77,9 @@ def _scaled_down(command):
     if arguments[0] == "train" and arguments[1] in shipped_configs():
         arguments += [SHORT, "optim.warmup_steps=1"]
         arguments += ["data.seq_len=16"] if arguments[1] == "finetune" else [NARROW]
-        arguments += ["train.global_tokens=256"] * arguments[1].startswith("multi30k")
+        arguments += ["train.global_tokens=256", "optim.cooldown_steps=2"] * arguments[1].startswith(
+            "multi30k"
+        )
     return arguments[: arguments.index(">")] if ">" in arguments else arguments
 
 

@@ -132,10 +132,8 @@ class Pipeline:
         """One pass through all stages. The result is None on all ranks but the last."""
 
         def transfer(kind: Callable[..., Any], tensors: Handed, stage: int) -> None:
-            # Batched, as in training: NCCL would make a new communicator for each pair of ranks otherwise.
-            operations = self.transfers(kind, tensors, stage)
-            for work in dist.batch_isend_irecv(operations) if operations else []:
-                work.wait()
+            for each in self.transfers(kind, tensors, stage):
+                kind(each.tensor, each.peer, self.group).wait()
 
         for number in self.own:
             transfer(dist.irecv, received := inputs(number) if number else {}, number - 1)

@@ -26,7 +26,7 @@ def check_usable(stored: StoredModel, tensor: int, tokenizer: str | None) -> Tok
         )
     if (chosen := stored.adopt_tokenizer(tokenizer)) is None:
         raise UserError(
-            f"{stored.path} comes with no tokenizer." + suggest(" Name one with {}.", "tokenizer")
+            f"{stored.path} comes with no tokenizer." + suggest(" Name one with the option {}.", "tokenizer")
         )
     return chosen
 

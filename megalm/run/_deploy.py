@@ -27,12 +27,12 @@ def check_deploy(config: Config) -> None:
         raise UserError(
             f"checkpoint.deploy is {folder}, which holds something else that it would overwrite. Move that."
         )
-    _check_owner(folder, Path(config.run.dir).expanduser())
     for key, model in (("model.init_from", config.model.init_from), ("loss.parent", config.loss.parent)):
         if model and Path(model).expanduser().resolve().is_relative_to(folder.resolve()):
             raise UserError(
                 f"{key} is {model}, which this run would overwrite as its checkpoint.deploy. Move one."
             )
+    _check_owner(folder, Path(config.run.dir).expanduser())
 
 
 def _check_owner(folder: Path, run: Path) -> None:

@@ -182,7 +182,7 @@ def test_an_older_folder_with_pickled_weights_and_no_tokenizer(tmp_path):
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert_close(_logits(tmp_path), model(random_tokens(2, 24)).logits, atol=1e-4, rtol=1e-4)
-    with pytest.raises(UserError, match="--tokenizer"):
+    with pytest.raises(UserError, match="comes with no tokenizer"):
         package.load(tmp_path)
 
 

@@ -41,8 +41,13 @@ def test_work_that_is_only_enqueued_is_no_progress(ranks, stuck):
 
 
 def _leave_one_in_flight(folder):
+    def unfinished():
+        counts = count_collectives()
+        return counts.enqueued - counts.completed
+
+    of_earlier_tests = unfinished()  # The recorder lasts as long as the process.
     dist.barrier()
-    wait_until(lambda: not count_collectives().in_flight, 10)
+    wait_until(lambda: unfinished() <= of_earlier_tests, 10)
     before = count_collectives()
     if dist.get_rank() == 0:
         work = dist.all_reduce(torch.ones(1), async_op=True)

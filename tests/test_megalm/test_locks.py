@@ -46,7 +46,11 @@ def _no_locks():
 @contextmanager
 def _host_local_locks():
     """As a second host sees Lustre's localflock: every lock is granted."""
-    with mock.patch("fcntl.flock"), mock.patch.object(locks, "_LEASE_SECONDS", 0.5):
+    with (
+        mock.patch("fcntl.flock"),
+        mock.patch.object(locks, "_boot_id", lambda: uuid.uuid4().hex),
+        mock.patch.object(locks, "_LEASE_SECONDS", 0.5),
+    ):
         yield
 
 

@@ -50,7 +50,8 @@ def test_json_lines_are_read_as_records_whatever_the_files_name(megalm):
 def test_a_run_that_read_json_as_plain_text_resumes_as_the_same_run(megalm, monkeypatch):
     flags = [*TINY, *CHARACTERS, "--train-data", "baike"]
     with monkeypatch.context() as patch:  # As megalm 0.1.0 did.
-        patch.setattr("megalm.frontends.gpt2._data._starts_like_json", lambda file: False)
+        patch.setattr("data_utils.readers.starts_like_json", lambda file, options: False)
+        patch.setattr("megalm.run._setup.check_formats", lambda data, saved: None)
         megalm(*flags, "--save", "whole")
         megalm(*flags, "--save", "kept", "--exit-interval", 2)
     assert "has read it as plain text" in megalm(*flags, "--save", "kept", "--load", "kept").stderr

@@ -67,7 +67,7 @@ def _job_with_a_clock_of_its_own(folder, flags):
         contextlib.redirect_stdout(io.StringIO()) as printed,
         mock.patch("megalm.frontends.gpt2._runs.time", strftime=lambda _: f"01-01-00-0{world.rank}"),
     ):
-        assert gpt2_job.run_job(gpt2.parse(flags.split()), world, lambda _: None, time.monotonic()) == 0
+        assert gpt2_job.run_job(gpt2.parse(flags.split()), world, lambda *_: None, time.monotonic()) == 0
     return [float(loss) for loss in re.findall(r"lm loss (\S+)", printed.getvalue())]
 
 
