@@ -56,6 +56,9 @@ def main():
     # torch has a meta kernel for fused AdamW, and leaves the device off its list.
     with mock.patch("torch.optim.adam._device_dtype_check_for_fused"):
         backend = build_backend(config, model, 1, meta, PhaseTimers(meta))
+        reached = set()  # By the backward pass.
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(reached.add)
         tokens = torch.zeros(1, LENGTH, dtype=torch.int64, device=meta)
         batches = [{"tokens": tokens, "labels": tokens, "keys": tokens[:, 0]}] * options.micro_batches
         launch_step(Tokens(config, meta), backend, batches)
@@ -63,7 +66,7 @@ def main():
     facts = {
         "parameters": model.parameter_count,
         "own_parameters": sum(p.numel() for p in model.parameters()),
-        "with_gradients": sum(p.numel() for p in model.parameters() if p.grad is not None),
+        "with_gradients": sum(p.numel() for p in reached),
         "planned_parameters": like_this.count(),
         "peak_mib": peak_memory(torch.device("cpu")) // 2**20,
     }

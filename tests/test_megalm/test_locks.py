@@ -1,7 +1,9 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -121,6 +123,17 @@ def test_a_job_on_another_host_leaves_a_live_jobs_staging_alone(tmp_path):
             train(tiny(tmp_path, run={"lock_timeout": 0.1}))
         live.release()
     assert staging.is_dir()
+
+
+def test_a_copy_of_a_held_folder_is_free_at_once(folder, tmp_path_factory):
+    live = Lock(folder / "lock", "the folder")
+    live.acquire(0.1)
+    copy = Lock(shutil.copytree(folder, tmp_path_factory.mktemp("copy") / "run") / "lock", "the copy")
+    with mock.patch("time.sleep", side_effect=AssertionError("it waited")):
+        copy.acquire(0.1)
+    assert not (copy.is_lost() or live.is_lost())
+    copy.release()
+    live.release()
 
 
 def test_a_folder_without_a_manifest_is_never_pruned(folder):
