@@ -8,9 +8,9 @@ as `python -m benchmarks.activation_memory`.
 
 import torch
 
-from megalm.memory import TensorMemory
-from megalm.run import build_model, process_groups
-from megalm.world import World, stay_on_loopback
+from megalm.runtime.memory import TensorMemory
+from megalm.runtime.world import World, stay_on_loopback
+from megalm.training.run import build_model, process_groups
 from tests.ranks import on_ranks, stop_workers
 from tests.runs import tiny
 

@@ -2,7 +2,7 @@
 
     python benchmarks/backends.py [--backends ddp fsdp ...] [--nproc 4] [--folder DIR] [KEY=VALUE ...]
 
-Each backend runs two jobs of `megalm.run.train`. The first starts anew and saves, and the second loads that
+Each backend runs two jobs of `megalm.training.run.train`. The first starts anew and saves, and the second loads that
 checkpoint and goes on. The peak is the highest of any rank in either job, from its start to its end. The
 step time is the median of all steps but a job's first. It prints a line of JSON for each backend.
 """
@@ -17,12 +17,12 @@ from pathlib import Path
 from measuring import TEXT
 
 from megalm.config import config_from_dict, dump_config, load_config
-from megalm.engine import read_metrics
-from megalm.environment import rank_environment
-from megalm.hardware import peak_memory
-from megalm.launch import launch_local, run_as_rank
-from megalm.run import train, tune_allocator
-from megalm.world import World
+from megalm.runtime.environment import rank_environment
+from megalm.runtime.hardware import peak_memory
+from megalm.runtime.launch import launch_local, run_as_rank
+from megalm.runtime.world import World
+from megalm.training import read_metrics
+from megalm.training.run import train, tune_allocator
 
 BACKENDS = {
     "ddp": [],

@@ -26,7 +26,7 @@ from measuring import TEXT
 
 from megalm.checkpoint import CheckpointFolder, open_checkpoint, read_tensor
 from megalm.config import config_from_dict, dump_config
-from megalm.engine import read_metrics
+from megalm.training import read_metrics
 
 MOMENTS = {"start-up": 1, "training": 4, "saving": 5}
 CONFIG = {

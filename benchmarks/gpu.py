@@ -34,8 +34,8 @@ from gpu_report import Result, report
 from gpu_shapes import add_shape_arguments, chosen_shapes, positive
 from racing import Runner, device, start
 
-from megalm.hardware import cpu_cores, peak_flops
 from megalm.models import Decoder
+from megalm.runtime.hardware import cpu_cores, peak_flops
 
 # In the order in which they run, so that the least important rows are those lost to the time limit.
 _ENTRANTS = [

@@ -19,7 +19,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from megalm.config import Config
-from megalm.engine import Callback, Loop
+from megalm.training import Callback, Loop
 from mpu import FastPath
 
 LOOPS: dict[str, Callable[..., None]] = {

@@ -13,12 +13,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mpu
 from megalm.config import config_from_dict
-from megalm.engine import launch_step
-from megalm.hardware import peak_memory
-from megalm.plan import Job
-from megalm.run import build_backend, build_model
+from megalm.runtime.hardware import peak_memory
+from megalm.runtime.timers import PhaseTimers
 from megalm.tasks import TokenTask
-from megalm.timers import PhaseTimers
+from megalm.tools.plan import Job
+from megalm.training import launch_step
+from megalm.training.run import build_backend, build_model
 
 RANKS, TENSOR, PIPELINE, LENGTH = 1024, 8, 8, 2048
 

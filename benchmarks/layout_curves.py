@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from megalm.engine import read_metrics
+from megalm.training import read_metrics
 
 LAYOUTS = {
     "One process": "",

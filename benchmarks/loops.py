@@ -18,11 +18,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import mpu
 from megalm.config import Config
 from megalm.corpora import choose_tokenizer, open_corpora
-from megalm.engine import Callback, Loop, StepResult
-from megalm.hardware import keep_freed_memory
 from megalm.nn import cudnn_is_fastest
-from megalm.run import train, tune_allocator
+from megalm.runtime.hardware import keep_freed_memory
 from megalm.tasks import make_task
+from megalm.training import Callback, Loop, StepResult
+from megalm.training.run import train, tune_allocator
 
 _READY_BATCHES = 400
 

@@ -6,10 +6,10 @@ Run it from the repository's root, as `python -m benchmarks.plan_accuracy`. `--s
 import argparse
 import tempfile
 
-from megalm.world import stay_on_loopback
+from megalm.runtime.world import stay_on_loopback
 from tests.ranks import stop_workers
 from tests.runs import merged, tiny
-from tests.test_megalm.test_plan import BASE, MEASURED, planned_and_measured
+from tests.test_megalm.tools.test_plan import BASE, MEASURED, planned_and_measured
 
 
 def main():

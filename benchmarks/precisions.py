@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from megalm.config import config_from_dict, dump_config
-from megalm.engine import read_metrics
+from megalm.training import read_metrics
 
 _COMPARED_STEPS = 20
 _LAYOUTS = {

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from megalm.hardware import peak_memory
+from megalm.runtime.hardware import peak_memory
 
 Stepped = Callable[[float], None]  # A loop calls it after each step, with the work done: tokens, as a rule.
 

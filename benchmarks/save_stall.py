@@ -21,11 +21,11 @@ import torch
 from measuring import TEXT, in_fresh_process
 
 from megalm.config import Config, config_from_dict
-from megalm.engine import Callback, Loop, Request, StepResult
-from megalm.hardware import peak_memory
-from megalm.launch import run_as_rank
-from megalm.run import train, tune_allocator
-from megalm.world import World
+from megalm.runtime.hardware import peak_memory
+from megalm.runtime.launch import run_as_rank
+from megalm.runtime.world import World
+from megalm.training import Callback, Loop, Request, StepResult
+from megalm.training.run import train, tune_allocator
 
 SAVES, QUIET_STEPS = 5, 4
 

@@ -26,12 +26,12 @@ from traffic_fusion import estimated_fusion
 
 import mpu
 from megalm.corpora import choose_tokenizer, open_corpora
-from megalm.engine import launch_step
 from megalm.models import compile_blocks
-from megalm.run import build_backend, build_model, process_groups
+from megalm.runtime.timers import PhaseTimers
+from megalm.runtime.world import World
 from megalm.tasks import make_task
-from megalm.timers import PhaseTimers
-from megalm.world import World
+from megalm.training import launch_step
+from megalm.training.run import build_backend, build_model, process_groups
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 _GPU_MEMORY = 80 * 10**9  # It sets the size of the loss's chunks.
@@ -47,19 +47,19 @@ def _second_step(step: Callable[[], object], traffic: Traffic) -> Traffic:
 
 
 def count_megalm(shape: Shape, precision: str, fused: bool) -> Traffic:
-    from mpu import _cross_entropy, _fused_loss
+    from mpu import cross_entropy, fused_loss
 
     config, traffic = shape.config(precision=precision), Traffic()
-    chunk_size = _fused_loss.loss_chunk_size
+    chunk_size = fused_loss.loss_chunk_size
     with (
         closing(World(_CPU)) as world,
         process_groups(config, world),
         closing(make_task(config, open_corpora(config, choose_tokenizer(config.data)), _CPU)) as task,
         cuda_operators(traffic),
         estimated_fusion(traffic) if fused else nullcontext(),
-        mock.patch("mpu._loss_kernels.cross_entropy_kernel", LossKernel(traffic)),
-        mock.patch.object(_cross_entropy, "_fused_rows", lambda *_: _cross_entropy._TritonRows),
-        mock.patch.object(_fused_loss, "loss_chunk_size", lambda *sizes: chunk_size(*sizes[:2], _GPU_MEMORY)),
+        mock.patch("mpu.loss_kernels.cross_entropy_kernel", LossKernel(traffic)),
+        mock.patch.object(cross_entropy, "_fused_rows", lambda *_: cross_entropy._TritonRows),
+        mock.patch.object(fused_loss, "loss_chunk_size", lambda *sizes: chunk_size(*sizes[:2], _GPU_MEMORY)),
     ):
         batches = [
             {name: value.to(_META) for name, value in batch.items()} for batch in task.micro_batches(1)

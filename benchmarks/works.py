@@ -17,8 +17,8 @@ from measuring import TEXT, in_fresh_process
 from racing import Record, Runner, race
 
 from megalm.config import Config, config_from_dict, dump_config, load_config
-from megalm.engine import read_metrics
 from megalm.models import Decoder
+from megalm.training import read_metrics
 
 # Layers, heads, width, context, batch.
 SHAPES = {

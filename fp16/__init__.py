@@ -1,9 +1,9 @@
 """Half-precision training: half weights, fp32 master copies and loss scaling."""
 
-from fp16._buckets import BucketMember, GradientBuckets
-from fp16._module import FP16_Module
-from fp16._optimizer import FP16_Optimizer
-from fp16._scalers import DynamicLossScaler, LossScaler
+from fp16.buckets import BucketMember, GradientBuckets
+from fp16.module import FP16_Module
+from fp16.optimizer import FP16_Optimizer
+from fp16.scalers import DynamicLossScaler, LossScaler
 
 __all__ = [
     "BucketMember",

@@ -1,6 +1,6 @@
 """Model-parallel pretraining in which the parallel layout never changes the run.
 
-These names are the public API, with those of `megalm.experiment`. All other modules are private.
+These names are the public API, with those of `megalm.frontends.experiment`. All other modules are private.
 """
 
 import importlib
@@ -10,16 +10,16 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "config": "Config ModelConfig config_from_dict load_config",
-    "run": "RunResult train",
-    "engine": "Callback Request StepResult",
-    "world": "World",
-    "errors": "RunFailed UserError",
+    "training.run": "RunResult train",
+    "training": "Callback Request StepResult",
+    "runtime.world": "World",
+    "runtime.errors": "RunFailed UserError",
     "inference": "LanguageModel Translator load",
     "checkpoint": "open_checkpoint read_tensor",
     "convert": "export_model",
     "models": "Decoder EncoderDecoder GPT2Model",
     "optim": "AnnealingLR",
-    "verify": "verify_config verify_model",
+    "tools.verify": "verify_config verify_model",
     "frontends.trainer": """Trainer accuracy_metric bleu_metric f1_macro_metric f1_metric rouge_metric get_optimizer
         get_optimizer_param_groups log_dist""",
 }
@@ -46,11 +46,6 @@ if TYPE_CHECKING:
     from megalm.config import config_from_dict as config_from_dict
     from megalm.config import load_config as load_config
     from megalm.convert import export_model as export_model
-    from megalm.engine import Callback as Callback
-    from megalm.engine import Request as Request
-    from megalm.engine import StepResult as StepResult
-    from megalm.errors import RunFailed as RunFailed
-    from megalm.errors import UserError as UserError
     from megalm.frontends.trainer import Trainer as Trainer
     from megalm.frontends.trainer import accuracy_metric as accuracy_metric
     from megalm.frontends.trainer import bleu_metric as bleu_metric
@@ -67,10 +62,15 @@ if TYPE_CHECKING:
     from megalm.models import EncoderDecoder as EncoderDecoder
     from megalm.models import GPT2Model as GPT2Model
     from megalm.optim import AnnealingLR as AnnealingLR
-    from megalm.run import RunResult as RunResult
-    from megalm.run import train as train
-    from megalm.verify import verify_config as verify_config
-    from megalm.verify import verify_model as verify_model
-    from megalm.world import World as World
+    from megalm.runtime.errors import RunFailed as RunFailed
+    from megalm.runtime.errors import UserError as UserError
+    from megalm.runtime.world import World as World
+    from megalm.tools.verify import verify_config as verify_config
+    from megalm.tools.verify import verify_model as verify_model
+    from megalm.training import Callback as Callback
+    from megalm.training import Request as Request
+    from megalm.training import StepResult as StepResult
+    from megalm.training.run import RunResult as RunResult
+    from megalm.training.run import train as train
 else:
     __getattr__ = _import_on_demand

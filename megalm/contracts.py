@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from megalm.world import World
+from megalm.runtime.world import World
 from mpu import Box
 
 # One micro-batch, on the device.
@@ -83,7 +83,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Holding:
+class LocalShard:
     """What a rank holds of the parameter `name`. `boxes` place it, and some may be empty.
 
     `split` says that the tensor group splits it. The other parts lie on the ranks of `groups`.

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from data_utils.errors import DataError
-from megalm.errors import EXIT_MISTAKE, UserError
-from megalm.extras import import_extra
 from megalm.inference import BEAM_KEYS, continue_by_beams, load
+from megalm.runtime.errors import EXIT_MISTAKE, UserError
+from megalm.runtime.extras import import_extra
 
 if not TYPE_CHECKING:
     import_extra("lm_eval", "megalm.harness")

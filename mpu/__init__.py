@@ -2,14 +2,14 @@
 
 from torch.nn import LayerNorm
 
-from mpu._broadcast import broadcast_data
-from mpu._collectives import start_all_gather, start_reduce_scatter
-from mpu._cross_entropy import runs_triton, vocab_parallel_cross_entropy
-from mpu._embeddings import ParallelEmbedding, VocabParallelEmbedding
-from mpu._fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, FastPath
-from mpu._fused_loss import linear_cross_entropy, loss_chunk_size, loss_keeps_logits
-from mpu._gradients import clip_grad_norm, grad_norm
-from mpu._groups import (
+from mpu.broadcast import broadcast_data
+from mpu.collectives import start_all_gather, start_reduce_scatter
+from mpu.cross_entropy import runs_triton, vocab_parallel_cross_entropy
+from mpu.embeddings import ParallelEmbedding, VocabParallelEmbedding
+from mpu.fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, FastPath
+from mpu.fused_loss import linear_cross_entropy, loss_chunk_size, loss_keeps_logits
+from mpu.gradients import clip_grad_norm, grad_norm
+from mpu.groups import (
     destroy_model_parallel,
     get_context_parallel_group,
     get_context_parallel_rank,
@@ -34,10 +34,10 @@ from mpu._groups import (
     model_parallel_is_initialized,
     warm_up_groups,
 )
-from mpu._keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, keyed_uniform, make_key
-from mpu._linear import ColumnParallelLinear, RowParallelLinear
-from mpu._linear_function import linear
-from mpu._mappings import (
+from mpu.keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, keyed_uniform, make_key
+from mpu.layers import ColumnParallelLinear, RowParallelLinear
+from mpu.linear_function import linear
+from mpu.mappings import (
     context_all_to_all,
     copy_to_model_parallel_region,
     expert_all_to_all,
@@ -48,18 +48,18 @@ from mpu._mappings import (
     scatter_to_model_parallel_region,
     scatter_to_sequence_parallel_region,
 )
-from mpu._matmul import matmul
-from mpu._recompute import checkpoint, partition_activations_in_checkpoint, replaying
-from mpu._rng import (
+from mpu.matmuls import matmul
+from mpu.recompute import checkpoint, partition_activations_in_checkpoint, replaying
+from mpu.rng import (
     RNGTracker,
     get_rng_state,
     get_rng_tracker,
     model_parallel_seed,
     set_rng_state,
 )
-from mpu._shards import Box, Placement, set_placement, shard_map
-from mpu._tensors import divide, split_tensor_along_last_dim
-from mpu._weight_gradients import defer_weight_gradients, weight_gradients_are_deferred
+from mpu.shards import Box, Placement, set_placement, shard_map
+from mpu.tensors import divide, split_tensor_along_last_dim
+from mpu.weight_gradients import defer_weight_gradients, weight_gradients_are_deferred
 
 # Megatron's names, which work on the CPU too.
 get_cuda_rng_tracker = get_rng_tracker

@@ -14,7 +14,7 @@ import typer
 from pydantic import BaseModel
 
 from megalm import cli
-from megalm.frontends import gpt2, nmt
+from megalm.frontends import pretrain_gpt2, pretrain_nmt
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
 PACKAGES = ("megalm", "megalm.experiment", "mpu", "fp16", "data_utils")
@@ -95,14 +95,14 @@ def entries(name: str, thing: Any) -> Iterator[str]:
 
 def is_promised(kind: type, member: str) -> bool:
     if kind.__module__.startswith(
-        ("megalm.models", "megalm.world")
+        ("megalm.models", "megalm.runtime.world")
     ):  # Their other methods serve the backends.
         return member in ("build", "forward", "empty_memory", "close")
     return member not in ("extra_repr", "save_best", *NOT_PROMISED.get(kind.__name__, "").split())
 
 
 def commands() -> Iterator[str]:
-    older = {"pretrain-gpt2": gpt2.TABLE, "pretrain-nmt": nmt.TABLE}
+    older = {"pretrain-gpt2": pretrain_gpt2.TABLE, "pretrain-nmt": pretrain_nmt.TABLE}
     for name, command in typer.main.get_command(cli._app).commands.items():
         flags = [
             flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag[0] == "-"

@@ -23,7 +23,7 @@ python=$("${PYTHON:-python3}" "$(dirname "${BASH_SOURCE[0]}")/find_python.py" de
 plain=$(mktemp)
 forwarded=$(mktemp)
 trap 'rm -f "$plain" "$forwarded"' EXIT
-"$python" -c 'import sys; from megalm.errors import UserError; from megalm.launch import read_hostfile
+"$python" -c 'import sys; from megalm.runtime.errors import UserError; from megalm.runtime.launch import read_hostfile
 try: hosts = read_hostfile(sys.argv[1])
 except UserError as error: print(f"megalm: {error}", file=sys.stderr); sys.exit(2)
 for host in hosts: print(f"{host.target} slots={len(host.ranks)}")' "$hostfile" >"$plain"
@@ -31,7 +31,7 @@ remote=$(grep -qvE '^(localhost|127\.0\.0\.1) ' "$plain" && echo --force_multi |
 
 # The launcher forwards few variables, and those of one file. The user's own lines come last, and so win.
 # Each rank finds its own interface for gloo.
-"$python" -c 'from megalm.environment import tuning_variables
+"$python" -c 'from megalm.runtime.environment import tuning_variables
 for name, value in tuning_variables().items():
     if name != "GLOO_SOCKET_IFNAME": print(f"{name}={value}")' >"$forwarded"
 for own in ~/"${DS_ENV_FILE:-.deepspeed_env}" "${DS_ENV_FILE:-.deepspeed_env}"; do

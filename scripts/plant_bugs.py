@@ -26,57 +26,57 @@ class Bug(NamedTuple):
 
 BUGS = {
     "bias added on each rank": Bug(
-        "mpu/_linear.py",
+        "mpu/layers.py",
         "y + self.bias.to(y.dtype)",
         "y + self.bias.to(y.dtype) * get_model_parallel_world_size()",
         "layouts",
     ),
-    "copies counted in the norm": Bug("mpu/_gradients.py", ".sum() / copies", ".sum()", "layouts"),
+    "copies counted in the norm": Bug("mpu/gradients.py", ".sum() / copies", ".sum()", "layouts"),
     "dropout by local head": Bug(
-        "megalm/nn/_attention.py", "self.first_head + split.context_rank", "split.context_rank", "layouts"
+        "megalm/nn/attention.py", "self.first_head + split.context_rank", "split.context_rank", "layouts"
     ),
     "norms unsummed under sequence parallelism": Bug(
-        "megalm/models/_layout.py", "yield from stack.final_norm.parameters()", "pass", "axes"
+        "megalm/models/layout.py", "yield from stack.final_norm.parameters()", "pass", "axes"
     ),
     "tied table unsummed in a pipeline": Bug(
-        "megalm/backends/_state.py",
+        "megalm/parallel/state.py",
         "None if reduced else replicas, stages)",
         "None if reduced else replicas)",
         "axes",
     ),
-    "FSDP averages": Bug("megalm/backends/_fsdp.py", "divide_factor(1.0)", "divide_factor(2.0)", "backends"),
+    "FSDP averages": Bug("megalm/parallel/fsdp.py", "divide_factor(1.0)", "divide_factor(2.0)", "backends"),
     "smoothing over padding": Bug(
-        "mpu/_cross_entropy.py",
+        "mpu/cross_entropy.py",
         "self.label_smoothing / self.vocab_size",
         "self.label_smoothing / (self.width * get_model_parallel_world_size())",
         "layouts",
     ),
     "ignored labels train the table": Bug(
-        "mpu/_fused_loss.py", "torch.mul(hidden, token_factors,", "torch.mul(hidden, factor,", "layouts"
+        "mpu/fused_loss.py", "torch.mul(hidden, token_factors,", "torch.mul(hidden, factor,", "layouts"
     ),
     "filler rows are scored": Bug(
-        "megalm/tasks/_causal_lm.py",
+        "megalm/tasks/causal_lm.py",
         'rows["labels"][[index is None for index in wanted]] = IGNORE_INDEX',
         "pass",
         "layouts step",
     ),
     "schedule moves on a skipped step": Bug(
-        "megalm/backends/_base.py", "if applied:", "if True:", "step precision"
+        "megalm/parallel/base.py", "if applied:", "if True:", "step precision"
     ),
     "loss scale lost on resume": Bug(
-        "megalm/backends/_base.py", 'self._scaler.load_state_dict(values["loss_scaler"])', "pass", "precision"
+        "megalm/parallel/base.py", 'self._scaler.load_state_dict(values["loss_scaler"])', "pass", "precision"
     ),
     "second moments lost on resume": Bug(
-        "megalm/run/_state.py",
+        "megalm/training/run/state.py",
         '"optimizer", moments, world.tick',
         '"optimizer", [own for own in moments if "_sq" not in own.box.name], world.tick',
         "resume",
     ),
     "data restarts after a second resume": Bug(
-        "megalm/corpora/_windows.py", '"origin": self._origin,', '"origin": 0,', "resume"
+        "megalm/corpora/windows.py", '"origin": self._origin,', '"origin": 0,', "resume"
     ),
     "memory lost on resume": Bug(
-        "megalm/tasks/_causal_lm.py", 'state.get("memory", 0) if goes_on else 0', "0", "transformer_xl"
+        "megalm/tasks/causal_lm.py", 'state.get("memory", 0) if goes_on else 0', "0", "transformer_xl"
     ),
 }
 

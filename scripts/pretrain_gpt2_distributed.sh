@@ -43,7 +43,7 @@ if [[ -z ${CONFIG:-} ]]; then
     name=$(basename -- "$DATA")
     : "${RUN_DIR:=runs/gpt2-${name//[^[:alnum:]._-]/_}}"
   elif [[ -n $flags ]] && ! given "$data_flags"; then
-    "$python" -m megalm.sample_text
+    "$python" -m megalm.config.sample_text
   fi
 fi
 

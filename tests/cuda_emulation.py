@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megalm.cuda_graphs import _capture_stream
+from megalm.runtime.cuda_graphs import _capture_stream
 
 aten = torch.ops.aten
 _WAITS_FOR_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -102,7 +102,7 @@ def cuda_graphs():
         record.captures += 1
         try:
             with (
-                mock.patch("mpu._tensors._can_read", lambda tensor: False),
+                mock.patch("mpu.tensors._can_read", lambda tensor: False),
                 mock.patch.object(torch.Tensor, "tolist", _forbidden("tolist waits for the device")),
                 mock.patch.object(torch, "get_rng_state", _forbidden("A generator's state is read")),
                 mock.patch.object(torch, "set_rng_state", _forbidden("A generator's state is set")),
@@ -123,8 +123,8 @@ def cuda_graphs():
     }
     with ExitStack() as stack:
         torch_as_megalm_sees_it = SimpleNamespace(cuda=SimpleNamespace(**stand_ins, empty_cache=lambda: None))
-        stack.enter_context(mock.patch("megalm.cuda_graphs.torch", torch_as_megalm_sees_it))
-        stack.enter_context(mock.patch("megalm.cuda_graphs.can_capture", lambda device: True))
+        stack.enter_context(mock.patch("megalm.runtime.cuda_graphs.torch", torch_as_megalm_sees_it))
+        stack.enter_context(mock.patch("megalm.runtime.cuda_graphs.can_capture", lambda device: True))
         stack.callback(_capture_stream.cache_clear)
         yield record
 

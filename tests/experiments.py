@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from megalm.experiment import Experiment
-from megalm.experiment._config import merge_patch
+from megalm.frontends.experiment.config import merge_patch
 
 SPLITS = {
     "train": {"count": 40, "max_length": 4},

@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from megalm.engine import Callback
-from megalm.memory import TensorMemory
-from megalm.run import train
+from megalm.runtime.memory import TensorMemory
+from megalm.training import Callback
+from megalm.training.run import train
 
 # Which argument has all of a collective's data, and how many times a ring sends all but one share of it.
 _RINGS = {

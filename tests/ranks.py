@@ -19,7 +19,7 @@ import mpu
 _TIMEOUT_SECONDS = 400
 _SLOW_IMPORTS = [
     "tests.ranks",
-    "megalm.run",
+    "megalm.training.run",
     "megalm.frontends.trainer",
     "megalm.experiment",
     "torch._dynamo",

@@ -12,8 +12,8 @@ import torch
 
 from megalm.checkpoint import CheckpointFolder, open_checkpoint, read_tensor
 from megalm.config import config_from_dict
-from megalm.engine import Callback
-from megalm.run import train
+from megalm.training import Callback
+from megalm.training.run import train
 from tests.ranks import on_ranks
 
 TEXT = str(Path(sysconfig.get_path("stdlib")) / "textwrap.py")

@@ -26,7 +26,7 @@ def unavailable(reason):
 def hub_model(name):
     """The folder of a published model, fetched if need be."""
     from megalm.convert import open_model
-    from megalm.errors import UserError
+    from megalm.runtime.errors import UserError
 
     try:
         with open_model(name) as model:

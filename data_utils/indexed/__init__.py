@@ -1,10 +1,10 @@
 """Megatron's indexed corpus, PREFIX.bin and PREFIX.idx. docs/data.md describes the files."""
 
-from data_utils.indexed._corpus import IndexedCorpus, describe_corpus, recorded_files, summarize_corpus
-from data_utils.indexed._mapping import map_array
-from data_utils.indexed._pair import TokenizerFacts, check_ids, corpus_files, corpus_prefix, is_corpus
-from data_utils.indexed._publishing import check_not_an_output, check_replaceable, output_paths
-from data_utils.indexed._writer import CorpusWriter, checked_dtype, merge_corpora, token_dtype
+from data_utils.indexed.corpus import IndexedCorpus, describe_corpus, recorded_files, summarize_corpus
+from data_utils.indexed.mapping import map_array
+from data_utils.indexed.pair import TokenizerFacts, check_ids, corpus_files, corpus_prefix, is_corpus
+from data_utils.indexed.publishing import check_not_an_output, check_replaceable, output_paths
+from data_utils.indexed.writer import CorpusWriter, checked_dtype, merge_corpora, token_dtype
 
 __all__ = [
     "CorpusWriter",

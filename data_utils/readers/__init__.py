@@ -1,10 +1,10 @@
 """Streaming readers for the files that corpora come in. docs/data.md describes the formats."""
 
-from data_utils.readers._examples import read_examples
-from data_utils.readers._files import PARTS_SUFFIX, Inputs, as_list, could_match, file_format, find_files
-from data_utils.readers._lines import read_lines, read_pairs
-from data_utils.readers._options import MAX_NESTING, MAX_RECORD_CHARS, ReadOptions
-from data_utils.readers._reader import (
+from data_utils.readers.examples import read_examples
+from data_utils.readers.files import PARTS_SUFFIX, Inputs, as_list, could_match, file_format, find_files
+from data_utils.readers.lines import read_lines, read_pairs
+from data_utils.readers.options import MAX_NESTING, MAX_RECORD_CHARS, ReadOptions
+from data_utils.readers.reader import (
     check_options_apply,
     open_source,
     read_documents,
@@ -12,8 +12,8 @@ from data_utils.readers._reader import (
     read_text_file,
     read_texts,
 )
-from data_utils.readers._source import Record, TokenRecord
-from data_utils.readers._unnamed_json import refuse_unnamed_json, starts_like_json
+from data_utils.readers.source import Record, TokenRecord
+from data_utils.readers.unnamed_json import refuse_unnamed_json, starts_like_json
 
 __all__ = [
     "MAX_NESTING",

@@ -1,14 +1,14 @@
 """Samples addressed by index: splits, windows and blends. See docs/sampling.md."""
 
-from data_utils.sampling._assignment import stable_assignment
-from data_utils.sampling._blend import Blend, RowStreams
-from data_utils.sampling._documents import DocumentWindows, StreamWindows
-from data_utils.sampling._parts import Corpus, CorpusPart, split_corpus
-from data_utils.sampling._permutation import permute, shuffle_key
-from data_utils.sampling._schedule import Schedule
-from data_utils.sampling._selection import RunningTotal, Selection
-from data_utils.sampling._weights import whole_weights
-from data_utils.sampling._windows import IGNORE_INDEX, PackedWindows, Windows
+from data_utils.sampling.assignment import stable_assignment
+from data_utils.sampling.blend import Blend, RowStreams
+from data_utils.sampling.documents import DocumentWindows, StreamWindows
+from data_utils.sampling.parts import Corpus, CorpusPart, split_corpus
+from data_utils.sampling.permutation import permute, shuffle_key
+from data_utils.sampling.schedule import Schedule
+from data_utils.sampling.selection import RunningTotal, Selection
+from data_utils.sampling.weights import whole_weights
+from data_utils.sampling.windows import IGNORE_INDEX, PackedWindows, Windows
 
 __all__ = [
     "IGNORE_INDEX",

@@ -1,13 +1,13 @@
 """From monolingual and parallel text to noised examples and batches. See docs/translation.md."""
 
-from data_utils.seq2seq._batches import Batching, BatchPlan, PlannedBatch
-from data_utils.seq2seq._corpora import LineOptions, open_mono, open_parallel
-from data_utils.seq2seq._examples import Example, ExampleMaker
-from data_utils.seq2seq._layouts import RESERVED, TokenLayout
-from data_utils.seq2seq._lines import Lines
-from data_utils.seq2seq._noise import Noise
-from data_utils.seq2seq._pairing import pair_files
-from data_utils.seq2seq._progress import Progress
+from data_utils.seq2seq.batches import Batching, BatchPlan, PlannedBatch
+from data_utils.seq2seq.corpora import LineOptions, open_mono, open_parallel
+from data_utils.seq2seq.examples import Example, ExampleMaker
+from data_utils.seq2seq.layouts import RESERVED, TokenLayout
+from data_utils.seq2seq.lines import Lines
+from data_utils.seq2seq.noise import Noise
+from data_utils.seq2seq.pairing import pair_files
+from data_utils.seq2seq.progress import Progress
 
 __all__ = [
     "RESERVED",

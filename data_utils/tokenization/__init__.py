@@ -1,13 +1,13 @@
 """Tokenizers: load any kind by name, train one, save one. See docs/tokenizers.md."""
 
-from data_utils.tokenization._base import Tokenizer
-from data_utils.tokenization._files import is_tokenizer
-from data_utils.tokenization._joining import encode_continuations
-from data_utils.tokenization._load import describe_tokenizer, load_tokenizer
-from data_utils.tokenization._saving import check_new_tokenizer_fits
-from data_utils.tokenization._sentencepiece import train_sentencepiece
-from data_utils.tokenization._special import END_OF_TEXT_NAMES, any_of
-from data_utils.tokenization._train import LanguageReport, files_by_language, train_tokenizer
+from data_utils.tokenization.base import Tokenizer
+from data_utils.tokenization.files import is_tokenizer
+from data_utils.tokenization.joining import encode_continuations
+from data_utils.tokenization.load import describe_tokenizer, load_tokenizer
+from data_utils.tokenization.saving import check_new_tokenizer_fits
+from data_utils.tokenization.sentencepiece import train_sentencepiece
+from data_utils.tokenization.special import END_OF_TEXT_NAMES, any_of
+from data_utils.tokenization.train import LanguageReport, files_by_language, train_tokenizer
 
 __all__ = [
     "END_OF_TEXT_NAMES",

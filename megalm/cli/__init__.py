@@ -28,11 +28,11 @@ from megalm.cli import (
     translate,
     verify,
 )
-from megalm.cli._spelling import older_program_spelling, typer_spelling
-from megalm.environment import rank_environment, skip_in_collections, take_local_rank
-from megalm.errors import exit_status
-from megalm.logs import log_to_stderr
-from megalm.signals import handle_stop_signals, interrupt
+from megalm.cli.spelling import older_program_spelling, typer_spelling
+from megalm.runtime.environment import rank_environment, skip_in_collections, take_local_rank
+from megalm.runtime.errors import exit_status
+from megalm.runtime.logs import log_to_stderr
+from megalm.runtime.signals import handle_stop_signals, interrupt
 
 _app = typer.Typer(
     help="Pretrain transformers on one device or many. The parallel layout never changes the run.",

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megalm.cli import _launching as launching
-from megalm.errors import EXIT_FAILED, EXIT_FINISHED
+from megalm.cli import launch_options as launching
+from megalm.runtime.errors import EXIT_FAILED, EXIT_FINISHED
 
 if TYPE_CHECKING:
-    from megalm.world import World
+    from megalm.runtime.world import World
 
 _HANG_SECONDS = 120
 
@@ -48,7 +48,7 @@ def command(
         raise typer.Exit(launch.start(arguments, _HANG_SECONDS, time.time()))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
-        from megalm.doctor import examine
+        from megalm.tools.doctor import examine
 
         set_hang_timeout(_HANG_SECONDS)
         findings = examine(world, path or (), quick=quick)

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from megalm.cli._launching import Launch
-from megalm.errors import EXIT_FINISHED, UserError
+from megalm.cli.launch_options import Launch
 from megalm.frontends import Parser
+from megalm.runtime.errors import EXIT_FINISHED, UserError
 
 if TYPE_CHECKING:
-    from megalm.world import World
+    from megalm.runtime.world import World
 
 _BEST, _VALID, _TEST = {"load_best": True}, {"eval_split": "valid"}, {"test_split": "test"}
 # As `Experiment` has them. They stand here too, so that --help needs no torch.
@@ -165,7 +165,7 @@ def main(arguments: Sequence[str]) -> int:
     exported = [name for name in os.environ if name.startswith("APP_")] if hostfile else None
     launch = Launch(nproc, hostfile, export=exported)
     if launch.starts_ranks:
-        from megalm.world import World
+        from megalm.runtime.world import World
 
         _open(options, World(alone=True)).check(launch.ranks)
         own = [f"--{name}={options[name]}" for name in VERBS[verb][1] if options[name] is not None]
@@ -176,7 +176,7 @@ def main(arguments: Sequence[str]) -> int:
         )
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
-        from megalm.hardware import keep_freed_memory
+        from megalm.runtime.hardware import keep_freed_memory
 
         if world.size > 1:
             set_hang_timeout(_HANG_SECONDS)

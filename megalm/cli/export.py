@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from megalm.cli import _inference as inference
+from megalm.cli import inference_options as inference
 
 Out = Annotated[str, typer.Argument(metavar="OUT", help="A new folder.")]
 Check = Annotated[
@@ -49,6 +49,6 @@ def command(
 
 def convert(model: str, out: str, dtype: str | None, **options: Any) -> None:
     from megalm.convert import export_model
-    from megalm.hardware import DTYPES
+    from megalm.runtime.hardware import DTYPES
 
     print(json.dumps(export_model(model, out, dtype=DTYPES.get(dtype or ""), **options), indent=2))

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from megalm.cli import _inference as inference
-from megalm.errors import UserError
+from megalm.cli import inference_options as inference
+from megalm.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from megalm.world import World
+    from megalm.runtime.world import World
 
 _log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from megalm.cli import _inference as inference
 from megalm.cli import export
+from megalm.cli import inference_options as inference
 
 
 def command(

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from megalm.cli._config import config_with_data
-from megalm.errors import UserError
+from megalm.cli.config_options import config_with_data
+from megalm.runtime.errors import UserError
 
 
 def command(
@@ -37,7 +37,7 @@ def command(
         raise UserError(f"{overrides[0]} is one argument too many: {path} is no config.")
     is_adapter = (path / "adapter_config.json").is_file()  # `open_model` says what to do with one.
     if is_config and not tensors:
-        from megalm.run import preview
+        from megalm.training.run import preview
 
         facts = preview(config_with_data(path, overrides or ()))
     elif path.is_dir() and not is_adapter and (saved := _describe_saved(path, tensors)):

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from megalm.cli._config import ConfigFile, Overrides
-from megalm.errors import UserError
+from megalm.cli.config_options import ConfigFile, Overrides
+from megalm.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from megalm.config import Config
-    from megalm.plan import Estimate
+    from megalm.tools.plan import Estimate
 
 _GIB = 2**30
 _UNITS = {"gib": _GIB, "g": _GIB, "gb": 1e9, "mib": 2**20, "mb": 1e6, "tib": 2**40, "tb": 1e12}
@@ -53,8 +53,8 @@ def command(
             raise UserError(f"--{name} is {rate:g}, and must be a number above 0.")
     loaded = load_config(config, overrides or ())
 
-    from megalm.plan import Hardware, Job, plan
-    from megalm.run import with_whole_shape
+    from megalm.tools.plan import Hardware, Job, plan
+    from megalm.training.run import with_whole_shape
 
     job, train = Job(with_whole_shape(loaded)), loaded.train
     precision = "bf16" if train.precision == "auto" else train.precision

@@ -22,6 +22,6 @@ def command(
 
     Example: megalm plot runs/demo runs/other --metric valid_loss --output curves.png
     """
-    from megalm.plotting import plot_runs
+    from megalm.tools.plot import plot_runs
 
     print(plot_runs(runs, output, metric or (), by_tokens=by_tokens))

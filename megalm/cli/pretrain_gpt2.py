@@ -4,15 +4,15 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from megalm.cli._launching import Launch
-from megalm.environment import STARTED, rank_environment
-from megalm.errors import EXIT_FINISHED, UserError
+from megalm.cli.launch_options import Launch
 from megalm.frontends import print_config
-from megalm.frontends.gpt2 import parse
+from megalm.frontends.pretrain_gpt2 import parse
+from megalm.runtime.environment import STARTED, rank_environment
+from megalm.runtime.errors import EXIT_FINISHED, UserError
 
 if TYPE_CHECKING:
-    from megalm.launch import SetHangTimeout
-    from megalm.world import World
+    from megalm.runtime.launch import SetHangTimeout
+    from megalm.runtime.world import World
 
 _DEFAULT_PORT = "6000"
 _HANG_SECONDS = 600
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
-        from megalm.frontends.gpt2 import job
+        from megalm.frontends.pretrain_gpt2 import job
 
         flags = parse(arguments)
         with flags.own_words():
@@ -53,8 +53,8 @@ def main(arguments: Sequence[str]) -> int:
     if not (launch.starts_ranks or flags.print_config):
         return launch.join(work)
 
-    from megalm.frontends.gpt2 import job
-    from megalm.run import check_run
+    from megalm.frontends.pretrain_gpt2 import job
+    from megalm.training.run import check_run
 
     with flags.own_words():
         if flags.print_config:

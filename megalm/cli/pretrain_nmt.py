@@ -3,15 +3,15 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from megalm.cli._launching import Launch
-from megalm.environment import STARTED, rank_environment
-from megalm.errors import EXIT_FINISHED, UserError
+from megalm.cli.launch_options import Launch
 from megalm.frontends import Flags, print_config
-from megalm.frontends.nmt import parse
+from megalm.frontends.pretrain_nmt import parse
+from megalm.runtime.environment import STARTED, rank_environment
+from megalm.runtime.errors import EXIT_FINISHED, UserError
 
 if TYPE_CHECKING:
-    from megalm.launch import SetHangTimeout
-    from megalm.world import World
+    from megalm.runtime.launch import SetHangTimeout
+    from megalm.runtime.world import World
 
 
 def command() -> None:
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     started = float(os.environ.get(STARTED, time.time()))
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
-        from megalm.frontends.nmt import job
+        from megalm.frontends.pretrain_nmt import job
 
         flags = parse(arguments)
         with flags.own_words():
@@ -42,9 +42,9 @@ def main(arguments: Sequence[str]) -> int:
     if (size := flags.nodes * flags.gpus) == 1 and not flags.print_config:
         return Launch().join(work)
 
-    from megalm.frontends.nmt import job
-    from megalm.launch import launch_node
-    from megalm.run import check_run
+    from megalm.frontends.pretrain_nmt import job
+    from megalm.runtime.launch import launch_node
+    from megalm.training.run import check_run
 
     with flags.own_words():
         config = job.translate(flags, size)

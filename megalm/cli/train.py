@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megalm.cli import _launching as launching
-from megalm.cli._config import ConfigFile, Overrides, config_with_data
-from megalm.environment import STARTED
-from megalm.errors import EXIT_FINISHED, EXIT_INTERRUPTED
+from megalm.cli import launch_options as launching
+from megalm.cli.config_options import ConfigFile, Overrides, config_with_data
+from megalm.runtime.environment import STARTED
+from megalm.runtime.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 
 if TYPE_CHECKING:
-    from megalm.launch import SetHangTimeout
-    from megalm.world import World
+    from megalm.runtime.launch import SetHangTimeout
+    from megalm.runtime.world import World
 
 
 def command(
@@ -47,7 +47,7 @@ def command(
         None if launch.is_rank else config_with_data(config, overrides)
     )  # Before torch, to answer a typo quickly.
 
-    from megalm.run import check_run, train, tune_allocator
+    from megalm.training.run import check_run, train, tune_allocator
 
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=not dry_run)

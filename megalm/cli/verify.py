@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megalm.cli import _launching as launching
-from megalm.cli._config import ConfigFile, Overrides, config_with_data
-from megalm.errors import EXIT_FAILED, EXIT_FINISHED
+from megalm.cli import launch_options as launching
+from megalm.cli.config_options import ConfigFile, Overrides, config_with_data
+from megalm.runtime.errors import EXIT_FAILED, EXIT_FINISHED
 
 if TYPE_CHECKING:
-    from megalm.world import World
+    from megalm.runtime.world import World
 
 
 def command(
@@ -42,8 +42,8 @@ def command(
     )
     loaded = None if launch.is_rank else config_with_data(config, overrides)
 
-    from megalm.run import check_run
-    from megalm.verify import verify_config
+    from megalm.tools.verify import verify_config
+    from megalm.training.run import check_run
 
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=False)

@@ -1,8 +1,8 @@
 """The typed config of a run. docs/config.md lists its keys."""
 
-from megalm.config._data import DataConfig, PairConfig, SourceConfig, language_of
-from megalm.config._deepspeed import DeepSpeedJson
-from megalm.config._loading import (
+from megalm.config.data import DataConfig, PairConfig, SourceConfig, language_of
+from megalm.config.deepspeed import DeepSpeedJson
+from megalm.config.loading import (
     WRITTEN_BY_A_RUN,
     config_from_dict,
     dump_config,
@@ -13,19 +13,19 @@ from megalm.config._loading import (
     shipped_configs,
     stored_config,
 )
-from megalm.config._model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
-from megalm.config._optim import Fp16Config, OptimConfig
-from megalm.config._parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
-from megalm.config._schema import (
+from megalm.config.model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
+from megalm.config.optim import Fp16Config, OptimConfig
+from megalm.config.parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
+from megalm.config.schema import (
     CheckpointConfig,
     Config,
     GuardConfig,
     RunConfig,
     WandbConfig,
 )
-from megalm.config._seq2seq import Search, TranslateConfig
-from megalm.config._training_options import LoadingConfig, LossConfig
-from megalm.config._values import (
+from megalm.config.seq2seq import Search, TranslateConfig
+from megalm.config.training_options import LoadingConfig, LossConfig
+from megalm.config.values import (
     Amount,
     Count,
     Positive,
@@ -37,7 +37,7 @@ from megalm.config._values import (
     listed,
     why_refused,
 )
-from megalm.config._yaml import YamlDocument
+from megalm.config.yaml import YamlDocument
 
 __all__ = [
     "SHAPE_KEYS",

@@ -1,16 +1,16 @@
 """Models at rest: opening any kind, and writing one for megalm or for transformers. See docs/models.md."""
 
-from megalm.convert._directions import decoder_prompt
-from megalm.convert._export import export_model, transformers_can_express
-from megalm.convert._folder import transformers_name
-from megalm.convert._hub import fetch_for_all_ranks, hub_model, transformers_folder
-from megalm.convert._megatron import TRACKER, find_iteration, saved_iteration
-from megalm.convert._open import open_model
-from megalm.convert._pickles import load_tensors
-from megalm.convert._published import Usage
-from megalm.convert._stored import CheckpointModel, StoredModel
-from megalm.convert._summary import summarize_model
-from megalm.convert._transplant import Transplant
+from megalm.convert.directions import decoder_prompt
+from megalm.convert.export import export_model, transformers_can_express
+from megalm.convert.folder import transformers_name
+from megalm.convert.hub import fetch_for_all_ranks, hub_model, transformers_folder
+from megalm.convert.megatron import TRACKER, find_iteration, saved_iteration
+from megalm.convert.opening import open_model
+from megalm.convert.pickles import load_tensors
+from megalm.convert.published import Usage
+from megalm.convert.stored import CheckpointModel, StoredModel
+from megalm.convert.summary import summarize_model
+from megalm.convert.transplant import Transplant
 
 __all__ = [
     "TRACKER",

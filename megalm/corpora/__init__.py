@@ -2,9 +2,9 @@
 
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config
-from megalm.corpora._inputs import check_files, check_formats, choose_tokenizer, unique_name
-from megalm.corpora._lines import LineCorpora, LinePosition, open_lines
-from megalm.corpora._windows import DataPosition, WindowCorpora, open_windows
+from megalm.corpora.inputs import check_files, check_formats, choose_tokenizer, unique_name
+from megalm.corpora.lines import LineCorpora, LinePosition, open_lines
+from megalm.corpora.windows import DataPosition, WindowCorpora, open_windows
 
 __all__ = [
     "Corpora",

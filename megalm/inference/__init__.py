@@ -1,15 +1,15 @@
 """Using a trained model: generating, translating and scoring. See docs/inference.md."""
 
-from megalm.inference._beam import Rules, beam_search
-from megalm.inference._decoder_beams import BEAM_KEYS, continue_by_beams
-from megalm.inference._decoding import Draft, decode_steps, padded
-from megalm.inference._language_model import LanguageModel
-from megalm.inference._load import check_usable, load
-from megalm.inference._metrics import translation_scores
-from megalm.inference._output_file import check_output, write_output
-from megalm.inference._sampling import Sampling, resolve_sampling
-from megalm.inference._terminal import notices_held_back, read_prompts, show, typed_prompts
-from megalm.inference._translator import Translator, as_published, make_search
+from megalm.inference.beam import Rules, beam_search
+from megalm.inference.decoder_beams import BEAM_KEYS, continue_by_beams
+from megalm.inference.decoding import Draft, decode_steps, padded
+from megalm.inference.language_model import LanguageModel
+from megalm.inference.loading import check_usable, load
+from megalm.inference.metrics import translation_scores
+from megalm.inference.output_file import check_output, write_output
+from megalm.inference.sampling import Sampling, resolve_sampling
+from megalm.inference.terminal import notices_held_back, read_prompts, show, typed_prompts
+from megalm.inference.translator import Translator, as_published, make_search
 
 __all__ = [
     "BEAM_KEYS",

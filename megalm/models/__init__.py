@@ -1,10 +1,10 @@
 """Whole models: an embedding, a flat list of blocks and a head."""
 
-from megalm.models._base import Transformer
-from megalm.models._compile import compile_blocks
-from megalm.models._decoder import Decoder, GPT2Model, up_to_the_last
-from megalm.models._encoder_decoder import EncoderDecoder, model_class, outline
-from megalm.models._layout import lay_out, layers_using, parameters_on_stretches, pipeline_ranks
+from megalm.models.base import Transformer
+from megalm.models.compile import compile_blocks
+from megalm.models.decoder import Decoder, GPT2Model, up_to_the_last
+from megalm.models.encoder_decoder import EncoderDecoder, model_class, outline
+from megalm.models.layout import lay_out, layers_using, parameters_on_stretches, pipeline_ranks
 
 __all__ = [
     "Decoder",

@@ -1,7 +1,7 @@
 """Optimizers and learning-rate schedules."""
 
-from megalm.optim._base import ShardAwareOptimizer
-from megalm.optim._build import (
+from megalm.optim.base import ShardAwareOptimizer
+from megalm.optim.build import (
     AdamKernel,
     build_optimizer,
     build_schedule,
@@ -9,7 +9,7 @@ from megalm.optim._build import (
     rate_at,
     start_state,
 )
-from megalm.optim._schedule import AnnealingLR
+from megalm.optim.schedule import AnnealingLR
 
 __all__ = [
     "AdamKernel",

@@ -5,11 +5,11 @@ import torch
 from megalm.config import Config
 from megalm.corpora import Corpora, LineCorpora
 from megalm.models import Decoder
-from megalm.tasks._base import TokenTask
-from megalm.tasks._causal_lm import CausalLMTask
-from megalm.tasks._seq2seq import Seq2SeqTask
-from megalm.tasks._slices import default_micro_batch, rank_slice
-from megalm.timers import PhaseTimers
+from megalm.runtime.timers import PhaseTimers
+from megalm.tasks.base import TokenTask
+from megalm.tasks.causal_lm import CausalLMTask
+from megalm.tasks.seq2seq import Seq2SeqTask
+from megalm.tasks.slices import default_micro_batch, rank_slice
 
 __all__ = ["CausalLMTask", "Seq2SeqTask", "TokenTask", "default_micro_batch", "make_task", "rank_slice"]
 

@@ -10,7 +10,8 @@ import threading
 import pytest
 
 from data_utils.errors import DataError
-from data_utils.preparation import _cache, _inputs, _locks, _prepare, cached_alphabet, open_corpus, prepare
+from data_utils.preparation import cache as cache_module
+from data_utils.preparation import cached_alphabet, inputs, locks, open_corpus, prepare, sharded
 from data_utils.readers import ReadOptions
 from tests.test_data_utils.corpus_helpers import CodePoints, start_python, texts_of, wait_for, write_jsonl
 
@@ -36,9 +37,9 @@ def test_a_restart_reads_no_input(source, cache, monkeypatch):
     first, alphabet = open_corpus([source], CodePoints()), cached_alphabet([source])
     assert (texts_of(first), first.name, alphabet) == (["one\0", "two\0"], "a.jsonl", "enotw")
     assert cache in first.prefix.parents
-    monkeypatch.delattr(_inputs.Input, "content_digest")
-    monkeypatch.delattr(_prepare, "open_source")
-    monkeypatch.delattr(_cache, "read_texts")
+    monkeypatch.delattr(inputs.Input, "content_digest")
+    monkeypatch.delattr(sharded, "open_source")
+    monkeypatch.delattr(cache_module, "read_texts")
     assert open_corpus([source], CodePoints()).fingerprint == first.fingerprint
     assert cached_alphabet([source]) == alphabet
 
@@ -105,9 +106,9 @@ def test_ranks_agree_and_each_cache_has_one_builder(source, tmp_path):
 def test_a_waiter_outlasts_the_builder(tmp_path, cache, monkeypatch, caplog, builder_dies):
     source, gate = write_jsonl(tmp_path / "a.jsonl", ["<wait>"]), tmp_path / "gate"
     gate.touch()
-    monkeypatch.setattr(_locks, "_FIRST_NOTE_S", 0.01)
-    monkeypatch.setattr(_locks, "_NOTE_EVERY_S", 0.01)
-    monkeypatch.setattr(_locks, "_STATUS_EVERY_S", 0.01)
+    monkeypatch.setattr(locks, "_FIRST_NOTE_S", 0.01)
+    monkeypatch.setattr(locks, "_NOTE_EVERY_S", 0.01)
+    monkeypatch.setattr(locks, "_STATUS_EVERY_S", 0.01)
     caplog.set_level(logging.INFO, "data_utils")
     tokenizer, opened = CodePoints(), []
     waiter = threading.Thread(target=lambda: opened.append(open_corpus([source], tokenizer)))

@@ -11,19 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from data_utils.errors import DataError
-from data_utils.preparation import _batches, _locks, open_corpus, prepare
+from data_utils.preparation import batches, locks, open_corpus, prepare
 from tests.test_data_utils.corpus_helpers import CodePoints, wait_for, write_jsonl
 
 
 @pytest.fixture(autouse=True, params=["locks that all hosts see", "locks that hold within a host"])
 def quick_locks(request, monkeypatch):
-    monkeypatch.setattr(_locks, "_STATUS_EVERY_S", 0.01)
+    monkeypatch.setattr(locks, "_STATUS_EVERY_S", 0.01)
     if "within a host" in request.param:
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)
 
 
 def test_a_stuck_holder_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(_locks, "_STUCK_AFTER_S", 0.1)
+    monkeypatch.setattr(locks, "_STUCK_AFTER_S", 0.1)
     source, gate = write_jsonl(tmp_path / "a.jsonl", ["<wait>"]), tmp_path / "gate"
     gate.touch()
     with ThreadPoolExecutor(1) as threads:
@@ -41,8 +41,8 @@ def test_a_stuck_holder_is_named(tmp_path, monkeypatch):
 
 
 def test_a_slow_holder_is_waited_for_beyond_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(_locks, "_STUCK_AFTER_S", 1.0)
-    monkeypatch.setattr(_batches, "_BATCH_PIECES", 1)
+    monkeypatch.setattr(locks, "_STUCK_AFTER_S", 1.0)
+    monkeypatch.setattr(batches, "_BATCH_PIECES", 1)
     source, started = write_jsonl(tmp_path / "a.jsonl", ["text"] * 30), threading.Event()
 
     class Slow(CodePoints):

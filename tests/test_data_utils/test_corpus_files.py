@@ -9,8 +9,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from data_utils.indexed import CorpusWriter, IndexedCorpus, _index, _starts
-from data_utils.preparation import _inputs, open_corpus, prepare
+from data_utils.indexed import CorpusWriter, IndexedCorpus, index
+from data_utils.indexed import starts as starts_module
+from data_utils.preparation import inputs as inputs_module
+from data_utils.preparation import open_corpus, prepare
 from tests.test_data_utils.corpus_helpers import CodePoints, write_jsonl
 
 
@@ -25,7 +27,7 @@ def data(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("shard_bytes", [1, 2**22])
 def test_names_survive_a_move_growth_and_new_files(data, tmp_path, monkeypatch, shard_bytes):
-    monkeypatch.setattr(_inputs, "_MIN_SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(inputs_module, "_MIN_SHARD_BYTES", shard_bytes)
     for inputs in ([data], [data / "**/*.jsonl"], [data / "a.jsonl", data / "sub/a.jsonl"]):
         assert open_corpus(inputs, CodePoints()).files == [("a.jsonl", 2), ("sub/a.jsonl", 1)]
     moved = shutil.move(data, tmp_path / "moved")
@@ -66,9 +68,9 @@ def with_lengths(prefix, lengths):
 
 @pytest.mark.parametrize("documents", [0, 1, 3, 4, 5, 60])
 def test_document_starts_behave_as_the_array_of_cumulative_lengths(tmp_path, monkeypatch, documents):
-    monkeypatch.setattr(_index, "BLOCK", 7)
-    monkeypatch.setattr(_starts, "_STRIDE", 4)
-    monkeypatch.setattr(_starts, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(index, "BLOCK", 7)
+    monkeypatch.setattr(starts_module, "_STRIDE", 4)
+    monkeypatch.setattr(starts_module, "_SMALL_BYTES", 0)
     rng = np.random.default_rng(documents)
     lengths = rng.choice([0, 0, 0, 1, 5], documents)
     starts = IndexedCorpus(with_lengths(tmp_path / "a", lengths)).document_starts

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from data_utils.preparation import _cutting
+from data_utils.preparation import cutting
 
 _rng = random.Random(0)
 _WORDS = ["".join(_rng.choices("abcdeé", k=_rng.randint(1, 7))) for _ in range(200)]
@@ -87,12 +87,12 @@ def library(request):
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(_cutting, "PIECE_CHARS", 701)
-    monkeypatch.setattr(_cutting, "_SEARCH", 64)
+    monkeypatch.setattr(cutting, "PIECE_CHARS", 701)
+    monkeypatch.setattr(cutting, "_SEARCH", 64)
 
 
 def cut(library, text, part=333):
-    cutter = _cutting.Cutter(library, "a.txt")
+    cutter = cutting.Cutter(library, "a.txt")
     pieces = [
         piece for start in range(0, len(text), part) for piece in cutter.feed(text[start : start + part])
     ]
@@ -126,7 +126,7 @@ def test_cuts_do_not_depend_on_how_the_text_arrives(library):
 
 
 def test_a_run_with_no_safe_cut_is_bounded_and_reported(monkeypatch, caplog):
-    monkeypatch.setattr(_cutting, "_MAX_UNCUT_CHARS", 2000)
+    monkeypatch.setattr(cutting, "_MAX_UNCUT_CHARS", 2000)
     pieces = cut(Library(lambda text: [len(text)]), "a" * 9000)
     assert "".join(text for text, _ in pieces) == "a" * 9000
     assert max(len(text) for text, _ in pieces) < 3000

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from data_utils.errors import DataError
-from data_utils.indexed import CorpusWriter, IndexedCorpus, _index, describe_corpus, is_corpus, merge_corpora
+from data_utils.indexed import CorpusWriter, IndexedCorpus, describe_corpus, index, is_corpus, merge_corpora
 from tests.shared_data import shared_file, unavailable
 from tests.test_data_utils.corpus_helpers import CodePoints
 
@@ -82,7 +82,7 @@ def test_a_published_pair_reads_as_in_megatron(megatron):
 @pytest.mark.parametrize("seed", range(10))
 def test_round_trip_across_blocks(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(_index, "BLOCK", rng.randint(1, 5))
+    monkeypatch.setattr(index, "BLOCK", rng.randint(1, 5))
     documents = [rng.choices(range(70_001), k=rng.randint(0, 6)) for _ in range(rng.randint(1, 20))]
     prompts = [rng.randint(0, len(document)) for document in documents]
     with CorpusWriter(tmp_path / "a.v1", WIDE) as writer:
@@ -119,13 +119,13 @@ def test_merging_pairs_that_name_no_tokenizer_takes_the_wider_type(tmp_path):
 
 def test_offsets_do_not_overflow_32_bits():
     file = io.BytesIO()
-    _index.write_index(file, np.dtype("<u2"), lambda: [np.full(3, 2**30, np.int32)])
+    index.write_index(file, np.dtype("<u2"), lambda: [np.full(3, 2**30, np.int32)])
     assert struct.unpack_from("<3i3q4q", file.getvalue(), 34) == (*[2**30] * 3, 0, 2**31, 2**32, 0, 1, 2, 3)
 
 
 def test_a_document_too_long_for_32_bits_spans_sequences(tmp_path):
     with open(tmp_path / "a.idx", "wb") as file:
-        _index.write_index(file, np.dtype("u1"), lambda: [np.array([2**31 + 5, 2])])
+        index.write_index(file, np.dtype("u1"), lambda: [np.array([2**31 + 5, 2])])
     with open(tmp_path / "a.bin", "wb") as file:
         file.truncate(2**31 + 7)  # Sparse.
     assert IndexedCorpus(tmp_path / "a").document_starts.tolist() == [0, 2**31 + 5, 2**31 + 7]

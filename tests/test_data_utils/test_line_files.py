@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from data_utils import DataError, ReadOptions, load_tokenizer
-from data_utils.seq2seq import _corpora, open_mono, open_parallel, pair_files
+from data_utils.seq2seq import corpora, open_mono, open_parallel, pair_files
 
 BYTE = load_tokenizer("byte", langs=["en", "fr"])
 
@@ -65,7 +65,7 @@ def test_sides_in_other_shards_are_read_end_to_end_unless_their_order_is_in_doub
     ],
 )
 def test_an_example_too_long_for_memory_is_refused(tmp_path, monkeypatch, reading, text, message):
-    monkeypatch.setattr(_corpora, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(corpora, "MAX_RECORD_CHARS", 1000)
     _write(tmp_path, "a.txt", text=text)
     with pytest.raises(DataError, match=message):
         open_mono(["a.txt"], "en", BYTE, reading=reading)

@@ -12,7 +12,7 @@ import tokenizers
 
 from data_utils.errors import DataError
 from data_utils.indexed import CorpusWriter, IndexedCorpus, describe_corpus, is_corpus
-from data_utils.preparation import _batches, _cutting, _inputs, _prepare, check_inputs, prepare
+from data_utils.preparation import batches, check_inputs, cutting, inputs, prepare, sharded
 from data_utils.readers import ReadOptions
 from data_utils.tokenization import load_tokenizer
 from tests.shared_data import shared_file
@@ -28,13 +28,13 @@ from tests.test_data_utils.corpus_helpers import (
 
 @pytest.fixture
 def file_shards(monkeypatch):
-    monkeypatch.setattr(_inputs, "_MIN_SHARD_BYTES", 1)
+    monkeypatch.setattr(inputs, "_MIN_SHARD_BYTES", 1)
 
 
 @pytest.fixture
 def real_workers(monkeypatch):
-    monkeypatch.setattr(_prepare, "_WORTH_WORKERS_BYTES", 0)
-    monkeypatch.setattr(_batches, "_BATCH_PIECES", 1)
+    monkeypatch.setattr(sharded, "_WORTH_WORKERS_BYTES", 0)
+    monkeypatch.setattr(batches, "_BATCH_PIECES", 1)
 
 
 def names(folder):
@@ -55,8 +55,8 @@ def test_output_is_the_same_for_any_number_of_workers(tmp_path, real_workers):
 @pytest.mark.parametrize("seed", range(8))
 def test_documents_and_prompts_survive_any_batching(tmp_path, monkeypatch, file_shards, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(_batches, "_BATCH_CHARS", rng.randint(1, 3000))
-    for module in (_batches, _cutting):
+    monkeypatch.setattr(batches, "_BATCH_CHARS", rng.randint(1, 3000))
+    for module in (batches, cutting):
         monkeypatch.setattr(module, "PIECE_CHARS", 400)
 
     def words(least):
@@ -172,7 +172,7 @@ def test_resuming_redoes_only_shards_that_changed(tmp_path, file_shards):
 def test_a_job_array_merges_to_the_same_bytes(tmp_path, monkeypatch):
     sources = [write_jsonl(tmp_path / f"{n}.jsonl", [f"text {n}", ""]) for n in range(5)]
     prepare(sources, tmp_path / "one", CodePoints())
-    monkeypatch.setattr(_inputs, "_MIN_SHARD_BYTES", 1)
+    monkeypatch.setattr(inputs, "_MIN_SHARD_BYTES", 1)
     shares = [prepare(sources, tmp_path / "out", CodePoints(), job=(index, 3)) for index in (2, 0, 1)]
     assert [share["documents"] for share in shares] == [1, 2, 2]
     assert not is_corpus(tmp_path / "out")
@@ -279,7 +279,7 @@ def test_memory_is_flat_for_a_file_with_no_line_breaks(tmp_path, document):
 
 @pytest.mark.slow
 def test_a_long_real_text_has_the_tokens_of_the_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(_prepare, "_WORTH_WORKERS_BYTES", 0)
+    monkeypatch.setattr(sharded, "_WORTH_WORKERS_BYTES", 0)
     vocab, merges = (
         str(shared_file(f"megatron-indexed/gpt2-tiny-{end}")) for end in ("vocab.json", "merges.txt")
     )

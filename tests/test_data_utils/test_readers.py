@@ -15,7 +15,7 @@ import pytest
 import zstandard
 
 from data_utils.errors import DataError
-from data_utils.readers import ReadOptions, _json, _plain, find_files, read_text_file, read_texts
+from data_utils.readers import ReadOptions, find_files, json_records, plain, read_text_file, read_texts
 from tests.shared_data import shared_file
 from tests.test_data_utils.corpus_helpers import read
 
@@ -92,7 +92,7 @@ def test_a_stray_nul_is_text(tmp_path):
 @pytest.mark.parametrize("seed", range(40))
 def test_plain_text_agrees_with_splitting_the_whole(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(_plain, "_BLOCK_CHARS", rng.randint(4, 30))
+    monkeypatch.setattr(plain, "_BLOCK_CHARS", rng.randint(4, 30))
     lines = [rng.choice(["", "", " \t", "x" + "é b" * rng.randint(0, 40)]) for _ in range(30)]
     text = "\n".join(["first", *lines] if seed % 2 else [*lines, "last"])
     path = saved(tmp_path, "a.txt", text)
@@ -105,7 +105,7 @@ def test_plain_text_agrees_with_splitting_the_whole(tmp_path, monkeypatch, seed)
 @pytest.mark.parametrize("seed", range(30))
 def test_what_the_standard_writers_write_is_read_back(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(_json, "_BLOCK_CHARS", rng.randint(2, 40))
+    monkeypatch.setattr(json_records, "_BLOCK_CHARS", rng.randint(2, 40))
     texts = ["x" + "".join(rng.choices('ab ,;\t\n"\\[]{}é😀\u2028', k=rng.randint(0, 60))) for _ in range(12)]
     rows = [{"id": rng.random(), "text": text, "tags": [None, {"a": False}]} for text in texts]
     style = {"ensure_ascii": seed % 2 == 0}

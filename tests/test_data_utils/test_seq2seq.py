@@ -21,7 +21,7 @@ from data_utils.seq2seq import (
     open_mono,
     open_parallel,
 )
-from data_utils.seq2seq._sentences import sentence_splitter
+from data_utils.seq2seq.sentences import sentence_splitter
 from data_utils.tokenization import train_sentencepiece
 from tests.runs import TEXT
 from tests.shared_data import shared_file

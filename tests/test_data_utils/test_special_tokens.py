@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 
 from data_utils import DataError, ReadOptions, load_tokenizer, open_corpus
-from data_utils.preparation import _cutting, _prepare
-from data_utils.preparation._markers import DocumentSplitter
+from data_utils.preparation import cutting, sharded
+from data_utils.preparation.markers import DocumentSplitter
 from data_utils.readers import Record
 from tests.test_data_utils import subword_tokenizers as kinds
 
@@ -74,12 +74,12 @@ def test_wikitext_s_unknown_words_are_text(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_chatml_gets_the_library_s_ids(tmp_path, chatml, monkeypatch, workers):
-    monkeypatch.setattr(_prepare, "_WORTH_WORKERS_BYTES", 0)
+    monkeypatch.setattr(sharded, "_WORTH_WORKERS_BYTES", 0)
     prompt, answer = CHAT.removesuffix("The text.\n<|im_end|>\n"), "Done.<|im_end|>"
     records = [{"text": CHAT}, {"prompt": prompt, "text": answer}, {"text": CHAT * 2000 + "." * workers}]
     path, encode = jsonl(tmp_path / "a.jsonl", records), library(chatml)
     corpus = open_corpus([path], load_tokenizer(chatml), special_tokens="markers", workers=workers)
-    assert len(records[2]["text"]) > _cutting.PIECE_CHARS
+    assert len(records[2]["text"]) > cutting.PIECE_CHARS
     assert documents(corpus) == [
         [*encode(CHAT), 2],
         encode(prompt + answer),

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from data_utils.errors import DataError
 from data_utils.readers import read_texts
 from data_utils.tokenization import files_by_language, load_tokenizer, train_tokenizer
-from data_utils.tokenization._sample import PASSAGE_CHARS, _passages, draw_sample
+from data_utils.tokenization.sample import PASSAGE_CHARS, _passages, draw_sample
 from megalm.cli.tokenizer import command
 from tests.shared_data import REPO, shared_file
 from tests.test_data_utils.test_tokenizers import CHARACTERS

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_utils.errors import DataError
-from data_utils.sampling import IGNORE_INDEX, PackedWindows, _assignment, _gather, split_corpus
+from data_utils.sampling import IGNORE_INDEX, PackedWindows, assignment, gather, split_corpus
 from tests.test_data_utils.memory_corpus import MemoryCorpus, stream_of
 
 
@@ -136,7 +136,7 @@ def test_ignored_labels_survive_unsigned_tokens():
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux's account of mapped pages")
 @pytest.mark.parametrize("by", ["tokens", "documents"])
 def test_a_large_mapped_corpus_reads_the_same_and_does_not_stay_resident(by, tmp_path, monkeypatch):
-    monkeypatch.setattr(_gather, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(gather, "_SMALL_BYTES", 0)
     corpus, path = MemoryCorpus([1000] * 3000), tmp_path / "tokens"
     windows = PackedWindows(split_corpus(corpus, [1, 1], by=by)[1], 1500, seed=0)
     expected = windows.read(range(len(windows)))["labels"]
@@ -160,7 +160,7 @@ def test_one_long_document_splits_as_first_and_last():
 
 
 def test_documents_are_dealt_whole_and_once(monkeypatch):
-    monkeypatch.setattr(_assignment, "_CHUNK", 7)
+    monkeypatch.setattr(assignment, "_CHUNK", 7)
     corpus = MemoryCorpus([3] * 100, first=0)
     parts = split_corpus(corpus, [1, 7, 2], by="documents", seed=5)
     streams = [stream_of(part) for part in parts]

@@ -16,8 +16,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import mpu
-from fp16 import BucketMember, FP16_Module, FP16_Optimizer, GradientBuckets, _buckets
-from fp16._bucket_layout import bucket_capacity, plan_buckets, row_length
+from fp16 import BucketMember, FP16_Module, FP16_Optimizer, GradientBuckets
+from fp16 import buckets as buckets_module
+from fp16.bucket_layout import bucket_capacity, plan_buckets, row_length
 from tests.ranks import on_ranks
 
 SHAPES = st.lists(st.lists(st.integers(1, 200), min_size=1, max_size=3).map(tuple), min_size=1, max_size=12)
@@ -65,7 +66,7 @@ def _buckets_of(model, capacity=200, **options):
     members = [
         BucketMember(name, own, mpu.get_data_parallel_group()) for name, own in model.named_parameters()
     ]
-    with mock.patch.object(_buckets, "bucket_capacity", lambda ranks: capacity):
+    with mock.patch.object(buckets_module, "bucket_capacity", lambda ranks: capacity):
         return GradientBuckets(members, **options)
 
 
@@ -78,7 +79,7 @@ def _train_on_shards(dtype, shard, as_on_nccl):
     buckets = _buckets_of(model, shard=shard)
     own_masters = [buckets.master_of(parameter)[0] for parameter in model.parameters()]
     optimizer = FP16_Optimizer(torch.optim.SGD(own_masters, 0.1, momentum=0.9), 8, masters=buckets)
-    with mock.patch("mpu._collectives._travels_by_gloo", lambda *_: not as_on_nccl):
+    with mock.patch("mpu.collectives._travels_by_gloo", lambda *_: not as_on_nccl):
         for _ in range(3):
             optimizer.zero_grad()
             for number in range(2):

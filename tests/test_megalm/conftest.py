@@ -7,8 +7,8 @@ import pytest
 
 import mpu
 from megalm.cli import main
-from megalm.launch._watchdog import Watchdog, report
-from megalm.signals import STOP_SIGNALS, restore_handlers
+from megalm.runtime.launch.watchdog import Watchdog, report
+from megalm.runtime.signals import STOP_SIGNALS, restore_handlers
 from tests.runs import run
 
 
@@ -33,7 +33,7 @@ def megalm(capsys):
     def call(*arguments):
         with (
             pytest.raises(SystemExit) as ended,
-            mock.patch("megalm.launch.launch_local", side_effect=AssertionError),
+            mock.patch("megalm.runtime.launch.launch_local", side_effect=AssertionError),
             mock.patch.object(Watchdog, "end", _end_without_exiting),
         ):
             main(list(map(str, arguments)))

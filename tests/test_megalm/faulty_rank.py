@@ -5,9 +5,9 @@ import sys
 import time
 
 from megalm.config import load_config
-from megalm.environment import rank_environment
-from megalm.launch import launch_local, run_as_rank
-from megalm.run import train
+from megalm.runtime.environment import rank_environment
+from megalm.runtime.launch import launch_local, run_as_rank
+from megalm.training.run import train
 from tests.runs import At
 
 

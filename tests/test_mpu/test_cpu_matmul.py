@@ -9,12 +9,12 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import mpu
-from mpu import _cpu_matmul, linear
+from mpu import cpu_matmul, linear
 from tests.ranks import on_ranks
 
 
 def _onednn(wanted=True):
-    return mock.patch.object(_cpu_matmul, "_onednn_beats_mkl", lambda at_logits: wanted)
+    return mock.patch.object(cpu_matmul, "_onednn_beats_mkl", lambda at_logits: wanted)
 
 
 def _ran_on_onednn(profiler):
@@ -92,7 +92,7 @@ def test_the_loss_chunk_follows_the_devices_memory():
 
 @pytest.mark.parametrize(("outputs", "expected"), [(4096, {"mkldnn::_linear_pointwise"}), (2048, set())])
 def test_without_avx512_onednn_makes_the_logits_and_nothing_else(monkeypatch, outputs, expected):
-    monkeypatch.setattr(_cpu_matmul, "_HAS_ONEDNN_ON_AMD", True)
+    monkeypatch.setattr(cpu_matmul, "_HAS_ONEDNN_ON_AMD", True)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     x, weight, grad = torch.randn(128, 64), torch.randn(outputs, 64), torch.randn(128, outputs)
     with torch.profiler.profile() as forward:

@@ -15,24 +15,24 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import mpu
-from mpu import _cross_entropy
+from mpu import cross_entropy
 from tests.ranks import on_device, on_ranks
 
 
 @contextmanager
 def _interpreted_kernel():
     """On ranks of the "interpreter" backend. A row takes several blocks."""
-    kernels, switch = importlib.import_module("mpu._loss_kernels"), mpu.FastPath("the kernel")
-    _cross_entropy._fused_rows.cache_clear()
+    kernels, switch = importlib.import_module("mpu.loss_kernels"), mpu.FastPath("the kernel")
+    cross_entropy._fused_rows.cache_clear()
     with (
         mock.patch.object(kernels, "_WIDEST_BLOCK", 64),
-        mock.patch.object(_cross_entropy, "runs_triton", lambda device: True),
-        mock.patch.object(_cross_entropy, "FUSED_LOSS", switch),
+        mock.patch.object(cross_entropy, "runs_triton", lambda device: True),
+        mock.patch.object(cross_entropy, "FUSED_LOSS", switch),
     ):
         try:
             yield switch
         finally:
-            _cross_entropy._fused_rows.cache_clear()
+            cross_entropy._fused_rows.cache_clear()
 
 
 def _relative_error(found, wanted):
@@ -57,7 +57,7 @@ def _compare_with_the_dense_formula(kernel, dtype, vocab_size, offset):
         loss = mpu.linear_cross_entropy(hidden.requires_grad_(), weight, target, **options)
         with torch.no_grad():
             evaluated = mpu.linear_cross_entropy(hidden, weight, target, **options)
-        assert bool(_cross_entropy._fused_rows(hidden.device, dtype)) == (kernel != "reference"), switch.error
+        assert bool(cross_entropy._fused_rows(hidden.device, dtype)) == (kernel != "reference"), switch.error
     loss.backward()
     # Sums are fp32, so half precision costs only the rounding of each logit and gradient.
     assert _relative_error(evaluated, wanted.detach()) < 1e-5
@@ -99,7 +99,7 @@ def _with_a_wrong_kernel():
     torch.manual_seed(0)
     logits, target = torch.randn(4, 30), torch.arange(4)
     with _interpreted_kernel() as switch:
-        kernels = sys.modules["mpu._loss_kernels"]
+        kernels = sys.modules["mpu.loss_kernels"]
         right = kernels.cross_entropy_rows
 
         def wrong(logits, columns, *arguments, **options):
@@ -138,7 +138,7 @@ def test_the_kernel_compiles_and_spills_no_register(tmp_path, capability, logits
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from mpu._loss_kernels import cross_entropy_kernel, launch_options
+    from mpu.loss_kernels import cross_entropy_kernel, launch_options
 
     options = launch_options(50304)
     constants = {"MEASURE": measure, "OVERWRITE": overwrite, "BLOCK": options.pop("BLOCK")}

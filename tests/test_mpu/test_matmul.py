@@ -10,7 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import mpu
-from mpu import _cpu_matmul, _fp8, _matmul
+from mpu import cpu_matmul, matmuls
+from mpu import fp8 as fp8_module
 from tests.cuda_emulation import CudaArgumentRules
 from tests.ranks import on_ranks
 
@@ -89,7 +90,7 @@ def test_a_compiled_layer_whose_input_needs_no_gradient_still_gives_its_weight_o
 def test_half_gradients_add_up_in_fp32(native):
     weight = nn.Parameter(torch.ones(2, 2, dtype=torch.bfloat16))
     weight.main_grad = torch.zeros(2, 2)
-    with mock.patch.object(_cpu_matmul, "NATIVE_TYPES", {torch.float32, *[torch.bfloat16] * native}):
+    with mock.patch.object(cpu_matmul, "NATIVE_TYPES", {torch.float32, *[torch.bfloat16] * native}):
         for _ in range(301):
             mpu.linear(torch.ones(1, 2, dtype=torch.bfloat16), weight).sum().backward()
     assert weight.main_grad.tolist() == [[301, 301], [301, 301]]  # bf16 has no such number.
@@ -153,7 +154,7 @@ def test_fp8_hides_no_overflow(value):
 
 
 def test_fp8_takes_a_tensor_of_zeros():
-    values, scale = _fp8.quantize(torch.zeros(4, 4, dtype=torch.bfloat16), _fp8.GRADIENT_TYPE)
+    values, scale = fp8_module.quantize(torch.zeros(4, 4, dtype=torch.bfloat16), fp8_module.GRADIENT_TYPE)
     assert (values.float() * scale).tolist() == [[0] * 4] * 4
 
 
@@ -191,7 +192,7 @@ def test_the_gpus_branches_run_on_the_meta_device(rows, dtype):
 
 def test_a_device_without_the_fused_accumulation_takes_its_reference():
     total, a, switch = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.bfloat16), mpu.FastPath("it")
-    with mock.patch.object(_matmul, "FUSED_ACCUMULATION", switch):
-        _matmul._gpu_accumulate(total, a, a)  # The CPU is such a device.
+    with mock.patch.object(matmuls, "FUSED_ACCUMULATION", switch):
+        matmuls._gpu_accumulate(total, a, a)  # The CPU is such a device.
     assert total.tolist() == [[3, 3], [3, 3]]
     assert "addmm" in switch.error

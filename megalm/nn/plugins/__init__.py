@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from torch import nn
 
 from megalm.config import ModelConfig
-from megalm.nn._attention import Attention
-from megalm.nn._block import Block
-from megalm.nn.plugins._adaptors import Adaptor, LayerAdaptors
-from megalm.nn.plugins._gates import Gates
-from megalm.nn.plugins._low_rank import IA3, LoRA
-from megalm.nn.plugins._maps import AttentionMaps
-from megalm.nn.plugins._prompts import Prompts
+from megalm.nn.attention import Attention
+from megalm.nn.block import Block
+from megalm.nn.plugins.adaptors import Adaptor, LayerAdaptors
+from megalm.nn.plugins.gates import Gates
+from megalm.nn.plugins.low_rank import IA3, LoRA
+from megalm.nn.plugins.maps import AttentionMaps
+from megalm.nn.plugins.prompts import Prompts
 
 __all__ = ["Adaptor", "AttentionMaps", "make_adaptors", "plug_in", "shared_numbers"]
 

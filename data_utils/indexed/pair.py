@@ -1,0 +1,256 @@
+"""The files of one corpus, checked against each other without reading much of them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from data_utils.errors import DataError
+from data_utils.indexed.index import Index
+
+BIN, IDX, SIDECAR, PROMPTS, TOKENIZER = ".bin", ".idx", ".meta.json", ".prompts", ".tokenizer"
+UNNAMED_FILE = ""  # Stands for documents whose input file was not recorded.
+
+_FORMAT = "megalm-corpus"
+_VERSION = 1
+# The sample's size and places are part of the format: the sidecar holds its digest.
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+_MAX_SIDECAR_BYTES = 2**29  # Room for the names of several million input files.
+
+
+class TokenizerFacts(Protocol):
+    """What a corpus needs to know of a tokenizer."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def eod_id(self) -> int: ...
+    @property
+    def fingerprint(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class TokenizerNote:
+    name: str
+    vocab_size: int
+    eod_id: int
+    fingerprint: str
+
+    @classmethod
+    def of(cls, tokenizer: TokenizerFacts) -> "TokenizerNote":
+        return cls(
+            str(tokenizer.name), int(tokenizer.vocab_size), int(tokenizer.eod_id), tokenizer.fingerprint
+        )
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    documents: int
+    tokens: int
+    fingerprint: str
+    sample_digest: str
+    has_prompts: bool
+    empty_records: int
+    bad_records: int
+    tokenizer: TokenizerNote | None
+    # The last two are None in a sidecar of version 0.1.0.
+    tokenizer_checksum: str | None  # Of PREFIX.tokenizer/, or "" if no tokenizer was saved.
+    files: list | None  # The name and the number of documents of each input file.
+
+    def to_json(self) -> str:
+        return json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(self)}, indent=2) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> "Sidecar | None":
+        if not path.exists():
+            return None
+        try:
+            with open(path, "rb") as file:
+                fields = json.loads(file.read(min(path.stat().st_size, _MAX_SIDECAR_BYTES)))
+            if fields.get("format") != _FORMAT:  # Another tool's notes, under the same name.
+                return None
+            version = fields["version"]
+            if version == _VERSION:
+                note = fields["tokenizer"]
+                fields["tokenizer"] = note and _typed(TokenizerNote, note)
+                fields["files"] = _checked_files(fields.get("files"), fields["documents"])
+                return _typed(cls, {"tokenizer_checksum": None, **fields})
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DataError(f"{path} is damaged ({error}). Copy or prepare the corpus again.") from None
+        raise DataError(f"{path} has format version {version}, and this megalm reads {_VERSION}. Upgrade it.")
+
+
+def _checked_files(files: Any, documents: int) -> list[tuple[str, int]] | None:
+    if files is None:
+        return None
+    entries = [(name, count) for name, count in files]
+    well_formed = all(isinstance(name, str) and type(count) is int and count >= 0 for name, count in entries)
+    if not well_formed or sum(count for _, count in entries) != documents:
+        raise ValueError("its list of files does not add up to its documents")
+    return entries
+
+
+def _typed(cls: Any, fields: dict[str, Any]) -> Any:
+    for name, kind in cls.__annotations__.items():
+        if not isinstance(fields[name], kind):
+            raise TypeError(f"{name} has the wrong type")
+    return cls(**{name: fields[name] for name in cls.__annotations__})
+
+
+def beside(prefix: Path, suffix: str) -> Path:
+    # Not with_suffix: a prefix may hold dots.
+    return Path(f"{prefix}{suffix}")
+
+
+def corpus_prefix(path: str | Path) -> Path:
+    """PREFIX, from any of PREFIX, PREFIX.bin and PREFIX.idx."""
+    prefix = Path(os.path.expanduser(path))
+    if prefix.suffix in (BIN, IDX) and not os.path.isfile(beside(prefix, IDX)):
+        return prefix.with_suffix("")
+    return prefix
+
+
+def is_corpus(path: str | Path) -> bool:
+    """Whether the path is the prefix of an indexed corpus, or one of its two files. Nothing is checked."""
+    prefix = corpus_prefix(path)
+    if os.path.isfile(prefix) and prefix == Path(os.path.expanduser(path)):
+        return False  # A raw file that shares its name with the corpus made from it.
+    return os.path.isfile(beside(prefix, IDX))
+
+
+def corpus_files(prefix: Path) -> list[Path]:
+    """The files that hold a corpus's content."""
+    optional = [beside(prefix, suffix) for suffix in (SIDECAR, PROMPTS)]
+    return [beside(prefix, BIN), beside(prefix, IDX), *filter(Path.exists, optional)]
+
+
+def sample(path: Path) -> bytes:
+    """All of a small file, or evenly spaced pieces of a large one that start on token borders."""
+    size = path.stat().st_size
+    with open(path, "rb", buffering=0) as file:
+        if size <= _SAMPLES * _SAMPLE_BYTES:
+            return file.read()
+        starts = [(size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) // 8 * 8 for number in range(_SAMPLES)]
+        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)
+
+
+def sample_digest(prefix: Path) -> str:
+    # The index's header, which the sample holds, fixes the sizes of both files.
+    return hashlib.sha256(sample(beside(prefix, IDX)) + sample(beside(prefix, BIN))).hexdigest()
+
+
+class ContentDigest:
+    """The fingerprint of a corpus. It does not depend on how the content was cut into blocks."""
+
+    def __init__(self) -> None:
+        self.tokens, self.lengths, self.prompts = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(
+            self.tokens.digest() + self.lengths.digest() + self.prompts.digest()
+        ).hexdigest()
+
+
+class Pair:
+    """A corpus on disk. Its blocks are read and not mapped, so a pass over it leaves memory flat."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.prefix = prefix = corpus_prefix(path)
+        self.bin = beside(prefix, BIN)
+        try:
+            self.index = Index(beside(prefix, IDX))
+            size = self.bin.stat().st_size
+            self.sample_digest = sample_digest(prefix)
+            self.sidecar = Sidecar.read(beside(prefix, SIDECAR))
+            self.prompts = beside(prefix, PROMPTS) if self.sidecar and self.sidecar.has_prompts else None
+            prompts_size = self.prompts.stat().st_size if self.prompts else None
+        except OSError as error:
+            raise DataError(
+                f"{error.filename or prefix} cannot be read: {error.strerror}. "
+                "A corpus needs all the files that it was written with."
+            ) from None
+        expected = self.index.tokens * self.index.dtype.itemsize
+        if size != expected:
+            raise DataError(
+                f"{self.bin} has {size:,} bytes where {self.index.path} calls for {expected:,}. "
+                "One is damaged, or they are not a pair. Copy or prepare the corpus again."
+            )
+        if self.sidecar and self.sidecar.sample_digest != self.sample_digest:
+            raise DataError(
+                f"{prefix}{BIN} and {IDX} are not the files that {prefix}{SIDECAR} describes. If another "
+                "tool wrote them anew, delete that file; if not, copy or prepare them again."
+            )
+        if not self.sidecar and beside(prefix, PROMPTS).exists():
+            raise DataError(
+                f"{prefix}{PROMPTS} needs {prefix}{SIDECAR} beside it, or prompts would carry a loss."
+            )
+        if prompts_size not in (None, 8 * self.index.documents):
+            raise self._bad_prompts()
+        self.tokenizer = self.sidecar.tokenizer if self.sidecar else None
+
+    def files(self, names: Sequence[str] | None = None) -> list[tuple[str, int]]:
+        """Each input file's name and number of documents. `names` take the place of the recorded names."""
+        recorded = (self.sidecar and self.sidecar.files) or [(UNNAMED_FILE, self.index.documents)]
+        if names is None:
+            return list(recorded)
+        if len(names) != len(recorded):
+            raise DataError(f"{self.prefix} records {len(recorded):,} input files, not {len(names):,}.")
+        return [(name, documents) for name, (_, documents) in zip(names, recorded, strict=True)]
+
+    def token_blocks(self) -> Iterator[np.ndarray]:
+        with open(self.bin, "rb") as file:
+            while data := file.read(2**22):
+                yield np.frombuffer(data, self.index.dtype)
+
+    def document_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Blocks of document lengths and prompt lengths, checked."""
+        done = position = 0
+        for ends in self.index.document_ends():
+            lengths = np.diff(ends, prepend=position)
+            prompts = np.zeros_like(lengths)
+            if self.prompts:
+                prompts = np.fromfile(self.prompts, "<i8", len(lengths), offset=8 * done)
+                if ((prompts < 0) | (prompts > lengths)).any():
+                    raise self._bad_prompts()
+            yield lengths, prompts
+            done, position = done + len(lengths), int(ends[-1])
+
+    def check_tokenizer(self, tokenizer: TokenizerFacts) -> None:
+        if self.tokenizer is None:
+            tokens = np.frombuffer(sample(self.bin), self.index.dtype)
+            check_ids(tokens, tokenizer, str(self.bin))
+        elif self.tokenizer.fingerprint != tokenizer.fingerprint:
+            stored = beside(self.prefix, TOKENIZER)
+            raise DataError(
+                f"{self.prefix} was prepared with the tokenizer {_label(self.tokenizer)}, "
+                f"not {_label(tokenizer)}. Use {stored if stored.is_dir() else 'that one'} as the tokenizer, "
+                "or prepare the corpus again."
+            )
+
+    def _bad_prompts(self) -> DataError:
+        return DataError(f"{self.prompts} does not fit {self.index.path}. Copy or prepare the corpus again.")
+
+
+def _label(tokenizer: TokenizerFacts) -> str:
+    return f"{tokenizer.name} ({tokenizer.vocab_size:,} ids, fingerprint {tokenizer.fingerprint[:12]})"
+
+
+def id_outside(tokens: np.ndarray, limit: int) -> int | None:
+    """An id that is not in range(limit), if there is one."""
+    extremes = (int(tokens.min()), int(tokens.max())) if tokens.size else ()
+    return next((token for token in extremes if not 0 <= token < limit), None)
+
+
+def check_ids(tokens: np.ndarray, tokenizer: TokenizerFacts, where: str) -> None:
+    if (token := id_outside(tokens, tokenizer.vocab_size)) is not None:
+        raise DataError(
+            f"{where} holds token id {token}, but the tokenizer {tokenizer.name} has ids 0 to "
+            f"{tokenizer.vocab_size - 1}. Use the tokenizer that the tokens were made with."
+        )

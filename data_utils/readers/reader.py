@@ -1,0 +1,134 @@
+"""One way in for every format."""
+
+import logging
+import lzma
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from data_utils.errors import DataError, no_options, option_name, options_spelled_by, suggest
+from data_utils.liveness import report_progress
+from data_utils.readers.files import Inputs, file_format, find_files
+from data_utils.readers.json_records import read_json
+from data_utils.readers.npy import read_npy
+from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
+from data_utils.readers.plain import read_plain
+from data_utils.readers.source import Record, Source, TokenRecord
+from data_utils.readers.streams import is_valid
+from data_utils.readers.tables import read_parquet, read_table
+
+_log = logging.getLogger(__name__)
+
+_PIECE_CHARS = 2**19
+_READERS: dict[str, Callable[[Source], Iterator[Record] | Iterator[TokenRecord]]] = {
+    "text": read_plain,
+    "json": read_json,
+    "csv": read_table,
+    "tsv": read_table,
+    "parquet": read_parquet,
+    "npy": read_npy,
+}
+
+
+@contextmanager
+def open_source(path: Path, options: ReadOptions, counts: Counter[str]) -> Iterator[Source]:
+    """Open a file. Faults of the disk or of a decompressor, within the block, become a DataError."""
+    try:
+        with open(path, "rb") as raw:
+            yield Source(path, raw, options, counts)
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+        raise DataError(f"{path} is damaged or cut off: {error}. Check that it was copied in full.") from None
+
+
+def read_records(source: Source) -> Iterator[Record | TokenRecord]:
+    """The records of a file. Documents with only white space are counted and left out."""
+    if not source.binary.peek(1):
+        source.counts["empty_records"] += 1
+        return
+    kind = file_format(source.path, source.options)
+    inside = found = False
+    for record in _READERS[kind](source):
+        report_progress()
+        if inside or record.continues or isinstance(record, TokenRecord) or record.text.strip():
+            inside, found = record.continues, True
+            yield record
+        else:
+            source.counts["empty_records"] += 1
+    if not found and kind != "text":
+        _log.warning("%s has no record with anything in it.", source.path)
+    if source.skipped:
+        _log.warning("%s: bad records skipped: %d.", source.path, source.skipped)
+
+
+def _text_records(inputs: Inputs, options: ReadOptions) -> Iterator[Record]:
+    for path in find_files(inputs):
+        with open_source(path, options, Counter()) as source:
+            for record in read_records(source):
+                if isinstance(record, TokenRecord):
+                    raise DataError(f"{path} holds token ids, and text is needed here. Give the text itself.")
+                yield record
+
+
+def read_texts(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[str]:  # noqa: B008
+    """All the text of the inputs, prompts too: a string a document, and a long document in pieces."""
+    for record in _text_records(inputs, options):
+        for text in (record.prompt, record.text):
+            for start in range(0, len(text), _PIECE_CHARS):
+                yield text[start : start + _PIECE_CHARS]
+
+
+def read_documents(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[Record]:  # noqa: B008
+    """Each document of the inputs, whole."""
+    parts: list[Record] = []
+    for record in _text_records(inputs, options):
+        parts.append(record)
+        if not record.continues:
+            yield Record("".join(part.text for part in parts), parts[0].prompt)
+            parts = []
+
+
+def read_text_file(path: str | Path, encoding: str | None = None, *, keep_line_ends: bool = False) -> str:
+    """A small text file, whatever its byte-order mark and line ends. Nothing else is changed."""
+    options = ReadOptions(encoding=encoding)
+    # The options for reading data do not apply to a config or a hostfile, so messages must not suggest them.
+    with options_spelled_by(no_options), open_source(Path(path), options, Counter()) as source:
+        if keep_line_ends:
+            source.text.reconfigure(newline="")
+        text = source.text.read(MAX_RECORD_CHARS + 1)
+    if len(text) > MAX_RECORD_CHARS:
+        raise DataError(
+            f"{path} is longer than the limit of {MAX_RECORD_CHARS:,} characters. Check the name."
+        )
+    if not is_valid(text):
+        number = next(number for number, line in enumerate(text.split("\n"), 1) if not is_valid(line))
+        raise DataError(f"{path}, line {number}: this is not valid {encoding or 'UTF-8'}. Save it as UTF-8.")
+    return text
+
+
+def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
+    """Refuse a setting that none of the files has a use for."""
+    tables = {"csv", "tsv"}
+    keyed = {"json", "parquet", *tables}
+    users = {
+        "text_key": keyed,
+        "prompt_key": keyed,
+        "document": {"text"},
+        "delimiter": tables,
+        "quotes": tables,
+        "encoding": {"text", "json", *tables},
+        "skip_bad_records": {"text", *keyed},
+        "format": set(_READERS),
+    }
+    formats = {file_format(path, options) for path in files}
+    for name, wanted in users.items():
+        if getattr(options, name) != getattr(ReadOptions(), name) and not formats & wanted:
+            option = option_name(name, False if name == "quotes" else None)
+            or_format = suggest(", or name the inputs' format ({})", "format")
+            raise DataError(
+                f"{option} is for {', '.join(sorted(wanted))} files, and no input is read as one. "
+                f"Leave it out{or_format}."
+            )

@@ -1,0 +1,91 @@
+"""What the reader of each format is given, and what it yields."""
+
+import io
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from data_utils.errors import DataError, suggest
+from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
+from data_utils.readers.streams import decoded, decompressed
+
+_log = logging.getLogger(__name__)
+
+_WARNINGS_PER_FILE = 3
+
+TOO_LARGE = (
+    f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it, or use plain text"
+)
+
+
+class Record(NamedTuple):
+    """A document, or with `continues` a part of one that the next record carries on."""
+
+    text: str
+    prompt: str = ""
+    continues: bool = False
+
+
+class TokenRecord(NamedTuple):
+    """The same, for input that is tokenized already. In a `stream`, end-of-document tokens part documents."""
+
+    tokens: np.ndarray
+    continues: bool = False
+    stream: bool = False
+
+
+@dataclass
+class Source:
+    """An open file, and the place where its faults are reported."""
+
+    path: Path
+    raw: io.BufferedReader
+    options: ReadOptions
+    counts: Counter[str]
+    skipped: int = 0
+
+    @cached_property
+    def binary(self) -> io.BufferedReader:
+        return decompressed(self.raw, self.path)
+
+    @cached_property
+    def text(self) -> io.TextIOWrapper:
+        return decoded(self.binary, self.path, self.options.encoding)
+
+    def bad_record(self, number: int, problem: str, unit: str = "line") -> None:
+        """Raise, or return having counted the record if the user asked to skip."""
+        message = f"{self.path}, {unit} {number}: {problem}."
+        if not self.options.skip_bad_records:
+            or_skip = suggest(", or skip such records ({})", "skip_bad_records", True)
+            raise DataError(f"{message} Fix the record{or_skip}.")
+        self.counts["bad_records"] += 1
+        self.skipped += 1
+        if self.skipped <= _WARNINGS_PER_FILE:
+            _log.warning("Skipped %s", message)
+
+
+def matching_names(names: Iterable[str], key: str) -> list[str]:
+    """The names that mean `key`: itself if it is there, or else those that differ in case or padding."""
+    near = [name for name in names if name.strip().casefold() == key.strip().casefold()] if key else []
+    return [name for name in near if name == key] or near
+
+
+def no_such_key(key: str, names: Iterable[str], kind: str) -> str:
+    listed = ", ".join(repr(name[:40]) for name in list(names)[:12]) or "none"
+    fix = suggest(
+        "Name the one that holds the text ({})",
+        "text_key",
+        otherwise=f"Rename the one that holds the text to {key!r}",
+    )
+    return f"there is no {kind} {key!r} (found: {listed}). {fix}"
+
+
+def bad_encoding() -> str:
+    fix = suggest("name its encoding ({}, say)", "encoding", "cp1252", otherwise="save it as UTF-8")
+    return f"this is not valid Unicode text. If the file is not UTF-8, {fix}"

@@ -1,0 +1,169 @@
+"""Samples for a causal language model: a stream of tokens, cut into windows."""
+
+import hashlib
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from data_utils.errors import DataError
+from data_utils.sampling.gather import gather_rows
+from data_utils.sampling.parts import Corpus, CorpusPart, whole_corpus
+from data_utils.sampling.permutation import permute, shuffle_key
+
+IGNORE_INDEX = -100
+
+
+class Located(NamedTuple):
+    """Places [samples, seq_len] in the corpus's tokens, which of them only pad a row, and further outputs."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    padding: np.ndarray
+    extras: dict[str, np.ndarray]
+
+
+class Windows(ABC):
+    """Samples of `seq_len` tokens, each a pure function of its index.
+
+    With a `seed`, epochs follow one another without end, each in a new order. Without one there is
+    a single epoch, in order, as validation wants it.
+
+    Attributes:
+        num_targets: the labels of an epoch that are not `IGNORE_INDEX`.
+    """
+
+    def __init__(
+        self,
+        source: Corpus | CorpusPart,
+        seq_len: int,
+        *,
+        seed: int | None = None,
+        reset_positions: bool = False,
+        reset_attention: bool = False,
+        mask_eod_loss: bool = False,
+    ) -> None:
+        if seq_len < 1:
+            raise DataError(f"The sequence length is {seq_len}. It must be at least 1.")
+        self._part = source if isinstance(source, CorpusPart) else whole_corpus(source)
+        self.name = self._part.name
+        self.seq_len = seq_len
+        self.seed = seed
+        self.reset_positions = reset_positions
+        self.reset_attention = reset_attention
+        self._skips_first_tokens = reset_positions or reset_attention or mask_eod_loss
+        self._index()
+
+        mend = "Add data, or give this part a larger share of the split."
+        if self._part.num_tokens < 2:
+            raise DataError(
+                f"{self.name} has {self._part.num_tokens} of the 2 tokens that a sample needs. {mend}"
+            )
+        self.num_targets = self._count_targets()
+        if not self.num_targets:
+            raise DataError(
+                f"{self.name} has nothing to predict: each token starts a document or belongs to a prompt. "
+                + mend
+            )
+
+    def _index(self) -> None:  # noqa: B027
+        """Work out what `_locate` needs."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of windows in an epoch."""
+
+    @abstractmethod
+    def _locate(self, windows: np.ndarray) -> Located: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the content and the split. The length, seed and resets are not in it."""
+        return hashlib.sha256(self._part.fingerprint.encode()).hexdigest()[:32]
+
+    @property
+    def documents_per_sample(self) -> float:
+        """How many documents of its corpus fill `seq_len` tokens, on average."""
+        starts = self._part.corpus.document_starts
+        return self.seq_len * (len(starts) - 1) / int(starts[-1])
+
+    def read(self, indices: Iterable[int]) -> dict[str, np.ndarray]:
+        """The samples at `indices`, as int64 arrays [samples, seq_len].
+
+        "tokens" and "labels" are always there, "positions" with `reset_positions`, and "documents",
+        which numbers the documents of each row from 0, with `reset_attention`.
+        """
+        corpus = self._part.corpus
+        inputs, targets, padding, extras = self._locate(self._windows(indices))
+        located = np.hstack([inputs, targets])
+        tokens, labels = np.hsplit(gather_rows(corpus.tokens, located), 2)
+
+        ignored, prompt_lengths = padding, corpus.prompt_lengths
+        if self._skips_first_tokens or prompt_lengths is not None:
+            documents = np.searchsorted(corpus.document_starts, located, side="right") - 1
+            offsets, target_offsets = np.hsplit(located - corpus.document_starts[documents], 2)
+            if prompt_lengths is not None:
+                ignored = ignored | (target_offsets < prompt_lengths[documents[:, self.seq_len :]])
+            if self._skips_first_tokens:
+                ignored = ignored | (target_offsets == 0)
+            # A row begins anew even in the middle of a document: the model sees nothing before it.
+            positions = np.minimum(offsets, np.arange(self.seq_len))
+            if self.reset_positions:
+                extras["positions"] = positions
+            if self.reset_attention:
+                extras["documents"] = np.cumsum(positions == 0, axis=1, dtype=np.int64) - 1
+        return {
+            "tokens": np.where(padding, 0, tokens),
+            "labels": np.where(ignored, IGNORE_INDEX, labels),
+            **extras,
+        }
+
+    def _windows(self, indices: Iterable[int]) -> np.ndarray:
+        size = len(self)
+        epochs, places = [], []
+        for index in indices:
+            epoch, place = divmod(operator.index(index), size)
+            if epoch < 0 or (epoch > 0 and self.seed is None):
+                raise IndexError(f"Sample {index} is outside the {size} windows of {self.name}")
+            epochs.append(epoch)
+            places.append(place)
+        if self.seed is None:
+            return np.array(places, np.int64)
+        key_of = {epoch: shuffle_key("epoch", self.seed, epoch) for epoch in set(epochs)}
+        return permute(
+            np.array(places, np.int64), size, np.array([key_of[epoch] for epoch in epochs], np.uint64)
+        )
+
+    def _count_targets(self) -> int:
+        corpus = self._part.corpus
+        prompt_lengths = corpus.prompt_lengths
+        if not self._skips_first_tokens and prompt_lengths is None:
+            return self._part.num_tokens - 1
+        stream_start = self._part._locate(np.zeros(1, np.int64))[0]
+        count = 0
+        for documents in self._part._documents.chunks():
+            starts, stops = self._part._spans(documents)
+            first_target = starts + (self._skips_first_tokens | (starts == stream_start))
+            if prompt_lengths is not None:
+                prompt_ends = corpus.document_starts[documents] + prompt_lengths[documents].astype(np.int64)
+                first_target = np.maximum(first_target, prompt_ends)
+            count += int(np.maximum(stops - first_target, 0).sum())
+        return count
+
+
+class PackedWindows(Windows):
+    """Window w reads the stream from w * seq_len, and its labels from one token later.
+
+    So an epoch predicts every token once, but for the stream's first, which nothing precedes.
+    """
+
+    def __len__(self) -> int:
+        return -(-(self._part.num_tokens - 1) // self.seq_len)
+
+    def _locate(self, windows: np.ndarray) -> Located:
+        last = self._part.num_tokens - 1
+        places = windows[:, None] * self.seq_len + np.arange(self.seq_len + 1)
+        located = self._part._locate(np.minimum(places, last))
+        return Located(located[:, :-1], located[:, 1:], places[:, 1:] > last, {})

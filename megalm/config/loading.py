@@ -1,0 +1,198 @@
+"""From a YAML file and key=value overrides to a Config, or to one message that names the mistake."""
+
+import copy
+import difflib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from data_utils.readers import read_text_file
+from megalm.config.changed_defaults import changed_defaults, with_earlier_defaults
+from megalm.config.data import PairConfig, SourceConfig
+from megalm.config.schema import Config
+from megalm.config.values import why_refused
+from megalm.config.yaml import KeyPath, YamlDocument
+from megalm.runtime.errors import UserError
+
+_SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.model_fields.items()}
+WRITTEN_BY_A_RUN = "# The resolved config. Each job of this run writes it anew.\n"
+_KEYS = [f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields]
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.yaml"))}
+
+
+def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file, a run folder or a shipped config's name, and apply overrides such as "optim.lr=3e-4"."""
+    if not os.path.exists(path) or os.path.isdir(path):
+        shipped, name = shipped_configs(), os.fspath(path)
+        if name in shipped:
+            path = shipped[name]
+        elif (own := Path(path, "config.yaml")).is_file():
+            path, overrides = own, [f"run.dir={json.dumps(name, ensure_ascii=False)}", *overrides]
+        else:
+            raise UserError(
+                f"There is no config file {path}. Give a YAML file, a run folder, or a shipped config: "
+                f"{', '.join(shipped)}."
+            )
+    text = read_text_file(Path(path))
+    document = YamlDocument(text, str(path))
+    values = {} if document.value is None else document.value
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold sections such as `model:` and `data:`, each with its keys.")
+    config = _overridden(values, overrides, lambda key: _line_of(key, document, path))
+    if text.startswith(WRITTEN_BY_A_RUN) and "run.dir" not in overridden_keys(overrides):
+        _check_not_moved(Path(path), config.run.dir)
+    return config
+
+
+def _check_not_moved(path: Path, run_dir: str) -> None:
+    """A moved run would start again in its old place, and a copy would write into the original."""
+    in_a_run = path.name == "config.yaml" and (path.parent / "checkpoints").is_dir()
+    if in_a_run and path.parent.resolve() != Path(run_dir).expanduser().resolve():
+        raise UserError(
+            f"{path} belongs to the run in {path.parent}, but its run.dir is {run_dir}. To go on where it lies, "
+            f"give the folder {path.parent} in place of the file. For another run, add run.dir=FOLDER."
+        )
+
+
+def config_from_dict(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """A Config from nested dictionaries, as a YAML file would give them."""
+    return _overridden(copy.deepcopy(dict(values)), overrides, lambda key: "")
+
+
+def stored_config(values: Mapping[str, Any]) -> Config:
+    """The config in a checkpoint's manifest, with the meaning that it had in the release that wrote it."""
+    return config_from_dict(with_earlier_defaults(values, Config))
+
+
+def keep_stored_defaults(config: Config, stored: Config) -> Config:
+    """Give each key that `config` leaves out, and whose default has changed, the stored run's value."""
+    for section, key, _ in changed_defaults(Config):
+        if key not in getattr(config, section).model_fields_set:
+            config = config.replace(section, **{key: getattr(getattr(stored, section), key)})
+    return config
+
+
+def nested(flat: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+    """From keys such as a.b to objects."""
+    tree: dict[str, Any] = {}
+    for name, value in flat.items():
+        *path, last = str(name).split(separator)
+        node = tree
+        for part in path:
+            if not isinstance(node := node.setdefault(part, {}), dict):
+                raise UserError(f"{name} lies inside a key that is given a value too.")
+        node[last] = value
+    return tree
+
+
+def overridden_keys(overrides: Sequence[str]) -> set[str]:
+    """The keys that overrides set, such as "optim.lr"."""
+    return {".".join(map(str, key)) for override in overrides for key in _apply(override, {})}
+
+
+def _line_of(key: KeyPath, document: YamlDocument, path: str | os.PathLike[str]) -> str:
+    lines = [document.lines[key[:n]] for n in range(1, len(key) + 1) if key[:n] in document.lines]
+    return f"{path}, line {lines[-1]}: " if lines else f"{path}: "
+
+
+def _overridden(
+    values: dict[str, Any], overrides: Sequence[str], written: Callable[[KeyPath], str]
+) -> Config:
+    overridden = [key for override in overrides for key in _apply(override, values)]
+
+    def origin(key: KeyPath) -> str:
+        if any(key[: len(changed)] == changed or changed[: len(key)] == key for changed in overridden):
+            return "Command line: "
+        return written(key)
+
+    return _validate(values, origin)
+
+
+def dump_config(config: Config, *, stated_only: bool = False) -> str:
+    """YAML that `load_config` reads back to an equal config. `stated_only` leaves out the keys that are not set."""
+    values = config.model_dump(mode="json", exclude_unset=stated_only)
+    return yaml.safe_dump(
+        {name: keys for name, keys in values.items() if keys}, sort_keys=False, allow_unicode=True
+    )
+
+
+def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:
+    """Put an override into `values`, and return the keys that it set."""
+    name, equals, text = override.partition("=")
+    section, _, key = name.strip().partition(".")
+    if not equals or not section:
+        raise UserError(f"The argument {override!r} is no override. Write them as key=value: optim.lr=3e-4.")
+    try:
+        value = YamlDocument(text, f"The value of {name}").value
+    except UserError:
+        if text.lstrip().startswith(("[", "{", "'", '"')):
+            raise
+        value = text  # Such as *.txt or a lone comma, to which YAML gives a meaning of its own.
+    changes = {key: value} if key else value
+    if not isinstance(changes, dict):
+        if section in _SECTIONS:
+            raise UserError(f"{section} is a section. Set one of its keys, as in {section}.KEY=VALUE.")
+        raise UserError(f"Command line: {_unknown((section,))}")
+    if not isinstance(values.get(section), dict):
+        values[section] = {}
+    values[section].update(changes)
+    return [(section, key) for key in changes]
+
+
+def _validate(values: Mapping[str, Any], origin: Callable[[KeyPath], str]) -> Config:
+    # An absent section is an empty one, so that the message names the key that it lacks.
+    values = {**values, **{name: {} for name in _SECTIONS if values.get(name) is None}}
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as failure:
+        # A misspelt key is the likely cause of any other error, such as a missing one.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        whole_section = len(error["loc"]) <= 1 and error["type"] == "value_error"
+        raise UserError(("" if whole_section else origin(error["loc"])) + _explain(error)) from None
+    for key in config.run.allow_changes:
+        if key not in _KEYS and key not in _SECTIONS:
+            raise UserError(f"{origin(('run', 'allow_changes'))}in run.allow_changes, {_unknown((key,))}")
+    return config
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key, kind = error["loc"], error["type"]
+    if kind == "extra_forbidden":
+        return _unknown(key)
+    if kind == "missing":
+        return f"{_dotted(key)} is missing, and has no default."
+    if kind == "value_error" and len(key) <= 1:
+        return f"{why_refused(error)}."
+    value = "empty" if error["input"] is None else repr(error["input"])[:80]
+    return f"{_dotted(key)} is {value}, but {why_refused(error)}."
+
+
+def _unknown(key: KeyPath) -> str:
+    name, last = _dotted(key), str(key[-1]).lower()
+    if len(key) > 2 and str(key[1]).endswith("parallel"):
+        return f"{name} is not a key. A pair has {', '.join(PairConfig.model_json_schema()['properties'])}."
+    if len(key) > 2:
+        return f"{name} is not a key. A source has {', '.join(SourceConfig.model_fields)}."
+    if name in _KEYS:
+        return f"write {name} as the key {name.split('.')[1]} inside the section {name.split('.')[0]}."
+    near = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.8)
+    elsewhere = [known for known in _KEYS if known.endswith(f".{last}")]
+    distant = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.5)
+    hint = (
+        f"Did you mean {(near or elsewhere or distant)[0]}?"
+        if distant or elsewhere
+        else "See docs/config.md."
+    )
+    return f"{name} is not a key. {hint}"
+
+
+def _dotted(key: KeyPath) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")

@@ -1,0 +1,131 @@
+"""The proof of a conversion: transformers, on whichever side it can read, gives megalm's logits of the other."""
+
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megalm.convert.folder import CONFIG, FAMILIES, FolderModel
+from megalm.convert.published import GENERATION
+from megalm.convert.stored import StoredModel
+from megalm.runtime.errors import RunFailed, UserError
+from megalm.runtime.files import read_json
+
+_log = logging.getLogger(__name__)
+
+_TOKENS = 48
+_TOLERANCE = 1e-3  # Of the largest logit. The order of fp32 sums gives about 1e-6.
+_MERGED_ROUNDINGS = 10
+_TEXT = "The quick brown fox, 12 years old,\n  jumps."
+
+
+@torch.no_grad()
+def compare_with_transformers(source: StoredModel, written: StoredModel) -> float | None:
+    """The largest error of a logit, over the largest logit. None if there was nothing to compare with."""
+    readable = [
+        side for side in (written, source) if read_json(side.path / CONFIG).get("model_type") in FAMILIES
+    ]
+    if not readable:
+        return None
+    if importlib.util.find_spec("transformers") is None:
+        _log.warning("The logits are not checked, since transformers is not installed.")
+        return None
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    theirs, config, tolerance = readable[0], source.config, _TOLERANCE
+    length = min(_TOKENS, config.max_positions or 0)
+    tokens = torch.randint(config.vocab_size or 0, (2, length), generator=torch.Generator().manual_seed(0))
+    # One model in memory at a time.
+    ours = (source if theirs is written else written).build()
+    if ours.shapes.keys() - written.outline().shapes.keys():  # They were merged first, and rounded then.
+        tolerance = max(_TOLERANCE, _MERGED_ROUNDINGS * torch.finfo(written.dtype).eps)
+    actual = _rounded(ours, written.dtype)(tokens, *[tokens.flip(1)] * config.has_encoder)
+    del ours
+    inputs = {"decoder_input_ids": tokens.flip(1)} if config.has_encoder else {}
+    reference = _rounded(_load_in_transformers(theirs, source, transformers), written.dtype)
+    expected = reference(tokens, **inputs).logits
+    error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    if not error <= tolerance:
+        raise RunFailed(
+            f"megalm and transformers {transformers.__version__} differ on {source.path} by {error:.2g} of the "
+            "largest logit, so nothing was written."
+        )
+    _compare_tokenizers(theirs, transformers)
+    return error
+
+
+def _load_in_transformers(stored: StoredModel, source: StoredModel, transformers: Any) -> Any:
+    assert isinstance(stored, FolderModel)
+    model_class = getattr(transformers, stored.architecture)
+    # The comparison is of the weights. Nothing here may depend on the source's kernels or generation settings.
+    options = {"dtype": torch.float32, "generation_config": transformers.GenerationConfig()}
+    try:
+        config = model_class.config_class.from_pretrained(
+            stored.path, attn_implementation="eager", return_dict=True
+        )
+        if (weights := stored.renamed_weights()) is not None:
+            return model_class.from_pretrained(None, config=config, state_dict=weights, **options)
+        return model_class.from_pretrained(stored.path, config=config, **options)
+    except Exception as error:  # Each check of transformers raises a class of its own.
+        raise UserError(
+            f"transformers cannot load the model of {source.path}, so nothing was written: {_cause(error)}. "
+            "Correct that in its config.json, or skip the comparison with --no-check."
+        ) from None
+
+
+def check_settings_load(folder: Path, source: Path) -> None:
+    """Refuse published settings that would keep transformers from loading the export in `folder`."""
+    if importlib.util.find_spec("transformers") is None:
+        return
+    import transformers
+
+    def build_empty_model(folder: Path) -> None:
+        config = transformers.AutoConfig.from_pretrained(folder)
+        with torch.device("meta"):
+            getattr(transformers, read_json(folder / CONFIG)["architectures"][0])(config)
+
+    loaders: dict[str, Any] = {
+        CONFIG: build_empty_model,
+        GENERATION: transformers.GenerationConfig.from_pretrained,
+    }
+    for file, load in loaders.items():
+        try:
+            load(folder)
+        except Exception as error:  # Each check of transformers raises a class of its own.
+            raise UserError(
+                f"transformers refuses the {file} that came with {source}: {_cause(error)}. Correct that file. "
+                "To edit a run's, export it with --format megalm, and then export that folder."
+            ) from None
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def _rounded(model: Any, dtype: torch.dtype) -> Any:
+    for tensor in model.state_dict().values():
+        tensor.copy_(tensor.to(dtype))
+    return model.eval()
+
+
+def _compare_tokenizers(stored: StoredModel, transformers: Any) -> None:
+    if stored.tokenizer is None:
+        return
+    text = "".join(c for c in _TEXT if stored.tokenizer.model != "char" or c in stored.tokenizer.vocab)
+    try:
+        ids = transformers.AutoTokenizer.from_pretrained(stored.path, trust_remote_code=False)(text).input_ids
+    except Exception:  # Each class fails in a way of its own.
+        ids = None
+    expected = stored.usage.prefix + stored.tokenizer.encode(text)
+    if ids and stored.config.has_encoder:  # The layout's tokens depend on the languages.
+        special = set(stored.tokenizer.special_tokens.values())
+        ids, expected = ([token for token in own if token not in special] for own in (ids, expected))
+    elif ids and ids[-1] == stored.tokenizer.eod_id:  # Fine-tuners often have it end each text.
+        ids.pop()
+    if ids != expected:
+        _log.warning(
+            "transformers does not tokenize as megalm does with these files. Use data_utils.load_tokenizer."
+        )

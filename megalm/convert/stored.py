@@ -1,0 +1,164 @@
+"""A trained model on disk, whatever its format."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import mpu
+from data_utils.errors import DataError
+from data_utils.tokenization import Tokenizer, load_tokenizer
+from megalm.checkpoint import Checkpoint, load_section
+from megalm.config import ModelConfig, config_from_dict
+from megalm.contracts import Shard
+from megalm.convert.published import Usage
+from megalm.convert.summary import summarize_model
+from megalm.models import Decoder, outline
+from megalm.runtime.errors import UserError
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_MOST_PADDING_ROWS = 4096  # Megatron pads a vocabulary to a multiple of 128 x the tensor-parallel size.
+
+
+class StoredModel(ABC):
+    """`open_model` makes one. `dtype` is that of the stored weights."""
+
+    def __init__(self, path: Path, config: ModelConfig, dtype: torch.dtype, usage: Usage) -> None:
+        self.path = path
+        self.config = config
+        self.dtype = dtype
+        self.usage = usage
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return None
+
+    def choose_tokenizer(self, name: str | None = None) -> Tokenizer | None:
+        """The model's own tokenizer. `name` supplies one where it has none, and must otherwise be the same."""
+        if name is None:
+            return self.tokenizer
+        named, own = load_tokenizer(name), self._readable_tokenizer()
+        if own is not None:
+            if own.fingerprint != named.fingerprint:
+                raise UserError(
+                    f"{self.path} comes with the tokenizer that it was trained with, and {name} is another. "
+                    f"Leave {name} out: a tokenizer is named only for a model that has none."
+                )
+            return own
+        rows = self.config.vocab_size or 0
+        unused_rows = rows - named.vocab_size
+        if unused_rows < 0 or unused_rows > max(_MOST_PADDING_ROWS, rows // 10):
+            raise UserError(
+                f"The tokenizer {name} has {named.vocab_size:,} tokens, and {self.path} has {rows:,}. "
+                "Give the one that it was trained with."
+            )
+        return named
+
+    def adopt_tokenizer(self, name: str | None = None) -> Tokenizer | None:
+        """`choose_tokenizer`, after which `usage` has the named tokenizer's settings and chat templates."""
+        tokenizer = self.choose_tokenizer(name)
+        if name is None or tokenizer is None or self._readable_tokenizer() is not None:
+            return tokenizer
+        if self.usage.transformers_config:  # It was trained with the start token that transformers adds.
+            prefix = [] if self.config.has_encoder else tokenizer.published_prefix
+            self.usage = self.usage.with_tokenizer(name).model_copy(update={"prefix": prefix})
+        else:
+            self.usage = self.usage.with_borrowed_tokenizer(name)
+        return tokenizer
+
+    def _readable_tokenizer(self) -> Tokenizer | None:
+        """Naming a tokenizer is the way past tokenizer files that megalm cannot read."""
+        try:
+            return self.tokenizer
+        except DataError:
+            return None
+
+    @abstractmethod
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        """Fill each shard, reading no more than it needs."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """One whole tensor, in fp32 on the host."""
+        whole = torch.empty(shape, dtype=torch.float32, device="cpu")
+        self.load([Shard(mpu.Box.whole(name, shape), whole)])
+        return whole
+
+    def check(self, shapes: Shapes) -> None:  # noqa: B027
+        """Raise unless the files hold just these tensors. It reads none of them."""
+
+    def outline(self, config: ModelConfig | None = None) -> Decoder:
+        """The model on the meta device, once the files are known to fit it."""
+        model = outline(config or self.config)
+        self.check(model.shapes)
+        return model
+
+    def build(
+        self,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        config: ModelConfig | None = None,
+    ) -> Decoder:
+        """This rank's shard of the model, for inference. `config` may give it another context."""
+        model = self.outline(config).to(dtype).to_empty(device=device).eval().requires_grad_(False)
+        shards = []
+        for name, placement in mpu.shard_map(model).items():
+            local = model.get_parameter(name).zero_()
+            shards += [Shard(box, box.of_local(local)) for box in placement.boxes]
+        self.load(shards)
+        return model
+
+    def describe(self) -> dict[str, Any]:
+        """Facts, fit for JSON."""
+        return {
+            "kind": "model",
+            "path": str(self.path),
+            "parameters": sum(map(math.prod, self.outline().shapes.values())),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "tokenizer": self.tokenizer and self.tokenizer.model,
+            "model": summarize_model(self.config),
+        }
+
+
+class CheckpointModel(StoredModel):
+    """The weights of a training checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        manifest = checkpoint.manifest
+        if "run" not in manifest.config:
+            raise UserError(
+                f"{checkpoint.path} holds a module that a script built. Load it as Trainer's load_dir."
+            )
+        usage = Usage.model_validate(manifest.state.get("usage", {}))
+        super().__init__(checkpoint.path, config_from_dict(manifest.config).model, torch.float32, usage)
+        self._checkpoint = checkpoint
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer((self.path / "tokenizer").absolute())
+
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        load_section(self._checkpoint, "model", shards, tick)
+
+
+class AveragedModel(CheckpointModel):
+    """The mean of the weights of some checkpoints. All else is that of the last."""
+
+    def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
+        super().__init__(checkpoints[-1])
+        self._all = checkpoints
+        self.steps = [checkpoint.step for checkpoint in checkpoints]
+
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        for shard in shards:
+            total = torch.zeros(shard.box.size, dtype=torch.float64, device="cpu")
+            one = replace(shard, tensor=torch.empty_like(total, dtype=torch.float32))
+            for checkpoint in self._all:
+                load_section(checkpoint, "model", [one], tick)
+                total += one.tensor
+            shard.tensor.copy_(total / len(self._all))

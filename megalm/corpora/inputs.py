@@ -1,0 +1,66 @@
+"""The files that a config names, how they are read, and their tokenizer."""
+
+from collections.abc import Container
+from dataclasses import fields
+from itertools import count
+from pathlib import Path
+
+from data_utils.indexed import IndexedCorpus, is_corpus
+from data_utils.preparation import cached_alphabet, check_inputs
+from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
+from data_utils.tokenization import Tokenizer, load_tokenizer
+from megalm.config import DataConfig
+from megalm.corpora.overlaps import check_overlaps
+from megalm.runtime.errors import UserError
+
+
+def check_files(data: DataConfig, run_dir: str) -> None:
+    """Before any long work, refuse missing, empty and overlapping inputs, and settings that none has a use for."""
+    for paths in data.text_paths():
+        check_inputs(paths)
+    raw = [path for paths in data.text_paths() for path in paths if not _is_prepared(path)]
+    check_options_apply(find_files(raw) if raw else [], read_options(data))
+    if not raw and not data.append_eod:
+        raise UserError("data.append_eod is for raw files, and all the data is prepared. Remove it.")
+    check_overlaps(data, run_dir)
+
+
+def check_formats(data: DataConfig, saved: DataConfig | None) -> None:
+    """Refuse JSON that would be read as plain text. What a `saved` run has read that way, it goes on reading so."""
+    known = saved.text_paths() if saved and saved.format is None else []
+    parallel = [side for pair in data.parallel + data.valid_parallel for side in (pair.source, pair.target)]
+    for paths in data.text_paths():
+        raw = [path for path in paths if not _is_prepared(path)]
+        if raw and paths not in known + parallel:
+            refuse_unnamed_json(find_files(raw), read_options(data))
+
+
+def _is_prepared(path: str) -> bool:
+    return is_corpus(path) or path.endswith((".bin", ".idx"))
+
+
+def choose_tokenizer(data: DataConfig) -> Tokenizer:
+    """The one that the config names, or else the one that a prepared corpus came with, or else bytes."""
+    name: str | Path | None = data.tokenizer
+    if name is None:
+        prepared = [path for source in data.train for path in source.path if is_corpus(path)]
+        name = IndexedCorpus(prepared[0]).tokenizer_path if prepared else "byte"
+        if name is None:
+            raise UserError(f"{prepared[0]} does not say which tokenizer made it. Set data.tokenizer.")
+
+    def alphabet() -> str:
+        paths = [path for own in data.text_paths() for path in own]
+        return cached_alphabet(list(dict.fromkeys(paths)), read_options(data), cache_dir=data.cache_dir)
+
+    return load_tokenizer(
+        name, alphabet=alphabet, langs=data.languages() if name in ("byte", "char") else data.langs
+    )
+
+
+def read_options(data: DataConfig) -> ReadOptions:
+    shared = [field.name for field in fields(ReadOptions) if field.name in DataConfig.model_fields]
+    return ReadOptions(**{name: getattr(data, name) for name in shared})
+
+
+def unique_name(name: str, taken: Container[str]) -> str:
+    return next(own for n in count(1) if (own := name + f"-{n}" * (n > 1)) not in taken)

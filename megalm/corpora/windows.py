@@ -1,0 +1,182 @@
+"""A decoder's samples, and the position that a run has reached in them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from data_utils.errors import DataError
+from data_utils.indexed import IndexedCorpus
+from data_utils.preparation import open_corpus
+from data_utils.sampling import (
+    Blend,
+    CorpusPart,
+    DocumentWindows,
+    PackedWindows,
+    RowStreams,
+    StreamWindows,
+    Windows,
+    split_corpus,
+)
+from data_utils.tokenization import Tokenizer
+from megalm.config import Config, DataConfig, SourceConfig
+from megalm.corpora.inputs import read_options, unique_name
+from megalm.corpora.splits import SplitSource, describe_sources, split_conflict
+from megalm.runtime.errors import UserError
+
+_SAMPLES: dict[str, type[Windows]] = {
+    "packed": PackedWindows,
+    "document": DocumentWindows,
+    "stream": StreamWindows,
+}
+_RECOGNISED_TOKENS = 4096  # A document is recognised by its start, so that a huge one need not be read.
+
+
+@dataclass(frozen=True)
+class WindowCorpora:
+    """A run's samples, by the name of their source. `weights` go with `train`."""
+
+    tokenizer: Tokenizer
+    train: dict[str, Windows]
+    weights: list[float] | None
+    valid: dict[str, Windows]
+    test: dict[str, Windows]
+    splits: dict[str, SplitSource] = field(default_factory=dict)
+
+    def identity(self) -> dict[str, Any]:
+        """What the training data is, wherever its files lie."""
+        contents = {name: windows.fingerprint for name, windows in self.train.items()}
+        sources = describe_sources(contents, self.splits)
+        return {"tokenizer": self.tokenizer.fingerprint, "sources": sources, "weights": self.weights}
+
+    def split_conflict(self, saved: Mapping[str, Any]) -> str | None:
+        """Why text may have changed sides of `data.split` since a run whose `identity` was `saved`, or None."""
+        return split_conflict(self.identity()["sources"], self.splits, saved["sources"])
+
+
+def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> WindowCorpora:
+    """Prepare what is not prepared yet, and refuse a part too small to use."""
+    data = config.data
+
+    def corpus(source: SourceConfig) -> IndexedCorpus:
+        options = replace(read_options(data), text_key=source.text_key or data.text_key)
+        return open_corpus(
+            source.path,
+            tokenizer,
+            options,
+            cache_dir=data.cache_dir,
+            append_eod=data.append_eod,
+            prepend_bos=bool(data.prepend_bos),
+            special_tokens=data.special_tokens,
+            prompt_encoding=data.prompt_encoding,
+            progress=progress,
+        )
+
+    def windows(part: Any, training: bool = False) -> Windows:
+        kind = _SAMPLES[config.samples]
+        options = {key: getattr(data, key) for key in ("reset_positions", "reset_attention", "mask_eod_loss")}
+        shuffled = training and (kind is not StreamWindows or data.shuffle_stream)
+        length = data.seq_len if training else data.eval_seq_len or data.seq_len
+        return kind(part, length, seed=config.run.seed if shuffled else None, **options)
+
+    train: dict[str, Windows] = {}
+    held_out: tuple[dict[str, Windows], dict[str, Windows]] = ({}, {})
+    splits: dict[str, SplitSource] = {}
+    name_of_content: dict[str, str] = {}
+    for source in data.train:
+        # The split has a seed of its own: another run.seed must not move validation text into training.
+        first, *rest = _split(corpus(source), data)
+        if first is None or (first.num_tokens <= data.seq_len and config.samples != "document"):
+            raise UserError(
+                f"{', '.join(source.path)} leaves {first.num_tokens if first else 0:,} tokens to train on, and "
+                f"one sample needs {data.seq_len + 1:,}. Add data, or lower data.seq_len."
+            )
+        if twin := name_of_content.get(first.corpus.fingerprint):
+            raise UserError(f"{source.path[0]} holds the same text as {twin}. List it once, with a weight.")
+        name = unique_name(source.name or Path(source.path[0]).name, train)
+        name_of_content[first.corpus.fingerprint] = name
+        train[name] = windows(first, training=True)
+        if any(part is not None for part in rest):
+            splits[name] = _split_source(first)
+        for sets, part in zip(held_out, rest, strict=False):
+            if part is not None:
+                sets[unique_name(source.name or Path(source.path[0]).name, sets)] = windows(part)
+    for sets, sources in zip(held_out, (data.valid, data.test), strict=True):
+        for source in sources:
+            sets[unique_name(source.name or Path(source.path[0]).name, sets)] = windows(corpus(source))
+    weights = [source.weight for source in data.train if source.weight is not None] or None
+    corpora = WindowCorpora(tokenizer, train, weights, *held_out, splits)
+    if train:
+        DataPosition(config, corpora)  # It refuses weights that draw nothing, and too few samples.
+    return corpora
+
+
+def _split(corpus: IndexedCorpus, data: DataConfig) -> list[CorpusPart | None]:
+    split = partial(split_corpus, corpus, data.split or [1], assignment=data.split_assignment)
+    if data.split_by == "auto":
+        with suppress(DataError):
+            return split(by="documents")
+    return split(by=data.split_by.replace("auto", "tokens"))
+
+
+def _split_source(training: CorpusPart) -> SplitSource:
+    corpus = training.corpus
+
+    def read(document: int) -> str:
+        start, stop = corpus.document_starts[document : document + 2]
+        return str(corpus.tokens[start:stop][:_RECOGNISED_TOKENS].tolist())
+
+    return SplitSource(training.fingerprint, training.rule, corpus.files, training.borrowed, read)
+
+
+class DataPosition:
+    """Which samples of the blend each step takes.
+
+    When a run goes on under another blend or batch size, a new stretch begins at that step, in which each
+    source continues from its own next sample.
+    """
+
+    def __init__(self, config: Config, corpora: WindowCorpora) -> None:
+        self._corpora = corpora
+        self._batch, self._seq_len = config.global_batch, config.data.seq_len
+        self._contents = [windows.fingerprint for windows in corpora.train.values()]
+        self._recipe: list[Any] = [self._contents, corpora.weights, self._batch, self._seq_len]
+        if config.samples != "packed":
+            self._recipe += [config.samples, config.data.shuffle_stream and config.run.seed]
+        self._streams = config.samples == "stream"
+        self._retired: dict[str, int] = {}
+        self._begin(0, [0] * len(self._contents))
+
+    def _begin(self, step: int, starts: Sequence[int]) -> None:
+        self._origin = step
+        sources = list(self._corpora.train.values())
+        self.blend = (
+            RowStreams(sources, self._batch, starts=starts)
+            if self._streams
+            else Blend(sources, self._corpora.weights, starts=starts)
+        )
+
+    def first_sample(self, step: int) -> int:
+        return (step - self._origin - 1) * self._batch
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        used = zip(self._contents, self.blend.used(self.first_sample(step + 1)), strict=True)
+        return {
+            "step": step,
+            "recipe": self._recipe,
+            "origin": self._origin,
+            "starts": self.blend.starts,
+            # In tokens, which keep their meaning under another sequence length.
+            "used_tokens": {**self._retired, **{content: count * self._seq_len for content, count in used}},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Returns whether the saved stretch goes on."""
+        self._retired = dict(state["used_tokens"])
+        if state["recipe"] == self._recipe:
+            self._begin(state["origin"], state["starts"])
+        else:
+            self._begin(state["step"], [-(-self._retired.get(c, 0) // self._seq_len) for c in self._contents])
+        return state["recipe"] == self._recipe

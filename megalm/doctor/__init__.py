@@ -1,5 +1,0 @@
-"""Checking a machine or a cluster before a job is given to it. See docs/clusters.md."""
-
-from megalm.doctor._examine import examine
-
-__all__ = ["examine"]

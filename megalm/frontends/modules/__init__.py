@@ -1,0 +1,61 @@
+"""Training a module that a user built, on the one loop. Trainer and the experiment runtime share this."""
+
+from megalm.frontends.modules.feeds import (
+    DatasetFeed,
+    Feed,
+    LoaderFeed,
+    Piece,
+    dealt_batches,
+    default_workers,
+    whole_set,
+)
+from megalm.frontends.modules.hosting import Hosted, Hosting, UndoStatistics
+from megalm.frontends.modules.optimizers import (
+    OPTIMIZER_TYPES,
+    UserOptimizer,
+    get_optimizer,
+    get_optimizer_param_groups,
+    optimizer_over,
+)
+from megalm.frontends.modules.passes import Forward, call_model, label_shift, shift_of, with_no_mems
+from megalm.frontends.modules.task import ModuleTask, Outcome, evaluate_batches
+from megalm.frontends.modules.weights import (
+    first_rows,
+    load_weights,
+    parameter_counts,
+    report_fit,
+    take_from_first,
+    weight_shards,
+)
+
+__all__ = [
+    "OPTIMIZER_TYPES",
+    "DatasetFeed",
+    "Feed",
+    "Forward",
+    "Hosted",
+    "Hosting",
+    "LoaderFeed",
+    "ModuleTask",
+    "Outcome",
+    "Piece",
+    "UndoStatistics",
+    "UserOptimizer",
+    "call_model",
+    "dealt_batches",
+    "default_workers",
+    "evaluate_batches",
+    "first_rows",
+    "get_optimizer",
+    "get_optimizer_param_groups",
+    "label_shift",
+    "load_weights",
+    "optimizer_over",
+    "parameter_counts",
+    "report_fit",
+    "shift_of",
+    "take_from_first",
+    "weight_shards",
+    "whole_set",
+    "with_no_mems",
+]

@@ -1,0 +1,265 @@
+"""A user's module on a backend. DDP trains it in place, and FSDP and DeepSpeed train a twin of it."""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import mpu
+from megalm.checkpoint import GENERATORS, Checkpoint, describe_layout, generator_shards, load_section
+from megalm.config import Fp16Config, FsdpConfig
+from megalm.contracts import Backend, Shard, State
+from megalm.frontends.modules.optimizers import UserOptimizer
+from megalm.frontends.modules.passes import Forward, mean_loss
+from megalm.frontends.modules.usage import UsageCheck
+from megalm.frontends.modules.weights import (
+    BUFFERS,
+    buffer_shards,
+    lasting_buffers,
+    take_from_first,
+    weight_shards,
+)
+from megalm.models import Transformer
+from megalm.parallel import DeepSpeedBackend, FSDPBackend, ModuleDDPBackend, Recipe
+from megalm.runtime import generators
+from megalm.runtime.errors import UserError
+from megalm.runtime.hardware import HALF_TYPES
+from megalm.runtime.timers import PhaseTimers
+from megalm.runtime.world import World
+from megalm.training import Callback, Loop, StepResult
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """`engine` holds DeepSpeed's settings."""
+
+    backend: str = "ddp"
+    precision: str = "fp32"
+    fp16: Fp16Config = field(default_factory=Fp16Config)
+    clip_grad: float = 0.0
+    find_unused: bool = False
+    engine: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def half(self) -> torch.dtype | None:
+        return HALF_TYPES.get(self.precision)
+
+    def prepare(self, module: nn.Module, world: World) -> None:
+        """Give every rank the fp32 weights of the first. Call it before building an optimizer."""
+        for name, layer in module.named_modules():
+            if getattr(layer, "sparse", False) is True:
+                raise UserError(
+                    f"{name} has sparse gradients, which cannot be clipped. Build it with sparse=False."
+                )
+        if any(parameter.dtype in HALF_TYPES.values() for parameter in module.parameters()):
+            _log.info("The model's half weights become fp32, in which updates are not rounded away.")
+            module.float()
+        if self.backend == "ddp":
+            module.to(world.device)
+        placements = mpu.shard_map(module)
+        take_from_first(
+            [*module.parameters(), *module.buffers()], mpu.get_data_parallel_group(), world.device
+        )
+        copies = [p for name, p in module.named_parameters() if not placements[name].split]
+        take_from_first(copies, mpu.get_model_parallel_group(), world.device)
+
+
+class Hosted:
+    """`module` gets the trained weights from `write_back`. With `optimizer_from`, that state is restored."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        training: UserOptimizer,
+        hosting: Hosting,
+        world: World,
+        timers: PhaseTimers,
+        optimizer_from: Checkpoint | None = None,
+    ) -> None:
+        training.check(hosting.backend)
+        self.module, self._world = module, world
+        self._placements = mpu.shard_map(module)
+        self._set_aside = (
+            set(self._placements) - training.trained if hosting.backend == "deepspeed" else set()
+        )
+        self.backend = self._build(training, hosting, timers)
+        twin, self._usage = self.backend.model, None
+        self._in_place = twin is module
+        if hosting.find_unused and not (self._in_place or isinstance(module, Transformer)) and world.size > 1:
+            self._usage = UsageCheck(twin, [*_blocks(twin), twin], world)
+        if optimizer_from is not None:
+            self._make_optimizer_state(optimizer_from)
+        state = self.backend.state()
+        for shard in () if self._in_place else state.shards["model"]:
+            shard.tensor.copy_(self._part(shard, {}))
+        if optimizer_from is not None:
+            saved = optimizer_from.entries("optimizer")
+            moments = [shard for shard in state.shards["optimizer"] if shard.box.name in saved]
+            world.each(lambda: _check_optimizer(optimizer_from, state.shards["optimizer"]))
+            world.each(lambda: load_section(optimizer_from, "optimizer", moments))
+        self.backend.adopt()
+
+    def _build(self, training: UserOptimizer, hosting: Hosting, timers: PhaseTimers) -> Backend:
+        recipe = Recipe(
+            training.place, lambda _: training, hosting.precision, hosting.fp16, hosting.clip_grad
+        )
+        device = self._world.device
+        self._owners = {box.name: (name, box) for name, at in self._placements.items() for box in at.boxes}
+        if hosting.backend == "ddp":
+            return ModuleDDPBackend(self.module, recipe, device, timers, find_unused=hosting.find_unused)
+        twin = _twin(self.module, training.trained, self._set_aside)
+        if hosting.backend == "deepspeed":
+            backend = DeepSpeedBackend(twin, _blocks(twin), hosting.engine, recipe, device, timers)
+            for path, layer in self.module.named_modules():  # It has made them half, a table of angles too.
+                for name, buffer in () if _keeps_statistics(layer) else layer.named_buffers(recurse=False):
+                    setattr(twin.get_submodule(path), name, buffer.to(device, copy=True))
+            return backend
+        if scalar := next((name for name, p in twin.named_parameters() if not p.dim()), None):
+            raise UserError(f"FSDP cannot shard {scalar}, which has no axis. Give it the shape [1].")
+        return FSDPBackend(twin, _blocks(twin), FsdpConfig(), recipe, device, timers, casts=False)
+
+    def watching(self, forward: Forward) -> Forward:
+        """`forward`, with a check that all ranks train the same parameters where they have to."""
+
+        def watched(data: dict[str, Any], model: Any) -> Any:
+            output = forward(data, model)
+            if self._usage is not None:
+                self._usage.check(mean_loss(output))
+            return output
+
+        return watched
+
+    def _make_optimizer_state(self, checkpoint: Checkpoint) -> None:
+        weights = [(p, p.detach().to("cpu", copy=True)) for p in self.module.parameters()]
+        self.backend.make_optimizer_state(
+            {name.rpartition(".")[0] for name in checkpoint.entries("optimizer")}
+        )
+        for parameter, values in weights:
+            parameter.detach().copy_(values)
+
+    def _part(self, shard: Shard, instead: Mapping[str, Tensor]) -> Tensor:
+        """The view of the module's parameter, or of a tensor `instead` of it, that a backend's shard stands for."""
+        name, box = self._owners[shard.box.name]
+        local = box.of_local(instead[name] if name in instead else self.module.get_parameter(name).detach())
+        spans = zip(shard.box.offset, box.offset, shard.box.size, strict=True)
+        return local[tuple(slice(start - first, start - first + size) for start, first, size in spans)]
+
+    def share_buffers(self) -> None:
+        """Replicas each follow their own data in such as a batch norm's statistics. The first one's count."""
+        buffers = lasting_buffers(self.backend.model)
+        own = [buffer for name, buffer in buffers.items() if name not in self._set_aside]
+        take_from_first(own, mpu.get_data_parallel_group(), self._world.device)
+        for name, buffer in () if self._in_place else lasting_buffers(self.module).items():
+            if not torch.equal(buffer.to(buffers[name]), buffers[name]):  # The twin's may be only half.
+                buffer.copy_(buffers[name])
+
+    def write_back(self) -> None:
+        self.share_buffers()
+        if self._in_place:
+            return
+        by_owner: dict[str, list[Shard]] = {}
+        for shard in self.backend.state().shards["model"]:
+            by_owner.setdefault(self._owners[shard.box.name][0], []).append(shard)
+        for name, shards in by_owner.items():
+            parameter = self.module.get_parameter(name).detach()
+            whole = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._world.device)
+            for shard in shards:
+                self._part(shard, {name: whole}).copy_(shard.tensor)
+            dist.all_reduce(whole, group=mpu.get_data_parallel_group())
+            parameter.copy_(whole)
+
+    def state(self, loop: Loop, leave_out: Collection[str] = ()) -> State:
+        """The loop's, with the buffers and all generators."""
+        self.share_buffers()
+        state = loop.state()
+        if self._set_aside:
+            state.shards["model"] += weight_shards(self.module, but=set(self._placements) - self._set_aside)
+        state.shards[BUFFERS] = buffer_shards(self.module, self._world)
+        state.shards[GENERATORS] = generator_shards(generators.all_states(), self._world)
+        sections = {name: shards for name, shards in state.shards.items() if name not in leave_out}
+        return State(sections, {**state.values, "layout": describe_layout(self._world)})
+
+    def close(self) -> None:
+        self.backend.close()
+        if self._in_place:
+            self.module.zero_grad()
+
+
+def _keeps_statistics(layer: nn.Module) -> bool:
+    return getattr(layer, "track_running_stats", False)
+
+
+class UndoStatistics(Callback):
+    """A skipped update must not leave its NaN in a batch norm."""
+
+    def start(self, loop: Loop) -> None:
+        self._layers = list(filter(_keeps_statistics, loop.backend.model.modules()))
+        self._kept = [buffer.clone() for buffer in self._buffers()]
+
+    def _buffers(self) -> list[Tensor]:
+        return [buffer for layer in self._layers for buffer in layer.buffers(recurse=False)]
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        for buffer, kept in zip(self._buffers(), self._kept, strict=True):
+            if result.skipped:
+                buffer.copy_(kept)
+            else:
+                kept.copy_(buffer)
+
+
+def _check_optimizer(checkpoint: Checkpoint, shards: list[Shard]) -> None:
+    names = (checkpoint.entries("optimizer"), [shard.box.name for shard in shards])
+    saved, own = (sorted({name.rpartition(".")[2] for name in side}) for side in names)
+    if saved != own:
+        raise UserError(
+            f"{checkpoint.path} has the state of another optimizer: {', '.join(saved)}, where this one has "
+            f"{', '.join(own) or 'none'}."
+        )
+
+
+def _twin(module: nn.Module, trained: Collection[str], as_buffers: Collection[str]) -> nn.Module:
+    """It shares the module's memory until a backend shards it. DeepSpeed gets what is not trained as buffers."""
+    memo: dict[int, Any] = {
+        id(p): nn.Parameter(p.detach(), name in trained) for name, p in module.named_parameters()
+    }
+    frozen = {memo[id(module.get_parameter(name))] for name in as_buffers}
+    try:
+        twin = copy.deepcopy(module, memo)
+    except (TypeError, RuntimeError) as error:
+        raise UserError(f"This backend trains a copy of the model, which cannot be copied: {error}") from None
+    for layer in twin.modules():
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            if parameter in frozen:
+                delattr(layer, name)
+                layer.register_buffer(name, parameter.detach(), persistent=False)
+    return twin
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The units that are gathered one at a time: the layers in a ModuleList, if they share no weight."""
+    if isinstance(model, Transformer):
+        return list(model.all_blocks())
+
+    def outermost(module: nn.Module) -> list[nn.Module]:
+        listed = isinstance(module, nn.ModuleList)
+        return [
+            block
+            for child in module.children()
+            for block in ([child] if listed and _is_layer(child) else outermost(child))
+        ]
+
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    return [block for block in outermost(model) if all(uses[p] == 1 for p in block.parameters())]
+
+
+def _is_layer(module: nn.Module) -> bool:
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return not is_container and any(True for child in module.children() for _ in child.parameters())

@@ -1,0 +1,103 @@
+"""What every loaded model has: its tokenizer, and a way to deal work out to the data-parallel ranks."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+import mpu
+from data_utils.tokenization import Tokenizer
+from megalm.config import ModelConfig
+from megalm.convert import Usage
+from megalm.runtime.errors import UserError
+from megalm.runtime.world import World
+
+_log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_REPORT_SECONDS = 20
+
+
+def as_list(texts: str | Iterable[_T]) -> list[Any]:
+    """One text is not a list of its letters."""
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def checked_pairs(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """A text of two letters would pass for a pair."""
+    listed = as_list(pairs)
+    for number, pair in enumerate(listed, start=1):
+        if isinstance(pair, str) or len(pair) != 2:
+            raise UserError(f'Item {number} is {pair!r:.60}, and no pair. Give a list such as [("a", "b")].')
+    return listed
+
+
+class LoadedModel:
+    """`module` is this rank's shard of the network. All ranks of `world` must make the same calls.
+
+    `window` is the most tokens that it reads at once.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        tokenizer: Tokenizer,
+        usage: Usage | None = None,
+        world: World | None = None,
+        window: int | None = None,
+        *,
+        config: ModelConfig | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self.module = module
+        self.tokenizer = tokenizer
+        self.usage = usage or Usage()
+        self.config: ModelConfig = config or module.config
+        self.device = device or next(module.parameters()).device
+        positions = self.config.max_positions or 0
+        self.window = positions if window is None else window
+        if self.window < 1 or (self.config.has_position_table and self.window > positions):
+            raise UserError(f"The window is {window}, and the model has {positions} positions.")
+        self._world = world
+        self._replicas = mpu.get_data_parallel_world_size() if world else 1
+        self._reported = time.monotonic()
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids that transformers gives, special tokens included, with nothing added."""
+        return self._checked_ids(self.tokenizer.encode_batch(texts, parse_special=True))
+
+    def _checked_ids(self, encoded: Sequence[np.ndarray]) -> list[list[int]]:
+        largest = max((int(ids.max()) for ids in encoded if len(ids)), default=0)
+        if largest >= (size := self.config.vocab_size or 0):
+            raise UserError(
+                f"The tokenizer gives the id {largest}, outside the model's vocabulary of {size}."
+            )
+        return [ids.tolist() for ids in encoded]
+
+    def _never_written(self, end_ids: Sequence[int]) -> list[int]:
+        """Ids that only fill the model's vocabulary, and the padding token."""
+        size, pad = self.config.vocab_size or 0, self.tokenizer.pad_id
+        return [
+            *range(self.tokenizer.vocab_size, size),
+            *([pad] if pad not in end_ids and pad < size else []),
+        ]
+
+    def _dealt(self, items: Sequence[_T], work: Callable[[Sequence[_T]], list[Any]]) -> list[Any]:
+        """`work(items)`, which gives JSON data for each. Every replica does a share, and all get the whole."""
+        if self._world is None or self._replicas == 1:
+            return work(items)
+        share = items[mpu.get_data_parallel_rank() :: self._replicas]
+        shares = self._world.gather(self._world.each(lambda: work(share)))[
+            :: mpu.get_model_parallel_world_size()
+        ]
+        return [shares[number % self._replicas][number // self._replicas] for number in range(len(items))]
+
+    def _report(self, done: int, total: int) -> None:
+        if self._world:
+            self._world.tick()
+        if time.monotonic() - self._reported > _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            _log.info("%.0f%% done.", 100 * done / total)

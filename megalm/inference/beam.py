@@ -1,0 +1,186 @@
+"""Beam search through the key-value cache. It finds what transformers' finds, and drops each line once it is done."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import mpu
+from megalm.config import Search
+from megalm.inference.decoding import anyone, padded
+from megalm.inference.sampling import penalize_repeats_
+from megalm.nn import Cache
+from megalm.runtime.errors import RunFailed
+
+_LAST = (slice(None), -1)
+
+
+class Hypothesis(NamedTuple):
+    """`ids` are those between the prompt and the end token. One that is `cut` has run into the limit."""
+
+    score: float
+    ids: list[int]
+    cut: bool = False
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the model decides.
+
+    prompt: the decoder's first tokens. All but the first count as written, with a probability of 1.
+    ends_by_force: the last token that the length allows is the end token, with a probability of 1.
+    unscored: tokens of the prompt that the length penalty does not count, as for a decoder's prompt.
+    """
+
+    layers: int
+    prompt: list[int]
+    end: int
+    positions: float = math.inf
+    banned: Sequence[int] = ()
+    ends_by_force: bool = False
+    unscored: int = 0
+
+
+@dataclass
+class _Line:
+    """The lengths count the prompt, but for its first token."""
+
+    fewest: int
+    most: int
+    finished: list[Hypothesis] = field(default_factory=list)
+
+
+def _length(setting: float, source: Sequence[int]) -> int:
+    return int(-setting if setting < 0 else setting * len(source))
+
+
+@torch.no_grad()
+def beam_search(
+    model: Any,
+    sources: Sequence[Sequence[int]],
+    search: Search,
+    rules: Rules,
+    device: torch.device,
+    in_step_with: dist.ProcessGroup | None = None,
+) -> list[list[Hypothesis]]:
+    """Each source's hypotheses, best first. `in_step_with` is as in `decode_steps`."""
+    shortest = len(rules.prompt)
+    lines = [
+        _Line(
+            _length(search.min_length, ids),
+            int(min(max(_length(search.max_length, ids), shortest), rules.positions)),
+        )
+        for ids in sources
+    ]
+    source = padded(sources or [[0]], -1, device)
+    real, inputs = source >= 0, source.clamp(min=0)
+    encoded = model(inputs, None, real)
+    idle = (inputs[:1], inputs[:1, :1], real[:1]), encoded[:1]
+
+    live, cache = list(lines), Cache(rules.layers)
+    tokens = written = torch.tensor([rules.prompt] * len(source), device=device)  # [lines x beams, length]
+    scores = torch.zeros(len(source), 1, device=device)  # [lines, beams]. There is one beam at first.
+    while anyone(bool(live), in_step_with, device):
+        if not live:
+            model(*idle[0], encoded=idle[1], select=_LAST)
+            continue
+        logits = model(inputs, tokens, real, encoded=encoded, cache=cache, select=_LAST).float()
+        totals = _log_probabilities(logits, written, source, live, search, rules).add_(scores.view(-1, 1))
+        totals = totals.view(len(live), -1)
+        best, places = totals.topk(min(2 * search.beam, totals.shape[1]))
+        if mpu.get_model_parallel_world_size() > 1:  # Ranks that disagreed once would hang or write nonsense.
+            both = torch.stack([best.double(), places.double()])
+            dist.broadcast(both, mpu.get_model_parallel_src_rank(), group=mpu.get_model_parallel_group())
+            best, places = both[0].float(), both[1].long()
+        rows = (
+            places // logits.shape[1] + torch.arange(len(live), device=device).unsqueeze(1) * scores.shape[1]
+        )
+        candidates = places % logits.shape[1]
+        # At most one candidate of each beam ends, so enough go on.
+        going_on = (candidates == rules.end).int().argsort(dim=1, stable=True)[:, : search.beam]
+        scores = best.masked_fill(candidates == rules.end, -math.inf).gather(1, going_on)
+        kept = _settle(live, best, rows, candidates, scores, written, search, rules)
+        rows, tokens = rows.gather(1, going_on), candidates.gather(1, going_on)
+        remaining = torch.tensor(kept, dtype=torch.int64, device=device) if len(kept) < len(live) else None
+        if remaining is not None:
+            live = [live[number] for number in kept]
+            rows, tokens, scores, source, inputs, real, encoded = (
+                x[remaining] for x in (rows, tokens, scores, source, inputs, real, encoded)
+            )
+        cache.select(rows.flatten(), remaining)
+        tokens = tokens.reshape(-1, 1)
+        written = torch.cat([written[rows.flatten()], tokens], 1)
+    return [line.finished for line in lines]
+
+
+def _log_probabilities(
+    logits: Tensor, written: Tensor, source: Tensor, live: Sequence[_Line], search: Search, rules: Rules
+) -> Tensor:
+    beams, length = len(logits) // len(live), written.shape[1]
+    if search.repetition_penalty != 1 and search.beam == 1:  # As transformers' greedy search has it.
+        penalize_repeats_(logits, written, search.repetition_penalty)
+    scores = logits.log_softmax(1)
+    if search.repetition_penalty != 1 and search.beam > 1:
+        penalize_repeats_(scores, written, search.repetition_penalty)
+    _ban_ngrams_(scores, written, written, search.no_repeat_ngram)
+    if search.no_source_ngram:
+        _ban_ngrams_(scores, written, source.repeat_interleave(beams, 0), search.no_source_ngram)
+    by_line = scores.view(len(live), beams, -1)
+    if rules.banned:
+        scores[:, list(rules.banned)] = -math.inf
+    if too_short := [number for number, line in enumerate(live) if length <= line.fewest]:
+        by_line[too_short, :, rules.end] = -math.inf
+    if rules.ends_by_force and (last := [number for number, line in enumerate(live) if length >= line.most]):
+        by_line[last] = -math.inf
+        by_line[last, :, rules.end] = 0
+    return scores
+
+
+def _ban_ngrams_(scores: Tensor, written: Tensor, seen: Tensor, size: int) -> None:
+    """Rule out the tokens that would end a run of `size` that `seen` has. It is padded with -1."""
+    if not 0 < size <= min(seen.shape[1], written.shape[1] + 1):
+        return
+    runs = seen.unfold(1, size, 1)  # [rows, places, size]
+    repeats = (runs[..., :-1] == written[:, None, written.shape[1] + 1 - size :]).all(2) & (
+        runs[..., -1] >= 0
+    )
+    scores.scatter_add_(1, runs[..., -1].clamp(min=0), torch.where(repeats, -math.inf, 0.0))
+
+
+def _settle(
+    live: Sequence[_Line],
+    best: Tensor,
+    rows: Tensor,
+    candidates: Tensor,
+    scores: Tensor,
+    written: Tensor,
+    search: Search,
+    rules: Rules,
+) -> list[int]:
+    """Note the hypotheses that end among each line's best. Returns the numbers of the lines that go on."""
+    length, texts, kept = written.shape[1], None, []
+    norm = (length - rules.unscored) ** search.length_penalty
+    tables = (table[:, : search.beam].tolist() for table in (best, rows, candidates))
+    for number, (line, best_running, *own) in enumerate(
+        zip(live, scores[:, 0].tolist(), *tables, strict=True)
+    ):
+        for total, row, token in zip(*own, strict=True):
+            if math.isnan(total):
+                raise RunFailed("The model's logits are not finite. If it runs in fp16, try bf16 or fp32.")
+            if (token == rules.end or length >= line.most) and total > -math.inf:
+                texts = texts or written[:, len(rules.prompt) :].tolist()
+                cut = token != rules.end or (rules.ends_by_force and length >= line.most)
+                line.finished.append(
+                    Hypothesis(total / norm, texts[row] + [token] * (token != rules.end), cut)
+                )
+        line.finished[:] = sorted(line.finished, key=lambda hypothesis: -hypothesis.score)[: search.beam]
+        enough = len(line.finished) == search.beam and (
+            search.early_stopping or search.beam == 1 or best_running / norm <= line.finished[-1].score
+        )
+        if not enough and length < line.most and best_running > -math.inf:
+            kept.append(number)
+    return kept

@@ -1,0 +1,227 @@
+"""An encoder-decoder with its tokenizer: lines in, and translations or scores out."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from pydantic import ValidationError
+
+from data_utils.errors import suggest
+from data_utils.sampling import IGNORE_INDEX
+from data_utils.seq2seq import RESERVED, TokenLayout
+from data_utils.tokenization import Tokenizer
+from megalm.config import ModelConfig, Search, why_refused
+from megalm.convert import Usage, decoder_prompt
+from megalm.inference.base import LoadedModel, as_list, checked_pairs
+from megalm.inference.beam import Rules, beam_search
+from megalm.inference.decoding import padded
+from megalm.runtime.errors import UserError
+from megalm.runtime.world import World
+
+_log = logging.getLogger(__name__)
+
+_SORTED_BATCHES = 64  # Lines are sorted by length within so many batches, and then come out in their order.
+_PUBLISHED = {
+    "num_beams": "beam",
+    "length_penalty": "length_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    "encoder_no_repeat_ngram_size": "no_source_ngram",
+    "early_stopping": "early_stopping",
+}
+
+
+def make_search(settings: Mapping[str, Any], generation: Mapping[str, Any] | None = None) -> Search:
+    """`settings`, over those of a generation_config.json, whose lengths count the decoder's first token."""
+    stated = {key: value for key, value in (generation or {}).items() if isinstance(value, int | float)}
+    published = {ours: stated[theirs] for theirs, ours in _PUBLISHED.items() if theirs in stated}
+    for end in ("min", "max"):
+        if (length := stated.get(f"{end}_new_tokens", stated.get(f"{end}_length", math.nan) - 1)) >= -1:
+            published[f"{end}_length"] = -max(length, 0)
+        if (key := f"megalm_{end}_length") in stated:
+            published[f"{end}_length"] = stated[key]
+    try:
+        return Search.model_validate(published | dict(settings))
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        subject = f"{error['loc'][0]} is {error['input']!r}, but " if error["loc"] else ""
+        raise UserError(f"{subject}{why_refused(error)}.") from None
+
+
+def as_published(search: Search) -> dict[str, Any]:
+    """The settings that are not at their default, for a generation_config.json. `make_search` reads them back."""
+    names = {ours: theirs for theirs, ours in _PUBLISHED.items()}
+    found = {}
+    for key in search.changed(*Search.model_fields):
+        value = getattr(search, key)
+        if key in names:
+            found[names[key]] = value
+        else:  # transformers has only absolute lengths.
+            found.update({key: 1 - int(value)} if value < 0 else {f"megalm_{key}": value})
+    return found
+
+
+class Translator(LoadedModel):
+    """`megalm.load` makes one. Languages that are not named are those of the model's first direction.
+
+    Where a backend wraps `module`, give its `config` and `device`, and `in_step_with` as for `decode_steps`.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        tokenizer: Tokenizer,
+        usage: Usage | None = None,
+        world: World | None = None,
+        window: int | None = None,
+        *,
+        config: ModelConfig | None = None,
+        device: torch.device | None = None,
+        in_step_with: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(module, tokenizer, usage, world, window, config=config, device=device)
+        self._layout = TokenLayout(self.config.token_layout or "mbart", tokenizer)
+        self._in_step_with = in_step_with
+
+    @overload
+    def translate(
+        self, lines: str, source: str | None = ..., target: str | None = ..., **options: Any
+    ) -> str: ...
+
+    @overload
+    def translate(
+        self, lines: Sequence[str], source: str | None = ..., target: str | None = ..., **options: Any
+    ) -> list[str]: ...
+
+    def translate(
+        self, lines: str | Sequence[str], source: str | None = None, target: str | None = None, **options: Any
+    ) -> Any:
+        """The best translation of a line, or a list of them for a list. `options` are those of `hypotheses`."""
+        found = self.hypotheses(lines, source, target, **options)
+        texts = [beams[0][0] for beams in found]
+        return texts[0] if isinstance(lines, str) else texts
+
+    def hypotheses(
+        self,
+        lines: str | Sequence[str],
+        source: str | None = None,
+        target: str | None = None,
+        *,
+        batch_size: int = 32,
+        keep_special_tokens: bool = False,
+        **settings: Any,
+    ) -> Iterator[list[tuple[str, float]]]:
+        """For each line, in order, its texts and their scores, best first. `settings` are those of `Search`.
+
+        A blank line gives a blank one, and no text holds a line break.
+        """
+        search, (source, target) = (
+            make_search(settings, self.usage.generation),
+            self._direction(source, target),
+        )
+        rules = Rules(
+            self.config.layers,
+            decoder_prompt(self._layout, self.usage, target),
+            self._layout.end_id,
+            (self.config.max_positions or 0) if self.config.has_position_table else math.inf,
+            range(self.tokenizer.vocab_size, self.config.vocab_size or 0),
+            self.usage.generation.get("forced_eos_token_id") is not None,
+        )
+
+        def work(batch: Sequence[list[int]]) -> list[Any]:
+            sources = [self._layout.source(ids, source) for ids in batch if ids]
+            found = iter(beam_search(self.module, sources, search, rules, self.device, self._in_step_with))
+            return [next(found) if ids else [] for ids in batch]
+
+        unfinished = 0
+        for beams in self._in_batches(self._fitted(as_list(lines)), len, work, batch_size):
+            unfinished += bool(beams and beams[0][2])
+            texts = [
+                (self.tokenizer.decode(ids, skip_special=not keep_special_tokens), score)
+                for score, ids, _ in beams
+            ]
+            yield [(" ".join(text.splitlines()), score) for text, score in texts] or [("", 0.0)]
+        if unfinished:
+            _log.warning(
+                "%d translation(s) ended at the limit on their length.%s",
+                unfinished,
+                suggest(" {} raises it.", "max_length"),
+            )
+
+    def score(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        source: str | None = None,
+        target: str | None = None,
+        *,
+        batch_size: int = 32,
+    ) -> list[tuple[float, int]]:
+        """For each (source, target): the summed loss of the target's tokens and its end token, and their number."""
+        pairs = checked_pairs(pairs)
+        source, target = self._direction(source, target)
+        prompt = self._layout.prompt(target)
+
+        @torch.no_grad()
+        def work(batch: Sequence[tuple[list[int], list[int]]]) -> list[Any]:
+            if not batch:
+                return []
+            inputs = padded([self._layout.source(ids, source) for ids, _ in batch], -1, self.device)
+            tokens = padded([prompt + ids for _, ids in batch], 0, self.device)
+            ignored = [IGNORE_INDEX] * (len(prompt) - 1)
+            labels = padded(
+                [[*ignored, *ids, self._layout.end_id] for _, ids in batch], IGNORE_INDEX, self.device
+            )
+            scored = labels != IGNORE_INDEX
+            logits = self.module(inputs.clamp(min=0), tokens, inputs >= 0, select=scored)
+            losses = F.cross_entropy(logits.float(), labels[scored], reduction="none").cpu().double()
+            return [(float(own.sum()), len(own)) for own in losses.split([len(ids) + 1 for _, ids in batch])]
+
+        sides = [self._fitted([pair[side] for pair in pairs]) for side in (0, 1)]
+        items = list(zip(*sides, strict=True))
+        return [
+            (loss, count)
+            for loss, count in self._in_batches(items, lambda pair: len(pair[1]), work, batch_size)
+        ]
+
+    def _direction(self, source: str | None, target: str | None) -> tuple[str | None, str | None]:
+        if source is target is None and self.usage.direction:
+            source, target = self.usage.direction
+        self._layout.source_frame(source)
+        return source, target
+
+    def _fitted(self, lines: Sequence[str]) -> list[list[int]]:
+        encoded, room = self._encode([line.strip() for line in lines]), max(1, self.window - RESERVED)
+        if long := [number for number, ids in enumerate(encoded, start=1) if len(ids) > room]:
+            _log.warning(
+                "%d line(s), from line %d, are cut to the %d tokens that the model reads.",
+                len(long),
+                long[0],
+                room,
+            )
+        return [ids[:room] for ids in encoded]
+
+    def _in_batches(
+        self,
+        items: Sequence[Any],
+        length: Callable[[Any], int],
+        work: Callable[[Sequence[Any]], list[Any]],
+        size: int,
+    ) -> Iterator[Any]:
+        if size < 1:
+            raise UserError(f"The batch size is {size}, but it must be at least 1.")
+        stride = size * self._replicas
+        for first in range(0, len(items), stride * _SORTED_BATCHES):
+            numbers = range(first, min(len(items), first + stride * _SORTED_BATCHES))
+            order = sorted(numbers, key=lambda number: -length(items[number]))
+            results: dict[int, Any] = {}
+            for start in range(0, len(order), stride):
+                batch = order[start : start + stride]
+                results.update(
+                    zip(batch, self._dealt([items[number] for number in batch], work), strict=True)
+                )
+                self._report(first + len(results), len(items))
+            yield from (results[number] for number in numbers)

@@ -1,0 +1,123 @@
+"""FSDP2: each rank holds some rows of every parameter, and a block's are gathered only while it runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import mpu
+from megalm.config import FsdpConfig
+from megalm.contracts import Batch, LocalShard, LossSums
+from megalm.parallel.base import Recipe, materialize
+from megalm.parallel.state import hold, replica_group
+from megalm.parallel.torch_backend import TorchBackend
+from megalm.runtime.hardware import HALF_TYPES
+from megalm.runtime.timers import PhaseTimers
+
+
+class FSDPBackend(TorchBackend):
+    """Each of `blocks` is a unit. The rest of the model is one more, so a tied head stays with its table.
+
+    It shards over mpu's shard group, and replicates over its replica group. Unless it `casts` the weights
+    and inputs, half precision is left to the caller's autocast. Experts that are dealt out stay whole.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        config: FsdpConfig,
+        recipe: Recipe,
+        device: torch.device,
+        timers: PhaseTimers,
+        *,
+        casts: bool = True,
+    ) -> None:
+        placements = mpu.shard_map(model)
+        self._keeps_weights = config.sharding.endswith("grad_op")
+        self._root: Any = model
+        self._units: list[Any] = [*blocks, model]
+        half = HALF_TYPES.get(recipe.precision) if casts else None
+        self._shard(
+            config, half, device, {model.get_parameter(name) for name, at in placements.items() if at.expert}
+        )
+        materialize(model, torch.device("cpu") if config.offload else device)
+        self._sharded: dict[str, Any] = dict(model.named_parameters())
+        local_shards = [self._hold(name, placement) for name, placement in placements.items()]
+        super().__init__(model, local_shards, recipe, device, timers, half or torch.float32)
+
+    def _shard(
+        self, config: FsdpConfig, half: torch.dtype | None, device: torch.device, experts: set[nn.Parameter]
+    ) -> None:
+        from torch.distributed import fsdp
+
+        options: dict[str, Any] = {
+            "mesh": _mesh(device),
+            "mp_policy": fsdp.MixedPrecisionPolicy(half, torch.float32),
+            "ignored_params": experts or None,
+        }
+        if config.offload:
+            options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        *blocks, root = self._units
+        for unit in self._units:
+            # The backward pass starts where the forward one ends, so the last units would be gathered again.
+            reshard = not self._keeps_weights and unit not in self._units[-2:]
+            fsdp.fully_shard(unit, reshard_after_forward=reshard, **options)
+            unit.set_gradient_divide_factor(1.0)  # The loss is divided by its global count already.
+            unit.set_force_sum_reduction_for_comms(True)
+        if config.prefetch > 1:  # FSDP itself looks one ahead.
+            root.set_modules_to_forward_prefetch(blocks[: config.prefetch])
+            for number, block in enumerate(blocks):
+                block.set_modules_to_forward_prefetch(blocks[number + 1 :][: config.prefetch])
+                block.set_modules_to_backward_prefetch(blocks[:number][::-1][: config.prefetch])
+
+    def _hold(self, name: str, placement: mpu.Placement) -> LocalShard:
+        parameter, group = self._sharded[name], mpu.get_shard_group()
+        assert group is not None
+        if placement.expert:
+            return hold(name, parameter, placement, replica_group(placement), reduced=False)
+        local = parameter.detach().to_local().detach().requires_grad_(parameter.requires_grad)
+        rows = -(-len(parameter) // group.size())
+        corner = (group.rank() * rows, *[0] * (local.dim() - 1))
+        return hold(name, local, placement, mpu.get_replica_group(), corner, sharded_over=group)
+
+    def _clear_gradients(self) -> None:
+        self._optimizer.zero_grad()
+        for parameter in self._sharded.values():
+            parameter.grad = None
+
+    @contextmanager
+    def _micro_step(self, last: bool) -> Iterator[None]:
+        # Gradients are scattered after every pass, or each rank would have to keep them whole.
+        self._root.set_requires_all_reduce(last)
+        self._root.set_reshard_after_backward(not self._keeps_weights or (last and self._pipeline is None))
+        yield
+        if self._pipeline:
+            for unit in self._units:
+                unit.reshard()
+
+    def _finish_reduction(self) -> None:
+        for held in self._state.local_shards:
+            if (sharded := self._sharded[held.name]) is not held.tensor:
+                held.tensor.grad = None if sharded.grad is None else sharded.grad.to_local()
+
+    def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
+        sums = loss_sums(self.model, batch)
+        for unit in self._units if not torch.is_grad_enabled() else ():  # No backward pass will do it.
+            unit.reshard()
+        return sums
+
+
+def _mesh(device: torch.device) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    shards, replicas = mpu.get_shard_group(), mpu.get_replica_group()
+    assert shards is not None
+    if replicas is None:
+        return DeviceMesh.from_group(shards, device.type)
+    ranks = dist.get_process_group_ranks(mpu.get_data_parallel_group())
+    grid = torch.tensor(ranks, device="cpu").view(replicas.size(), shards.size())
+    return DeviceMesh.from_group([replicas, shards], device.type, grid, mesh_dim_names=("replica", "shard"))

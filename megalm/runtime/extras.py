@@ -1,0 +1,37 @@
+"""Libraries that are imported only when a config or command asks for them."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+from megalm.runtime.errors import UserError
+
+_HOW_TO_GET = {
+    "apex": "build it from github.com/NVIDIA/apex with its CUDA extensions. PyPI's apex is another package.",
+    "bitsandbytes": "pip install 'megalm[8bit]'",
+    "deepspeed": "pip install 'megalm[deepspeed]'",
+    "lm_eval": "pip install 'megalm[harness]'",
+    "matplotlib": "pip install 'megalm[plot]'",
+    "optuna": "pip install 'megalm[experiment]'",
+    "_jsonnet": "pip install 'megalm[experiment]'",
+    "rouge_score": "pip install 'megalm[rouge]'",
+    "transformers": "pip install 'megalm[hf]'",
+    "wandb": "pip install 'megalm[wandb]'",
+}
+
+
+def check_extra(package: str, wanted_by: str) -> None:
+    """Refuse early, without the seconds that an import takes."""
+    if importlib.util.find_spec(package) is None:
+        raise UserError(f"{wanted_by} needs {package}: {_HOW_TO_GET[package]}")
+
+
+def import_extra(module: str, wanted_by: str) -> Any:
+    package = module.partition(".")[0]
+    check_extra(package, wanted_by)
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{wanted_by} needs {module}, which cannot be imported ({error}). To get it: {_HOW_TO_GET[package]}"
+        ) from None

@@ -1,0 +1,87 @@
+"""Small files, written so that a crash or a power cut leaves the old content or the new, never a mixture."""
+
+import json
+import os
+import resource
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from megalm.runtime.errors import UserError
+
+_VISIBLE_SECONDS = 10.0
+
+
+def raise_open_file_limit() -> None:
+    """Raise the soft limit on open files to the hard one. A gloo group needs a socket for each peer."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports an infinite hard limit, and refuses it.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def becomes_visible(path: Path) -> bool:
+    """Whether what another host has just made shows here. A network file system may take some seconds."""
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return path.exists()
+
+
+def replace_file(path: Path, content: str | bytes, *, durable: bool = True) -> None:
+    """Several processes may write one file at once. Unless it is `durable`, only a crash is guarded against."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with disk_errors(UserError, f"{path} cannot be written"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, text)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
+
+
+def read_json(path: Path, mend: str = "") -> dict[str, Any]:
+    """{} if there is no such file."""
+    from data_utils.readers import read_text_file  # It imports numpy, which `megalm --help` does without.
+
+    try:
+        content = json.loads(read_text_file(path)) if path.exists() else {}
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}. {mend}".strip()) from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object. {mend}".strip())
+    return content
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems refuse, and need no such step.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def disk_errors(kind: type[Exception], what: str, mend: str = "") -> Iterator[None]:
+    """Report an OSError as `kind`, saying `what` failed and the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename and str(error.filename) not in what else ""
+        raise kind(f"{what}: {error.strerror or error}{where}. {mend}".strip()) from None

@@ -1,0 +1,81 @@
+"""Which GPU a rank takes."""
+
+import logging
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from megalm.runtime.environment import RankEnvironment
+from megalm.runtime.errors import UserError
+from megalm.runtime.world import World
+
+_log = logging.getLogger(__name__)
+
+
+class _RankGpus(NamedTuple):
+    """By their UUIDs, since ranks that see different GPUs each number theirs from 0."""
+
+    host: str
+    own: str
+    visible: Sequence[str]
+
+
+def check_gpus(ranks_here: int) -> None:
+    if torch.cuda.is_available() and ranks_here > torch.cuda.device_count():
+        raise UserError(
+            f"{socket.gethostname()} has {torch.cuda.device_count()} GPU(s), too few for {ranks_here} ranks. "
+            'Start fewer, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        )
+
+
+def choose_device(place: RankEnvironment) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if place.launcher in ("slurm", "openmpi"):  # A task may see all of its host's GPUs, or only its own.
+        return torch.device("cuda", place.local_rank % torch.cuda.device_count())
+    check_gpus(place.local_rank + 1)
+    return torch.device("cuda", place.local_rank)
+
+
+def _gather_gpus(world: World) -> list[_RankGpus]:
+    if world.device.type != "cuda" or world.size == 1:
+        return []
+    visible = [
+        str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())
+    ]
+    own = _RankGpus(socket.gethostname(), visible[world.device.index], visible)
+    return [_RankGpus(*gpus) for gpus in world.gather(own)]
+
+
+def check_devices(world: World) -> None:
+    """Refuse two ranks on one GPU, as NCCL would with a less clear message. All ranks must call it."""
+    ranks = _gather_gpus(world)
+    first_user: dict[tuple[str, str], int] = {}
+    for rank, gpus in enumerate(ranks):
+        if (other := first_user.setdefault((gpus.host, gpus.own), rank)) != rank:
+            raise UserError(
+                f"Ranks {other} and {rank} would share a GPU on {gpus.host}, where rank {rank} sees "
+                f"{len(gpus.visible)}. Start one task for each GPU, as with --ntasks-per-node 8 --gpus-per-node 8."
+            )
+    if problem := _describe_hidden_gpus(ranks):
+        _log.warning(problem)
+
+
+def hidden_gpus(world: World) -> str | None:
+    """A message if some rank cannot see the GPU of a peer on its host. All ranks must call it."""
+    return _describe_hidden_gpus(_gather_gpus(world))
+
+
+def _describe_hidden_gpus(ranks: Sequence[_RankGpus]) -> str | None:
+    in_use: dict[str, set[str]] = {}
+    for gpus in ranks:
+        in_use.setdefault(gpus.host, set()).add(gpus.own)
+    for rank, gpus in enumerate(ranks):
+        if not in_use[gpus.host] <= set(gpus.visible):
+            return (
+                f"Rank {rank} cannot see the GPUs of the other ranks on {gpus.host}, so NCCL may fail or do without "
+                "NVLink. Under srun, use --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
+            )
+    return None

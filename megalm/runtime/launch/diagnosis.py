@@ -1,0 +1,83 @@
+"""Finding the rank to blame for a hang or a broken connection.
+
+The first rank to notice calls the roll. Every rank's watchdog answers once, and the caller alone reads the answers,
+so the store's load grows linearly with the ranks.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import mpu
+from megalm.runtime.errors import EXIT_FAILED
+from megalm.runtime.launch.flight_recorder import Collectives, count_collectives, write_dumps
+from megalm.runtime.launch.status_store import Failure, StatusStore
+
+_POLL_SECONDS = 0.1
+_ANSWER_SECONDS = 3.0
+_DUMP_SECONDS = 6.0
+ROLL_CALL_SECONDS = _ANSWER_SECONDS + _DUMP_SECONDS
+_RANKS_NAMED = 8
+
+
+@dataclass(frozen=True)
+class RankState:
+    pipeline_stage: int
+    collectives: Collectives
+
+
+def answer_roll_call(status_store: StatusStore, rank: int) -> None:
+    stage = mpu.get_pipeline_parallel_rank() if mpu.model_parallel_is_initialized() else 0
+    status_store.answer(rank, {"pipeline_stage": stage, "collectives": asdict(count_collectives())})
+
+
+def dump_for_roll_call(status_store: StatusStore, rank: int, folder: Path) -> None:
+    write_dumps(folder, rank)
+    status_store.count_dumps(add=1)
+
+
+def collect_answers(status_store: StatusStore) -> dict[int, RankState]:
+    """By rank. It listens for the whole time, in which a failing rank may still post the true cause."""
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while time.monotonic() < deadline and status_store.failure() is None:
+        time.sleep(_POLL_SECONDS)
+    return {
+        rank: RankState(answer["pipeline_stage"], Collectives(**answer["collectives"]))
+        for rank, answer in status_store.answers().items()
+    }
+
+
+def wait_for_dumps(status_store: StatusStore, expected: int) -> int:
+    """Returns how many ranks have written theirs."""
+    deadline = time.monotonic() + _DUMP_SECONDS
+    while (written := status_store.count_dumps()) < expected and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return written
+
+
+def stuck_ranks(states: Mapping[int, RankState]) -> list[int]:
+    """The ranks that the others wait for. It gives several where the recorders cannot tell them apart."""
+    # The ranks of one pipeline stage all issue the same collectives, so their counts can be compared.
+    furthest: dict[int, int] = {}
+    for state in states.values():
+        furthest[state.pipeline_stage] = max(
+            furthest.get(state.pipeline_stage, 0), state.collectives.enqueued
+        )
+
+    def suspicion(state: RankState) -> tuple[bool, int, int]:
+        counts, target = state.collectives, furthest[state.pipeline_stage]
+        # A rank with nothing in flight waits for no peer: its host is stuck. Otherwise a GPU is stuck, and how far
+        # its host has enqueued says nothing.
+        return not counts.in_flight, target - counts.completed, target - counts.started
+
+    highest = max(map(suspicion, states.values()))
+    return sorted(rank for rank, state in states.items() if suspicion(state) == highest)
+
+
+def blame(status_store: StatusStore, ranks: Sequence[int], what: str) -> Failure:
+    names = ", ".join(
+        f"{rank} ({status_store.location(rank) or 'never seen'})" for rank in ranks[:_RANKS_NAMED]
+    )
+    more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
+    return Failure(EXIT_FAILED, f"Rank {names}{more} {what}.", crashed=True, ranks=tuple(ranks))

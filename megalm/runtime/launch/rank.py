@@ -1,0 +1,151 @@
+"""The life of one rank: join the job, do the work, and end with one message for all ranks."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+from megalm.runtime.environment import (
+    LAUNCHER_PID,
+    ROUND,
+    RankEnvironment,
+    rank_environment,
+    skip_in_collections,
+)
+from megalm.runtime.errors import EXIT_FAILED, EXIT_FINISHED, StartAgain, exit_status
+from megalm.runtime.files import raise_open_file_limit
+from megalm.runtime.hardware import cpu_cores
+from megalm.runtime.launch.devices import check_devices, choose_device
+from megalm.runtime.launch.network import connect
+from megalm.runtime.launch.status_store import Failure, StatusStore
+from megalm.runtime.launch.watchdog import Watchdog
+from megalm.runtime.logs import tolerate_closed_output
+from megalm.runtime.signals import ignore_stop_signals, run_at_exit
+from megalm.runtime.world import World, join_ranks
+
+_PR_SET_PDEATHSIG = 1
+_LEAVE_SECONDS = 30.0
+
+
+class SetHangTimeout(Protocol):
+    def __call__(self, seconds: float, run_dir: str | None = None) -> None:
+        """End the job after `seconds` without progress. Its dumps go under `run_dir`, or the working folder."""
+
+
+Work = Callable[[World, SetHangTimeout], int]
+
+
+def run_as_rank(work: Work) -> int:
+    """Run `work(world, set_hang_timeout)`, which returns an exit status, alone or under any launcher.
+
+    An error on any rank ends all their processes, and is reported once.
+    """
+    skip_in_collections()
+    tolerate_closed_output()
+    raise_open_file_limit()  # Before the store, which may be here and holds two sockets for each rank.
+    place = rank_environment() or RankEnvironment()
+    launched = LAUNCHER_PID in os.environ
+    if launched:
+        _die_with_launcher()
+    store, hosts_store = connect(place) if place.size > 1 or launched else (dist.HashStore(), False)
+    status_store = StatusStore(store.clone(), _round())  # type: ignore[attr-defined]
+    watchdog = Watchdog(status_store, place.rank, place.size, hosts_store)
+    try:
+        world = watchdog.world = _join(place, store)
+        status = work(world, watchdog.set_hang_timeout)
+        status_store.meet("worked", place.size)  # No rank leaves while another could still fail.
+        status_store.post_result(status)
+        _keep_exit_status(place)
+        watchdog.stop()
+        if dist.is_initialized():  # Nor does the store's host, while a watchdog still uses it.
+            world.gather(None)
+    except BaseException as error:
+        if not isinstance(error, StartAgain):
+            _keep_exit_status(place)
+        watchdog.end(_explain(error, place, watchdog))
+    world.close()  # It joins gloo's threads. One that still frees a tensor as Python exits would abort.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return EXIT_FINISHED if launched else status
+
+
+def join_job() -> World:
+    """For a script that another launcher started, which is then the one to end the job if a rank fails."""
+    tolerate_closed_output()
+    raise_open_file_limit()
+    place = rank_environment() or RankEnvironment()
+    world = _join(place, connect(place)[0] if place.size > 1 else dist.HashStore())
+    # An exit handler cannot tell the script's end from a `sys.exit(1)` on this rank alone, so its wait is bounded.
+    run_at_exit(_leave_job, timeout=_LEAVE_SECONDS)
+    return world
+
+
+def _leave_job() -> None:
+    """Destroying an NCCL group waits for the peers, and the launcher learns of a failure only when a rank exits."""
+    if not dist.is_initialized():
+        return
+    if hasattr(sys, "last_value") and dist.get_world_size() > 1:  # Python has printed an uncaught error.
+        sys.stdout.flush()
+        os._exit(EXIT_FAILED)
+    dist.destroy_process_group()
+
+
+def _keep_exit_status(place: RankEnvironment) -> None:
+    """When one rank exits with a status other than 0, `srun --kill-on-bad-exit` sends SIGTERM to the rest.
+
+    It reports the highest status, so that signal would turn 75 into 143, and 2 into 75.
+    """
+    if place.size > 1:
+        ignore_stop_signals()
+
+
+def _round() -> int:
+    return int(os.environ.get(ROUND, 0))
+
+
+def _die_with_launcher() -> None:
+    with suppress(OSError, AttributeError):  # Elsewhere than on Linux, the watchdog notices the store go.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[LAUNCHER_PID]):
+        os._exit(EXIT_FAILED)
+
+
+def _join(place: RankEnvironment, store: dist.Store) -> World:
+    device = choose_device(place)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if place.size > 1:
+        join_ranks(device, dist.PrefixStore(f"round{_round()}", store), place.rank, place.size)
+    world = World(device)
+    check_devices(world)
+    cores = cpu_cores()
+    sharing = world.gather([socket.gethostname(), cores]).count([socket.gethostname(), cores])
+    if sharing > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, len(cores) // sharing))
+    return world
+
+
+def _explain(error: BaseException, place: RankEnvironment, watchdog: Watchdog) -> Failure:
+    if (status := exit_status(error)) is not None:
+        return Failure(status, str(error))
+    if isinstance(error, StartAgain):
+        return Failure(EXIT_FAILED, str(error), again={**error.variables, ROUND: str(_round() + 1)})
+    if isinstance(error, SystemExit):  # Of a user's script.
+        if not isinstance(error.code, int):
+            return Failure(EXIT_FAILED, str(error.code))
+        return Failure(error.code, f"Rank {place.rank} exited with status {error.code}.")
+    # A broken connection is the effect of another rank's end. Look for the cause.
+    if place.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+        with suppress(dist.DistError):
+            if (cause := watchdog.explain_broken_connection()) is not None:
+                return cause
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return Failure(EXIT_FAILED, f"Rank {place.rank} on {socket.gethostname()} failed.\n{trace}", crashed=True)

@@ -1,0 +1,230 @@
+"""Starting an agent on each host over ssh, and ending them all together. `_agent` is the other side."""
+
+import json
+import os
+import queue
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from megalm.runtime.environment import tuning_variables
+from megalm.runtime.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_MISTAKE, UserError
+from megalm.runtime.files import raise_open_file_limit
+from megalm.runtime.launch.hostfile import Host
+from megalm.runtime.launch.network import LOOPBACK_NAMES
+from megalm.runtime.launch.status_store import Failure
+from megalm.runtime.launch.watchdog import report
+from megalm.runtime.signals import handle_stop_signals, restore_handlers
+
+# It marks the agent's own lines among what the ranks and the login shell print.
+MARK = "\x1emegalm "
+# Either side gives the other up after this long without a sign of life.
+SILENCE_SECONDS = 20
+
+_BEAT_SECONDS = 1.0
+_GRACE_SECONDS = 5.0
+_LONGEST_PAUSE_SECONDS = 300
+# The user's options come first, and ssh keeps the first value that it gets.
+_SSH_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=5", "ServerAliveCountMax=3")
+_FORWARDED_PREFIXES = ("HF_", "WANDB_", "MEGALM_")  # Beside the tuning variables.
+_NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """`address` is how all hosts reach the first, and `export` names more variables to forward."""
+
+    hosts: Sequence[Host]
+    address: str
+    port: int = 0
+    ssh: Sequence[str] = ("ssh",)
+    export: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.address in LOOPBACK_NAMES and (
+            far := [h for h in self.hosts if h.name not in LOOPBACK_NAMES]
+        ):
+            raise UserError(
+                f"{far[0].name} cannot reach the first host as {self.address}. Give that host's name on the network, "
+                "in the hostfile or as --master-addr."
+            )
+
+    @property
+    def size(self) -> int:
+        return self.hosts[-1].ranks.stop
+
+    def command(self, host: Host) -> list[str]:
+        variables = [f"{name}={os.environ[name]}" for name in _NEEDED_TO_START if name in os.environ]
+        agent = shlex.join(["env", *variables, sys.executable, "-m", "megalm.runtime.launch.agent"])
+        options = [word for option in _SSH_DEFAULTS for word in ("-o", option)]
+        return [*self.ssh, *options, "-T", host.target, f"cd {shlex.quote(os.getcwd())} && exec {agent}"]
+
+    def variables(self) -> dict[str, str]:
+        names = {"PATH", *self.export}
+        return tuning_variables() | {
+            name: value
+            for name, value in os.environ.items()
+            if name in names or name.startswith(_FORWARDED_PREFIXES)
+        }
+
+
+class _Connection:
+    """Orders go to the agent's stdin, where no shell reads them and `ps` does not show them."""
+
+    def __init__(
+        self, cluster: Cluster, host: Host, inbox: "queue.Queue[tuple[Host, dict[str, Any]]]"
+    ) -> None:
+        pipe = subprocess.PIPE
+        try:  # In its own session, since Ctrl-C must reach the ranks as an order, and not cut the line.
+            self.process = subprocess.Popen(
+                cluster.command(host), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+            )
+        except OSError as error:
+            raise UserError(
+                f"{cluster.ssh[0]} cannot be run: {error.strerror}. Install it, or mend --ssh."
+            ) from None
+        self._orders: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._write, daemon=True).start()
+        self.error_relay = threading.Thread(target=self._relay_errors, daemon=True)
+        self.error_relay.start()
+        threading.Thread(target=self._read, args=(host, inbox), daemon=True).start()
+
+    def send(self, order: dict[str, Any] | None) -> None:
+        """None hangs up, which ends the agent and its ranks."""
+        self._orders.put(order)
+
+    def _write(self) -> None:
+        assert self.process.stdin
+        with suppress(OSError), self.process.stdin as orders:
+            while True:
+                try:
+                    if (order := self._orders.get(timeout=_BEAT_SECONDS)) is None:
+                        return
+                except queue.Empty:
+                    order = {}
+                orders.write(json.dumps(order).encode() + b"\n")
+                orders.flush()
+
+    def _relay_errors(self) -> None:
+        """ssh never meets a closed stderr of the launcher's, which could stall the ranks that write to it."""
+        assert self.process.stderr
+        with self.process.stderr as lines:
+            for line in lines:
+                with suppress(OSError):
+                    print(line.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+    def _read(self, host: Host, inbox: "queue.Queue[tuple[Host, dict[str, Any]]]") -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            for line in lines:
+                text, marked, message = line.decode(errors="replace").partition(MARK)
+                with suppress(OSError):
+                    print(text, end="", flush=True)
+                if marked:
+                    inbox.put((host, json.loads(message)))
+        self.error_relay.join(_BEAT_SECONDS)  # ssh's own reason comes before the launcher's message.
+        inbox.put((host, {"gone": self.process.wait()}))
+
+
+class RemoteRanks:
+    """One attempt at a job on several hosts. After `restarts`, a host that does not answer may yet come back."""
+
+    def __init__(self, cluster: Cluster, hang_timeout: float, restarts: int = 0) -> None:
+        self._restarts = restarts
+        self.signalled = False
+        self._cluster = cluster
+        self._hang_timeout = hang_timeout
+        self._inbox: queue.Queue[tuple[Host, dict[str, Any]]] = queue.Queue()
+        self._connections: dict[Host, _Connection] = {}
+        self._ready: set[Host] = set()
+
+    def run(self, arguments: Sequence[str], started: float) -> int | Failure:
+        time.sleep(min(_LONGEST_PAUSE_SECONDS, 5 * self._restarts**2))
+        raise_open_file_limit()  # Each host takes three pipes.
+        handlers = handle_stop_signals(self._forward)
+        try:
+            for host in self._cluster.hosts:
+                self._connections[host] = _Connection(self._cluster, host, self._inbox)
+            return self._watch({"arguments": list(arguments), "started": started})
+        finally:
+            self._hang_up()
+            restore_handlers(handlers)
+
+    def _forward(self, received: signal.Signals) -> None:
+        self.signalled = True
+        for connection in self._connections.values():
+            connection.send({"signal": received.name})
+
+    def _watch(self, job: dict[str, Any]) -> int | Failure:
+        first, *others = self._cluster.hosts
+        self._invite(first, self._cluster.port)
+        waiting = set(self._connections)
+        while True:
+            if self.signalled and self._ready != set(self._connections):
+                return _reported(Failure(EXIT_INTERRUPTED, "Interrupted before training began."))
+            try:
+                host, message = self._inbox.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            if "port" in message:
+                self._ready.add(host)
+                if host == first:
+                    for other in others:
+                        self._invite(other, message["port"])
+                if self._ready == waiting:
+                    for connection in self._connections.values():
+                        connection.send(job)
+            elif "failure" in message:
+                failure = Failure(**message["failure"])
+                return failure if message["reported"] else _reported(failure)
+            elif "status" in message:
+                waiting.remove(host)
+                if not waiting:
+                    return message["status"]
+            elif host in waiting:
+                return _reported(self._lost(host, message["gone"]))
+
+    def _invite(self, host: Host, port: int) -> None:
+        cluster = self._cluster
+        place = {
+            "size": cluster.size,
+            "hang_timeout": self._hang_timeout,
+            "address": cluster.address,
+            "port": port,
+        }
+        ranks = [host.ranks.start, host.ranks.stop]
+        self._connections[host].send({"ranks": ranks, "place": place, "variables": cluster.variables()})
+
+    def _lost(self, host: Host, status: int) -> Failure:
+        which = f"{host.target} (ranks {host.ranks[0]} to {host.ranks[-1]})"
+        if host in self._ready or self._restarts:
+            return Failure(EXIT_FAILED, f"Lost {which}: ssh ended with status {status}.", crashed=True)
+        return Failure(
+            EXIT_MISTAKE,
+            f"Could not start on {which}: ssh ended with status {status}. It must log in without asking, and "
+            f"find {os.getcwd()} and {sys.executable} there.",
+        )
+
+    def _hang_up(self) -> None:
+        for connection in self._connections.values():
+            connection.send(None)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for connection in self._connections.values():
+            try:
+                connection.process.wait(max(0.0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                connection.process.kill()
+                connection.process.wait()
+            connection.error_relay.join(max(0.0, deadline - time.monotonic()))
+
+
+def _reported(failure: Failure) -> Failure:
+    report(failure)
+    return failure

@@ -1,0 +1,157 @@
+"""What the tasks share: a rank reads its slice of each batch ahead of time, and hands it to its tensor group."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import mpu
+from data_utils.prefetch import Prefetcher
+from data_utils.sampling import IGNORE_INDEX
+from megalm.config import Config
+from megalm.contracts import Batch, Shard, Task
+from megalm.losses import Objective
+from megalm.models import Decoder
+from megalm.runtime.errors import UserError
+from megalm.runtime.generators import dropout_keys
+from megalm.runtime.timers import PhaseTimers
+from megalm.tasks.slices import RankSlice, default_micro_batch, rank_slice
+
+Rows = dict[str, Tensor]
+
+_STEPS_AHEAD = 2
+
+
+class TokenTask(Task):
+    """Most of a `Task` whose loss is a sum over the labels that are not ignored."""
+
+    def __init__(
+        self,
+        config: Config,
+        device: torch.device,
+        timers: PhaseTimers | None = None,
+        parent: Decoder | None = None,
+    ) -> None:
+        self.objective = Objective(config, parent)
+        self.terms = self.objective.terms
+        self._config = config
+        self._device = device
+        self._timers = timers or PhaseTimers(torch.device("cpu"))
+        self._prefetcher: Prefetcher[list[Rows]] | None = None
+
+    def _read_step(self, step: int) -> list[Rows]:
+        """This rank's micro-batches of a step. It runs on the first rank of a tensor group, in a thread."""
+        raise NotImplementedError
+
+    def _prefetched(self, step: int) -> list[Rows] | None:
+        if mpu.get_model_parallel_rank():
+            return None
+        if self._prefetcher is None:
+            stated, default = self._config.data.prefetch, 0 if self._device.type == "cpu" else _STEPS_AHEAD
+            self._prefetcher = Prefetcher(self._read_step, default if stated is None else stated)
+        with self._timers.phase("reading"):
+            return self._prefetcher.get(step)
+
+    def _keys(self, step: int, part: RankSlice) -> Rows:
+        """What decides dropout: each row's key, and the step's."""
+        keys, step_key = dropout_keys(self._config.run.seed, step, part.rows.start, sum(part.sizes))
+        return {"keys": keys, "step_keys": step_key.expand_as(keys)}
+
+    @property
+    def _replicas(self) -> int:
+        """The ranks of a context group take the same rows."""
+        return mpu.get_data_parallel_world_size() // mpu.get_context_parallel_world_size()
+
+    def _slice_of(self, batch: int, micro_batch: int | None = None, length: int | None = None) -> RankSlice:
+        rank, config = mpu.get_data_parallel_rank() // mpu.get_context_parallel_world_size(), self._config
+        size = (
+            micro_batch
+            or config.micro_batch(length)
+            or default_micro_batch(batch, self._replicas, config.parallel.pipeline)
+        )
+        return rank_slice(batch, size, rank, self._replicas)
+
+    @staticmethod
+    def _split(rows: Rows, part: RankSlice) -> list[Rows]:
+        pieces = zip(*(values.split(part.sizes) for values in rows.values()), strict=True)
+        return [dict(zip(rows, piece, strict=True)) for piece in pieces]
+
+    def _hand_on(self, fields: Sequence[str], own: Sequence[Rows] | None, part: RankSlice) -> list[Batch]:
+        """The micro-batches of the tensor group's first rank, on all its ranks' devices."""
+        names = [{name: f"{number}.{name}" for name in fields} for number in range(len(part.sizes))]
+        flat = {
+            key: rows[name]
+            for rows, keys in zip(own or (), names, strict=False)
+            for name, key in keys.items()
+        }
+        shared = mpu.broadcast_data(
+            [key for keys in names for key in keys.values()], flat, torch.int64, device=self._device
+        )
+        return [{name: shared[key] for name, key in keys.items()} for keys in names]
+
+    def describe(self, steps: int) -> list[str]:
+        """Lines for the start of a run of `steps`."""
+        raise NotImplementedError
+
+    def preview(self, count: int) -> list[dict[str, str]]:
+        """The first examples of training, as text."""
+        raise NotImplementedError
+
+    def metric_names(self) -> list[str]:
+        """Those that a validation gives."""
+        raise NotImplementedError
+
+    @property
+    def typical_length(self) -> int:
+        return self._config.data.seq_len
+
+    def _domains(self, corpora: Collection[str]) -> dict[str, int]:
+        """The class of each training corpus, numbered by first appearance."""
+        domains = self._config.loss.domains
+        if domains and set(domains) != set(corpora):
+            raise UserError(
+                f"loss.domains must label just the training corpora, which are {', '.join(corpora)}."
+            )
+        labels = list(dict.fromkeys(domains.values()))
+        return {name: labels.index(label) for name, label in domains.items()}
+
+    def _run(self, model: Any, batch: Batch, **options: Any) -> Any:
+        """Call the model on a batch's inputs and labels."""
+        raise NotImplementedError
+
+    def _before_step(self, batches: list[Batch]) -> list[Batch]:
+        if self.objective.consolidation:
+            self.objective.consolidation.measure(self._device, applies="twin" not in batches[0])
+        return batches
+
+    def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Held-out batches have no keys, and only the plain cross entropy."""
+        return (
+            self.objective.sums(self._run, model, batch)
+            if "keys" in batch
+            else self._run(model, batch).view(1)
+        )
+
+    def counts(self, batch: Batch) -> Tensor:
+        return torch.stack(
+            self.objective.counts(batch)
+            if "keys" in batch
+            else [(self.objective.own_stretch(batch)["labels"] != IGNORE_INDEX).sum()]
+        )
+
+    def finish_step(self, ran: bool) -> None:
+        pass
+
+    def shards(self) -> list[Shard]:
+        return self.objective.consolidation.shards() if self.objective.consolidation else []
+
+    def close(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+            self._prefetcher = None
+
+
+def metric_names(metric: str, sources: Collection[str]) -> list[str]:
+    """One over all sources and, if there are several, one for each."""
+    return [metric] * bool(sources) + [f"{metric}/{name}" for name in sources if len(sources) > 1]

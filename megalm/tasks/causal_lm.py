@@ -1,0 +1,216 @@
+"""Next-token prediction on windows of text."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+import mpu
+from data_utils.sampling import IGNORE_INDEX, Blend, Windows
+from megalm.config import Config
+from megalm.contracts import Batch, Shard
+from megalm.corpora import DataPosition, WindowCorpora
+from megalm.models import Decoder
+from megalm.nn import Documents, history_mask
+from megalm.runtime.errors import UserError
+from megalm.runtime.timers import PhaseTimers
+from megalm.tasks.base import Rows, TokenTask, metric_names
+from megalm.tasks.memory import SegmentMemory
+from megalm.tasks.slices import RankSlice
+
+_LENGTH_MULTIPLE = 16  # Fewer shapes mean fewer kernels to choose or compile.
+
+
+class CausalLMTask(TokenTask):
+    """A `Task`. The batch of step n is the n-th run of `global_batch` samples of the blend."""
+
+    def __init__(
+        self,
+        config: Config,
+        corpora: WindowCorpora,
+        device: torch.device,
+        timers: PhaseTimers | None = None,
+        parent: Decoder | None = None,
+    ) -> None:
+        super().__init__(config, device, timers, parent)
+        self._classes = self._domains(corpora.train)
+        self._corpora = corpora
+        self._vocab_size = config.model.vocab_size or corpora.tokenizer.vocab_size
+        self._slice = self._slice_of(config.global_batch)
+        self._streams = config.samples == "stream"
+        self._memory = self._new_memory(self._slice) if corpora.train else None
+        optional = {
+            "positions": config.data.reset_positions,
+            "starts": config.data.reset_attention and not self._streams,
+            "offsets": self._streams,
+        }
+        self._fields = ["tokens", "labels", *(name for name, wanted in optional.items() if wanted)]
+
+    @cached_property
+    def _position(self) -> DataPosition:
+        return DataPosition(self._config, self._corpora)
+
+    @cached_property
+    def _document_slots(self) -> int:
+        """Room for twice the usual number of documents in a row, so that cu_seqlens keeps its shape."""
+        usual = max((windows.documents_per_sample for windows in self._corpora.train.values()), default=0)
+        return min(self._config.data.seq_len, 8 * math.ceil(usual / 4) + 8)
+
+    def _new_memory(self, part: RankSlice) -> SegmentMemory | None:
+        return SegmentMemory(self._config.model, part, self._device) if self._config.model.memory else None
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        fields = [*self._fields, "keys", "step_keys", *["domains"] * bool(self._classes)]
+        batches = self._before_step(self._hand_on(fields, self._prefetched(step), self._slice))
+        return self._memory.lend(batches) if self._memory else batches
+
+    def _read_step(self, step: int) -> list[Rows]:
+        first = self._position.first_sample(step)
+        indices = range(first, first + self._config.global_batch)
+        rows = self._read(self._position.blend, indices, self._slice) | self._keys(step, self._slice)
+        if self._classes:
+            names, own = (
+                list(self._corpora.train),
+                [indices[row] for row in self._slice.rows] + [0] * self._slice.filler,
+            )
+            rows["domains"] = torch.tensor(
+                [self._classes[names[self._position.blend.locate(i)[0]]] for i in own], device="cpu"
+            )
+        return self._split(rows, self._slice)
+
+    def evaluation_sets(self, split: str) -> Mapping[str, Iterator[Batch]]:
+        limit = self._config.train.eval_samples if split == "valid" else None
+        sources = self._corpora.valid if split == "valid" else self._corpora.test
+        return {name: self._evaluation_batches(windows, limit) for name, windows in sources.items()}
+
+    def _evaluation_batches(self, windows: Windows, limit: int | None) -> Iterator[Batch]:
+        """Each row reads a stretch of its own in order, with a memory that starts empty."""
+        count, train = min(len(windows), limit or len(windows)), self._config.train
+        rows = self._config.global_batch
+        if train.eval_batch and not self._config.model.memory:  # With memory, the rows decide the result.
+            rows = train.eval_batch * self._replicas
+        turns = -(-count // rows)
+        firsts = range(0, count, turns)
+        part = self._slice_of(len(firsts), train.eval_batch)
+        memory = self._new_memory(part)
+        for turn in range(turns):
+            indices = [first + turn if first + turn < count else None for first in firsts]
+            own = (
+                self._split(self._read(windows, indices, part), part)
+                if mpu.get_model_parallel_rank() == 0
+                else None
+            )
+            batches = self._hand_on(self._fields, own, part)
+            yield from memory.lend(batches) if memory else batches
+            if memory:
+                memory.advance(windows.seq_len)
+
+    def _read(self, samples: Blend | Windows, batch: Sequence[int | None], part: RankSlice) -> Rows:
+        """The part's rows of a batch of sample indices. None stands for a row with no loss."""
+        wanted = [batch[row] for row in part.rows] + [None] * part.filler
+        indices = [index or 0 for index in wanted]
+        rows = samples.read(indices)
+        self._check_ids(rows, samples, indices)
+        rows["labels"][[index is None for index in wanted]] = IGNORE_INDEX
+        if self._config.samples == "document":  # The padding that all rows share.
+            last = int(np.flatnonzero((rows["labels"] != IGNORE_INDEX).any(0)).max(initial=0))
+            multiple = math.lcm(_LENGTH_MULTIPLE, self._config.parallel.stretches)
+            rows = {name: values[:, : (last // multiple + 1) * multiple] for name, values in rows.items()}
+        if "documents" in rows:
+            rows["starts"] = _document_starts(rows.pop("documents"), self._document_slots)
+        return {name: torch.from_numpy(values) for name, values in rows.items()}
+
+    def _check_ids(
+        self, rows: Mapping[str, np.ndarray], samples: Blend | Windows, indices: list[int]
+    ) -> None:
+        """On the host, where the message can name the id and its corpus."""
+        ids = np.hstack([rows["tokens"], np.where(rows["labels"] == IGNORE_INDEX, 0, rows["labels"])])
+        for row, column in np.argwhere((ids < 0) | (ids >= self._vocab_size))[:1]:
+            source = (
+                samples.sources[samples.locate(indices[row])[0]] if isinstance(samples, Blend) else samples
+            )
+            raise UserError(
+                f"{source.name} holds the token id {ids[row, column]}, outside the vocabulary of "
+                f"{self._vocab_size} tokens. Set data.tokenizer to the one that it was made with."
+            )
+
+    def _run(self, model: Any, batch: Batch, **options: Any) -> Any:
+        tokens, memory, training = batch["tokens"], batch.get("memory"), "keys" in batch
+        mask: Any = Documents(batch["starts"], tokens.shape[1]) if "starts" in batch else None
+        if "offsets" in batch:
+            mask = history_mask(
+                batch["offsets"], tokens.shape[1] + (0 if memory is None else memory.shape[2])
+            )
+        loss = model(
+            tokens,
+            batch.get("positions"),
+            mask,
+            labels=batch["labels"],
+            keys=batch.get("keys"),
+            step_key=batch["step_keys"][0] if training else None,
+            memory=None if memory is None else memory.unbind(1),
+            **options,
+        )
+        if memory is not None:
+            loss, following = loss
+            batch["next_memory"].copy_(torch.stack(following, 1).detach())
+        return loss
+
+    def finish_step(self, ran: bool) -> None:
+        if self._memory and ran:
+            self._memory.advance(self._config.data.seq_len)
+        elif self._memory:  # The rows have jumped a segment.
+            self._memory.clear()
+
+    def shards(self) -> list[Shard]:
+        remembered = (
+            [self._memory.shard(self._config.global_batch)] if self._memory and self._memory.filled else []
+        )
+        return remembered + super().shards()
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        return self._position.state_dict(step) | ({"memory": self._memory.filled} if self._memory else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.close()  # What was read ahead is of the old position.
+        goes_on = self._position.load_state_dict(state)
+        if self._memory:
+            self._memory.filled = state.get("memory", 0) if goes_on else 0
+
+    def epochs(self, step: int) -> dict[str, float]:
+        """How many times each source will have been read after `step`."""
+        repeats = self._position.blend.repeats(self._position.first_sample(step + 1))
+        return dict(zip(self._corpora.train, repeats, strict=True))
+
+    def describe(self, steps: int) -> list[str]:
+        return [
+            f"{steps:,} steps of {self._config.global_batch} x {self._config.data.seq_len} tokens.",
+            *(
+                f"{name}: {len(self._corpora.train[name]):,} samples, read {epochs:.3g} times by the end."
+                for name, epochs in self.epochs(steps).items()
+            ),
+        ]
+
+    def preview(self, count: int) -> list[dict[str, str]]:
+        rows, decode = self._position.blend.read(range(count)), self._corpora.tokenizer.decode
+        pairs = zip(rows["tokens"], rows["labels"], strict=True)
+        return [
+            {"input": decode(tokens), "labels": decode(labels[labels != IGNORE_INDEX])}
+            for tokens, labels in pairs
+        ]
+
+    def metric_names(self) -> list[str]:
+        return metric_names("valid_loss", self._corpora.valid)
+
+
+def _document_starts(numbers: np.ndarray, slots: int = 2) -> np.ndarray:
+    """Where each row's documents begin [rows, slots], from the number of each token's document.
+
+    A batch with more documents in a row gets the next power of two of slots.
+    """
+    if (last := int(numbers.max())) >= slots:
+        slots = 1 << last.bit_length()
+    return np.stack([row.searchsorted(np.arange(slots)) for row in numbers])

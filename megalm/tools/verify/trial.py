@@ -1,0 +1,132 @@
+"""The short run that stands for a user's, and its twin in one process."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from megalm.config import Config, DeepSpeedJson, config_from_dict
+from megalm.runtime.errors import UserError
+from megalm.training.run import check_split, fit_layout, set_up_afresh, with_whole_shape
+
+_EVAL_SAMPLES = 16
+_HEAD_SIZE = 8
+_SEQ_LEN = 64
+_COUNT_LAYERS = (
+    *(f"model.{prefix}{key}" for prefix in ("", "encoder_") for key in ("tying", "adaptor_tying")),
+    *("parallel.stage_layers", "loss.softmax_layers", "loss.parent", "model.train_only"),
+)
+
+
+def changed(config: Config, without: tuple[str, ...] = (), **sections: dict[str, Any]) -> Config:
+    """With other values for some keys, and some sections at their defaults."""
+    values = {
+        name: keys for name, keys in config.model_dump(exclude_unset=True).items() if name not in without
+    }
+    return config_from_dict(
+        {name: values.get(name, {}) | sections.get(name, {}) for name in values | sections}
+    )
+
+
+def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokenizer: Path) -> Config:
+    """The first `steps` of `config` in fp32, with nothing that writes outside its folder. It prepares the data.
+
+    To `shrink` a stored model drops its weights, so its tokenizer is then saved as `tokenizer`.
+    """
+    if not config.data.trains:
+        raise UserError("The config has no training data, so there is no run to verify.")
+    config = fit_layout(
+        config.replace("train", micro_batch=None) if config.train.micro_batch == "auto" else config, ranks
+    )
+    config = changed(
+        config,
+        ("fp16", "checkpoint", "wandb", "guard"),
+        run={"resume_from": None, "start_step": 0, "time_limit": None, "allow_changes": []},
+        model={"init_from": config.run.resume_from or config.model.init_from},
+        train={
+            "precision": "fp32",
+            "tf32": False,
+            "exact": True,
+            "compile": config.train.compile is True,
+            "cuda_graphs": False,  # A replay would skip the hooks that watch each layer's output.
+            "patience": 0,
+            "skip_steps": [],
+            "histogram_every": 0,
+        },
+        deepspeed={"ignore": DeepSpeedJson(config).keys_of_the_run},
+        checkpoint={"keep_last": 0, "keep_best": False, "background": False},
+        guard={"max_rollbacks": 0},
+    )
+    if shrink:
+        if config.model.init_from:
+            set_up_afresh(config).corpora.tokenizer.save(tokenizer)
+            config = changed(with_whole_shape(config), data={"tokenizer": str(tokenizer)})
+        check_split(config := with_whole_shape(config))  # Or the small model would hide it.
+    try:
+        setup = set_up_afresh(config := _shrunk(config, ranks) if shrink else config)
+    except UserError as error:
+        raise UserError(f"{'With the small model of --shrink: ' * shrink}{error}") from None
+    length = {"steps": max(setup.steps, steps + 1), "tokens": None, "epochs": None, "stop_at": steps}
+    evaluation = {"eval_every": steps * bool(setup.corpora.valid), "eval_samples": _EVAL_SAMPLES}
+    return changed(config, train={**length, **evaluation, "save_every": steps // 2})
+
+
+def _shrunk(config: Config, ranks: int) -> Config:
+    """With the same heads, experts and options, so that the layout splits it as it does the real one."""
+    model, parallel = config.model, config.parallel
+    width = _HEAD_SIZE * math.lcm(model.heads, model.encoder.heads, model.adaptor_kronecker or 1)
+    inner, length = (
+        math.lcm(width, model.ffn_gates or 1),
+        min(config.data.seq_len, math.lcm(_SEQ_LEN, parallel.stretches)),
+    )
+    depth = model.total_layers if any(map(config.is_changed, _COUNT_LAYERS)) else max(2, parallel.stage_count)
+    sizes: dict[str, Any] = {
+        "hidden": width,
+        "head_size": _HEAD_SIZE,
+        "ffn_hidden": 2 * inner,
+        "layers": min(model.layers, depth),
+    }
+    if model.has_encoder:
+        sizes |= {"encoder_layers": min(model.encoder.layers, depth), "encoder_ffn_hidden": 2 * inner}
+    if model.experts:
+        sizes["expert_hidden"] = inner
+    sizes |= {
+        key: min(getattr(model, key), length) for key in ("memory", "attention_span") if getattr(model, key)
+    }
+    sizes |= {
+        "embedding_rank": min(model.embedding_rank, width),
+        "rotary_width": None,
+        "max_positions": length,
+        "init_from": None,
+    }
+    batch = min(config.global_batch, 2 * ranks // parallel.tensor // parallel.context)
+    train = (
+        {"global_tokens": batch * length}
+        if config.batch_varies
+        else {"global_batch": batch, "global_tokens": None}
+    )
+    return changed(
+        config,
+        ("loading",),
+        model=sizes,
+        data={"seq_len": length, "eval_seq_len": None},
+        train={**train, "micro_batch": 1, "micro_tokens": None},
+        optim={"warmup_steps": min(config.optim.warmup_steps, 1)},
+    )
+
+
+def in_one_process(config: Config, ranks: int) -> Config:
+    """Its micro-batches are no larger than a rank's."""
+    share = -(-config.global_batch * config.parallel.replica_size // ranks)
+    size = {} if config.micro_batch() or config.batch_varies else {"micro_batch": share}
+    return changed(config, ("parallel", "fsdp", "deepspeed"), train={"compile": False, **size})
+
+
+def resumed(config: Config, checkpoint: Path) -> Config:
+    """It saves again before its first step."""
+    return changed(
+        config,
+        ("loading",),
+        run={"resume_from": str(checkpoint)},
+        model={"init_from": None},
+        checkpoint={"at_start": True},
+    )

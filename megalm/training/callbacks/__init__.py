@@ -1,0 +1,1 @@
+"""The built-in callbacks: everything that the loop does besides the training step."""

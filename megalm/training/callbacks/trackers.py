@@ -1,0 +1,192 @@
+"""Where metrics are kept. On a resume each drops the steps after the checkpoint, so that a step stands once."""
+
+import itertools
+import json
+import logging
+import math
+import os
+import re
+import struct
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megalm.training.loop import Callback, Histogram, Loop
+
+_log = logging.getLogger(__name__)
+
+
+def _parse_row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a metrics.jsonl, without any that a kill cut short."""
+    with path.open("rb") as file:
+        yield from (row for line in file if (row := _parse_row(line)) is not None)
+
+
+class MetricsFile(Callback):
+    """One JSON object a line. A number that is not finite is written as null.
+
+    Unless the job has `resumed` from a checkpoint of this folder, rows that are there may be of quite another run,
+    and are kept under another name.
+    """
+
+    def __init__(self, path: Path, *, resumed: bool = True) -> None:
+        self._path, self._resumed = path, resumed
+
+    def start(self, loop: Loop) -> None:
+        if self._path.exists() and self._path.stat().st_size:
+            if self._resumed and loop.progress.step > 0:
+                self._rewind(loop.progress.step)
+            else:
+                self._path.rename(_unused_path(self._path.with_suffix(".previous.jsonl")))
+        self._file = self._path.open("ab", buffering=0)
+
+    def _rewind(self, step: int) -> None:
+        with self._path.open("r+b") as file:
+            kept = 0
+            while line := file.readline():
+                if (row := _parse_row(line)) is not None:
+                    if row["step"] > step:
+                        break
+                    kept = file.tell()
+            file.truncate(kept)
+            file.seek(max(0, kept - 1))
+            if kept and file.read(1) != b"\n":
+                file.write(b"\n")
+
+    def on_metrics(self, row: Mapping[str, Any]) -> None:
+        plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        self._file.write(json.dumps(plain).encode() + b"\n")
+
+    def before_save(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TensorBoard(Callback):
+    """Every finite number of a row, under its key. A failure to write costs a warning, and never the run.
+
+    It cuts megalm's own event files back to the step that a job has `resumed` from. If the job has not resumed, it
+    moves them to a subfolder. Other programs' files are never touched. In a folder that other runs may share, give
+    the step that this job goes on `after`: no file is then touched at all.
+    """
+
+    def __init__(self, folder: Path, after: int | None = None, *, resumed: bool = True) -> None:
+        self._folder, self._after, self._resumed = folder, after, resumed
+        self._writer: Any = None
+
+    def start(self, loop: Loop) -> None:
+        # Its lowest writer: the higher ones queue events in a thread, where a save cannot flush them.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto import event_pb2
+
+        self._event = event_pb2.Event
+        step = loop.progress.step if self._after is None else self._after
+        with self._giving_up_on_errors():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if self._after is None:
+                self._drop_later_steps(step)
+            self._writer = EventsWriter(str(self._folder.absolute() / "events"), f".{uuid.uuid4().hex[:8]}")
+        # For a TensorBoard that is open, and has read the dropped steps already.
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._write(self._event(step=step + 1, session_log=restart))
+
+    @contextmanager
+    def _giving_up_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            _log.warning(
+                "TensorBoard's files in %s cannot be written (%s). The run goes on.", self._folder, error
+            )
+            self._writer = None
+
+    def _drop_later_steps(self, step: int) -> None:
+        own = [path for path in self._folder.glob("events.out.tfevents.*") if self._is_megalms(path)]
+        if self._resumed and step > 0:
+            for path in own:
+                self._rewind(path, step)
+        elif own:
+            previous = _unused_path(self._folder / "previous")
+            previous.mkdir()
+            for path in own:
+                path.rename(previous / path.name)
+
+    def _is_megalms(self, path: Path) -> bool:
+        """megalm ends the name in eight hex digits, and writes a restart mark as the second event."""
+        if not re.search(r"\.[0-9a-f]{8}$", path.name):
+            return False
+        with path.open("rb") as file:
+            first_two = [event for event, _ in itertools.islice(self._records(file), 2)]
+        return len(first_two) == 2 and first_two[1].HasField("session_log")
+
+    def _records(self, file: BinaryIO) -> Iterator[tuple[Any, int]]:
+        """Each intact event, and the offset at which its record ends."""
+        from google.protobuf.message import DecodeError
+
+        size = os.fstat(file.fileno()).st_size
+        while len(header := file.read(12)) == 12:  # A record: length, checksum, event, checksum.
+            (length,) = struct.unpack("<Q", header[:8])
+            if file.tell() + length + 4 > size:
+                return
+            try:
+                event = self._event.FromString(file.read(length))
+            except DecodeError:
+                return
+            yield event, file.seek(4, os.SEEK_CUR)
+
+    def _rewind(self, path: Path, step: int) -> None:
+        with path.open("r+b") as file:
+            earlier = itertools.takewhile(lambda record: record[0].step <= step, self._records(file))
+            file.truncate(max((end for _, end in earlier), default=0))
+
+    def on_metrics(self, row: Mapping[str, Any]) -> None:
+        event = self._event(step=row["step"])
+        for key, value in row.items():
+            if key != "step" and isinstance(value, int | float) and math.isfinite(value):
+                event.summary.value.add(tag=key, simple_value=value)
+        self._write(event)
+
+    def on_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        event = self._event(step=step)
+        for name, (limits, counts, total, squares) in histograms.items():
+            facts = {
+                "min": limits[0],
+                "max": limits[-1],
+                "num": sum(counts),
+                "sum": total,
+                "sum_squares": squares,
+            }
+            event.summary.value.add(tag=name, histo={**facts, "bucket_limit": limits, "bucket": counts})
+        self._write(event)
+
+    def _write(self, event: Any) -> None:
+        if self._writer is None:
+            return
+        event.wall_time = time.time()
+        with self._giving_up_on_errors():
+            self._writer.write_event(event)
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with self._giving_up_on_errors():
+                self._writer.close()
+
+
+def _unused_path(path: Path) -> Path:
+    """`path` or, if that is taken, the first free one with -2, -3 and so on after its stem."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())

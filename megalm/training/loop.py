@@ -1,0 +1,188 @@
+"""The training loop. Everything that is not a step is a callback."""
+
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from megalm.contracts import Backend, State, Task
+from megalm.runtime.errors import RunFailed
+from megalm.runtime.timers import PhaseTimers
+from megalm.runtime.world import World
+from megalm.training.step import Request, StepResult, launch_step, read_step, share
+from mpu import FastPath
+
+
+class Histogram(NamedTuple):
+    """`counts` of the values up to each of `limits`."""
+
+    limits: Sequence[float]
+    counts: Sequence[float]
+    total: float
+    squares: float
+
+
+class Callback:
+    """Hooks into the loop, called in the order of its list of callbacks."""
+
+    def start(self, loop: "Loop") -> None:
+        """Before the first step. `loop.progress` tells where a resumed run stands."""
+
+    def requests(self) -> set[Request]:
+        """What this rank wants of all ranks after the present step."""
+        return set()
+
+    def after_step(self, loop: "Loop", result: StepResult) -> None:
+        """After step `loop.progress.step`."""
+
+    def on_metrics(self, row: Mapping[str, Any]) -> None:
+        """A row that some callback has recorded."""
+
+    def on_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        """By name."""
+
+    def before_save(self) -> None:
+        """The last chance to make durable what a resume from this step will not write again."""
+
+    def after_save(self, step: int) -> None:
+        """On rank 0, once that checkpoint is committed. It may run in the thread that wrote it."""
+
+    def close(self) -> None:
+        """After the last step, or after an error."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON data for the checkpoint, the same on all ranks."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore a `state_dict` that was not empty."""
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    skipped_steps: int = 0
+
+
+@dataclass
+class Loop:
+    """Runs from `progress.step` to `last_step`, or to `stop_at`, or until some rank requests a stop."""
+
+    task: Task
+    backend: Backend
+    world: World
+    timers: PhaseTimers
+    last_step: int
+    callbacks: Sequence[Callback] = ()
+    stop_at: int | None = None
+    skip_steps: Collection[int] = ()
+    fast_paths: Sequence[
+        FastPath
+    ] = ()  # Those that the job set out with. One that it has dropped has an `error`.
+    progress: Progress = field(default_factory=Progress)
+    step_seconds: float = 0.0
+    step_metrics: dict[str, Any] = field(default_factory=dict)
+    stopping: bool = False
+    new_best: bool = False  # The present step's validation is the best so far, and worth a checkpoint.
+    _told_to_stop: bool = False
+
+    @property
+    def final_step(self) -> int:
+        """Of this job, where `last_step` is the run's."""
+        return min(self.last_step, self.stop_at or self.last_step)
+
+    def run(self) -> None:
+        with ExitStack() as started:
+            for callback in self.callbacks:
+                callback.start(self)
+                started.callback(callback.close)
+            self.stopping = self.progress.step >= self.final_step
+            while not self.stopping:
+                began = time.perf_counter()
+                result = self._step(self.progress.step + 1)
+                self.task.finish_step(ran=result.skipped in (None, "overflow"))
+                self.step_seconds, self.step_metrics = time.perf_counter() - began, {}
+                self.progress.step += 1
+                self.progress.tokens += result.tokens
+                self.progress.skipped_steps += result.skipped is not None
+                self._told_to_stop = Request.STOP in result.requests
+                self.stopping = self.progress.step >= self.final_step or self._told_to_stop
+                self.world.tick()
+                for callback in self.callbacks:
+                    callback.after_step(self, result)
+
+    def _step(self, step: int) -> StepResult:
+        if step in self.skip_steps:
+            _, requests = share(torch.zeros(0, device=self.world.device), self._requests())
+            return StepResult(requests, skipped="skip_steps")
+        with self.timers.phase("data"):
+            batches = self.task.micro_batches(step)
+        launched = launch_step(self.task, self.backend, batches)
+        return read_step(self.task, self.backend, launched, self._requests())
+
+    def _requests(self) -> set[Request]:
+        return {request for callback in self.callbacks for request in callback.requests()}
+
+    def stop_is_wanted(self) -> bool:
+        """After an error that all ranks share: whether any has been asked to stop."""
+        return any(self.world.gather(self._told_to_stop or Request.STOP in self._requests()))
+
+    def end_early(self) -> None:
+        """Make the present step the run's last."""
+        self.last_step, self.stopping = self.progress.step, True
+
+    def is_due(self, every: int) -> bool:
+        """Whether work with this interval falls on the present step. The last step is due too, unless it is 0."""
+        return every > 0 and (self.progress.step % every == 0 or self.progress.step == self.last_step)
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Hand a row of metrics for the present step to every callback."""
+        row = {"step": self.progress.step, **metrics}
+        self.step_metrics.update(row)
+        for callback in self.callbacks:
+            callback.on_metrics(row)
+
+    def state(self) -> State:
+        """All that the next step depends on."""
+        backend = self.backend.state()
+        callbacks = {
+            name: state
+            for name, callback in self._named_callbacks().items()
+            if (state := callback.state_dict())
+        }
+        values = {
+            "progress": asdict(self.progress),
+            "task": self.task.state_dict(self.progress.step),
+            "backend": backend.values,
+            "callbacks": callbacks,
+        }
+        return State({**backend.shards, "task": self.task.shards()}, values)
+
+    def load_values(self, values: Mapping[str, Any]) -> None:
+        """Restore `state().values`, after its tensors."""
+        self.progress = Progress(**values["progress"])
+        self.task.load_state_dict(values["task"])
+        self.backend.load_values(values["backend"])
+        for name, callback in self._named_callbacks().items():
+            if state := values["callbacks"].get(name):
+                callback.load_state_dict(state)
+
+    def _named_callbacks(self) -> dict[str, Callback]:
+        """By class, as in Best, with a number for a second of that name, as in Best#2."""
+        named, seen = {}, Counter[str]()
+        for callback in self.callbacks:
+            seen[kind := type(callback).__name__] += 1
+            named[kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"] = callback
+        return named
+
+    def check_something_was_trained(self, unit: str = "steps") -> None:
+        """At the end of a job."""
+        if self.progress.step == self.progress.skipped_steps == self.last_step:
+            raise RunFailed(
+                f"All {self.last_step} {unit} were skipped, so nothing was trained. The log above has the causes."
+            )

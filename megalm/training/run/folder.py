@@ -1,0 +1,131 @@
+"""The run folder: one job holds it, and every host sees it."""
+
+import json
+import logging
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from data_utils.errors import DataError
+from data_utils.tokenization import load_tokenizer
+from megalm.checkpoint import CheckpointFolder, Lock
+from megalm.config import WRITTEN_BY_A_RUN, RunConfig, dump_config
+from megalm.runtime.errors import UserError
+from megalm.runtime.files import becomes_visible, disk_errors, replace_file
+from megalm.runtime.world import World
+from megalm.training.run.setup import Setup
+
+_log = logging.getLogger(__name__)
+
+
+_RUN_ID = ".run-id"
+
+
+def run_id(folder: Path) -> str | None:
+    """A random name that a run folder keeps when it is moved or copied. None if no job has held the folder."""
+    try:
+        return (folder / _RUN_ID).read_text(encoding="ascii")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _keep(path: Path) -> None:
+    kept = path.rename(path.with_stem(f"{path.stem}.previous-{uuid.uuid4().hex[:6]}"))
+    _log.warning("The run writes its own %s. The one that was there is now %s.", path, kept.name)
+
+
+def _fingerprint(tokenizer: Path) -> str | None:
+    try:
+        return load_tokenizer(tokenizer.absolute()).fingerprint if tokenizer.is_dir() else None
+    except DataError:
+        return None
+
+
+def _lasting_config(setup: Setup) -> str:
+    """The text of the run's config.yaml. What was meant for one job must not bind the next."""
+    lasting = setup.config.replace("train", stop_at=None).replace("run", allow_changes=[])
+    return WRITTEN_BY_A_RUN + dump_config(lasting.replace("checkpoint", skip_loading=[]))
+
+
+class RunFolder:
+    def __init__(self, config: RunConfig) -> None:
+        self.path = Path(config.dir).expanduser()
+        self.checkpoints = CheckpointFolder.of_run(self.path)
+        self._timeout = config.lock_timeout
+        self.lock = Lock(self.path / ".lock", f"the run folder {self.path}")
+        self._run_id = ""  # Known on rank 0, once it holds the folder.
+
+    def _writing(self) -> Any:
+        return disk_errors(
+            UserError, f"The run folder {self.path} cannot be written", "Mend that, or change run.dir."
+        )
+
+    @contextmanager
+    def held(self, world: World) -> Iterator[None]:
+        """Rank 0 takes the lock, and every rank shows that it can read and write here."""
+        try:
+            world.first(self._acquire)
+            probe = self.checkpoints.path / world.first(
+                self._writing()(lambda: self.checkpoints.new_staging().name)
+            )
+            try:
+                world.each(lambda: self._check_visible(probe, world.rank))
+            finally:
+                if world.rank == 0 and not self.lock.is_lost():
+                    self.checkpoints.sweep()
+            yield
+        finally:
+            self.lock.release()
+
+    def _acquire(self) -> None:
+        for path in (self.path, self.checkpoints.path):
+            if path.is_file():
+                raise UserError(f"{path} is a file, where the run needs a folder. Change run.dir.")
+        with self._writing():
+            self.checkpoints.path.mkdir(parents=True, exist_ok=True)
+            self.lock.acquire(self._timeout, announce_lease=True)
+            stored_id = run_id(self.path)
+            self._run_id = stored_id or uuid.uuid4().hex
+            if not stored_id:
+                replace_file(self.path / _RUN_ID, self._run_id)
+
+    def _check_visible(self, probe: Path, rank: int) -> None:
+        if not becomes_visible(probe):
+            raise UserError(
+                f"Rank {rank} on {socket.gethostname()} does not see the run folder {self.path.absolute()} "
+                "that rank 0 writes. Put run.dir on a file system that all hosts share."
+            )
+        with self._writing():
+            replace_file(probe / uuid.uuid4().hex, "probe")
+
+    def begin(self, setup: Setup, step: int, resumed: bool) -> None:
+        """On rank 0, once nothing stands against going on from `step`."""
+        self.lock.check()
+        with self._writing():
+            for damaged in (later for later in self.checkpoints.steps() if later > step):
+                _log.warning("The damaged checkpoint is kept as %s.", self.checkpoints.set_aside(damaged))
+            if step == 0 and not resumed:
+                shutil.rmtree(self.checkpoints.of_step(0), ignore_errors=True)
+            config, tokenizer = self.path / "config.yaml", self.path / "tokenizer"
+            if config.exists() and not config.read_bytes().startswith(WRITTEN_BY_A_RUN.encode()):
+                _keep(config)
+            replace_file(config, _lasting_config(setup))
+            if _fingerprint(tokenizer) != setup.corpora.tokenizer.fingerprint:
+                if tokenizer.exists():
+                    _keep(tokenizer)
+                setup.corpora.tokenizer.save(tokenizer)
+
+    def complete_checkpoint(self, setup: Setup, staging: Path) -> None:
+        setup.corpora.tokenizer.save(staging / "tokenizer")
+        config = staging.parents[1] / "config.yaml"
+        if not config.exists():  # The folder to which a job saves after it has lost its own.
+            replace_file(config, _lasting_config(setup))
+            replace_file(config.with_name(_RUN_ID), self._run_id)  # So that it keeps its checkpoint.deploy.
+
+    def note_rollback(self, record: dict[str, Any]) -> None:
+        with (self.path / "rollbacks.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")

@@ -1,0 +1,41 @@
+"""Which weights model.train_only leaves as they are."""
+
+import mpu
+from megalm.config import ParallelConfig
+from megalm.convert import transformers_name
+from megalm.models import Decoder, Transformer, layers_using, pipeline_ranks
+from megalm.runtime.errors import UserError
+
+
+def frozen_names(model: Transformer) -> set[str]:
+    """Those of the whole tensors that model.train_only leaves out. It may use transformers' names too."""
+    config = model.config
+    spellings = {name: f"{name} {transformers_name(config, name)}" for name in model.shapes}
+    for part in config.train_only:
+        if not any(part in spelt for spelt in spellings.values()):
+            raise UserError(f"model.train_only has {part!r}, which is in no tensor's name. Is its option on?")
+    trained = {name for name, spelt in spellings.items() if any(part in spelt for part in config.train_only)}
+    frozen = set(model.shapes) - trained if config.train_only else set()
+    for placement in mpu.shard_map(model).values():
+        if len({box.name in frozen for box in placement.boxes}) > 1:
+            names = ", ".join(box.name for box in placement.boxes[:3])
+            raise UserError(
+                f"model.train_only takes only some of {names}, which are one parameter. Name all or none."
+            )
+    return frozen
+
+
+def check_trained_stages(model: Decoder, parallel: ParallelConfig) -> None:
+    frozen, stages = frozen_names(model), parallel.stages(model.config.total_layers)
+    trained = [name for name, at in mpu.shard_map(model).items() if at.boxes[0].name not in frozen]
+    layers = {layer for name in trained for layer in layers_using(model, name)}
+    if len(pipeline_ranks(layers, stages, parallel.pipeline)) < parallel.pipeline:
+        raise UserError(
+            "model.train_only leaves some rank of the pipeline nothing to train. Use parallel.backend=fsdp instead."
+        )
+
+
+def freeze(model: Transformer) -> None:
+    model.frozen = frozen_names(model)
+    for name, placement in mpu.shard_map(model).items():
+        model.get_parameter(name).requires_grad_(placement.boxes[0].name not in model.frozen)

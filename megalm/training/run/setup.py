@@ -1,0 +1,216 @@
+"""Filling in what a config leaves open, and refusing what cannot run, before any model is built."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from data_utils.tokenization import Tokenizer
+from megalm.checkpoint import run_of
+from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, keep_stored_defaults
+from megalm.convert import Transplant, Usage
+from megalm.corpora import Corpora, check_files, check_formats, open_corpora
+from megalm.models import outline
+from megalm.runtime.errors import UserError
+from megalm.runtime.world import World
+from megalm.tasks import TokenTask, make_task
+from megalm.training.run.changes import check_changes, check_shape, describe_continuation
+from megalm.training.run.fast_path import choose_precision
+from megalm.training.run.freezing import check_trained_stages
+from megalm.training.run.guides import open_parent, remembered_config
+from megalm.training.run.layout import check_options, check_split
+from megalm.training.run.length import budget_notices, check_schedule, run_length
+from megalm.training.run.notices import unused_settings
+from megalm.training.run.origin import Origin
+from megalm.training.run.tokenizer import run_tokenizer, run_usage, settle_tokenization
+from megalm.training.run.validation import Validation, check_held_out_targets, identify_validation
+
+_FITTED_KEYS = ("vocab_size", "max_positions", "memory", "attention_span")  # By default, to the data.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A resolved config, its data, its length in steps, and what the user should know about them."""
+
+    config: Config
+    corpora: Corpora
+    steps: int
+    notices: list[str]
+    usage: Usage
+    validation: Validation
+    transplant: Transplant | None = None
+
+
+def resolve(
+    config: Config, origin: Origin | None, *, progress: bool = False, device: torch.device | None = None
+) -> Setup:
+    """It may take long: raw files are prepared here. The `device`, by default the CPU, settles an `auto` precision."""
+    if origin is not None and origin.config is not None:
+        config = keep_stored_defaults(config, origin.config)
+    config = choose_precision(_with_stored_shape(config, origin), origin, device or torch.device("cpu"))
+    check_split(config)
+    check_formats(config.data, origin.config.data if origin and origin.config else None)
+    tokenizer = run_tokenizer(config, origin)
+    config = settle_tokenization(config, origin, tokenizer)
+    config = _fit_model(config, tokenizer.vocab_size)
+    _check_samples(config)
+    check_options(config)
+    transplant = _plan_weights(config, origin, tokenizer)
+    hints = transplant.notices if transplant else []
+    if config.loss.parent:
+        with open_parent(config, tokenizer, World(alone=True), quick=True) as parent:
+            moves = run_of(parent.path) is not None and Path(config.loss.parent).name != parent.path.name
+            hints += [
+                f"The parent is {parent.path}. Name that checkpoint, if its run may go on before this one resumes."
+            ] * moves
+    if config.loss.ewc:
+        check_files(remembered_config(config).data, config.run.dir)
+    corpora = open_corpora(config, tokenizer, progress=progress)
+    steps = run_length(config, corpora, origin)
+    check_held_out_targets(config, corpora)
+    _check_best_by(config, make_task(config, corpora, torch.device("cpu")))
+    notices = unused_settings(config, corpora, steps) + DeepSpeedJson(config).notices(config)
+    notices += hints
+    if config.data.trains:
+        notices += budget_notices(config) + check_schedule(config, steps, origin.config if origin else None)
+    validation = identify_validation(config, corpora, origin)
+    if validation.changed and corpora.valid and origin is not None and origin.kind == "resume":
+        notices.append(
+            "The validation data or its settings have changed, so the best checkpoint is chosen anew from here on. "
+            "The earlier best is kept."
+        )
+    if origin is not None and origin.checkpoint and (saved := origin.config):
+        if not origin.takes("optimizer", config) and (config.optim.name != "sgd" or config.optim.momentum):
+            has = (
+                f"has {saved.optim.name}'s"
+                if "optimizer" in origin.checkpoint.manifest.tensors
+                else "has none"
+            )
+            notices.append(f"{config.optim.name} starts with no state: the checkpoint {has}.")
+        if origin.kind == "resume":
+            notices += check_changes(config, corpora, steps, saved, origin.checkpoint)
+        if config.run.resume_from:
+            config = _pin_branch(config, origin, saved)
+        notices += describe_continuation(config, steps, saved, origin.checkpoint)
+        config = config.replace(
+            "train", skip_steps=sorted({*config.train.skip_steps, *saved.train.skip_steps})
+        )
+    if origin is not None and origin.kind != "resume" and config.data.trains and steps <= origin.step:
+        key = "run.resume_from" if origin.kind == "branch" else "run.start_step"
+        raise UserError(
+            f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
+            "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
+        )
+    return Setup(config, corpora, steps, notices, run_usage(config, origin), validation, transplant)
+
+
+def resolve_model(config: Config, origin: Origin | None) -> Config:
+    """Just the model's shape, on any layout. It needs no data, and no tokenizer if the vocabulary's size is known."""
+    config = _with_stored_shape(config, origin)
+    return _fit_model(config, config.model.vocab_size or run_tokenizer(config, origin).vocab_size)
+
+
+def _with_stored_shape(config: Config, origin: Origin | None) -> Config:
+    if origin is None:
+        return config
+    config = _inherit(config, origin)
+    if not _transplants(config, origin):
+        check_shape(config, origin.model, fine_tuning=origin.kind == "weights")
+    try:
+        config.check_model()
+    except ValueError as error:
+        raise UserError(f"With the shape of {origin.model.path}: {error}.") from None
+    return config
+
+
+def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
+    """Name the very checkpoint, since a run folder's newest one changes."""
+    if origin.kind == "branch":
+        return config.replace("run", resume_from=str(origin.model.path.resolve()))
+    pinned = saved.run.resume_from
+    asked = Path(config.run.resume_from or "").expanduser().resolve()
+    # Where the saved path is gone, the runs were moved, and nothing can be told.
+    if not pinned or (
+        Path(pinned).parent.exists() and asked.exists() and not Path(pinned).is_relative_to(asked)
+    ):
+        raise UserError(
+            f"{config.run.dir} has checkpoints of its own, which did not start from {config.run.resume_from}. "
+            "Give the branch a new run.dir, or remove run.resume_from."
+        )
+    return config.replace("run", resume_from=pinned)
+
+
+def _inherit(config: Config, origin: Origin) -> Config:
+    """A model that comes from another run keeps that run's shape, where the config gives none."""
+    own = config.model.model_dump(exclude_unset=True)
+    derived = config.model.init_from or config.run.resume_from
+    unset = [key for key in SHAPE_KEYS if derived and key not in own]
+    unset += [key for key in _FITTED_KEYS if getattr(config.model, key) is None]
+    if origin.kind == "weights" and config.loading.new_tokenizer:
+        unset = [key for key in unset if key != "vocab_size"]
+    stored = origin.model.config
+    # An encoder that followed its decoder must not follow a change of that.
+    followed = {key: value for key, value in stored.shape().items() if key.startswith("encoder_")}
+    model = own | {key: followed.get(key, getattr(stored, key)) for key in unset}
+    for prefix in ("", "encoder_"):
+        if f"{prefix}tying" not in own and own.get(f"{prefix}layers") not in (
+            None,
+            len(model.get(f"{prefix}tying", ())),
+        ):
+            model.pop(f"{prefix}tying", None)  # It would set the depth.
+    return config_from_dict({**config.model_dump(exclude_unset=True), "model": model})
+
+
+def _fit_model(config: Config, vocab_size: int) -> Config:
+    model, data = config.model, config.data
+    longest, key = max((data.seq_len, "seq_len"), (data.eval_seq_len or 0, "eval_seq_len"))
+    sizes = {"vocab_size": vocab_size, "max_positions": longest}
+    if model.positions == "relative":
+        sizes = {**sizes, **dict.fromkeys(("max_positions", "memory", "attention_span"), data.seq_len)}
+    elif (model.max_positions or longest) < longest:
+        raise UserError(f"data.{key} ({longest}) is above the model's max_positions ({model.max_positions}).")
+    if (model.vocab_size or vocab_size) < vocab_size:
+        raise UserError(
+            f"model.vocab_size ({model.vocab_size}) is below the tokenizer's {vocab_size}. Remove it."
+        )
+    return config.replace(
+        "model", **{key: size for key, size in sizes.items() if getattr(model, key) is None}
+    )
+
+
+def _check_samples(config: Config) -> None:
+    if config.model.memory and config.samples != "stream":
+        raise UserError(
+            f"Memory needs rows that go on from step to step, and data.samples is {config.samples}. Remove that, "
+            "or set model.memory=0."
+        )
+    if config.samples == "stream" and any(source.weight is not None for source in config.data.train):
+        raise UserError("A stream reads its sources end to end, so remove the weights from data.train.")
+
+
+def _transplants(config: Config, origin: Origin | None) -> bool:
+    """Whether the stored model may have any shape."""
+    return origin is not None and origin.kind == "weights" and bool(config.loading.changed())
+
+
+def _plan_weights(config: Config, origin: Origin | None, tokenizer: Tokenizer) -> Transplant | None:
+    takes_weights = origin is not None and origin.kind == "weights"
+    if not (takes_weights or config.model.train_only):
+        return None
+    model = outline(config.model)
+    check_trained_stages(model, config.parallel)
+    if origin is None or not takes_weights:
+        return None
+    loading, old = config.loading, None
+    if loading.new_tokenizer and not (old := origin.model.choose_tokenizer(loading.old_tokenizer)):
+        raise UserError(f"{origin.model.path} comes with no tokenizer. Name it as loading.old_tokenizer.")
+    return Transplant(origin.model, model.shapes, loading, (old, tokenizer) if old else None)
+
+
+def _check_best_by(config: Config, task: TokenTask) -> None:
+    if not (config.checkpoint.best_by or config.train.patience):
+        return
+    names = task.metric_names() if config.train.eval_every else []
+    if (metric := config.checkpoint.best_by or "valid_loss") not in names:
+        key = "checkpoint.best_by" if config.checkpoint.best_by else "train.patience"
+        raise UserError(f"{key} follows {metric}, but validation gives {', '.join(names) or 'nothing'}.")

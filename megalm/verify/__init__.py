@@ -1,7 +1,0 @@
-"""Checking that a layout gives the run of one process. See docs/verify-and-plan.md."""
-
-from megalm.verify._config import scratch_folder, verify_config, verify_configs
-from megalm.verify._model import verify_model
-from megalm.verify._record import Difference, Verdict
-
-__all__ = ["Difference", "Verdict", "scratch_folder", "verify_config", "verify_configs", "verify_model"]

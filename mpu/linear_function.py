@@ -1,0 +1,196 @@
+"""The forward and backward pass of a linear layer, with the collectives that overlap its matmuls."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpu import fp8 as fp8_module
+from mpu.collectives import own_share, start_join, start_sum, start_sum_of_share
+from mpu.cpu_matmul import beats_torch
+from mpu.groups import get_model_parallel_world_size
+from mpu.matmuls import matmul
+from mpu.tensors import product_dtype
+from mpu.weight_gradients import add_weight_gradient, main_grad_of
+
+# How the tensor-parallel ranks hold a layer's input, and so how they must reduce its gradient.
+LOCAL, REPLICATED, SEQUENCE_SHARD = "local", "replicated", "sequence shard"
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    held_as: str = LOCAL,
+    fp8: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`F.linear` through `matmul`. The weight's gradient is added to its `main_grad`, if it has one.
+
+    held_as: with REPLICATED, backward all-reduces the input's gradient over the tensor group. With SEQUENCE_SHARD,
+        `x` is this rank's shard of [batch, seq, inputs], and the result has the whole sequence.
+    fp8: quantize the operands of all three matmuls.
+    """
+    dtype = product_dtype(x)
+    if dtype != x.dtype or dtype != weight.dtype:  # Autocast does not reach into a custom backward pass.
+        x, weight = x.to(dtype), weight.to(dtype)
+    if bias is not None and bias.dtype != dtype:
+        bias = bias.to(dtype)
+    out_dtype, main_grad = out_dtype or dtype, main_grad_of(weight)
+    if torch.compiler.is_compiling() and not x.requires_grad:
+        main_grad = None  # With no input gradient to return, the compiler would drop the backward operator.
+    if main_grad is None and held_as == LOCAL and out_dtype == dtype and not (fp8 or beats_torch(weight)):
+        return F.linear(x, weight, bias)
+    if torch.is_grad_enabled():
+        y = _Linear.apply(x, weight, bias, main_grad, held_as, fp8, out_dtype)
+    else:
+        y = _forward(x, weight, bias, held_as, fp8, out_dtype)[0]
+    if held_as == SEQUENCE_SHARD:
+        return y.view(len(x), x.shape[1] * get_model_parallel_world_size(), *x.shape[2:-1], y.shape[1])
+    return y.view(*x.shape[:-1], y.shape[1])
+
+
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, held_as: str, fp8: bool, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the output [tokens, outputs], the input to save for backward, and that input's fp8 scale."""
+    whole = x
+    if held_as == SEQUENCE_SHARD:
+        whole = (_gather_operator if torch.compiler.is_compiling() else _gather_sequence)(x)
+    if not fp8:
+        return matmul(whole.reshape(-1, x.shape[-1]), weight.t(), bias=bias, out_dtype=out_dtype), x, None
+    whole, x_scale = fp8_module.quantize(whole, fp8_module.FORWARD_TYPE)
+    weight, weight_scale = fp8_module.quantize(weight, fp8_module.FORWARD_TYPE)
+    scales = x_scale, weight_scale
+    y = matmul(whole.reshape(-1, x.shape[-1]), weight.t(), bias=bias, scales=scales, out_dtype=out_dtype)
+    return y, own_share(whole, 1) if held_as == SEQUENCE_SHARD else whole, x_scale
+
+
+class _Linear(torch.autograd.Function):
+    """With sequence parallelism, it saves the local shard of the input and all-gathers it again in backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        main_grad: Tensor | None,
+        held_as: str,
+        fp8: bool,
+        out_dtype: torch.dtype,
+    ) -> Tensor:
+        y, saved_x, x_scale = _forward(x, weight, bias, held_as, fp8, out_dtype)
+        # The weight is saved as it is and quantized again, because FSDP frees it between the passes.
+        ctx.save_for_backward(saved_x, x_scale, weight, main_grad)
+        ctx.held_as = held_as
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, x_scale, weight, main_grad = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+        shape, dtype = x.shape, weight.dtype
+        grad = (grad if grad.dtype == dtype else grad.to(dtype)).contiguous()
+        grad_bias = grad.sum(0) if for_bias else None
+        if ctx.held_as != SEQUENCE_SHARD:
+            x = x.reshape(-1, shape[-1])
+
+        grad_t, scales = grad.t(), []
+        if x_scale is not None:  # Out here, the compiler fuses each cast with its change of layout.
+            grad, grad_scale = fp8_module.quantize(grad, fp8_module.GRADIENT_TYPE)
+            weight, weight_scale = fp8_module.quantize(weight, fp8_module.FORWARD_TYPE)
+            grad_t, scales = grad.t().contiguous(), [grad_scale, weight_scale, x_scale]
+            weight = weight.t().contiguous().t()
+            x = x if ctx.held_as == SEQUENCE_SHARD else x.t().contiguous().t()
+
+        opaque = torch.compiler.is_compiling() and (main_grad is not None or ctx.held_as != LOCAL)
+        grad_x, grad_weight = (_gradients_operator if opaque else _gradients)(
+            grad, grad_t, x, weight, scales, main_grad, ctx.held_as, for_x, for_weight, dtype, opaque
+        )
+        return (
+            grad_x.view(shape) if for_x else None,
+            grad_weight if for_weight and main_grad is None else None,
+            grad_bias,
+            *[None] * 4,
+        )
+
+
+def _gather_sequence(x: Tensor) -> Tensor:
+    return start_join(x, 1)()
+
+
+def _gradients(
+    grad: Tensor,
+    grad_t: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scales: list[Tensor],
+    main_grad: Tensor | None,
+    held_as: str,
+    for_x: bool,
+    for_weight: bool,
+    dtype: torch.dtype,
+    compiled: bool,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the input and the weight. One that is unwanted, or went to `main_grad`, is empty.
+
+    The input is all-gathered while its gradient is computed, and that is reduced while the weight's is.
+    `scales` are those of `grad`, `weight` and `x` if they are fp8.
+    """
+    gathering = start_join(x, 1) if held_as == SEQUENCE_SHARD and for_weight else None
+    reducing = grad_weight = None
+    if for_x:
+        grad_x = matmul(grad, weight, scales=(scales[0], scales[1]) if scales else None, out_dtype=dtype)
+        if held_as == SEQUENCE_SHARD:
+            reducing = start_sum_of_share(grad_x.view(len(x), -1, *x.shape[2:]))
+        elif held_as == REPLICATED:
+            reducing = start_sum(grad_x)
+    if for_weight:
+        x = x if gathering is None else gathering().flatten(0, -2)
+        pair = (scales[0], scales[2]) if scales else None
+        if main_grad is None:
+            grad_weight = matmul(grad_t, x, scales=pair, out_dtype=dtype)
+        else:
+            add_weight_gradient(main_grad, grad_t, x, pair, borrowed=compiled)
+    if reducing is not None:
+        grad_x = reducing()
+    return (
+        grad_x if for_x else grad.new_empty(0, dtype=dtype),
+        grad.new_empty(0, dtype=dtype) if grad_weight is None else grad_weight,
+    )
+
+
+# torch.compile can trace neither a collective that is left running nor an addition to `main_grad`, so it gets these
+# as opaque operators. The second does not declare that it writes to `main_grad`: the graph never reads that buffer,
+# and the compiler would copy it. The input's gradient, which it returns, keeps it in the graph.
+_gather_operator = torch.library.custom_op("mpu::gather_sequence", _gather_sequence, mutates_args=())
+_gradients_operator = torch.library.custom_op("mpu::linear_gradients", _gradients, mutates_args=())
+
+
+@_gather_operator.register_fake
+def _(x: Tensor) -> Tensor:
+    return x.new_empty(len(x), x.shape[1] * get_model_parallel_world_size(), *x.shape[2:])
+
+
+@_gradients_operator.register_fake
+def _(
+    grad: Tensor,
+    grad_t: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scales: list[Tensor],
+    main_grad: Tensor | None,
+    held_as: str,
+    for_x: bool,
+    for_weight: bool,
+    dtype: torch.dtype,
+    compiled: bool,
+) -> tuple[Tensor, Tensor]:
+    returns_weight_gradient = for_weight and main_grad is None
+    return (
+        grad.new_empty(x.shape if for_x else 0, dtype=dtype),
+        grad.new_empty(weight.shape if returns_weight_gradient else 0, dtype=dtype),
+    )

@@ -1,0 +1,145 @@
+"""Packed documents on flash attention's kernel. The CPU has none, so a plain one stands under that operator."""
+
+import logging
+from contextlib import contextmanager
+from itertools import pairwise
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from megalm.nn import Documents
+from megalm.nn.documents import has_flash_by_document
+from megalm.tasks.causal_lm import CausalLMTask, _document_starts
+from megalm.training.run import train
+from tests.models import VARIANTS, random_model, random_tokens
+from tests.ranks import device, on_ranks
+from tests.runs import assert_same_run, curve, run, short_documents, tiny, traced_only
+
+DOCUMENTS = Documents(torch.tensor([[0, 3, 4, 12], [0, 12, 12, 12]]), 12)
+
+
+def _each_document(query, key, value, bounds, scale):
+    """Yields its rows, and its query, key, value and probabilities by head."""
+    for start, stop in pairwise(bounds.tolist()):
+        q, k, v = (part[start:stop].transpose(0, 1) for part in (query, key, value))
+        k, v = (part.repeat_interleave(len(q) // len(part), 0) for part in (k, v))
+        later = torch.ones(stop - start, stop - start).triu(1).bool()
+        yield slice(start, stop), q, k, v, (q @ k.mT * scale).masked_fill(later, -torch.inf).softmax(-1)
+
+
+@contextmanager
+def _plain_kernel(error=0.0):
+    calls = []
+
+    def forward(query, key, value, bounds, key_bounds, longest, _, rate, causal, debug, *, scale):
+        assert (bounds.dtype, causal, rate, int(bounds[-1])) == (torch.int32, True, 0, len(query))
+        assert torch.equal(bounds, key_bounds) and bounds.diff().max() <= longest
+        calls.append(len(query))
+        mixed = torch.empty_like(query)
+        for rows, _, _, v, p in _each_document(query, key, value, bounds, scale):
+            mixed[rows] = (p @ v).transpose(0, 1) + error
+        state = [torch.zeros(shape, dtype=torch.uint64) for shape in ((2,), ())]
+        return mixed, query.new_zeros(query.shape[1], len(query)), *state, query.new_zeros(0)
+
+    def backward(grad, query, key, value, _, __, bounds, *rest, scale):
+        grads = [torch.empty_like(part) for part in (query, key, value)]
+        for rows, q, k, v, p in _each_document(query, key, value, bounds, scale):
+            g = grad[rows].transpose(0, 1)
+            scores = p * (g @ v.mT - (g * (p @ v)).sum(-1, keepdim=True)) * scale
+            for whole, own in zip(grads, (scores @ k, scores.mT @ q, p.mT @ g), strict=True):
+                whole[rows] = own.unflatten(0, (whole.shape[1], -1)).sum(1).transpose(0, 1)
+        return tuple(grads)
+
+    has_flash_by_document.cache_clear()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        try:
+            yield calls
+        finally:
+            has_flash_by_document.cache_clear()
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.booleans(), min_size=8, max_size=8), min_size=1, max_size=3))
+def test_starts_bounds_and_mask_tell_the_same_documents(begins):
+    numbers = np.cumsum([[False, *row] for row in begins], 1)
+    documents = Documents(torch.from_numpy(_document_starts(numbers)), 9)
+    assert np.array_equal(documents.mask()[:, 0], np.tril(numbers[:, :, None] == numbers[:, None]))
+    firsts = np.flatnonzero([[True, *row] for row in begins])
+    assert documents.bounds().unique_consecutive().tolist() == [*firsts, numbers.size]
+
+
+def _loss_and_gradients(model):
+    tokens = random_tokens(2, 12)
+    loss = model(tokens, None, DOCUMENTS, labels=tokens, keys=torch.arange(2), step_key=torch.tensor(0))
+    return loss, *torch.autograd.grad(loss, model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("keys", "fused"),
+    [
+        ({}, True),
+        (VARIANTS["llama"], True),
+        ({"lora_rank": 2}, True),
+        ({"positions": "alibi"}, False),
+        ({"positions": "relative_capped"}, False),
+        ({"prompts": 2, "prompt_hidden": 4}, False),
+        ({"dropout": 0.1}, False),
+    ],
+    ids=str,
+)
+def test_the_kernel_takes_the_masks_place_where_nothing_else_reads_it(keys, fused):
+    model = random_model(**keys).train()
+    wanted = _loss_and_gradients(model)
+    with _plain_kernel() as calls:
+        assert_close(_loss_and_gradients(model), wanted, atol=2e-4, rtol=1e-4)
+    assert calls.count(24) == 2 * fused
+
+
+def test_a_wrong_kernel_is_noticed_and_not_used(caplog):
+    model = random_model()
+    wanted = _loss_and_gradients(model)
+    with _plain_kernel(error=0.1), mock.patch.object(logging.getLogger("megalm"), "propagate", True):
+        assert_close(_loss_and_gradients(model), wanted, atol=0, rtol=0)
+    assert "wrong results" in caplog.text
+
+
+def _train_on_the_kernel(config):
+    # With no spare room, the number of cu_seqlens changes from step to step.
+    with (
+        mock.patch.object(CausalLMTask, "_document_slots", 2),
+        _plain_kernel() as calls,
+        traced_only() as graphs,
+    ):
+        train(config)
+    assert len(graphs) == 1
+    return len(calls)
+
+
+@pytest.mark.slow
+def test_a_compiled_and_split_run_on_the_kernel_is_that_of_the_mask(tmp_path):
+    sections = {"model": {"dropout": 0}, "data": short_documents(tmp_path)}
+    run(tmp_path / "mask", **sections, train={"eval_every": 0})
+    split = {"parallel": {"context": 2}, "train": {"compile": True, "eval_every": 0}}
+    assert min(on_ranks(2, _train_on_the_kernel, tiny(tmp_path / "kernel", **sections, **split))) > 20
+    assert_same_run(tmp_path / "kernel", tmp_path / "mask")
+
+
+def _has_the_kernel(dtype):
+    return has_flash_by_document(device(), dtype, 8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gpus_kernel_tracks_the_mask(tmp_path, compiled):
+    assert on_ranks(1, _has_the_kernel, torch.bfloat16, backend="nccl") == [True]
+    sections = {"model": {"dropout": 0}, "data": short_documents(tmp_path)}
+    run(tmp_path / "cpu", **sections)
+    run(tmp_path / "gpu", backend="nccl", train={"precision": "bf16", "compile": compiled}, **sections)
+    assert curve(tmp_path / "gpu") == pytest.approx(curve(tmp_path / "cpu"), rel=0.02)

@@ -1,0 +1,228 @@
+"""Every axis, alone and with others, gives the one-process run or is refused. The manual's table is the test's."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from megalm.runtime.errors import UserError
+from megalm.training.run import check_run, train
+from tests.models import MANY_OPTIONS
+from tests.ranks import on_ranks
+from tests.runs import SHARDED, assert_same_run, curve, merged, run, tiny, toy_pairs, traced_only
+
+SHORT = {"train": {"steps": 3, "eval_every": 3, "eval_samples": 3, "micro_batch": 2}}
+EXPERTS = {"model": {"experts": 4, "expert_hidden": 16, "activation_dropout": 0.1}}
+MODELS = {
+    "GPT-2": {"model": {"layers": 4}},
+    "Llama": {"model": {"arch": "llama", "layers": 4, "kv_heads": 2, "ffn_hidden": 48, "qk_norm": True}},
+    "mBART": {"model": {"encoder_layers": 2}, "translate": {"max_length": 0.2}},
+    "Transformer-XL": {"model": {"arch": "transformer_xl", "layers": 4}},
+}
+
+
+def table():
+    """Each cell of the manual's table, with the ranks and the keys of its row."""
+    text = (
+        (Path(__file__).parents[3] / "docs" / "parallelism.md").read_text().split("## What runs together")[1]
+    )
+    header, _, *lines = re.search(r"(^\|.*\n)+", text, re.M)[0].splitlines()
+    for row, line in enumerate(lines):
+        ranks, keys, *cells = (cell.strip(" `") for cell in line.split("|")[1:-1])
+        for column, (model, cell) in enumerate(zip(header.split("|")[3:-1], cells, strict=True)):
+            # Jobs of many ranks are slow to start, so the models take turns at those rows.
+            in_turn = int(ranks) < 4 or cell != "same" or column in (row % 3, 3)
+            if in_turn or os.getenv("MEGALM_TEST_WHOLE_TABLE"):
+                yield pytest.param(
+                    model.strip(), int(ranks), keys, cell, id=f"{model.strip()} {ranks} {keys}"
+                )
+
+
+def sections(keys):
+    """Of a row. `experts` is the model's, and the rest are in the parallel section."""
+    parallel = {key: yaml.safe_load(value) for key, value in (pair.split("=") for pair in keys.split())}
+    return EXPERTS if parallel.pop("experts", None) else {}, {"parallel": parallel}
+
+
+def run_on(folder, ranks, *layers, **options):
+    own = merged(*layers)
+    return run(folder, ranks, own.get("parallel", {}).get("tensor", 1), **own, **options)
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    """The sections of a model, and the folder of their run in one process."""
+    pairs, folders = toy_pairs(tmp_path_factory.mktemp("pairs")), {}
+
+    def get(model, *layers):
+        own = merged(pairs if model == "mBART" else {}, SHORT, MODELS[model], *layers)
+        if repr(own) not in folders:
+            folders[repr(own)] = tmp_path_factory.mktemp("one")
+            run(folders[repr(own)], **own)
+        return own, folders[repr(own)]
+
+    return get
+
+
+@pytest.mark.parametrize(("model", "ranks", "keys", "cell"), list(table()))
+def test_the_table(one_process, tmp_path, model, ranks, keys, cell):
+    experts, layout = sections(keys)
+    own, reference = one_process(model, experts)
+    if cell != "same":
+        with pytest.raises(UserError, match=cell.removeprefix("refused: ")):
+            check_run(tiny(tmp_path, **merged(own, layout)), ranks)
+        return
+    run_on(tmp_path, ranks, own, layout)
+    assert_same_run(tmp_path, reference)
+    assert curve(tmp_path, "valid_chrf") == curve(reference, "valid_chrf")
+    for key in ("count/examples", "count/source_tokens", "count/target_tokens"):
+        assert curve(tmp_path, key) == curve(reference, key)
+
+
+@pytest.mark.parametrize(
+    ("model", "experts", "optimizer"),
+    [("GPT-2", {}, "adamw"), ("mBART", {}, "muon"), ("Llama", EXPERTS, "adafactor")],
+)
+def test_a_run_moves_through_the_layouts_for_20_steps(one_process, tmp_path, model, experts, optimizer):
+    own, reference = one_process(
+        model,
+        experts,
+        {"train": {"steps": 20, "eval_every": 20, "micro_batch": 4}, "optim": {"name": optimizer}},
+    )
+    third = {"expert": 2, "backend": "fsdp"} if experts else {"context": 2, "backend": "fsdp"}
+    legs = [
+        (4, {"tensor": 2, "sequence": True, "pipeline": 2}),
+        (2, third),
+        (2, {"pipeline": 2, "interleave": 2}),
+    ]
+    for stop, (ranks, parallel) in zip((5, 10, 15, None), [*legs, (1, {})], strict=True):
+        run_on(tmp_path, ranks, own, {"parallel": parallel, "train": {"stop_at": stop}})
+    assert_same_run(tmp_path, reference)
+
+
+def test_a_pipeline_resumes_bit_for_bit(tmp_path):
+    layout = {"parallel": {"pipeline": 2, "expert": 2}}
+    run_on(tmp_path / "whole", 4, SHORT, EXPERTS, layout)
+    for stop in (1, None):
+        run_on(tmp_path / "broken", 4, SHORT, EXPERTS, layout, {"train": {"stop_at": stop}})
+    assert_same_run(tmp_path / "broken", tmp_path / "whole", tolerance=0)
+
+
+def _without(layer, *keys):
+    return {
+        name: {key: value for key, value in own.items() if key not in keys} for name, own in layer.items()
+    }
+
+
+SEQUENCE, CONTEXT = {"tensor": 2, "sequence": True}, {"context": 2}
+PIPELINE = {"pipeline": 2, "interleave": 2}
+BIASES = {
+    "positions": "buckets",
+    "encoder_positions": "alibi_learned",
+    "post_norm": True,
+    "embedding_rank": 8,
+}
+BIASED = {"model": BIASES | {"adaptors": "final", "adaptor_hidden": 4}}
+DOCUMENTS = {"data": {"samples": "document", "seq_len": 48}}
+RESETS = {"data": {"reset_positions": True, "reset_attention": True}, "train": {"label_smoothing": 0.1}}
+TOKENWISE = _without(MANY_OPTIONS, "prompts", "prompt_hidden", "experts", "expert_hidden", "contrastive")
+OPTIONS = {
+    "many, sequence": ("mBART", MANY_OPTIONS, 2, SEQUENCE),
+    "many, pipeline": ("mBART", _without(MANY_OPTIONS, "softmax_layers", "contrastive"), 2, PIPELINE),
+    "many, context": ("mBART", TOKENWISE, 2, CONTEXT),
+    "many, experts": ("mBART", MANY_OPTIONS, 3, {"expert": 3}),
+    "biases, all three": ("mBART", BIASED, 8, SEQUENCE | CONTEXT | PIPELINE),
+    "tied blocks": ("GPT-2", {"model": {"tying": [1, 2, 2, 1]}}, 4, {"pipeline": 4}),
+    "frozen": ("GPT-2", {"model": {"lora_rank": 2, "train_only": ["lora"]}}, 2, PIPELINE),
+    "documents": ("Llama", DOCUMENTS, 4, CONTEXT | PIPELINE),
+    "resets": ("GPT-2", RESETS, 4, SEQUENCE | CONTEXT),
+    "selective experts": ("GPT-2", merged(EXPERTS, {"train": {"recompute": "selective"}}), 2, {"expert": 2}),
+    "no memory": ("Transformer-XL", {"model": {"memory": 0}}, 4, SEQUENCE | PIPELINE),
+}
+
+
+@pytest.mark.parametrize(("model", "options", "ranks", "parallel"), OPTIONS.values(), ids=OPTIONS)
+def test_options_keep_the_promise(one_process, tmp_path, model, options, ranks, parallel):
+    own, reference = one_process(model, options)
+    run_on(tmp_path, ranks, own, {"parallel": parallel})
+    assert_same_run(tmp_path, reference)
+
+
+SETTINGS = {
+    "selective": (1, {"train": {"recompute": "selective"}}),
+    "selective, split": (4, {"train": {"recompute": "selective"}, "parallel": SEQUENCE | CONTEXT}),
+    "full, split": (
+        4,
+        {"train": {"recompute": True, "recompute_layers": 2}, "parallel": SEQUENCE | {"pipeline": 2}},
+    ),
+    "default micro-batches": (2, {"train": {"micro_batch": None}, "parallel": {"pipeline": 2}}),
+    "one micro-batch": (4, {"train": {"micro_batch": 8}, "parallel": {"pipeline": 4}}),
+    "uneven micro-batches": (2, {"train": {"micro_batch": 3}, "parallel": PIPELINE}),
+    "a filler": (6, {"train": {"micro_batch": 2}, "parallel": PIPELINE}),
+    "hybrid": (8, merged(SHARDED["hsdp"], {"parallel": PIPELINE})),
+    "kept weights": (4, {"parallel": PIPELINE | {"backend": "fsdp"}, "fsdp": {"sharding": "grad_op"}}),
+    "offload": (4, {"parallel": {"pipeline": 2, "backend": "fsdp"}, "fsdp": {"offload": True}}),
+}
+
+
+@pytest.mark.parametrize(("ranks", "settings"), SETTINGS.values(), ids=SETTINGS)
+def test_settings_keep_the_promise(one_process, tmp_path, ranks, settings):
+    own, reference = one_process("GPT-2", {})
+    run_on(tmp_path, ranks, own, settings)
+    assert_same_run(tmp_path, reference)
+
+
+def _train_traced(config):
+    """Each block as one graph. Making machine code of it takes a minute, and test_layouts.py does that."""
+    with traced_only() as graphs:
+        train(config)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_blocks_compile_with_split_sequences(one_process, tmp_path):
+    own, reference = one_process("GPT-2", {})
+    settings = {
+        "train": {"compile": True, "recompute": "selective", "eval_every": 0},
+        "parallel": SEQUENCE | CONTEXT,
+    }
+    on_ranks(4, _train_traced, tiny(tmp_path, **merged(own, settings)))
+    assert curve(tmp_path, "grad_norm") == pytest.approx(curve(reference, "grad_norm"), rel=1e-4)
+
+
+@pytest.mark.parametrize(("precision", "backend"), [("fp16", "ddp"), ("bf16", "fsdp")])
+def test_half_precision_in_a_pipeline_stays_near(one_process, tmp_path, precision, backend):
+    own, reference = one_process("GPT-2", EXPERTS)
+    parallel = SEQUENCE | {"pipeline": 2, "expert": 2, "backend": backend}
+    run_on(tmp_path, 8, own, {"train": {"precision": precision}, "parallel": parallel})
+    assert_near = pytest.approx(curve(reference) + curve(reference, "grad_norm"), rel=0.05)
+    assert curve(tmp_path) + curve(tmp_path, "grad_norm") == assert_near
+
+
+def test_states_that_autocast_leaves_half_pass_through_a_pipeline(one_process, tmp_path):
+    own, reference = one_process("Llama", {"model": {"embedding_rank": 8}, "train": {"precision": "bf16"}})
+    run_on(tmp_path, 2, own, {"parallel": {"pipeline": 2}})
+    assert_same_run(tmp_path, reference, tolerance=0.05)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes", "message"),
+    [
+        (4, {"parallel": {"tensor": 2, "pipeline": 3}}, r"tensor x parallel.pipeline is 6.*4 rank"),
+        (3, {"parallel": {"pipeline": 3}}, "3 stages, and the model has only 2"),
+        (2, {"parallel": {"pipeline": 2, "stage_layers": [1, 2]}}, "2 numbers.*add up to 2"),
+        (8, {"parallel": {"context": 8}}, r"\(8\) must divide model.heads"),
+        (2, {"parallel": CONTEXT, "data": {"seq_len": 15}}, r"cut in 2.*data.seq_len \(15\)"),
+        (2, {"parallel": {"expert": 2}}, "model.experts, which is 0"),
+        (3, {"parallel": {"expert": 2}, **EXPERTS}, "3 data-parallel"),
+        (2, {"parallel": {"pipeline": 2}, "loss": {"softmax_layers": [1]}}, "loss.softmax_layers"),
+        (2, {"parallel": {"pipeline": 2}, "model": {"train_only": ["final_norm"]}}, "nothing to train"),
+        (2, {"parallel": {"expert": 2}, "optim": {"name": "adamw_8bit"}, **EXPERTS}, "parallel.expert=1"),
+        (2, {"parallel": CONTEXT, "model": {"prompts": 2}}, "model.prompts"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_rank_starts(tmp_path, ranks, changes, message):
+    with pytest.raises(UserError, match=message):
+        check_run(tiny(tmp_path, **changes), ranks)

@@ -1,0 +1,198 @@
+"""The planner against real steps, and a rank of a very large job against a limit."""
+
+import json
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from megalm.config import load_config
+from megalm.tools.plan import Hardware, Job, Layout, estimate
+from megalm.training.run import check_run, check_split, fit_layout, with_whole_shape
+from tests.jobs import assert_one_message, write_config
+from tests.meters import measure
+from tests.ranks import on_ranks
+from tests.runs import merged, tiny, toy_pairs
+from tests.shared_data import REPO
+
+BASE = {
+    "model": {"layers": 4, "hidden": 96, "heads": 4, "dropout": 0, "vocab_size": 1500},
+    "data": {"seq_len": 64},
+    "train": {"steps": 3, "global_batch": 8, "eval_every": 0, "save_every": 0},
+}
+DROPOUT = {"model": {"dropout": 0.1}}
+LLAMA = {"model": {"arch": "llama", "kv_heads": 2, "ffn_hidden": 256}}
+EXPERTS = {"model": {"experts": 4, "expert_hidden": 192}}
+SEQUENCE, FSDP = {"tensor": 2, "sequence": True}, {"backend": "fsdp"}
+
+
+def layout(micro=None, recompute=False, sharding=None, precision="fp32", **parallel):
+    train = {"micro_batch": micro, "recompute": recompute, "precision": precision}
+    return {"parallel": parallel, "train": train, "fsdp": sharding or {}}
+
+
+MEASURED = {
+    "one": (1, {}, layout()),
+    "one row": (1, {}, layout(1)),
+    "selective": (1, DROPOUT, layout(recompute="selective")),
+    "bf16": (1, {}, layout(4, precision="bf16")),
+    "data": (2, DROPOUT, layout()),
+    "data, bf16": (4, LLAMA, layout(1, precision="bf16")),
+    "data, unsharded": (2, {}, layout(2, precision="bf16", shard_optimizer=False)),
+    "tensor": (2, LLAMA, layout(tensor=2)),
+    "sequence": (2, DROPOUT, layout(**SEQUENCE)),
+    "sequence, bf16": (4, DROPOUT, layout(precision="bf16", **SEQUENCE)),
+    "sequence, recomputed": (2, {}, layout(recompute=True, **SEQUENCE)),
+    "context": (4, LLAMA, layout(context=4)),
+    "experts": (4, EXPERTS, layout(expert=2, **SEQUENCE)),
+    "experts, replicated": (4, EXPERTS, layout(precision="bf16", expert=2)),
+    "pipeline": (2, DROPOUT, layout(2, pipeline=2)),
+    "interleaved": (2, LLAMA, layout(2, pipeline=2, interleave=2)),
+    "fsdp": (2, {}, layout(2, **FSDP)),
+    "fsdp, bf16": (2, DROPOUT, layout(2, precision="bf16", **FSDP)),
+    "fsdp, recomputed": (4, LLAMA, layout(recompute=True, **FSDP)),
+    "hybrid": (4, {}, layout(1, sharding={"sharding": "hybrid_grad_op", "shard_size": 2}, **FSDP)),
+    "pipeline, fsdp": (4, {}, layout(1, pipeline=2, **FSDP)),
+    "four axes": (8, {}, layout(2, pipeline=2, context=2, **SEQUENCE)),
+}
+
+
+def planned_and_measured(config, ranks):
+    peaks, sent = zip(*on_ranks(ranks, measure, config), strict=True)
+    found = estimate(Job(with_whole_shape(config)), Layout.of(config, ranks), Hardware(gpu_memory=None))
+    return found, max(peaks), max(sent)
+
+
+def check_against_a_step(config, ranks):
+    found, peak, sent = planned_and_measured(config, ranks)
+    assert sum(found.memory) == pytest.approx(peak, rel=0.15)
+    assert sum(found.traffic) == pytest.approx(sent, abs=512)  # The loss, its count and the norm.
+
+
+@pytest.mark.parametrize(("ranks", "model", "keys"), MEASURED.values(), ids=MEASURED)
+def test_memory_and_traffic_are_those_of_a_real_step(tmp_path, ranks, model, keys):
+    check_against_a_step(tiny(tmp_path, **merged(BASE, model, keys)), ranks)
+
+
+def _measure_with_nccls_collectives(config):
+    with mock.patch("mpu.collectives._travels_by_gloo", return_value=False):
+        return measure(config)
+
+
+def _planned(ranks, *sections):
+    config = tiny("unused", **merged(BASE, *sections))
+    return estimate(Job(with_whole_shape(config)), Layout.of(config, ranks), Hardware())
+
+
+def test_gpus_reduce_scatter_the_gradients_and_all_gather_the_weights(tmp_path):
+    keys = layout(precision="bf16")
+    measured = on_ranks(2, _measure_with_nccls_collectives, tiny(tmp_path, **merged(BASE, keys)))
+    assert sum(_planned(2, keys).traffic) == pytest.approx(max(sent for _, sent in measured), abs=512)
+
+
+@pytest.mark.parametrize(
+    ("precision", "sharded", "expected"),
+    [("bf16", "auto", 6 + 12 / 8), ("bf16", False, 18), ("fp32", "auto", 8 + 8 / 8), ("fp32", False, 16)],
+)
+def test_the_bytes_that_adamw_needs_for_a_parameter(precision, sharded, expected):
+    wide = {"model": {"hidden": 1024}}
+    count = Job(with_whole_shape(tiny("unused", **merged(BASE, wide)))).model.parameter_count
+    memory = _planned(8, wide, layout(precision=precision, shard_optimizer=sharded)).memory
+    assert (memory.weights + memory.gradients + memory.optimizer) / count == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "auto"])
+def test_other_precisions_count_as_bf16_on_gpus(precision):
+    found, bf16 = (_planned(2, DROPOUT, layout(precision=own)) for own in (precision, "bf16"))
+    assert (found.memory, found.traffic) == (bf16.memory, bf16.traffic)
+
+
+def test_fp32_on_gpus_keeps_the_scores_for_keyed_dropout():
+    usual, exact = (_planned(1, DROPOUT, {"train": {"exact": own}}) for own in (False, True))
+    assert usual.memory == exact.memory
+
+
+def test_the_plan_keeps_an_unsharded_optimizer(megalm, tmp_path):
+    config = write_config(tmp_path, parallel={"shard_optimizer": False})
+    for own in json.loads(megalm("plan", config, "--devices", 2, "--memory", "1GiB", "--json").stdout):
+        assert not load_config(config, own["overrides"]).shards_optimizer
+
+
+def test_memory_and_traffic_of_an_encoder_decoder(tmp_path):
+    (tmp_path / "text").write_text(("x" * 200 + "\n") * 40)  # The planner takes every example to be full.
+    pair = {"from": "en", "to": "de", "source": f"{tmp_path}/text", "target": f"{tmp_path}/text"}
+    own = {
+        "model": {"arch": "mbart", "layers": 2, "max_positions": 64},
+        "data": {"train": [], "split": None, "parallel": [pair]},
+    }
+    check_against_a_step(
+        tiny(tmp_path / "run", **merged(BASE, DROPOUT, own, layout(2, pipeline=2, **SEQUENCE))), 4
+    )
+
+
+@pytest.mark.parametrize(
+    ("interleave", "micro_batch", "idle"), [(1, 8, 1 / 2), (2, 8, 1 / 2), (1, 2, 1 / 5), (2, 2, 1 / 9)]
+)
+def test_interleaving_gains_nothing_for_one_micro_batch(interleave, micro_batch, idle):
+    config = tiny("unused", **merged(BASE, layout(micro_batch, pipeline=2, interleave=interleave)))
+    assert estimate(Job(with_whole_shape(config)), Layout.of(config, 2), Hardware()).bubble == pytest.approx(
+        idle
+    )
+
+
+def test_a_budget_of_tokens_is_planned_in_tokens(megalm, tmp_path):
+    config = write_config(tmp_path, **toy_pairs(tmp_path))
+    done = megalm("plan", config, "train.micro_batch=auto", "--devices", 1, "--memory", "1GiB", "--json")
+    planned = load_config(config, json.loads(done.stdout)[0]["overrides"]).train
+    assert (planned.micro_batch, planned.micro_tokens, planned.recompute) == (None, 180, False)
+
+
+LLAMA_7B = (REPO / "configs/llama_7b.yaml", "model.vocab_size=32000")
+
+
+def test_every_planned_layout_fits_and_can_be_trained(megalm):
+    found = json.loads(
+        megalm("plan", *LLAMA_7B, "--devices", 24, "--memory", "40GiB", "--json", "--top", 999).stdout
+    )
+    assert len(found) > 10
+    assert [float(f"{own['seconds']:.3g}") for own in found] == sorted(
+        float(f"{own['seconds']:.3g}") for own in found
+    )
+    for own in found:
+        assert sum(own["memory"].values()) < 40 * 2**30
+        config = load_config(LLAMA_7B[0], own["overrides"])
+        check_split(fit_layout(config, 24))
+        assert Layout.of(config, 24).settings(config) == own["layout"]
+
+
+def test_the_table_ends_with_overrides_and_keeps_what_is_given(megalm, tmp_path):
+    done = megalm(
+        "plan", write_config(tmp_path), "parallel.pipeline=2", "--devices", 4, "--memory", "1 GB", "--top", 3
+    )
+    *_, header, first, second, third, _, _, overrides = done.stdout.splitlines()
+    assert [line.split()[header.split().index("Pipe")] for line in (first, second, third)] == ["2"] * 3
+    check_run(load_config(tmp_path / "tiny.yaml", overrides.split()), 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--devices", 2, "--memory", "16GiB"], ["No layout fits", "GiB a device"]),
+        (["--devices", 8, "--memory", "80"], ["--memory", "80GiB"]),
+        (["--devices", 8, "--memory", "80GiB", "--link", 0], ["--link"]),
+        (["--devices", 8, "--memory", "80GiB", "parallel.tensor=3"], ["cannot be spread"]),
+        (["--devices", 24, "--memory", "80GiB", "parallel.tensor=3"], ["must divide model.heads"]),
+    ],
+)
+def test_plan_says_why_there_is_none(megalm, arguments, words):
+    assert_one_message(megalm("plan", *LLAMA_7B, *arguments), *words)
+
+
+@pytest.mark.slow
+def test_a_rank_of_1024_steps_a_175b_model_in_little_memory():
+    command = [sys.executable, REPO / "benchmarks/large_rank.py", "--rank", "1023", "--micro-batches", "2"]
+    facts = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    assert round(facts["parameters"] / 1e9) == 175
+    assert facts["own_parameters"] == facts["with_gradients"] == facts["planned_parameters"]
+    assert facts["peak_mib"] < 2048

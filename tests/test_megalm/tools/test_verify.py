@@ -1,0 +1,180 @@
+"""verify passes what is right, and names the place of each planted fault."""
+
+import json
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import megalm
+import mpu
+from megalm.runtime.errors import UserError
+from megalm.tools.verify import verify_config
+from megalm.tools.verify.trial import trial_config
+from megalm.training import Callback
+from tests import jobs
+from tests.ranks import on_ranks
+from tests.runs import merged, tiny, toy_pairs
+
+
+class Plant(Callback):
+    def __init__(self, fault):
+        self.fault = fault
+
+    def start(self, loop):
+        self.fault(loop.backend.model, loop)
+
+
+def _skip_the_sum(layer):
+    layer.forward = lambda x, **_: F.linear(x, layer.weight, layer.bias)
+
+
+def no_forward_sum(model, loop):
+    _skip_the_sum(model.blocks[1].attention.output)
+
+
+def no_backward_sum(model, loop):
+    _skip_the_sum(model.blocks[0].feed_forward.up)
+
+
+def _draw_alike(weight):
+    weight.detach().normal_(std=0.02, generator=torch.Generator().manual_seed(0))
+
+
+def alike_shards(model, loop):
+    _draw_alike(model.blocks[1].feed_forward.up.weight)
+
+
+def counted_twice(model, loop):
+    model.final_norm.bias.model_parallel = True
+
+
+def forgetful_resume(model, loop):
+    for shard in loop.backend.state().shards["optimizer"] if loop.progress.step else ():
+        if shard.box.name == "blocks.0.attention.key.weight.exp_avg_sq":
+            shard.tensor.zero_()
+
+
+def _verify(config, fault):
+    return verify_config(config, steps=2, callbacks=[Plant(fault)])
+
+
+@pytest.mark.parametrize(
+    ("fault", "subject", "name", "words"),
+    [
+        (no_forward_sum, "outputs of step 1", "blocks.1.attention", "all-reduce"),
+        (no_backward_sum, "gradients", "blocks.0.feed_forward_norm.bias", "all-reduce"),
+        (alike_shards, "initial weights", "blocks.1.feed_forward.up.weight", "same values"),
+        (counted_twice, "gradient norm", "final_norm.bias", "2 time"),
+        (
+            forgetful_resume,
+            "saved optimizer state, resumed on the layout",
+            "blocks.0.attention.key.weight.exp_avg_sq",
+            "loading",
+        ),
+    ],
+)
+def test_a_planted_fault_is_named(tmp_path, fault, subject, name, words):
+    (found,) = {
+        own.difference for own in on_ranks(2, _verify, tiny(tmp_path / "run", parallel={"tensor": 2}), fault)
+    }
+    assert (found.subject, found.name) == (subject, name)
+    assert words in found.detail
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_command_verifies_a_shrunk_model_of_any_size(tmp_path):
+    huge = {"model": {"hidden": 8192, "layers": 48, "encoder_layers": 48}, "train": {"precision": "bf16"}}
+    config = jobs.write_config(
+        tmp_path, **merged(toy_pairs(tmp_path), huge, {"translate": {"metrics": False}})
+    )
+    done = jobs.megalm("verify", config, "parallel.pipeline=2", "--shrink", "--nproc", 2)
+    assert done.returncode == 0, done.stderr
+    facts = json.loads(done.stdout)
+    assert facts["same"] and facts["difference"] is None
+    wanted = {"initial weights", "outputs of step 1", "gradients", "saved weights, resumed in one process"}
+    assert wanted | {"metrics of step 4, resumed on the layout"} < set(facts["agreed"])
+    assert not (tmp_path / "run").exists()
+
+
+def test_deepspeed_is_verified_by_its_moments(tmp_path):
+    (tmp_path / "ds.json").write_text(
+        json.dumps({"fp16": {"enabled": True}, "train_batch_size": 8, "zero_optimization": {"stage": 3}})
+    )
+    config = tiny(
+        tmp_path / "run",
+        parallel={"tensor": 2, "backend": "deepspeed"},
+        deepspeed={"config": f"{tmp_path}/ds.json"},
+    )
+    found = on_ranks(2, _verify, config, no_backward_sum)[0].difference
+    assert (found.subject, found.name) == ("first moments", "blocks.0.feed_forward_norm.bias.exp_avg")
+
+
+def test_shrinking_hides_no_refusal(tmp_path):
+    config = tiny(tmp_path, parallel={"tensor": 2, "sequence": True}, data={"seq_len": 129})
+    with pytest.raises(UserError, match=r"must divide data.seq_len"):
+        trial_config(config, 2, 4, shrink=True, tokenizer=tmp_path)
+
+
+class Mlp(nn.Module):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.table = mpu.VocabParallelEmbedding(11, 8)
+        self.norm = nn.LayerNorm(8)
+        self.up = mpu.ColumnParallelLinear(8, 12, gather_output=False)
+        self.down = mpu.RowParallelLinear(12, 8, input_is_parallel=True)
+        if fault and mpu.get_model_parallel_world_size() > 1:
+            fault(self)
+
+    def forward(self, ids):
+        return self.table.logits(self.down(F.gelu(self.up(self.norm(self.table(ids))))))
+
+
+def _loss(model):
+    ids = torch.randint(11, (32,))
+    return F.cross_entropy(model(ids[:-1]), ids[1:])
+
+
+MLP_FAULTS = {
+    "forward": (lambda own: _skip_the_sum(own.down), "outputs of step 1", "down"),
+    "backward": (lambda own: _skip_the_sum(own.up), "gradients", "norm.bias"),
+    "alike": (lambda own: _draw_alike(own.up.weight), "initial weights", "up.weight"),
+    "twice": (lambda own: setattr(own.norm.weight, "model_parallel", True), "gradient norm", "norm.weight"),
+    "own split": (lambda own: setattr(own, "up", nn.Linear(8, 6)), "initial weights", "up.weight"),
+}
+
+
+def _verify_mlp(name):
+    return megalm.verify_model(partial(Mlp, MLP_FAULTS[name][0]), _loss).difference
+
+
+@pytest.mark.parametrize("name", MLP_FAULTS)
+def test_a_fault_in_a_users_model_is_named(name):
+    (found,) = set(on_ranks(2, _verify_mlp, name))
+    assert (found.subject, found.name) == MLP_FAULTS[name][1:]
+
+
+def _verify_with_a_norm_that_counts_copies():
+    def naive(parameters):
+        squares = torch.stack([p.grad.square().sum() for p in parameters]).sum()
+        return mpu.reduce_from_model_parallel_region(squares).sqrt()
+
+    with mock.patch("mpu.grad_norm", naive):
+        return megalm.verify_model(Mlp, _loss).difference
+
+
+def test_a_norm_that_counts_every_copy_is_caught():
+    found = on_ranks(2, _verify_with_a_norm_that_counts_copies)[0]
+    assert (found.subject, found.name) == ("gradient norm", "several tensors")
+
+
+def test_a_sound_model_passes():
+    verdict = on_ranks(3, megalm.verify_model, Mlp, _loss)[0]
+    assert verdict, str(verdict)
+    assert "last loss, resumed in one process" in verdict.agreed
+    with pytest.raises(UserError, match="top level"):
+        megalm.verify_model(lambda: Mlp(), _loss, nproc=2)
