@@ -1,4 +1,4 @@
-"""megalm beside its peers on the CPU: prints the table of docs/performance.md, and draws it.
+"""megalm beside its peers on the CPU: prints the table of docs/performance.md.
 
     python benchmarks/speed.py --data DIR      # about 50 minutes of two cores
 
@@ -17,39 +17,11 @@ from works import READ_DATA, WORKS, Options, Row
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| Work | megalm | Peer | Result | Range | Target |", "|---|---|---|---|---|---|"]
+    lines = ["| Work | megalm | Peer | Result | Range |", "|---|---|---|---|---|"]
     for row in rows:
         spread = f"{min(row.results):.2f} to {max(row.results):.2f}" if row.results[1:] else ""
-        target = ""
-        if row.target is not None:
-            target = f"{'≤' if row.at_most else '≥'} {row.target:g}{'' if _margin(row) >= 1 else ', missed'}"
-        lines.append(
-            f"| {row.work} | {row.ours} | {row.theirs} | **{row.result:.2f}** | {spread} | {target} |"
-        )
+        lines.append(f"| {row.work} | {row.ours} | {row.theirs} | **{row.result:.2f}** | {spread} |")
     return "\n".join(lines)
-
-
-def _margin(row: Row, result: float | None = None) -> float:
-    assert row.target is not None
-    share = (row.result if result is None else result) / row.target
-    return 1 / share if row.at_most else share
-
-
-def plot(rows: list[Row], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    rows = [row for row in rows if row.target is not None]
-    figure = Figure((9, 1 + 0.3 * len(rows)), layout="constrained")
-    axes, margins = figure.subplots(), [_margin(row) for row in rows]
-    colours = ["#4c78a8" if margin >= 1 else "#e45756" for margin in margins]
-    axes.barh([row.work.replace("`", "") for row in rows], margins, color=colours)
-    for place, row in enumerate(rows):
-        axes.plot([_margin(row, own) for own in row.results], [place] * len(row.results), "k.", markersize=3)
-        axes.text(0.02, place, f"{row.result:.2f}", color="white", verticalalignment="center")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
-    axes.set_xlabel("Times as good as the target. A dot is a turn or a seed.")
-    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
@@ -84,8 +56,6 @@ def main() -> None:
     kept = [folder / f"{name}.json" for name in WORKS if (folder / f"{name}.json").exists()]
     rows = [Row(*values) for path in kept for values in json.loads(path.read_text())]
     print(table(rows))
-    plot(rows, folder / "speed.png")
-    print(f"The plot is {folder / 'speed.png'}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -39,14 +39,12 @@ class Options(NamedTuple):
 
 
 class Row(NamedTuple):
-    """`results` has one for each turn or seed. A `target` is a floor, or with `at_most` a ceiling."""
+    """One row of the table. `results` has one value for each turn or seed."""
 
     work: str
     ours: str
     theirs: str
     results: list[float]
-    target: float | None
-    at_most: bool = False
 
     @property
     def result(self) -> float:
@@ -79,13 +77,13 @@ def _flops_per_token(config: Config) -> int:
         return Decoder(config.model).flops_per_token(config.data.seq_len)
 
 
-def _rates(work: str, ours: Record, theirs: Record, target: float) -> Row:
-    return Row(work, f"{ours.rate:,.0f} tokens/s", f"{theirs.rate:,.0f}", ours.over(theirs), target)
+def _rates(work: str, ours: Record, theirs: Record) -> Row:
+    return Row(work, f"{ours.rate:,.0f} tokens/s", f"{theirs.rate:,.0f}", ours.over(theirs))
 
 
-def _memory(work: str, ours: Record, theirs: Record, target: float | None) -> Row:
+def _memory(work: str, ours: Record, theirs: Record) -> Row:
     sizes = f"{ours.peak_mib:,.0f} MiB", f"{theirs.peak_mib:,.0f}"
-    return Row(work, *sizes, [ours.peak_mib / theirs.peak_mib], target, at_most=True)
+    return Row(work, *sizes, [ours.peak_mib / theirs.peak_mib])
 
 
 def _named(shape: str, dropout: float) -> str:
@@ -100,9 +98,9 @@ def small(dropout: float, options: Options) -> Iterator[Row]:
         "transformers, compiled": Runner(loops.transformers_gpt2, [config, True]),
     }
     ours, eager, compiled = race(runners, options.turns, steps=1).values()
-    yield _rates(f"{name}, against transformers", ours, eager, 1.8)
-    yield _rates(f"{name}, against it compiled", ours, compiled, 1.5)
-    yield _memory(f"{name}, peak memory against transformers", ours, eager, 0.45)
+    yield _rates(f"{name}, against transformers", ours, eager)
+    yield _rates(f"{name}, against it compiled", ours, compiled)
+    yield _memory(f"{name}, peak memory against transformers", ours, eager)
 
 
 def medium(dropout: float, options: Options) -> Iterator[Row]:
@@ -117,16 +115,10 @@ def medium(dropout: float, options: Options) -> Iterator[Row]:
     }
     records = race(runners, options.turns, steps=1)
     ours, peak = records["megalm"], max((records[library] for library in libraries), key=lambda own: own.rate)
-    yield _rates(f"{name}, against transformers", ours, records["transformers"], 1.1)
+    yield _rates(f"{name}, against transformers", ours, records["transformers"])
     each = ", ".join(f"{records[library].rate / 1e9:.0f} ({library})" for library in libraries)
     shares = [share * per_token for share in ours.over(peak)]
-    yield Row(
-        f"{name}, against the products' peak",
-        f"{ours.rate * per_token / 1e9:.0f} GFLOP/s",
-        each,
-        shares,
-        0.85,
-    )
+    yield Row(f"{name}, against the matmul peak", f"{ours.rate * per_token / 1e9:.0f} GFLOP/s", each, shares)
 
 
 def has_bf16() -> bool:
@@ -135,7 +127,7 @@ def has_bf16() -> bool:
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def in_bf16(shape: str, target: float, options: Options) -> Iterator[Row]:
+def in_bf16(shape: str, options: Options) -> Iterator[Row]:
     if not has_bf16():
         print(f"{shape} in bf16 is skipped, because this processor has no bf16.", file=sys.stderr)
         return
@@ -145,7 +137,7 @@ def in_bf16(shape: str, target: float, options: Options) -> Iterator[Row]:
         "transformers, compiled": Runner(loops.transformers_gpt2, [config, True]),
     }
     records = race(runners, options.turns, steps=1)
-    yield _rates(f"{shape} in bf16, against transformers compiled under autocast", *records.values(), target)
+    yield _rates(f"{shape} in bf16, against transformers compiled under autocast", *records.values())
 
 
 def against_megatron(options: Options) -> Iterator[Row]:
@@ -154,7 +146,7 @@ def against_megatron(options: Options) -> Iterator[Row]:
         "megalm": Runner(loops.megalm, [config.replace("parallel", tensor=2)], ranks=2, threads=1),
         "megatron-core": Runner(loops.megatron_core, [config], ranks=2, threads=1),
     }
-    yield _rates("S at tensor 2, against megatron-core", *race(runners, options.turns, steps=1).values(), 1.5)
+    yield _rates("S at tensor 2, against megatron-core", *race(runners, options.turns, steps=1).values())
 
 
 def scaling(options: Options) -> Iterator[Row]:
@@ -167,7 +159,7 @@ def scaling(options: Options) -> Iterator[Row]:
     records = race(runners, options.turns, steps=1)
     twice = Record([2 * rate for rate in records.pop("one").rates])
     for name, record in records.items():
-        yield _rates(f"M at {name}, against twice one thread", record, twice, 0.85)
+        yield _rates(f"M at {name}, against twice one thread", record, twice)
 
 
 def rank_memory(options: Options) -> Iterator[Row]:
@@ -179,8 +171,8 @@ def rank_memory(options: Options) -> Iterator[Row]:
         return race({"megalm": Runner(loops.megalm, [config], ranks, threads=1)}, turns=1, steps=1)["megalm"]
 
     alone, work = peak(1, False), "100M, peak memory of one of four data ranks against one process"
-    yield _memory(work, peak(4, True), alone, 0.75)
-    yield _memory(f"{work}, with `parallel.shard_optimizer=false`", peak(4, False), alone, None)
+    yield _memory(work, peak(4, True), alone)
+    yield _memory(f"{work}, with `parallel.shard_optimizer=false`", peak(4, False), alone)
 
 
 def _data_file(options: Options, name: str) -> Path:
@@ -228,7 +220,7 @@ def mbart(options: Options) -> Iterator[Row]:
             "transformers": Runner(loops.transformers_mbart, [config]),
         }
         records = race(runners, 2 * options.turns, steps=4, warm_up=4)
-    yield _rates("mBART's real target tokens, against transformers", *records.values(), 1.7)
+    yield _rates("mBART's real target tokens, against transformers", *records.values())
 
 
 def _train(name: str, folder: str, *overrides: str) -> tuple[float, dict[str, Any]]:
@@ -262,11 +254,9 @@ def shakespeare(options: Options) -> Iterator[Row]:
     ours, theirs, losses, their_losses = zip(*found, strict=True)
     seconds = f"{statistics.median(ours):.1f} s", f"{statistics.median(theirs):.1f}"
     ratios = [their / own for own, their in zip(ours, theirs, strict=True)]
-    yield Row(f"Tiny Shakespeare to a loss of {_GOAL:.2f}, against nanoGPT's recipe", *seconds, ratios, 15)
+    yield Row(f"Tiny Shakespeare to a loss of {_GOAL:.2f}, against nanoGPT's recipe", *seconds, ratios)
     shown = (", ".join(f"{loss:.3f}" for loss in own) for own in (losses, their_losses))
-    yield Row(
-        "Tiny Shakespeare, the highest loss of the three seeds", *shown, [max(losses)], _GOAL, at_most=True
-    )
+    yield Row("Tiny Shakespeare, the highest loss of the three seeds", *shown, [max(losses)])
 
 
 def bleu(options: Options) -> Iterator[Row]:
@@ -287,8 +277,8 @@ def bleu(options: Options) -> Iterator[Row]:
             "none",
         ]
         scores = json.loads(_run(*_MEGALM, "translate", load_config(config).run.dir, *files, folder=folder))
-    yield Row("Multi30k, BLEU on test2016", "", "41.02 (published)", [scores["bleu"]], 39)
-    yield Row("Multi30k, minutes of that whole training command", "", "", [minutes], 20, at_most=True)
+    yield Row("Multi30k, BLEU on test2016", "", "41.02 (published)", [scores["bleu"]])
+    yield Row("Multi30k, minutes of that whole training command", "", "", [minutes])
 
 
 def start_up(options: Options) -> Iterator[Row]:
@@ -307,8 +297,8 @@ def start_up(options: Options) -> Iterator[Row]:
     )
     shown = f"{statistics.median(ours):.1f} s", f"{statistics.median(theirs):.1f}"
     ratios = [own / their for own, their in zip(ours, theirs, strict=True)]
-    yield Row("A job of one step, against importing torch and one update", *shown, ratios, 1.5, at_most=True)
-    yield Row("`megalm --help`, in seconds", "", "", list(helps), 0.5, at_most=True)
+    yield Row("A job of one step, against importing torch and one update", *shown, ratios)
+    yield Row("`megalm --help`, in seconds", "", "", list(helps))
 
 
 READ_DATA = {"mbart", "shakespeare", "bleu"}
@@ -318,8 +308,8 @@ WORKS: dict[str, Work] = {
     "M": partial(medium, 0.0),
     "S-dropout": partial(small, 0.1),
     "M-dropout": partial(medium, 0.1),
-    "S-bf16": partial(in_bf16, "S", 1.3),
-    "M-bf16": partial(in_bf16, "M", 1.1),
+    "S-bf16": partial(in_bf16, "S"),
+    "M-bf16": partial(in_bf16, "M"),
     "megatron": against_megatron,
     "scaling": scaling,
     "rank-memory": rank_memory,

@@ -29,12 +29,12 @@ def benchmark_module(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_cpu_benchmark_prints_a_table_and_draws_it(tmp_path):
+def test_the_cpu_benchmark_prints_a_table(tmp_path):
     table = benchmark("speed.py", "--only", "M", "--turns", "1", "--output", tmp_path)
     rows = [line.split(" | ") for line in table.splitlines()[2:]]
-    assert [row[0] for row in rows] == ["| M, against transformers", "| M, against the products' peak"]
+    assert [row[0] for row in rows] == ["| M, against transformers", "| M, against the matmul peak"]
     assert all(float(row[3].strip("*")) >= 0 for row in rows)
-    assert next(tmp_path.glob("*/speed.png")).read_bytes().startswith(b"\x89PNG")
+    assert all(len(row) == 5 for row in rows)
 
 
 @pytest.mark.slow
