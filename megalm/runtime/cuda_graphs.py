@@ -20,14 +20,14 @@ def can_capture(device: torch.device) -> bool:
 
 
 def count_hooks(model: nn.Module) -> int:
-    """The forward and backward hooks on all its modules. A replay would run none of them."""
+    """Count the forward and backward hooks on all submodules. A graph replay would run none of them."""
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return sum(len(getattr(module, kind)) for module in model.modules() for kind in kinds)
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Have torch raise at a wait for the device before CUDA sees it, which would spoil the capture beyond repair."""
+def _forbid_host_sync() -> Iterator[None]:
+    """Make torch raise at a host sync before CUDA sees it. CUDA would invalidate the capture beyond repair."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # It announces itself as a prototype.
         torch.cuda.set_sync_debug_mode("error")
@@ -39,7 +39,7 @@ def _refusing_to_wait() -> Iterator[None]:
 
 @functools.cache
 def _capture_stream() -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """Return the process's one capture stream. cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream()
 
 
@@ -65,8 +65,8 @@ class GraphedFunction:
     """Calls `function(inputs)`, and replays a CUDA graph of it once it has seen inputs of these shapes.
 
     A replay repeats the kernels and none of the Python. So everything that changes from call to call must be in
-    `inputs`, or in a tensor that is updated in place, and `function` may neither wait for the device nor keep a
-    tensor that it makes. If the capture fails, `switch` records why, and the function is called as it is.
+    `inputs`, or in a tensor that is updated in place, and `function` may neither sync with the host nor keep a
+    tensor that it allocates. If the capture fails, `switch` records why, and the function runs eagerly.
     """
 
     def __init__(self, function: Callable[[Inputs], Tensor], switch: FastPath) -> None:
@@ -98,8 +98,8 @@ class GraphedFunction:
         self._warm.clear()
 
     def _warm_up(self, inputs: Inputs) -> Tensor:
-        """A real call on the stream of the capture. Compiling, autotuning and lazy set-up cannot be captured."""
-        self._graphs.clear()  # Or their memory would be needed twice. They are captured again when they are due.
+        """Run eagerly on the capture stream, because compiling, autotuning and lazy set-up cannot be captured."""
+        self._graphs.clear()  # Free their memory for the eager call. Each is captured again at its next use.
         torch.cuda.empty_cache()
         stream = _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -108,7 +108,7 @@ class GraphedFunction:
                 output = self._function(inputs)
         finally:
             torch.cuda.current_stream().wait_stream(stream)
-        return output.clone()  # Into the memory of the stream that will read it.
+        return output.clone()  # Allocate the result on the stream that will read it.
 
     def _capture(self, inputs: Inputs) -> _Graph:
         static_inputs = {name: value.clone() for name, value in inputs.items()}
@@ -120,7 +120,7 @@ class GraphedFunction:
             _no_garbage_collection(),
             torch.cuda.stream(torch.cuda.current_stream()),
             torch.cuda.graph(graph, pool, _capture_stream(), capture_error_mode="thread_local"),
-            _refusing_to_wait(),
+            _forbid_host_sync(),
         ):
             output = self._function(static_inputs)
         return _Graph(graph, static_inputs, output)

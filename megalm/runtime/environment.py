@@ -1,4 +1,4 @@
-"""What a launcher tells a rank: torchrun, deepspeed, megalm's own, Slurm's srun or OpenMPI's mpirun."""
+"""The environment variables that a launcher gives a rank: torchrun, deepspeed, srun, mpirun or megalm's own."""
 
 import gc
 import os
@@ -13,14 +13,14 @@ from megalm.runtime.errors import UserError
 # Set by megalm's own launcher.
 LAUNCHER_PID = "MEGALM_LAUNCHER_PID"
 STARTED = "MEGALM_STARTED"
-# How often the ranks have started again by themselves.
+# How many times the ranks have restarted themselves in place. See `StartAgain`.
 ROUND = "MEGALM_ROUND"
 
 LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500
 _LOCAL_RANK_OPTION = re.compile(r"--local[_-]rank(?:=(.*))?")
 
-# Rank, size and local rank. The first set that is present counts: torchrun or mpirun may run under srun.
+# Each launcher's rank, world size and local rank. The first match wins, since torchrun or mpirun may run under srun.
 _VARIABLES = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -38,7 +38,7 @@ _TUNING_PREFIXES = (
 
 @dataclass(frozen=True)
 class RankEnvironment:
-    """A rank's place in its job, and where rank 0's host listens."""
+    """A rank's numbers within its job, and the master address and port."""
 
     rank: int = 0
     size: int = 1
@@ -49,12 +49,12 @@ class RankEnvironment:
 
 
 def take_local_rank(arguments: Sequence[str]) -> list[str]:
-    """The arguments without the option that some launchers add. Its value goes to LOCAL_RANK."""
+    """Return `arguments` without the --local_rank that some launchers add, and move its value to LOCAL_RANK."""
     kept, rest = [], iter(arguments)
     for argument in rest:
         if match := _LOCAL_RANK_OPTION.fullmatch(argument):
             value = next(rest, "") if match[1] is None else match[1]
-            if value != "-1":  # By custom, that of a process with no launcher.
+            if value != "-1":  # By convention, -1 means that there is no launcher.
                 os.environ["LOCAL_RANK"] = str(_number("--local_rank", value))
         else:
             kept.append(argument)
@@ -62,14 +62,16 @@ def take_local_rank(arguments: Sequence[str]) -> list[str]:
 
 
 def rank_environment() -> RankEnvironment | None:
-    """None in a process that no launcher started."""
+    """Read this rank's environment variables. Return None if no launcher started this process."""
     for launcher, names in _VARIABLES.items():
         if names[0] not in os.environ or names[1] not in os.environ:
             continue
         rank, size, local_rank = (_number(name, os.environ.get(name, "0")) for name in names)
         if rank >= size:
             raise UserError(f"{names[0]} is {rank}, outside a {names[1]} of {size}.")
-        if size == 1 and launcher != "torchrun":  # Such as a shell under srun, which may start its own ranks.
+        if (
+            size == 1 and launcher != "torchrun"
+        ):  # For example a shell under srun, which may start its own ranks.
             return None
         return RankEnvironment(rank, size, local_rank, _address(launcher, size), _port(), launcher)
     return None
@@ -102,20 +104,20 @@ def _port() -> int:
         if not 0 < (port := _number("MASTER_PORT", text)) < 2**16:
             raise UserError(f"MASTER_PORT is {port}, but it must lie from 1 to 65535.")
         return port
-    # Jobs may share a host, so each takes its own, below the range that Linux hands out.
+    # Jobs may share a host, so derive a port from the job's id, below Linux's range of ephemeral ports.
     job = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")]
     return 20000 + zlib.crc32(repr(job).encode()) % 10000 if any(job) else _DEFAULT_PORT
 
 
 def first_host(nodes: str) -> str:
-    """Of a list in Slurm's short form, such as rack[1-2]-gpu[07,09],login."""
+    """Return the first host of a Slurm node list, such as rack[1-2]-gpu[07,09],login."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def tuning_variables() -> dict[str, str]:
-    """The settings that all hosts of a job should share.
+    """Return the environment variables that all hosts of a job should share.
 
-    A list of visible GPUs is true of one host only, so it is left out. An empty one asks for the CPU.
+    A list of visible GPUs applies to one host only, so it is left out. An empty list is kept: it asks for the CPU.
     """
     return {
         name: value
@@ -125,6 +127,6 @@ def tuning_variables() -> dict[str, str]:
 
 
 def skip_in_collections() -> None:
-    """Have the garbage collector pass over all that exists now, such as the million objects of torch's import."""
+    """Exempt all existing objects from garbage collection, such as the million that importing torch creates."""
     if "triton" not in sys.modules:  # Its bindings would report their frozen objects as leaks at exit.
         gc.freeze()

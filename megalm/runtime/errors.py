@@ -1,4 +1,4 @@
-"""The ways in which a command ends with a message in place of a traceback, and their exit statuses."""
+"""The errors that end a command with a message instead of a traceback, and their exit statuses."""
 
 from data_utils.errors import DataError
 
@@ -9,15 +9,15 @@ EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: run the same command again.
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. The message names the file, line or key, and the mend."""
+    """A mistake in the user's input. The message names the file, line or key, and how to fix it."""
 
 
 class RunFailed(Exception):
-    """A run that started and cannot go on, such as one that diverged or filled its disk."""
+    """A run started and cannot continue, for example because it diverged or filled its disk."""
 
 
 class StartAgain(Exception):
-    """One rank's demand that all ranks of a megalm command start again, with these environment `variables`."""
+    """Raised by one rank to restart all ranks of a megalm command in place, with these environment `variables`."""
 
     def __init__(self, message: str, variables: dict[str, str]) -> None:
         super().__init__(message)
@@ -28,11 +28,11 @@ class StartAgain(Exception):
 
 
 class Interrupted(BaseException):
-    """A signal that came when there was nothing to save, or no patience to save it."""
+    """A stop signal arrived when there was nothing to save, or the user would not wait for the save."""
 
 
 def exit_status(error: BaseException) -> int | None:
-    """None for an error that nobody foresaw, which deserves its traceback."""
+    """Return the exit status for an expected error, or None for an unexpected one, which gets a traceback."""
     if isinstance(error, UserError | DataError):
         return EXIT_MISTAKE
     if isinstance(error, Interrupted):

@@ -6,7 +6,7 @@ from typing import Any
 
 from megalm.runtime.errors import UserError
 
-_HOW_TO_GET = {
+_INSTALL_HINTS = {
     "apex": "build it from github.com/NVIDIA/apex with its CUDA extensions. PyPI's apex is another package.",
     "bitsandbytes": "pip install 'megalm[8bit]'",
     "deepspeed": "pip install 'megalm[deepspeed]'",
@@ -21,17 +21,18 @@ _HOW_TO_GET = {
 
 
 def check_extra(package: str, wanted_by: str) -> None:
-    """Refuse early, without the seconds that an import takes."""
+    """Raise UserError if `package` is not installed. It does not import it, which can take seconds."""
     if importlib.util.find_spec(package) is None:
-        raise UserError(f"{wanted_by} needs {package}: {_HOW_TO_GET[package]}")
+        raise UserError(f"{wanted_by} needs {package}: {_INSTALL_HINTS[package]}")
 
 
 def import_extra(module: str, wanted_by: str) -> Any:
+    """Import an optional dependency, or raise UserError with the command that installs it."""
     package = module.partition(".")[0]
     check_extra(package, wanted_by)
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f"{wanted_by} needs {module}, which cannot be imported ({error}). To get it: {_HOW_TO_GET[package]}"
+            f"{wanted_by} needs {module}, which cannot be imported ({error}). To get it: {_INSTALL_HINTS[package]}"
         ) from None

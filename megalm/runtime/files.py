@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megalm.runtime.errors import UserError
+from megalm.runtime.polling import poll
 
 _VISIBLE_SECONDS = 10.0
 
@@ -23,15 +23,12 @@ def raise_open_file_limit() -> None:
 
 
 def becomes_visible(path: Path) -> bool:
-    """Whether what another host has just made shows here. A network file system may take some seconds."""
-    deadline = time.monotonic() + _VISIBLE_SECONDS
-    while not path.exists() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    return path.exists()
+    """Wait for a file that another host has just created. A network file system may take seconds to show it."""
+    return poll(path.exists, _VISIBLE_SECONDS, interval=0.2)
 
 
 def replace_file(path: Path, content: str | bytes, *, durable: bool = True) -> None:
-    """Several processes may write one file at once. Unless it is `durable`, only a crash is guarded against."""
+    """Write a file atomically, even if several processes write it at once. `durable` also syncs it to disk."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
@@ -55,8 +52,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path, mend: str = "") -> dict[str, Any]:
-    """{} if there is no such file."""
-    from data_utils.readers import read_text_file  # It imports numpy, which `megalm --help` does without.
+    """Read a JSON object, or return {} if there is no such file. `mend` is advice to append to an error."""
+    from data_utils.readers import read_text_file  # It imports numpy, which would slow `megalm --help`.
 
     try:
         content = json.loads(read_text_file(path)) if path.exists() else {}
@@ -68,7 +65,7 @@ def read_json(path: Path, mend: str = "") -> dict[str, Any]:
 
 
 def sync_folder(path: Path) -> None:
-    """Make the names in a folder durable."""
+    """Sync a folder to disk, so that files created or renamed in it survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         with suppress(OSError):  # Some network file systems refuse, and need no such step.
@@ -79,7 +76,7 @@ def sync_folder(path: Path) -> None:
 
 @contextmanager
 def disk_errors(kind: type[Exception], what: str, mend: str = "") -> Iterator[None]:
-    """Report an OSError as `kind`, saying `what` failed and the system's reason."""
+    """Re-raise an OSError as `kind`. The message has `what` failed, the system's reason and the advice `mend`."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The random generators that users' own modules and datasets draw from."""
+"""Seeding, saving and restoring the global random generators, which users' own modules and datasets draw from."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -15,13 +15,13 @@ _STREAM = "stream."
 
 
 def seed_all(seed: int) -> None:
-    """Python's, NumPy's and torch's, and the model-parallel stream."""
+    """Seed Python's, NumPy's and torch's generators, and the model-parallel RNG stream."""
     seed_host(seed)
     mpu.model_parallel_seed(seed % 2**62)
 
 
 def seed_host(seed: int) -> None:
-    """Quickly, and without touching a GPU."""
+    """Seed only the CPU generators, which is fast and never touches a GPU."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -33,6 +33,7 @@ def torch_states() -> dict[str, Tensor]:
 
 
 def all_states() -> dict[str, Tensor]:
+    """Return `torch_states` and the states of Python's and NumPy's generators, all as tensors."""
     _, words, normal = random.getstate()
     legacy: Any = np.random.get_state()
     numbers = {"python": [*words, np.nan if normal is None else normal], "numpy": [*legacy[1], *legacy[2:]]}
@@ -42,11 +43,9 @@ def all_states() -> dict[str, Tensor]:
 
 
 def set_states(states: Mapping[str, Tensor]) -> None:
-    """From `torch_states` or `all_states`."""
+    """Restore what `torch_states` or `all_states` returned."""
     mpu.set_rng_state(states["torch"])
-    streams = {
-        name.removeprefix(_STREAM): state for name, state in states.items() if name.startswith(_STREAM)
-    }
+    streams = {name.removeprefix(_STREAM): states[name] for name in states if name.startswith(_STREAM)}
     mpu.get_rng_tracker().set_states(streams)
     if "python" in states:
         *words, normal = states["python"].tolist()
@@ -57,7 +56,7 @@ def set_states(states: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """What is drawn inside leaves no trace."""
+    """Restore all generators on exit, so that draws inside the block do not affect later ones."""
     python, numpy, states = random.getstate(), np.random.get_state(), torch_states()
     try:
         yield
@@ -68,11 +67,11 @@ def preserved() -> Iterator[None]:
 
 
 def seed_replica(seed: int, step: int) -> None:
-    """Replicas draw differently, and the ranks of a tensor group alike. A resumed run repeats no draws."""
+    """Seed by data-parallel rank and step, so that a tensor group draws alike and a resume repeats no draws."""
     seed_all(mpu.make_key(seed, "replica", mpu.get_data_parallel_rank(), step) % 2**62)
 
 
 def dropout_keys(seed: int, step: int, first_row: int, rows: int) -> tuple[Tensor, Tensor]:
-    """On the host: the key of each of some rows of the global batch, and the key that all rows share."""
+    """Return, on the CPU, the dropout key of each of these rows of the global batch, and one shared by all rows."""
     key = torch.tensor(mpu.make_key(seed, "dropout", step), device="cpu")
     return mpu.index_keys(key, rows, first_row), mpu.fold_keys(key, 0)

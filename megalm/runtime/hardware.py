@@ -1,4 +1,4 @@
-"""What the machine offers, and settings that get the most from it."""
+"""The machine's cores, memory and FLOP/s, and tuning of the C allocator."""
 
 import ctypes
 import os
@@ -8,16 +8,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 import mpu
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# The type of a run's working weights and activations, by its precision. An fp8 run is a bf16 run whose matmuls
+# The dtype of a run's weights and activations, by its precision. An fp8 run is a bf16 run whose matmuls
 # quantize their operands.
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
-# Dense half-precision TFLOP/s from NVIDIA's data sheets, by the first part of the name that matches.
+# Dense half-precision TFLOP/s from NVIDIA's data sheets, keyed by part of the GPU's name. The first match wins.
 _HALF_TFLOPS = {
     "GB200": 2500,
     "B200": 2250,
@@ -45,7 +46,7 @@ def default_device() -> torch.device:
 
 
 def cpu_cores() -> list[int]:
-    """Those that this process may use."""
+    """Return the cores that this process may run on."""
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
@@ -55,47 +56,46 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Have glibc hand every large block back at once, where it would learn to keep those of up to 32 MiB."""
+    """Make glibc return every large block at once. By default it learns to keep blocks of up to 32 MiB."""
     _tune_malloc({_M_MMAP_THRESHOLD: 2**20})
 
 
 def _tune_malloc(settings: dict[int, int]) -> None:
-    with suppress(OSError, AttributeError):  # Another C library.
+    with suppress(OSError, AttributeError):  # The C library is not glibc.
         for name, value in settings.items():
             ctypes.CDLL("libc.so.6").mallopt(name, value)
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: the most that tensors have taken on a GPU, or that this process has held on the host."""
+    """Return the peak bytes allocated to tensors on a GPU, or this process's peak resident size on the CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "linux":  # Its getrusage would include the peak of the launcher.
+    if sys.platform == "linux":  # psutil has no peak on Linux, and getrusage would include the launcher's.
         return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def memory_in_use(device: torch.device) -> int:
-    """As `peak_memory`, but now. Where the system does not tell, it is the peak."""
+    """Return the bytes now allocated to tensors on a GPU, or this process's resident size on the CPU."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
-    if sys.platform == "linux":
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
-    return peak_memory(device)
+    return psutil.Process().memory_info().rss
 
 
 def rated_flops(device: torch.device) -> float | None:
-    """The dense half-precision FLOP/s of a GPU in the table."""
+    """Return a GPU's dense half-precision FLOP/s from its data sheet, or None for an unknown device."""
     full_name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((tflops * 1e12 for name, tflops in _HALF_TFLOPS.items() if name in full_name), None)
 
 
 def peak_flops(device: torch.device, precision: str) -> float:
-    """What utilisation is measured against. For fp8 that is bf16's peak, as in published figures."""
-    return (precision != "fp32" and rated_flops(device)) or measured_flops(device, precision)
+    """Return the FLOP/s that MFU is measured against. For fp8 that is the bf16 peak, as in published figures."""
+    rated = None if precision == "fp32" else rated_flops(device)
+    return rated or _measured_flops(device, precision)
 
 
-def measured_flops(device: torch.device, precision: str) -> float:
-    """The FLOP/s of a large matmul, here and now."""
+def _measured_flops(device: torch.device, precision: str) -> float:
+    """Time a large matmul, and return its FLOP/s."""
     on_gpu = device.type == "cuda"
     size = 4096 if on_gpu else 768
     matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(working_dtype(precision))

@@ -1,4 +1,4 @@
-"""File locks that name their holder, and that a killed holder gives up."""
+"""File locks that record who holds them, and that are freed when the holder is killed."""
 
 import errno
 import getpass
@@ -52,7 +52,7 @@ class Lock:
                 self._holder_path.unlink(missing_ok=True)
                 self._lease_path.unlink(missing_ok=True)
             if not self._try_lease():
-                # A holder that died on another host shows only once its lease has been watched running out.
+                # The only way to tell that a holder on another host has died is to watch its lease expire.
                 timeout = max(timeout, 1.2 * _LEASE_SECONDS)
                 if announce_lease:
                     _log.info("Waiting up to %g s to see whether %s is alive.", timeout, self.holder())
@@ -79,7 +79,7 @@ class Lock:
                 raise
 
     def _try_lease(self) -> bool:
-        """filelock's first attempt clears away the lease of a process that has died on this host."""
+        """Try twice, because filelock's first attempt only clears the lease of a dead process on this host."""
         for _ in range(2):
             with suppress(filelock.Timeout):
                 self._lease.acquire(timeout=0)
@@ -93,16 +93,16 @@ class Lock:
         return self._holder_record().partition("\n")[2] == _boot_id() != ""
 
     def _holder_record(self) -> str:
-        """A line that names the holder, and a line with its host's boot id."""
+        """Return the holder file's text: a line that names the holder, and a line with its host's boot id."""
         try:
             return self._holder_path.read_text(encoding="utf-8", errors="replace")[:400]
         except OSError:
             return ""
 
     def is_lost(self) -> bool:
-        """Whether the lock was acquired, and its path now leads elsewhere.
+        """Return whether the lock was acquired, but its path no longer leads to our lease.
 
-        That is so once its folder is moved or removed, or once another job has taken a lease that ran out while
+        This happens when its folder is moved or removed, or when another job takes over a lease that expired while
         this process was suspended.
         """
         return self._lease_file is not None and not self._is_our_lease(self._lease_path)
@@ -162,7 +162,7 @@ class Lock:
             self.release()
 
     def remove(self) -> None:
-        """Delete its files. Safe only for a path that nobody will lock again."""
+        """Release the lock and delete its files. This is safe only if nobody will lock the path again."""
         self.release()
         for path in (self._path, self._lease_path, self._holder_path):
             with suppress(OSError):
@@ -170,13 +170,13 @@ class Lock:
 
 
 def release_all() -> None:
-    """Call it before an exec. That keeps the process id, so the new program would take the old leases for live."""
+    """Release all locks. Call it before an exec, which keeps the process id, so old leases would look alive."""
     for lock in list(_acquired):
         lock.release()
 
 
 def _boot_id() -> str:
-    """The same for all processes under one kernel, in any container. Empty elsewhere than on Linux."""
+    """Return an id that all processes under one Linux kernel share, in any container. It is empty on other systems."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
     except OSError:

@@ -1,4 +1,4 @@
-"""Where progress and notices go."""
+"""Logging to stderr, and surviving a closed stdout or stderr."""
 
 import errno
 import logging
@@ -13,9 +13,10 @@ _READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)
 
 
 class _TolerantStream:
-    """stdout or stderr, which drops the text that nobody reads any more.
+    """Wraps stdout or stderr, and drops the text once nobody reads it.
 
-    A stream that `carries_results` still raises other errors, such as that of a full disk. Its `buffer` raises all.
+    A stream that `carries_results` still raises other errors, such as a full disk. Writes to its `buffer` raise
+    all.
     """
 
     def __init__(self, stream: TextIO, *, carries_results: bool) -> None:
@@ -51,9 +52,7 @@ def tolerate_closed_output() -> None:
     """
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
-        if (
-            stream is None
-        ):  # Closed from the start. Otherwise the next file to be opened would get its descriptor.
+        if stream is None:  # It was closed from the start, and the next file opened would get its descriptor.
             null = open(os.devnull, "w")  # noqa: SIM115
             os.set_inheritable(null.fileno(), True)
             setattr(sys, name, null)
@@ -72,7 +71,7 @@ class _Stderr(logging.Handler):
 
 
 def log_to_stderr(first_rank: bool, *, unless_configured: bool = False) -> None:
-    """Other ranks report only errors. `unless_configured` leaves a user's own handlers in charge."""
+    """Log to stderr, and only errors unless this is the `first_rank`. `unless_configured` keeps a user's handlers."""
     tolerate_closed_output()
     for name in ("megalm", "data_utils", "fp16"):
         logger = logging.getLogger(name)

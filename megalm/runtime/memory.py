@@ -1,4 +1,4 @@
-"""How much memory work takes, and halving a batch for which it has run out."""
+"""Measuring tensor memory, and halving a batch after running out of memory."""
 
 import gc
 import json
@@ -20,20 +20,20 @@ _log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _LIMITS = "MEGALM_BATCH_LIMITS"
-_SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+_OOM_TEXTS = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OOM_TEXTS)
 
 
 class BatchLimits:
-    """The sizes that are known to be needed, by the name of their work.
+    """Upper limits on batch sizes, learned from out-of-memory errors and keyed by the name of the batch.
 
-    One rank of several cannot just try again, since the others wait for it inside some collective. So the
-    whole job starts again, with the limits in its environment, and resumes as any job would.
+    One rank of several cannot simply retry, because the others are waiting for it inside a collective. So the whole
+    job restarts with the limits in its environment, and resumes from its checkpoint.
     """
 
     def __init__(self, world: World) -> None:
@@ -44,7 +44,7 @@ class BatchLimits:
         return min(wanted, self._limits.get(name, wanted))
 
     def fit(self, name: str, wanted: int, work: Callable[[int], _T], *, smallest: int = 1) -> _T:
-        """`work(size)`, with half the size after each time that it runs out of memory."""
+        """Return `work(size)`, halving the size each time that it runs out of memory."""
         while True:
             size = self.size(name, wanted)
             try:
@@ -52,7 +52,7 @@ class BatchLimits:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-            gc.collect()  # Only now, since the error held on to all the tensors of the attempt.
+            gc.collect()  # Outside the except block, because the traceback keeps the attempt's tensors alive.
             torch.cuda.empty_cache()
             cause = f"Rank {self._world.rank} ran out of memory with a {name} of {size}"
             if size <= smallest:
@@ -67,7 +67,7 @@ class BatchLimits:
 
 
 class TensorMemory(TorchDispatchMode):
-    """`peak` is the most bytes that the tensors made inside it have held at once, on any device."""
+    """Tracks the tensors created inside it, on any device. `peak` is the most bytes that they held at once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,8 +109,7 @@ class TensorMemory(TorchDispatchMode):
 
 
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
-    leaves = (
-        getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves(values)
-    )  # A DTensor has none itself.
+    # A DTensor has no storage of its own.
+    leaves = (getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves(values))
     dense = (x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_meta)
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}

@@ -21,7 +21,7 @@ def handle_stop_signals(handler: Callable[[signal.Signals], None]) -> dict[signa
 
 
 def ignore_stop_signals() -> None:
-    """For a process that is about to exit. Unlike a handler, this lasts while Python shuts down."""
+    """Ignore stop signals in a process that is about to exit. Unlike a handler, this lasts through shutdown."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -32,12 +32,12 @@ def restore_handlers(handlers: Mapping[signal.Signals, Any]) -> None:
 
 
 def interrupt(received: signal.Signals) -> None:
-    """The handler while there is nothing to save."""
+    """Raise Interrupted. This is the signal handler while there is nothing to save."""
     raise Interrupted(f"Interrupted by {received.name}.")
 
 
 def run_at_exit(action: Callable[[], None], *, timeout: float) -> None:
-    """As `atexit.register`, for an `action` that may block. The exit waits `timeout` seconds for it at most."""
+    """Like `atexit.register`, for an `action` that may block. The exit waits at most `timeout` seconds for it."""
     exiting = threading.Event()
 
     def act() -> None:
@@ -49,5 +49,5 @@ def run_at_exit(action: Callable[[], None], *, timeout: float) -> None:
         thread.join(timeout)
 
     thread = threading.Thread(target=act, daemon=True)
-    thread.start()  # Now, since Python 3.12 starts no thread at exit.
+    thread.start()  # Python 3.12 cannot start a thread at exit.
     atexit.register(wait)

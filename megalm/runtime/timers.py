@@ -28,12 +28,12 @@ class PhaseTimers:
         self._stopwatches: dict[str, _Stopwatch] = {}
 
     def __call__(self, name: str) -> _Stopwatch:
-        """A phase with `start` and `stop`, as Megatron's timers have."""
+        """Return a timer with `start` and `stop`, like Megatron's."""
         return self._stopwatches.setdefault(name, _Stopwatch(self, name))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """It is a labelled range in a profile too."""
+        """Time the block, and label it in the trace if the profiler is running."""
         labelled = record_function(name) if torch.autograd._profiler_enabled() else nullcontext()
         with labelled, self._timed(name):
             yield
@@ -52,7 +52,7 @@ class PhaseTimers:
             self._seconds[name] += time.perf_counter() - began
 
     def collect(self) -> dict[str, float]:
-        """The seconds of each phase since the last call. Call it between steps."""
+        """Return the seconds spent in each phase since the last call. Call it between steps."""
         for name, start, end in self._events:
             end.synchronize()
             self._seconds[name] += start.elapsed_time(end) / 1000

@@ -1,4 +1,4 @@
-"""All the ranks of a job, and how they agree on things that are not tensors."""
+"""All the ranks of a job, and collectives on JSON data and errors between them."""
 
 import json
 import os
@@ -18,16 +18,15 @@ from megalm.runtime.files import raise_open_file_limit
 
 _T = TypeVar("_T")
 
-# A rank may wait for another's data or disk for any time. It is the watchdog that ends a hung job.
+# The timeout of process groups. A rank may wait any time for another's data or disk: the watchdog detects hangs.
 PATIENCE = timedelta(days=20)
-
 
 # A job has up to three gloo groups of all its ranks: the default group, the data-parallel group, and that of the
 # thread that saves checkpoints. Each keeps a socket open to every peer.
 _SOCKETS_PER_PEER = 3
 _OTHER_OPEN_FILES = 200
 
-# The default group that `join_ranks` made, until the first World takes it as its own.
+# The default group that `join_ranks` made, until the first World adopts it.
 _unclaimed_default: list[dist.ProcessGroup | None] = []
 
 
@@ -50,20 +49,21 @@ def _check_open_file_limit(ranks: int) -> None:
 
 
 def device_for_sizes(group: dist.ProcessGroup | None, device: torch.device) -> torch.device:
-    """Where numbers that the hosts need should travel: between the hosts if they can, so that no GPU is waited for."""
+    """Return the device on which to exchange sizes: the CPU if the group supports it, which avoids a GPU sync."""
     return torch.device("cpu") if device.type != "cuda" or "cpu" in dist.get_backend_config(group) else device
 
 
 def stay_on_loopback() -> None:
-    """For a job on one host. gloo and NCCL would listen on its public address."""
+    """Keep gloo and NCCL on the loopback interface, for a job on one host. They would listen on a public address."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
 
 
 class World:
-    """All of torch.distributed's ranks, or this one `alone`. All must make the same calls in the same order.
+    """The ranks of a job: all of torch.distributed's, or only this process if `alone`.
 
-    It talks over gloo. No two Worlds share a group, so a second World may be used from a second thread.
+    All ranks must make the same calls in the same order. The calls use gloo. No two Worlds share a process group,
+    so a second World may be used from a second thread.
     """
 
     def __init__(self, device: torch.device | str = "cpu", *, alone: bool = False) -> None:
@@ -75,17 +75,17 @@ class World:
         self._long_work: set[object] = set()
 
     @property
-    def unhurried(self) -> bool:
+    def in_long_work(self) -> bool:
         return bool(self._long_work)
 
     def tick(self) -> None:
-        """Tell the watchdog that this rank has got something done."""
+        """Tell the watchdog that this rank has made progress."""
         self.ticks += 1
 
     @contextmanager
     def taking_its_time(self) -> Iterator[None]:
-        """Work of any length, which the watchdog must not take for a hang."""
-        self._long_work.add(work := object())  # It may nest, and another thread may have some too.
+        """Suspend hang detection for a block of work that may take any time."""
+        self._long_work.add(work := object())  # A set, because blocks may nest or run in several threads.
         try:
             yield
         finally:
@@ -93,19 +93,19 @@ class World:
             self.tick()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON data, by rank."""
+        """All-gather JSON data, and return a list indexed by rank."""
         if self.size == 1:
             return [value]
-        own = self._padded(value)
+        own = self._encode(value)
         texts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(texts, own, group=self.group)
         return [_decode(text) for text in texts]
 
     def gather_on_first(self, value: Any) -> list[Any]:
-        """Every rank's JSON data on rank 0, and an empty list on the others."""
+        """Gather JSON data on rank 0. The other ranks get an empty list."""
         if self.size == 1:
             return [value]
-        own = self._padded(value)
+        own = self._encode(value)
         texts = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else None
         dist.gather(own, texts, dst=0, group=self.group)
         return [_decode(text) for text in texts or []]
@@ -113,12 +113,12 @@ class World:
     def _broadcast(self, value: Any, source: int) -> Any:
         if self.size == 1:
             return value
-        text = self._padded(value if self.rank == source else None)
+        text = self._encode(value if self.rank == source else None)
         dist.broadcast(text, src=source, group=self.group)
         return _decode(text)
 
-    def _padded(self, value: Any) -> torch.Tensor:
-        """The bytes of `value` as JSON, padded with spaces to the longest on any rank."""
+    def _encode(self, value: Any) -> torch.Tensor:
+        """Encode `value` as JSON bytes, padded with spaces to the longest on any rank."""
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         longest = self._reduce(len(text), dist.ReduceOp.MAX)
         return torch.nn.functional.pad(text, (0, longest - len(text)), value=ord(" "))
@@ -131,20 +131,20 @@ class World:
         return int(result)
 
     def each(self, action: Callable[[], _T]) -> _T:
-        """Run `action` on every rank. If it ends in a foreseen error on any, that error is raised on all."""
-        own: Exception | None = None
+        """Run `action` on every rank. If it raises an expected error on any rank, raise that error on all."""
+        failure: Exception | None = None
         try:
             result = action()
         except Exception as error:
             if exit_status(error) not in (EXIT_FAILED, EXIT_MISTAKE):
                 raise
-            own = error
-        first_failed = self._reduce(self.size if own is None else self.rank, dist.ReduceOp.MIN)
+            failure = error
+        first_failed = self._reduce(self.size if failure is None else self.rank, dist.ReduceOp.MIN)
         if first_failed == self.size:
             return result
-        status, message = self._broadcast(own and [exit_status(own), str(own)], first_failed)
-        if own is not None and first_failed == self.rank:
-            raise own
+        status, message = self._broadcast(failure and [exit_status(failure), str(failure)], first_failed)
+        if failure is not None and first_failed == self.rank:
+            raise failure
         raise UserError(message) if status == EXIT_MISTAKE else RunFailed(message)
 
     def first(self, action: Callable[[], _T]) -> _T:
@@ -152,13 +152,14 @@ class World:
         return self._broadcast(self.each(lambda: action() if self.rank == 0 else None), 0)
 
     def close(self) -> None:
+        """Destroy the process group that this World created. The default group is left alone."""
         if self.group is not None and dist.is_initialized() and self.group is not dist.group.WORLD:
             dist.destroy_process_group(self.group)
         self.group = None
 
 
 def _host_group() -> dist.ProcessGroup | None:
-    """Sharing megalm's default group saves a socket for each peer. A script's own may lack gloo, or time out."""
+    """Reuse megalm's default group, which saves a socket per peer. A script's own may lack gloo or time out."""
     if _unclaimed_default and _unclaimed_default.pop() is dist.group.WORLD:
         return dist.group.WORLD
     raise_open_file_limit()

@@ -1,4 +1,4 @@
-"""What ssh runs on each host. It starts that host's ranks, which end with it, and it ends with its launcher."""
+"""The process that ssh runs on each host. It starts that host's ranks, and exits with them if the launcher dies."""
 
 import json
 import os
@@ -18,44 +18,43 @@ from megalm.runtime.launch.status_store import Failure
 from megalm.runtime.signals import ignore_stop_signals
 
 
-def _listen(orders: "queue.SimpleQueue[dict[str, Any]]") -> None:
-    # Its own thread, since a cut link leaves the main one blocked on the store.
+def _listen(commands: "queue.SimpleQueue[dict[str, Any]]") -> None:
+    """Read the launcher's commands. This needs a thread, since a network failure blocks the main one on the store."""
     unread = b""
     while select.select([0], [], [], SILENCE_SECONDS)[0] and (received := os.read(0, 1 << 16)):
         *lines, unread = (unread + received).split(b"\n")
-        for order in filter(None, map(json.loads, lines)):
-            if "signal" in order:
-                os.kill(os.getpid(), signal.Signals[order["signal"]])
+        for command in filter(None, map(json.loads, lines)):
+            if "signal" in command:
+                os.kill(os.getpid(), signal.Signals[command["signal"]])
             else:
-                orders.put(order)
+                commands.put(command)
     os._exit(EXIT_FAILED)
 
 
-def _tell(**message: Any) -> None:
+def _reply(**message: Any) -> None:
     os.write(1, f"{MARK}{json.dumps(message)}\n".encode())
 
 
 def main() -> None:
-    orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    listener = threading.Thread(target=_listen, args=(orders,), daemon=True)
+    commands: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    listener = threading.Thread(target=_listen, args=(commands,), daemon=True)
     listener.start()
-    invitation = orders.get()
-    os.environ.update(invitation["variables"])
+    setup = commands.get()
+    os.environ.update(setup["variables"])
     try:
-        ranks = HostRanks(range(*invitation["ranks"]), **invitation["place"])
-        _tell(port=ranks.port)
-        outcome = ranks.run(**orders.get())
+        ranks = HostRanks(range(*setup["ranks"]), **setup["options"])
+        _reply(port=ranks.port)
+        outcome = ranks.run(**commands.get())
     except UserError as error:
-        _tell(failure=asdict(Failure(EXIT_MISTAKE, str(error))), reported=False)
+        _reply(failure=asdict(Failure(EXIT_MISTAKE, str(error))), reported=False)
     except dist.DistError:
-        _tell(
-            failure=asdict(Failure(EXIT_FAILED, "Lost the job's first host.", crashed=True)), reported=False
-        )
+        failure = Failure(EXIT_FAILED, "Lost the job's first host.", crashed=True)
+        _reply(failure=asdict(failure), reported=False)
     else:
         if isinstance(outcome, Failure):
-            _tell(failure=asdict(outcome), reported=True)
+            _reply(failure=asdict(outcome), reported=True)
         else:
-            _tell(status=outcome)
+            _reply(status=outcome)
     ignore_stop_signals()
     listener.join()  # The other hosts may still need this one's store.
 

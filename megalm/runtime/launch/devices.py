@@ -1,4 +1,4 @@
-"""Which GPU a rank takes."""
+"""Choosing each rank's GPU, and checking the choices across ranks."""
 
 import logging
 import socket
@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 class _RankGpus(NamedTuple):
-    """By their UUIDs, since ranks that see different GPUs each number theirs from 0."""
+    """The GPU that a rank uses and those that it sees. They are UUIDs, since each rank numbers its GPUs from 0."""
 
     host: str
     own: str
@@ -30,21 +30,19 @@ def check_gpus(ranks_here: int) -> None:
         )
 
 
-def choose_device(place: RankEnvironment) -> torch.device:
+def choose_device(env: RankEnvironment) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if place.launcher in ("slurm", "openmpi"):  # A task may see all of its host's GPUs, or only its own.
-        return torch.device("cuda", place.local_rank % torch.cuda.device_count())
-    check_gpus(place.local_rank + 1)
-    return torch.device("cuda", place.local_rank)
+    if env.launcher in ("slurm", "openmpi"):  # A task may see all of its host's GPUs, or only its own.
+        return torch.device("cuda", env.local_rank % torch.cuda.device_count())
+    check_gpus(env.local_rank + 1)
+    return torch.device("cuda", env.local_rank)
 
 
 def _gather_gpus(world: World) -> list[_RankGpus]:
     if world.device.type != "cuda" or world.size == 1:
         return []
-    visible = [
-        str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())
-    ]
+    visible = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in range(torch.cuda.device_count())]
     own = _RankGpus(socket.gethostname(), visible[world.device.index], visible)
     return [_RankGpus(*gpus) for gpus in world.gather(own)]
 
@@ -64,7 +62,7 @@ def check_devices(world: World) -> None:
 
 
 def hidden_gpus(world: World) -> str | None:
-    """A message if some rank cannot see the GPU of a peer on its host. All ranks must call it."""
+    """Return a warning if some rank cannot see the GPU of a peer on its host. All ranks must call it."""
     return _describe_hidden_gpus(_gather_gpus(world))
 
 
@@ -76,6 +74,6 @@ def _describe_hidden_gpus(ranks: Sequence[_RankGpus]) -> str | None:
         if not in_use[gpus.host] <= set(gpus.visible):
             return (
                 f"Rank {rank} cannot see the GPUs of the other ranks on {gpus.host}, so NCCL may fail or do without "
-                "NVLink. Under srun, use --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
+                "NVLink. Under srun, use --gpus-per-node in env of --gpus-per-task, or add --gpu-bind=none."
             )
     return None

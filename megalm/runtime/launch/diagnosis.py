@@ -1,10 +1,10 @@
 """Finding the rank to blame for a hang or a broken connection.
 
-The first rank to notice calls the roll. Every rank's watchdog answers once, and the caller alone reads the answers,
-so the store's load grows linearly with the ranks.
+The first rank to notice posts a roll call: a request for every rank's state. Each watchdog answers once, and only the
+caller reads the answers, so the load on the store grows linearly with the number of ranks.
 """
 
-import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import mpu
 from megalm.runtime.errors import EXIT_FAILED
 from megalm.runtime.launch.flight_recorder import Collectives, count_collectives, write_dumps
 from megalm.runtime.launch.status_store import Failure, StatusStore
+from megalm.runtime.polling import poll
 
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 3.0
@@ -38,10 +39,8 @@ def dump_for_roll_call(status_store: StatusStore, rank: int, folder: Path) -> No
 
 
 def collect_answers(status_store: StatusStore) -> dict[int, RankState]:
-    """By rank. It listens for the whole time, in which a failing rank may still post the true cause."""
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while time.monotonic() < deadline and status_store.failure() is None:
-        time.sleep(_POLL_SECONDS)
+    """Return the states by rank. It waits the whole period, since a failing rank may still post the real cause."""
+    poll(status_store.failure, _ANSWER_SECONDS, _POLL_SECONDS)
     return {
         rank: RankState(answer["pipeline_stage"], Collectives(**answer["collectives"]))
         for rank, answer in status_store.answers().items()
@@ -49,21 +48,17 @@ def collect_answers(status_store: StatusStore) -> dict[int, RankState]:
 
 
 def wait_for_dumps(status_store: StatusStore, expected: int) -> int:
-    """Returns how many ranks have written theirs."""
-    deadline = time.monotonic() + _DUMP_SECONDS
-    while (written := status_store.count_dumps()) < expected and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    return written
+    """Return how many ranks have written their dumps in time."""
+    poll(lambda: status_store.count_dumps() >= expected, _DUMP_SECONDS, _POLL_SECONDS)
+    return status_store.count_dumps()
 
 
 def stuck_ranks(states: Mapping[int, RankState]) -> list[int]:
-    """The ranks that the others wait for. It gives several where the recorders cannot tell them apart."""
+    """Return the rank that the others wait for, or several if the flight recorders cannot tell them apart."""
     # The ranks of one pipeline stage all issue the same collectives, so their counts can be compared.
-    furthest: dict[int, int] = {}
+    furthest: Counter[int] = Counter()
     for state in states.values():
-        furthest[state.pipeline_stage] = max(
-            furthest.get(state.pipeline_stage, 0), state.collectives.enqueued
-        )
+        furthest[state.pipeline_stage] = max(furthest[state.pipeline_stage], state.collectives.enqueued)
 
     def suspicion(state: RankState) -> tuple[bool, int, int]:
         counts, target = state.collectives, furthest[state.pipeline_stage]
@@ -76,8 +71,7 @@ def stuck_ranks(states: Mapping[int, RankState]) -> list[int]:
 
 
 def blame(status_store: StatusStore, ranks: Sequence[int], what: str) -> Failure:
-    names = ", ".join(
-        f"{rank} ({status_store.location(rank) or 'never seen'})" for rank in ranks[:_RANKS_NAMED]
-    )
+    named = ranks[:_RANKS_NAMED]
+    names = ", ".join(f"{rank} ({status_store.location(rank) or 'never seen'})" for rank in named)
     more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
     return Failure(EXIT_FAILED, f"Rank {names}{more} {what}.", crashed=True, ranks=tuple(ranks))

@@ -1,4 +1,4 @@
-"""What torch's flight recorders know of this rank's collectives. They have only private names, which stand here."""
+"""Reading torch's flight recorders of collectives. They have only private names, which are confined to this file."""
 
 import faulthandler
 import json
@@ -32,7 +32,7 @@ def _recorders() -> dict[str, str]:
 
 
 def count_collectives() -> Collectives:
-    """It makes no CUDA call, so it answers even if the GPU is stuck."""
+    """Read this rank's sequence numbers. It makes no CUDA call, so it returns even if the GPU is stuck."""
     groups = []
     for function in _recorders().values():
         trace = json.loads(getattr(c10d, f"{function}_json")(includeCollectives=False))
@@ -45,7 +45,7 @@ def count_collectives() -> Collectives:
 
 
 def write_dumps(folder: Path, rank: int) -> None:
-    """The stacks of this rank's threads, and its latest collectives in the files that `torchfrtrace` reads."""
+    """Write this rank's thread stacks, and its latest collectives in the format that `torchfrtrace` reads."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"stacks_rank_{rank}.txt").open("x") as file:
         faulthandler.dump_traceback(file)

@@ -1,4 +1,4 @@
-"""Starting the ranks of one host through torchrun's process manager, and seeing them to their end."""
+"""Starting the ranks of one host with torchrun's process manager, and monitoring them until they exit."""
 
 import os
 import signal
@@ -21,18 +21,19 @@ from megalm.runtime.launch.devices import check_gpus
 from megalm.runtime.launch.network import open_store
 from megalm.runtime.launch.status_store import Failure, StatusStore
 from megalm.runtime.launch.watchdog import report
+from megalm.runtime.polling import poll
 from megalm.runtime.signals import STOP_SIGNALS, handle_stop_signals, restore_handlers
 
 _STORE_TIMEOUT = timedelta(seconds=20)  # The store is up before another host is told of it.
-_PARTED = "megalm/parted"
+_HOSTS_DONE = "megalm/parted"
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 3.0
-# The ranks' watchdogs give the better report, so they get this long to speak first.
+_GRACE_SECONDS, _LONG_GRACE_SECONDS = 3.0, 30.0
+# The ranks' watchdogs give a better report of a hang, so they get this head start.
 _HANG_MARGIN_SECONDS = 15.0
 
 
 class HostRanks:
-    """One attempt at this host's `ranks` of a job of `size`. The host of rank 0 keeps the job's store."""
+    """One attempt at running this host's `ranks`, in a job of `size` ranks. The host of rank 0 serves the store."""
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class HostRanks:
         hang_timeout: float,
         address: str = LOOPBACK,
         port: int = 0,
-        patience: timedelta = _STORE_TIMEOUT,
+        store_timeout: timedelta = _STORE_TIMEOUT,
     ) -> None:
         check_gpus(len(ranks))
         raise_open_file_limit()  # The store holds two sockets for each rank of the job.
@@ -49,7 +50,7 @@ class HostRanks:
         self._ranks, self._size = ranks, size
         self._hang_timeout = hang_timeout
         self._address = address
-        self._store = open_store(address, port, host=0 in ranks, timeout=patience)
+        self._store = open_store(address, port, host=0 in ranks, timeout=store_timeout)
         self.port = self._store.port
         self._status_store = StatusStore(dist.PrefixStore("attempt0", self._store))
         self._processes: dict[int, Popen[Any]] = {}
@@ -76,19 +77,18 @@ class HostRanks:
             for handler in context.subprocess_handlers.values():
                 if handler.proc.poll() is None:
                     handler.close(signal.SIGKILL)
-            self._wait_for_exits(10 * _GRACE_SECONDS)
+            self._wait_for_exits()
             context.close(signal.SIGKILL, timeout=1)
             restore_handlers(handlers)
 
-    def part(self, hosts: int) -> None:
-        """Keep the store for a while, if it is here, until all `hosts` have read the outcome."""
-        deadline = time.monotonic() + 10 * _GRACE_SECONDS
-        gone = self._store.add(_PARTED, 1)
-        while 0 in self._ranks and gone < hosts and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-            gone = self._store.add(_PARTED, 0)
+    def wait_for_hosts(self, hosts: int) -> None:
+        """Mark this host as done. If it serves the store, wait a while until all `hosts` have read the outcome."""
+        self._store.add(_HOSTS_DONE, 1)
+        if 0 in self._ranks:
+            poll(lambda: self._store.add(_HOSTS_DONE, 0) >= hosts, _LONG_GRACE_SECONDS)
 
     def _environment(self, local_rank: int, started: float) -> dict[str, str]:
+        threads = os.environ.get("OMP_NUM_THREADS") or max(1, len(cpu_cores()) // len(self._ranks))
         values = {
             "RANK": self._ranks[local_rank],
             "LOCAL_RANK": local_rank,
@@ -98,8 +98,7 @@ class HostRanks:
             "MASTER_PORT": self.port,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": 0,
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS")
-            or max(1, len(cpu_cores()) // len(self._ranks)),
+            "OMP_NUM_THREADS": threads,
             LAUNCHER_PID: os.getpid(),
             STARTED: started,
         }
@@ -110,17 +109,12 @@ class HostRanks:
         for process in self._processes.values():
             process.send_signal(received)
 
-    def _running(self) -> bool:
-        return any(process.poll() is None for process in self._processes.values())
-
     def _watch(self) -> int | Failure:
         progress, since = 0, time.monotonic()
         while (failure := self._status_store.failure()) is None:
             codes = {rank: process.poll() for rank, process in self._processes.items()}
-            if (
-                result := self._status_store.result()
-            ) is not None:  # The work is done, whatever befalls a rank now.
-                self._wait_for_exits(10 * _GRACE_SECONDS)
+            if (result := self._status_store.result()) is not None:
+                self._wait_for_exits()  # The work is done, so a rank that dies now does not fail the job.
                 return result
             if (total := self._status_store.progress()) != progress or not total:
                 progress, since = total, time.monotonic()
@@ -147,7 +141,5 @@ class HostRanks:
             return Failure(EXIT_FAILED, f"Rank {rank} ({where}) {how}.{hint}", crashed=True)
         return None
 
-    def _wait_for_exits(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._running() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+    def _wait_for_exits(self, seconds: float = _LONG_GRACE_SECONDS) -> None:
+        poll(lambda: all(process.poll() is not None for process in self._processes.values()), seconds)

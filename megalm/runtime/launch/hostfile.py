@@ -8,14 +8,14 @@ from pathlib import Path
 from data_utils.readers import read_text_file
 from megalm.runtime.errors import UserError
 
-# Nothing that ssh could take for an option.
+# A host name or an IP address, but nothing that ssh could mistake for an option.
 _TARGET = re.compile(r"(?:\w[\w.\\@-]*@)?(\w[\w.-]*|[\da-f]*:[\da-f]*:[\da-f:.]*)", re.ASCII | re.IGNORECASE)
 _SLOTS = re.compile(r"slots\s*=\s*(\S+)(?:\s+max[_-]slots\s*=\s*\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Host:
-    """`target` is what ssh is given, which may name a user."""
+    """A line of a hostfile. `target` is the `[user@]host` that ssh is given."""
 
     target: str
     name: str
@@ -23,7 +23,7 @@ class Host:
 
 
 def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
-    """The hosts with their ranks, which are numbered in the file's order. A bare name has one slot."""
+    """Return the hosts and their ranks, numbered in the file's order. A host without `slots=N` has one rank."""
     if not os.path.exists(path) or os.path.isdir(path):
         raise UserError(f"There is no hostfile {path}. Give a file with lines such as `node0 slots=8`.")
     hosts: list[Host] = []

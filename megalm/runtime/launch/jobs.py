@@ -1,4 +1,4 @@
-"""Launching a job on this host or on several, and again after a crash."""
+"""Launching a job on this host or on several, and restarting it after a crash."""
 
 import logging
 import time
@@ -45,7 +45,7 @@ def launch_cluster(
     max_restarts: int = 0,
     started: float | None = None,
 ) -> int:
-    """As `launch_local`, on the hosts of `cluster`."""
+    """Like `launch_local`, on the hosts of `cluster` over ssh."""
     return _launch(partial(RemoteRanks, cluster, hang_timeout), arguments, max_restarts, started)
 
 
@@ -59,14 +59,14 @@ def launch_node(
     hang_timeout: float,
     started: float,
 ) -> int:
-    """As `launch_local`, for one of several equal hosts that are each started by hand, in any order."""
+    """Like `launch_local`, for one of several equal hosts that the user starts separately, in any order."""
     host = HostRanks(ranks, size, hang_timeout, address, port, _WAIT_FOR_FIRST_HOST)
     try:
         outcome = host.run(arguments, started)
     except dist.DistError:
         raise RunFailed(f"Lost the job's first host, {address}.") from None
     with suppress(dist.DistError):
-        host.part(size // len(ranks))
+        host.wait_for_hosts(size // len(ranks))
     return outcome.status if isinstance(outcome, Failure) else outcome
 
 

@@ -1,12 +1,11 @@
-"""Where the ranks of a job meet."""
+"""Connecting to the job's rendezvous store, and choosing the network interface."""
 
-import fcntl
 import os
 import socket
-import struct
 from contextlib import suppress
 from datetime import timedelta
 
+import psutil
 import torch.distributed as dist
 
 from megalm.runtime.environment import LOOPBACK, RankEnvironment
@@ -15,19 +14,18 @@ from megalm.runtime.world import stay_on_loopback
 
 _JOIN_TIMEOUT = timedelta(minutes=30)
 LOOPBACK_NAMES = (LOOPBACK, "localhost")
-_SIOCGIFADDR = 0x8915
 
 
 def open_store(address: str, port: int, *, host: bool, timeout: timedelta = _JOIN_TIMEOUT) -> dist.TCPStore:
-    """The job's store, which this process may `host`. Port 0 then stands for a free one."""
+    """Connect to the job's TCPStore, or serve it if `host`. A host that is given port 0 picks a free port."""
     try:
-        if host and address in LOOPBACK_NAMES:  # torch's own listener takes every interface.
+        if host and address in LOOPBACK_NAMES:  # torch itself would listen on every interface.
             listener = socket.create_server((LOOPBACK, port), backlog=1024)
             port = listener.getsockname()[1]
             return dist.TCPStore(
                 LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
-        socket.getaddrinfo(address, port)  # torch would try an unknown name until its time is up.
+        socket.getaddrinfo(address, port)  # Fail fast: torch would retry an unknown name until the timeout.
         return dist.TCPStore(address, port, is_master=host, timeout=timeout, wait_for_workers=False)
     except (OSError, dist.DistError) as error:
         raise UserError(
@@ -36,27 +34,24 @@ def open_store(address: str, port: int, *, host: bool, timeout: timedelta = _JOI
         ) from None
 
 
-def connect(place: RankEnvironment) -> tuple[dist.Store, bool]:
-    """The store of this attempt at the job, and whether this rank hosts it."""
-    hosts_store = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    store = open_store(place.address, place.port, host=hosts_store)
-    if place.address in (*LOOPBACK_NAMES, "::1"):
+def connect(env: RankEnvironment) -> tuple[dist.Store, bool]:
+    """Return the store for this attempt at the job, and whether this rank serves it."""
+    hosts_store = env.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    store = open_store(env.address, env.port, host=hosts_store)
+    if env.address in (*LOOPBACK_NAMES, "::1"):
         stay_on_loopback()
-    elif interface := _interface_towards(place.address):
-        # gloo would offer the address of the host's name, which on many hosts is a loopback one.
+    elif interface := _interface_towards(env.address):
+        # gloo would advertise the address of the host's name, which is often a loopback address.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    # torchrun keeps its store over a restart, and the dead attempt's addresses with it.
+    # torchrun keeps its store across restarts, so the prefix hides the failed attempt's keys.
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), hosts_store
 
 
 def _interface_towards(address: str) -> str | None:
+    """Return the name of the interface that routes to `address`, or None if it is loopback or unknown."""
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 1))  # It only picks a route, and sends nothing.
-        own = probe.getsockname()[0]
-        if not own.startswith("127."):
-            for _, name in socket.if_nameindex():
-                with suppress(OSError):  # One without an address.
-                    answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                    if socket.inet_ntoa(answer[20:24]) == own:
-                        return name
+        probe.connect((address, 1))  # Connecting a UDP socket only picks a route, and sends nothing.
+        source = probe.getsockname()[0]
+        names = {entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries}
+        return None if source.startswith("127.") else names.get(source)
     return None

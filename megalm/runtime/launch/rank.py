@@ -1,4 +1,4 @@
-"""The life of one rank: join the job, do the work, and end with one message for all ranks."""
+"""Running one rank: it joins the job and does its work, and any failure is reported once for all ranks."""
 
 import ctypes
 import os
@@ -50,46 +50,46 @@ def run_as_rank(work: Work) -> int:
     """
     skip_in_collections()
     tolerate_closed_output()
-    raise_open_file_limit()  # Before the store, which may be here and holds two sockets for each rank.
-    place = rank_environment() or RankEnvironment()
+    raise_open_file_limit()  # This rank may serve the store, which holds two sockets for each rank.
+    env = rank_environment() or RankEnvironment()
     launched = LAUNCHER_PID in os.environ
     if launched:
         _die_with_launcher()
-    store, hosts_store = connect(place) if place.size > 1 or launched else (dist.HashStore(), False)
+    store, hosts_store = connect(env) if env.size > 1 or launched else (dist.HashStore(), False)
     status_store = StatusStore(store.clone(), _round())  # type: ignore[attr-defined]
-    watchdog = Watchdog(status_store, place.rank, place.size, hosts_store)
+    watchdog = Watchdog(status_store, env.rank, env.size, hosts_store)
     try:
-        world = watchdog.world = _join(place, store)
+        world = watchdog.world = _join(env, store)
         status = work(world, watchdog.set_hang_timeout)
-        status_store.meet("worked", place.size)  # No rank leaves while another could still fail.
+        status_store.barrier("worked", env.size)  # No rank leaves while another could still fail.
         status_store.post_result(status)
-        _keep_exit_status(place)
+        _keep_exit_status(env)
         watchdog.stop()
-        if dist.is_initialized():  # Nor does the store's host, while a watchdog still uses it.
+        if dist.is_initialized():  # Keep the store alive until every rank's watchdog has stopped.
             world.gather(None)
     except BaseException as error:
         if not isinstance(error, StartAgain):
-            _keep_exit_status(place)
-        watchdog.end(_explain(error, place, watchdog))
-    world.close()  # It joins gloo's threads. One that still frees a tensor as Python exits would abort.
+            _keep_exit_status(env)
+        watchdog.end(_explain(error, env, watchdog))
+    world.close()  # This joins gloo's threads, which would abort if they freed a tensor as Python exits.
     if dist.is_initialized():
         dist.destroy_process_group()
     return EXIT_FINISHED if launched else status
 
 
 def join_job() -> World:
-    """For a script that another launcher started, which is then the one to end the job if a rank fails."""
+    """Join the job from a user's script. The launcher that started it must end the job if a rank fails."""
     tolerate_closed_output()
     raise_open_file_limit()
-    place = rank_environment() or RankEnvironment()
-    world = _join(place, connect(place)[0] if place.size > 1 else dist.HashStore())
+    env = rank_environment() or RankEnvironment()
+    world = _join(env, connect(env)[0] if env.size > 1 else dist.HashStore())
     # An exit handler cannot tell the script's end from a `sys.exit(1)` on this rank alone, so its wait is bounded.
     run_at_exit(_leave_job, timeout=_LEAVE_SECONDS)
     return world
 
 
 def _leave_job() -> None:
-    """Destroying an NCCL group waits for the peers, and the launcher learns of a failure only when a rank exits."""
+    """Destroy the process group at exit, but not after an error: NCCL would wait for peers and hide the failure."""
     if not dist.is_initialized():
         return
     if hasattr(sys, "last_value") and dist.get_world_size() > 1:  # Python has printed an uncaught error.
@@ -98,12 +98,13 @@ def _leave_job() -> None:
     dist.destroy_process_group()
 
 
-def _keep_exit_status(place: RankEnvironment) -> None:
-    """When one rank exits with a status other than 0, `srun --kill-on-bad-exit` sends SIGTERM to the rest.
+def _keep_exit_status(env: RankEnvironment) -> None:
+    """Ignore stop signals, now that this rank knows its exit status.
 
-    It reports the highest status, so that signal would turn 75 into 143, and 2 into 75.
+    When one rank exits with a status other than 0, `srun --kill-on-bad-exit` sends SIGTERM to the rest. srun
+    reports the highest status, so that signal would turn 75 into 143, and 2 into 75.
     """
-    if place.size > 1:
+    if env.size > 1:
         ignore_stop_signals()
 
 
@@ -112,18 +113,20 @@ def _round() -> int:
 
 
 def _die_with_launcher() -> None:
-    with suppress(OSError, AttributeError):  # Elsewhere than on Linux, the watchdog notices the store go.
+    with suppress(
+        OSError, AttributeError
+    ):  # Linux only. Elsewhere the watchdog notices that the store is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ[LAUNCHER_PID]):
         os._exit(EXIT_FAILED)
 
 
-def _join(place: RankEnvironment, store: dist.Store) -> World:
-    device = choose_device(place)
+def _join(env: RankEnvironment, store: dist.Store) -> World:
+    device = choose_device(env)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if place.size > 1:
-        join_ranks(device, dist.PrefixStore(f"round{_round()}", store), place.rank, place.size)
+    if env.size > 1:
+        join_ranks(device, dist.PrefixStore(f"round{_round()}", store), env.rank, env.size)
     world = World(device)
     check_devices(world)
     cores = cpu_cores()
@@ -133,19 +136,19 @@ def _join(place: RankEnvironment, store: dist.Store) -> World:
     return world
 
 
-def _explain(error: BaseException, place: RankEnvironment, watchdog: Watchdog) -> Failure:
+def _explain(error: BaseException, env: RankEnvironment, watchdog: Watchdog) -> Failure:
     if (status := exit_status(error)) is not None:
         return Failure(status, str(error))
     if isinstance(error, StartAgain):
         return Failure(EXIT_FAILED, str(error), again={**error.variables, ROUND: str(_round() + 1)})
-    if isinstance(error, SystemExit):  # Of a user's script.
+    if isinstance(error, SystemExit):  # A user's script called sys.exit.
         if not isinstance(error.code, int):
             return Failure(EXIT_FAILED, str(error.code))
-        return Failure(error.code, f"Rank {place.rank} exited with status {error.code}.")
-    # A broken connection is the effect of another rank's end. Look for the cause.
-    if place.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+        return Failure(error.code, f"Rank {env.rank} exited with status {error.code}.")
+    # A broken connection means that another rank has ended, so look for the cause there.
+    if env.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
         with suppress(dist.DistError):
             if (cause := watchdog.explain_broken_connection()) is not None:
                 return cause
     trace = "".join(traceback.format_exception(error)).rstrip()
-    return Failure(EXIT_FAILED, f"Rank {place.rank} on {socket.gethostname()} failed.\n{trace}", crashed=True)
+    return Failure(EXIT_FAILED, f"Rank {env.rank} on {socket.gethostname()} failed.\n{trace}", crashed=True)

@@ -1,4 +1,4 @@
-"""Starting an agent on each host over ssh, and ending them all together. `_agent` is the other side."""
+"""Starting an agent on each host over ssh, and ending them all together. agent.py is the other side."""
 
 import json
 import os
@@ -23,12 +23,12 @@ from megalm.runtime.launch.status_store import Failure
 from megalm.runtime.launch.watchdog import report
 from megalm.runtime.signals import handle_stop_signals, restore_handlers
 
-# It marks the agent's own lines among what the ranks and the login shell print.
+# This prefix tells the agent's replies from the output of the ranks and the login shell.
 MARK = "\x1emegalm "
-# Either side gives the other up after this long without a sign of life.
+# Each side treats the other as dead after this long without a heartbeat.
 SILENCE_SECONDS = 20
 
-_BEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _GRACE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 300
 # The user's options come first, and ssh keeps the first value that it gets.
@@ -36,10 +36,12 @@ _SSH_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=5", 
 _FORWARDED_PREFIXES = ("HF_", "WANDB_", "MEGALM_")  # Beside the tuning variables.
 _NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
 
+_Inbox = queue.Queue[tuple[Host, dict[str, Any]]]  # The replies of all agents.
+
 
 @dataclass(frozen=True)
 class Cluster:
-    """`address` is how all hosts reach the first, and `export` names more variables to forward."""
+    """The hosts of a job. `address` is the master address, and `export` names more variables to forward."""
 
     hosts: Sequence[Host]
     address: str
@@ -48,11 +50,10 @@ class Cluster:
     export: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.address in LOOPBACK_NAMES and (
-            far := [h for h in self.hosts if h.name not in LOOPBACK_NAMES]
-        ):
+        remote = [host.name for host in self.hosts if host.name not in LOOPBACK_NAMES]
+        if remote and self.address in LOOPBACK_NAMES:
             raise UserError(
-                f"{far[0].name} cannot reach the first host as {self.address}. Give that host's name on the network, "
+                f"{remote[0]} cannot reach the first host as {self.address}. Give that host's name on the network, "
                 "in the hostfile or as --master-addr."
             )
 
@@ -76,51 +77,49 @@ class Cluster:
 
 
 class _Connection:
-    """Orders go to the agent's stdin, where no shell reads them and `ps` does not show them."""
+    """An ssh session with one agent. Commands go to its stdin, where no shell reads them and `ps` cannot show them."""
 
-    def __init__(
-        self, cluster: Cluster, host: Host, inbox: "queue.Queue[tuple[Host, dict[str, Any]]]"
-    ) -> None:
+    def __init__(self, cluster: Cluster, host: Host, inbox: _Inbox) -> None:
         pipe = subprocess.PIPE
-        try:  # In its own session, since Ctrl-C must reach the ranks as an order, and not cut the line.
+        try:  # A new session keeps Ctrl-C from killing ssh. The launcher forwards it to the ranks instead.
             self.process = subprocess.Popen(
                 cluster.command(host), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
             )
         except OSError as error:
             raise UserError(
-                f"{cluster.ssh[0]} cannot be run: {error.strerror}. Install it, or mend --ssh."
+                f"{cluster.ssh[0]} cannot be run: {error.strerror}. Install it, or fix --ssh."
             ) from None
-        self._orders: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
         self.error_relay = threading.Thread(target=self._relay_errors, daemon=True)
         self.error_relay.start()
         threading.Thread(target=self._read, args=(host, inbox), daemon=True).start()
 
-    def send(self, order: dict[str, Any] | None) -> None:
-        """None hangs up, which ends the agent and its ranks."""
-        self._orders.put(order)
+    def send(self, command: dict[str, Any] | None) -> None:
+        """Queue a command. None closes the connection, which ends the agent and its ranks."""
+        self._commands.put(command)
 
     def _write(self) -> None:
         assert self.process.stdin
-        with suppress(OSError), self.process.stdin as orders:
+        with suppress(OSError), self.process.stdin as commands:
             while True:
                 try:
-                    if (order := self._orders.get(timeout=_BEAT_SECONDS)) is None:
+                    if (command := self._commands.get(timeout=_HEARTBEAT_SECONDS)) is None:
                         return
                 except queue.Empty:
-                    order = {}
-                orders.write(json.dumps(order).encode() + b"\n")
-                orders.flush()
+                    command = {}
+                commands.write(json.dumps(command).encode() + b"\n")
+                commands.flush()
 
     def _relay_errors(self) -> None:
-        """ssh never meets a closed stderr of the launcher's, which could stall the ranks that write to it."""
+        """Copy ssh's stderr to ours. If ssh inherited ours and it closed, ranks that write to it could stall."""
         assert self.process.stderr
         with self.process.stderr as lines:
             for line in lines:
                 with suppress(OSError):
                     print(line.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 
-    def _read(self, host: Host, inbox: "queue.Queue[tuple[Host, dict[str, Any]]]") -> None:
+    def _read(self, host: Host, inbox: _Inbox) -> None:
         assert self.process.stdout
         with self.process.stdout as lines:
             for line in lines:
@@ -129,19 +128,19 @@ class _Connection:
                     print(text, end="", flush=True)
                 if marked:
                     inbox.put((host, json.loads(message)))
-        self.error_relay.join(_BEAT_SECONDS)  # ssh's own reason comes before the launcher's message.
+        self.error_relay.join(_HEARTBEAT_SECONDS)  # ssh's own reason comes before the launcher's message.
         inbox.put((host, {"gone": self.process.wait()}))
 
 
 class RemoteRanks:
-    """One attempt at a job on several hosts. After `restarts`, a host that does not answer may yet come back."""
+    """One attempt at a job on several hosts. After `restarts`, an unreachable host is retried and not a user error."""
 
     def __init__(self, cluster: Cluster, hang_timeout: float, restarts: int = 0) -> None:
         self._restarts = restarts
         self.signalled = False
         self._cluster = cluster
         self._hang_timeout = hang_timeout
-        self._inbox: queue.Queue[tuple[Host, dict[str, Any]]] = queue.Queue()
+        self._inbox: _Inbox = queue.Queue()
         self._connections: dict[Host, _Connection] = {}
         self._ready: set[Host] = set()
 
@@ -164,7 +163,7 @@ class RemoteRanks:
 
     def _watch(self, job: dict[str, Any]) -> int | Failure:
         first, *others = self._cluster.hosts
-        self._invite(first, self._cluster.port)
+        self._send_setup(first, self._cluster.port)
         waiting = set(self._connections)
         while True:
             if self.signalled and self._ready != set(self._connections):
@@ -177,7 +176,7 @@ class RemoteRanks:
                 self._ready.add(host)
                 if host == first:
                     for other in others:
-                        self._invite(other, message["port"])
+                        self._send_setup(other, message["port"])
                 if self._ready == waiting:
                     for connection in self._connections.values():
                         connection.send(job)
@@ -191,16 +190,12 @@ class RemoteRanks:
             elif host in waiting:
                 return _reported(self._lost(host, message["gone"]))
 
-    def _invite(self, host: Host, port: int) -> None:
+    def _send_setup(self, host: Host, port: int) -> None:
         cluster = self._cluster
-        place = {
-            "size": cluster.size,
-            "hang_timeout": self._hang_timeout,
-            "address": cluster.address,
-            "port": port,
-        }
+        options = {"size": cluster.size, "address": cluster.address, "port": port}
+        options["hang_timeout"] = self._hang_timeout
         ranks = [host.ranks.start, host.ranks.stop]
-        self._connections[host].send({"ranks": ranks, "place": place, "variables": cluster.variables()})
+        self._connections[host].send({"ranks": ranks, "options": options, "variables": cluster.variables()})
 
     def _lost(self, host: Host, status: int) -> Failure:
         which = f"{host.target} (ranks {host.ranks[0]} to {host.ranks[-1]})"

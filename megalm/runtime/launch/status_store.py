@@ -1,23 +1,24 @@
 """The job's status, in its rendezvous store: who is alive, and who failed first and why."""
 
 import json
-import time
+import math
 import uuid
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch.distributed as dist
 
+from megalm.runtime.polling import poll
+
 _FAILURE, _PROGRESS, _RESULT = "megalm/failure", "megalm/progress", "megalm/result"
 _REPORTED = "megalm/reported"
-_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class Failure:
-    """`crashed` means that a restart may help. `ranks` are those at fault.
+    """Why a job ended. `crashed` means that a restart may help, and `ranks` are those at fault.
 
-    With `again`, the job does not end: each rank starts anew, with those variables.
+    If `again` is set, the job does not end: each rank restarts in place, with those environment variables.
     """
 
     status: int
@@ -28,9 +29,10 @@ class Failure:
 
 
 class StatusStore:
-    """Its calls raise `torch.distributed.DistError` once the store's host is gone.
+    """Reads and writes the job's status. Its calls raise `torch.distributed.DistError` once the store is gone.
 
-    A rank gives its `round`. A launcher has none, and never learns that its ranks start again.
+    A rank gives its `round`, the count of in-place restarts. A launcher gives none, and so never sees those
+    restarts.
     """
 
     def __init__(self, store: dist.Store, round: int | None = None) -> None:
@@ -39,20 +41,17 @@ class StatusStore:
         self._again = f"{self._round}/again"
 
     def claim(self, failure: Failure) -> bool:
-        """Post a failure. Only the first claim succeeds, and its maker tells the user."""
+        """Post a failure, and return whether it is the job's first. The caller must then report it to the user."""
         if self._store.check([self._again]):
             return False
-        text = json.dumps({"id": uuid.uuid4().hex, **asdict(failure)})
-        return self._store.compare_set(self._again if failure.again else _FAILURE, "", text).decode() == text
+        return self._set_once(self._again if failure.again else _FAILURE, asdict(failure))
 
     def confirm_report(self) -> None:
         """Say that the failure's message has been printed."""
         self._store.set(_REPORTED, "yes")
 
     def wait_for_report(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self._store.check([_REPORTED]) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        poll(lambda: self._store.check([_REPORTED]), seconds)
 
     def failure(self) -> Failure | None:
         posted = self._read(_FAILURE) or self._read(self._again)
@@ -61,7 +60,7 @@ class StatusStore:
         )
 
     def progress(self, made: bool = False) -> int:
-        """A number that grows while any rank makes progress."""
+        """Return a counter that grows while any rank makes progress. `made` increments it."""
         return self._store.add(_PROGRESS, int(made))
 
     def post_location(self, rank: int, location: str) -> None:
@@ -71,9 +70,8 @@ class StatusStore:
         return self._read(f"megalm/location/{rank}")
 
     def call_roll(self, dump_folder: str | None) -> bool:
-        """Ask all ranks for their state. Only the first call succeeds, and its maker reads the answers."""
-        text = json.dumps({"id": uuid.uuid4().hex, "dump_folder": dump_folder})
-        return self._store.compare_set(f"{self._round}/roll_call", "", text).decode() == text
+        """Ask all ranks for their state, and return whether this call is the first. Its caller reads the answers."""
+        return self._set_once(f"{self._round}/roll_call", {"dump_folder": dump_folder})
 
     def roll_call(self) -> dict[str, Any] | None:
         return self._read(f"{self._round}/roll_call")
@@ -90,18 +88,20 @@ class StatusStore:
         """How many ranks have written the dumps that the roll call asked for."""
         return self._store.add(f"{self._round}/dumps", add)
 
-    def meet(self, name: str, size: int) -> None:
+    def barrier(self, name: str, size: int) -> None:
         """Wait for all ranks. It needs no process group, which a user's script may have destroyed."""
-        arrived = self._store.add(f"megalm/{name}", 1)
-        while arrived < size:
-            time.sleep(_POLL_SECONDS)
-            arrived = self._store.add(f"megalm/{name}", 0)
+        self._store.add(f"megalm/{name}", 1)
+        poll(lambda: self._store.add(f"megalm/{name}", 0) >= size, math.inf)
 
     def post_result(self, status: int) -> None:
         self._store.set(_RESULT, json.dumps(status))
 
     def result(self) -> int | None:
         return self._read(_RESULT)
+
+    def _set_once(self, key: str, value: dict[str, Any]) -> bool:
+        text = json.dumps({"id": uuid.uuid4().hex, **value})  # The id tells equal values of two ranks apart.
+        return self._store.compare_set(key, "", text).decode() == text
 
     def _read(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None

@@ -19,9 +19,10 @@ from megalm.runtime.errors import EXIT_FAILED
 from megalm.runtime.launch import diagnosis
 from megalm.runtime.launch.status_store import Failure, StatusStore
 from megalm.runtime.locks import release_all
+from megalm.runtime.polling import poll
 from megalm.runtime.world import World
 
-_BEAT_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 _STORE_PATIENCE_SECONDS = 10.0
 _REPORT_SECONDS = 2.0
 # How long a rank waits for the verdict of the rank that called the roll.
@@ -39,7 +40,7 @@ def _report_and_exit(failure: Failure) -> NoReturn:
 
 
 def _start_again(variables: dict[str, str]) -> NoReturn:
-    """In this same process, so that no launcher takes it for a crash. It frees all memory, a GPU's too."""
+    """Restart by exec, so that no launcher sees a crash. This frees all memory, including the GPU's."""
     for child in multiprocessing.active_children():
         child.kill()
     with suppress(OSError):
@@ -51,7 +52,7 @@ def _start_again(variables: dict[str, str]) -> NoReturn:
 
 
 class Watchdog:
-    """Nothing counts as a hang until `world` is set and `set_hang_timeout` has been called."""
+    """Polls the status store in a thread. It detects no hang until `set_hang_timeout` is called and `world` is set."""
 
     def __init__(self, status_store: StatusStore, rank: int, size: int, hosts_store: bool) -> None:
         self.world: World | None = None
@@ -76,22 +77,22 @@ class Watchdog:
         self._thread.join()
 
     def end(self, failure: Failure) -> NoReturn:
-        """Post the failure, print it, and exit at once. Destroying a process group could block, so none is."""
-        self._ending.acquire()  # For good: a second thread must not exit under the first one's message.
+        """Post the failure, print it, and exit at once. It destroys no process group, since that could block."""
+        self._ending.acquire()  # Never released, so that a second thread cannot exit before the message is out.
         # The store itself blocks if its host is suspended or cut off.
         last_resort = threading.Timer(_STORE_PATIENCE_SECONDS, _report_and_exit, [failure])
         last_resort.start()
         failure = self._agree_on(failure)
         last_resort.cancel()
-        # For the others to read the cause, and for none to come back to a store that is about to go.
+        # Give the other ranks time to read the cause, and keep this one from rejoining a store that is about to go.
         if self._hosts_store or failure.again:
-            time.sleep(3 * _BEAT_SECONDS)
+            time.sleep(3 * _HEARTBEAT_SECONDS)
         if failure.again:
             _start_again(failure.again)
         os._exit(failure.status)
 
     def _agree_on(self, own: Failure) -> Failure:
-        """The job's first failure, once some process has printed it."""
+        """Return the job's first failure, after some process has printed it."""
         try:
             if self._status_store.claim(own):
                 report(own)
@@ -114,13 +115,15 @@ class Watchdog:
                     self._end_for(failure)
                 self._answer_roll_call()
                 world, now = self.world, time.monotonic()
-                total = self._status_store.progress(world is None or world.unhurried or world.ticks != ticks)
+                total = self._status_store.progress(
+                    world is None or world.in_long_work or world.ticks != ticks
+                )
                 ticks = world.ticks if world else ticks
                 if total != progress:
                     progress, since = total, now
                 elif self._timeout is not None and now - since > self._timeout:
                     self._end_for(self.explain_hang())
-                if self._done.wait(_BEAT_SECONDS):
+                if self._done.wait(_HEARTBEAT_SECONDS):
                     return
         except dist.DistError:
             if not self._done.is_set():
@@ -129,7 +132,7 @@ class Watchdog:
 
     def _end_for(self, failure: Failure) -> NoReturn:
         if self._rank in failure.ranks[:1]:
-            faulthandler.dump_traceback(sys.__stderr__ or 2)  # Where it is stuck.
+            faulthandler.dump_traceback(sys.__stderr__ or 2)  # Show where this rank is stuck.
         self.end(failure)
 
     def _answer_roll_call(self) -> None:
@@ -145,7 +148,7 @@ class Watchdog:
             diagnosis.dump_for_roll_call(self._status_store, self._rank, folder)
 
     def explain_broken_connection(self) -> Failure | None:
-        """A failure that another rank posts meanwhile, or one that names the ranks that do not answer."""
+        """Return a failure that another rank posts meanwhile, or one that names the ranks that do not answer."""
         is_caller = self._status_store.call_roll(dump_folder=None)
         self._answer_roll_call()
         if not is_caller:
@@ -155,9 +158,8 @@ class Watchdog:
 
     def explain_hang(self) -> Failure:
         symptom = f"made no progress for {self._timeout:g} s (run.hang_timeout)"
-        folder = (
-            self._dump_parent.absolute() / f"hang-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        )
+        name = f"hang-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        folder = self._dump_parent.absolute() / name
         is_caller = self._status_store.call_roll(dump_folder=str(folder))
         self._answer_roll_call()
         if not is_caller:
@@ -181,7 +183,4 @@ class Watchdog:
         return diagnosis.blame(self._status_store, silent, "stopped answering: dead, suspended or cut off")
 
     def _wait_for_verdict(self) -> Failure | None:
-        deadline = time.monotonic() + _VERDICT_SECONDS
-        while (failure := self._status_store.failure()) is None and time.monotonic() < deadline:
-            time.sleep(_BEAT_SECONDS)
-        return failure
+        return poll(self._status_store.failure, _VERDICT_SECONDS, _HEARTBEAT_SECONDS)

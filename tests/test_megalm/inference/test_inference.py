@@ -196,12 +196,12 @@ def test_ranks_get_the_commands_arguments(megalm, reference):
     assert jobs.megalm(*arguments, "--nproc", 2).stdout == megalm(*arguments).stdout != ""
 
 
-def test_a_long_piece_of_work_stays_unhurried_after_an_inner_one():
+def test_long_work_goes_on_after_a_nested_block_ends():
     with (world := World()).taking_its_time():
         with world.taking_its_time():
             pass
-        assert world.unhurried
-    assert not world.unhurried
+        assert world.in_long_work
+    assert not world.in_long_work
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ def test_a_message_is_printed_though_the_store_blocks(monkeypatch, capsys):
 def test_a_rank_that_knows_its_status_ignores_the_launchers_sigterm(monkeypatch, error):
     monkeypatch.setattr(rank_module, "rank_environment", lambda: RankEnvironment(rank=1, size=2))
     monkeypatch.setattr(rank_module, "connect", lambda place: (mock.Mock(), False))
-    for name in ("Board", "Watchdog", "_join", "skip_in_collections", "dist"):
+    for name in ("StatusStore", "Watchdog", "_join", "skip_in_collections", "dist"):
         monkeypatch.setattr(rank_module, name, mock.Mock())
     handlers = handle_stop_signals(interrupt)
     rank_module.Watchdog.return_value.end.side_effect = SystemExit
