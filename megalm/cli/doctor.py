@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Exit, Option
 
 from megalm.cli import launch_options as launching
 from megalm.runtime.errors import EXIT_FAILED, EXIT_FINISHED
@@ -17,12 +17,8 @@ _HANG_SECONDS = 120
 
 
 def command(
-    path: Annotated[
-        list[str] | None, typer.Option(help="A file or folder that all hosts must share. It may be repeated.")
-    ] = None,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Check only the hosts, the paths and the all-reduce.")
-    ] = False,
+    path: Annotated[list[str] | None, Option(help="A path that all hosts must share. Repeatable.")] = None,
+    quick: Annotated[bool, Option("--quick", help="Check only hosts, paths and the all-reduce.")] = False,
     nproc: launching.Nproc = None,
     hostfile: launching.Hostfile = None,
     master_addr: launching.MasterAddr = None,
@@ -44,8 +40,8 @@ def command(
 
         launch = replace(launch, nproc=torch.cuda.device_count() or None)
     if launch.starts_ranks:
-        arguments = ["doctor", *(f"--path={name}" for name in path or ()), *["--quick"] * quick]
-        raise typer.Exit(launch.start(arguments, _HANG_SECONDS, time.time()))
+        arguments = ["doctor", *(f"--path={name}" for name in path or ()), *(["--quick"] if quick else [])]
+        raise Exit(launch.start(arguments, _HANG_SECONDS, time.time()))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
         from megalm.tools.doctor import examine
@@ -58,4 +54,4 @@ def command(
                 print(f"megalm: {problem}", file=sys.stderr, flush=True)
         return EXIT_FAILED if findings["problems"] else EXIT_FINISHED
 
-    raise typer.Exit(launch.join(work))
+    raise Exit(launch.join(work))

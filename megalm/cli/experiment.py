@@ -16,43 +16,35 @@ from megalm.runtime.errors import EXIT_FINISHED, UserError
 if TYPE_CHECKING:
     from megalm.runtime.world import World
 
-_BEST, _VALID, _TEST = {"load_best": True}, {"eval_split": "valid"}, {"test_split": "test"}
-# As `Experiment` has them. They stand here too, so that --help needs no torch.
+_BEST, _FORCE = {"load_best": True}, {"force": False}
+_SPLIT, _VALID, _TEST = {"split": "test"}, {"eval_split": "valid"}, {"test_split": "test"}
+# Each verb's help and default arguments. They repeat `Experiment`'s, so that --help need not import torch.
 VERBS: dict[str, tuple[str, dict[str, Any]]] = {
-    "train": ("Train, or go on from the newest checkpoint.", {**_VALID, "train_split": "train"}),
-    "evaluate": ("Score a split.", {"split": "test", **_BEST}),
-    "predict": (
-        "Write a split's predictions.",
-        {"split": "test", "enable_metrics": False, **_BEST, "force": False},
-    ),
-    "combine_pred": (
-        "Join predictions to inputs, and write the HTML report.",
-        {"split": "test", "force": False},
-    ),
+    "train": ("Train, or resume from the newest checkpoint.", {**_VALID, "train_split": "train"}),
+    "evaluate": ("Score a split.", {**_SPLIT, **_BEST}),
+    "predict": ("Write a split's predictions.", {**_SPLIT, "enable_metrics": False, **_BEST, **_FORCE}),
+    "combine_pred": ("Join predictions to inputs, and write the HTML report.", {**_SPLIT, **_FORCE}),
     "train_and_evaluate": ("train, then evaluate.", {**_VALID, **_TEST, **_BEST}),
-    "hp_step": (
-        "train, then predict, combine_pred and analyze_all on the validation split.",
-        {**_VALID, **_BEST},
-    ),
-    "full_step": ("As hp_step, on the test split too.", {**_VALID, **_TEST, **_BEST, "force": False}),
+    "hp_step": ("train, then predict, combine_pred and analyze_all on the validation split.", _VALID | _BEST),
+    "full_step": ("Like hp_step, and on the test split too.", {**_VALID, **_TEST, **_BEST, **_FORCE}),
     "analyze": (
         "Run one analyzer, from its own config files.",
-        {"config_filenames": ..., **_BEST, "split": "test", "force": False},
+        {"config_filenames": ..., **_BEST, **_SPLIT, **_FORCE},  # `...` marks a required option.
     ),
-    "analyze_all": ("Run every analyzer of the config.", {**_BEST, "split": "test", "force": False}),
+    "analyze_all": ("Run every analyzer of the config.", {**_BEST, **_SPLIT, **_FORCE}),
     "console_inference": ("Try the model in a shell.", {"load_best": False, "ckpt_name": None}),
     "hp_tune": ("Search hyperparameters. Start it several times to share the trials.", _VALID),
 }
-_MEANINGS = {
+_OPTION_HELP = {
     "split": "The split to work on.",
     "train_split": "The split to train on.",
     "eval_split": "The split to validate on.",
     "test_split": "The split to test on.",
-    "load_best": "Take the best checkpoint, and not the newest.",
+    "load_best": "Load the best checkpoint instead of the newest.",
     "enable_metrics": "Score the predictions too.",
-    "force": "Do again what is finished already.",
+    "force": "Redo work that is already finished.",
     "config_filenames": "The analyzer's config files, as A,B.",
-    "ckpt_name": "Take the checkpoint of this name.",
+    "ckpt_name": "Load the checkpoint of this name.",
 }
 _HANG_SECONDS = 1800
 
@@ -61,13 +53,13 @@ def command() -> None:
     """Train, predict, analyse and tune from Jsonnet configs."""
 
 
-def _truth(text: str) -> bool:
+def _parse_bool(text: str) -> bool:
     if text.lower() not in ("true", "false", "1", "0"):
         raise argparse.ArgumentTypeError(f"it is {text!r}, and must be true or false")
     return text.lower() in ("true", "1")
 
 
-def _ranks(text: str) -> int:
+def _parse_nproc(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"it is {text!r}, and must be a whole number above 0")
     return int(text)
@@ -78,25 +70,20 @@ def _spellings(name: str) -> list[str]:
 
 
 def _add_common(parser: argparse.ArgumentParser) -> None:
-    """They may stand before or after the verb."""
+    """Add the options that may come before or after the verb."""
 
     def add(name: str, text: str, **options: Any) -> None:
         parser.add_argument(*_spellings(name), help=text, default=argparse.SUPPRESS, **options)
 
     add("configs", "Jsonnet, JSON or YAML files, combined left to right.", metavar="A,B")
     add("debug_mode", "Use few examples, and track nothing.", action="store_true")
-    add(
-        "include_package",
-        "A module or .py file that registers your classes. It may be repeated.",
-        action="append",
-        metavar="NAME",
-    )
-    add("nproc", "Start this many ranks on this host.", type=_ranks, metavar="N")
-    add("hostfile", "Start ranks over ssh, by lines of `[user@]host slots=N`.", metavar="FILE")
+    add("include_package", "Import this module or .py file. Repeatable.", action="append", metavar="NAME")
+    add("nproc", "Start this many ranks on this host.", type=_parse_nproc, metavar="N")
+    add("hostfile", "Start ranks over ssh. Each line is `[user@]host slots=N`.", metavar="FILE")
 
 
 def make_parser() -> tuple[Parser, dict[str, Parser]]:
-    """That of the command, and that of each verb."""
+    """Return the command's parser, and each verb's parser by name."""
     example = "Example: megalm experiment --configs model.jsonnet,data.jsonnet"
     parser = Parser(
         "megalm experiment", description=command.__doc__, epilog=f"{example} full_step", allow_abbrev=False
@@ -105,18 +92,17 @@ def make_parser() -> tuple[Parser, dict[str, Parser]]:
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     for verb, (text, defaults) in VERBS.items():
         needed = "".join(f" --{name} FILE" for name, default in defaults.items() if default is ...)
-        own = verbs.add_parser(
+        verb_parser = verbs.add_parser(
             verb, help=text, description=text, epilog=f"{example} {verb}{needed}", allow_abbrev=False
         )
         for name, default in defaults.items():
-            flag: Any = (
-                {"type": _truth, "nargs": "?", "const": True, "metavar": "true|false"}
-                if isinstance(default, bool)
-                else {}
-            )
-            text = _MEANINGS[name] + f" By default {str(default).lower()}." * (default not in (..., None))
-            own.add_argument(*_spellings(name), default=default, required=default is ..., help=text, **flag)
-        _add_common(own)
+            options = {"default": default, "required": default is ..., "help": _OPTION_HELP[name]}
+            if default not in (..., None):
+                options["help"] += f" By default {str(default).lower()}."
+            if isinstance(default, bool):
+                options |= {"type": _parse_bool, "nargs": "?", "const": True, "metavar": "true|false"}
+            verb_parser.add_argument(*_spellings(name), **options)
+        _add_common(verb_parser)
     return parser, verbs.choices
 
 
@@ -128,10 +114,8 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     return options
 
 
-def _include(name: str) -> None:
-    folder, module = (
-        (os.path.dirname(name), os.path.basename(name)[:-3]) if name.endswith(".py") else ("", name)
-    )
+def _import_user_module(name: str) -> None:
+    folder, module = os.path.split(name.removesuffix(".py")) if name.endswith(".py") else ("", name)
     sys.path.insert(0, os.path.abspath(folder))
     try:
         importlib.import_module(module)
@@ -145,11 +129,11 @@ def _open(options: dict[str, Any], world: "World") -> Any:
     from megalm.experiment import Experiment
 
     for name in options.get("include_package", ()):
-        _include(name)
+        _import_user_module(name)
     return Experiment(options["configs"], debug_mode="debug_mode" in options, world=world)
 
 
-def _ranks_of_a_trial() -> int | None:
+def _ranks_per_trial() -> int | None:
     if (gpus := os.environ.get("APP_HPT_RES_PER_TRIAL_GPU", "1").strip()) == "0":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
@@ -160,20 +144,21 @@ def _ranks_of_a_trial() -> int | None:
 def main(arguments: Sequence[str]) -> int:
     options, started = parse(arguments), time.time()
     verb, nproc, hostfile = options["verb"], options.get("nproc"), options.get("hostfile")
-    if verb == "hp_tune":
-        nproc = _ranks_of_a_trial() if not (nproc or hostfile or Launch().is_rank) else nproc
+    verb_arguments = {name: options[name] for name in VERBS[verb][1]}
+    if verb == "hp_tune" and not (nproc or hostfile or Launch().is_rank):
+        nproc = _ranks_per_trial()
     exported = [name for name in os.environ if name.startswith("APP_")] if hostfile else None
     launch = Launch(nproc, hostfile, export=exported)
     if launch.starts_ranks:
         from megalm.runtime.world import World
 
         _open(options, World(alone=True)).check(launch.ranks)
-        own = [f"--{name}={options[name]}" for name in VERBS[verb][1] if options[name] is not None]
-        own += [f"--include_package={name}" for name in options.get("include_package", ())]
-        own += ["--debug_mode"] * ("debug_mode" in options)
-        return launch.start(
-            ["experiment", verb, f"--configs={options['configs']}", *own], _HANG_SECONDS, started
-        )
+        command = ["experiment", verb, f"--configs={options['configs']}"]
+        command += [f"--{name}={value}" for name, value in verb_arguments.items() if value is not None]
+        command += [f"--include_package={name}" for name in options.get("include_package", ())]
+        if "debug_mode" in options:
+            command.append("--debug_mode")
+        return launch.start(command, _HANG_SECONDS, started)
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
         from megalm.runtime.hardware import keep_freed_memory
@@ -182,12 +167,10 @@ def main(arguments: Sequence[str]) -> int:
             set_hang_timeout(_HANG_SECONDS)
         if world.device.type == "cpu":
             keep_freed_memory()
-        results = getattr(_open(options, world), verb)(**{name: options[name] for name in VERBS[verb][1]})
+        results = getattr(_open(options, world), verb)(**verb_arguments)
         if results is not None and world.rank == 0:
-            plain = {
-                k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in results.items()
-            }
-            print(json.dumps(plain), flush=True)
+            not_finite = [k for k, v in results.items() if isinstance(v, float) and not math.isfinite(v)]
+            print(json.dumps({**results, **dict.fromkeys(not_finite)}), flush=True)  # JSON has no NaN.
         return EXIT_FINISHED
 
     return launch.join(work)

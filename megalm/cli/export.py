@@ -1,13 +1,13 @@
 import json
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from megalm.cli import inference_options as inference
 
-Out = Annotated[str, typer.Argument(metavar="OUT", help="A new folder.")]
+Out = Annotated[str, Argument(metavar="OUT", help="The folder to create.")]
 Check = Annotated[
-    bool, typer.Option(help="Compare logits with transformers'. It holds the whole model in memory, in fp32.")
+    bool, Option(help="Compare the logits with those of transformers. This loads the whole model in fp32.")
 ]
 
 
@@ -15,16 +15,13 @@ def command(
     model: inference.Model,
     out: Out,
     kind: Annotated[
-        str,
-        typer.Option(
-            "--format", metavar="hf|megalm", help="For transformers, or for megalm with any architecture."
-        ),
+        str, Option("--format", metavar="hf|megalm", help="hf is for transformers. megalm fits any model.")
     ] = "hf",
     dtype: inference.Dtype = None,
     tokenizer: inference.TokenizerName = None,
     check: Check = True,
     merge: Annotated[
-        bool, typer.Option("--merge", help="Fold LoRA and IA3 into the weights, as hf always does.")
+        bool, Option("--merge", help="Merge LoRA and IA3 into the weights. The hf format always does.")
     ] = False,
     average: inference.Average = 1,
     source: inference.From = None,
@@ -34,17 +31,8 @@ def command(
 
     Example: megalm export runs/demo demo-hf --dtype bf16
     """
-    convert(
-        model,
-        out,
-        dtype,
-        format=kind,
-        tokenizer=tokenizer,
-        check=check,
-        average=average,
-        merge=merge,
-        direction=inference.direction(source, target),
-    )
+    options = {"average": average, "merge": merge, "direction": inference.direction(source, target)}
+    convert(model, out, dtype, format=kind, tokenizer=tokenizer, check=check, **options)
 
 
 def convert(model: str, out: str, dtype: str | None, **options: Any) -> None:

@@ -3,8 +3,7 @@ import logging
 import secrets
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-from typer import Option
+from typer import Context, Option
 
 from megalm.cli import inference_options as inference
 from megalm.runtime.errors import UserError
@@ -16,32 +15,27 @@ _log = logging.getLogger(__name__)
 
 
 def command(
-    context: typer.Context,
+    context: Context,
     model: inference.Model,
-    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="It may be repeated.")] = None,
+    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Text to continue. Repeatable.")] = None,
     file: Annotated[
-        str | None, Option("--input", metavar="FILE", help="A prompt a line, or JSON lines with `prompt`.")
+        str | None, Option("--input", metavar="FILE", help="One prompt per line, or JSONL with `prompt`.")
     ] = None,
     interactive: Annotated[
         bool, Option("--interactive", help="Read prompts from the keyboard, until `stop` or Ctrl-D.")
     ] = False,
-    max_new_tokens: Annotated[int | None, Option(min=0, help="By default 100.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=0, help="Tokens to generate. By default 100.")] = None,
     greedy: Annotated[bool, Option("--greedy", help="Always take the likeliest token.")] = False,
-    temperature: Annotated[float | None, Option(help="Below 1 is tamer, and above 1 wilder.")] = None,
-    top_k: Annotated[int | None, Option(help="Draw among so many of the likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Draw among those that hold this much probability.")] = None,
+    temperature: Annotated[float | None, Option(help="Divides the logits. Higher is more random.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Nucleus sampling: the probability mass to keep.")] = None,
     repetition_penalty: Annotated[float | None, Option(help="Above 1 makes repeats less likely.")] = None,
-    stop: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="End before this. It may be repeated.")
-    ] = None,
-    seed: Annotated[int | None, Option(help="By default a new one, which is logged.")] = None,
-    batch_size: Annotated[
-        int | None, Option(min=1, help="Prompts that a replica continues at once. By default 16.")
-    ] = None,
-    jsonl: Annotated[bool, Option("--jsonl", help="Print rows of `prompt` and the `text` after it.")] = False,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="Stop before TEXT. Repeatable.")] = None,
+    seed: Annotated[int | None, Option(help="Sampling seed. By default a new one, which is logged.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Prompts per replica. By default 16.")] = None,
+    jsonl: Annotated[bool, Option("--jsonl", help="Print JSON lines with `prompt` and `text`.")] = False,
     stream: Annotated[
-        bool,
-        Option("--stream", help="Print text as it is written, a prompt at a time. One prompt always is."),
+        bool, Option("--stream", help="Print text as it is generated. A single prompt is always streamed.")
     ] = False,
     window: inference.Window = None,
     nproc: inference.Nproc = None,
@@ -49,7 +43,7 @@ def command(
     dtype: inference.Dtype = None,
     tokenizer: inference.TokenizerName = None,
 ) -> None:
-    """Continue prompts. Settings that are not given are those of the model's generation config, or else off.
+    """Continue prompts. Options that are not given come from the model's generation config, or else are off.
 
     Example: megalm generate openai-community/gpt2 --prompt "Once upon a time" --top-p 0.9
     """
@@ -57,28 +51,24 @@ def command(
         raise UserError("Give one of --prompt, --input and --interactive.")
     if stream and jsonl:
         raise UserError("--jsonl prints whole rows, so leave out --stream.")
-    drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    for_sampling = [name for name, value in {**drawing, "seed": seed}.items() if value is not None]
+    sampling_options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    for_sampling = [name for name, value in {**sampling_options, "seed": seed}.items() if value is not None]
     if greedy:
         inference.refuse_unused(for_sampling, "with --greedy")
     for name, greedy_value in (("temperature", 0), ("top_k", 1)):
-        if drawing[name] == greedy_value:
+        if sampling_options[name] == greedy_value:
             others = [other for other in for_sampling if other != name]
             inference.refuse_unused(others, f"with --{name.replace('_', '-')} {greedy_value}")
     if batch_size is not None and (stream or interactive):
         inference.refuse_unused(["batch_size"], f"with {'--stream' if stream else '--interactive'}")
-    given = {
-        **drawing,
-        "max_new_tokens": max_new_tokens,
-        "repetition_penalty": repetition_penalty,
-        "stop": stop,
-    }
+    given = dict(sampling_options, max_new_tokens=max_new_tokens, repetition_penalty=repetition_penalty)
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    settings["stop"] = stop or ()
 
     from megalm.inference import Sampling, read_prompts, resolve_sampling, show
 
     prompts = read_prompts(file) if file is not None else prompt or []
-    Sampling(**settings)
+    Sampling(**settings)  # Refuse bad values before loading the model.
 
     def use(loaded: Any, world: "World") -> None:
         if greedy:
@@ -94,38 +84,38 @@ def command(
         if seed is None and is_random:
             _log.info("Sampling with --seed %d.", settings["seed"])
         if interactive:
-            _converse(loaded, world, settings, jsonl)
+            _run_interactively(loaded, world, settings, jsonl)
         elif stream or (len(prompts) == 1 and not jsonl):
             loaded.check_prompts(prompts)
             for number, text in enumerate(prompts):
                 _stream(loaded, world, text, {**settings, "number": number})
         else:
             texts = loaded.generate_each(prompts, batch_size=batch_size or 16, **settings)
-            for own, text in zip(prompts, texts, strict=True):
+            for start, text in zip(prompts, texts, strict=True):
                 if world.rank == 0:
-                    show(_row(own, text) if jsonl else own + text)
+                    show(_json_row(start, text) if jsonl else start + text)
 
     inference.Job(model, nproc, tensor, dtype, tokenizer, window).run(context, use)
 
 
-def _row(prompt: str, text: str) -> str:
+def _json_row(prompt: str, text: str) -> str:
     return json.dumps({"prompt": prompt, "text": text})
 
 
 def _stream(loaded: Any, world: "World", prompt: str, settings: dict[str, Any]) -> None:
     from megalm.inference import notices_held_back, show
 
-    waiting = prompt
+    unprinted = prompt
     with notices_held_back():
         for piece in loaded.stream(prompt, **settings):
             if world.rank == 0:
-                show(waiting + piece, end="")
-            waiting = ""
+                show(unprinted + piece, end="")
+            unprinted = ""
         if world.rank == 0:
-            show(waiting)
+            show(unprinted)
 
 
-def _converse(loaded: Any, world: "World", settings: dict[str, Any], jsonl: bool) -> None:
+def _run_interactively(loaded: Any, world: "World", settings: dict[str, Any], jsonl: bool) -> None:
     from megalm.inference import show, typed_prompts
 
     for number, prompt in enumerate(typed_prompts(world)):
@@ -135,6 +125,6 @@ def _converse(loaded: Any, world: "World", settings: dict[str, Any], jsonl: bool
                 continue
             text = "".join(loaded.stream(prompt, number=number, **settings))
             if world.rank == 0:
-                show(_row(prompt, text))
+                show(_json_row(prompt, text))
         except UserError as error:
             _log.warning("%s", error)

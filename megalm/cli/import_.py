@@ -1,6 +1,6 @@
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from megalm.cli import export
 from megalm.cli import inference_options as inference
@@ -8,28 +8,25 @@ from megalm.cli import inference_options as inference
 
 def command(
     source: Annotated[
-        str,
-        typer.Argument(
-            metavar="SOURCE",
-            help="A folder of transformers or of mp_rank files, a file of mBART's, or a hub name.",
-        ),
+        str, Argument(metavar="SOURCE", help="A transformers or mp_rank folder, an mBART file or a hub name.")
     ],
     out: export.Out,
     dtype: inference.Dtype = None,
     tokenizer: inference.TokenizerName = None,
     check: export.Check = True,
     heads: Annotated[
-        int | None, typer.Option(min=1, help="For mp_rank files of GPT-2, and mBART's, which do not tell.")
+        int | None, Option(min=1, help="Attention heads. GPT-2 mp_rank files and mBART files omit them.")
     ] = None,
     seq_length: Annotated[
-        int | None,
-        typer.Option(min=1, help="For those of Transformer-XL: the length in training. By default 512."),
+        int | None, Option(min=1, help="Transformer-XL's sequence length in training. By default 512.")
     ] = None,
-    mem_length: Annotated[int | None, typer.Option(min=0, help="And its memory. By default as long.")] = None,
-    norm_eps: Annotated[float | None, typer.Option(help="For mp_rank files, if it is not 1e-5.")] = None,
-    encoder_heads: Annotated[int | None, typer.Option(min=1, help="For mBART's, if not --heads.")] = None,
+    mem_length: Annotated[
+        int | None, Option(min=0, help="Transformer-XL's memory length. By default --seq-length.")
+    ] = None,
+    norm_eps: Annotated[float | None, Option(help="LayerNorm epsilon of mp_rank files, if not 1e-5.")] = None,
+    encoder_heads: Annotated[int | None, Option(min=1, help="mBART's encoder heads, if not --heads.")] = None,
     scale_embedding: Annotated[
-        bool, typer.Option("--scale-embedding", help="For mBART's, if it was so trained.")
+        bool, Option("--scale-embedding", help="The mBART model was trained with scaled embeddings.")
     ] = False,
 ) -> None:
     """Convert a published model to a folder in megalm's format, and describe it as JSON.

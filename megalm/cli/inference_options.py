@@ -1,11 +1,11 @@
-"""What the commands that use a trained model share."""
+"""The options and the launch code of the commands that use a trained model."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
-import typer
+from typer import Argument, Context, Exit, Option
 
 from megalm.cli.launch_options import Launch
 from megalm.runtime.errors import EXIT_FINISHED, UserError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _HANG_SECONDS = 600
 
 
-def _precision(value: str | None) -> str | None:
+def _short_dtype_name(value: str | None) -> str | None:
     names = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
     if value not in (None, *names, *names.values()):
         raise UserError(f"--dtype is {value}. Choose one of {', '.join(names.values())}.")
@@ -24,32 +24,24 @@ def _precision(value: str | None) -> str | None:
 
 
 Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL", help="A run folder, a checkpoint, a model folder or a hub name[@revision]."
-    ),
+    str, Argument(metavar="MODEL", help="A run folder, checkpoint, model folder or hub name[@revision].")
 ]
-Nproc = Annotated[int | None, typer.Option(min=1, help="Split the model over this many ranks on this host.")]
+Nproc = Annotated[int | None, Option(min=1, help="Split the model over this many ranks on this host.")]
 TensorSize = Annotated[
-    int | None, typer.Option(min=1, help="Split it over only so many. The rest then split the data.")
+    int | None, Option(min=1, help="Tensor-parallel degree, by default --nproc. The rest is data-parallel.")
 ]
 Dtype = Annotated[
-    str | None, typer.Option(metavar="fp32|bf16|fp16", callback=_precision, help="The type of the weights.")
+    str | None, Option(metavar="fp32|bf16|fp16", callback=_short_dtype_name, help="The dtype of the weights.")
 ]
 TokenizerName = Annotated[
-    str | None, typer.Option(metavar="NAME", help="For a model that comes with none: a path or a hub name.")
+    str | None, Option(metavar="NAME", help="A tokenizer's path or hub name, for a model that has none.")
 ]
-Window = Annotated[
-    int | None, typer.Option(min=1, help="The most tokens read at once. By default the model's positions.")
-]
-Average = Annotated[
-    int, typer.Option(min=1, help="Average so many consecutive saves of a run, ending with the named one.")
-]
+Window = Annotated[int | None, Option(min=1, help="Context length in tokens. By default the model's own.")]
+Average = Annotated[int, Option(min=1, help="Average this many consecutive checkpoints, ending with MODEL.")]
 From = Annotated[
-    str | None, typer.Option("--from", metavar="LANG", help="By default that of the first direction trained.")
+    str | None, Option("--from", metavar="LANG", help="Source language. By default the first one trained.")
 ]
-To = Annotated[str | None, typer.Option("--to", metavar="LANG", help="The language to translate to.")]
-TextKey = Annotated[str, typer.Option(help="The JSON key or table column of the text.")]
+To = Annotated[str | None, Option("--to", metavar="LANG", help="Target language.")]
 
 
 @dataclass(frozen=True)
@@ -65,7 +57,7 @@ class Job:
     average: int = 1
     translates: bool = False
 
-    def run(self, context: typer.Context, use: Callable[[Any, "World"], None]) -> NoReturn:
+    def run(self, context: Context, use: Callable[[Any, "World"], None]) -> NoReturn:
         """Call `use(loaded model, world)` on every rank, and exit."""
         launch = Launch(self.nproc)
         if launch.starts_ranks:
@@ -76,7 +68,7 @@ class Job:
             with open_model(self.model, quick=True, average=self.average) as stored:
                 self._check_kind(stored.config.has_encoder)
                 check_usable(stored, tensor, self.tokenizer)
-            raise typer.Exit(launch.start(_arguments_of_a_rank(context), _HANG_SECONDS, time.time()))
+            raise Exit(launch.start(_rank_arguments(context), _HANG_SECONDS, time.time()))
 
         def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
             import mpu
@@ -94,7 +86,7 @@ class Job:
             mpu.destroy_model_parallel()
             return EXIT_FINISHED
 
-        raise typer.Exit(launch.join(work))
+        raise Exit(launch.join(work))
 
     def _check_kind(self, has_encoder: bool) -> None:
         if has_encoder and not self.translates:
@@ -113,7 +105,7 @@ class Job:
 
 
 def refuse_unused(parameters: Sequence[str], circumstance: str) -> None:
-    """Refuse the first of these options, which the user gave although they would change nothing."""
+    """Raise UserError for the first of these options, which the user gave although they would have no effect."""
     if parameters:
         raise UserError(f"--{parameters[0].replace('_', '-')} means nothing {circumstance}. Leave it out.")
 
@@ -124,8 +116,8 @@ def direction(source: str | None, target: str | None) -> tuple[str, str] | None:
     return None if source is None or target is None else (source, target)
 
 
-def _arguments_of_a_rank(context: typer.Context) -> list[str]:
-    """This command again, without --nproc."""
+def _rank_arguments(context: Context) -> list[str]:
+    """Rebuild this command's arguments for a rank, which means without --nproc."""
     options, positional = [], []
     for parameter in context.command.params:
         value, flag = context.params[parameter.name or ""], parameter.opts[0]

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,22 +20,23 @@ if TYPE_CHECKING:
 
 Nproc = Annotated[int | None, Option(min=1, help="Start this many ranks on this host.")]
 Hostfile = Annotated[
-    str | None, Option(metavar="FILE", help="Start ranks over ssh, by lines of `[user@]host slots=N`.")
+    str | None, Option(metavar="FILE", help="Start ranks over ssh. Each line is `[user@]host slots=N`.")
 ]
 MasterAddr = Annotated[
-    str | None,
-    Option(metavar="HOST", help="How all hosts reach the first. By default its name in the hostfile."),
+    str | None, Option(metavar="HOST", help="The first host's address. By default its name in the hostfile.")
 ]
-MasterPort = Annotated[int | None, Option(min=1, max=65535, help="Where they meet. By default a free port.")]
-Ssh = Annotated[str | None, Option(metavar="COMMAND", help="With its options, such as 'ssh -p 2222'.")]
+MasterPort = Annotated[int | None, Option(min=1, max=65535, help="Rendezvous port. By default a free one.")]
+Ssh = Annotated[str | None, Option(metavar="COMMAND", help="The ssh command to use, such as 'ssh -p 2222'.")]
 Export = Annotated[
-    list[str] | None, Option(metavar="NAME", help="Forward this variable too. It may be repeated.")
+    list[str] | None, Option(metavar="NAME", help="Forward this environment variable too. Repeatable.")
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the rank map as JSON, and start nothing.")]
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A command's launch options. They decide whether this process starts ranks or does the work itself."""
+
     nproc: int | None = None
     hostfile: str | None = None
     master_addr: str | None = None
@@ -51,21 +52,21 @@ class Launch:
 
     @property
     def starts_ranks(self) -> bool:
-        return not self.is_rank and any(option != "--nproc" or self.nproc != 1 for option in self._given())
+        """Whether this process is a launcher. `--nproc 1` alone runs the work in this process instead."""
+        only_one_rank = self.nproc == 1 and self._given() == ["--nproc"]
+        return not self.is_rank and bool(self._given()) and not only_one_rank
 
     def _given(self) -> list[str]:
-        names = [
-            name for name in self.__dataclass_fields__ if getattr(self, name) or getattr(self, name) == ""
-        ]
-        return [f"--{name.replace('_', '-')}" for name in names]
+        """Return the flags that the user gave. An empty string counts as given."""
+        return [f"--{name.replace('_', '-')}" for name, value in asdict(self).items() if value or value == ""]
 
     @cached_property
     def _cluster(self) -> "Cluster | None":
         from megalm.runtime.launch import Cluster, read_hostfile
 
         if self.hostfile is None:
-            if idle := {"--master-addr", "--master-port", "--ssh", "--export"} & set(self._given()):
-                raise UserError(f"{min(idle)} means nothing without --hostfile.")
+            if unused := {"--master-addr", "--master-port", "--ssh", "--export"} & set(self._given()):
+                raise UserError(f"{min(unused)} means nothing without --hostfile.")
             return None
         if self.nproc:
             raise UserError("The hostfile's slots give the number of ranks, so leave out --nproc.")
@@ -108,28 +109,24 @@ class Launch:
     def _rank_map(self, arguments: Sequence[str], parallel: "ParallelConfig | None") -> dict[str, Any]:
         from megalm.config import ParallelConfig
 
-        places = (parallel or ParallelConfig()).places
-        cluster, facts = self._cluster, {}
-        hosts = (
-            {host.target: host.ranks for host in cluster.hosts}
-            if cluster
-            else {"localhost": range(self.ranks)}
-        )
-        if cluster is not None:
-            facts = {
+        coordinates = (parallel or ParallelConfig()).places
+        hosts, ssh_details = {"localhost": range(self.ranks)}, {}
+        if cluster := self._cluster:
+            hosts = {host.target: host.ranks for host in cluster.hosts}
+            ssh_details = {
                 "master_addr": cluster.address,
                 "variables": sorted(cluster.variables()),
                 "commands": [shlex.join(cluster.command(host)) for host in cluster.hosts],
             }
         ranks = [
-            {"rank": rank, "host": name, "local_rank": local, **places(rank, self.ranks)}
-            for name, numbers in hosts.items()
-            for local, rank in enumerate(numbers)
+            {"rank": rank, "host": host, "local_rank": local_rank, **coordinates(rank, self.ranks)}
+            for host, host_ranks in hosts.items()
+            for local_rank, rank in enumerate(host_ranks)
         ]
-        return {"ranks": ranks, "arguments": list(arguments), **facts}
+        return {"ranks": ranks, "arguments": list(arguments), **ssh_details}
 
     def join(self, work: "Work") -> int:
-        """Do `work` in this process, alone or as the rank that a launcher made it."""
+        """Run `work` in this process, either alone or as one rank of a launcher's job."""
         from megalm.runtime.launch import run_as_rank
 
         def checked(world: "World", set_hang_timeout: "SetHangTimeout") -> int:

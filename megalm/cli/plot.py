@@ -1,22 +1,16 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 
 def command(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or their metrics.jsonl.")
-    ],
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders, or their metrics.jsonl.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The image. By default curves.png in the first run.")
+        Path | None, Option("--output", "-o", help="The image. By default curves.png in the first run.")
     ] = None,
-    metric: Annotated[
-        list[str] | None, typer.Option(help="A key of metrics.jsonl to draw. Repeat it for more panels.")
-    ] = None,
-    by_tokens: Annotated[
-        bool, typer.Option("--by-tokens", help="Put tokens on the x axis, not steps.")
-    ] = False,
+    metric: Annotated[list[str] | None, Option(help="A key of metrics.jsonl to draw. Repeatable.")] = None,
+    by_tokens: Annotated[bool, Option("--by-tokens", help="Put tokens on the x axis, not steps.")] = False,
 ) -> None:
     """Draw the curves of one or more runs to a PNG, SVG or PDF, and print its path.
 

@@ -4,58 +4,50 @@ import json
 import re
 from typing import Annotated
 
-import typer
-from typer import Option
+from typer import Argument, Option
+
+from megalm.cli import reading_options as reading
 
 
 def command(
     inputs: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="INPUT...", help="Files, folders, quoted patterns, or prepared corpora to merge."
-        ),
+        list[str], Argument(metavar="INPUT...", help="Files, folders, quoted patterns, or corpora to merge.")
     ],
     output: Annotated[str, Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")],
     tokenizer: Annotated[str, Option(metavar="NAME", help="byte, char, a path or a hub name.")],
-    text_key: Annotated[str, Option(help="The JSON key or column that holds the text.")] = "text",
+    text_key: reading.TextKey = "text",
     prompt_key: Annotated[
-        str, Option(help="The key or column that carries no loss; '' for none.")
+        str, Option(help="The key or column that holds a prompt, which gets no loss. '' means none.")
     ] = "prompt",
     document: Annotated[str, Option(help="A document of plain text is a file, line or paragraph.")] = "file",
     file_format: Annotated[
         str | None, Option("--format", help="text, json, csv, tsv, parquet or npy. By default from the name.")
     ] = None,
-    delimiter: Annotated[str | None, Option(help="A table's separator. By default from its header.")] = None,
-    quotes: Annotated[bool, Option(help="Whether quote marks in a table enclose cells.")] = True,
-    encoding: Annotated[
-        str | None, Option(help="For files with no byte-order mark. By default UTF-8.")
-    ] = None,
-    skip_bad_records: Annotated[
-        bool, Option("--skip-bad-records", help="Count and skip bad records instead of stopping.")
-    ] = False,
+    delimiter: reading.Delimiter = None,
+    quotes: reading.Quotes = True,
+    encoding: reading.Encoding = None,
+    skip_bad_records: reading.SkipBadRecords = False,
     append_eod: Annotated[bool, Option(help="End each document with the end-of-document token.")] = True,
     prepend_bos: Annotated[
-        bool,
-        Option("--prepend-bos", help="Begin each document with the tokenizer's start token, as Llama needs."),
+        bool, Option("--prepend-bos", help="Start each document with the BOS token, as Llama needs.")
     ] = False,
     special_tokens: Annotated[
         str,
         Option(
             metavar="auto|markers|text",
-            help="Whether text such as <|im_start|> is that token. auto keeps a rare mention as text, and "
-            "stops at more.",
+            help="Whether text such as <|im_start|> is read as that special token. auto keeps rare mentions "
+            "as text, and stops with an error if they are common.",
         ),
     ] = "auto",
     langs: Annotated[str, Option(help="Language tags for the byte or char tokenizer, as in en,de.")] = "",
-    dtype: Annotated[str | None, Option(help="uint16, int32, ... By default from the vocabulary.")] = None,
-    workers: Annotated[int | None, Option(help="Processes that tokenize. By default one a core.")] = None,
+    dtype: Annotated[str | None, Option(help="uint16, int32, ... By default to fit the vocabulary.")] = None,
+    workers: Annotated[int | None, Option(help="Tokenizer processes. By default one per core.")] = None,
     job: Annotated[
-        str | None,
-        Option(metavar="I/N", help="Do share I (from 0) of a job array of N. Run without it to merge."),
+        str | None, Option(metavar="I/N", help="Do shard I (from 0) of N. Run again without it to merge.")
     ] = None,
     progress: Annotated[bool, Option(help="Show progress on stderr.")] = True,
 ) -> None:
-    """Tokenize text into Megatron's indexed format. The same command, run again after a kill, resumes.
+    """Tokenize text into Megatron's indexed format. If it is killed, run the same command again to resume.
 
     Example: megalm prepare 'crawl/*.jsonl' --output data/crawl --tokenizer openai-community/gpt2
     """
@@ -65,8 +57,8 @@ def command(
     from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
     from data_utils.tokenization import load_tokenizer
 
-    share = re.fullmatch(r"(\d+)/(\d+)", job or "")
-    if job is not None and not share:
+    shard = re.fullmatch(r"(\d+)/(\d+)", job or "")
+    if job is not None and not shard:
         raise DataError(f"--job is {job!r}. Give this job's number and the count of jobs, as in 0/8.")
     options = ReadOptions(
         text_key=text_key,
@@ -87,11 +79,8 @@ def command(
     raw_files = find_files(raw) if raw else []
     check_options_apply(raw_files, options)
     refuse_unnamed_json(raw_files, options)
-    loaded = load_tokenizer(
-        tokenizer,
-        alphabet=lambda: cached_alphabet(inputs, options),
-        langs=langs.replace(",", " ").split(),
-    )
+    languages = langs.replace(",", " ").split()
+    loaded = load_tokenizer(tokenizer, alphabet=lambda: cached_alphabet(inputs, options), langs=languages)
     summary = prepare(
         inputs,
         output,
@@ -103,6 +92,6 @@ def command(
         workers=workers,
         progress=progress,
         dtype=dtype,
-        job=(int(share[1]), int(share[2])) if share else None,
+        job=(int(shard[1]), int(shard[2])) if shard else None,
     )
     print(json.dumps(summary, indent=2))

@@ -1,13 +1,12 @@
 import json
 import os
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from megalm.cli.launch_options import Launch
 from megalm.frontends import print_config
 from megalm.frontends.pretrain_gpt2 import parse
-from megalm.runtime.environment import STARTED, rank_environment
+from megalm.runtime.environment import STARTED, job_start_time, rank_environment
 from megalm.runtime.errors import EXIT_FINISHED, UserError
 
 if TYPE_CHECKING:
@@ -23,31 +22,30 @@ def command() -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    started = float(os.environ.get(STARTED, time.time()))
+    started = job_start_time()
     if "RANK" in os.environ:
         os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
+    is_rank = rank_environment() is not None
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
         from megalm.frontends.pretrain_gpt2 import job
 
         flags = parse(arguments)
         with flags.own_words():
+            if flags.print_config and world.rank != 0:
+                return EXIT_FINISHED
             if flags.print_config:
-                return (
-                    print_config(job.translate(flags, world.size), flags)
-                    if world.rank == 0
-                    else EXIT_FINISHED
-                )
-            if (flags.nproc or flags.hostfile) and place and STARTED not in os.environ:
+                return print_config(job.translate(flags, world.size), flags)
+            if (flags.nproc or flags.hostfile) and is_rank and STARTED not in os.environ:
                 raise UserError(
                     "A launcher started this process already, so leave out --nproc and --hostfile."
                 )
             return job.run_job(flags, world, set_hang_timeout, started)
 
-    if (place := rank_environment()) is not None:
+    if is_rank:
         return Launch().join(work)
     flags = parse(arguments)
-    if min(flags.max_restarts + 1, 1 if flags.nproc is None else flags.nproc) < 1:
+    if flags.max_restarts < 0 or (flags.nproc is not None and flags.nproc < 1):
         raise UserError("--nproc must be at least 1, and --max-restarts at least 0.")
     launch = Launch(flags.nproc, flags.hostfile, max_restarts=flags.max_restarts)
     if not (launch.starts_ranks or flags.print_config):
@@ -64,6 +62,6 @@ def main(arguments: Sequence[str]) -> int:
             return launch.start(["pretrain-gpt2", *arguments], _HANG_SECONDS, started)
         config = job.prepared_config(flags, launch.ranks)
         check_run(config, launch.ranks)
-    # The folder has its name now, and a restart must find it again.
-    named = ["--set", f"run.dir={json.dumps(config.run.dir, ensure_ascii=False)}"]
-    return launch.start(["pretrain-gpt2", *arguments, *named], config.run.hang_timeout, started)
+    # Pass the run folder's name on, so that a restart finds the same folder.
+    run_dir = ["--set", f"run.dir={json.dumps(config.run.dir, ensure_ascii=False)}"]
+    return launch.start(["pretrain-gpt2", *arguments, *run_dir], config.run.hang_timeout, started)

@@ -1,12 +1,11 @@
 import os
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from megalm.cli.launch_options import Launch
 from megalm.frontends import Flags, print_config
 from megalm.frontends.pretrain_nmt import parse
-from megalm.runtime.environment import STARTED, rank_environment
+from megalm.runtime.environment import STARTED, job_start_time, rank_environment
 from megalm.runtime.errors import EXIT_FINISHED, UserError
 
 if TYPE_CHECKING:
@@ -19,23 +18,21 @@ def command() -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    started = float(os.environ.get(STARTED, time.time()))
+    started, is_rank = job_start_time(), rank_environment() is not None
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
         from megalm.frontends.pretrain_nmt import job
 
         flags = parse(arguments)
         with flags.own_words():
-            _check_ranks(flags, None if STARTED in os.environ or not place else world.size)
+            _check_ranks(flags, world.size if is_rank and STARTED not in os.environ else None)
+            if flags.print_config and world.rank != 0:
+                return EXIT_FINISHED
             if flags.print_config:
-                return (
-                    print_config(job.translate(flags, world.size), flags)
-                    if world.rank == 0
-                    else EXIT_FINISHED
-                )
+                return print_config(job.translate(flags, world.size), flags)
             return job.run_job(flags, world, set_hang_timeout, started)
 
-    if (place := rank_environment()) is not None:
+    if is_rank:
         return Launch().join(work)
     flags = parse(arguments)
     _check_ranks(flags)
@@ -51,15 +48,12 @@ def main(arguments: Sequence[str]) -> int:
         if flags.print_config:
             return print_config(config, flags)
         check_run(config, size, prepare=flags.nr == 0)
+    timeout = config.run.hang_timeout
     if flags.nodes == 1:
-        return Launch(size).start(["pretrain-nmt", *arguments], config.run.hang_timeout, started)
-    ranks, words = (
-        range(flags.nr * flags.gpus, (flags.nr + 1) * flags.gpus),
-        ["-m", "megalm", "pretrain-nmt", *arguments],
-    )
-    return launch_node(
-        words, ranks, size, flags.ipaddr, flags.port, hang_timeout=config.run.hang_timeout, started=started
-    )
+        return Launch(size).start(["pretrain-nmt", *arguments], timeout, started)
+    ranks = range(flags.nr * flags.gpus, (flags.nr + 1) * flags.gpus)
+    command = ["-m", "megalm", "pretrain-nmt", *arguments]
+    return launch_node(command, ranks, size, flags.ipaddr, flags.port, hang_timeout=timeout, started=started)
 
 
 def _check_ranks(flags: Flags, launched: int | None = None) -> None:

@@ -8,7 +8,7 @@ from data_utils.errors import OptionValue, Spelling
 
 
 def typer_spelling(command: Any) -> Spelling:
-    """The command's own flags, and the keys of the config if it takes overrides of them."""
+    """Spell an option as the command's own flag, or else as a config override if the command takes those."""
     flags = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
     takes_overrides = any(parameter.name == "overrides" for parameter in command.params)
 
@@ -22,7 +22,7 @@ def typer_spelling(command: Any) -> Spelling:
 
 
 def older_program_spelling(flags: Mapping[str, str]) -> Spelling:
-    """For a command with another program's `flags`, by option. It reaches the config's other keys by --set."""
+    """Spell an option as another program's flag, looked up in `flags`, or else as --set with a config override."""
 
     def spell(name: str, value: OptionValue) -> str | None:
         if name in flags:

@@ -6,46 +6,28 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
-_READING = "Reading the inputs"
+from megalm.cli import reading_options as reading
 
 
 def command(
     inputs: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="INPUT...", help="Files, folders or patterns. de=PATH says that PATH is in language de."
-        ),
+        list[str], Argument(metavar="INPUT...", help="Files, folders or patterns. de=PATH gives a language.")
     ],
-    output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to save the tokenizer in.")],
-    vocab_size: Annotated[int, typer.Option(help="The number of tokens, special ones included.")],
-    langs: Annotated[str, typer.Option(help="Languages that get a tag, with commas between: en,de.")] = "",
-    model: Annotated[str, typer.Option(help="bpe or unigram.")] = "bpe",
-    sample_chars: Annotated[int, typer.Option(help="The most characters to train on.")] = 50_000_000,
-    temperature: Annotated[
-        float, typer.Option(help="1 samples languages by their size; higher values even them out.")
-    ] = 5.0,
-    seed: Annotated[int, typer.Option(help="Chooses the sample.")] = 0,
-    text_key: Annotated[
-        str, typer.Option(help="The JSON key or table column of the text.", rich_help_panel=_READING)
-    ] = "text",
-    file_format: Annotated[
-        str | None,
-        typer.Option("--format", help="text, json, csv, tsv or parquet.", rich_help_panel=_READING),
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="The encoding of files that are not UTF-8.", rich_help_panel=_READING)
-    ] = None,
-    delimiter: Annotated[
-        str | None, typer.Option(help="The column separator of tables.", rich_help_panel=_READING)
-    ] = None,
-    quotes: Annotated[
-        bool, typer.Option(help="Whether quote marks in tables enclose cells.", rich_help_panel=_READING)
-    ] = True,
-    skip_bad_records: Annotated[
-        bool, typer.Option("--skip-bad-records", help="Count and skip bad records.", rich_help_panel=_READING)
-    ] = False,
+    output: Annotated[Path, Option(metavar="DIR", help="The folder to save the tokenizer in.")],
+    vocab_size: Annotated[int, Option(help="The number of tokens, special ones included.")],
+    langs: Annotated[str, Option(help="Languages that get a tag, separated by commas: en,de.")] = "",
+    model: Annotated[str, Option(help="bpe or unigram.")] = "bpe",
+    sample_chars: Annotated[int, Option(help="The most characters to train on.")] = 50_000_000,
+    temperature: Annotated[float, Option(help="1 samples languages by size. Higher evens them out.")] = 5.0,
+    seed: Annotated[int, Option(help="The seed for sampling the training text.")] = 0,
+    text_key: reading.TextKey = "text",
+    file_format: Annotated[str | None, Option("--format", help="text, json, csv, tsv or parquet.")] = None,
+    encoding: reading.Encoding = None,
+    delimiter: reading.Delimiter = None,
+    quotes: reading.Quotes = True,
+    skip_bad_records: reading.SkipBadRecords = False,
 ) -> None:
     """Train a BPE or unigram tokenizer, and print its tokens per character for each language as JSON.
 
@@ -86,7 +68,7 @@ def command(
 
 
 def _check_output(output: Path, input_files: list[Path]) -> None:
-    """Before the training, which may take long."""
+    """Refuse an unusable --output before training, which may take long."""
     from data_utils.errors import DataError
     from data_utils.tokenization import check_new_tokenizer_fits
 

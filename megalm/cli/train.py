@@ -1,14 +1,12 @@
 import json
 import math
-import os
-import time
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Exit, Option
 
 from megalm.cli import launch_options as launching
 from megalm.cli.config_options import ConfigFile, Overrides, config_with_data
-from megalm.runtime.environment import STARTED
+from megalm.runtime.environment import job_start_time
 from megalm.runtime.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 
 if TYPE_CHECKING:
@@ -27,47 +25,41 @@ def command(
     export: launching.Export = None,
     dry_run: launching.DryRun = False,
     max_restarts: Annotated[
-        int,
-        typer.Option(min=0, help="After a crash or a hang, go on from the last checkpoint this many times."),
+        int, Option(min=0, help="After a crash or a hang, resume from the last checkpoint this many times.")
     ] = 0,
-    profile: Annotated[
-        bool, typer.Option("--profile", help="Trace three steps into the run's profile folder.")
-    ] = False,
+    profile: Annotated[bool, Option("--profile", help="Trace three steps into RUN/profile.")] = False,
 ) -> None:
-    """Train a model. The same command, run again, resumes.
+    """Train a model. Run the same command again to resume.
 
     Exit status: 0 finished, 1 failed, 2 a mistake in the input, 75 interrupted and saved.
 
     Example: megalm train quickstart run.dir=runs/mine data.train=notes.txt parallel.tensor=2 --nproc 2
     """
-    started = float(os.environ.get(STARTED, time.time()))
-    overrides = ["train.profile_steps=3"] * profile + (overrides or [])
+    started, overrides = job_start_time(), overrides or []
+    if profile:
+        overrides = ["train.profile_steps=3", *overrides]
     launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run, max_restarts)
-    loaded = (
-        None if launch.is_rank else config_with_data(config, overrides)
-    )  # Before torch, to answer a typo quickly.
+    # Load the config before importing torch, so that a typo is reported quickly.
+    loaded = None if launch.is_rank else config_with_data(config, overrides)
 
     from megalm.training.run import check_run, train, tune_allocator
 
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=not dry_run)
         arguments = ["train", "--", config, *overrides]
-        raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel))
+        raise Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel))
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
-        own = loaded or config_with_data(config, overrides)
-        set_hang_timeout(own.run.hang_timeout, own.run.dir)
-        tune_allocator(own, world.device)
-        result = train(own, world, started=started)
+        run_config = loaded or config_with_data(config, overrides)
+        set_hang_timeout(run_config.run.hang_timeout, run_config.run.dir)
+        tune_allocator(run_config, world.device)
+        result = train(run_config, world, started=started)
         if world.rank == 0:
-            losses = {
-                key: value
-                for key, value in result.metrics.items()
-                if key.endswith("loss") and math.isfinite(value)
-            }
-            facts = {"status": result.status, "run": own.run.dir, "step": result.step, **losses}
-            skipped = {"skipped_steps": result.skipped_steps} if result.skipped_steps else {}
-            print(json.dumps(facts | skipped), flush=True)
+            summary = {"status": result.status, "run": run_config.run.dir, "step": result.step}
+            summary |= {k: v for k, v in result.metrics.items() if k.endswith("loss") and math.isfinite(v)}
+            if result.skipped_steps:
+                summary["skipped_steps"] = result.skipped_steps
+            print(json.dumps(summary), flush=True)
         return EXIT_INTERRUPTED if result.status == "interrupted" else EXIT_FINISHED
 
-    raise typer.Exit(launch.join(work))
+    raise Exit(launch.join(work))

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-import typer
-from typer import Option
+from typer import Context, Option
 
 from megalm.cli import inference_options as inference
+from megalm.cli.reading_options import Encoding
 from megalm.runtime.environment import rank_environment
 from megalm.runtime.errors import UserError
 
@@ -18,49 +18,35 @@ _log = logging.getLogger(__name__)
 
 
 def command(
-    context: typer.Context,
+    context: Context,
     model: inference.Model,
-    file: Annotated[str, Option("--input", metavar="FILE", help="Plain text, a line to translate a line.")],
+    file: Annotated[str, Option("--input", metavar="FILE", help="Plain text, with one input per line.")],
     source: inference.From = None,
     target: inference.To = None,
-    reference: Annotated[
-        str | None, Option(metavar="FILE", help="Report BLEU and chrF against its lines.")
-    ] = None,
+    reference: Annotated[str | None, Option(metavar="FILE", help="References, for BLEU and chrF.")] = None,
     output: Annotated[
-        str | None,
-        Option(metavar="FILE", help="Write the lines here. BLEU then goes to stdout, and not stderr."),
+        str | None, Option(metavar="FILE", help="Write the lines here. BLEU then goes to stdout, not stderr.")
     ] = None,
-    beam: Annotated[int | None, Option(help="Hypotheses for each line. By default 4.")] = None,
-    length_penalty: Annotated[
-        float | None, Option(help="The power of the length that divides a score.")
-    ] = None,
+    beam: Annotated[int | None, Option(help="Beam size. By default 4.")] = None,
+    length_penalty: Annotated[float | None, Option(help="Divide scores by length to this power.")] = None,
     repetition_penalty: Annotated[float | None, Option(help="Above 1 makes repeats less likely.")] = None,
-    no_repeat_ngram: Annotated[int | None, Option(help="No run of so many tokens comes twice.")] = None,
-    no_source_ngram: Annotated[
-        int | None, Option(help="No run of so many is copied from the source.")
-    ] = None,
+    no_repeat_ngram: Annotated[int | None, Option(help="Never repeat an n-gram of this size.")] = None,
+    no_source_ngram: Annotated[int | None, Option(help="Never copy a source n-gram of this size.")] = None,
     max_length: Annotated[
-        float | None, Option(help="Times the source's tokens. By default 2. -N is N tokens.")
+        float | None, Option(help="As a multiple of the source's length, by default 2. -N means N tokens.")
     ] = None,
-    min_length: Annotated[float | None, Option(help="In the same way. By default 0.1.")] = None,
-    all_beams: Annotated[
-        bool, Option("--all-beams", help="Print JSON rows with every text and its score.")
+    min_length: Annotated[float | None, Option(help="In the units of --max-length. By default 0.1.")] = None,
+    all_beams: Annotated[bool, Option("--all-beams", help="Print all beams and scores as JSON.")] = False,
+    keep_special_tokens: Annotated[
+        bool, Option("--keep-special-tokens", help="Keep special tokens, such as masks, in the output.")
     ] = False,
-    keep_special_tokens: Annotated[bool, Option("--keep-special-tokens", help="Such as masks.")] = False,
-    score: Annotated[
-        bool, Option("--score", help="Print JSON rows with the loss of each reference instead.")
-    ] = False,
+    score: Annotated[bool, Option("--score", help="Print each reference's loss as JSON instead.")] = False,
     bleu_tokenizer: Annotated[
-        str | None,
-        Option(metavar="auto|13a|none|intl|zh|char", help="By default it follows the target language."),
+        str | None, Option(metavar="auto|13a|none|intl|zh|char", help="By default chosen by target language.")
     ] = None,
-    lowercase: Annotated[
-        bool, Option("--lowercase", help="Count BLEU and chrF without regard to case.")
-    ] = False,
+    lowercase: Annotated[bool, Option("--lowercase", help="Ignore case in BLEU and chrF.")] = False,
     batch_size: Annotated[int, Option(min=1, help="Lines that a replica translates at once.")] = 32,
-    encoding: Annotated[
-        str | None, Option(help="Of files with no byte-order mark. By default UTF-8.")
-    ] = None,
+    encoding: Encoding = None,
     average: inference.Average = 1,
     window: inference.Window = None,
     nproc: inference.Nproc = None,
@@ -77,20 +63,19 @@ def command(
     from megalm.config import Search, TranslateConfig
     from megalm.inference import check_output, make_search, show, translation_scores, write_output
 
-    settings = {
-        key: context.params[key] for key in Search.model_fields if context.params.get(key) is not None
-    }
-    make_search(settings)
+    given = context.params
+    settings = {key: given[key] for key in Search.model_fields if given.get(key) is not None}
+    make_search(settings)  # Refuse bad values before loading the model.
     inference.direction(source, target)
-    _refuse_unused_options(context.params, list(settings))
+    _refuse_unused_options(given, list(settings))
     known = get_args(TranslateConfig.model_fields["bleu_tokenizer"].annotation)
     if bleu_tokenizer not in (None, *known):
         raise UserError(f"--bleu-tokenizer is {bleu_tokenizer}. Choose one of {', '.join(known)}.")
     sources, references = (find_files([file]), []) if reference is None else pair_files([file], [reference])
     pairs = list(read_pairs(sources, references, encoding)) if references else []
     lines = list(read_lines(sources, encoding))
-    place = rank_environment()
-    if output is not None and (place is None or place.rank == 0):  # Only that rank writes.
+    env = rank_environment()
+    if output is not None and (env is None or env.rank == 0):  # Only that rank writes.
         check_output(Path(output).expanduser(), [*sources, *references])
 
     def use(loaded: Any, world: "World") -> None:
@@ -101,11 +86,8 @@ def command(
             options = {"batch_size": batch_size, "keep_special_tokens": keep_special_tokens, **settings}
             for beams in loaded.hypotheses(lines, source, target, **options):
                 best.append(beams[0][0])
-                yield (
-                    json.dumps([{"text": text, "score": own} for text, own in beams])
-                    if all_beams
-                    else best[-1]
-                )
+                scored = [{"text": text, "score": beam_score} for text, beam_score in beams]
+                yield json.dumps(scored) if all_beams else best[-1]
 
         rows = translated()
         if score:
@@ -113,18 +95,20 @@ def command(
             total, count = map(sum, zip(*losses, strict=True))
             summary = {"loss": total / count, "tokens": count}
             rows = (json.dumps({"loss": loss, "tokens": tokens}) for loss, tokens in losses)
-        if output is None or world.rank:
-            for row in rows:
-                show(row) if world.rank == 0 else None
-        else:
+        if output is not None and world.rank == 0:
             write_output(Path(output).expanduser(), "".join(f"{row}\n" for row in rows))
+        else:
+            for row in rows:  # Every rank must iterate, since that runs the search.
+                if world.rank == 0:
+                    show(row)
         if world.rank == 0 and pairs:
             references = [text for _, text in pairs]
             language = target or (loaded.usage.direction or (None, None))[1]
             summary = summary or translation_scores(
                 best[: len(pairs)], references, bleu_tokenizer or "auto", lowercase, language
             )
-            (_log.info if output is None else show)(json.dumps({**summary, "lines": len(pairs)}))
+            report = _log.info if output is None else show
+            report(json.dumps({**summary, "lines": len(pairs)}))
 
     inference.Job(model, nproc, tensor, dtype, tokenizer, window, average, translates=True).run(context, use)
 

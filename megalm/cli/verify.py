@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Exit, Option
 
 from megalm.cli import launch_options as launching
 from megalm.cli.config_options import ConfigFile, Overrides, config_with_data
@@ -18,10 +18,8 @@ if TYPE_CHECKING:
 def command(
     config: ConfigFile,
     overrides: Overrides = None,
-    shrink: Annotated[
-        bool, typer.Option("--shrink", help="Use a small model and batch that split alike.")
-    ] = False,
-    steps: Annotated[int, typer.Option(min=2, help="How many to compare.")] = 4,
+    shrink: Annotated[bool, Option("--shrink", help="Use a small model and batch in this layout.")] = False,
+    steps: Annotated[int, Option(min=2, help="How many training steps to compare.")] = 4,
     nproc: launching.Nproc = None,
     hostfile: launching.Hostfile = None,
     master_addr: launching.MasterAddr = None,
@@ -29,17 +27,15 @@ def command(
     ssh: launching.Ssh = None,
     export: launching.Export = None,
 ) -> None:
-    """Check that a config's layout gives the run of one process, and name the first tensor that differs.
+    """Check that a config's parallel layout matches a single-process run, and name the first tensor that differs.
 
     It compares initial weights, outputs, losses, gradients and a resume in each direction, in fp32, and prints
     JSON. It runs under any launcher that `train` does. A difference gives exit status 1.
 
     Example: megalm verify quickstart data.train=notes.txt parallel.pipeline=2 --shrink --nproc 4
     """
-    launch, overrides = (
-        launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export),
-        overrides or [],
-    )
+    launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export)
+    overrides = overrides or []
     loaded = None if launch.is_rank else config_with_data(config, overrides)
 
     from megalm.tools.verify import verify_config
@@ -47,17 +43,25 @@ def command(
 
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=False)
-        arguments = ["verify", f"--steps={steps}", *["--shrink"] * shrink, "--", config, *overrides]
-        raise typer.Exit(launch.start(arguments, loaded.run.hang_timeout, time.time()))
+        arguments = [
+            "verify",
+            f"--steps={steps}",
+            *(["--shrink"] if shrink else []),
+            "--",
+            config,
+            *overrides,
+        ]
+        raise Exit(launch.start(arguments, loaded.run.hang_timeout, time.time()))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
-        own = loaded or config_with_data(config, overrides)
-        set_hang_timeout(own.run.hang_timeout)
-        verdict = verify_config(own, world, steps=steps, shrink=shrink)
+        run_config = loaded or config_with_data(config, overrides)
+        set_hang_timeout(run_config.run.hang_timeout)
+        verdict = verify_config(run_config, world, steps=steps, shrink=shrink)
         if world.rank == 0:
-            layout = {"layout": own.parallel.describe(world.size), "backend": own.parallel.backend}
+            parallel = run_config.parallel
+            layout = {"layout": parallel.describe(world.size), "backend": parallel.backend}
             print(json.dumps({"same": bool(verdict), **layout, **asdict(verdict)}, indent=2), flush=True)
             print(verdict if verdict else f"megalm: {verdict}", file=sys.stderr, flush=True)
         return EXIT_FINISHED if verdict else EXIT_FAILED
 
-    raise typer.Exit(launch.join(work))
+    raise Exit(launch.join(work))

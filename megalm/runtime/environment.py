@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import sys
+import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,6 +76,11 @@ def rank_environment() -> RankEnvironment | None:
             return None
         return RankEnvironment(rank, size, local_rank, _address(launcher, size), _port(), launcher)
     return None
+
+
+def job_start_time() -> float:
+    """Return when megalm's launcher started the job, or the present time if it did not start this process."""
+    return float(os.environ.get(STARTED, time.time()))
 
 
 def _number(name: str, value: str) -> int:

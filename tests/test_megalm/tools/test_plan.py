@@ -7,7 +7,9 @@ from unittest import mock
 
 import pytest
 
+from megalm.cli.plan import _parse_memory
 from megalm.config import load_config
+from megalm.runtime.errors import UserError
 from megalm.tools.plan import Hardware, Job, Layout, estimate
 from megalm.training.run import check_run, check_split, fit_layout, with_whole_shape
 from tests.jobs import assert_one_message, write_config
@@ -187,6 +189,14 @@ def test_the_table_ends_with_overrides_and_keeps_what_is_given(megalm, tmp_path)
 )
 def test_plan_says_why_there_is_none(megalm, arguments, words):
     assert_one_message(megalm("plan", *LLAMA_7B, *arguments), *words)
+
+
+def test_a_memory_size_needs_a_unit_and_a_bare_g_is_binary():
+    sizes = {"80GiB": 80 * 2**30, " 80 g": 80 * 2**30, "1.5GB": 1.5e9, "512mib": 2**29, "1TB": 1e12}
+    assert {text: _parse_memory(text) for text in sizes} == sizes
+    for text in ("80", "0GiB", "-1GiB", "1,5GB", "80GiB each", "80Gbit", "infGiB", ""):
+        with pytest.raises(UserError, match="--memory is"):
+            _parse_memory(text)
 
 
 @pytest.mark.slow
