@@ -11,16 +11,16 @@ Paths = Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
 
 
 class SourceConfig(Section):
-    """An entry of `data.train`, `data.valid` or `data.test`. A path alone stands for `{path: ...}`."""
+    """An entry of `data.train`, `data.valid` or `data.test`. A plain path is short for `{path: ...}`."""
 
     path: Paths
-    """Files, folders or globs that are read as one corpus, or the prefix of a .bin and .idx pair."""
+    """Files, folders or glob patterns to read as one corpus, or the prefix of a .bin and .idx pair."""
     weight: Amount | None = None
-    """Its share of the training samples. Without weights, sources count by size."""
+    """Relative sampling weight in the training blend. Without weights, sources are sampled by size."""
     name: Text | None = None
-    """Its name in the metrics. By default the file's."""
+    """Name of this source in the metrics. The default is the name of its first path."""
     text_key: Text | None = None
-    """In place of `data.text_key`."""
+    """Overrides `data.text_key` for this source."""
 
     @model_validator(mode="before")
     @classmethod
@@ -29,18 +29,18 @@ class SourceConfig(Section):
 
 
 class PairConfig(Section):
-    """An entry of `data.parallel` or `data.valid_parallel`. Line n of one side goes with line n of the other."""
+    """An entry of `data.parallel` or `data.valid_parallel`: source and target files, aligned line by line."""
 
     model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
 
     from_: Text = Field(alias="from")
-    """The source's language."""
+    """Source language code, such as `en`."""
     to: Text
-    """The target's language."""
+    """Target language code, such as `de`."""
     source: Paths
-    """Plain text files, folders or globs, read end to end."""
+    """Source-side plain text files, folders or glob patterns. Several files are concatenated."""
     target: Paths
-    """The same for the target."""
+    """Target-side plain text files, folders or glob patterns. Several files are concatenated."""
 
 
 Sources = Annotated[list[SourceConfig], BeforeValidator(listed)]
@@ -52,109 +52,138 @@ DECODER_KEYS = (
     *("reset_positions", "reset_attention", "append_eod", "prompt_key"),
 )
 SEQ2SEQ_KEYS = (
-    *(
-        "mono",
-        "parallel",
-        "valid_mono",
-        "valid_parallel",
-        "parallel_share",
-        "temperature",
-        "order",
-        "buckets",
-    ),
+    *("mono", "parallel", "valid_mono", "valid_parallel"),
+    *("parallel_share", "temperature", "order", "buckets"),
     *("max_words", "max_source_words", "max_target_words", "windows", "window_delimiter"),
 )
 
 
 class DataConfig(Section):
-    """The text, and how it becomes samples."""
+    """The datasets, the tokenizer, and how text is turned into training samples."""
 
     train: Sources = Field(default_factory=list)
-    """The sources to train on. With none, the job only scores `model.init_from` on `data.test`."""
+    """Training datasets. If there are none, the job only evaluates `model.init_from` on `data.test`."""
     valid: Sources = Field(default_factory=list)
-    """Sources to validate on, each reported on its own."""
+    """Validation datasets. The loss of each is reported separately."""
     test: Sources = Field(default_factory=list)
-    """Sources to score once, after the last step."""
+    """Test datasets, evaluated once after the last step."""
     mono: dict[Text, Paths] = Field(default_factory=dict)
-    """For an encoder-decoder: text to denoise, by language, as in `{en: a.en}`. `en/news` is another corpus of `en`."""
+    (
+        "Encoder-decoder only: monolingual text for denoising, by language, as in `{en: a.en}`. To add a "
+        "second corpus of a language, use a key such as `en/news`."
+    )
     parallel: Pairs = Field(default_factory=list)
-    """For an encoder-decoder: pairs to translate or summarise."""
+    """Encoder-decoder only: parallel corpora for translation or summarisation."""
     valid_mono: dict[Text, Paths] = Field(default_factory=dict)
-    """Text whose denoising loss is reported, by language."""
+    """Monolingual validation text, by language. Its denoising loss is reported."""
     valid_parallel: Pairs = Field(default_factory=list)
-    """Pairs whose loss, BLEU and chrF are reported, by direction."""
+    """Parallel validation corpora. Loss, BLEU and chrF are reported for each direction."""
     parallel_share: Share = 0.5
-    """The share of the steps that are parallel, where both kinds are given."""
+    """Fraction of the steps that train on `data.parallel`, when `data.mono` is given too."""
     temperature: Positive = 5.0
-    """Within each kind, a corpus's share goes by its lines to the power 1 over this."""
+    (
+        "Sampling temperature T among the monolingual corpora, and among the parallel ones. Each corpus is "
+        "sampled in proportion to its number of lines to the power 1/T."
+    )
     order: Literal["shuffled", "sorted", "bucketed"] = "shuffled"
-    """How those examples are grouped into batches. The last two save padding."""
+    """How encoder-decoder examples are batched. `sorted` and `bucketed` group them by length to save padding."""
     buckets: Annotated[list[Size], BeforeValidator(listed)] = Field(
         default_factory=lambda: [20, 40, 60, 80, 100]
     )
-    """The lengths, in subwords, at which a new bucket begins."""
+    """Bucket boundaries for `order: bucketed`, as lengths in tokens."""
     max_words: Size | None = None
     """Truncate monolingual examples to this many words."""
     max_source_words: Size | None = None
-    """The same for parallel sources."""
+    """Truncate the source of each parallel example to this many words."""
     max_target_words: Size | None = None
-    """The same for parallel targets."""
+    """Truncate the target of each parallel example to this many words."""
     windows: bool = False
-    """Cut a monolingual example that is too long into several, so that nothing is lost."""
+    """Split a monolingual example that is too long into several examples, instead of truncating it."""
     window_delimiter: Text = " "
-    """Where windows may be cut. Documents are cut between sentences."""
+    """String at which `data.windows` may split. With `noise.documents`, it splits between sentences instead."""
     split: Annotated[list[Amount], Field(min_length=2, max_length=3)] | None = None
-    """Weights that cut each training source into train, validation and test parts, such as `[98, 1, 1]`."""
+    """Relative sizes of the train, validation and test splits of each training source, such as `[98, 1, 1]`."""
     split_by: Literal["tokens", "documents", "auto"] = "tokens"
-    """Split into contiguous ranges of tokens, or by whole documents. `auto` goes by documents if there are enough."""
+    (
+        "What `data.split` divides. `tokens` cuts contiguous token ranges, and `documents` assigns whole "
+        "documents. `auto` uses documents if there are enough of them, and otherwise tokens."
+    )
     split_assignment: Annotated[Literal["stable", "shuffled"], ChangedDefault("shuffled")] = "stable"
-    """How a split by documents picks each one's side. `stable` goes by its file and its index there."""
+    (
+        "How documents are assigned to splits. `stable` uses the file's name and the document's index in "
+        "it, so a document keeps its split when data is added. `shuffled` uses one shuffle of all "
+        "documents."
+    )
     tokenizer: Text | None = None
-    """`byte`, `char`, a path or a hub name. By default the checkpoint's or the corpus's, or else `byte`."""
+    (
+        "`byte`, `char`, a path or a Hugging Face Hub name. The default is the tokenizer of the checkpoint "
+        "or of the prepared corpus, and otherwise `byte`."
+    )
     langs: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
-    """Language tags for the byte and char tokenizers. By default the languages of the data."""
+    """Languages that get a tag token in the `byte` and `char` tokenizers, besides those named in the data."""
     seq_len: Size = 1024
-    """Tokens in a sample, or the most on a side of an example."""
+    """Sequence length in tokens. For an encoder-decoder, the maximum length of a source or a target."""
     eval_seq_len: Size | None = None
-    """Tokens in a validation or test sample. By default `seq_len`."""
+    """Sequence length for validation and testing. The default is `seq_len`."""
     samples: Literal["packed", "document", "stream"] | None = None
-    """Documents end to end, one a sample, or in rows that go on. By default packed, and for XL a stream."""
+    (
+        "`packed` concatenates documents and cuts them to `seq_len`. `document` gives each its own padded "
+        "sample. `stream` continues each row from step to step. The default is `stream` for Transformer-XL, "
+        "and otherwise `packed`."
+    )
     shuffle_stream: bool = False
-    """Put the documents of a stream in an order drawn from the seed. The other samples are always shuffled."""
+    """Shuffle the documents of `samples: stream`. Packed and document samples are always shuffled."""
     mask_eod_loss: bool = False
-    """Give no loss to the first token of a document. The resets, and samples that are not packed, never do."""
+    (
+        "Mask the loss at document boundaries, so a document's first token is not predicted from the "
+        "previous document. This is always on with `reset_positions`, `reset_attention` or samples that are "
+        "not packed."
+    )
     reset_positions: bool = False
-    """Count positions from each document's start."""
+    """Restart position ids from 0 at each document of a packed sample."""
     reset_attention: bool = False
-    """Hide earlier documents of the same sample."""
+    """Document masking: a token attends only to tokens of its own document."""
     append_eod: bool = True
-    """End each document of a raw file with the end-of-document token."""
+    """Append the end-of-document (EOS) token to each document when tokenizing raw files."""
     prepend_bos: Annotated[bool | None, ChangedDefault(False)] = None
-    """Begin each document with the tokenizer's start token. By default as the loaded model or the corpora do."""
+    (
+        "Prepend the tokenizer's BOS token to each document. The default follows the model in "
+        "`model.init_from`, or else the prepared corpora."
+    )
     special_tokens: Annotated[Literal["auto", "markers", "text"], ChangedDefault("text")] = "auto"
-    """Whether raw text that spells a special token is that token. `auto` allows only rare mentions, as text."""
+    (
+        "How to tokenize raw text that contains a special token, such as `</s>`. `markers` encodes it as "
+        "that token, and `text` as ordinary text. `auto` treats rare occurrences as text, and stops with an "
+        "error if they are frequent."
+    )
     prompt_encoding: Annotated[Literal["joined", "separate"], ChangedDefault("separate")] = "joined"
-    """`joined` encodes a text as its prompt's continuation. `separate` lets SentencePiece put a space between them."""
+    (
+        "How to tokenize a record that has a prompt. `joined` encodes the text as a continuation of the "
+        "prompt. `separate` encodes each on its own, so SentencePiece adds a space between them."
+    )
     format: Literal["text", "json", "csv", "tsv", "parquet", "npy"] | None = None
-    """The format of raw files. By default their names show it."""
+    """Format of the raw files. By default it is inferred from each file's extension."""
     document: Literal["file", "line", "paragraph"] = "file"
-    """What a document is in plain text."""
+    """What counts as one document in a plain text file."""
     text_key: Text = "text"
-    """The JSON key or table column with the text."""
+    """JSON key or table column that holds the text."""
     prompt_key: str = "prompt"
-    """The key or column whose text comes first and carries no loss."""
+    """JSON key or table column that holds an optional prompt. It precedes the text and has no loss."""
     delimiter: Text | None = None
-    """The column separator of tables. By default the header shows it."""
+    """Column separator of CSV and TSV files. By default it is detected from the header."""
     quotes: bool = True
-    """Whether quote marks in a table enclose cells."""
+    """Parse quote marks in CSV and TSV files as cell quoting. If false, they are ordinary text."""
     encoding: Text | None = None
-    """The encoding of files with no byte-order mark. By default UTF-8."""
+    """Text encoding of files that have no byte-order mark. The default is UTF-8."""
     skip_bad_records: bool = False
-    """Count and skip bad records, where they would be an error."""
+    """Skip and count malformed records, instead of stopping with an error."""
     cache_dir: Text | None = None
-    """Where raw files are kept once prepared. By default `$MEGALM_CACHE`, or `~/.cache/megalm`."""
+    """Folder that caches the tokenized raw files. The default is `$MEGALM_CACHE`, or else `~/.cache/megalm`."""
     prefetch: Count | None = None
-    """Steps that a thread reads ahead. By default 2 on a GPU, and 0 on a CPU, where it would hold up the products."""
+    (
+        "Number of steps whose batches a background thread loads ahead. The default is 2 on a GPU, and 0 on "
+        "a CPU, where the thread would compete with the matmuls."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -171,7 +200,7 @@ class DataConfig(Section):
         return bool(self.train or self.mono or self.parallel)
 
     def text_paths(self) -> list[list[str]]:
-        """Those of each corpus and side."""
+        """Return the list of paths of each corpus. A parallel corpus gives two lists: source and target."""
         pairs = [side for pair in self.parallel + self.valid_parallel for side in (pair.source, pair.target)]
         sources = [source.path for source in (*self.train, *self.valid, *self.test)]
         return [*sources, *self.mono.values(), *self.valid_mono.values(), *pairs]
@@ -182,5 +211,5 @@ class DataConfig(Section):
 
 
 def language_of(corpus: str) -> str:
-    """Of a key of `data.mono`."""
+    """Return the language of a key of `data.mono`: "en" for "en/news"."""
     return corpus.partition("/")[0]

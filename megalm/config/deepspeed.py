@@ -1,4 +1,4 @@
-"""A user's DeepSpeed JSON. What megalm has a key for goes into the config, and the rest to the engine."""
+"""Reading a DeepSpeed JSON. Settings that megalm has a key for go into the config, and the rest to the engine."""
 
 import difflib
 import os
@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from data_utils.readers import read_text_file
 from megalm.config.deepspeed_spellings import SWITCHES, usual_entries, usual_key
-from megalm.config.loading import config_from_dict
+from megalm.config.loading import config_from_dict, nested
 from megalm.config.schema import Config
 from megalm.config.values import Size
 from megalm.runtime.errors import UserError
@@ -42,7 +42,7 @@ _NAMES = {
     ),
 }
 # Other values would change the run, or put the state where no checkpoint finds it.
-_ONLY: dict[str, tuple[Any, ...]] = {
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "bf16.check_grad_overflow": (True,),
     "bf16.immediate_grad_update": (False,),
     "fp16.auto_cast": (False,),
@@ -99,20 +99,20 @@ _FOR_THE_ENGINE = (
     "zero_force_ds_cpu_optimizer",
     *(f"zero_optimization.{key}" for key in _ZERO_TUNING.split()),
 )
-_KNOWN = (*_SAME_MEANING, *_NAMES, *_ONLY, *_TRANSLATED, *_FOR_THE_ENGINE)
+_KNOWN = (*_SAME_MEANING, *_NAMES, *_SUPPORTED, *_TRANSLATED, *_FOR_THE_ENGINE)
 _MAX_DEPTH = 8
 _MAX_SCALE_POWER = 127  # The largest power of two in fp32.
 
 
 class DeepSpeedJson:
-    """The file of `config`, if it names one. A value of "auto" counts as none."""
+    """The JSON file that `deepspeed.config` names, if there is one. A value of "auto" counts as unset."""
 
     def __init__(self, config: Config) -> None:
         self._path = config.deepspeed.config if config.parallel.backend == "deepspeed" else None
         self._written: dict[str, Any] = {}
         self._spelling: dict[str, str] = {}  # How the file writes each key, for messages.
         entries = self._flatten(_read(self._path)) if self._path else ()
-        switches = [key for key, allowed in _ONLY.items() if isinstance(allowed[0], bool)]
+        switches = [key for key, allowed in _SUPPORTED.items() if isinstance(allowed[0], bool)]
         for spelling, key, value in usual_entries(entries, switches):
             if self._written.setdefault(key, value) != value and key in self._spelling:
                 raise UserError(
@@ -125,23 +125,22 @@ class DeepSpeedJson:
         }
         self._values = {key: value for key, value in self._written.items() if value not in ("auto", None)}
         for key, value in self._values.items():
-            if key in _ONLY and value not in _ONLY[key]:
-                self._refuse(key, f"megalm supports only {' or '.join(map(repr, _ONLY[key]))} there")
+            if key in _SUPPORTED and value not in _SUPPORTED[key]:
+                self._refuse(key, f"megalm supports only {' or '.join(map(repr, _SUPPORTED[key]))} there")
             if key in SWITCHES and not isinstance(value, bool):
                 self._refuse(key, "it must be true or false")
             if key not in _KNOWN and not _is_for_the_engine(key):
                 near = difflib.get_close_matches(key, _KNOWN, n=1, cutoff=0.8)
-                self._refuse(
-                    key, "megalm does not support that key" + "".join(f". Did you mean {n}?" for n in near)
-                )
+                hint = f". Did you mean {near[0]}?" if near else ""
+                self._refuse(key, f"megalm does not support that key{hint}")
 
     @property
     def keys_of_the_run(self) -> list[str]:
-        """Those of the file that `merged` takes over, as against the engine's own settings."""
+        """The file's keys that `merged` copies into the config, as opposed to those passed on to the engine."""
         return [key for key in self._written if not _is_for_the_engine(key)]
 
     def value(self, key: str) -> Any:
-        """What the file says under a dotted key, even one that is ignored."""
+        """Return the file's value for a dotted key, even if `deepspeed.ignore` lists it."""
         return None if self._in_file.get(key) == "auto" else self._in_file.get(key)
 
     def _flatten(self, section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -156,17 +155,17 @@ class DeepSpeedJson:
         raise UserError(f"{self._path}: {self._spelling[key]} is {value}, but {reason}{end}")
 
     def merged(self, config: Config, data_ranks: int) -> Config:
-        """`config` with the file's values for the keys that it leaves out."""
+        """Return `config` with its unset keys filled in from the file. Raise UserError where the two disagree."""
         if not self._values:
             return config
         values = config.model_dump(exclude_unset=True)
         if config.train.precision == "auto" and {"fp16.enabled", "bf16.enabled"} & self._values.keys():
             del values["train"]["precision"]  # The file decides.
-        own = {f"{name}.{key}" for name, keys in values.items() for key in keys if keys[key] is not None}
+        given = {f"{name}.{key}" for name, keys in values.items() for key in keys if keys[key] is not None}
         stated = list(self._stated(config, data_ranks))
         for _, key, value in [*stated, *self._implied(config)]:
             name, field = key.split(".")
-            if key not in own and values.setdefault(name, {}).get(field) is None:
+            if key not in given and values.setdefault(name, {}).get(field) is None:
                 values[name][field] = value
         if config.train.global_tokens:
             values["train"].pop("global_batch", None)
@@ -185,17 +184,17 @@ class DeepSpeedJson:
         return merged
 
     def _stated(self, config: Config, data_ranks: int) -> Iterator[tuple[str, str, Any]]:
-        """(The file's key, megalm's key, megalm's value) for what the file says."""
+        """Yield (DeepSpeed's key, megalm's key, megalm's value) for each setting in the file."""
         values = self._values
         fp16_is_off = values.get("fp16.enabled") is False
         for source, key in _SAME_MEANING.items():
             if source in values and not (fp16_is_off and source.startswith("fp16.")):
                 yield source, key, values[source]
         for source, (key, names) in _NAMES.items():
-            if source in values and str(values[source]).lower() not in names:
-                self._refuse(source, f"megalm has only {', '.join(names)} here. Remove it, and set {key}")
             if source in values:
-                yield source, key, names[str(values[source]).lower()]
+                if (name := str(values[source]).lower()) not in names:
+                    self._refuse(source, f"megalm has only {', '.join(names)} here. Remove it, and set {key}")
+                yield source, key, names[name]
         for precision in ("fp16", "bf16"):
             if values.get(f"{precision}.enabled"):
                 # fp8 quantizes the matmuls of a bf16 run.
@@ -212,14 +211,14 @@ class DeepSpeedJson:
         if (source := "scheduler.params.cos_min_ratio") in values:
             if not isinstance(values[source], int | float):
                 self._refuse(source, "it must be a number")
-            yield source, "optim.min_lr", values[source] * self._peak_rate(config)
+            yield source, "optim.min_lr", values[source] * self._peak_lr(config)
         if offloaded := [source for source, on in self._offloads().items() if on]:
             yield offloaded[-1], "deepspeed.offload", "all" if "param" in offloaded[-1] else "optimizer"
         yield from self._batch(config, data_ranks)
 
-    def _peak_rate(self, config: Config) -> float:
-        rate = self._values.get("optimizer.params.lr")
-        return rate if isinstance(rate, int | float) else config.optim.lr
+    def _peak_lr(self, config: Config) -> float:
+        lr = self._values.get("optimizer.params.lr")
+        return lr if isinstance(lr, int | float) else config.optim.lr
 
     def _offloads(self) -> dict[str, bool]:
         keys = ("cpu_offload", "offload_optimizer.device", "cpu_offload_param", "offload_param.device")
@@ -233,26 +232,17 @@ class DeepSpeedJson:
             self._refuse(key, "it must be a whole number above 0")
 
     def _batch(self, config: Config, data_ranks: int) -> Iterator[tuple[str, str, int]]:
-        """Whichever of the batch and the micro-batch only the number of passes gives."""
-        train, passes_key, micro_key = (
-            config.train,
-            "gradient_accumulation_steps",
-            "train_micro_batch_size_per_gpu",
-        )
-        micro: Any = self._count(micro_key) if micro_key in self._values else train.micro_batch
-        passes = self._count(passes_key) if passes_key in self._values else None
-        given = "train_batch_size" in self._values or train.global_batch or train.global_tokens
-        if not given and micro and (passes or micro_key in self._values):
-            yield (
-                passes_key if passes else micro_key,
-                "train.global_batch",
-                micro * (passes or 1) * data_ranks,
-            )
-        elif passes and not micro:
-            batch = (
-                self._count("train_batch_size") if "train_batch_size" in self._values else config.global_batch
-            )
-            yield passes_key, "train.micro_batch", -(-batch // (passes * data_ranks))
+        """Derive the global batch or the micro-batch, whichever is missing, from the accumulation steps."""
+        train, values = config.train, self._values
+        steps_key, micro_key = "gradient_accumulation_steps", "train_micro_batch_size_per_gpu"
+        micro: Any = self._count(micro_key) if micro_key in values else train.micro_batch
+        steps = self._count(steps_key) if steps_key in values else None
+        has_global_batch = "train_batch_size" in values or train.global_batch or train.global_tokens
+        if not has_global_batch and micro and (steps or micro_key in values):
+            yield steps_key if steps else micro_key, "train.global_batch", micro * (steps or 1) * data_ranks
+        elif steps and not micro:
+            batch = self._count("train_batch_size") if "train_batch_size" in values else config.global_batch
+            yield steps_key, "train.micro_batch", -(-batch // (steps * data_ranks))
 
     def _implied(self, config: Config) -> Iterator[tuple[str, str, Any]]:
         """DeepSpeed's defaults, where they differ from megalm's and a section calls for them."""
@@ -262,12 +252,12 @@ class DeepSpeedJson:
         if schedule and "scheduler.params.warmup_num_steps" not in self._written:
             yield "", "optim.warmup_steps", 1000
         if schedule == "warmupcosinelr":
-            yield "", "optim.min_lr", 1e-4 * self._peak_rate(config)
+            yield "", "optim.min_lr", 1e-4 * self._peak_lr(config)
         if optimizer == "sgd":
             yield "", "optim.momentum", 0.0
 
     def _check_choices(self, merged: Config, data_ranks: int) -> None:
-        """Where the file rules something out, and names nothing in its place."""
+        """Refuse a config that turns on what the file turns off, or has another number of accumulation steps."""
         values, train = self._values, merged.train
         if values.get(key := f"{train.precision.replace('fp8', 'bf16')}.enabled") is False:
             self._refuse(key, f"train.precision is {train.precision}")
@@ -276,20 +266,18 @@ class DeepSpeedJson:
         for key, on in self._offloads().items():
             if not on and merged.deepspeed.offload in (("all",) if "param" in key else ("optimizer", "all")):
                 self._refuse(key, f"deepspeed.offload is {merged.deepspeed.offload}")
-        if (key := "gradient_accumulation_steps") in values and self._count(key) != _passes(
-            merged, data_ranks
-        ):
+        key = "gradient_accumulation_steps"
+        if key in values and self._count(key) != (steps := _accumulation_steps(merged, data_ranks)):
             self._refuse(
                 key,
                 f"a batch of {merged.global_batch} on {data_ranks} data-parallel rank(s), in micro-batches of "
-                f"{train.micro_batch}, takes {_passes(merged, data_ranks)}",
+                f"{train.micro_batch}, takes {steps}",
             )
 
     def notices(self, config: Config) -> list[str]:
         notices = []
-        if absent := [
-            key for key in config.deepspeed.ignore if self._path and usual_key(key) not in self._written
-        ]:
+        absent = [key for key in config.deepspeed.ignore if usual_key(key) not in self._written]
+        if self._path and absent:
             notices.append(f"{self._path} has no {absent[0]} for deepspeed.ignore to leave out.")
         if "optimizer.type" in self._values and "schedule" not in config.optim.model_fields_set:
             notices.append(f"{self._path} has no scheduler, so optim.schedule is {config.optim.schedule}.")
@@ -297,19 +285,19 @@ class DeepSpeedJson:
             notices.append(f"round_robin_gradients of {self._path} is off: it hides where each weight lies.")
         if self._values.get("zero_optimization.stage") == 0:
             notices.append(f"ZeRO stage 0 of {self._path} runs as stage 1: the same run, in less memory.")
-        if (
-            any(key.startswith("activation_checkpointing.") for key in self._values)
-            and not config.deepspeed.recompute
-        ):
+        configures_recompute = any(key.startswith("activation_checkpointing.") for key in self._values)
+        if configures_recompute and not config.deepspeed.recompute:
             notices.append(
                 f"activation_checkpointing in {self._path} has no effect without deepspeed.recompute."
             )
         return notices
 
     def engine_settings(self, config: Config, data_ranks: int) -> dict[str, Any]:
-        """For a merged config. The backend adds the precision and the clipping."""
+        """Return the engine's config, given a merged config. The backend adds precision and gradient clipping."""
         hidden, offload = config.model.hidden, config.deepspeed.offload
         block = max(12 * hidden**2, 2**20)
+        # An encoder-decoder's number of micro-batches varies. The engine only has to expect more than one.
+        min_steps = 2 if config.model.has_encoder and config.micro_batch() else 1
         flat = {
             "communication_data_type": "fp32",
             "data_types.grad_accum_dtype": "fp32",
@@ -323,23 +311,13 @@ class DeepSpeedJson:
             "zero_optimization.offload_param.device": "cpu" if offload == "all" else "none",
             "zero_force_ds_cpu_optimizer": False,
             "train_micro_batch_size_per_gpu": config.micro_batch() or -(-config.global_batch // data_ranks),
-            # Where their number varies, all that matters is that it expects several.
-            "gradient_accumulation_steps": max(
-                _passes(config, data_ranks), 2 if config.model.has_encoder and config.micro_batch() else 1
-            ),
+            "gradient_accumulation_steps": max(_accumulation_steps(config, data_ranks), min_steps),
         }
-        settings: dict[str, Any] = {}
-        for key, value in flat.items():
-            *names, last = key.split(".")
-            section = settings
-            for name in names:
-                section = section.setdefault(name, {})
-            section[last] = value
-        return settings
+        return nested(flat)
 
 
 def _plain(value: Any) -> Any:
-    """Files that a shell script wrote often have their numbers in quote marks."""
+    """Convert a quoted number to a number. Files that a shell script wrote often have them."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, str) and re.fullmatch(r"\d{1,18}(\.\d*)?([eE][-+]?\d\d?)?", value := value.strip()):
@@ -351,7 +329,7 @@ def _is_for_the_engine(key: str) -> bool:
     return key in _FOR_THE_ENGINE or key.partition(".")[0] in _FOR_THE_ENGINE
 
 
-def _passes(config: Config, data_ranks: int) -> int:
+def _accumulation_steps(config: Config, data_ranks: int) -> int:
     share = -(-config.global_batch // data_ranks)
     return -(-share // (config.micro_batch() or share))
 

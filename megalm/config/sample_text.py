@@ -15,15 +15,14 @@ def _write(path: Path, documents: Iterable[str]) -> None:
         return
     if path.suffix == ".jsonl":
         lines = [json.dumps({"text": text}) for text in documents]
-    else:  # Short ones, for denoising.
-        lines = [
-            own for text in documents for line in text.split("\n") if 20 <= len(own := line.strip()) <= 60
-        ]
+    else:  # Short lines, for denoising.
+        stripped = (line.strip() for text in documents for line in text.split("\n"))
+        lines = [line for line in stripped if 20 <= len(line) <= 60]
     replace_file(path, "".join(f"{line}\n" for line in lines))
 
 
 def write_reference_text(path: Path) -> None:
-    """The language reference, as documents if `path` ends in .jsonl, and otherwise as short lines."""
+    """Write Python's language reference: as documents if `path` ends in .jsonl, and otherwise as short lines."""
     from pydoc_data.topics import topics
 
     _write(path, (topics[topic] for topic in sorted(topics)))

@@ -1,4 +1,4 @@
-"""The sections that only an encoder-decoder reads."""
+"""The config sections that only an encoder-decoder uses: `noise` and `translate`."""
 
 from typing import Annotated, Literal, Self
 
@@ -9,62 +9,70 @@ from megalm.config.values import Amount, Count, Positive, Rate, Section, Share, 
 
 _Listed = BeforeValidator(listed)
 _Length = Annotated[float, Field(ge=-1e6, le=1e6)]
+_XStyle = Literal["LL", "LH", "SH"]
 _Spans = Annotated[list[Amount], Field(min_length=3)]
 
 
 class NoiseConfig(Section):
-    """What an encoder-decoder must undo. [translation.md](translation.md#noise) has the rules."""
+    """The denoising objective of an encoder-decoder. [translation.md](translation.md#noise) has the details."""
 
     objective: Literal["infill", "span_prediction", "span_to_sentence", "ul2"] = "infill"
-    """What the source and the target of a monolingual example are."""
+    (
+        "Denoising objective for monolingual text. `infill` reconstructs the text from its masked version, "
+        "as in BART. `span_prediction` predicts only the masked spans, and `span_to_sentence` predicts the "
+        "text from those spans. `ul2` is UL2's mixture of denoisers."
+    )
     ratio: Annotated[list[Share], _Listed, Field(min_length=1, max_length=2)] = Field(
         default_factory=lambda: [0.3]
     )
-    """The share of the words that is masked. With two, each example draws one between them."""
+    """Fraction of the words to mask. Given two values, each example draws its ratio uniformly between them."""
     span_mean: Annotated[Positive, Field(le=1e4)] = 3.5
-    """The mean of the Poisson lengths of the spans, in words."""
+    """Mean length of a masked span, in words. Lengths follow a Poisson distribution."""
     retries: Annotated[Size, Field(le=10**4)] = 20
-    """Rejected spans in a row after which an example gets no more."""
+    """Stop masking an example after this many consecutive spans were rejected because they did not fit."""
     future: bool = False
-    """Mask only in the second half."""
+    """Mask only words in the second half of each example."""
     documents: bool = False
-    """Split monolingual examples into sentences, and shuffle those of the source."""
+    """Sentence permutation: split each monolingual example into sentences, and shuffle them in the source."""
     sentence_delimiter: Text | None = None
-    """A word that stands between the sentences, such as `</s>`. By default their marks show them."""
+    """Word that separates sentences in the data, such as `</s>`. By default they are split at punctuation."""
     parallel_sources: Literal["same_language", "always", "never"] = "same_language"
-    """When the source of a pair is masked too. Summarisation wants `never`."""
+    (
+        "When to also mask the source of a parallel example. `same_language` masks it if both sides have "
+        "the same language. Use `never` for summarisation."
+    )
     subword_sampling: Rate = 0.0
-    """Draw other cuts into subwords: BPE's dropout rate, or a unigram model's alpha. 0 is off."""
+    """Subword regularization: the BPE dropout probability, or alpha for a unigram model. 0 turns it off."""
     subword_nbest: Annotated[Size, Field(le=512)] = 64
-    """The cuts of each word that a unigram model draws from."""
+    """Number of best segmentations of each word that a unigram model samples from."""
     ul2_styles: Annotated[list[Literal["R", "S", "X"]], _Listed, Field(min_length=1)] = ["R", "S", "X"]
-    """UL2's objectives, drawn alike."""
-    ul2_x_styles: Annotated[list[Literal["LL", "LH", "SH"]], _Listed, Field(min_length=1)] = [
-        "LL",
-        "LH",
-        "SH",
-    ]
-    """The kinds of X: long spans at a low or a high ratio, and short ones at a high ratio."""
+    """UL2 denoisers to sample from, uniformly: regular (R), sequential (S) and extreme (X)."""
+    ul2_x_styles: Annotated[list[_XStyle], _Listed, Field(min_length=1)] = ["LL", "LH", "SH"]
+    (
+        "X-denoiser variants to sample from: long spans with a low (LL) or high (LH) mask ratio, and short "
+        "spans with a high one (SH)."
+    )
     ul2_per_batch: bool = False
-    """Draw one objective for a whole step."""
+    """Sample one UL2 denoiser for the whole global batch, instead of one for each example."""
     ul2_token: bool = True
-    """Begin the source with `<R>`, `<S>` or `<X>`."""
+    """Prepend the denoiser's mode token, `<R>`, `<S>` or `<X>`, to the source."""
     ul2_prefix: tuple[Share, Share] = (0.5, 0.75)
-    """The least and the most of a text that S keeps."""
+    """Minimum and maximum fraction of the text that the S-denoiser keeps as the prefix."""
     ul2_r: _Spans = [0.15, 1, 3, 8]
-    """R's ratio, the spread of its lengths, and then the means from which each span takes one."""
+    """R-denoiser settings: `[mask ratio, span length std, mean span length, ...]`. Each span picks one mean."""
     ul2_ll: _Spans = [0.15, 1, 20]
-    """The same for LL."""
+    """Settings of the X-denoiser with long spans and a low mask ratio, in the form of `ul2_r`."""
     ul2_lh: _Spans = [0.5, 10, 30]
-    """The same for LH."""
+    """Settings of the X-denoiser with long spans and a high mask ratio, in the form of `ul2_r`."""
     ul2_sh: _Spans = [0.5, 1, 3, 8]
-    """The same for SH."""
+    """Settings of the X-denoiser with short spans and a high mask ratio, in the form of `ul2_r`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        ul2 = [key for key in type(self).model_fields if key.startswith("ul2_")]
-        for key in self.changed(*(("ratio", "span_mean") if self.objective == "ul2" else ul2)):
-            raise ValueError(f"noise.{key} means nothing where noise.objective is {self.objective}")
+        ul2_keys = [key for key in type(self).model_fields if key.startswith("ul2_")]
+        unused_keys = ["ratio", "span_mean"] if self.objective == "ul2" else ul2_keys
+        if changed := self.changed(*unused_keys):
+            raise ValueError(f"noise.{changed[0]} means nothing where noise.objective is {self.objective}")
         for key, needed in (("sentence_delimiter", "documents"), ("subword_nbest", "subword_sampling")):
             if self.changed(key) and not getattr(self, needed):
                 raise ValueError(f"noise.{key} means nothing without noise.{needed}")
@@ -81,24 +89,24 @@ class NoiseConfig(Section):
 
 
 class Search(Section):
-    """Beam search, as transformers runs it."""
+    """Beam search settings. The search follows that of Hugging Face transformers."""
 
     beam: Annotated[Size, Field(le=1000)] = 4
-    """Hypotheses for each line."""
+    """Beam size."""
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1.0
-    """A hypothesis scores its log-probability over its length to this power."""
+    """Length normalization: a hypothesis's log-probability is divided by its length to this power."""
     repetition_penalty: Positive = 1.0
-    """Multiplies the log-probability of tokens that the hypothesis has."""
+    """Factor on the log-probability of tokens already in the hypothesis. Values above 1 discourage repeats."""
     no_repeat_ngram: Count = 0
-    """No run of so many tokens comes twice. 0 is off."""
+    """Forbid repeating any n-gram of this many tokens. 0 turns it off."""
     no_source_ngram: Count = 0
-    """No run of so many tokens is copied from the source. 0 is off."""
+    """Forbid copying any n-gram of this many tokens from the source. 0 turns it off."""
     max_length: _Length = 2.0
-    """The most tokens, as a multiple of the source's. A negative one is that many tokens."""
+    """Maximum output length, as a multiple of the source length. A negative value, -N, means N tokens."""
     min_length: _Length = 0.1
-    """The fewest, in the same way."""
+    """Minimum output length, as a multiple of the source length. A negative value, -N, means N tokens."""
     early_stopping: bool = True
-    """End once `beam` hypotheses are finished, and not when none could be beaten."""
+    """Stop as soon as `beam` hypotheses are finished. If false, search until no better one is possible."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -108,20 +116,20 @@ class Search(Section):
 
 
 class TranslateConfig(Search):
-    """How the pairs of the validation and test data are translated and scored."""
+    """How parallel validation and test data is translated and scored."""
 
     metrics: bool = True
-    """Translate them, for BLEU and chrF. Without it they have only a loss."""
+    """Translate the data and report BLEU and chrF. If false, only the loss is reported."""
     batch: Size = 32
-    """Lines that a replica translates at once."""
+    """Number of lines that each data-parallel replica translates at once."""
     bleu_tokenizer: Annotated[Literal["auto", "13a", "none", "intl", "zh", "char"], ChangedDefault("13a")] = (
         "auto"
     )
-    """sacrebleu's tokenizer. By default [it follows the target language](translation.md#bleu)."""
+    """Tokenizer that sacrebleu uses for BLEU. `auto` [picks it by the target language](translation.md#bleu)."""
     lowercase: bool = False
-    """Score without regard to case."""
+    """Compute case-insensitive scores."""
 
     def changed(self, *keys: str) -> list[str]:
-        """Stored runs of every architecture spell out the earlier default, 13a, which is no choice of theirs."""
+        """Ignore `bleu_tokenizer: 13a`, the earlier default, which every run of that time has in its config."""
         changed = super().changed(*keys)
         return [key for key in changed if (key, getattr(self, key)) != ("bleu_tokenizer", "13a")]

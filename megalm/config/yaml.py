@@ -18,7 +18,7 @@ _MAX_VALUES = 1_000_000  # Aliases can make a few lines stand for billions of va
 
 
 class YamlDocument:
-    """`value` is the content, and `lines` gives the line, from 1, of each key and list item."""
+    """A parsed YAML file. `value` is its content, and `lines` maps each key and list item to its line number."""
 
     def __init__(self, text: str, name: str) -> None:
         self._name = name
