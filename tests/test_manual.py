@@ -154,7 +154,8 @@ def folder(_files, tmp_path):
     [
         page
         for page in PAGES
-        if page.stem not in ("tutorial", "architecture") and any(_commands(code) for _, code in _blocks(page))
+        if page.stem not in ("tutorial", "large-run", "architecture")
+        and any(_commands(code) for _, code in _blocks(page))
     ],
     ids=lambda page: page.name,
 )
@@ -169,6 +170,19 @@ def test_the_commands_of_a_page(folder, page):
         arguments = _scaled_down(command)
         own_run = [f"run.dir=runs/{number}"] * ("model.init_from=runs/big" in arguments)
         _megalm(folder, arguments + own_run)
+
+
+def test_the_large_run_up_to_its_rehearsal_and_the_export(tmp_path):
+    """The rehearsal's small run stands in for the one that sbatch would make."""
+    blocks = _blocks(REPO / "docs/large-run.md")
+    (tmp_path / "llama_8b.yaml").write_text(dict(blocks)["yaml"])
+    (tmp_path / "crawl").mkdir()
+    (tmp_path / "crawl/1.jsonl").write_text(
+        (json.dumps({"text": Path(TEXT).read_text()[:2000]}) + "\n") * 200
+    )
+    for command in (command for kind, code in blocks if kind == "sh" for command in _commands(code)):
+        _megalm(tmp_path, _scaled_down(command.replace("runs/llama_8b", "runs/rehearsal")))
+    assert json.loads((tmp_path / "llama-8b-hf/config.json").read_text())["num_key_value_heads"] == 2
 
 
 def test_the_scripts_of_the_pages_on_data_inference_and_experiments(folder):
