@@ -30,7 +30,6 @@ QUICK = (
     # What the releases stored and documented, and today's docs.
     "test_released.py",
     "test_docs.py",
-    "test_known_faults.py",
     # The libraries.
     "test_mpu/test_gradients.py",
     "test_mpu/test_groups.py",

@@ -1,4 +1,4 @@
-"""Faults of tests/known_faults.md that concern pretrain-gpt2 and pretrain-nmt."""
+"""Faults that similar frameworks are known for, in pretrain-gpt2 and pretrain-nmt."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""Faults of tests/known_faults.md that concern Trainer."""
+"""Faults that similar frameworks are known for, in Trainer."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Faults of tests/known_faults.md that concern experiments."""
+"""Faults that similar frameworks are known for, in experiments."""
 
 from unittest import mock
 
