@@ -1,4 +1,4 @@
-"""megalm's models in lm-evaluation-harness. `python -m megalm.harness` is its command, with `--model megalm`."""
+"""An lm-evaluation-harness adapter. `python -m megalm.harness` runs the harness, with `--model megalm` available."""
 
 import inspect
 import random
@@ -17,21 +17,23 @@ from megalm.runtime.extras import import_extra
 if not TYPE_CHECKING:
     import_extra("lm_eval", "megalm.harness")
 
-import lm_eval.models  # noqa: F401  It lists its own models only while no other is registered.
+import lm_eval.models  # noqa: F401  It registers its own models only if none is registered yet.
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 _MAX_NEW_TOKENS = 256  # The harness's default.
-# Tasks state these whatever the kind of decoding, and transformers passes over those of the other kind.
-_OF_SAMPLING_ALONE = ("temperature", "top_k", "top_p")
-_OF_BEAMS_ALONE = ("length_penalty", "early_stopping")
+# Tasks set these for any kind of decoding, and transformers ignores those that do not apply.
+_SAMPLING_ONLY = ("temperature", "top_k", "top_p")
+_BEAMS_ONLY = ("length_penalty", "early_stopping")
 
 
 @register_model("megalm")
 class MegalmLM(LM):
-    """`pretrained` and `options` are those of `megalm.load`. `batch_size` is for generation."""
+    """A megalm model for the harness. `pretrained` and `options` go to `megalm.load`. `batch_size` is for
+    generation.
+    """
 
     def __init__(
         self, pretrained: str, batch_size: int | str = 16, max_batch_size: int | None = None, **options: Any
@@ -39,12 +41,10 @@ class MegalmLM(LM):
         super().__init__()
         _refuse_unknown(options, list(inspect.signature(load).parameters)[1:], "model_args")
         if str(options.get("device")).startswith("cuda") and not torch.cuda.is_available():
-            del options["device"]  # The command's default.
+            del options["device"]  # The harness defaults to cuda.
         self.model = load(str(pretrained), **options)
         if self.model.config.has_encoder:
-            raise UserError(
-                f"{pretrained} is an encoder-decoder, and the harness's tasks here need a decoder."
-            )
+            raise UserError(f"{pretrained} is an encoder-decoder, but this adapter needs a decoder.")
         self._batch_size = int(batch_size) if str(batch_size).isdigit() else max_batch_size or 16
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
@@ -52,11 +52,10 @@ class MegalmLM(LM):
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         tokenizer, totals = self.model.tokenizer, []
-        start = tokenizer.eod_id if not self.model.usage.prefix else self.model.usage.prefix[0]
+        start = self.model.usage.prefix[0] if self.model.usage.prefix else tokenizer.eod_id
         for request in requests:
-            windows = get_rolling_token_windows(
-                tokenizer.encode(request.args[0], parse_special=True), start, self.model.window, 1
-            )
+            ids = tokenizer.encode(request.args[0], parse_special=True)
+            windows = get_rolling_token_windows(ids, start, self.model.window, 1)
             scores = self.model.score_ids([make_disjoint_window(window) for window in windows])
             totals.append(sum(log_probability for log_probability, _ in scores))
         return totals
@@ -75,33 +74,31 @@ class MegalmLM(LM):
     def _generate(self, prompts: list[str], gen_kwargs: dict[str, Any]) -> list[str]:
         """`gen_kwargs` are a task's settings, which have transformers' names."""
         normalized = normalize_gen_kwargs(gen_kwargs, _MAX_NEW_TOKENS)
-        asked: dict[str, Any] = {key: value for key, value in normalized.items() if value is not None}
-        new_tokens, samples = asked.pop("max_gen_toks"), asked.pop("do_sample")
-        stops = [stop for stop in asked.pop("until") if stop]
-        beams = asked.pop("num_beams", 1)
-        prompts = [self._fitted(prompt, new_tokens) for prompt in prompts]
+        requested: dict[str, Any] = {key: value for key, value in normalized.items() if value is not None}
+        new_tokens, do_sample = requested.pop("max_gen_toks"), requested.pop("do_sample")
+        stops = [stop for stop in requested.pop("until") if stop]
+        beams = requested.pop("num_beams", 1)
+        prompts = [self._truncate_left(prompt, new_tokens) for prompt in prompts]
 
-        if beams > 1 and samples:
+        if beams > 1 and do_sample:
             raise UserError("megalm's beam search does not sample. Set do_sample=false or num_beams=1.")
         if beams > 1:
-            search = {key: value for key, value in asked.items() if key not in _OF_SAMPLING_ALONE}
+            search = {key: value for key, value in requested.items() if key not in _SAMPLING_ONLY}
             _refuse_unknown(search, BEAM_KEYS, "gen_kwargs")
-            texts = [
-                continue_by_beams(self.model, prompt, new_tokens, num_beams=beams, **search)
-                for prompt in prompts
-            ]
+            search["num_beams"] = beams
+            texts = [continue_by_beams(self.model, prompt, new_tokens, **search) for prompt in prompts]
             return [_before_stops(text, stops) for text in texts]
-        settings = {key: value for key, value in asked.items() if key not in _OF_BEAMS_ALONE}
-        _refuse_unknown(settings, (*_OF_SAMPLING_ALONE, "repetition_penalty", "seed"), "gen_kwargs")
+        settings = {key: value for key, value in requested.items() if key not in _BEAMS_ONLY}
+        _refuse_unknown(settings, (*_SAMPLING_ONLY, "repetition_penalty", "seed"), "gen_kwargs")
         settings.setdefault("seed", random.getrandbits(62))
-        settings |= {"max_new_tokens": new_tokens, "greedy": not samples, "stop": stops}
+        settings |= {"max_new_tokens": new_tokens, "greedy": not do_sample, "stop": stops}
         return self.model.generate(prompts, batch_size=self._batch_size, **settings)
 
-    def _fitted(self, prompt: str, new_tokens: int) -> str:
-        """The harness expects a long prompt to lose its start."""
+    def _truncate_left(self, prompt: str, new_tokens: int) -> str:
+        """Leave room for `new_tokens` by dropping the start of a long prompt, as the harness expects."""
         window, ids = self.model.window, self.model.tokenizer.encode(prompt, parse_special=True)
-        room = max(window - new_tokens, window // 2) - len(self.model.usage.prefix)
-        return prompt if len(ids) <= room else self.model.tokenizer.decode(ids[-room:])
+        max_tokens = max(window - new_tokens, window // 2) - len(self.model.usage.prefix)
+        return prompt if len(ids) <= max_tokens else self.model.tokenizer.decode(ids[-max_tokens:])
 
 
 def _before_stops(text: str, stops: list[str]) -> str:

@@ -77,7 +77,12 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
 
     add("configs", "Jsonnet, JSON or YAML files, combined left to right.", metavar="A,B")
     add("debug_mode", "Use few examples, and track nothing.", action="store_true")
-    add("include_package", "Import this module or .py file. Repeatable.", action="append", metavar="NAME")
+    add(
+        "include_package",
+        "A module or .py file of your classes. Repeatable.",
+        action="append",
+        metavar="NAME",
+    )
     add("nproc", "Start this many ranks on this host.", type=_parse_nproc, metavar="N")
     add("hostfile", "Start ranks over ssh. Each line is `[user@]host slots=N`.", metavar="FILE")
 

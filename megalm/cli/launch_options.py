@@ -79,9 +79,8 @@ class Launch:
         except ValueError as error:
             raise UserError(f"--ssh is {self.ssh!r}, which is no command: {error}.") from None
         hosts = read_hostfile(self.hostfile)
-        return Cluster(
-            hosts, self.master_addr or hosts[0].name, self.master_port or 0, ssh, self.export or ()
-        )
+        address = self.master_addr or hosts[0].name
+        return Cluster(hosts, address, self.master_port or 0, ssh, self.export or ())
 
     @property
     def ranks(self) -> int:

@@ -63,8 +63,7 @@ def _check_ranks(flags: Flags, launched: int | None = None) -> None:
             "--nodes and --gpus must be at least 1, --nr from 0 and below --nodes, and --port a port."
         )
     if launched:
-        flags.unused(
-            f"under a launcher, which has started {launched} rank(s)", "nodes", "gpus", "nr", "ipaddr", "port"
-        )
+        circumstance = f"under a launcher, which has started {launched} rank(s)"
+        flags.unused(circumstance, "nodes", "gpus", "nr", "ipaddr", "port")
     elif flags.nodes == 1:
         flags.unused("on one host, whose ranks meet on a free loopback port", "ipaddr", "port")

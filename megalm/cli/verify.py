@@ -43,14 +43,8 @@ def command(
 
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=False)
-        arguments = [
-            "verify",
-            f"--steps={steps}",
-            *(["--shrink"] if shrink else []),
-            "--",
-            config,
-            *overrides,
-        ]
+        flags = [f"--steps={steps}", *(["--shrink"] if shrink else [])]
+        arguments = ["verify", *flags, "--", config, *overrides]
         raise Exit(launch.start(arguments, loaded.run.hang_timeout, time.time()))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:

@@ -1,4 +1,4 @@
-"""What every loaded model has: its tokenizer, and a way to deal work out to the data-parallel ranks."""
+"""What every loaded model has: a tokenizer, and a way to split work among the data-parallel ranks."""
 
 import logging
 import time
@@ -22,12 +22,12 @@ _REPORT_SECONDS = 20
 
 
 def as_list(texts: str | Iterable[_T]) -> list[Any]:
-    """One text is not a list of its letters."""
+    """Return a list of texts. A single string becomes a list of one, and not a list of its characters."""
     return [texts] if isinstance(texts, str) else list(texts)
 
 
 def checked_pairs(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """A text of two letters would pass for a pair."""
+    """Return a list of pairs. Strings are refused, since one of two characters would unpack like a pair."""
     listed = as_list(pairs)
     for number, pair in enumerate(listed, start=1):
         if isinstance(pair, str) or len(pair) != 2:
@@ -36,9 +36,9 @@ def checked_pairs(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 class LoadedModel:
-    """`module` is this rank's shard of the network. All ranks of `world` must make the same calls.
+    """A model with its tokenizer. All ranks of `world` must make the same calls.
 
-    `window` is the most tokens that it reads at once.
+    `module` is this rank's tensor-parallel shard, and `window` is the context length in tokens.
     """
 
     def __init__(
@@ -63,10 +63,10 @@ class LoadedModel:
             raise UserError(f"The window is {window}, and the model has {positions} positions.")
         self._world = world
         self._replicas = mpu.get_data_parallel_world_size() if world else 1
-        self._reported = time.monotonic()
+        self._last_logged = time.monotonic()
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids that transformers gives, special tokens included, with nothing added."""
+        """Tokenize as transformers does: special tokens in the text are recognised, and none are added."""
         return self._checked_ids(self.tokenizer.encode_batch(texts, parse_special=True))
 
     def _checked_ids(self, encoded: Sequence[np.ndarray]) -> list[list[int]]:
@@ -77,27 +77,29 @@ class LoadedModel:
             )
         return [ids.tolist() for ids in encoded]
 
-    def _never_written(self, end_ids: Sequence[int]) -> list[int]:
-        """Ids that only fill the model's vocabulary, and the padding token."""
+    def _banned_ids(self, end_ids: Sequence[int]) -> list[int]:
+        """Return the ids never to generate: those that only pad the vocabulary, and the padding token."""
         size, pad = self.config.vocab_size or 0, self.tokenizer.pad_id
-        return [
-            *range(self.tokenizer.vocab_size, size),
-            *([pad] if pad not in end_ids and pad < size else []),
-        ]
+        unused = list(range(self.tokenizer.vocab_size, size))
+        return [*unused, pad] if pad not in end_ids and pad < size else unused
 
-    def _dealt(self, items: Sequence[_T], work: Callable[[Sequence[_T]], list[Any]]) -> list[Any]:
-        """`work(items)`, which gives JSON data for each. Every replica does a share, and all get the whole."""
+    def _global_batch_size(self, batch_size: int) -> int:
+        if batch_size < 1:
+            raise UserError(f"The batch size is {batch_size}, but it must be at least 1.")
+        return batch_size * self._replicas
+
+    def _map_over_replicas(self, items: Sequence[_T], work: Callable[[Sequence[_T]], list[Any]]) -> list[Any]:
+        """Return `work(items)`, one JSON value per item. Each replica does a share, and all get every result."""
         if self._world is None or self._replicas == 1:
             return work(items)
         share = items[mpu.get_data_parallel_rank() :: self._replicas]
-        shares = self._world.gather(self._world.each(lambda: work(share)))[
-            :: mpu.get_model_parallel_world_size()
-        ]
+        by_rank = self._world.gather(self._world.each(lambda: work(share)))
+        shares = by_rank[:: mpu.get_model_parallel_world_size()]
         return [shares[number % self._replicas][number // self._replicas] for number in range(len(items))]
 
-    def _report(self, done: int, total: int) -> None:
+    def _log_progress(self, done: int, total: int) -> None:
         if self._world:
             self._world.tick()
-        if time.monotonic() - self._reported > _REPORT_SECONDS:
-            self._reported = time.monotonic()
+        if time.monotonic() - self._last_logged > _REPORT_SECONDS:
+            self._last_logged = time.monotonic()
             _log.info("%.0f%% done.", 100 * done / total)

@@ -10,39 +10,27 @@ from functools import partial
 from typing import Any, overload
 
 import mpu
-from data_utils.tokenization import Tokenizer, encode_continuations
-from megalm.convert import Usage
+from data_utils.tokenization import encode_continuations
 from megalm.inference.base import LoadedModel, as_list, checked_pairs
 from megalm.inference.decoding import Draft, decode_steps
 from megalm.inference.sampling import Sampling, resolve_sampling
 from megalm.inference.scoring import Passage, batch_losses, passage_scores, segment_losses, strided_passages
 from megalm.runtime.errors import UserError
-from megalm.runtime.world import World
 
 _log = logging.getLogger(__name__)
 
-_LEAD_IN = 8  # Tokens of the prompt that are decoded too, since some tokenizers drop a text's first space.
+_LEAD_IN = 8  # Prompt tokens to decode along with the new ones, since some tokenizers drop a leading space.
 
 
 class LanguageModel(LoadedModel):
-    """`megalm.load` makes one."""
+    """A decoder-only model with its tokenizer, for generating and scoring text. `megalm.load` returns one."""
 
-    def __init__(
-        self,
-        module: Any,
-        tokenizer: Tokenizer,
-        usage: Usage | None = None,
-        world: World | None = None,
-        window: int | None = None,
-    ) -> None:
-        super().__init__(module, tokenizer, usage, world, window)
-        stated = self.usage.generation.get("eos_token_id")
-        self._end_ids = (
-            [tokenizer.eod_id] if stated is None else stated if isinstance(stated, list) else [stated]
-        )
-        self._told_of_window = False
-        # A relative span slides by itself.
-        self._longest_text = None if self.config.positions == "relative" else self.window
+    _logged_truncation = False
+
+    @property
+    def _max_tokens(self) -> int | None:
+        """The context length, or None with relative positions, whose attention span slides along any text."""
+        return None if self.config.positions == "relative" else self.window
 
     @overload
     def generate(self, prompts: str, *, batch_size: int = ..., **settings: Any) -> str: ...
@@ -51,39 +39,46 @@ class LanguageModel(LoadedModel):
     def generate(self, prompts: Sequence[str], *, batch_size: int = ..., **settings: Any) -> list[str]: ...
 
     def generate(self, prompts: str | Sequence[str], *, batch_size: int = 16, **settings: Any) -> Any:
-        """The text that follows a prompt, or a list of them for a list. `settings` are those of `Sampling`."""
+        """Continue a prompt, or each of a list of prompts, and return the new text without the prompt.
+
+        `settings` are `max_new_tokens`, `greedy`, `temperature`, `top_k`, `top_p`, `repetition_penalty`, `seed` and
+        `stop`. They override the model's generation config.
+        """
         texts = list(self.generate_each(prompts, batch_size=batch_size, **settings))
         return texts[0] if isinstance(prompts, str) else texts
 
     def generate_each(
         self, prompts: str | Sequence[str], *, batch_size: int = 16, **settings: Any
     ) -> Iterator[str]:
-        """`generate`, giving each text as soon as its batch is done. All prompts are checked first."""
-        if batch_size < 1:
-            raise UserError(f"The batch size is {batch_size}, but it must be at least 1.")
+        """Like `generate`, but yield each text as soon as its batch is done. All prompts are checked first."""
+        stride = self._global_batch_size(batch_size)
         sampling = self._sampling(settings)
         drafts = self._drafts(as_list(prompts), sampling)
 
         def finish(batch: Sequence[Draft]) -> list[str]:
             for _ in self._steps(batch, sampling):
                 pass
-            return [self._text(draft, sampling) for draft in batch]
+            return [self._decode_new(draft, sampling.stop) for draft in batch]
 
-        stride = batch_size * self._replicas
         for start in range(0, len(drafts), stride):
-            yield from self._dealt(drafts[start : start + stride], finish)
+            yield from self._map_over_replicas(drafts[start : start + stride], finish)
 
     def stream(self, prompt: str, *, number: int = 0, **settings: Any) -> Iterator[str]:
-        """The text that `generate` gives for the prompt of this `number` in a list, in pieces as it is written."""
+        """Continue one prompt, and yield the new text in pieces as it is generated.
+
+        With the same seed, the pieces add up to what `generate` returns for the prompt at index `number` of a list.
+        """
         sampling = self._sampling(settings)
-        (draft,), given = self._drafts([prompt], sampling, number), 0
+        (draft,) = self._drafts([prompt], sampling, number)
+        yielded = 0
         for _ in self._steps([draft], sampling):
-            text = self._text(draft, sampling).rstrip("\ufffd")  # The next token may complete a character.
-            open_ends = [n for stop in sampling.stop for n in range(1, len(stop)) if text.endswith(stop[:n])]
-            if (sure := len(text) - max(open_ends, default=0)) > given:
-                yield text[given:sure]
-                given = sure
-        if rest := self._text(draft, sampling)[given:]:
+            # Hold back an incomplete character, and an ending that may grow into a stop string.
+            text = self._decode_new(draft, sampling.stop).rstrip("\ufffd")
+            held = [n for stop in sampling.stop for n in range(1, len(stop)) if text.endswith(stop[:n])]
+            if (settled := len(text) - max(held, default=0)) > yielded:
+                yield text[yielded:settled]
+                yielded = settled
+        if rest := self._decode_new(draft, sampling.stop)[yielded:]:
             yield rest
 
     def _sampling(self, settings: dict[str, Any]) -> Sampling:
@@ -91,12 +86,12 @@ class LanguageModel(LoadedModel):
         return sampling if sampling.seed is not None else replace(sampling, seed=secrets.randbits(62))
 
     def check_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        """The ids that the model will read for each. It refuses one that is too long."""
+        """Return the token ids that the model will read for each prompt. A prompt that is too long is refused."""
         encoded = []
-        for number, own in enumerate(self._encode(prompts), start=1):
+        for number, prompt_ids in enumerate(self._encode(prompts), start=1):
             which = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
-            ids = self._started(own, which)
-            if self._longest_text and len(ids) > self._longest_text:
+            ids = self._with_start_token(prompt_ids, which)
+            if self._max_tokens and len(ids) > self._max_tokens:
                 raise UserError(
                     f"{which} has {len(ids):,} tokens, and the model reads at most {self.window:,}. Shorten it."
                 )
@@ -107,48 +102,47 @@ class LanguageModel(LoadedModel):
         numbered = enumerate(self.check_prompts(prompts), start=first)
         return [Draft(ids, mpu.make_key(sampling.seed or 0, number)) for number, ids in numbered]
 
-    def _started(self, ids: list[int], which: str = "The prompt") -> list[int]:
-        """An empty prompt asks for a new document, which is what follows the end of one."""
-        if not ids and not self._longest_text:
+    def _with_start_token(self, ids: list[int], which: str = "The prompt") -> list[int]:
+        """Add the start token. An empty prompt becomes the end-of-document token, which starts a new document."""
+        if not ids and not self._max_tokens:
             raise UserError(f"{which} cannot be empty: Transformer-XL has no token that starts a document.")
         return self._with_prefix(ids) or [self.tokenizer.eod_id]
 
     def _with_prefix(self, ids: list[int]) -> list[int]:
-        """With the model's start token in front, unless the text spells it already, as a chat template does."""
+        """Prepend the model's BOS token, unless the text already starts with it, as a chat template does."""
         prefix = self.usage.prefix
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def _steps(self, drafts: Sequence[Draft], sampling: Sampling) -> Iterator[None]:
-        options: Any = {"end_ids": self._end_ids, "banned": self._never_written(self._end_ids)}
-        for live in decode_steps(
-            self.module, drafts, sampling, self.device, window=self._longest_text, **options
-        ):
-            for draft in live:
+        """Add a token to each unfinished draft, and yield, until all are done."""
+        eos = self.usage.generation.get("eos_token_id")
+        end_ids = eos if isinstance(eos, list) else [self.tokenizer.eod_id if eos is None else eos]
+        options: Any = {"window": self._max_tokens, "end_ids": end_ids, "banned": self._banned_ids(end_ids)}
+        for active in decode_steps(self.module, drafts, sampling, self.device, **options):
+            for draft in active:
                 if sampling.stop:
-                    draft.done |= self._text(draft, sampling) != self._text(draft, Sampling())
-                if draft.forgotten and not self._told_of_window:
-                    self._told_of_window = True
-                    _log.info(
-                        "A text outgrew the %d tokens that the model reads, so it forgets the start.",
-                        self.window,
-                    )
+                    text = self._decode_new(draft)
+                    draft.done |= any(stop in text for stop in sampling.stop)
+                if draft.forgotten and not self._logged_truncation:
+                    self._logged_truncation = True
+                    _log.info("A text outgrew the context of %d tokens, so it loses the start.", self.window)
             yield
 
-    def _text(self, draft: Draft, sampling: Sampling) -> str:
+    def _decode_new(self, draft: Draft, stops: Sequence[str] = ()) -> str:
+        """Return the generated text, up to the first of the `stops`."""
         lead = draft.prompt[-_LEAD_IN:]
         both = self.tokenizer.decode(lead + draft.new)
         text = both[len(os.path.commonprefix([both, self.tokenizer.decode(lead)])) :]  # noqa: RUF071
-        return text[: min((text.find(stop) for stop in sampling.stop if stop in text), default=None)]
+        return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
 
     def perplexity(
         self, texts: str | Sequence[str | tuple[str, str]], stride: int | None = None
     ) -> dict[str, Any]:
-        """Each text is scored after the model's start token, or else from its second token on.
+        """Return the perplexity, mean loss and bits per byte of texts, with the counts of tokens and bytes scored.
 
-        In a (prompt, text), only the text is scored.
-
-        Windows lie `stride` tokens apart: by default they do not overlap. A model with memory reads
-        segments of that many tokens.
+        Each text is scored after the model's start token, or else from its second token on. In a (prompt, text)
+        pair, only the text is scored. Windows start `stride` tokens apart, and by default do not overlap. A model
+        with memory, such as Transformer-XL, reads segments of `stride` tokens.
         """
         stride = self.window if stride is None else stride
         if not 1 <= stride <= self.window:
@@ -157,40 +151,37 @@ class LanguageModel(LoadedModel):
         encoded = encode_continuations(self.tokenizer, pairs, parse_special=True)
         prompts, bodies = (self._checked_ids([ids[side] for ids in encoded]) for side in (0, 1))
         passages: list[Passage] = []
-        size, has_memory = 0, self.config.memory
+        byte_count, has_memory = 0, self.config.memory
         for (_, text), prompt, body in zip(pairs, prompts, bodies, strict=True):
             ids = self._with_prefix(prompt + body)
             context_length = len(ids) - len(body)
             window = len(ids) if has_memory else self.window
             passages += strided_passages(ids, max(1, context_length), window, stride)
-            size += len(text.encode())
-            if not context_length:
-                size -= len(self.tokenizer.decode(body[:1]).replace("\ufffd", "?").encode())
+            byte_count += len(text.encode())
+            if not context_length:  # The first token is not scored.
+                byte_count -= len(self.tokenizer.decode(body[:1]).replace("\ufffd", "?").encode())
         if not (count := sum(passage.scored for passage in passages)):
             raise UserError(
                 "There is nothing to score: a text needs two tokens, since its first has no context."
             )
-        total = sum(
-            self._dealt(
-                passages, partial(self._losses_with_memory, stride) if has_memory else self._loss_shares
-            )
-        )
+        losses = partial(self._losses_with_memory, stride) if has_memory else self._passage_losses
+        total = sum(self._map_over_replicas(passages, losses))
         return {
-            "perplexity": _exp(total / count),
+            "perplexity": _perplexity_of(total / count),
             "loss": total / count,
-            "bits_per_byte": total / math.log(2) / max(size, 1),
+            "bits_per_byte": total / math.log(2) / max(byte_count, 1),
             "tokens": count,
-            "bytes": size,
+            "bytes": byte_count,
             "window": self.window,
             "stride": stride,
         }
 
-    def _loss_shares(self, passages: Sequence[Passage]) -> list[float]:
-        """Numbers, one for each passage, that add up to the loss."""
+    def _passage_losses(self, passages: Sequence[Passage]) -> list[float]:
+        """Return one number per passage. Only their sum is meaningful, since each is its batch's mean."""
         shares: list[float] = []
         for count, loss in batch_losses(self.module, passages, self.device):
             shares += [loss / count] * count
-            self._report(len(shares), len(passages))
+            self._log_progress(len(shares), len(passages))
         return shares
 
     def _losses_with_memory(self, length: int, passages: Sequence[Passage]) -> list[float]:
@@ -198,23 +189,23 @@ class LanguageModel(LoadedModel):
         for number, passage in enumerate(passages):
             for count, loss in segment_losses(self.module, passage, length, self.device):
                 losses[number], done = losses[number] + loss, done + count
-                self._report(done, total)
+                self._log_progress(done, total)
         return losses
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
-        """For each (context, continuation): the continuation's log-probability, and whether it is the greedy one.
+        """For each (context, continuation), return the continuation's log-probability and whether it is the greedy
+        one.
 
-        As in lm-evaluation-harness, the two are tokenized together, and a long context loses its start.
+        As in lm-evaluation-harness, the two are tokenized together, and a long context is truncated on the left.
         """
         pairs = checked_pairs(pairs)
         contexts = self._encode([context.rstrip() for context, _ in pairs])
-        wholes = self._encode([context + continuation for context, continuation in pairs])
-        return self.score_ids(
-            [(self._started(ids), whole[len(ids) :]) for ids, whole in zip(contexts, wholes, strict=True)]
-        )
+        joined = self._encode([context + continuation for context, continuation in pairs])
+        continuations = [both[len(ids) :] for ids, both in zip(contexts, joined, strict=True)]
+        return self.score_ids(list(zip(map(self._with_start_token, contexts), continuations, strict=True)))
 
     def score_ids(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        """`score` for token ids. No context may be empty."""
+        """Like `score`, for token ids. No context may be empty."""
         for number, (_, continuation) in enumerate(pairs, start=1):
             if len(continuation) > self.window:
                 raise UserError(
@@ -223,19 +214,19 @@ class LanguageModel(LoadedModel):
 
         def work(passages: Sequence[Passage]) -> list[Any]:
             scores = [(0.0, True)] * len(passages)
-            asked = [number for number, passage in enumerate(passages) if passage.scored]
-            found = passage_scores(self.module, [passages[number] for number in asked], self.device)
-            for done, (place, *score) in enumerate(found):
-                scores[asked[place]] = score  # type: ignore[call-overload]
-                self._report(done, len(asked))
+            indices = [index for index, passage in enumerate(passages) if passage.scored]
+            results = passage_scores(self.module, [passages[index] for index in indices], self.device)
+            for done, (position, log_probability, greedy) in enumerate(results):
+                scores[indices[position]] = (log_probability, greedy)
+                self._log_progress(done, len(indices))
             return scores
 
         longest = self.window + (self.config.memory or 0)
         passages = [Passage((context + rest)[-longest - 1 :], len(rest)) for context, rest in pairs]
-        return [(log_probability, greedy) for log_probability, greedy in self._dealt(passages, work)]
+        return [tuple(score) for score in self._map_over_replicas(passages, work)]  # JSON made them lists.
 
     def last_word(self, texts: str | Sequence[str]) -> dict[str, Any]:
-        """How often greedy decoding writes the whole last word of a text, and that word's perplexity."""
+        """Return the accuracy and perplexity of greedily predicting each text's last word, as in LAMBADA."""
         pairs = []
         for number, text in enumerate(map(str.rstrip, as_list(texts)), start=1):
             context, space, word = text.rpartition(" ")
@@ -244,12 +235,12 @@ class LanguageModel(LoadedModel):
             pairs.append((context, space + word))
         if not pairs:
             raise UserError("There is no text to score.")
-        log_probabilities, right = zip(*self.score(pairs), strict=True)
-        loss = -sum(log_probabilities) / len(pairs)
-        return {"accuracy": sum(right) / len(pairs), "perplexity": _exp(loss), "examples": len(pairs)}
+        log_probabilities, is_greedy = zip(*self.score(pairs), strict=True)
+        perplexity = _perplexity_of(-sum(log_probabilities) / len(pairs))
+        return {"accuracy": sum(is_greedy) / len(pairs), "perplexity": perplexity, "examples": len(pairs)}
 
 
-def _exp(loss: float) -> float:
+def _perplexity_of(loss: float) -> float:
     if not loss < 700:
         raise UserError(f"The model's loss is {loss}. If it runs in fp16, try bf16 or fp32.")
     return math.exp(loss)

@@ -1,4 +1,4 @@
-"""From the name of a model to one that is ready to use."""
+"""Loading a model for inference by its path or hub name."""
 
 import os
 from collections.abc import Mapping
@@ -19,15 +19,13 @@ from megalm.runtime.world import World
 
 
 def check_usable(stored: StoredModel, tensor: int, tokenizer: str | None) -> Tokenizer:
+    """Check that the model can be split over `tensor` ranks and has a tokenizer, and return that tokenizer."""
     if problem := stored.config.split_problem(tensor):
-        raise UserError(
-            f"The tensor-parallel size {problem}"
-            + suggest(" With {}, further ranks split the data.", "tensor")
-        )
+        hint = suggest(" With {}, further ranks split the data.", "tensor")
+        raise UserError(f"The tensor-parallel size {problem}{hint}")
     if (chosen := stored.adopt_tokenizer(tokenizer)) is None:
-        raise UserError(
-            f"{stored.path} comes with no tokenizer." + suggest(" Name one with the option {}.", "tokenizer")
-        )
+        hint = suggest(" Name one with the option {}.", "tokenizer")
+        raise UserError(f"{stored.path} comes with no tokenizer.{hint}")
     return chosen
 
 
@@ -42,11 +40,13 @@ def load(
     shape: Mapping[str, Any] | None = None,
     average: int = 1,
 ) -> Any:
-    """Load a run folder, a checkpoint, a model folder or a hub name, by default onto the GPU if there is one.
+    """Load a run folder, checkpoint, model folder or hub name for inference, by default onto the GPU if there is
+    one.
 
-    It is split over mpu's tensor group. Given a `world`, the data-parallel ranks share the work of each call.
-    The result is a `LanguageModel` or, for an encoder-decoder, a `Translator`. `average` is as in `open_model`.
-    `shape` holds the model keys that an mp_rank checkpoint does not store.
+    It returns a `LanguageModel`, or a `Translator` for an encoder-decoder. The model is sharded over mpu's
+    tensor-parallel group. Given a `world`, the data-parallel ranks share the work of each call. `window` is the
+    context length, `average` is how many consecutive checkpoints to average, and `shape` holds the model keys that
+    an mp_rank checkpoint does not store.
     """
     if not isinstance(dtype, torch.dtype) and dtype not in DTYPES:
         raise UserError(f"The dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
@@ -56,6 +56,5 @@ def load(
             fetch_for_all_ranks(world, lambda: load_tokenizer(tokenizer))
         chosen = check_usable(stored, mpu.get_model_parallel_world_size(), tokenizer)
         module = stored.build(device, dtype if isinstance(dtype, torch.dtype) else DTYPES[dtype])
-    return (Translator if stored.config.has_encoder else LanguageModel)(
-        module, chosen, stored.usage, world, window
-    )
+    model_class = Translator if stored.config.has_encoder else LanguageModel
+    return model_class(module, chosen, stored.usage, world, window)

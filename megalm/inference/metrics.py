@@ -16,7 +16,7 @@ _SCORED_BY_CHARACTER = re.compile("[\u3041-\u30fa\uac00-\ud7af\u0e00-\u0eff\u100
 
 
 def bleu_tokenizer_for(references: Sequence[str], language: str | None = None) -> str:
-    """By the language's code, such as zh or zh_CN, and otherwise by the script of the references."""
+    """Choose sacrebleu's tokenizer by the language's code, such as zh or zh_CN, or else by the references' script."""
     code = re.split("[_-]", language or "")[0].lower()
     if code in _TOKENIZER_OF_LANGUAGE:
         return _TOKENIZER_OF_LANGUAGE[code]
@@ -35,9 +35,9 @@ def translation_scores(
     lowercase: bool = False,
     language: str | None = None,
 ) -> dict[str, Any]:
-    """The keys "bleu" and "chrf", and the "signature" that says how BLEU was counted.
+    """Return "bleu", "chrf" and sacrebleu's "signature" of how BLEU was computed.
 
-    The tokenizer "auto" follows the target `language`, or the script of the references.
+    The tokenizer "auto" follows the target `language`, or else the script of the references.
     """
     from sacrebleu.metrics import BLEU, CHRF
 

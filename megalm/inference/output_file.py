@@ -1,6 +1,6 @@
-"""A file of results, which replaces only an earlier one that megalm wrote and nobody has changed since.
+"""Writing results to a file. It overwrites only an earlier output of megalm that nobody has changed since.
 
-Plain text has no room for a mark, so the checksum of each output is recorded in megalm's cache.
+Plain text cannot carry a signature, so the checksum of each output is recorded in megalm's cache.
 """
 
 import hashlib

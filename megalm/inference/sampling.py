@@ -11,17 +11,26 @@ from torch import Tensor
 import mpu
 from megalm.runtime.errors import UserError
 
+# The numeric settings, which a generation_config.json may also hold: each one's type, maximum and description.
+_RANGES: dict[str, tuple[Any, float, str]] = {
+    "max_new_tokens": (int, math.inf, "a whole number from 0"),
+    "top_k": (int, math.inf, "a whole number from 0"),
+    "temperature": (int | float, 1e30, "a number from 0"),
+    "top_p": (int | float, 1, "a number from 0 to 1"),
+    "repetition_penalty": (int | float, 1e30, "a number from 0"),
+}
+
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to continue a prompt. The steps come in transformers' order.
+    """The settings for generating text. They are applied in the same order as in transformers.
 
-    repetition_penalty: divides the positive logits of tokens that the text has, and multiplies the negative.
-    temperature: divides all logits. 0 is `greedy`.
-    top_k: keep so many of the likeliest tokens. 0 keeps all.
-    top_p: keep the fewest that hold this much of the probability. 0 and 1 keep all.
-    seed: with a prompt's number, it decides the draws, whatever the batch and the layout. None is a new one.
-    stop: the text ends before the first of these.
+    repetition_penalty: divides the positive logits of tokens already in the text, and multiplies the negative ones.
+    temperature: divides all logits. 0 means `greedy`.
+    top_k: keep this many of the likeliest tokens. 0 keeps all.
+    top_p: keep the fewest tokens that hold this much probability (nucleus sampling). 0 and 1 keep all.
+    seed: with a prompt's index, it fixes the samples for any batch size and layout. None picks a new seed.
+    stop: the text ends before the first of these strings.
     """
 
     max_new_tokens: int = 100
@@ -35,15 +44,8 @@ class Sampling:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
-        for name, kind, most in (
-            ("max_new_tokens", int, math.inf),
-            ("top_k", int, math.inf),
-            ("temperature", int | float, 1e30),
-            ("top_p", int | float, 1),
-            ("repetition_penalty", int | float, 1e30),
-        ):
-            if not isinstance(value := getattr(self, name), kind) or not 0 <= value <= most:
-                wanted = "a whole number from 0" if kind is int else f"a number from 0{' to 1' * (most == 1)}"
+        for name, (kind, largest, wanted) in _RANGES.items():
+            if not isinstance(value := getattr(self, name), kind) or not 0 <= value <= largest:
                 raise UserError(f"{name} is {value!r}, but it must be {wanted}.")
         if not self.repetition_penalty:
             raise UserError("repetition_penalty is 0, but it must be above 0. 1 turns it off.")
@@ -55,32 +57,26 @@ class Sampling:
         return not self.greedy and self.temperature > 0
 
 
-def published_settings(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `Sampling` that a generation_config.json sets."""
-    names = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
-    return {name: generation[name] for name in names if generation.get(name) is not None}
-
-
 def resolve_sampling(settings: Mapping[str, Any], generation: Mapping[str, Any]) -> Sampling:
-    """`settings` over a generation config's. Its `do_sample: false` holds unless they ask for sampling."""
+    """Apply `settings` over a generation_config.json. Its `do_sample: false` holds unless they ask for sampling."""
+    published = {name: generation[name] for name in _RANGES if generation.get(name) is not None}
     asks_for_sampling = {"temperature", "top_k", "top_p"} & settings.keys()
     greedy = generation.get("do_sample") is False and not asks_for_sampling
-    return Sampling(**{"greedy": greedy, **published_settings(generation), **settings})
+    return Sampling(**{"greedy": greedy, **published, **settings})
 
 
 def penalize_repeats_(logits: Tensor, seen: Tensor, penalty: float) -> None:
-    """`seen` [rows, any] are ids, which may repeat."""
+    """Apply the repetition penalty in place. `seen` [rows, any] holds token ids, which may repeat."""
     old = logits.gather(1, seen)
     logits.scatter_(1, seen, torch.where(old < 0, old * penalty, old / penalty))
 
 
 def choose(logits: Tensor, keys: Sequence[int], sampling: Sampling) -> Tensor:
-    """A token for each row of `logits` [rows, vocab], drawn by that row's key. -1 where they are not finite."""
+    """Pick a token for each row of `logits` [rows, vocab], using that row's RNG key. Non-finite rows give -1."""
     if sampling.draws:
-        logits = _truncated(
-            (logits - logits.amax(1, keepdim=True)) / max(sampling.temperature, 1e-30), sampling
-        )
-        # Gumbel's trick: a last-digit difference between layouts almost never changes its winner.
+        scaled = (logits - logits.amax(1, keepdim=True)) / max(sampling.temperature, 1e-30)
+        logits = _truncated(scaled, sampling)
+        # The Gumbel-max trick: a rounding difference between layouts almost never changes its winner.
         draws = mpu.keyed_uniform(mpu.index_keys(torch.tensor(keys, device=logits.device), logits.shape[1]))
         logits = logits - (-draws.log()).log()
     best, tokens = logits.max(1)
@@ -88,6 +84,7 @@ def choose(logits: Tensor, keys: Sequence[int], sampling: Sampling) -> Tensor:
 
 
 def _truncated(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Apply top-k and then top-p, by setting the other logits to -inf."""
     if 0 < sampling.top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
     if 0 < sampling.top_p < 1:

@@ -1,6 +1,7 @@
-"""Prompts from files and the keyboard, and a model's text on stdout."""
+"""Reading prompts from files and the keyboard, and printing a model's text."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,11 @@ from megalm.runtime.errors import Interrupted, UserError
 from megalm.runtime.world import World
 
 _QUIT = "stop"
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the newline.
 
 
 def read_prompts(file: str) -> list[str]:
-    """Every line of plain text is a prompt, even an empty one, so that rows and lines stay paired."""
+    """Read prompts from a file. Every line of plain text counts, even an empty one, so outputs match input lines."""
     options, prompts = readers.ReadOptions(text_key="prompt", prompt_key=""), []
     for path in readers.find_files(file):
         if readers.file_format(path, options) != "text":
@@ -27,7 +29,7 @@ def read_prompts(file: str) -> list[str]:
 
 
 def typed_prompts(world: World) -> Iterator[str]:
-    """The lines of rank 0's stdin, on every rank, until `stop` or its end."""
+    """Yield the lines of rank 0's stdin on every rank, until `stop` or the end of input."""
 
     def ask() -> str | None:
         if sys.stdin.isatty():
@@ -53,11 +55,9 @@ def notices_held_back() -> Iterator[None]:
 
 
 def show(text: str, end: str = "\n") -> None:
-    """Print a model's text. On a terminal, control codes are spelled out, so that they stay text."""
+    """Print a model's text. On a terminal, control codes are escaped, so that it cannot act on them."""
     if sys.stdout.isatty():
-        text = "".join(
-            c if c in "\n\t" or (c >= " " and not "\x7f" <= c <= "\x9f") else ascii(c)[1:-1] for c in text
-        )
+        text = _CONTROL_CODES.sub(lambda code: code[0].encode("unicode_escape").decode(), text)
     try:
         sys.stdout.buffer.write((text + end).encode(sys.stdout.encoding, "backslashreplace"))
         sys.stdout.buffer.flush()

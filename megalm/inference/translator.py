@@ -24,8 +24,8 @@ from megalm.runtime.world import World
 
 _log = logging.getLogger(__name__)
 
-_SORTED_BATCHES = 64  # Lines are sorted by length within so many batches, and then come out in their order.
-_PUBLISHED = {
+_SORTED_BATCHES = 64  # Lines are sorted by length within this many batches, to save padding.
+_KEY_OF_HF_NAME = {
     "num_beams": "beam",
     "length_penalty": "length_penalty",
     "repetition_penalty": "repetition_penalty",
@@ -36,12 +36,13 @@ _PUBLISHED = {
 
 
 def make_search(settings: Mapping[str, Any], generation: Mapping[str, Any] | None = None) -> Search:
-    """`settings`, over those of a generation_config.json, whose lengths count the decoder's first token."""
+    """Apply `settings` over those of a generation_config.json, whose lengths count the decoder's first token."""
     stated = {key: value for key, value in (generation or {}).items() if isinstance(value, int | float)}
-    published = {ours: stated[theirs] for theirs, ours in _PUBLISHED.items() if theirs in stated}
+    published = {ours: stated[theirs] for theirs, ours in _KEY_OF_HF_NAME.items() if theirs in stated}
     for end in ("min", "max"):
-        if (length := stated.get(f"{end}_new_tokens", stated.get(f"{end}_length", math.nan) - 1)) >= -1:
-            published[f"{end}_length"] = -max(length, 0)
+        new_tokens = stated.get(f"{end}_new_tokens", stated.get(f"{end}_length", -math.inf) - 1)
+        if new_tokens >= -1:
+            published[f"{end}_length"] = -max(new_tokens, 0)  # In `Search`, -N means N tokens.
         if (key := f"megalm_{end}_length") in stated:
             published[f"{end}_length"] = stated[key]
     try:
@@ -53,22 +54,25 @@ def make_search(settings: Mapping[str, Any], generation: Mapping[str, Any] | Non
 
 
 def as_published(search: Search) -> dict[str, Any]:
-    """The settings that are not at their default, for a generation_config.json. `make_search` reads them back."""
-    names = {ours: theirs for theirs, ours in _PUBLISHED.items()}
+    """Return the settings that are not at their default, for a generation_config.json. `make_search` reads them."""
+    names = {ours: theirs for theirs, ours in _KEY_OF_HF_NAME.items()}
     found = {}
     for key in search.changed(*Search.model_fields):
         value = getattr(search, key)
         if key in names:
             found[names[key]] = value
-        else:  # transformers has only absolute lengths.
-            found.update({key: 1 - int(value)} if value < 0 else {f"megalm_{key}": value})
+        elif value < 0:  # An absolute length, which is the only kind that transformers has.
+            found[key] = 1 - int(value)
+        else:
+            found[f"megalm_{key}"] = value
     return found
 
 
 class Translator(LoadedModel):
-    """`megalm.load` makes one. Languages that are not named are those of the model's first direction.
+    """An encoder-decoder with its tokenizer, for translating and scoring lines of text. `megalm.load` returns one.
 
-    Where a backend wraps `module`, give its `config` and `device`, and `in_step_with` as for `decode_steps`.
+    Languages default to those of the first direction that the model was trained on. If a backend wraps `module`,
+    give its `config` and `device`, and `in_step_with` as for `decode_steps`.
     """
 
     def __init__(
@@ -100,9 +104,8 @@ class Translator(LoadedModel):
     def translate(
         self, lines: str | Sequence[str], source: str | None = None, target: str | None = None, **options: Any
     ) -> Any:
-        """The best translation of a line, or a list of them for a list. `options` are those of `hypotheses`."""
-        found = self.hypotheses(lines, source, target, **options)
-        texts = [beams[0][0] for beams in found]
+        """Return the best translation of a line, or a list for a list of lines. `options` are as for `hypotheses`."""
+        texts = [beams[0][0] for beams in self.hypotheses(lines, source, target, **options)]
         return texts[0] if isinstance(lines, str) else texts
 
     def hypotheses(
@@ -115,14 +118,13 @@ class Translator(LoadedModel):
         keep_special_tokens: bool = False,
         **settings: Any,
     ) -> Iterator[list[tuple[str, float]]]:
-        """For each line, in order, its texts and their scores, best first. `settings` are those of `Search`.
+        """Run beam search, and yield a list of (text, score) for each line in order, with the best text first.
 
-        A blank line gives a blank one, and no text holds a line break.
+        `settings` are the fields of `Search`, such as `beam` and `length_penalty`. A blank line gives a blank text,
+        and no text contains a line break.
         """
-        search, (source, target) = (
-            make_search(settings, self.usage.generation),
-            self._direction(source, target),
-        )
+        search = make_search(settings, self.usage.generation)
+        source, target = self._direction(source, target)
         rules = Rules(
             self.config.layers,
             decoder_prompt(self._layout, self.usage, target),
@@ -137,20 +139,16 @@ class Translator(LoadedModel):
             found = iter(beam_search(self.module, sources, search, rules, self.device, self._in_step_with))
             return [next(found) if ids else [] for ids in batch]
 
-        unfinished = 0
-        for beams in self._in_batches(self._fitted(as_list(lines)), len, work, batch_size):
-            unfinished += bool(beams and beams[0][2])
-            texts = [
-                (self.tokenizer.decode(ids, skip_special=not keep_special_tokens), score)
-                for score, ids, _ in beams
-            ]
-            yield [(" ".join(text.splitlines()), score) for text, score in texts] or [("", 0.0)]
+        def decode(ids: list[int]) -> str:
+            return " ".join(self.tokenizer.decode(ids, skip_special=not keep_special_tokens).splitlines())
+
+        unfinished, encoded = 0, self._encode_and_truncate(as_list(lines))
+        for beams in self._map_in_sorted_batches(encoded, len, work, batch_size):
+            unfinished += bool(beams and beams[0][2])  # A beam is (score, ids, hit the length limit).
+            yield [(decode(ids), score) for score, ids, _ in beams] or [("", 0.0)]
         if unfinished:
-            _log.warning(
-                "%d translation(s) ended at the limit on their length.%s",
-                unfinished,
-                suggest(" {} raises it.", "max_length"),
-            )
+            hint = suggest(" {} raises it.", "max_length")
+            _log.warning("%d translation(s) ended at the limit on their length.%s", unfinished, hint)
 
     def score(
         self,
@@ -160,7 +158,9 @@ class Translator(LoadedModel):
         *,
         batch_size: int = 32,
     ) -> list[tuple[float, int]]:
-        """For each (source, target): the summed loss of the target's tokens and its end token, and their number."""
+        """For each (source, target), return the target's summed loss and its token count. Both include the end
+        token.
+        """
         pairs = checked_pairs(pairs)
         source, target = self._direction(source, target)
         prompt = self._layout.prompt(target)
@@ -172,56 +172,47 @@ class Translator(LoadedModel):
             inputs = padded([self._layout.source(ids, source) for ids, _ in batch], -1, self.device)
             tokens = padded([prompt + ids for _, ids in batch], 0, self.device)
             ignored = [IGNORE_INDEX] * (len(prompt) - 1)
-            labels = padded(
-                [[*ignored, *ids, self._layout.end_id] for _, ids in batch], IGNORE_INDEX, self.device
-            )
+            label_rows = [[*ignored, *ids, self._layout.end_id] for _, ids in batch]
+            labels = padded(label_rows, IGNORE_INDEX, self.device)
             scored = labels != IGNORE_INDEX
             logits = self.module(inputs.clamp(min=0), tokens, inputs >= 0, select=scored)
             losses = F.cross_entropy(logits.float(), labels[scored], reduction="none").cpu().double()
-            return [(float(own.sum()), len(own)) for own in losses.split([len(ids) + 1 for _, ids in batch])]
+            return [(float(row.sum()), len(row)) for row in losses.split([len(ids) + 1 for _, ids in batch])]
 
-        sides = [self._fitted([pair[side] for pair in pairs]) for side in (0, 1)]
+        sides = [self._encode_and_truncate([pair[side] for pair in pairs]) for side in (0, 1)]
         items = list(zip(*sides, strict=True))
-        return [
-            (loss, count)
-            for loss, count in self._in_batches(items, lambda pair: len(pair[1]), work, batch_size)
-        ]
+        results = self._map_in_sorted_batches(items, lambda pair: len(pair[1]), work, batch_size)
+        return [(loss, count) for loss, count in results]
 
     def _direction(self, source: str | None, target: str | None) -> tuple[str | None, str | None]:
-        if source is target is None and self.usage.direction:
+        if source is None and target is None and self.usage.direction:
             source, target = self.usage.direction
-        self._layout.source_frame(source)
+        self._layout.source_frame(source)  # It refuses a language that the model lacks.
         return source, target
 
-    def _fitted(self, lines: Sequence[str]) -> list[list[int]]:
-        encoded, room = self._encode([line.strip() for line in lines]), max(1, self.window - RESERVED)
-        if long := [number for number, ids in enumerate(encoded, start=1) if len(ids) > room]:
-            _log.warning(
-                "%d line(s), from line %d, are cut to the %d tokens that the model reads.",
-                len(long),
-                long[0],
-                room,
-            )
-        return [ids[:room] for ids in encoded]
+    def _encode_and_truncate(self, lines: Sequence[str]) -> list[list[int]]:
+        encoded = self._encode([line.strip() for line in lines])
+        max_tokens = max(1, self.window - RESERVED)
+        if long := [number for number, ids in enumerate(encoded, start=1) if len(ids) > max_tokens]:
+            message = "%d line(s), from line %d, are cut to the %d tokens that the model reads."
+            _log.warning(message, len(long), long[0], max_tokens)
+        return [ids[:max_tokens] for ids in encoded]
 
-    def _in_batches(
+    def _map_in_sorted_batches(
         self,
         items: Sequence[Any],
         length: Callable[[Any], int],
         work: Callable[[Sequence[Any]], list[Any]],
         size: int,
     ) -> Iterator[Any]:
-        if size < 1:
-            raise UserError(f"The batch size is {size}, but it must be at least 1.")
-        stride = size * self._replicas
+        stride = self._global_batch_size(size)
         for first in range(0, len(items), stride * _SORTED_BATCHES):
             numbers = range(first, min(len(items), first + stride * _SORTED_BATCHES))
             order = sorted(numbers, key=lambda number: -length(items[number]))
             results: dict[int, Any] = {}
             for start in range(0, len(order), stride):
                 batch = order[start : start + stride]
-                results.update(
-                    zip(batch, self._dealt([items[number] for number in batch], work), strict=True)
-                )
-                self._report(first + len(results), len(items))
+                outputs = self._map_over_replicas([items[number] for number in batch], work)
+                results.update(zip(batch, outputs, strict=True))
+                self._log_progress(first + len(results), len(items))
             yield from (results[number] for number in numbers)

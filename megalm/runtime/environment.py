@@ -70,9 +70,7 @@ def rank_environment() -> RankEnvironment | None:
         rank, size, local_rank = (_number(name, os.environ.get(name, "0")) for name in names)
         if rank >= size:
             raise UserError(f"{names[0]} is {rank}, outside a {names[1]} of {size}.")
-        if (
-            size == 1 and launcher != "torchrun"
-        ):  # For example a shell under srun, which may start its own ranks.
+        if size == 1 and launcher != "torchrun":  # Such as a shell under srun, which may start its own ranks.
             return None
         return RankEnvironment(rank, size, local_rank, _address(launcher, size), _port(), launcher)
     return None

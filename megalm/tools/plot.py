@@ -1,4 +1,4 @@
-"""The curves of runs, side by side in one image."""
+"""Plotting the training curves of runs side by side in one image."""
 
 import hashlib
 import io
@@ -45,7 +45,7 @@ def plot_runs(
             )
     curves = {str(run): _read_curves(file) for run, file in zip(runs, files, strict=True)}
     known = sorted({key for run in curves.values() for key in run})
-    for name in [*metrics, *["tokens"] * by_tokens]:
+    for name in [*metrics, "tokens"] if by_tokens else metrics:
         if name not in known:
             raise UserError(f"No run has the metric {name}. They have: {', '.join(known)}.")
     panels = list(metrics) or [name for name in _DEFAULT_METRICS if name in known] or known
@@ -70,7 +70,7 @@ def plot_runs(
         lines.values(), ["run"] * len(lines), loc="outside lower center", ncols=3, frameon=False
     )
     for text, label in zip(legend.get_texts(), lines, strict=True):
-        text.set(text=label, parse_math=False)  # A run's name stays text, whatever marks it holds.
+        text.set(text=label, parse_math=False)  # matplotlib would read $ as math and hide a leading _.
 
     image = io.BytesIO()
     figure.savefig(image, format=image_format, dpi=_DPI)
@@ -85,15 +85,15 @@ def _inches(rows: int, columns: int) -> tuple[float, float]:
 
 
 def _signed(image: bytes, image_format: str) -> bytes:
-    """The image with its own checksum in a comment, which shows later that megalm may replace it."""
+    """Embed the image's checksum in a comment. It later proves that megalm drew the file and may replace it."""
     comment = _comment(_SIGNATURE + hashlib.sha256(image).hexdigest().encode(), image_format)
     if image_format == "png":
-        place = image.rfind(b"\0\0\0\0IEND")
+        offset = image.rfind(b"\0\0\0\0IEND")
     elif image_format == "pdf":
-        place = image.rfind(b"startxref")  # The byte offsets that a PDF records all lie before this.
+        offset = image.rfind(b"startxref")  # The byte offsets that a PDF records all lie before this.
     else:
-        place = len(image)
-    return image[:place] + comment + image[place:]
+        offset = len(image)
+    return image[:offset] + comment + image[offset:]
 
 
 def _comment(text: bytes, image_format: str) -> bytes:
@@ -114,7 +114,7 @@ def _is_own_image(path: Path, image_format: str) -> bool:
 
 
 def _is_unsigned_default_image(path: Path, content: bytes) -> bool:
-    """Version 0.1.0 signed nothing. Its curves.png in a run folder is known by its maker and its exact size."""
+    """Recognise a run's curves.png from version 0.1.0, which signed nothing, by its software tag and exact size."""
     in_run_folder = path.name == _DEFAULT_NAME and path.with_name("metrics.jsonl").is_file()
     if not in_run_folder or path.is_symlink() or b"Software\0Matplotlib" not in content[:100]:
         return False

@@ -74,6 +74,6 @@ def _describe_hidden_gpus(ranks: Sequence[_RankGpus]) -> str | None:
         if not in_use[gpus.host] <= set(gpus.visible):
             return (
                 f"Rank {rank} cannot see the GPUs of the other ranks on {gpus.host}, so NCCL may fail or do without "
-                "NVLink. Under srun, use --gpus-per-node in env of --gpus-per-task, or add --gpu-bind=none."
+                "NVLink. Under srun, use --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
             )
     return None

@@ -113,9 +113,7 @@ def _round() -> int:
 
 
 def _die_with_launcher() -> None:
-    with suppress(
-        OSError, AttributeError
-    ):  # Linux only. Elsewhere the watchdog notices that the store is gone.
+    with suppress(OSError, AttributeError):  # Outside Linux, the watchdog notices that the store is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ[LAUNCHER_PID]):
         os._exit(EXIT_FAILED)

@@ -115,9 +115,8 @@ class Watchdog:
                     self._end_for(failure)
                 self._answer_roll_call()
                 world, now = self.world, time.monotonic()
-                total = self._status_store.progress(
-                    world is None or world.in_long_work or world.ticks != ticks
-                )
+                made_progress = world is None or world.in_long_work or world.ticks != ticks
+                total = self._status_store.progress(made_progress)
                 ticks = world.ticks if world else ticks
                 if total != progress:
                     progress, since = total, now
@@ -167,9 +166,9 @@ class Watchdog:
         states = diagnosis.collect_answers(self._status_store)
         if (posted := self._status_store.failure()) is not None:
             return posted
-        failure = self._blame_silent_ranks(states) or diagnosis.blame(
-            self._status_store, diagnosis.stuck_ranks(states), symptom
-        )
+        failure = self._blame_silent_ranks(states)
+        if failure is None:
+            failure = diagnosis.blame(self._status_store, diagnosis.stuck_ranks(states), symptom)
         if written := diagnosis.wait_for_dumps(self._status_store, len(states)):
             dumps = f"The stacks and flight recorder dumps of {written} rank(s) are in {folder}."
         else:

@@ -1,4 +1,4 @@
-"""All of the checks in order, from the quickest to the slowest."""
+"""Running all of the doctor's checks, from the quickest to the slowest."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from megalm.tools.doctor.workspace import Workspace, open_workspace, process_set
 
 _log = logging.getLogger(__name__)
 
-# Each gives what it has found, and the problems among that.
+# The checks that train a model. Each returns its findings and a list of problems.
 _RUNS: dict[str, Callable[[World, Workspace], tuple[Any, list[str]]]] = {
     "verify": verify_layouts,
     "short_run": time_short_run,
@@ -25,7 +25,7 @@ _RUNS: dict[str, Callable[[World, Workspace], tuple[Any, list[str]]]] = {
 
 
 def examine(world: World, paths: Sequence[str] = (), *, quick: bool = False) -> dict[str, Any]:
-    """The same findings on every rank, fit for JSON. "problems" lists what would harm a job.
+    """Return the findings as JSON data, the same on every rank. "problems" lists what would harm a job.
 
     `quick` checks only the hosts, the `paths` and the all-reduce.
     """

@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -28,14 +29,12 @@ _ROUNDS = 5
 
 
 def examine_cluster(world: World, paths: Sequence[str]) -> dict[str, Any]:
-    """The same findings on every rank, fit for JSON. "problems" lists what would harm a job."""
+    """Return the findings as JSON data, the same on every rank. "problems" lists what would harm a job."""
     hosts: dict[str, dict[str, Any]] = {}
     for rank, facts in enumerate(world.gather(_this_host())):
         hosts.setdefault(facts["host"], {**facts, "ranks": []})["ranks"].append(rank)
     problems = _differences(hosts)
-    problems += [
-        f"{name} has GPUs that torch cannot use." for name, host in hosts.items() if host["idle_gpus"]
-    ]
+    problems += [f"{name} has GPUs that torch cannot use." for name in hosts if hosts[name]["idle_gpus"]]
     if hidden := hidden_gpus(world):
         problems.append(hidden)
     problems += [problem for path in paths for problem in _check_path(world, Path(path).expanduser())]
@@ -51,6 +50,7 @@ def examine_cluster(world: World, paths: Sequence[str]) -> dict[str, Any]:
 
 
 def _this_host() -> dict[str, Any]:
+    # GPU memory is rounded to whole GiB, so that hosts with the same GPUs compare as equal.
     gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
     versions = {"python": platform.python_version(), "megalm": megalm.__version__}
     versions |= {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
@@ -63,7 +63,7 @@ def _this_host() -> dict[str, Any]:
         "gpus": [f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for gpu in gpus],
         "idle_gpus": os.path.exists("/dev/nvidiactl") and not gpus and not hidden,
         "cores": len(cpu_cores()),
-        "memory_gib": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
         "paths": {
             "python": sys.executable,
             "megalm": str(Path(megalm.__file__).parent),
@@ -83,14 +83,13 @@ def _differences(hosts: dict[str, dict[str, Any]]) -> list[str]:
     for key in dict.fromkeys(key for table in tables.values() for key in table):
         examples = {table.get(key) or "missing": name for name, table in reversed(tables.items())}
         if len(examples) > 1:
-            problems.append(
-                f"{key} is {' but '.join(f'{v} on {name}' for v, name in reversed(examples.items()))}."
-            )
+            values = [f"{value} on {name}" for value, name in reversed(examples.items())]
+            problems.append(f"{key} is {' but '.join(values)}.")
     return problems
 
 
 def _check_path(world: World, path: Path) -> list[str]:
-    """A folder that can be written must be one and the same: a file that rank 0 makes must show everywhere."""
+    """Check that all hosts can read `path`. If it is a writable folder, they must see a file that rank 0 creates."""
 
     def make_probe() -> str:
         probe = path / f".megalm-doctor-{os.urandom(8).hex()}"
@@ -116,8 +115,8 @@ def _check_path(world: World, path: Path) -> list[str]:
 def _time_all_reduce(world: World, size: int) -> dict[str, Any]:
     values, seconds = torch.empty(size // 4, device=world.device), []
     for _ in range(1 + _ROUNDS):  # The first one makes the connections.
-        values.fill_(world.rank + 1)[0].item()
-        world.gather(None)
+        values.fill_(world.rank + 1)[0].item()  # Reading a value waits for the device.
+        world.gather(None)  # A barrier.
         began = time.perf_counter()
         dist.all_reduce(values)
         values[0].item()
@@ -125,7 +124,7 @@ def _time_all_reduce(world: World, size: int) -> dict[str, Any]:
         world.tick()
     right = bool((values == world.size * (world.size + 1) // 2).all())
     times, rights = zip(*world.gather([statistics.median(seconds[1:]), right]), strict=True)
-    # What each link carries in a ring, as nccl-tests counts it.
+    # The bus bandwidth of nccl-tests, which is what each link of a ring carries.
     bus_rate = 2 * (world.size - 1) / world.size * size / max(times)
     return {
         "bytes": size,

@@ -1,4 +1,4 @@
-"""Running the kernels' comparisons on every rank, and merging the outcomes."""
+"""Comparing each kernel with its reference on every rank, and merging the outcomes."""
 
 import logging
 import math
@@ -12,25 +12,20 @@ from megalm.tools.doctor.kernels import FellBack, Kernel, NotAvailable, kernels
 
 _log = logging.getLogger(__name__)
 
-_FROM_WORST = FAILED, NOT_AVAILABLE, PASSED = "failed", "not available", "passed"
+_WORST_FIRST = FAILED, NOT_AVAILABLE, PASSED = "failed", "not available", "passed"
 
 
 def check_kernels(world: World) -> tuple[list[dict[str, Any]], list[str]]:
-    """Each kernel's worst status on any rank, with the ranks that have it and their largest error, and the problems."""
+    """Return an entry for each kernel, with its worst status and largest error on any rank, and the problems."""
     _log.info("Comparing each kernel with its reference.")
     hosts, entries, problems = world.gather(socket.gethostname()), [], []
     for kernel in kernels(world.device):
         with world.taking_its_time():  # Some of them compile.
             outcomes = world.gather(_outcome(kernel, world.device))
-        status = min((outcome["status"] for outcome in outcomes), key=_FROM_WORST.index)
+        status = min((outcome["status"] for outcome in outcomes), key=_WORST_FIRST.index)
         worst = {rank: outcome for rank, outcome in enumerate(outcomes) if outcome["status"] == status}
-        errors = [outcome["error"] for outcome in worst.values() if outcome["error"] is not None]
-        entry = {
-            "name": kernel.name,
-            "status": status,
-            "error": max(errors, default=None),
-            "tolerance": kernel.tolerance,
-        }
+        error = max((found["error"] for found in worst.values() if found["error"] is not None), default=None)
+        entry = {"name": kernel.name, "status": status, "error": error, "tolerance": kernel.tolerance}
         if status != PASSED:
             entry |= {"ranks": list(worst), "reason": next(iter(worst.values()))["reason"]}
         entries.append(entry)
@@ -48,8 +43,8 @@ def _outcome(kernel: Kernel, device: torch.device) -> dict[str, Any]:
 
     try:
         error = kernel.compare(device)
-    except NotAvailable as lacking:
-        return outcome(NOT_AVAILABLE, str(lacking))
+    except NotAvailable as cause:
+        return outcome(NOT_AVAILABLE, str(cause))
     except FellBack as cause:
         return outcome(FAILED, f"It fell back to its reference: {cause}")
     except Exception as cause:
@@ -59,7 +54,6 @@ def _outcome(kernel: Kernel, device: torch.device) -> dict[str, Any]:
     if not math.isfinite(error):  # JSON has no such number.
         return outcome(FAILED, "Its results are not finite.")
     if error > kernel.tolerance:
-        return outcome(
-            FAILED, f"Its relative error is {error:.2g}, and at most {kernel.tolerance:g} is right.", error
-        )
+        reason = f"Its relative error is {error:.2g}, above the tolerance of {kernel.tolerance:g}."
+        return outcome(FAILED, reason, error)
     return outcome(PASSED, error=error)

@@ -13,7 +13,7 @@ _HEAD_SIZE = 16
 
 
 def layout_configs(ranks: int, workspace: Workspace) -> dict[str, Config]:
-    """Each axis gets the smallest factor of `ranks`, and data parallelism gets the rest."""
+    """Return a tiny config for each kind of parallelism. Its degree is the smallest factor of `ranks` above 1."""
     degree = next((factor for factor in range(2, ranks + 1) if ranks % factor == 0), 1)
     heads = 2 * degree
     shape = {"layers": max(2, degree), "hidden": heads * _HEAD_SIZE, "heads": heads, "dropout": 0.1}
@@ -28,7 +28,7 @@ def layout_configs(ranks: int, workspace: Workspace) -> dict[str, Config]:
             "expert": {"expert": degree},
             "FSDP": {"backend": "fsdp"},
         }
-    # With one micro-batch size for all layouts, they share their run in one process.
+    # All layouts use the same micro-batch size, so that they can share one single-process reference run.
     train = {"steps": _STEPS + 1, "global_batch": 4 * ranks, "micro_batch": max(2, ranks // 4)}
     return {
         name: workspace.config(
@@ -49,16 +49,10 @@ def verify_layouts(world: World, workspace: Workspace) -> tuple[list[dict[str, A
     entries, problems = [], []
     for (name, config), verdict in zip(configs.items(), verdicts, strict=True):
         layout, backend = config.parallel.describe(world.size), config.parallel.backend
-        entries.append(
-            {
-                "name": name,
-                "layout": layout,
-                "backend": backend,
-                "same": bool(verdict),
-                "error": float(f"{max(verdict.agreed.values()):.2g}") if verdict else None,
-                "difference": verdict.difference and asdict(verdict.difference),
-            }
-        )
+        entry = {"name": name, "layout": layout, "backend": backend, "same": bool(verdict)}
+        error = float(f"{max(verdict.agreed.values()):.2g}") if verdict else None
+        difference = asdict(verdict.difference) if verdict.difference else None
+        entries.append({**entry, "error": error, "difference": difference})
         if not verdict:
-            problems.append(f"The layout {layout}, {backend} does not give the run of one process. {verdict}")
+            problems.append(f"The layout {layout}, {backend} does not match a single-process run. {verdict}")
     return entries, problems

@@ -16,22 +16,22 @@ from megalm.tools.doctor.kernels import has_bf16, has_fp8
 
 _log = logging.getLogger(__name__)
 
-# The side of the matrices, and the matmuls in a round. A GPU's round is long enough to hide the launches.
+# The matrix size and the matmuls per round. A GPU's round is long enough to hide the launch overhead.
 _SIZES = {"cpu": (128, 2), "cuda": (8192, 20)}
 _ROUNDS = 5
-_SLOW = 0.75  # A share of the other ranks' median speed. Healthy GPUs of one kind differ by about 5%.
+_SLOW = 0.75  # A fraction of the other ranks' median speed. Healthy GPUs of one kind differ by about 5%.
 
 
 def measure_matmuls(world: World) -> tuple[list[dict[str, Any]], list[str]]:
-    """Each rank's TFLOP/s beside the rated ones, and the ranks that are far slower than the others."""
+    """Return each rank's measured and rated TFLOP/s, and a problem for each rank far slower than the others."""
     _log.info("Measuring the speed of matmuls.")
     device, rated = world.device, rated_flops(world.device)
-    own: dict[str, Any] = {"rank": world.rank, "host": socket.gethostname()}
-    for precision, available, times_rated in (("bf16", has_bf16(device), 1), ("fp8", has_fp8(device), 2)):
+    entry: dict[str, Any] = {"rank": world.rank, "host": socket.gethostname()}
+    for precision, available, speedup in (("bf16", has_bf16(device), 1), ("fp8", has_fp8(device), 2)):
         with world.taking_its_time():
-            own[f"{precision}_tflops"] = _tflops(device, fp8=precision == "fp8") if available else None
-        own[f"rated_{precision}_tflops"] = times_rated * rated / 1e12 if rated and available else None
-    ranks = world.gather(own)
+            entry[f"{precision}_tflops"] = _tflops(device, fp8=precision == "fp8") if available else None
+        entry[f"rated_{precision}_tflops"] = speedup * rated / 1e12 if rated and available else None
+    ranks = world.gather(entry)
     # CPU ranks compete for their host's cores, so their speeds say nothing about the hardware.
     return ranks, slow_ranks(ranks) if device.type == "cuda" else []
 
@@ -40,13 +40,13 @@ def slow_ranks(ranks: Sequence[dict[str, Any]]) -> list[str]:
     problems = []
     for precision in ("bf16", "fp8"):
         key = f"{precision}_tflops"
-        measured = [own for own in ranks if own[key] is not None]
-        for own in measured if len(measured) > 1 else ():
-            usual = statistics.median(other[key] for other in measured if other is not own)
-            if own[key] < _SLOW * usual:
+        measured = [entry for entry in ranks if entry[key] is not None]
+        for entry in measured if len(measured) > 1 else ():
+            median = statistics.median(other[key] for other in measured if other is not entry)
+            if entry[key] < _SLOW * median:
                 problems.append(
-                    f"Rank {own['rank']} on {own['host']} reaches {own[key]:g} TFLOP/s in {precision}, and the "
-                    f"others {usual:g}. Check its GPU's temperature and power limit, and what else runs on it."
+                    f"Rank {entry['rank']} on {entry['host']} reaches {entry[key]:g} TFLOP/s in {precision}, and the "
+                    f"others {median:g}. Check its GPU's temperature and power limit, and what else runs on it."
                 )
     return problems
 

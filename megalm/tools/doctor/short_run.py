@@ -18,19 +18,18 @@ _log = logging.getLogger(__name__)
 
 _GPT2_124M = {"layers": 12, "hidden": 768, "heads": 12, "vocab_size": 50257}
 _TINY = {"layers": 2, "hidden": 64, "heads": 4}
-_MEMORY_FOR_A_SAMPLE = 2**31  # GPT-2 124M needs less than half of this for each sample of a micro-batch.
+_BYTES_PER_SAMPLE = 2**31  # GPT-2 124M needs less than half of this for each sample of a micro-batch.
 
 
 def time_short_run(world: World, workspace: Workspace) -> tuple[dict[str, Any], list[str]]:
-    """The speed is that of the run's second half, so it leaves out compiling and capturing."""
-    config, rows = _config(world, workspace), _Rows()
+    """Train briefly, and report the speed of the run's second half, which excludes compiling and graph capture."""
+    config, recorder = _config(world, workspace), _Recorder()
     _log.info("Timing a run of %d steps.", config.train.steps)
-    with _without_the_runs_log():
-        result = train(config, world, callbacks=[rows], console=False)
-    row = world.first(lambda: rows.last)
-    dropped = world.first(
-        lambda: [f"{path.name}: {path.error}" for path in rows.fast_paths if not path.enabled]
-    )
+    with _silence_run_log():
+        result = train(config, world, callbacks=[recorder], console=False)
+    row = world.first(lambda: recorder.last)
+    paths = recorder.fast_paths
+    dropped = world.first(lambda: [f"{path.name}: {path.error}" for path in paths if not path.enabled])
     findings = {
         "model": {key: getattr(config.model, key) for key in ("arch", "layers", "hidden", "heads")},
         "precision": config.train.precision,
@@ -39,7 +38,7 @@ def time_short_run(world: World, workspace: Workspace) -> tuple[dict[str, Any], 
         "tokens_per_s": round(row["tokens_per_s"]) if row else None,
         "mfu": row.get("mfu"),
         "peak_memory_mib": row.get("peak_memory_mib"),
-        "fast_paths": [path.name for path in rows.fast_paths if path.enabled],
+        "fast_paths": [path.name for path in paths if path.enabled],
     }
     return findings, [f"The short run went on without {notice}" for notice in dropped]
 
@@ -47,7 +46,7 @@ def time_short_run(world: World, workspace: Workspace) -> tuple[dict[str, Any], 
 def _config(world: World, workspace: Workspace) -> Config:
     device, on_gpu = world.device, world.device.type == "cuda"
     shape, length, steps = (_GPT2_124M, 1024, 30) if on_gpu else (_TINY, 64, 6)
-    fitting = torch.cuda.get_device_properties(device).total_memory // _MEMORY_FOR_A_SAMPLE if on_gpu else 2
+    fitting = torch.cuda.get_device_properties(device).total_memory // _BYTES_PER_SAMPLE if on_gpu else 2
     micro_batch = max(1, min(16, *world.gather(fitting)))
     half = "bf16" if all(world.gather(has_bf16(device))) else "fp16"
     return workspace.config(
@@ -70,7 +69,7 @@ def _config(world: World, workspace: Workspace) -> Config:
     )
 
 
-class _Rows(Callback):
+class _Recorder(Callback):
     """Keeps the last row of metrics that has a speed, and the job's fast paths."""
 
     def __init__(self) -> None:
@@ -85,8 +84,8 @@ class _Rows(Callback):
 
 
 @contextmanager
-def _without_the_runs_log() -> Iterator[None]:
-    """Its messages are about a temporary folder."""
+def _silence_run_log() -> Iterator[None]:
+    """Hide the run's messages, which are about a temporary folder."""
     logger = logging.getLogger("megalm.training.run")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from megalm.config import Config, config_from_dict
 from megalm.config.sample_text import write_reference_text
@@ -18,7 +19,7 @@ from megalm.tools.verify import scratch_folder
 
 @dataclass(frozen=True)
 class Workspace:
-    """A folder that all ranks see, with some text in it."""
+    """A folder that all ranks can see, with some sample text in it."""
 
     folder: Path
 
@@ -26,8 +27,12 @@ class Workspace:
     def text(self) -> Path:
         return self.folder / "reference.jsonl"
 
+    def write_text(self) -> None:
+        with disk_errors(UserError, f"The sample text cannot be written to {self.folder}"):
+            write_reference_text(self.text)
+
     def config(self, name: str, seq_len: int, **sections: dict[str, Any]) -> Config:
-        """A run on that text, which keeps its run folder and its tokenized corpus here."""
+        """Return the config of a run on the sample text, with its run folder and token cache in this folder."""
         data = {
             "train": [{"name": "reference", "path": str(self.text)}],
             "split": [98, 2],
@@ -40,7 +45,7 @@ class Workspace:
 
 @contextmanager
 def open_workspace(world: World, paths: Sequence[str], hosts: int) -> Iterator[Workspace]:
-    """On several hosts it lies under the first of `paths`. If there is no place for it, all ranks raise UserError."""
+    """Create a temporary workspace, under the first of `paths` on several hosts. If that fails, all ranks raise."""
 
     def choose_parent() -> str:
         if hosts == 1:
@@ -53,8 +58,7 @@ def open_workspace(world: World, paths: Sequence[str], hosts: int) -> Iterator[W
 
     with scratch_folder(Path(world.first(choose_parent)), world) as folder:
         workspace = Workspace(folder)
-        write = disk_errors(UserError, f"The sample text cannot be written to {folder}")(write_reference_text)
-        world.first(lambda: write(workspace.text))
+        world.first(workspace.write_text)
         becomes_visible(workspace.text)
         yield workspace
         world.gather(None)  # Rank 0 removes the folder only once no rank uses it.
@@ -64,22 +68,13 @@ def open_workspace(world: World, paths: Sequence[str], hosts: int) -> Iterator[W
 def process_settings() -> Iterator[None]:
     """Send the compilers' caches to a temporary folder of this rank, and let cuBLAS be deterministic later."""
     with tempfile.TemporaryDirectory(prefix="megalm-doctor-", ignore_cleanup_errors=True) as folder:
-        variables = {
-            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
-            "TRITON_CACHE_DIR": f"{folder}/triton",
-            # The runs of verify need it, and torch may read it only once, at the process's first matmul.
-            "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8"),
-        }
-        before = {name: os.environ[name] for name in variables if name in os.environ}
-        os.environ.update(variables)
-        try:
+        caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        with mock.patch.dict(os.environ, caches):
+            # verify's runs need this, and torch may read it only once, at the process's first matmul.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             from torch._inductor import config as inductor
 
             # Precompiled headers would go to the default cache, whatever the variable says.
             headers = "cpp_cache_precompile_headers"
             with inductor.patch({headers: False} if hasattr(inductor, headers) else {}):
                 yield
-        finally:
-            for name in variables:
-                os.environ.pop(name, None)
-            os.environ.update(before)

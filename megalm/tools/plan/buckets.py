@@ -1,4 +1,4 @@
-"""The default backend's gradient buckets on one rank, laid out as a run lays them out."""
+"""One rank's gradient buckets under the DDP backend, laid out exactly as in a real run."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -8,9 +8,10 @@ from fp16.bucket_layout import bucket_capacity, plan_buckets, row_length
 
 
 class Member(NamedTuple):
-    """A trained parameter's local shape. Only those of one `kind` share a bucket.
+    """A trained parameter's local shape. Only parameters of the same `kind` share a bucket.
 
-    `partial` gradients are summed over the tensor group too, and `shared` counts the pipeline's ranks that have it.
+    A `partial` gradient is also summed over the tensor group. `shared` is how many pipeline ranks hold the
+    parameter.
     """
 
     shape: tuple[int, ...]
@@ -21,9 +22,9 @@ class Member(NamedTuple):
 
 
 class Summed(NamedTuple):
-    """The gradient elements that a rank all-reduces after the data-parallel sum.
+    """The gradient elements that a rank all-reduces over these two groups after the data-parallel reduction.
 
-    `pipeline` weighs each by the share of it that is sent, since the groups of stages differ in size.
+    `pipeline` weights each element by the fraction that is sent, because the groups of stages differ in size.
     """
 
     tensor: float
@@ -31,7 +32,7 @@ class Summed(NamedTuple):
 
 
 class Buckets(NamedTuple):
-    """Elements with their padding. A rank updates `updated` of them. `summed` has each kind of shard once."""
+    """Element counts, including padding. A rank's optimizer updates `updated`. `summed` has each distinct shard."""
 
     dense: int
     expert: int
@@ -40,7 +41,7 @@ class Buckets(NamedTuple):
 
 
 def lay_out_buckets(members: Sequence[Member], shards: int, expert_shards: int) -> Buckets:
-    """`members` are in the order of the forward pass."""
+    """Lay out `members`, which are in forward order, in buckets that are sharded over these numbers of ranks."""
     layouts = plan_buckets(
         [member.shape for member in members],
         [(member.kind, member.expert) for member in members],
@@ -48,7 +49,7 @@ def lay_out_buckets(members: Sequence[Member], shards: int, expert_shards: int) 
         bucket_capacity(shards),
     )
     sizes, updated = {False: 0, True: 0}, 0
-    tensor: Counter[int | None] = Counter()  # By shard. None stands for what every rank has whole.
+    tensor: Counter[int | None] = Counter()  # Keyed by shard, or by None for unsharded buckets.
     pipeline: dict[int | None, float] = {}
     for layout in layouts:
         sizes[members[next(iter(layout.offsets))].expert] += layout.size
@@ -63,6 +64,6 @@ def lay_out_buckets(members: Sequence[Member], shards: int, expert_shards: int) 
                 owner = shard if layout.shards > 1 else None
                 tensor[owner] += count * partial
                 pipeline[owner] = pipeline.get(owner, 0) + count * (shared - 1) / shared
-    whole = Summed(tensor.pop(None, 0), pipeline.pop(None, 0))
-    summed = {Summed(whole.tensor + tensor[shard], whole.pipeline + pipeline[shard]) for shard in pipeline}
-    return Buckets(sizes[False], sizes[True], updated, frozenset(summed or {whole}))
+    common = Summed(tensor.pop(None, 0), pipeline.pop(None, 0))
+    summed = {Summed(common.tensor + tensor[shard], common.pipeline + pipeline[shard]) for shard in pipeline}
+    return Buckets(sizes[False], sizes[True], updated, frozenset(summed or {common}))

@@ -1,4 +1,4 @@
-"""A layout's memory and traffic, and the time that they and its arithmetic would take."""
+"""Estimating a layout's memory, communication volume and step time."""
 
 from dataclasses import dataclass
 
@@ -6,17 +6,17 @@ from megalm.tools.plan.job import Job, Layout, Rank, Step
 from megalm.tools.plan.memory import Memory, layer_activations, peak
 from megalm.tools.plan.traffic import Traffic, traffic
 
-_PRODUCT_EFFICIENCY = 0.7  # The share of the rated arithmetic that large matrix products reach.
-_TOUCHES_OF_AN_ACTIVATION = 5  # It is written, read twice, and its gradient written and read.
-_BYTES_A_WEIGHT_A_PASS = 16  # It is read twice, and its gradient added to the sum.
-_BYTES_A_WEIGHT_AN_UPDATE = 32
-_SECONDS_A_HOP = 2e-6
-_SECONDS_A_LAYER = 1e-3  # What Python needs to launch one layer's forward and backward pass.
+_MATMUL_EFFICIENCY = 0.7  # The fraction of the rated FLOP/s that large matmuls reach.
+_ACCESSES_PER_ACTIVATION = 5  # It is written, read twice, and its gradient written and read.
+_PASS_BYTES_PER_WEIGHT = 16  # It is read twice, and its gradient added to the sum.
+_UPDATE_BYTES_PER_WEIGHT = 32
+_SECONDS_PER_HOP = 2e-6
+_SECONDS_PER_LAYER = 1e-3  # What Python needs to launch one layer's forward and backward pass.
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Of one device, by default an H100 in half precision. Rates are in 1e12 FLOP/s, and in GB/s each way."""
+    """One device, by default an H100 in half precision. Bandwidths are in GB/s in each direction."""
 
     tflops: float = 989
     memory_speed: float = 3350
@@ -26,15 +26,18 @@ class Hardware:
     gpu_memory: int | None = 80 * 2**30  # In bytes. None stands for a CPU.
 
     def seconds(self, sent: float, ranks: int, stride: int, collectives: float = 0) -> float:
-        """In a group of `ranks` that lie `stride` apart. Those on one host share their ways out of it."""
-        together = max(1, self.per_host // stride)
-        speed = self.link if ranks <= together else min(self.link, self.network * together)
-        return sent / (speed * 1e9) + collectives * (ranks - 1) * _SECONDS_A_HOP
+        """Return the time to send `sent` bytes in a group of `ranks` that are `stride` apart.
+
+        The group's ranks on one host pool their network bandwidth. Each of the `collectives` adds latency per hop.
+        """
+        ranks_per_host = max(1, self.per_host // stride)
+        speed = self.link if ranks <= ranks_per_host else min(self.link, self.network * ranks_per_host)
+        return sent / (speed * 1e9) + collectives * (ranks - 1) * _SECONDS_PER_HOP
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Each is that of the rank that has the most. `bubble` is the share of a step in which it is idle."""
+    """Figures for the busiest rank. `bubble` is the idle fraction of a step, and `utilization` is the MFU."""
 
     layout: Layout
     memory: Memory
@@ -49,49 +52,44 @@ def estimate(job: Job, layout: Layout, hardware: Hardware) -> Estimate:
     traffics = [traffic(step, rank) for rank in step.ranks]
     times = [_seconds(step, rank, sent, hardware) for rank, sent in zip(step.ranks, traffics, strict=True)]
     stages, slots = step.stage_count // ranks, -(-step.passes // ranks) * ranks
+    # The pipeline's idle time relative to its busy time. Interleaving pads the passes to a multiple of the ranks.
     idle = (ranks - 1 + (stages - 1) * (slots - step.passes)) / (stages * step.passes)
     seconds = max(passes for passes, _ in times) * (1 + idle) + max(update for _, update in times)
     flops = job.flops_per_token * job.config.global_batch * step.length
-    return Estimate(
-        layout,
-        peak(step),
-        max(traffics, key=sum),
-        idle / (1 + idle),
-        seconds,
-        flops / (seconds * layout.devices * hardware.tflops * 1e12),
-    )
+    utilization = flops / (seconds * layout.devices * hardware.tflops * 1e12)
+    return Estimate(layout, peak(step), max(traffics, key=sum), idle / (1 + idle), seconds, utilization)
 
 
 def _seconds(step: Step, rank: Rank, sent: Traffic, hardware: Hardware) -> tuple[float, float]:
-    """Those of a rank's passes, and those of what follows them."""
-    layout, flops, moved, layers = step.layout, 6.0 * step.tokens * rank.table * rank.has_head, 0.0, 0
-    again = {True: 4 / 3, "selective": 1.0, False: 1.0}[layout.recompute]
-    touches = _TOUCHES_OF_AN_ACTIVATION + (2 if layout.recompute is True else 1 if layout.recompute else 0)
+    """Return the time of a rank's forward and backward passes, and that of the reduction and update after them."""
+    layout, tensor = step.layout, step.tensor
+    recompute_factor = 4 / 3 if layout.recompute is True else 1.0
+    accesses = _ACCESSES_PER_ACTIVATION + {True: 2, "selective": 1, False: 0}[layout.recompute]
+    flops, bytes_moved, layers = 6.0 * step.tokens * rank.table * rank.has_head, 0.0, 0
     for layer, count in rank.layers:
-        scores = 2 * (1 + layer.cross) * step.length * step.head_widths(layer.config)[0]
-        flops += count * 6 * step.tokens * (layer.active + scores) * again
-        moved += count * touches * layer_activations(step, layer)
+        attention = 2 * (1 + layer.cross) * step.length * step.head_widths(layer.config)[0]
+        flops += count * 6 * step.tokens * (layer.active + attention) * recompute_factor
+        bytes_moved += count * accesses * layer_activations(step, layer)
         layers += count
-    moved += _BYTES_A_WEIGHT_A_PASS * rank.count()
-    on_device = flops / (hardware.tflops * 1e12 * _PRODUCT_EFFICIENCY) + moved / (hardware.memory_speed * 1e9)
-    work = step.passes * max(on_device, layers * again * _SECONDS_A_LAYER)
+    bytes_moved += _PASS_BYTES_PER_WEIGHT * rank.count()
+    bandwidth = hardware.memory_speed * 1e9
+    on_device = flops / (hardware.tflops * 1e12 * _MATMUL_EFFICIENCY) + bytes_moved / bandwidth
+    compute = step.passes * max(on_device, layers * recompute_factor * _SECONDS_PER_LAYER)
 
-    each, tensor = step.passes * layers, step.tensor
-    waiting = hardware.seconds(sent.tensor, tensor, 1, 8 * each)
-    waiting += hardware.seconds(sent.context, step.context, tensor, 4 * each)
-    waiting += hardware.seconds(sent.expert, step.expert, tensor, 4 * each)
-    waiting += hardware.seconds(sent.pipeline, layout.parallel.pipeline, tensor * layout.holders)
+    layer_calls = step.passes * layers
+    blocking = hardware.seconds(sent.tensor, tensor, 1, 8 * layer_calls)
+    blocking += hardware.seconds(sent.context, step.context, tensor, 4 * layer_calls)
+    blocking += hardware.seconds(sent.expert, step.expert, tensor, 4 * layer_calls)
+    blocking += hardware.seconds(sent.pipeline, layout.parallel.pipeline, tensor * layout.holders)
+
     shards = layout.shard_size
-    summing = hardware.seconds(
-        sent.data, shards if layout.sharding else layout.holders, tensor, 3 * each if layout.sharding else 2
-    )
-    summing += hardware.seconds(sent.replica, layout.holders // shards, tensor * shards)
-    if layout.sharding:  # Its collectives run beside the layers, all but those of one.
-        exposed = max(summing - work, summing / max(2, layers))
-    else:  # DDP's run beside the last backward pass, and a pipeline's after it.
-        exposed = max(
-            summing - 2 / 3 * work / step.passes * (layout.parallel.pipeline == 1), summing / max(2, layers)
-        )
+    if layout.sharding:  # FSDP's collectives overlap with all of the compute.
+        reduction = hardware.seconds(sent.data, shards, tensor, 3 * layer_calls)
+        overlap = compute
+    else:  # DDP's overlap with the last backward pass, but in a pipeline they come after it.
+        reduction = hardware.seconds(sent.data, layout.holders, tensor, 2)
+        overlap = 2 / 3 * compute / step.passes if layout.parallel.pipeline == 1 else 0.0
+    reduction += hardware.seconds(sent.replica, layout.holders // shards, tensor * shards)
+    exposed = max(reduction - overlap, reduction / max(2, layers))  # One layer's share is never hidden.
     updated = rank.count(trained=True) / step.optimizer_shards
-    update = _BYTES_A_WEIGHT_AN_UPDATE * updated / (hardware.memory_speed * 1e9)
-    return work + waiting, exposed + update
+    return compute + blocking, exposed + _UPDATE_BYTES_PER_WEIGHT * updated / bandwidth

@@ -1,59 +1,58 @@
-"""Trying every layout that a config can run on."""
+"""Searching all the parallel layouts that a config can run on."""
 
 import itertools
 import math
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 from megalm.config import Config, FsdpConfig, ParallelConfig, WandbConfig
 from megalm.runtime.errors import UserError
+from megalm.runtime.formatting import format_size
 from megalm.tools.plan.estimates import Estimate, Hardware, estimate
 from megalm.tools.plan.job import Job, Layout, Step
 from megalm.tools.plan.memory import peak
 from megalm.training.run import check_split, check_trained_stages, fit_layout
 
-_USABLE = 0.9  # The rest is for the allocator's gaps, the kernels and NCCL.
+_USABLE_MEMORY = 0.9  # The rest is for fragmentation, the kernels and NCCL.
 _INTERLEAVES = (1, 2, 4)
 _SHARDINGS = ("full", "grad_op", "hybrid", "hybrid_grad_op")
-_LARGEST_PASS = 2**17  # In tokens. Beyond it nothing is gained.
+_MAX_MICRO_BATCH_TOKENS = 2**17  # Larger micro-batches gain nothing.
 
 
 def plan(
     job: Job, devices: int, memory: float, hardware: Hardware, fixed: Collection[str] = ()
 ) -> list[Estimate]:
-    """The fastest way to run each layout in `memory` bytes a device, fastest first.
+    """Return the fastest variant of each layout that fits in `memory` bytes per device, fastest first.
 
     Keys that are `fixed`, such as "parallel.tensor", keep the config's values.
     """
-    found, needs = [], {}
+    found, too_large = [], {}
     refusals: list[str] = []
     for variants in _layouts(job, devices, hardware.per_host, fixed, refusals):
         fitting = []
         for by_size in variants:
             for layout in by_size:
-                if (needed := sum(peak(Step(job, layout, hardware.gpu_memory))) / _USABLE) > memory:
-                    needs[needed] = layout
+                if (needed := sum(peak(Step(job, layout, hardware.gpu_memory))) / _USABLE_MEMORY) > memory:
+                    too_large[needed] = layout
                     break  # Larger micro-batches need more still.
                 fitting.append(estimate(job, layout, hardware))
         found += sorted(fitting, key=_cost)[:1]
-    if not (found or needs):
-        cause = (
-            refusals[0]
-            if refusals
-            else "The given sizes of the layout do not divide the devices, or the model."
-        )
+    if not (found or too_large):
+        cause = refusals[0] if refusals else "The given degrees do not divide the devices or the model."
         raise UserError(f"This config cannot be spread over {devices} device(s). {cause}")
     if not found:
+        least = min(too_large)
         raise UserError(
-            f"No layout fits. The smallest, {needs[min(needs)].parallel.describe(devices)}, needs "
-            f"{min(needs) / 2**30:,.1f} GiB a device. Use more devices, or shorter sequences."
+            f"No layout fits. The smallest, {too_large[least].parallel.describe(devices)}, needs "
+            f"{format_size(round(least))} a device. Use more devices, or shorter sequences."
         )
     return sorted(found, key=_cost)
 
 
-def _cost(own: Estimate) -> tuple[float, bool, float]:
-    """Of equally fast ones, that which recomputes nothing, and then the smallest."""
-    return float(f"{own.seconds:.3g}"), bool(own.layout.recompute), sum(own.memory)
+def _cost(candidate: Estimate) -> tuple[float, bool, float]:
+    """Sort by time. Among equally fast layouts, prefer no recomputation, and then less memory."""
+    return float(f"{candidate.seconds:.3g}"), bool(candidate.layout.recompute), sum(candidate.memory)
 
 
 def _divisors(number: int) -> list[int]:
@@ -63,7 +62,7 @@ def _divisors(number: int) -> list[int]:
 def _layouts(
     job: Job, devices: int, per_host: int, fixed: Collection[str], refusals: list[str]
 ) -> Iterator[list[list[Layout]]]:
-    """For each way to split the model and its state, and each kind of recomputation, the micro-batches by size."""
+    """Yield the variants of each layout: a list per kind of recomputation, in order of micro-batch size."""
     config = job.config
 
     def choices(key: str, values: Any) -> Any:
@@ -75,40 +74,39 @@ def _layouts(
     if "fsdp.offload" in fixed and config.fsdp.offload:
         raise UserError("The planner has no figures for a host's memory. Remove fsdp.offload.")
     backends = ["fsdp"] if {"fsdp.sharding", "fsdp.shard_size"} & set(fixed) else ["ddp", "fsdp"]
-    for axes in _axes(config, devices, choices):
-        for backend in choices("parallel.backend", backends):
-            parallel = ParallelConfig(
-                **axes, backend=backend, shard_optimizer=config.parallel.shard_optimizer
-            )
-            holders = devices // parallel.tensor // parallel.pipeline
-            if backend == "fsdp" and holders == 1 and choices("parallel.backend", backends) != ["fsdp"]:
+    backends = choices("parallel.backend", backends)
+    recomputes = choices("train.recompute", (False, "selective", True))
+    for axes, backend in itertools.product(_axes(config, devices, choices), backends):
+        parallel = ParallelConfig(**axes, backend=backend, shard_optimizer=config.parallel.shard_optimizer)
+        holders = devices // parallel.tensor // parallel.pipeline  # The ranks that train the same tensors.
+        if backend == "fsdp" and holders == 1 and backends != ["fsdp"]:
+            continue
+        if refusal := _refusal(job, parallel, devices):
+            refusals.append(refusal)
+            continue
+        sizes = _micro_batches(config, -(-config.global_batch * parallel.context // holders), fixed)
+        (group,) = choices("fsdp.shard_size", [math.gcd(holders, max(1, per_host // parallel.tensor))])
+        # With a shard group of one rank or of all, hybrid sharding only repeats another layout.
+        is_redundant = group in (1, holders) and "fsdp.sharding" not in fixed
+        for sharding in choices("fsdp.sharding", _SHARDINGS) if backend == "fsdp" else [None]:
+            hybrid = (sharding or "").startswith("hybrid")
+            if hybrid and (not group or holders % group or is_redundant):
                 continue
-            if refusal := _refusal(job, parallel, devices):
-                refusals.append(refusal)
-                continue
-            rows = -(-config.global_batch * parallel.context // holders)
-            sizes = {min(rows, 2**n) for n in range(rows.bit_length() + 1)}
-            sizes = {size for size in sizes if size == 1 or size * config.data.seq_len <= _LARGEST_PASS}
-            if {"train.micro_batch", "train.micro_tokens"} & set(fixed) and (given := config.micro_batch()):
-                sizes = {given}
-            (group,) = choices("fsdp.shard_size", [math.gcd(holders, max(1, per_host // parallel.tensor))])
-            for sharding in choices("fsdp.sharding", _SHARDINGS) if backend == "fsdp" else [None]:
-                hybrid = (sharding or "").startswith("hybrid")
-                if hybrid and (
-                    not group or holders % group or (group in (1, holders) and "fsdp.sharding" not in fixed)
-                ):
-                    continue
-                shard_size = group if hybrid else holders if sharding else 1
-                yield [
-                    [
-                        Layout(devices, parallel, sharding, shard_size, size, recompute)
-                        for size in sorted(sizes)
-                    ]
-                    for recompute in choices("train.recompute", (False, "selective", True))
-                ]
+            shard_size = group if hybrid else holders if sharding else 1
+            layout = partial(Layout, devices, parallel, sharding, shard_size)
+            yield [[layout(size, recompute) for size in sizes] for recompute in recomputes]
+
+
+def _micro_batches(config: Config, rows: int, fixed: Collection[str]) -> list[int]:
+    """Return the micro-batch sizes to try for a replica's `rows`: the powers of two below that, and `rows` itself."""
+    if {"train.micro_batch", "train.micro_tokens"} & set(fixed) and (given := config.micro_batch()):
+        return [given]
+    sizes = sorted({min(rows, 2**n) for n in range(rows.bit_length() + 1)})
+    return [size for size in sizes if size == 1 or size * config.data.seq_len <= _MAX_MICRO_BATCH_TOKENS]
 
 
 def _axes(config: Config, devices: int, choices: Any) -> Iterator[dict[str, Any]]:
+    """Yield each combination of parallel degrees, as arguments of `ParallelConfig`."""
     model = config.model
     heads = [n for n in _divisors(devices) if model.heads % n == 0]
     wants_stages = choices("parallel.interleave", [1]) != [1] or any(choices("parallel.stage_layers", [[]]))
@@ -119,9 +117,9 @@ def _axes(config: Config, devices: int, choices: Any) -> Iterator[dict[str, Any]
     ):
         if devices % (tensor * context * pipeline) or (pipeline == 1 and wants_stages):
             continue
-        splits = tensor > 1 and config.data.seq_len % (tensor * context) == 0 and not model.memory
+        can_shard_sequence = tensor > 1 and config.data.seq_len % (tensor * context) == 0 and not model.memory
         for sequence, interleave, layers, expert in itertools.product(
-            choices("parallel.sequence", [splits]),
+            choices("parallel.sequence", [can_shard_sequence]),
             choices("parallel.interleave", _INTERLEAVES if pipeline > 1 else [1]),
             choices("parallel.stage_layers", [[]]),
             choices("parallel.expert", _divisors(model.experts or 1)),
@@ -131,7 +129,7 @@ def _axes(config: Config, devices: int, choices: Any) -> Iterator[dict[str, Any]
 
 
 def _refusal(job: Job, parallel: ParallelConfig, devices: int) -> str | None:
-    """That of `megalm train`, unless it is of a compiler or a service that this machine lacks."""
+    """Return why `megalm train` would refuse this layout, ignoring compilers and services that this machine lacks."""
     config = job.config.model_copy(
         update={"parallel": parallel, "fsdp": FsdpConfig(), "wandb": WandbConfig()}
     )

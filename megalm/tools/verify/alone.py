@@ -1,4 +1,4 @@
-"""The process that runs trials with no other rank. It takes a verb, and configs that lie in their records' folders."""
+"""The single-process side of verify. Its arguments are `write` or `compare`, and configs in their records' folders."""
 
 import json
 import sys
@@ -18,6 +18,7 @@ from megalm.training.run import train
 def run_trial(
     config: Config, record: Record, world: World | None = None, callbacks: Sequence[Callback] = ()
 ) -> Verdict:
+    """Train with a probe that writes to `record` or compares with it, and return the verdict."""
     try:
         train(config, world, callbacks=[*callbacks, Probe(record, config)], console=False)
     except Differs as differs:

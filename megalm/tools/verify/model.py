@@ -26,11 +26,12 @@ from megalm.tools.verify.config import scratch_folder
 from megalm.tools.verify.probe import BACKWARD_HINT, FORWARD_HINT
 from megalm.tools.verify.record import Difference, Differs, Record, Verdict
 
-_RATE = 0.01
+_LEARNING_RATE = 0.01
+_RESUMED = ", resumed in one process"
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _ModelUnderTest:
     build: Callable[[], nn.Module]
     loss: Callable[[Any], Tensor]
     steps: int
@@ -47,13 +48,15 @@ def verify_model(
     seed: int = 0,
     folder: str | os.PathLike[str] | None = None,
 ) -> Verdict:
-    """Compare `build()`, split over `nproc` tensor-parallel ranks, with `build()` in one process.
+    """Check that a module built on mpu's layers trains the same on tensor-parallel ranks as in one process.
 
-    `loss(model)` gives a scalar. torch is seeded before each call, so it may draw its batch. The ranks are new
-    processes, which import both functions. Without `nproc` they are torch.distributed's, which must all call
-    this, and see `folder` if they are on several hosts.
+    `build()` returns the module, and `loss(model)` returns a scalar. torch is seeded before each call, so `loss`
+    may draw a random batch. The result is true if nothing differs, and otherwise names the first difference.
+
+    With `nproc`, the ranks are new processes, which import both functions. Without it they are torch.distributed's
+    ranks, which must all call this, and must share `folder` if they are on several hosts.
     """
-    subject = _Subject(build, loss, steps, seed, Path(folder or tempfile.gettempdir()))
+    subject = _ModelUnderTest(build, loss, steps, seed, Path(folder or tempfile.gettempdir()))
     if steps < 1:
         raise UserError(f"steps is {steps}, and must be at least 1.")
     if nproc is None:
@@ -68,50 +71,44 @@ def verify_model(
         raise UserError(
             f"New processes cannot import {local[0]}. Define it with def, at the top level of a file."
         )
-    with tempfile.TemporaryDirectory() as meeting:
-        torch.multiprocessing.spawn(_as_rank, (nproc, Path(meeting), subject), nproc)
-        return Verdict.from_json(json.loads(Path(meeting, "verdict.json").read_text()))
+    with tempfile.TemporaryDirectory() as rendezvous:
+        torch.multiprocessing.spawn(_as_rank, (nproc, Path(rendezvous), subject), nproc)
+        return Verdict.from_json(json.loads(Path(rendezvous, "verdict.json").read_text()))
 
 
-def _as_rank(rank: int, size: int, meeting: Path, subject: _Subject) -> None:
+def _as_rank(rank: int, size: int, rendezvous: Path, subject: _ModelUnderTest) -> None:
     stay_on_loopback()
     torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", store=dist.FileStore(str(meeting / "store"), size), rank=rank, world_size=size
-    )
+    store = dist.FileStore(str(rendezvous / "store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     verdict = _verify(subject)
     if rank == 0:
-        (meeting / "verdict.json").write_text(json.dumps(asdict(verdict)))
+        (rendezvous / "verdict.json").write_text(json.dumps(asdict(verdict)))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _verify(subject: _Subject) -> Verdict:
+def _verify(subject: _ModelUnderTest) -> Verdict:
     with closing(World()) as world, scratch_folder(subject.parent, world) as folder:
         record, saved = Record(folder, world, writing=True), CheckpointFolder(folder)
         try:
-            with _split_over(1, world):
+            with _tensor_parallel(1, world):
                 _, shapes = _train(subject, record, {})
             record.writing = False
-            with _split_over(world.size, world):
+            with _tensor_parallel(world.size, world):
                 model, _ = _train(subject, record, shapes)
                 with closing(CheckpointWriter(saved, world, CheckpointConfig())) as writer:
                     writer.save(subject.steps, State({"model": _shards(model)}), wait=True)
-            with _split_over(1, world):
-                load_section(
-                    Checkpoint(saved.of_step(subject.steps)), "model", _shards(model := subject.build())
-                )
+            with _tensor_parallel(1, world):
+                model = subject.build()
+                load_section(Checkpoint(saved.of_step(subject.steps)), "model", _shards(model))
                 before, record.agreed = record.agreed, {}
                 try:
-                    _show_end(subject, model, record)
+                    _record_end(subject, model, record)
                 except Differs as differs:
-                    found = replace(
-                        differs.difference, subject=f"{differs.difference.subject}, resumed in one process"
-                    )
-                    return Verdict(before, found)
-                return Verdict(
-                    before | {f"{key}, resumed in one process": error for key, error in record.agreed.items()}
-                )
+                    found = differs.difference
+                    return Verdict(before, replace(found, subject=found.subject + _RESUMED))
+                return Verdict(before | {key + _RESUMED: error for key, error in record.agreed.items()})
         except Differs as differs:
             return Verdict(record.agreed, differs.difference)
         finally:
@@ -119,7 +116,7 @@ def _verify(subject: _Subject) -> Verdict:
 
 
 @contextmanager
-def _split_over(ranks: int, world: World) -> Iterator[None]:
+def _tensor_parallel(ranks: int, world: World) -> Iterator[None]:
     mpu.initialize_model_parallel(ranks, timeout=PATIENCE)
     world.gather(None)  # No rank may close a group to which another still connects.
     try:
@@ -133,43 +130,40 @@ def _shards(model: nn.Module, *, gradients: bool = False) -> list[Shard]:
         placements = mpu.shard_map(model)
     except ValueError as error:
         name, _, cause = str(error).partition(" ")
-        raise Differs(
-            Difference("gradient norm", name, f"it {cause}. A copy with that mark counts once a rank.")
-        ) from None
-    held = [hold(name, model.get_parameter(name).detach(), at) for name, at in placements.items()]
-    values = [
-        model.get_parameter(name).grad if gradients else model.get_parameter(name) for name in placements
-    ]
-    return [shard for own, x in zip(held, values, strict=True) if x is not None for shard in own.shards(x)]
+        detail = f"it {cause}. A replicated tensor with that mark is counted once per rank."
+        raise Differs(Difference("gradient norm", name, detail)) from None
+    shards: list[Shard] = []
+    for name, placement in placements.items():
+        parameter = model.get_parameter(name)
+        if (values := parameter.grad if gradients else parameter) is not None:
+            shards += hold(name, parameter.detach(), placement).shards(values)
+    return shards
 
 
-def _loss_of_step(subject: _Subject, model: nn.Module, step: int) -> Tensor:
+def _loss_of_step(subject: _ModelUnderTest, model: nn.Module, step: int) -> Tensor:
     mpu.model_parallel_seed(subject.seed + step)
     return subject.loss(model)
 
 
-def _train(subject: _Subject, record: Record, shapes: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
-    """Also returns the shapes of the modules' outputs. Only those that have the given `shapes` can be compared."""
+def _train(
+    subject: _ModelUnderTest, record: Record, shapes: dict[str, Any]
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Train, and return the model and its modules' output shapes. An output that differs from `shapes` is skipped."""
     mpu.model_parallel_seed(subject.seed)
     model = subject.build()
     outputs: dict[str, tuple[torch.Size, float]] = {}
-    record.tensors(
-        "initial weights",
-        _shards(model),
-        exact=True,
-        hint="Draw it whole from torch's generator, as mpu's layers do.",
-    )
+    hint = "Initialise the unsharded tensor from torch's generator, as mpu's layers do."
+    record.tensors("initial weights", _shards(model), exact=True, hint=hint)
 
-    def see(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    def keep_output(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         first = output[0] if isinstance(output, tuple | list) and output else output
         if isinstance(first, Tensor) and first.is_floating_point():
-            outputs.setdefault(name, (first.shape, float(first.detach().double().norm())))
+            outputs.setdefault(name or "the model", (first.shape, float(first.detach().double().norm())))
 
     hooks = [
-        module.register_forward_hook(partial(see, name or "the model"))
-        for name, module in model.named_modules()
+        module.register_forward_hook(partial(keep_output, name)) for name, module in model.named_modules()
     ]
-    optimizer = torch.optim.SGD(model.parameters(), _RATE)
+    optimizer = torch.optim.SGD(model.parameters(), _LEARNING_RATE)
     for step in range(1, subject.steps + 1):
         optimizer.zero_grad()
         loss = _loss_of_step(subject, model, step)
@@ -180,27 +174,27 @@ def _train(subject: _Subject, record: Record, shapes: dict[str, Any]) -> tuple[n
             norms = {
                 name: norm for name, (shape, norm) in outputs.items() if shapes.get(name, shape) == shape
             }
-            _show_first_step(model, loss.item(), norms, record)
+            _record_first_step(model, loss.item(), norms, record)
         norm = float(mpu.clip_grad_norm(model.parameters(), 1.0))
         record.numbers(f"losses of step {step}", {"loss": loss.item(), "grad_norm": norm})
         optimizer.step()
-    _show_end(subject, model, record)
+    _record_end(subject, model, record)
     return model, {name: shape for name, (shape, _) in outputs.items()}
 
 
-def _show_first_step(model: nn.Module, loss: float, outputs: dict[str, float], record: Record) -> None:
-    show_outputs = partial(record.numbers, "outputs of step 1", outputs, FORWARD_HINT)
+def _record_first_step(model: nn.Module, loss: float, outputs: dict[str, float], record: Record) -> None:
+    record_outputs = partial(record.numbers, "outputs of step 1", outputs, FORWARD_HINT)
     try:
         record.numbers("first loss", {"loss": loss})
         record.tensors("gradients", _shards(model, gradients=True)[::-1], hint=BACKWARD_HINT)
     except Differs:
-        show_outputs()  # Only now, since a module may rightly give a partial sum that its parent reduces.
+        record_outputs()  # Only after a failure, since a module may rightly return a partial sum.
         raise
     if record.writing:
-        show_outputs()
+        record_outputs()
     record.gradient_norm(float(mpu.grad_norm(model.parameters())), "gradients")
 
 
-def _show_end(subject: _Subject, model: nn.Module, record: Record) -> None:
+def _record_end(subject: _ModelUnderTest, model: nn.Module, record: Record) -> None:
     record.tensors("trained weights", _shards(model))
     record.numbers("last loss", {"loss": _loss_of_step(subject, model, subject.steps + 1).item()})

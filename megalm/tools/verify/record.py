@@ -1,4 +1,4 @@
-"""What one process saw, by subject and name, and how the ranks compare their parts with it."""
+"""The values of the single-process reference run, and the comparison of each rank's shards with them."""
 
 import json
 import math
@@ -17,15 +17,16 @@ from megalm.runtime.errors import RunFailed
 from megalm.runtime.world import World
 
 TOLERANCE = 1e-4
-# A gradient that is 0 in theory, as a key's bias has, is all rounding. It is measured against the others.
+# A gradient that is 0 in theory, such as that of a key bias, is pure rounding noise. So an error is relative to at
+# least this fraction of the norm that a typical tensor of the same size has.
 _NOISE_FLOOR = 0.1
 _NORM_TOLERANCE = 2e-5
-_RESOLUTION = 2e-7  # Of a squared norm in fp32.
+_RESOLUTION = 2e-7  # The relative rounding error of a squared norm in fp32.
 
 
 @dataclass(frozen=True)
 class Difference:
-    """The first thing that is not as in one process: the `name` of a tensor or a number, within a `subject`."""
+    """The first tensor or number that differs from the single-process run. `subject` is its kind, such as gradients."""
 
     subject: str
     name: str
@@ -37,7 +38,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Verdict:
-    """It is true if nothing differs. `agreed` has each subject that did not, with its largest relative error."""
+    """The result of a verification, true if nothing differs. `agreed` has each matching subject's largest error."""
 
     agreed: dict[str, float] = field(default_factory=dict)
     difference: Difference | None = None
@@ -46,7 +47,7 @@ class Verdict:
         return self.difference is None
 
     def __str__(self) -> str:
-        return "The run is that of one process." if self else str(self.difference)
+        return "The run matches a single-process run." if self else str(self.difference)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Verdict":
@@ -54,7 +55,7 @@ class Verdict:
 
 
 class Differs(RunFailed):
-    """Raised on all ranks at once."""
+    """Raised on all ranks at once, at the first difference."""
 
     def __init__(self, difference: Difference) -> None:
         super().__init__(str(difference))
@@ -62,7 +63,7 @@ class Differs(RunFailed):
 
 
 class Record:
-    """In `folder`. While `writing` it keeps what it is shown. Otherwise it compares that, and raises `Differs`."""
+    """The reference values in `folder`. It saves what it is given while `writing`, and otherwise compares with them."""
 
     def __init__(self, folder: Path, world: World, *, writing: bool) -> None:
         self._folder, self._world, self.writing = folder, world, writing
@@ -79,7 +80,7 @@ class Record:
         return self._world.first(lambda: json.loads(self._path(subject, "json").read_text()))
 
     def numbers(self, subject: str, values: Mapping[str, float], hint: str = "") -> None:
-        """Any rank's count, in the order of the record."""
+        """Save or compare named scalars. Every rank's values are compared, in the order in which they were saved."""
         if self.writing:
             self._write(subject, values)
             return
@@ -88,9 +89,8 @@ class Record:
             for value in (own[name] for own in seen if name in own):
                 error = abs(value - expected) / (abs(expected) or 1)
                 if not error <= TOLERANCE:
-                    raise Differs(
-                        Difference(subject, name, f"{value:.7g} against {expected:.7g}. {hint}".strip())
-                    )
+                    detail = f"{value:.7g} against {expected:.7g}. {hint}".strip()
+                    raise Differs(Difference(subject, name, detail))
                 worst = max(worst, error)
         self.agreed[subject] = worst
 
@@ -103,75 +103,63 @@ class Record:
         exact: bool = False,
         hint: str = "",
     ) -> None:
-        """Every copy is compared, times `scale`. The first that differs is the first in the order of the record."""
+        """Save or compare tensors, times `scale`. Every replica is compared, in the order in which they were saved."""
         if self.writing:
-            whole = {shard.box.name: (shard.tensor * scale).cpu().contiguous() for shard in shards}
+            tensors = {shard.box.name: (shard.tensor * scale).cpu().contiguous() for shard in shards}
             if self._world.rank == 0:
-                save_file(whole, self._path(subject, "safetensors"))
-            self._write(subject, {name: [_norm(values), values.numel()] for name, values in whole.items()})
+                save_file(tensors, self._path(subject, "safetensors"))
+            self._write(subject, {name: [_norm(values), values.numel()] for name, values in tensors.items()})
             return
-        sizes, faults = self._read(subject), {}
+        sizes = self._read(subject)  # Each tensor's norm and element count.
+        total_count = sum(count for _, count in sizes.values())
+        rms = math.sqrt(sum(norm**2 for norm, _ in sizes.values()) / max(1, total_count))
         errors: dict[str, float] = {}
-        typical = math.sqrt(
-            sum(norm**2 for norm, _ in sizes.values()) / max(1, sum(n for _, n in sizes.values()))
-        )
+        faults: dict[str, str] = {}
         with safe_open(self._path(subject, "safetensors"), "pt") as file:
             for shard in shards:
-                if shard.box.name in sizes:
-                    name, (norm, count) = shard.box.name, sizes[shard.box.name]
-                    if (shape := tuple((whole := file.get_tensor(name)).shape)) != shard.box.shape:
-                        faults[name] = (
-                            f"its shape is {shard.box.shape} against {shape}, and no mpu layer tells its split."
-                        )
-                        continue
-                    gap = _norm(shard.tensor.cpu() * scale - shard.box.of_whole(whole))
-                    errors[name] = max(
-                        error := gap / (max(norm, _NOISE_FLOOR * typical * count**0.5) or 1),
-                        errors.get(name, 0),
-                    )
-                    if not error <= (0 if exact else TOLERANCE):
-                        faults[name] = (
-                            f"rank {self._world.rank}'s part is off by {error:.2g} of its norm. {hint}".strip()
-                        )
-                    self._world.tick()
-        reports = self._world.gather([errors, faults])
+                if (name := shard.box.name) not in sizes:
+                    continue
+                expected, (norm, count) = file.get_tensor(name), sizes[name]
+                if (shape := tuple(expected.shape)) != shard.box.shape:
+                    fault = f"its shape is {shard.box.shape} against {shape}, and no mpu layer shards it."
+                    faults[name] = fault
+                    continue
+                gap = _norm(shard.tensor.cpu() * scale - shard.box.of_whole(expected))
+                error = gap / (max(norm, _NOISE_FLOOR * rms * count**0.5) or 1)
+                errors[name] = max(error, errors.get(name, 0))
+                if not error <= (0 if exact else TOLERANCE):  # NaN fails too.
+                    fault = f"rank {self._world.rank}'s shard is off by {error:.2g} of its norm. {hint}"
+                    faults[name] = fault.strip()
+                self._world.tick()
+        all_errors, all_faults = zip(*self._world.gather([errors, faults]), strict=True)
         for name in sizes:
-            for detail in (own[name] for _, own in reports if name in own):
-                raise Differs(Difference(subject, name, self._alike(name, shards) or detail))
-            if not any(name in own for own, _ in reports):
+            if details := [found[name] for found in all_faults if name in found]:
+                raise Differs(Difference(subject, name, self._identical_shards(name, shards) or details[0]))
+            if not any(name in found for found in all_errors):
                 raise Differs(Difference(subject, name, "no rank has it."))
-        self.agreed[subject] = max((error for own, _ in reports for error in own.values()), default=0.0)
+        self.agreed[subject] = max((error for found in all_errors for error in found.values()), default=0.0)
 
-    def _alike(self, name: str, shards: Sequence[Shard]) -> str | None:
+    def _identical_shards(self, name: str, shards: Sequence[Shard]) -> str | None:
+        """Return a diagnosis if different shards of a tensor hold the same values, as when all ranks use one seed."""
         own = [[s.box.offset, _norm(s.tensor)] for s in shards if s.box.name == name and s.tensor.any()]
         parts = {tuple(offset): norm for found in self._world.gather(own) for offset, norm in found}
         alike = len(parts) > 1 and len(set(parts.values())) == 1
         return "all ranks have the same values in their different shards of it." if alike else None
 
     def gradient_norm(self, norm: float, gradients: str) -> None:
-        """After the subject `gradients` has agreed. So any error comes from how they were added up."""
+        """Save or compare the gradient norm. The subject `gradients` already agrees, so an error is in the sum."""
         subject = "gradient norm"
         if self.writing:
             self._write(subject, {"norm": norm})
             return
         expected = self._read(subject)["norm"]
-        for own in self._world.gather(norm):
-            if not (error := abs(own - expected) / (expected or 1)) <= _NORM_TOLERANCE:
-                name, times = _miscounted(
-                    self._read(gradients), own**2 - expected**2, _RESOLUTION * expected**2
-                )
-                cause = (
-                    f"The gap is what counting it {times} time(s) would make."
-                    if times is not None
-                    else "Some count more or less than once."
-                )
-                raise Differs(
-                    Difference(
-                        subject,
-                        name,
-                        f"{own:.7g} against {expected:.7g}, though the gradients agree. {cause}",
-                    )
-                )
+        for actual in self._world.gather(norm):
+            error = abs(actual - expected) / (expected or 1)
+            if not error <= _NORM_TOLERANCE:
+                excess = actual**2 - expected**2
+                name, cause = _find_miscounted(self._read(gradients), excess, _RESOLUTION * expected**2)
+                detail = f"{actual:.7g} against {expected:.7g}, though the gradients agree. {cause}"
+                raise Differs(Difference(subject, name, detail))
             self.agreed[subject] = error
 
 
@@ -179,14 +167,11 @@ def _norm(values: Tensor) -> float:
     return float(torch.linalg.vector_norm(values, dtype=torch.float64))
 
 
-def _miscounted(sizes: Mapping[str, Any], excess: float, resolution: float) -> tuple[str, int | None]:
-    """The tensors whose squared norm would explain `excess`, and how often. The likelier counts are tried first."""
-    for times in (2, 0, 4, 8, 3):
+def _find_miscounted(sizes: Mapping[str, Any], excess: float, resolution: float) -> tuple[str, str]:
+    """Name the tensors that would explain an `excess` in the squared norm if miscounted, and describe how."""
+    tolerance = 4 * resolution + 1e-4 * abs(excess)
+    for times in (2, 0, 4, 8, 3):  # The likelier counts come first.
         misses = {name: abs(excess - (times - 1) * norm**2) for name, (norm, _) in sizes.items()}
-        if names := [
-            name
-            for name in sorted(misses, key=misses.__getitem__)
-            if misses[name] <= 4 * resolution + 1e-4 * abs(excess)
-        ]:
-            return " or ".join(names[:3]), times
-    return "several tensors", None
+        if names := [name for name in sorted(misses, key=misses.__getitem__) if misses[name] <= tolerance]:
+            return " or ".join(names[:3]), f"The gap is what counting it {times} time(s) would make."
+    return "several tensors", "Some are counted more or less than once."
