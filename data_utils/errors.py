@@ -5,7 +5,7 @@ One setting has several spellings: `--text-key` for `megalm prepare`, `data.text
 `suggest`, and the command that is running says how it spells that option.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -15,7 +15,11 @@ Spelling = Callable[[str, OptionValue], str | None]
 
 
 class DataError(ValueError):
-    """A fault in the user's files or settings. The message names the place and the mend."""
+    """Raised for a mistake in the user's files or settings. The message says where it is and how to fix it."""
+
+
+def text_needed(path: object) -> DataError:
+    return DataError(f"{path} holds token ids, and text is needed here. Give the text itself.")
 
 
 def _as_keyword(name: str, value: OptionValue) -> str:
@@ -23,7 +27,7 @@ def _as_keyword(name: str, value: OptionValue) -> str:
 
 
 def no_options(name: str, value: OptionValue) -> None:
-    """The spelling for work that no option can change."""
+    """A `Spelling` for commands that have no options, so that messages suggest none."""
 
 
 _spelling: ContextVar[Spelling] = ContextVar("option_spelling", default=_as_keyword)
@@ -40,11 +44,16 @@ def options_spelled_by(spelling: Spelling) -> Iterator[None]:
 
 
 def option_name(name: str, value: OptionValue = None) -> str:
-    """An option that the user has set, as the running command spells it."""
+    """Return the name of an option as the running command spells it."""
     return _spelling.get()(name, value) or name
 
 
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise DataError(f"{option_name(name)} is {value!r}; use one of {', '.join(choices)}.")
+
+
 def suggest(advice: str, name: str, value: OptionValue = None, *, otherwise: str = "") -> str:
-    """`advice` with the option in place of "{}", or `otherwise` if the running command has no such option."""
+    """Return `advice` with the option in place of "{}", or `otherwise` if the running command lacks the option."""
     spelled = _spelling.get()(name, value)
     return otherwise if spelled is None else advice.replace("{}", spelled)

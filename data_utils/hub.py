@@ -27,7 +27,7 @@ _NAME = re.compile(rf"[A-Za-z0-9][\w.-]*(/[\w.-]+)?(@{_WORD}(/{_WORD})*)?")
 
 
 class HubError(DataError):
-    """The hub did not deliver. The message is a clause, for the caller to complete with what was asked for."""
+    """A download failed. The message is the end of a sentence, which the caller begins with what was requested."""
 
     def __init__(self, error: Exception) -> None:
         first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -46,7 +46,7 @@ class Snapshot:
     files: list[str]
 
     def download(self) -> Path:
-        """The local folder of the files. Those that are in the cache already need no network."""
+        """Download the files that are not cached yet, and return their local folder."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
         folder = _cache_of(self.repository) / "snapshots" / self.commit
@@ -81,7 +81,7 @@ def pinned_snapshots() -> Iterator[dict[str, Snapshot]]:
 
 
 def snapshot_key(kind: str, name: str) -> str:
-    """The key in `pinned_snapshots` of a "model" or a "tokenizer"."""
+    """Return the key in `pinned_snapshots` for a name. `kind` is "model" or "tokenizer"."""
     return f"{kind} {name}"
 
 
@@ -91,7 +91,7 @@ def is_hub_name(name: str) -> bool:
 
 
 def split_revision(name: str) -> tuple[str, str]:
-    """The repository, and the branch, tag or commit."""
+    """Split `repository@revision` into the repository and the branch, tag or commit."""
     repository, _, revision = name.partition("@")
     return repository, revision or "main"
 
@@ -104,7 +104,7 @@ def fetch(
     *,
     cached_if_it_has: str | None = None,
 ) -> Path:
-    """A local folder with the files that `choose_files` picks from the repository's list.
+    """Download the files that `choose_files` picks from a repository's listing, and return their folder.
 
     If the hub fails or hangs, a cached folder that `is_usable` is taken. Given the file `cached_if_it_has`, the
     hub is not even asked when such a folder has that file, or its commit is known to have none.
@@ -140,7 +140,7 @@ def fetch(
 
 
 def cached_folder(name: str) -> Path | None:
-    """The cache's folder for the commit that `name` stood for when it was last fetched. It may lack files."""
+    """Return the cache's folder for the commit that `name` last resolved to. It may lack some files."""
     repository, revision = split_revision(name)
     cache = _cache_of(repository)
     with suppress(OSError):  # A commit has no such file, and names its folder itself.
@@ -159,7 +159,7 @@ def _absence_marker(folder: Path, file: str) -> Path:
 
 
 def _cache_of(repository: str) -> Path:
-    """The layout is that of https://huggingface.co/docs/huggingface_hub/guides/manage-cache."""
+    """Return a repository's cache folder. See https://huggingface.co/docs/huggingface_hub/guides/manage-cache."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE).expanduser() / "--".join(["models", *repository.split("/")])
@@ -189,13 +189,13 @@ def _resolve(name: str) -> Snapshot:
 
 
 def _within_timeout(request: Callable[[float], _T]) -> _T:
-    """The result of `request(seconds)`, or a HubError. The seconds only end a request that was given up on."""
+    """Run `request(seconds)` on a thread, and raise HubError if it fails or takes too long."""
     timeout = _timeout_seconds()
     answer: Future[_T] = Future()
 
     def ask() -> None:
         try:
-            answer.set_result(request(2 * timeout))
+            answer.set_result(request(2 * timeout))  # This longer limit ends an abandoned request.
         except Exception as error:
             answer.set_exception(HubError(error))
 

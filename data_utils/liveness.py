@@ -1,4 +1,4 @@
-"""How long work shows that it is advancing, so that a process which waits for it can tell slow from stuck."""
+"""Heartbeats from long-running work, so that a process which waits for it can tell slow from stuck."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

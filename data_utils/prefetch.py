@@ -1,4 +1,4 @@
-"""Making the next batches in the background while the present one trains."""
+"""Loading the next batches in the background while the current one trains."""
 
 import threading
 from collections import deque
@@ -8,13 +8,11 @@ from typing import Generic, Self, TypeVar
 
 from data_utils.errors import DataError
 
-__all__ = ["Prefetcher"]
-
 _T = TypeVar("_T")
 
 
 class Prefetcher(Generic[_T]):
-    """Calls `fetch` for the `depth` indices after the last one asked for, on a background thread.
+    """Prefetches batches: a background thread calls `fetch` for the `depth` indices after the last one requested.
 
     `fetch` must depend on its index alone: results that nobody asks for, errors too, are dropped.
     It never runs twice at once. With depth 0 there is no thread. `get` is for one caller at a time.
@@ -35,7 +33,7 @@ class Prefetcher(Generic[_T]):
             self._thread.start()
 
     def get(self, index: int) -> _T:
-        """`fetch(index)`, or its exception. Any index may follow any other."""
+        """Return `fetch(index)`, or raise its exception. Indices may be requested in any order."""
         if self._closed:
             raise RuntimeError("The prefetcher is closed")
         if not self._depth:
@@ -49,7 +47,7 @@ class Prefetcher(Generic[_T]):
         return self._futures.pop(index).result()
 
     def close(self) -> None:
-        """Stop the thread, once the call that it is making has returned."""
+        """Stop the background thread, after waiting for its current call to return."""
         with self._changed:
             self._closed = True
             for _, future in self._queue:

@@ -10,20 +10,23 @@ import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.indexed.mapping import map_array
-from data_utils.indexed.pair import TOKENIZER, ContentDigest, Pair, TokenizerFacts, beside
+from data_utils.indexed.pair import TOKENIZER, ContentDigest, Pair, TokenizerInfo, beside
 from data_utils.indexed.starts import DocumentStarts
 
 
 class IndexedCorpus:
-    """A memory-mapped corpus, opened by PREFIX, PREFIX.bin or PREFIX.idx.
+    """A tokenized corpus in Megatron's .bin and .idx format, memory-mapped. `corpus[n]` is the tokens of document n.
 
-    tokens: every token in order, read-only.
-    document_starts: the offset in `tokens` of each document, and then the number of tokens. It is an
-        array-like view of the index, which `np.asarray` copies into memory.
-    prompt_lengths: how many leading tokens of each document carry no loss, or None if all carry one.
-    fingerprint: identifies the content, wherever it lies.
-    tokenizer_fingerprint: that of the tokenizer it was made with, or None if no sidecar names one.
-    tokenizer_path: a folder that holds that tokenizer, or None.
+    `prefix` may be PREFIX, PREFIX.bin or PREFIX.idx.
+
+    Attributes:
+        tokens: all tokens in order, as a read-only array.
+        document_starts: the offset in `tokens` of each document, followed by the number of tokens. It is an
+            array-like view of the index, which `np.asarray` copies into memory.
+        prompt_lengths: the number of leading tokens of each document that have no loss, or None without prompts.
+        fingerprint: a hash of the content, which does not depend on the path.
+        tokenizer_fingerprint: the fingerprint of the tokenizer that made it, or None if that was not recorded.
+        tokenizer_path: the folder in which that tokenizer is saved, or None.
     """
 
     def __init__(self, prefix: str | Path, *, name: str | None = None) -> None:
@@ -31,7 +34,7 @@ class IndexedCorpus:
         self.prefix = pair.prefix
         self.name = name or pair.prefix.name
         self.num_tokens = pair.index.tokens
-        self.fingerprint = pair.sidecar.fingerprint if pair.sidecar else pair.sample_digest
+        self.fingerprint = pair.fingerprint
         self.tokenizer_fingerprint = pair.tokenizer.fingerprint if pair.tokenizer else None
         self._files = pair.files()
         stored = beside(pair.prefix, TOKENIZER)
@@ -63,7 +66,7 @@ class IndexedCorpus:
 
     @property
     def files(self) -> list[tuple[str, int]]:
-        """Each input file's name and its number of documents, in order.
+        """The name and the number of documents of each input file, in order.
 
         A name is the file's path below the folder or pattern that it was found by, or its base name if it was
         named directly. It survives moving the data, appending to the file and adding other files. Files from
@@ -73,10 +76,10 @@ class IndexedCorpus:
         return self._files
 
     def rename_files(self, names: Sequence[str]) -> None:
-        """Give `files` other names, in this object only. One cache entry serves all copies of its inputs."""
+        """Replace the names in `files`, in this object only. The corpus on disk does not change."""
         self._files = self._pair.files(names)
 
-    def check_tokenizer(self, tokenizer: TokenizerFacts) -> None:
+    def check_tokenizer(self, tokenizer: TokenizerInfo) -> None:
         """Raise DataError if the corpus was made with another tokenizer.
 
         Without a sidecar, all that can be checked is that a sample of the ids lies in the vocabulary.
@@ -85,28 +88,24 @@ class IndexedCorpus:
 
 
 def describe_corpus(prefix: str | Path) -> dict[str, Any]:
-    """Facts about a corpus, fit for JSON. Reads all of it, and raises DataError if it is damaged."""
+    """Read a whole corpus and return its statistics as JSON data. Raise DataError if it is damaged."""
     pair = Pair(prefix)
     digest = ContentDigest()
     length_range: list[int] = []
     prompt_tokens = 0
     for lengths, prompts in pair.document_blocks():
-        digest.lengths.update(lengths.astype("<i8").tobytes())
-        digest.prompts.update(prompts.astype("<i8").tobytes())
+        digest.add_documents(lengths, prompts)
         length_range += [int(lengths.min()), int(lengths.max())]
         prompt_tokens += int(prompts.sum())
     id_range: list[int] = []
     for tokens in pair.token_blocks():
         digest.tokens.update(tokens.tobytes())
         id_range += [int(tokens.min()), int(tokens.max())]
+    fix = "Copy or prepare it again."
     if min(id_range, default=0) < 0:
-        raise DataError(
-            f"{pair.bin} is damaged: it holds token id {min(id_range)}. Copy or prepare it again."
-        )
+        raise DataError(f"{pair.bin} is damaged: it holds token id {min(id_range)}. {fix}")
     if pair.sidecar and pair.sidecar.fingerprint != digest.hexdigest():
-        raise DataError(
-            f"{pair.prefix} is damaged: it does not match its checksum. Copy or prepare it again."
-        )
+        raise DataError(f"{pair.prefix} is damaged: it does not match its checksum. {fix}")
     return {
         **_summary(pair),
         "sequences": pair.index.sequences,
@@ -118,12 +117,12 @@ def describe_corpus(prefix: str | Path) -> dict[str, Any]:
 
 
 def summarize_corpus(prefix: str | Path) -> dict[str, Any]:
-    """Those facts of `describe_corpus` that cost no pass over the corpus."""
+    """Return the statistics of `describe_corpus` that need no pass over the corpus."""
     return _summary(Pair(prefix))
 
 
 def recorded_files(prefix: str | Path) -> list[tuple[str, int]]:
-    """`IndexedCorpus(prefix).files`, without a pass over the index."""
+    """Return `IndexedCorpus(prefix).files`, without a pass over the index."""
     return Pair(prefix).files()
 
 
@@ -134,7 +133,7 @@ def _summary(pair: Pair) -> dict[str, Any]:
         "documents": pair.index.documents,
         "tokens": pair.index.tokens,
         "dtype": pair.index.dtype.name,
-        "fingerprint": pair.sidecar.fingerprint if pair.sidecar else pair.sample_digest,
+        "fingerprint": pair.fingerprint,
         "tokenizer": asdict(pair.tokenizer) if pair.tokenizer else None,
         "empty_records": pair.sidecar.empty_records if pair.sidecar else None,
         "bad_records": pair.sidecar.bad_records if pair.sidecar else None,

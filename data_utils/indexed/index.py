@@ -30,7 +30,7 @@ DTYPES = {
 
 
 class Index:
-    """An index file whose header agrees with its size. `document_ends` checks the rest."""
+    """An open .idx file. The constructor checks its header and size, and `document_ends` checks the rest."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -72,7 +72,7 @@ class Index:
         return offsets, np.frombuffer(mapping, "<i8", self._borders, self._borders_at)
 
     def document_ends(self) -> Iterator[np.ndarray]:
-        """Blocks of the token offsets at which documents end."""
+        """Validate the index, and yield the token offsets at which documents end, in blocks."""
         self._check_sequences()
         if self._borders and self._read("<i8", self._borders_at, 0, 1)[0] != 0:
             raise self._damaged("its first document does not start at the first sequence")
@@ -117,7 +117,7 @@ class Index:
 def write_index(
     file: BinaryIO, dtype: np.dtype, document_lengths: Callable[[], Iterable[np.ndarray]]
 ) -> None:
-    """Write the index of documents whose lengths come in blocks, afresh at each call."""
+    """Write an index. Each call of `document_lengths` must yield all the lengths again, in blocks."""
     file.seek(_HEADER.size)
     for block in document_lengths():
         file.write(_sequences(block)[0].astype("<i4").tobytes())
@@ -139,7 +139,7 @@ def write_index(
 
 
 def _sequences(document_lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sequence lengths, and how many each document has: one, unless its length overflows 32 bits."""
+    """Return the sequence lengths, and each document's number of sequences: 1, unless its length overflows int32."""
     lengths = document_lengths.astype(np.int64)
     counts = np.maximum(1, -(-lengths // _MAX_SEQUENCE))
     sequences = np.full(counts.sum(), _MAX_SEQUENCE, np.int64)

@@ -23,8 +23,8 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _MAX_SIDECAR_BYTES = 2**29  # Room for the names of several million input files.
 
 
-class TokenizerFacts(Protocol):
-    """What a corpus needs to know of a tokenizer."""
+class TokenizerInfo(Protocol):
+    """The attributes of a tokenizer that a corpus needs."""
 
     @property
     def name(self) -> str: ...
@@ -37,21 +37,24 @@ class TokenizerFacts(Protocol):
 
 
 @dataclass(frozen=True)
-class TokenizerNote:
+class TokenizerRecord:
+    """What the sidecar stores about the corpus's tokenizer."""
+
     name: str
     vocab_size: int
     eod_id: int
     fingerprint: str
 
     @classmethod
-    def of(cls, tokenizer: TokenizerFacts) -> "TokenizerNote":
-        return cls(
-            str(tokenizer.name), int(tokenizer.vocab_size), int(tokenizer.eod_id), tokenizer.fingerprint
-        )
+    def of(cls, tokenizer: TokenizerInfo) -> "TokenizerRecord":
+        sizes = int(tokenizer.vocab_size), int(tokenizer.eod_id)
+        return cls(str(tokenizer.name), *sizes, tokenizer.fingerprint)
 
 
 @dataclass(frozen=True)
 class Sidecar:
+    """The content of PREFIX.meta.json."""
+
     documents: int
     tokens: int
     fingerprint: str
@@ -59,7 +62,7 @@ class Sidecar:
     has_prompts: bool
     empty_records: int
     bad_records: int
-    tokenizer: TokenizerNote | None
+    tokenizer: TokenizerRecord | None
     # The last two are None in a sidecar of version 0.1.0.
     tokenizer_checksum: str | None  # Of PREFIX.tokenizer/, or "" if no tokenizer was saved.
     files: list | None  # The name and the number of documents of each input file.
@@ -74,12 +77,12 @@ class Sidecar:
         try:
             with open(path, "rb") as file:
                 fields = json.loads(file.read(min(path.stat().st_size, _MAX_SIDECAR_BYTES)))
-            if fields.get("format") != _FORMAT:  # Another tool's notes, under the same name.
+            if fields.get("format") != _FORMAT:  # Another tool's file with the same name.
                 return None
             version = fields["version"]
             if version == _VERSION:
-                note = fields["tokenizer"]
-                fields["tokenizer"] = note and _typed(TokenizerNote, note)
+                record = fields["tokenizer"]
+                fields["tokenizer"] = record and _typed(TokenizerRecord, record)
                 fields["files"] = _checked_files(fields.get("files"), fields["documents"])
                 return _typed(cls, {"tokenizer_checksum": None, **fields})
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -110,7 +113,7 @@ def beside(prefix: Path, suffix: str) -> Path:
 
 
 def corpus_prefix(path: str | Path) -> Path:
-    """PREFIX, from any of PREFIX, PREFIX.bin and PREFIX.idx."""
+    """Return PREFIX, given any of PREFIX, PREFIX.bin and PREFIX.idx."""
     prefix = Path(os.path.expanduser(path))
     if prefix.suffix in (BIN, IDX) and not os.path.isfile(beside(prefix, IDX)):
         return prefix.with_suffix("")
@@ -132,7 +135,7 @@ def corpus_files(prefix: Path) -> list[Path]:
 
 
 def sample(path: Path) -> bytes:
-    """All of a small file, or evenly spaced pieces of a large one that start on token borders."""
+    """Read all of a small file, or evenly spaced pieces of a large one that start on token boundaries."""
     size = path.stat().st_size
     with open(path, "rb", buffering=0) as file:
         if size <= _SAMPLES * _SAMPLE_BYTES:
@@ -147,19 +150,22 @@ def sample_digest(prefix: Path) -> str:
 
 
 class ContentDigest:
-    """The fingerprint of a corpus. It does not depend on how the content was cut into blocks."""
+    """Computes a corpus's fingerprint block by block. The result does not depend on the block sizes."""
 
     def __init__(self) -> None:
         self.tokens, self.lengths, self.prompts = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
 
+    def add_documents(self, lengths: np.ndarray, prompt_lengths: np.ndarray) -> None:
+        self.lengths.update(lengths.astype("<i8", copy=False).tobytes())
+        self.prompts.update(prompt_lengths.astype("<i8", copy=False).tobytes())
+
     def hexdigest(self) -> str:
-        return hashlib.sha256(
-            self.tokens.digest() + self.lengths.digest() + self.prompts.digest()
-        ).hexdigest()
+        digests = self.tokens.digest() + self.lengths.digest() + self.prompts.digest()
+        return hashlib.sha256(digests).hexdigest()
 
 
 class Pair:
-    """A corpus on disk. Its blocks are read and not mapped, so a pass over it leaves memory flat."""
+    """A .bin and .idx pair on disk. Blocks are read rather than mapped, so a full pass uses constant memory."""
 
     def __init__(self, path: str | Path) -> None:
         self.prefix = prefix = corpus_prefix(path)
@@ -194,6 +200,7 @@ class Pair:
         if prompts_size not in (None, 8 * self.index.documents):
             raise self._bad_prompts()
         self.tokenizer = self.sidecar.tokenizer if self.sidecar else None
+        self.fingerprint = self.sidecar.fingerprint if self.sidecar else self.sample_digest
 
     def files(self, names: Sequence[str] | None = None) -> list[tuple[str, int]]:
         """Each input file's name and number of documents. `names` take the place of the recorded names."""
@@ -210,7 +217,7 @@ class Pair:
                 yield np.frombuffer(data, self.index.dtype)
 
     def document_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Blocks of document lengths and prompt lengths, checked."""
+        """Yield validated blocks of (document lengths, prompt lengths)."""
         done = position = 0
         for ends in self.index.document_ends():
             lengths = np.diff(ends, prepend=position)
@@ -222,7 +229,7 @@ class Pair:
             yield lengths, prompts
             done, position = done + len(lengths), int(ends[-1])
 
-    def check_tokenizer(self, tokenizer: TokenizerFacts) -> None:
+    def check_tokenizer(self, tokenizer: TokenizerInfo) -> None:
         if self.tokenizer is None:
             tokens = np.frombuffer(sample(self.bin), self.index.dtype)
             check_ids(tokens, tokenizer, str(self.bin))
@@ -238,17 +245,17 @@ class Pair:
         return DataError(f"{self.prompts} does not fit {self.index.path}. Copy or prepare the corpus again.")
 
 
-def _label(tokenizer: TokenizerFacts) -> str:
+def _label(tokenizer: TokenizerInfo) -> str:
     return f"{tokenizer.name} ({tokenizer.vocab_size:,} ids, fingerprint {tokenizer.fingerprint[:12]})"
 
 
 def id_outside(tokens: np.ndarray, limit: int) -> int | None:
-    """An id that is not in range(limit), if there is one."""
+    """Return a token id that is not in range(limit), or None if all are."""
     extremes = (int(tokens.min()), int(tokens.max())) if tokens.size else ()
     return next((token for token in extremes if not 0 <= token < limit), None)
 
 
-def check_ids(tokens: np.ndarray, tokenizer: TokenizerFacts, where: str) -> None:
+def check_ids(tokens: np.ndarray, tokenizer: TokenizerInfo, where: str) -> None:
     if (token := id_outside(tokens, tokenizer.vocab_size)) is not None:
         raise DataError(
             f"{where} holds token id {token}, but the tokenizer {tokenizer.name} has ids 0 to "

@@ -1,4 +1,4 @@
-"""Moving a finished corpus into place, over nothing but a corpus that megalm wrote.
+"""Moving a finished corpus into place, without overwriting anything but a corpus that megalm wrote.
 
 The proof of ownership is the sidecar, PREFIX.meta.json, whose checksums describe the files beside it. While
 the files are being swapped no sidecar describes them all, so a journal lists the checksums of both the old
@@ -108,10 +108,8 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _described_by_sidecar(prefix: Path) -> list[Path]:
-    """The paths whose content is what a sidecar of megalm's says it is."""
-    sidecar_path, tokens, index, prompts, tokenizer = (
-        beside(prefix, suffix) for suffix in (SIDECAR, BIN, IDX, PROMPTS, TOKENIZER)
-    )
+    """Return the corpus's paths whose content matches its sidecar."""
+    tokens, prompts, tokenizer, sidecar_path, index = output_paths(prefix)
     try:
         sidecar = Sidecar.read(sidecar_path) if sidecar_path.is_file() else None
     except DataError:

@@ -16,7 +16,7 @@ _SMALL_BYTES = 2**26  # The pages of an index up to this size may as well stay r
 
 
 class DocumentStarts(NDArrayOperatorsMixin):
-    """Stands in for a read-only int64 array: the start of each document, and then the number of tokens.
+    """Acts as a read-only int64 array of each document's start offset, followed by the number of tokens.
 
     The index holds byte offsets of sequences, unaligned, so it cannot be viewed as that array. Indexing and
     `np.searchsorted` read only the entries that they need. Any other use builds the whole array first.
@@ -75,9 +75,8 @@ class DocumentStarts(NDArrayOperatorsMixin):
             return np.zeros(len(documents), np.int64)
         sequences = documents if self._first_sequences is None else _take(self._first_sequences, documents)
         starts = _take(self._byte_offsets, sequences) // self._index.dtype.itemsize
-        starts[sequences == self._index.sequences] = (
-            self._index.tokens
-        )  # The index has no offset for the end.
+        # The index has no offset for the end of the last sequence.
+        starts[sequences == self._index.sequences] = self._index.tokens
         if len(self._mapping) > _SMALL_BYTES:
             # The pages stay in the page cache, which all ranks share, and no longer count as this process's.
             self._mapping.madvise(mmap.MADV_DONTNEED)
@@ -107,7 +106,7 @@ class DocumentStarts(NDArrayOperatorsMixin):
 
 
 def _take(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """Entries of an unaligned int64 array, the last one for any index beyond it.
+    """Index an unaligned int64 array. An index beyond its end gives the last entry.
 
     They are taken as raw bytes, because `take` would first make an aligned copy of the whole array.
     """

@@ -1,4 +1,4 @@
-"""Writing a corpus so that it appears whole or not at all."""
+"""Writing a corpus atomically: it appears complete or not at all."""
 
 import shutil
 import tempfile
@@ -24,8 +24,8 @@ from data_utils.indexed.pair import (
     ContentDigest,
     Pair,
     Sidecar,
-    TokenizerFacts,
-    TokenizerNote,
+    TokenizerInfo,
+    TokenizerRecord,
     beside,
     corpus_files,
     corpus_prefix,
@@ -37,18 +37,18 @@ from data_utils.liveness import report_progress
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
-    """The narrowest of Megatron's usual types that holds every id below `vocab_size`."""
+    """Return the narrowest of Megatron's usual dtypes that holds every id below `vocab_size`."""
     return np.dtype("<u2" if vocab_size <= 2**16 else "<i4" if vocab_size <= 2**31 else "<i8")
 
 
 class CorpusWriter:
-    """Writes PREFIX.bin, PREFIX.idx and their sidecar, in flat memory.
+    """Writes documents of token ids to an indexed corpus, PREFIX.bin and PREFIX.idx, in constant memory.
 
         with CorpusWriter("corpus", tokenizer) as writer:
             writer.add_document([*tokenizer.encode(text), tokenizer.eod_id])
 
-    The files appear when the block ends without an error. Until then they lie in a hidden folder, in
-    `scratch` (which must be on the same file system) or beside the prefix. The width of a token comes
+    The files appear when the block ends without an error. Until then they are in a hidden folder, in
+    `scratch` (which must be on the same file system) or beside the prefix. The dtype of the tokens comes
     from the tokenizer, or from `dtype`. A tokenizer that has `save` is stored beside the pair, unless
     `save_tokenizer` is off. A corpus that megalm wrote at the prefix is replaced. Any other file at one of
     its paths raises DataError.
@@ -57,7 +57,7 @@ class CorpusWriter:
     def __init__(
         self,
         prefix: str | Path,
-        tokenizer: TokenizerFacts | None = None,
+        tokenizer: TokenizerInfo | None = None,
         *,
         dtype: DTypeLike | None = None,
         scratch: Path | None = None,
@@ -94,16 +94,17 @@ class CorpusWriter:
 
     @property
     def num_tokens(self) -> int:
+        """The number of tokens added so far."""
         return self._counts["tokens"]
 
     def add_document(self, tokens: ArrayLike, prompt_length: int = 0) -> None:
-        """Add one document as it is: no end-of-document token is appended."""
+        """Add one document. Its first `prompt_length` tokens have no loss. No end-of-document token is appended."""
         tokens = np.asarray(tokens)
         self.add_tokens(tokens)
         self.end_documents([len(tokens)], [prompt_length])
 
     def add_tokens(self, tokens: ArrayLike) -> None:
-        """Append tokens, of many documents or of part of one. `end_documents` says where they end."""
+        """Append the tokens of several documents, or of part of one. Call `end_documents` to mark the boundaries."""
         tokens = np.asarray(tokens)
         if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise DataError(f"Tokens must be a flat array of integers, not {tokens.dtype} {tokens.shape}.")
@@ -119,15 +120,14 @@ class CorpusWriter:
         report_progress()
 
     def end_documents(self, lengths: ArrayLike, prompt_lengths: ArrayLike | None = None) -> None:
-        """Give the lengths of the next documents, and of their prompts, which the lengths include."""
+        """Mark the boundaries of the next documents by their lengths in tokens, which include their prompts."""
         lengths = np.asarray(lengths, "<i8")
         prompts = np.zeros_like(lengths) if prompt_lengths is None else np.asarray(prompt_lengths, "<i8")
         if prompts.shape != lengths.shape or ((prompts < 0) | (prompts > lengths)).any():
             raise DataError("Each document needs a prompt length between 0 and its own length.")
         self._files[".lengths"].write(lengths.tobytes())
         self._files[PROMPTS].write(prompts.tobytes())
-        self._digest.lengths.update(lengths.tobytes())
-        self._digest.prompts.update(prompts.tobytes())
+        self._digest.add_documents(lengths, prompts)
         self._counts["documents"] += len(lengths)
         self._counts["tokens_in_documents"] += int(lengths.sum())
         self._counts["prompt_tokens"] += int(prompts.sum())
@@ -144,11 +144,11 @@ class CorpusWriter:
         self._counts["documents_in_files"] += documents
 
     def count_skipped(self, *, empty_records: int = 0, bad_records: int = 0) -> None:
-        """Note in the sidecar that records of the input were left out."""
+        """Add to the counts of skipped input records, which are stored in PREFIX.meta.json."""
         self._counts.update(empty_records=empty_records, bad_records=bad_records)
 
     def add_corpus(self, prefix: str | Path, *, file_names: Sequence[str] | None = None) -> None:
-        """Append every document of another corpus, of any token width.
+        """Append every document of another indexed corpus, converting its tokens to this corpus's dtype.
 
         Its input files keep their recorded names, unless `file_names` gives others.
         """
@@ -162,13 +162,12 @@ class CorpusWriter:
         read = ContentDigest()
         for lengths, prompts in pair.document_blocks():
             self.end_documents(lengths, prompts)
-            read.lengths.update(lengths.astype("<i8").tobytes())
-            read.prompts.update(prompts.astype("<i8").tobytes())
+            read.add_documents(lengths, prompts)
         for tokens in pair.token_blocks():
             self.add_tokens(tokens)
             read.tokens.update(tokens.tobytes())
         if pair.sidecar:
-            if read.hexdigest() != pair.sidecar.fingerprint:  # Or the copy would get a sound checksum.
+            if read.hexdigest() != pair.sidecar.fingerprint:  # Otherwise the copy would hide the damage.
                 raise DataError(
                     f"{pair.prefix} does not match its checksum. Delete it, and copy or prepare it again."
                 )
@@ -206,7 +205,7 @@ class CorpusWriter:
             has_prompts=counts["prompt_tokens"] > 0,
             empty_records=counts["empty_records"],
             bad_records=counts["bad_records"],
-            tokenizer=TokenizerNote.of(self._tokenizer) if self._tokenizer else None,
+            tokenizer=TokenizerRecord.of(self._tokenizer) if self._tokenizer else None,
             tokenizer_checksum=checksum(tokenizer_folder) if tokenizer_folder.exists() else "",
             files=self._input_files,
         )
@@ -215,7 +214,7 @@ class CorpusWriter:
             beside(self._draft, PROMPTS).unlink()
 
 
-def checked_dtype(dtype: DTypeLike | None, tokenizer: TokenizerFacts | None) -> np.dtype:
+def checked_dtype(dtype: DTypeLike | None, tokenizer: TokenizerInfo | None) -> np.dtype:
     if dtype is None:
         if tokenizer is None:
             raise DataError("A corpus needs a tokenizer or a dtype, to set the width of its tokens.")
@@ -235,13 +234,12 @@ def checked_dtype(dtype: DTypeLike | None, tokenizer: TokenizerFacts | None) -> 
 def merge_corpora(
     prefixes: Sequence[str | Path], output_prefix: str | Path, *, dtype: DTypeLike | None = None
 ) -> dict[str, Any]:
-    """Join corpora, in order, into one that is wide enough for all. Returns its counts."""
+    """Concatenate indexed corpora into one, with a dtype wide enough for all. Return its summary statistics."""
     pairs = [Pair(prefix) for prefix in prefixes]
     if not pairs:
         raise DataError("No corpus was given to merge.")
-    check_not_an_output(
-        [file for pair in pairs for file in corpus_files(pair.prefix)], corpus_prefix(output_prefix)
-    )
+    input_files = [file for pair in pairs for file in corpus_files(pair.prefix)]
+    check_not_an_output(input_files, corpus_prefix(output_prefix))
     named = next((pair for pair in pairs if pair.tokenizer), None)
     tokenizer = named.tokenizer if named else None
     if tokenizer:

@@ -1,4 +1,4 @@
-"""Records become batches of text, batches become tokens, and tokens go to a writer."""
+"""The stages of tokenization: records are gathered into batches of text, encoded, and written to a corpus."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from data_utils.readers import Record, TokenRecord
 _BATCH_CHARS = 2**19
 _BATCH_PIECES = 2**13
 
-# What a piece is to its document.
+# The role of a piece of text in its document: part of the prompt, an inner piece, or the last piece.
 _PROMPT, _INSIDE, _LAST = range(3)
 
 
@@ -56,7 +56,7 @@ def encode(batch: Batch, encoder: DocumentEncoder) -> Encoded:
 
 
 def _encode_pieces(batch: Batch, encoder: DocumentEncoder) -> list[np.ndarray]:
-    """The last piece of a prompt and the first piece of its text are encoded as a pair. One batch holds both."""
+    """Encode each piece. The last piece of a prompt is encoded together with the first piece of its text."""
     texts, roles = batch.texts, batch.roles
     prompt_ends = [n for n in range(len(texts) - 1) if roles[n] == _PROMPT and roles[n + 1] != _PROMPT]
     if not prompt_ends:
@@ -71,7 +71,7 @@ def _encode_pieces(batch: Batch, encoder: DocumentEncoder) -> list[np.ndarray]:
 
 
 class Batcher:
-    """Gathers the records of one shard, file after file. Token ids need no encoding, and pass straight on."""
+    """Gathers the records of one shard into batches. Records that are token ids already are passed through."""
 
     def __init__(self, encoder: DocumentEncoder) -> None:
         self._encoder = encoder
@@ -82,7 +82,7 @@ class Batcher:
     def add(
         self, records: Iterator[Record | TokenRecord], path: Path, is_one_text: bool
     ) -> Iterator[Batch | Encoded]:
-        """`is_one_text` says that the reader takes the whole file for one document."""
+        """Yield the batches that fill up. `is_one_text` means that the whole file is read as one document."""
         cutter, where = None, str(path)
         if splitter := self._encoder.splitter(is_one_text):
             records = splitter.split(records)
@@ -162,7 +162,7 @@ class Batcher:
 
 
 def write_shard(results: Iterator[Encoded | Counter[str]], writer: CorpusWriter) -> None:
-    """Write results up to the counts of skipped records, which end a shard."""
+    """Write the results of one input file. They end with a Counter of its skipped records."""
     open_length = open_prompt = 0  # Of the document that the last batch left unfinished.
     for result in results:
         if isinstance(result, Counter):
@@ -177,7 +177,7 @@ def write_shard(results: Iterator[Encoded | Counter[str]], writer: CorpusWriter)
 
 
 def _sums(values: np.ndarray, last: np.ndarray, carried: int) -> tuple[np.ndarray, int]:
-    """The sum over each run that `last` closes, and over the open run after them."""
+    """Sum `values` over each document that `last` ends. Also return the sum over the unfinished one after them."""
     totals = carried + np.cumsum(values)
     sums = np.diff(totals[last], prepend=0)
     return sums, int(totals[-1] - sums.sum())

@@ -1,7 +1,7 @@
 """Raw files are prepared once, into a cache that any number of processes may share.
 
-An entry is named by the content of its inputs. A small note, named by their paths, sizes and times, leads
-to that name. So a restart reads no input, and a file that was moved or touched is read but not tokenized.
+An entry is keyed by the content of its inputs. A small memo file, keyed by their paths, sizes and times, stores
+that key. So a restart reads no input, and a file that was moved or touched is hashed but not tokenized again.
 """
 
 import json
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, text_needed
 from data_utils.indexed import IndexedCorpus, is_corpus
 from data_utils.preparation.cutting import Encoder
 from data_utils.preparation.encoding import DocumentEncoder
@@ -25,7 +25,7 @@ from data_utils.preparation.inputs import (
     let_stamps_settle,
     reading_key,
 )
-from data_utils.preparation.locks import disk_faults, locked
+from data_utils.preparation.locks import disk_errors, locked
 from data_utils.preparation.outputs import check_outside_cache, discard_corpus
 from data_utils.preparation.sharded import Preparation
 from data_utils.preparation.workers import worker_count
@@ -33,7 +33,7 @@ from data_utils.readers import Inputs, ReadOptions, read_texts
 
 _log = logging.getLogger(__name__)
 
-_MEND = "Free some space, or set $MEGALM_CACHE to a folder that can be written."
+_FIX = "Free some space, or set $MEGALM_CACHE to a folder that can be written."
 
 
 def open_corpus(
@@ -49,9 +49,10 @@ def open_corpus(
     workers: int | None = None,
     progress: bool = False,
 ) -> IndexedCorpus:
-    """The inputs as one corpus. A lone prepared corpus is opened in place; all else goes through the cache.
+    """Open the inputs as one `IndexedCorpus`, tokenizing raw files into the cache on first use.
 
-    Of the processes that share a cache, one prepares and the others wait for as long as it makes progress.
+    A single prepared corpus is opened in place. The options are those of `prepare`. If several processes share
+    a cache, one of them tokenizes, and the others wait for as long as it makes progress.
     """
     found = find_inputs(inputs)
     if len(found) == 1 and found[0].prepared:
@@ -63,13 +64,13 @@ def open_corpus(
     work = Preparation(label(inputs), encoder, options, worker_count(workers), progress)
     cache = cache_folder(cache_dir)
     check_outside_cache(inputs, cache)
-    with disk_faults(cache, _MEND):
+    with disk_errors(cache, _FIX):
         entry = cache / "corpora" / digest(_content_key(found, cache), work.key(found))
         prefix = entry / "corpus"
-        if (cached := _opened(prefix, work.name, found)) is not None:
+        if (cached := _open_entry(prefix, work.name, found)) is not None:
             return cached
         with locked(entry / "lock"):
-            if (cached := _opened(prefix, work.name, found)) is not None:
+            if (cached := _open_entry(prefix, work.name, found)) is not None:
                 return cached
             discard_corpus(prefix)
             _log.info("Preparing %s once, into %s.", work.name, entry)
@@ -84,7 +85,7 @@ def cached_alphabet(
     *,
     cache_dir: str | Path | None = None,
 ) -> str:
-    """Every character of the inputs once, in order of code point: the char tokenizer's alphabet."""
+    """Return the char tokenizer's alphabet: the distinct characters of the inputs, sorted by code point."""
     found = find_inputs(inputs)
     for item in found:
         if item.prepared:
@@ -102,24 +103,25 @@ def cached_alphabet(
 
     cache = cache_folder(cache_dir)
     check_outside_cache(inputs, cache)
-    with disk_faults(cache, _MEND):
+    with disk_errors(cache, _FIX):
         name = digest([item.stamp for item in found], reading_key(found, options))
-        return _remembered(cache / "alphabets" / f"{name}.json", found, scan)
+        return _memoized(cache / "alphabets" / f"{name}.json", found, scan)
 
 
 def cached_folder(
     groups: Sequence[Inputs], key: Any, build: Callable[[Path], Any], *, cache_dir: str | Path | None = None
 ) -> tuple[Path, Any]:
-    """A folder that `build` has filled from the groups of raw inputs, and the JSON data that it returned.
+    """Call `build` once to fill a cache folder from groups of raw inputs. Return the folder and its JSON result.
 
     `key` is JSON data that holds whatever else decides the result.
     """
     found, cache = [find_inputs(inputs) for inputs in groups], cache_folder(cache_dir)
-    for item in (item for group in found for item in group if item.prepared):
-        raise DataError(f"{item.path} holds token ids, and text is needed here. Give the text itself.")
+    inputs = [item for group in found for item in group]
+    if prepared := [item.path for item in inputs if item.prepared]:
+        raise text_needed(prepared[0])
     for names in groups:
         check_outside_cache(names, cache)
-    with disk_faults(cache, _MEND):
+    with disk_errors(cache, _FIX):
         contents = [(_content_key(group, cache), reading_key(group, ReadOptions())) for group in found]
         entry = cache / "texts" / digest(contents, key)
 
@@ -130,46 +132,48 @@ def cached_folder(
             _log.info("Indexing %s once, into %s.", label(groups[0]), entry)
             return json.dumps([build(entry), sizes()])
 
-        note, inputs = entry / "facts.json", [item for group in found for item in group]
-        facts, saved_sizes = json.loads(_remembered(note, inputs, fill))
+        memo = entry / "facts.json"
+        facts, saved_sizes = json.loads(_memoized(memo, inputs, fill))
         if saved_sizes != sizes():  # Some of its files were deleted or cut off.
-            note.unlink(missing_ok=True)
-            facts, _ = json.loads(_remembered(note, inputs, fill))
+            memo.unlink(missing_ok=True)
+            facts, _ = json.loads(_memoized(memo, inputs, fill))
         return entry, facts
 
 
 def cache_folder(cache_dir: str | Path | None = None) -> Path:
-    """Where the cache lies: in `cache_dir`, or else in $MEGALM_CACHE, or else in ~/.cache/megalm."""
+    """Return the cache's folder: `cache_dir`, or else $MEGALM_CACHE, or else ~/.cache/megalm."""
     return Path(cache_dir or os.environ.get("MEGALM_CACHE") or "~/.cache/megalm").expanduser()
 
 
 def _content_key(inputs: Sequence[Input], cache: Path) -> str:
-    note = cache / "contents" / f"{digest([item.stamp for item in inputs])}.json"
-    return _remembered(note, inputs, lambda: digest([item.content_digest() for item in inputs]))
+    memo = cache / "contents" / f"{digest([item.stamp for item in inputs])}.json"
+    return _memoized(memo, inputs, lambda: digest([item.content_digest() for item in inputs]))
 
 
-def _remembered(note: Path, inputs: Sequence[Input], compute: Callable[[], str]) -> str:
-    """What `compute` finds in the inputs. One process runs it, and the note serves all others."""
-    if (value := _read_note(note)) is not None:
+def _memoized(memo: Path, inputs: Sequence[Input], compute: Callable[[], str]) -> str:
+    """Return `compute()`. Only one process runs it, and the others read its result from the file `memo`."""
+    if (value := _read_memo(memo)) is not None:
         return value
-    with locked(note.with_suffix(".lock")):
-        if (value := _read_note(note)) is None:
+    with locked(memo.with_suffix(".lock")):
+        if (value := _read_memo(memo)) is None:
             let_stamps_settle(inputs)
             value = compute()
             check_unchanged(inputs)
-            note.write_text(json.dumps(value), encoding="ascii")
+            memo.write_text(json.dumps(value), encoding="ascii")
     return value
 
 
-def _read_note(note: Path) -> str | None:
+def _read_memo(memo: Path) -> str | None:
     try:
-        value = json.loads(note.read_bytes())  # Half a JSON string is not valid, so a torn note is no note.
+        value = json.loads(
+            memo.read_bytes()
+        )  # Half a JSON string is not valid, so a partial write is ignored.
     except (FileNotFoundError, ValueError):
         return None
     return value if isinstance(value, str) else None
 
 
-def _opened(prefix: Path, name: str, inputs: Sequence[Input]) -> IndexedCorpus | None:
+def _open_entry(prefix: Path, name: str, inputs: Sequence[Input]) -> IndexedCorpus | None:
     if not is_corpus(prefix):
         return None
     try:

@@ -14,7 +14,7 @@ from typing import Protocol
 
 import numpy as np
 
-from data_utils.indexed import TokenizerFacts
+from data_utils.indexed import TokenizerInfo
 
 _log = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ class EncodesText(Protocol):
     def encode_batch(self, texts: list[str]) -> Sequence[np.ndarray]: ...
 
 
-class Encoder(TokenizerFacts, EncodesText, Protocol):
-    """What preparation needs of a tokenizer."""
+class Encoder(TokenizerInfo, EncodesText, Protocol):
+    """The interface of a tokenizer that `prepare` needs."""
 
 
 class Cutter:
-    """Takes a text in parts of any size. Gives pieces, each with the number of leading tokens to drop."""
+    """Cuts a text, fed in parts of any size, into pieces. Each comes with the number of leading tokens to drop."""
 
     def __init__(self, tokenizer: EncodesText, where: str) -> None:
         self._tokenizer = tokenizer

@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from data_utils.errors import DataError, option_name
+from data_utils.errors import DataError, check_choice, option_name
 from data_utils.preparation.cutting import Encoder
 from data_utils.preparation.markers import DocumentSplitter, MarkerCensus, separators
 from data_utils.tokenization import Tokenizer, encode_continuations
 
-_CHOICES = {"special_tokens": ("auto", "markers", "text"), "prompt_encoding": ("joined", "separate")}
-
 
 @dataclass(frozen=True)
 class DocumentEncoder:
-    """The settings are those of `prepare`. A tokenizer of the user's own class has no special tokens to read."""
+    """A tokenizer with the settings of `prepare`. Special tokens are parsed only by megalm's own `Tokenizer`."""
 
     tokenizer: Encoder
     append_eod: bool
@@ -26,11 +24,8 @@ class DocumentEncoder:
     prompt_encoding: str
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise DataError(
-                    f"{option_name(name)} is {getattr(self, name)!r}; use one of {', '.join(choices)}."
-                )
+        check_choice("special_tokens", self.special_tokens, ("auto", "markers", "text"))
+        check_choice("prompt_encoding", self.prompt_encoding, ("joined", "separate"))
         if self.special_tokens == "markers" and not isinstance(self.tokenizer, Tokenizer):
             raise DataError("special_tokens='markers' needs a tokenizer from load_tokenizer.")
         if self.prepend_bos and not self.start_ids:
@@ -40,7 +35,7 @@ class DocumentEncoder:
             )
 
     def key(self) -> list[Any]:
-        """What decides the ids, as JSON data. Cache entries from before a setting existed keep their key."""
+        """Return this encoder's part of the cache key. Settings added later leave older keys unchanged."""
         key: list[Any] = [self.tokenizer.fingerprint, self.append_eod]
         later_settings = [self.start_ids, self.special_tokens, self.prompt_encoding]
         return key if later_settings == [[], "text", "separate"] else key + later_settings
@@ -54,12 +49,10 @@ class DocumentEncoder:
 
     @cached_property
     def end_ids(self) -> set[int]:
-        """The ids by which a document's text can end the document itself."""
+        """The ids that count as an end-of-document token when a document's own text ends with one."""
         if self.special_tokens == "markers" and isinstance(self.tokenizer, Tokenizer):
-            return {
-                self.tokenizer.eod_id,
-                *(self.tokenizer.vocab[token] for token in separators(self.tokenizer)),
-            }
+            separator_ids = [self.tokenizer.vocab[token] for token in separators(self.tokenizer)]
+            return {self.tokenizer.eod_id, *separator_ids}
         return set()
 
     def encode_batch(self, texts: list[str]) -> Sequence[np.ndarray]:
@@ -80,7 +73,7 @@ class DocumentEncoder:
         return None
 
     def splitter(self, is_one_text: bool) -> DocumentSplitter | None:
-        """For one file. If it `is_one_text`, nothing but separators parts its documents."""
+        """Return a splitter for one file. With `is_one_text`, separators split documents in mid-line too."""
         if self.special_tokens == "markers" and isinstance(self.tokenizer, Tokenizer):
             return DocumentSplitter(self.tokenizer, anywhere=is_one_text, keep_bare=not self.append_eod)
         return None

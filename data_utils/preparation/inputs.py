@@ -30,7 +30,7 @@ class Input:
     prepared: bool
     size: int
     changed_ns: int
-    stamp: str  # Differs after any write, and costs no read.
+    stamp: str  # The path, size and times. It changes with any write, and needs no read.
     # What `IndexedCorpus.files` calls it: one name for a raw file, and a prepared corpus's own list.
     file_names: tuple[str, ...] = field(compare=False)
 
@@ -45,8 +45,11 @@ class Input:
         size, changed_ns = sum(stat.st_size for stat in stats), max(stat.st_ctime_ns for stat in stats)
         return cls(path, prepared, size, changed_ns, f"{os.path.abspath(path)} {facts}", tuple(file_names))
 
+    def files(self) -> list[Path]:
+        return corpus_files(self.path) if self.prepared else [self.path]
+
     def content_digest(self) -> str:
-        return digest([_sha256(path) for path in (corpus_files(self.path) if self.prepared else [self.path])])
+        return digest([_sha256(path) for path in self.files()])
 
 
 def _sha256(path: Path) -> str:
@@ -63,7 +66,7 @@ def digest(*facts: Any) -> str:
 
 
 def reading_key(inputs: Sequence[Input], options: ReadOptions) -> str:
-    """What decides the documents, besides the bytes of the files."""
+    """Return a hash of everything that determines the documents, apart from the bytes of the files."""
     formats = ["corpus" if item.prepared else file_format(item.path, options) for item in inputs]
     return digest(_RULES_VERSION, formats, asdict(options))
 
@@ -71,7 +74,7 @@ def reading_key(inputs: Sequence[Input], options: ReadOptions) -> str:
 def find_inputs(names: Inputs) -> list[Input]:
     found = []
     direct_names: set[str] = set()
-    for name in _with_pairs_spelled_out(names):
+    for name in _expand_pairs(names):
         if is_corpus(name):
             summary = summarize_corpus(name)
             if not summary["tokens"]:
@@ -108,8 +111,8 @@ def file_names_of(inputs: Sequence[Input]) -> list[str]:
     return [name for item in inputs for name in item.file_names]
 
 
-def _with_pairs_spelled_out(names: Inputs) -> Iterator[str]:
-    """Patterns such as *.idx are expanded, and a pair that is listed by both of its files counts once."""
+def _expand_pairs(names: Inputs) -> Iterator[str]:
+    """Expand patterns such as *.idx. A corpus that is listed by both of its files is yielded once."""
     listed = [os.path.expanduser(name) for name in as_list(names)]
     given = set(listed)
     for name in listed:
@@ -138,7 +141,7 @@ def check_inputs(inputs: Inputs) -> None:
 
 
 def let_stamps_settle(inputs: Sequence[Input]) -> None:
-    """Wait out the tick of the file system's clock, within which a second write leaves the same stamp."""
+    """Sleep until the file system's clock has ticked, so that any later write changes the inputs' stamps."""
     newest = max(item.changed_ns for item in inputs)
     tick = 2.0 if newest % 10**9 == 0 else 0.02
     time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
@@ -151,7 +154,7 @@ def check_unchanged(inputs: Sequence[Input]) -> None:
 
 
 def shards_of(inputs: Sequence[Input]) -> Iterator[list[Input]]:
-    """Runs of files that are prepared, and kept after a kill, together. A prepared corpus stands alone."""
+    """Group consecutive files into shards, the unit of work that survives a kill. A prepared corpus is one shard."""
     enough = max(_MIN_SHARD_BYTES, sum(item.size for item in inputs) // _SHARDS_WANTED)
     shard: list[Input] = []
     size = 0

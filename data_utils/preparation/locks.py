@@ -1,4 +1,4 @@
-"""Taking turns at a folder, and reporting the faults of the disk that it lies on."""
+"""File locks that also work across hosts, and turning disk errors into DataError."""
 
 import errno
 import logging
@@ -52,7 +52,7 @@ def locked(path: Path) -> Iterator["Holder"]:
 
 
 class Holder:
-    """The holder's side of the status file. Its first line names the process, and its second shows progress."""
+    """Writes the lock's status file. Its first line names this process, and its second changes with progress."""
 
     def __init__(self, lock_path: Path, status_path: Path) -> None:
         self._lock_path, self._status_path = lock_path, status_path
@@ -86,7 +86,7 @@ class Holder:
 
 
 class _Waiter:
-    """Watches the holder's status file. It goes by its own clock, since the clocks of hosts may differ."""
+    """Waits for a lock, and watches its status file for progress. It uses the local clock, since hosts may differ."""
 
     def __init__(self, lock_path: Path, status_path: Path) -> None:
         self._lock_path, self._status_path = lock_path, status_path
@@ -118,12 +118,8 @@ class _Waiter:
             )
         if now >= self._next_note_at:
             self._next_note_at = now + _NOTE_EVERY_S
-            _log.info(
-                "Another process is preparing this data: %s holds %s. Waited %.0f s.",
-                holder,
-                self._lock_path,
-                now - self._started_at,
-            )
+            message = "Another process is preparing this data: %s holds %s. Waited %.0f s."
+            _log.info(message, holder, self._lock_path, now - self._started_at)
 
 
 def _read_status(path: Path) -> str:
@@ -134,10 +130,9 @@ def _read_status(path: Path) -> str:
 
 
 @contextmanager
-def disk_faults(folder: Path, mend: str) -> Iterator[None]:
+def disk_errors(folder: Path, fix: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DataError(
-            f"{error.filename or folder} cannot be used: {error.strerror or error}. {mend}"
-        ) from None
+        path, reason = error.filename or folder, error.strerror or error
+        raise DataError(f"{path} cannot be used: {reason}. {fix}") from None

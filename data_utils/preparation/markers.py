@@ -1,4 +1,4 @@
-"""Special tokens that a corpus spells out: telling markers from mentions, and parting documents at them."""
+"""Special tokens in raw text: detecting whether they are used as markers, and splitting documents at them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from data_utils.errors import DataError, option_name
 from data_utils.readers import Record, TokenRecord
 from data_utils.tokenization import END_OF_TEXT_NAMES, Tokenizer, any_of
 
-# Corpora such as TinyStories part their documents with this, whichever tokenizer will read them.
+# Corpora such as TinyStories separate their documents with this, whichever tokenizer will read them.
 END_OF_TEXT = "<|endoftext|>"
 _MOST_TRAILING_SPACES = 16
 _CHECK_EVERY_CHARS = 2**22
@@ -20,7 +20,7 @@ def separators(tokenizer: Tokenizer) -> list[str]:
 
 
 class MarkerCensus:
-    """Counts the special tokens in a stretch of the input, and refuses text that plainly uses them as markers.
+    """Counts the special tokens in the input, and raises DataError if the text clearly uses them as markers.
 
     It does so if they are widespread, and either stand at the edges of lines or occur densely. A record is a
     document, or a block of a long one. Unless the caller `can_read_markers`, the message offers only plain text.
@@ -68,8 +68,8 @@ class MarkerCensus:
         share = max(self._marked_records / self._records, self._marked_chars / self._chars)
         are_widespread = share >= 0.05 or (share >= 0.005 and self._marked_records >= 100)
         are_dense = self._mentions >= max(10, self._marked_chars / 10_000)
-        part_records = self._bare_records >= max(2, self._chars / 1_000_000)
-        return part_records or (are_widespread and (self._at_line_edges >= 2 or are_dense))
+        separate_records = self._bare_records >= max(2, self._chars / 1_000_000)
+        return separate_records or (are_widespread and (self._at_line_edges >= 2 or are_dense))
 
 
 def _is_at_line_edge(match: re.Match[str]) -> bool:
@@ -82,7 +82,7 @@ class DocumentSplitter:
     """Ends a document at each line that holds only a separator, and at an `<|endoftext|>` that ends a line.
 
     The separator stays as the document's last token, and the line breaks after it are dropped. With `anywhere`,
-    `<|endoftext|>` parts documents in the middle of a line too. A separator that follows no text is dropped,
+    `<|endoftext|>` splits documents in the middle of a line too. A separator that follows no text is dropped,
     unless `keep_bare` is set.
     """
 

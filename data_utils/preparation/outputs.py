@@ -6,16 +6,10 @@ import shutil
 from pathlib import Path
 
 from data_utils.errors import DataError, suggest
-from data_utils.indexed import (
-    check_not_an_output,
-    check_replaceable,
-    corpus_files,
-    corpus_prefix,
-    is_corpus,
-    output_paths,
-)
+from data_utils.indexed.pair import corpus_prefix, is_corpus
+from data_utils.indexed.publishing import check_not_an_output, check_replaceable, output_paths
 from data_utils.preparation.inputs import find_inputs
-from data_utils.preparation.locks import disk_faults
+from data_utils.preparation.locks import disk_errors
 from data_utils.readers import PARTS_SUFFIX, Inputs, as_list, could_match
 
 # What a preparation puts into its parts folder: shards, scratch folders, locks, and hidden temporary files.
@@ -45,12 +39,8 @@ def check_output(inputs: Inputs, prefix: str | Path) -> None:
     if str(prefix).endswith(os.sep) or Path(prefix).name in ("", ".."):
         raise DataError(f"The output {prefix} is a folder. Add a name, as in {Path(prefix, 'corpus')}.")
     output = corpus_prefix(prefix)
-    files = [
-        file
-        for item in find_inputs(inputs)
-        for file in (corpus_files(item.path) if item.prepared else [item.path])
-    ]
-    with disk_faults(output.parent, "Choose another output."):
+    files = [file for item in find_inputs(inputs) for file in item.files()]
+    with disk_errors(output.parent, "Choose another output."):
         check_not_an_output(files, output)
         check_replaceable(output)
         _check_parts_folder(parts_folder(output), files)

@@ -10,7 +10,7 @@ _LINE_EVERY_S = 30.0
 
 @contextmanager
 def progress_bar(title: str, total_bytes: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes the number of bytes done so far."""
+    """Yield a function to call with the number of bytes done so far."""
     if not shown:
         yield lambda done: None
         return

@@ -13,14 +13,8 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from data_utils.errors import DataError
-from data_utils.indexed import (
-    CorpusWriter,
-    IndexedCorpus,
-    checked_dtype,
-    corpus_prefix,
-    recorded_files,
-    summarize_corpus,
-)
+from data_utils.indexed import CorpusWriter, checked_dtype, corpus_prefix
+from data_utils.indexed.corpus import IndexedCorpus, recorded_files, summarize_corpus
 from data_utils.preparation.batches import Batch, Batcher, Encoded, write_shard
 from data_utils.preparation.cutting import Encoder
 from data_utils.preparation.encoding import DocumentEncoder
@@ -35,7 +29,7 @@ from data_utils.preparation.inputs import (
     reading_key,
     shards_of,
 )
-from data_utils.preparation.locks import disk_faults, locked
+from data_utils.preparation.locks import disk_errors, locked
 from data_utils.preparation.outputs import check_output, discard_corpus, parts_folder
 from data_utils.preparation.progress import progress_bar
 from data_utils.preparation.workers import encode_in_order, worker_count
@@ -43,7 +37,7 @@ from data_utils.readers import Inputs, ReadOptions, file_format, open_source, re
 
 _log = logging.getLogger(__name__)
 
-_WORTH_WORKERS_BYTES = 2**22  # Less is done before they would have started.
+_WORTH_WORKERS_BYTES = 2**22  # Smaller inputs are done before the workers would have started.
 
 
 def prepare(
@@ -61,11 +55,11 @@ def prepare(
     dtype: DTypeLike | None = None,
     job: tuple[int, int] | None = None,
 ) -> dict[str, Any]:
-    """Write PREFIX.bin and PREFIX.idx from raw files and prepared corpora. Returns counts, fit for JSON.
+    """Tokenize raw files into an indexed corpus, PREFIX.bin and PREFIX.idx. Return its counts as JSON data.
 
-    The same call after a kill keeps the shards that were finished. `workers` is the number of processes
-    that tokenize: one a core by default, and 0 for this process. With `job=(i, n)` only share i of n,
-    counted from 0, is tokenized; the same call without `job` then merges the shares.
+    The inputs may include prepared corpora. Calling it again after a kill reuses the finished shards. `workers`
+    is the number of tokenizer processes: by default one for each core, and 0 tokenizes in this process. With
+    `job=(i, n)`, only share i of n is tokenized, counting from 0. The same call without `job` then merges the shares.
 
     `append_eod`, `prepend_bos`, `special_tokens` and `prompt_encoding` are the config's keys of those names.
 
@@ -80,7 +74,7 @@ def prepare(
     work = Preparation(label(inputs), encoder, options, worker_count(workers), progress, dtype)
     check_output(inputs, prefix)
     found, output = find_inputs(inputs), corpus_prefix(prefix)
-    with disk_faults(output.parent, "Free some space or choose another output, and run the command again."):
+    with disk_errors(output.parent, "Free some space or choose another output, and run the command again."):
         return work.run_job(found, output, *job) if job else work.run(found, output)
 
 
@@ -105,6 +99,8 @@ class _Shard:
 
 @dataclass(frozen=True)
 class Preparation:
+    """Tokenizes inputs shard by shard, and merges the shards into one corpus."""
+
     name: str
     encoder: DocumentEncoder
     options: ReadOptions
@@ -113,7 +109,7 @@ class Preparation:
     dtype: DTypeLike | None = None
 
     def key(self, inputs: Sequence[Input]) -> str:
-        """What decides the tokens, besides the bytes of the files."""
+        """Return a hash of everything that determines the tokens, apart from the bytes of the files."""
         return digest(reading_key(inputs, self.options), *self.encoder.key())
 
     def run(self, inputs: list[Input], prefix: Path) -> dict[str, Any]:
@@ -137,7 +133,7 @@ class Preparation:
         parts = parts_folder(prefix)
         raw = [shard for shard in self._plan(inputs, parts) if not shard.inputs[0].prepared]
         if len(raw) < count:
-            _log.warning("There are %d jobs for %d shards: a file is never shared out.", count, len(raw))
+            _log.warning("There are %d jobs for %d shards: a file is never divided.", count, len(raw))
         share, name = raw[index::count], f"job-{index}-of-{count}"
         with locked(parts / f"{name}.lock"):
             self._make_parts(share, _emptied(parts / name))
@@ -155,9 +151,8 @@ class Preparation:
         shards = []
         for group in shards_of(inputs):
             if group[0].prepared:
-                IndexedCorpus(group[0].path).check_tokenizer(
-                    self.encoder.tokenizer
-                )  # Now, and not after hours.
+                # Check it now, rather than hours later in the merge.
+                IndexedCorpus(group[0].path).check_tokenizer(self.encoder.tokenizer)
                 shards.append(_Shard(group, group[0].path))
             else:
                 shards.append(_Shard(group, parts / digest(self.key(group), [item.stamp for item in group])))
@@ -171,7 +166,7 @@ class Preparation:
             if direct:
                 with closing(self._encoded(shards)) as results:
                     shards[0].write(results, writer)
-                    next(results, None)  # Its end completes the progress bar.
+                    next(results, None)  # Exhausting the stream completes the progress bar.
             else:
                 for shard in shards:
                     writer.add_corpus(shard.prefix, file_names=file_names_of(shard.inputs))
@@ -184,17 +179,16 @@ class Preparation:
             _log.info("%d of %d shards are tokenized already.", len(shards) - len(missing), len(shards))
         if not missing:
             return
+        tokenizer = self.encoder.tokenizer
         with closing(self._encoded(missing)) as results:
             for shard in missing:
                 discard_corpus(shard.prefix)
-                with CorpusWriter(
-                    shard.prefix, self.encoder.tokenizer, scratch=scratch, save_tokenizer=False
-                ) as part:
+                with CorpusWriter(shard.prefix, tokenizer, scratch=scratch, save_tokenizer=False) as part:
                     shard.write(results, part)
             next(results, None)
 
     def _encoded(self, shards: list[_Shard]) -> Generator[Any, None, None]:
-        """One stream for all shards, so that the workers never wait at the end of one."""
+        """Encode all shards as one stream, so that the workers never sit idle between shards."""
         size = sum(item.size for shard in shards for item in shard.inputs)
         workers = self.workers if size >= _WORTH_WORKERS_BYTES else 0
         with progress_bar(f"Tokenizing {self.name}", size, shown=self.progress) as report:
@@ -224,7 +218,7 @@ class Preparation:
 
 
 def _emptied(folder: Path) -> Path:
-    """The folder, without the drafts that a killed run left in it."""
+    """Return `folder`, after deleting the drafts that a killed run left in it."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -41,7 +41,7 @@ def worker_count(workers: int | None) -> int:
 def encode_in_order(
     items: Iterator[Batch | _Other], encoder: DocumentEncoder, workers: int
 ) -> Iterator[Encoded | _Other]:
-    """The items, with each batch encoded. With no workers, this process does it."""
+    """Yield the items in order, with each Batch encoded. With 0 workers, this process encodes them."""
     if not workers:
         yield from (encode(item, encoder) if isinstance(item, Batch) else item for item in items)
         return
@@ -72,13 +72,13 @@ def _result(item: Any) -> Any:
 
 
 class _Pool:
-    """A thread waits on each worker. Workers start as the batches call for them."""
+    """Worker processes, started on demand. Each is served by one thread of this process."""
 
     def __init__(self, encoder: DocumentEncoder, workers: int) -> None:
         try:
             self._settings = pickle.dumps(encoder)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise _cannot_travel(error) from None
+            raise _unpicklable(error) from None
         self._threads = ThreadPoolExecutor(workers, "prepare")
         self._started: list[subprocess.Popen[bytes]] = []
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
@@ -104,7 +104,7 @@ class _Pool:
             ) from None
         self._idle.put(worker)
         for record in records:
-            if (record.name, record.lineno) not in self._logged:  # Once, and not once a worker.
+            if (record.name, record.lineno) not in self._logged:  # Log it once for all workers.
                 self._logged.add((record.name, record.lineno))
                 logging.getLogger(record.name).handle(record)
         if isinstance(result, Exception):
@@ -130,7 +130,7 @@ class _Pool:
                 pass
 
 
-def _cannot_travel(error: Exception) -> DataError:
+def _unpicklable(error: Exception) -> DataError:
     return DataError(
         f"The tokenizer cannot be sent to a worker process ({error}). Define its class in a module that "
         "can be imported, or tokenize in this process with workers=0."
@@ -138,7 +138,7 @@ def _cannot_travel(error: Exception) -> DataError:
 
 
 def serve() -> None:
-    """The life of a worker."""
+    """Run a worker: read pickled batches from stdin, and write their tokens to stdout."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
@@ -152,6 +152,6 @@ def serve() -> None:
                 settings = settings or pickle.loads(sent)
                 result = encode(batch, settings)
             except Exception as error:  # The parent raises it.
-                result = error if settings else _cannot_travel(error)
+                result = error if settings else _unpicklable(error)
             pickle.dump((result, [records.get() for _ in range(records.qsize())]), replies)
             replies.flush()

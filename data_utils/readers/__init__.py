@@ -1,5 +1,6 @@
 """Streaming readers for the files that corpora come in. docs/data.md describes the formats."""
 
+# ruff: noqa: F401
 from data_utils.readers.examples import read_examples
 from data_utils.readers.files import PARTS_SUFFIX, Inputs, as_list, could_match, file_format, find_files
 from data_utils.readers.lines import read_lines, read_pairs
@@ -11,31 +12,7 @@ from data_utils.readers.reader import (
     read_records,
     read_text_file,
     read_texts,
+    refuse_unnamed_json,
+    starts_like_json,
 )
 from data_utils.readers.source import Record, TokenRecord
-from data_utils.readers.unnamed_json import refuse_unnamed_json, starts_like_json
-
-__all__ = [
-    "MAX_NESTING",
-    "MAX_RECORD_CHARS",
-    "PARTS_SUFFIX",
-    "Inputs",
-    "ReadOptions",
-    "Record",
-    "TokenRecord",
-    "as_list",
-    "check_options_apply",
-    "could_match",
-    "file_format",
-    "find_files",
-    "open_source",
-    "read_documents",
-    "read_examples",
-    "read_lines",
-    "read_pairs",
-    "read_records",
-    "read_text_file",
-    "read_texts",
-    "refuse_unnamed_json",
-    "starts_like_json",
-]

@@ -33,15 +33,14 @@ def read_examples(
     keys: Pair = _DEFAULT_KEYS,
     parse_line: Callable[[str], Pair | None] = lambda line: None,
 ) -> list[dict[str, Any]]:
-    """Those of a JSON lines file, or of a table, whose header is optional, with all their keys.
+    """Read the examples of a JSON lines file or of a table, whose header is optional. All their keys are kept.
 
     Each gets "source" and "target" from `keys`. `parse_line` may read lines of a form of its own.
     """
     text, kind = read_text_file(path), file_format(path, ReadOptions())
     if kind == "json":
-        examples = [
-            _with_pair(record, keys, f"{path}, {place}") for place, record in _json_records(path, text)
-        ]
+        records = _json_records(path, text)
+        examples = [_with_pair(record, keys, f"{path}, {place}") for place, record in records]
     else:
         examples = list(_table(path, text, ",\t;|" if kind == "csv" else "\t,;|", keys, parse_line))
     if not examples:
@@ -51,7 +50,7 @@ def read_examples(
 
 
 def _warn_of_empty_sides(path: Path, examples: Sequence[dict[str, Any]]) -> None:
-    """A spreadsheet's title or total looks like such an example, which may also be meant."""
+    """Only warn: such an example may be a spreadsheet's title or total, but it may also be intended."""
     if empty := [example for example in examples if not (example["source"] and example["target"])]:
         _log.warning(
             "%s has %d example(s) with an empty source or target, the first being %.60a -> %.60a. They are kept: "
@@ -100,15 +99,12 @@ def _with_pair(record: Any, keys: Pair, where: str) -> dict[str, Any]:
 def _table(
     path: Path, text: str, delimiters: str, keys: Pair, parse_line: Callable[[str], Pair | None]
 ) -> Iterator[dict[str, Any]]:
-    """A header is the first row of several cells. It is passed over where it stands again, as in joined files."""
+    """Yield a table's examples. The header is the first row with several cells, and is skipped where it repeats."""
     lines = text.replace("\n\ufeff", "\n").split("\n")
     if re.fullmatch(r"sep=.", lines[0], re.IGNORECASE):  # Excel's hint.
         delimiters, lines[0] = lines[0][-1], ""
-    firsts = {
-        own: next((row for row in _rows(lines, own) if sum(map(bool, row[1])) > 1), (0, []))
-        for own in delimiters
-    }
-    for delimiter, (start, header) in firsts.items():
+    first_rows = {delimiter: _first_row_of_several_cells(lines, delimiter) for delimiter in delimiters}
+    for delimiter, (start, header) in first_rows.items():
         if all(matching_names(header, key) for key in keys):
             for number, row in _rows(lines, delimiter):
                 if number > start and row != header:
@@ -119,7 +115,7 @@ def _table(
                     cells = {name: _cell(name, cell) for name, cell in zip(header, row, strict=False) if name}
                     yield _with_pair(cells, keys, f"{path}, line {number}")
             return
-    start, first = firsts[delimiters[0]]
+    start, first = first_rows[delimiters[0]]
     names = {cell.lower() for cell in first if cell}
     if keys != _DEFAULT_KEYS or (names and names <= _COLUMN_NAMES) or not names.isdisjoint(keys):
         raise DataError(
@@ -140,10 +136,14 @@ def _table(
             yield {"source": row[0], "target": row[1]}
 
 
+def _first_row_of_several_cells(lines: Sequence[str], delimiter: str) -> tuple[int, list[str]]:
+    return next(((n, row) for n, row in _rows(lines, delimiter) if sum(map(bool, row)) > 1), (0, []))
+
+
 def _warn_of_a_likely_header(path: Path, rows: Sequence[Sequence[str]]) -> None:
-    """Names such as `en` and `de` could be an example too, but hardly the only one of single words."""
-    bare = [all(re.fullmatch(r"[^\W\d]\w*", cell) for cell in row if cell) for row in rows]
-    if bare[1:] and bare[0] and not any(bare[1:]):
+    """Warn if only the first row consists of single words, such as `en` and `de`."""
+    single_words = [all(re.fullmatch(r"[^\W\d]\w*", cell) for cell in row if cell) for row in rows]
+    if single_words[1:] and single_words[0] and not any(single_words[1:]):
         _log.warning(
             "%s begins with %.60a, which is read as an example. If it is a header, name the columns that are meant.",
             *(path, rows[0]),
@@ -155,7 +155,7 @@ def _cell(name: str, text: str) -> str | int:
 
 
 def _rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank. Quote marks enclose cells in a row that uses them as a spreadsheet does."""
+    """Yield (line number, cells) for each row that is not blank. Quote marks enclose cells where they pair up."""
     number = 0
     while number < len(lines):
         row, taken = lines[number].split(delimiter), 1
@@ -164,9 +164,8 @@ def _rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]
             reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=True)
             with suppress(csv.Error):
                 quoted = next(reader)
-                if not any(
-                    "\n" in cell and "\t" in cell for cell in quoted
-                ):  # Or a stray one has swallowed rows.
+                # A cell with both a line break and a tab means that a stray quote mark has swallowed rows.
+                if not any("\n" in cell and "\t" in cell for cell in quoted):
                     row, taken = quoted, reader.line_num
         if any(cells := [cell.strip() for cell in row]):
             yield number + 1, cells

@@ -1,4 +1,4 @@
-"""From the names a user gives to a list of files, and from a file's name to its format."""
+"""Expanding files, folders and glob patterns into lists of files, and inferring formats from file names."""
 
 import fnmatch
 import functools
@@ -51,7 +51,7 @@ def as_list(inputs: Inputs) -> list[str | Path]:
 
 
 def find_files(inputs: Inputs) -> list[Path]:
-    """The files that names, folders and glob patterns stand for.
+    """List the files that the given file names, folders and glob patterns refer to.
 
     Inputs keep their order; within a folder or a pattern, files are sorted by path. Folders and patterns
     leave out hidden files and the output of `prepare`.
@@ -110,7 +110,7 @@ def _expand(path: Path) -> list[Path]:
     files = sorted(found, key=lambda file: file.parts)
     for file in files:
         if not file.is_file():
-            raise DataError(f"{file} is a broken link, a pipe or a device. Mend it or move it away.")
+            raise DataError(f"{file} is a broken link, a pipe or a device. Fix it or move it away.")
     if not any(file.stat().st_size for file in files):
         raise DataError(
             f"{path} holds or matches no file with raw data in it. Check the name; "
@@ -129,9 +129,9 @@ def _warn_once(message: str) -> None:
 
 def _matches(pattern: Path) -> Iterator[Path]:
     for match in map(Path, glob.glob(str(pattern), recursive=True)):
-        # What the pattern spells out is wanted, even if it is hidden.
-        guessed = (path for path in (match, *match.parents) if path.name not in pattern.parts)
-        if not any(map(_is_left_out, guessed)):
+        # A hidden name is kept if the pattern spells it out, and skipped if a wildcard matched it.
+        by_wildcard = (path for path in (match, *match.parents) if path.name not in pattern.parts)
+        if not any(map(_is_left_out, by_wildcard)):
             yield match
 
 

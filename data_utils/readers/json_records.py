@@ -1,4 +1,4 @@
-"""JSON lines, one JSON array, or indented objects one after another. The content shows which."""
+"""Reading JSON lines, one JSON array, or a series of indented objects. The form is detected from the content."""
 
 import json
 import re
@@ -27,9 +27,8 @@ def read_json(source: Source) -> Iterator[Record]:
     while (line := source.text.readline(_BLOCK_CHARS)) and not line.strip(_SPACE):
         number += line.endswith("\n")
     start = line.strip(_SPACE)
-    if start.startswith("[") or (
-        start.startswith("{") and start.endswith(("{", "[")) and line.endswith("\n")
-    ):
+    is_indented_object = start.startswith("{") and start.endswith(("{", "[")) and line.endswith("\n")
+    if start.startswith("[") or is_indented_object:
         values = _Scanner(source, line, number).values()
     else:
         values = _line_values(source, line, number)
@@ -72,7 +71,7 @@ def _invalid(error: json.JSONDecodeError) -> str:
 
 
 def _record(value: Any, source: Source) -> Record | str:
-    """The record that a JSON value holds, or what is wrong with it."""
+    """Return the record that a JSON value holds, or a string that says what is wrong with it."""
     if isinstance(value, str):
         return Record(value) if is_valid(value) else bad_encoding()
     if not isinstance(value, dict):

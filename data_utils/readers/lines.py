@@ -1,4 +1,4 @@
-"""Lines whose numbers matter: those of parallel files, and of files to translate."""
+"""Reading files whose line numbers matter: parallel corpora, and files to translate."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from data_utils.readers.streams import is_valid
 
 
 def read_lines(inputs: Inputs, encoding: str | None = None) -> Iterator[str]:
-    """Every line, blank ones too, without the white space at its ends.
+    """Yield every line, stripped of white space. Blank lines are kept.
 
     Only a line feed ends a line, as for `wc -l`. In a file that has none, a carriage return does.
     """
@@ -28,9 +28,9 @@ def read_lines(inputs: Inputs, encoding: str | None = None) -> Iterator[str]:
             for number, line in enumerate(iter(lambda: source.text.readline(MAX_RECORD_CHARS), ""), start=1):
                 _check(line, path, number)
                 report_progress()
-                unbroken = number == 1 and not line.endswith("\n")
-                for own in line.removesuffix("\r").split("\r") if unbroken else [line]:
-                    yield own.lstrip("\ufeff").strip()
+                has_no_line_feed = number == 1 and not line.endswith("\n")
+                for part in line.removesuffix("\r").split("\r") if has_no_line_feed else [line]:
+                    yield part.lstrip("\ufeff").strip()
 
 
 def _check(line: str, path: Path, number: int) -> None:
@@ -43,24 +43,25 @@ def _check(line: str, path: Path, number: int) -> None:
 
 
 def read_pairs(source: Inputs, target: Inputs, encoding: str | None = None) -> Iterator[tuple[str, str]]:
-    """Line n of each side. Unequal lengths are an error: file by file, where the sides have equally many."""
-    files = find_files(source), find_files(target)
-    for sides in (
-        zip(*([[path] for path in own] for own in files), strict=True)
-        if len(files[0]) == len(files[1])
-        else [files]
-    ):
-        counts, last = [0, 0], ""
-        for one, other in zip_longest(*(read_lines(side, encoding) for side in sides)):
-            counts, last = (
-                [counts[0] + (one is not None), counts[1] + (other is not None)],
-                one or other or "",
-            )
+    """Yield (source line, target line), and raise DataError if the numbers of lines differ."""
+    for sources, targets in aligned_groups(find_files(source), find_files(target)):
+        source_lines, target_lines, last_line = 0, 0, ""
+        for one, other in zip_longest(read_lines(sources, encoding), read_lines(targets, encoding)):
+            source_lines += one is not None
+            target_lines += other is not None
+            last_line = one or other or ""
             if one is not None and other is not None:
                 yield one, other
-        if counts[0] != counts[1]:
-            first, second = (", ".join(map(str, side)) for side in sides)
+        if source_lines != target_lines:
+            first, second = (", ".join(map(str, side)) for side in (sources, targets))
             raise DataError(
-                f"{first} has {counts[0]:,} lines and {second} has {counts[1]:,}, so they cannot be paired. "
-                + ("Check that both are whole." if last else "The longer ends with a blank line.")
+                f"{first} has {source_lines:,} lines and {second} has {target_lines:,}, so they cannot be paired. "
+                + ("Check that both are whole." if last_line else "The longer ends with a blank line.")
             )
+
+
+def aligned_groups(sources: list[Path], targets: list[Path]) -> list[tuple[list[Path], list[Path]]]:
+    """Align the sides file by file if they have equally many files, and otherwise as two concatenations."""
+    if len(sources) != len(targets):
+        return [(sources, targets)]
+    return [([source], [target]) for source, target in zip(sources, targets, strict=True)]

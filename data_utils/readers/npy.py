@@ -1,4 +1,4 @@
-"""Token shards in NumPy's format: one stream, a document a row, or an array of arrays."""
+"""Reading token ids from .npy files: a flat stream, a matrix with one document in each row, or an array of arrays."""
 
 from collections.abc import Iterator
 

@@ -3,7 +3,7 @@
 import io
 from dataclasses import dataclass
 
-from data_utils.errors import DataError, option_name
+from data_utils.errors import DataError, check_choice, option_name
 
 # A JSON record or a table row is parsed whole, so it needs a bound. Plain text streams and has none.
 MAX_RECORD_CHARS = 64 * 2**20
@@ -15,16 +15,17 @@ FORMATS = ("text", "json", "csv", "tsv", "parquet", "npy")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Settings for reading raw files.
+    """Options for reading raw text files: their format, their encoding, and where the text is in each record.
 
-    text_key: the JSON key or table column that holds the text.
-    prompt_key: an optional key or column whose text comes first and carries no loss. "" turns it off.
-    document: what a document is in plain text: a "file", a "line" or a "paragraph".
-    delimiter: the column separator of a table. By default the header shows it.
-    encoding: the encoding of files with no byte-order mark. By default UTF-8.
-    skip_bad_records: count and skip a bad record, where it would be an error.
-    format: one of "text", "json", "csv", "tsv", "parquet" and "npy". By default the file's name shows it.
-    quotes: whether quote marks in a table enclose cells. If not, they are text.
+    Attributes:
+        text_key: the JSON key or table column that holds the text.
+        prompt_key: the key or column of an optional prompt, which precedes the text and has no loss. "" turns it off.
+        document: what counts as one document in plain text: a "file", a "line" or a "paragraph".
+        delimiter: the column separator of a table. By default it is detected from the header.
+        encoding: the encoding of files that have no byte-order mark. The default is UTF-8.
+        skip_bad_records: skip and count malformed records, instead of raising DataError.
+        format: "text", "json", "csv", "tsv", "parquet" or "npy". By default it is inferred from the extension.
+        quotes: whether quote marks in a table enclose cells. If not, they are ordinary text.
     """
 
     text_key: str = "text"
@@ -37,12 +38,9 @@ class ReadOptions:
     quotes: bool = True
 
     def __post_init__(self) -> None:
-        if self.document not in DOCUMENTS:
-            raise DataError(
-                f"{option_name('document')} is {self.document!r}; use one of {', '.join(DOCUMENTS)}."
-            )
-        if self.format is not None and self.format not in FORMATS:
-            raise DataError(f"{option_name('format')} is {self.format!r}; use one of {', '.join(FORMATS)}.")
+        check_choice("document", self.document, DOCUMENTS)
+        if self.format is not None:
+            check_choice("format", self.format, FORMATS)
         if self.delimiter in ("\\t", "tab"):  # A real tab is hard to type in a shell.
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):

@@ -19,7 +19,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 
 
 @dataclass
-class _Recipe:
+class _PickledObject:
     """A NumPy object as the pickle describes it."""
 
     arguments: Any
@@ -27,7 +27,7 @@ class _Recipe:
 
 
 def pickled_arrays(stream: IO[bytes]) -> list[np.ndarray]:
-    """The items of the array. A damaged pickle raises errors of many kinds."""
+    """Return the items of a pickled array. A damaged pickle can raise errors of many kinds."""
     outer = _parse(stream)
     _, shape, _, _, items = outer.state
     if len(shape) == 2:  # NumPy makes a matrix of rows that happen to be equally long.
@@ -36,7 +36,7 @@ def pickled_arrays(stream: IO[bytes]) -> list[np.ndarray]:
 
 
 def _array(value: Any) -> np.ndarray:
-    if isinstance(value, _Recipe) and value.state:
+    if isinstance(value, _PickledObject) and value.state:
         _, shape, dtype, _, value = value.state
         if isinstance(value, bytes):
             return np.frombuffer(value, _dtype(dtype)).reshape(shape)
@@ -46,17 +46,17 @@ def _array(value: Any) -> np.ndarray:
 
 
 def _scalar(value: Any) -> int:
-    if not isinstance(value, _Recipe) or value.state:
+    if not isinstance(value, _PickledObject) or value.state:
         raise ValueError("an item is not a flat array of integers")
     dtype, data = value.arguments
     return int(np.frombuffer(data, _dtype(dtype))[0])
 
 
-def _dtype(recipe: _Recipe) -> np.dtype:
-    code = recipe.arguments[0]
+def _dtype(pickled: _PickledObject) -> np.dtype:
+    code = pickled.arguments[0]
     if not isinstance(code, str) or len(code) != 2:
         raise ValueError("an item is not an array of numbers")
-    return np.dtype(code).newbyteorder(recipe.state[1])
+    return np.dtype(code).newbyteorder(pickled.state[1])
 
 
 def _parse(stream: IO[bytes]) -> Any:
@@ -95,7 +95,7 @@ def _parse(stream: IO[bytes]) -> Any:
                 raise ValueError(f"it asks for {module}.{wanted}, and pickled code is never run")
             stack.append(wanted)
         elif name == "REDUCE":
-            stack.append(_Recipe(take(-2)[1]))
+            stack.append(_PickledObject(take(-2)[1]))
         elif name == "BUILD":
             state = stack.pop()
             stack[-1].state = state

@@ -1,4 +1,4 @@
-"""Plain text: a document a file, a line or a paragraph. No line is ever held whole."""
+"""Reading plain text, with one document for each file, line or paragraph. Long lines are streamed in pieces."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ def read_plain(source: Source) -> Iterator[Record]:
 
 
 def _blocks(source: Source) -> Iterator[str]:
-    """Valid text, in blocks that end at a line end unless the line is very long. The last one always does."""
+    """Yield valid text in blocks. Each ends at a line end unless the line is very long, and the last always does."""
     line = 1
     block = _read_block(source)
     if not source.options.format and JSON_START.match(block):

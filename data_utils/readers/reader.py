@@ -1,20 +1,21 @@
-"""One way in for every format."""
+"""The entry points for reading files of every format."""
 
 import logging
 import lzma
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
-from data_utils.errors import DataError, no_options, option_name, options_spelled_by, suggest
+from data_utils.errors import DataError, no_options, option_name, options_spelled_by, suggest, text_needed
 from data_utils.liveness import report_progress
 from data_utils.readers.files import Inputs, file_format, find_files
 from data_utils.readers.json_records import read_json
 from data_utils.readers.npy import read_npy
 from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
-from data_utils.readers.plain import read_plain
+from data_utils.readers.plain import JSON_START, read_plain
 from data_utils.readers.source import Record, Source, TokenRecord
 from data_utils.readers.streams import is_valid
 from data_utils.readers.tables import read_parquet, read_table
@@ -22,6 +23,8 @@ from data_utils.readers.tables import read_parquet, read_table
 _log = logging.getLogger(__name__)
 
 _PIECE_CHARS = 2**19
+_SNIFFED_CHARS = 4096
+_SNIFFED_FILES = 20  # Every rank of a job looks, and a corpus may have a million files.
 _READERS: dict[str, Callable[[Source], Iterator[Record] | Iterator[TokenRecord]]] = {
     "text": read_plain,
     "json": read_json,
@@ -34,7 +37,7 @@ _READERS: dict[str, Callable[[Source], Iterator[Record] | Iterator[TokenRecord]]
 
 @contextmanager
 def open_source(path: Path, options: ReadOptions, counts: Counter[str]) -> Iterator[Source]:
-    """Open a file. Faults of the disk or of a decompressor, within the block, become a DataError."""
+    """Open a file. Within the block, disk and decompression errors are raised as DataError."""
     try:
         with open(path, "rb") as raw:
             yield Source(path, raw, options, counts)
@@ -45,7 +48,7 @@ def open_source(path: Path, options: ReadOptions, counts: Counter[str]) -> Itera
 
 
 def read_records(source: Source) -> Iterator[Record | TokenRecord]:
-    """The records of a file. Documents with only white space are counted and left out."""
+    """Yield the records of a file. Documents with only white space are counted and skipped."""
     if not source.binary.peek(1):
         source.counts["empty_records"] += 1
         return
@@ -66,15 +69,20 @@ def read_records(source: Source) -> Iterator[Record | TokenRecord]:
 
 def _text_records(inputs: Inputs, options: ReadOptions) -> Iterator[Record]:
     for path in find_files(inputs):
-        with open_source(path, options, Counter()) as source:
-            for record in read_records(source):
-                if isinstance(record, TokenRecord):
-                    raise DataError(f"{path} holds token ids, and text is needed here. Give the text itself.")
-                yield record
+        yield from file_text_records(path, options)
+
+
+def file_text_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    """Yield the records of one file, and raise DataError if it holds token ids."""
+    with open_source(path, options, Counter()) as source:
+        for record in read_records(source):
+            if isinstance(record, TokenRecord):
+                raise text_needed(path)
+            yield record
 
 
 def read_texts(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[str]:  # noqa: B008
-    """All the text of the inputs, prompts too: a string a document, and a long document in pieces."""
+    """Yield all the text of the inputs, including prompts. A long document comes in several pieces."""
     for record in _text_records(inputs, options):
         for text in (record.prompt, record.text):
             for start in range(0, len(text), _PIECE_CHARS):
@@ -82,7 +90,7 @@ def read_texts(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator
 
 
 def read_documents(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[Record]:  # noqa: B008
-    """Each document of the inputs, whole."""
+    """Yield each document of the inputs as one record."""
     parts: list[Record] = []
     for record in _text_records(inputs, options):
         parts.append(record)
@@ -92,7 +100,7 @@ def read_documents(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iter
 
 
 def read_text_file(path: str | Path, encoding: str | None = None, *, keep_line_ends: bool = False) -> str:
-    """A small text file, whatever its byte-order mark and line ends. Nothing else is changed."""
+    """Read a small text file with any byte-order mark and line ends. The text is otherwise unchanged."""
     options = ReadOptions(encoding=encoding)
     # The options for reading data do not apply to a config or a hostfile, so messages must not suggest them.
     with options_spelled_by(no_options), open_source(Path(path), options, Counter()) as source:
@@ -110,10 +118,10 @@ def read_text_file(path: str | Path, encoding: str | None = None, *, keep_line_e
 
 
 def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
-    """Refuse a setting that none of the files has a use for."""
+    """Raise DataError if an option is set that applies to none of the files."""
     tables = {"csv", "tsv"}
     keyed = {"json", "parquet", *tables}
-    users = {
+    formats_using = {
         "text_key": keyed,
         "prompt_key": keyed,
         "document": {"text"},
@@ -124,11 +132,29 @@ def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
         "format": set(_READERS),
     }
     formats = {file_format(path, options) for path in files}
-    for name, wanted in users.items():
+    for name, wanted in formats_using.items():
         if getattr(options, name) != getattr(ReadOptions(), name) and not formats & wanted:
             option = option_name(name, False if name == "quotes" else None)
             or_format = suggest(", or name the inputs' format ({})", "format")
             raise DataError(
                 f"{option} is for {', '.join(sorted(wanted))} files, and no input is read as one. "
                 f"Leave it out{or_format}."
+            )
+
+
+def starts_like_json(file: Path, options: ReadOptions) -> bool:
+    with open_source(file, options, Counter()) as source:
+        return bool(JSON_START.match(source.text.read(_SNIFFED_CHARS)))
+
+
+def refuse_unnamed_json(files: Iterable[Path], options: ReadOptions) -> None:
+    """Raise DataError if a file looks like JSON but would be read as plain text because of its name."""
+    if options.format:
+        return
+    plain = (file for file in files if file_format(file, options) == "text" and file.stat().st_size)
+    for file in islice(plain, _SNIFFED_FILES):
+        if starts_like_json(file, options):
+            raise DataError(
+                f"{file} looks like JSON, and its name does not say so. Give {option_name('format', 'json')} to "
+                f"read its records, or {option_name('format', 'text')} to read it as it stands."
             )

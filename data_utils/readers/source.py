@@ -1,4 +1,4 @@
-"""What the reader of each format is given, and what it yields."""
+"""The open file that each format's reader is given, and the records that it yields."""
 
 import io
 import logging
@@ -25,7 +25,7 @@ TOO_LARGE = (
 
 
 class Record(NamedTuple):
-    """A document, or with `continues` a part of one that the next record carries on."""
+    """A document. With `continues`, it is part of a document that goes on in the next record."""
 
     text: str
     prompt: str = ""
@@ -33,7 +33,7 @@ class Record(NamedTuple):
 
 
 class TokenRecord(NamedTuple):
-    """The same, for input that is tokenized already. In a `stream`, end-of-document tokens part documents."""
+    """A record of token ids. If `stream` is set, end-of-document tokens separate several documents in it."""
 
     tokens: np.ndarray
     continues: bool = False
@@ -42,7 +42,7 @@ class TokenRecord(NamedTuple):
 
 @dataclass
 class Source:
-    """An open file, and the place where its faults are reported."""
+    """An open input file, with its counts of empty and bad records."""
 
     path: Path
     raw: io.BufferedReader
@@ -59,7 +59,7 @@ class Source:
         return decoded(self.binary, self.path, self.options.encoding)
 
     def bad_record(self, number: int, problem: str, unit: str = "line") -> None:
-        """Raise, or return having counted the record if the user asked to skip."""
+        """Raise DataError for a malformed record, or only count it if `skip_bad_records` is set."""
         message = f"{self.path}, {unit} {number}: {problem}."
         if not self.options.skip_bad_records:
             or_skip = suggest(", or skip such records ({})", "skip_bad_records", True)
@@ -71,7 +71,7 @@ class Source:
 
 
 def matching_names(names: Iterable[str], key: str) -> list[str]:
-    """The names that mean `key`: itself if it is there, or else those that differ in case or padding."""
+    """Return the names equal to `key` or, if there are none, those that differ only in case or padding."""
     near = [name for name in names if name.strip().casefold() == key.strip().casefold()] if key else []
     return [name for name in near if name == key] or near
 

@@ -1,4 +1,4 @@
-"""CSV, TSV and Parquet: a document a row."""
+"""Reading CSV, TSV and Parquet files, with one document in each row."""
 
 import csv
 import itertools
@@ -40,13 +40,9 @@ def read_table(source: Source) -> Iterator[Record]:
             source.counts["empty_records"] += 1
         elif _normalized(row) == _normalized(header):
             continue  # Files that were joined with `cat` repeat the header.
-        elif (
-            width is None
-            and not any(map(str.strip, header[1:]))
-            and _names_text(row, source)
-            and len(row) > 1
-        ):
-            header, (text_column, prompt_column) = row, _columns(row, source)  # That was a title: "Text".
+        elif width is None and _follows_a_title(row, header, source):
+            header = row
+            text_column, prompt_column = _columns(header, source)
         elif not _fits(row, header, text_column, width):
             source.bad_record(
                 number,
@@ -75,6 +71,11 @@ def _names_text(row: Sequence[str], source: Source) -> bool:
     return bool(matching_names(row, source.options.text_key))
 
 
+def _follows_a_title(row: Sequence[str], header: Sequence[str], source: Source) -> bool:
+    """Whether `row` is the real header, and `header` only a title such as "Text"."""
+    return not any(map(str.strip, header[1:])) and _names_text(row, source) and len(row) > 1
+
+
 def _fits(row: Sequence[str], header: Sequence[str], text_column: int, usual_width: int | None) -> bool:
     """Empty cells may be added or dropped at the end, unless that could hide text that broke out of its cell."""
     if len(row) <= text_column or any(map(str.strip, row[len(header) :])):
@@ -89,7 +90,7 @@ def _joins_rows(row: Sequence[str]) -> bool:
 
 
 def find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
-    """The first row that names the text column, the dialect in which it does, and its line."""
+    """Find the first row that names the text column. Return that row, its CSV dialect and its line number."""
     options = source.options
     delimiters = options.delimiter or ("\t,;|" if file_format(source.path, options) == "tsv" else ",\t;|")
     quoting = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
@@ -112,9 +113,8 @@ def find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
                         f"line {number}, remove the lines above it."
                     )
                 return header, dialect, number
-            if all(map(str.strip, header)) and not any(
-                " " in cell for cell in header
-            ):  # Names, and no title.
+            # Cells of one word each look like column names, and not like a title.
+            if all(cell.strip() and " " not in cell for cell in header):
                 above.setdefault((delimiter, len(header)), header)
             if number <= 3 and delimiter == max(delimiters, key=line.count) and len(header) > len(widest):
                 widest = header
@@ -125,8 +125,7 @@ def find_header(source: Source) -> tuple[list[str], dict[str, Any], int]:
     )
     raise DataError(
         f"{source.path}: {no_such_key(options.text_key, widest, 'column')}. "
-        f"The header must be in the first {_HEADER_SEARCH_LINES} lines; "
-        f"{separator_fix}."
+        f"The header must be in the first {_HEADER_SEARCH_LINES} lines; {separator_fix}."
     )
 
 
@@ -212,7 +211,7 @@ def _cells(column: Any, name: str, source: Source, arrow: Any) -> list[bytes | N
 
 
 def _parquet_record(name: str, text: bytes | None, prompt: bytes | None = None) -> Record | str:
-    """The record that a row holds, or what is wrong with it."""
+    """Return the record that a row holds, or a string that says what is wrong with it."""
     if text is None:
         return f"{name!r} is null, not a string"
     try:

@@ -1,4 +1,4 @@
-"""Which part of a split, such as training or validation, each document belongs to."""
+"""Assigning documents to the parts of a split, such as training and validation."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -20,7 +20,7 @@ class Assignment(NamedTuple):
 
 
 def shuffled_assignment(size: int, cuts: Sequence[tuple[int, int]], seed: int) -> Assignment:
-    """Shuffle all documents, and give each part its range of the result. Any change of `size` deals anew."""
+    """Shuffle all documents, and give each part its range of the result. Any change of `size` reassigns them all."""
     # The largest part takes what is left, so most of the shuffle is never computed.
     largest = int(np.argmax([stop - start for start, stop in cuts]))
     parts = np.full(size, largest, np.min_scalar_type(len(cuts)))
@@ -39,7 +39,7 @@ def stable_assignment(
 ) -> Assignment:
     """Assign by the file's name and the document's index in it, so that a document keeps its part.
 
-    With the whole `shares` 19 and 1, each run of 20 documents in a file has one of the second part, at a
+    With the integer `shares` 19 and 1, each run of 20 documents in a file has one of the second part, at a
     pseudo-random place. A part that gets nothing borrows the first document of the largest part.
 
     Args:
@@ -54,8 +54,8 @@ def stable_assignment(
     for items in _chunks(0, size):
         numbers = items if documents is None else documents[items]
         file = np.searchsorted(file_starts, numbers, side="right") - 1
-        parts[items] = dealt = _stable_parts(file_keys[file], numbers - file_starts[file], shares)
-        counts += np.bincount(dealt, minlength=len(shares))
+        parts[items] = assigned = _stable_parts(file_keys[file], numbers - file_starts[file], shares)
+        counts += np.bincount(assigned, minlength=len(shares))
 
     borrowed = []
     for part, share in enumerate(shares):

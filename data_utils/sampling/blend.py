@@ -10,15 +10,15 @@ import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.sampling.schedule import Schedule
-from data_utils.sampling.weights import whole_weights
+from data_utils.sampling.weights import integer_weights
 from data_utils.sampling.windows import Windows
 
 
 class Blend:
-    """An endless sequence of samples, drawn from its sources in the ratio of `weights`.
+    """A weighted mixture of datasets: an endless sequence of samples, drawn from `sources` in the ratio of `weights`.
 
     Each source is read in its own order, and begins a new epoch when it runs out. Without weights,
-    sources count by size, so an epoch of the blend is one epoch of each. `starts` says how many
+    sources are weighted by size, so an epoch of the blend is one epoch of each. `starts` says how many
     samples of each source were used before this blend's sample 0.
     """
 
@@ -49,10 +49,10 @@ class Blend:
                     f"{source.name} and {sources[0].name} differ in sequence length or resets. "
                     "Give every source of a blend the same."
                 )
-        self._schedule = Schedule(whole_weights(weights, "blend"))
+        self._schedule = Schedule(integer_weights(weights, "blend"))
 
     def read(self, indices: Iterable[int]) -> dict[str, np.ndarray]:
-        """The samples at `indices`, in the form of `Windows.read`."""
+        """Return the samples at `indices`, as the dict of arrays that `PackedWindows.read` returns."""
         rows, wanted = defaultdict(list), defaultdict(list)
         for row, index in enumerate(indices):
             number, sample = self.locate(index)
@@ -67,20 +67,20 @@ class Blend:
         return {key: np.concatenate([piece[key] for piece in pieces])[order] for key in pieces[0]}
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The number of the source that a sample comes from, and its sample index there."""
+        """Return the index of the source that a sample comes from, and the sample's index in that source."""
         number, before = self._schedule.locate(_not_negative(index))
         return number, self.starts[number] + before
 
     def drawn(self, n: int) -> list[int]:
-        """How many of the blend's first n samples come from each source."""
+        """Return how many of the first `n` samples come from each source."""
         return self._schedule.drawn(_not_negative(n))
 
     def used(self, n: int) -> list[int]:
-        """`starts` plus `drawn(n)`: the `starts` of a blend that takes over after n samples."""
+        """Return `starts` plus `drawn(n)` for each source. Pass it as `starts` to continue with other weights."""
         return [start + count for start, count in zip(self.starts, self.drawn(n), strict=True)]
 
     def repeats(self, n: int) -> list[float]:
-        """The epochs of each source after n samples, `starts` included. Above 1, data is seen again."""
+        """Return the number of epochs read from each source after `n` samples, including `starts`."""
         return [count / len(source) for count, source in zip(self.used(n), self.sources, strict=True)]
 
 
@@ -95,9 +95,9 @@ def _not_negative(index: int) -> int:
 
 
 class RowStreams(Blend):
-    """Batches whose rows continue from one to the next, for a model with memory.
+    """Batches in which each row continues the same row of the previous batch, as Transformer-XL's memory needs.
 
-    The sources, end to end, are one ring of `count` samples. Row b of batch t is its sample
+    The concatenated sources form one ring of `count` samples. Row b of batch t is its sample
     t + b * (count // rows). Sample i of this sequence is row i % rows of batch i // rows.
     """
 
@@ -112,11 +112,14 @@ class RowStreams(Blend):
             )
 
     def locate(self, index: int) -> tuple[int, int]:
-        count, (batch, row) = self._firsts[-1], divmod(_not_negative(index), self._rows)
+        """Return the index of the source that a sample comes from, and the sample's index in that source."""
+        count = self._firsts[-1]
+        batch, row = divmod(_not_negative(index), self._rows)
         sample = (sum(self.starts) // self._rows + batch + row * (count // self._rows)) % count
         number = bisect_right(self._firsts, sample) - 1
         return number, sample - self._firsts[number]
 
     def drawn(self, n: int) -> list[int]:
-        """By the sources' sizes, which is exact at the end of each epoch."""
-        return [b - a for a, b in pairwise(n * first // self._firsts[-1] for first in self._firsts)]
+        """Estimate how many of the first `n` samples come from each source. It is exact at the end of each epoch."""
+        totals = [n * first // self._firsts[-1] for first in self._firsts]
+        return [stop - start for start, stop in pairwise(totals)]

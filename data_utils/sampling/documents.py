@@ -17,9 +17,10 @@ def _input_spans(part: CorpusPart, documents: np.ndarray) -> tuple[np.ndarray, n
 
 
 class DocumentWindows(Windows):
-    """One document a window, padded. A long one is cut from its end, so that a text keeps its prompt in view.
+    """Language-model samples that hold one document each, padded to `seq_len`.
 
-    A window that would hold nothing but prompt is left out.
+    A long document is cut into several samples, counting from its end, so that a text stays with its prompt.
+    A sample that would hold only prompt is left out. The arguments are those of `PackedWindows`.
     """
 
     def _index(self) -> None:
@@ -48,7 +49,7 @@ class DocumentWindows(Windows):
 
 
 class StreamWindows(Windows):
-    """Windows of one stream of documents, in order, so that window n + 1 continues window n.
+    """Language-model samples cut in order from one stream of documents, so that sample n + 1 continues sample n.
 
     A `seed` shuffles the documents, once. `read` also gives "offsets": how many inputs of its document come
     before each token, in this window and in earlier ones.
@@ -62,14 +63,14 @@ class StreamWindows(Windows):
 
     def _index(self) -> None:
         self._skips_first_tokens = True
-        turns = self._part._documents
+        slots = self._part._documents
         if self._document_seed is not None:
             self._with_inputs = self._documents_with_inputs()
-            turns = Selection(range(len(self._with_inputs)))
-        self._stream = RunningTotal(turns, self._count_inputs)
+            slots = Selection(range(len(self._with_inputs)))
+        self._stream = RunningTotal(slots, self._count_inputs)
 
     def _documents_with_inputs(self) -> np.ndarray:
-        """Their numbers, in the smallest type that holds them. A shuffle reads these at random."""
+        """Return the numbers of the documents that have any inputs, in the smallest dtype that holds them."""
         dtype = np.min_scalar_type(len(self._part.corpus.document_starts))
         found = [np.empty(0, dtype)]
         for documents in self._part._documents.chunks():
@@ -77,15 +78,15 @@ class StreamWindows(Windows):
             found.append(documents[starts < stops].astype(dtype))
         return np.concatenate(found)
 
-    def _spans_at(self, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The inputs of the documents at these turns. Without a shuffle, a turn is a document's number."""
+    def _spans_at(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the input spans of the documents in these slots. Without a shuffle, slot n holds document n."""
         if self._document_seed is None:
-            return _input_spans(self._part, turns)
-        order = permute(turns, len(self._with_inputs), shuffle_key("stream", self._document_seed))
+            return _input_spans(self._part, slots)
+        order = permute(slots, len(self._with_inputs), shuffle_key("stream", self._document_seed))
         return _input_spans(self._part, self._with_inputs[order].astype(np.int64))
 
-    def _count_inputs(self, turns: np.ndarray) -> np.ndarray:
-        starts, stops = self._spans_at(turns)
+    def _count_inputs(self, slots: np.ndarray) -> np.ndarray:
+        starts, stops = self._spans_at(slots)
         return stops - starts
 
     def __len__(self) -> int:
@@ -94,8 +95,8 @@ class StreamWindows(Windows):
     def _locate(self, windows: np.ndarray) -> Located:
         places = windows[:, None] * self.seq_len + np.arange(self.seq_len)
         real = np.minimum(places, self._stream.total - 1)
-        turns, offsets = self._stream.locate(real)
-        distinct, which = np.unique(turns, return_inverse=True)
+        slots, offsets = self._stream.locate(real)
+        distinct, which = np.unique(slots, return_inverse=True)
         starts, _ = self._spans_at(distinct)
-        inputs = starts[which].reshape(turns.shape) + offsets
+        inputs = starts[which].reshape(slots.shape) + offsets
         return Located(inputs, inputs + 1, places > real, {"offsets": np.where(places > real, 0, offsets)})

@@ -14,7 +14,7 @@ _SMALL_BYTES = 2**26
 
 
 def gather_rows(array: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """`array[places]` as int64, for places [rows, n]."""
+    """Return `array[places]` as int64, where `places` has the shape [rows, n]."""
     mapping = _read_only_mapping(array) if array.nbytes > _SMALL_BYTES else None
     if mapping is None:
         return np.asarray(array[places], np.int64)
@@ -30,7 +30,7 @@ def gather_rows(array: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 def _read_only_mapping(array: np.ndarray) -> mmap.mmap | None:
-    """Dropping the pages of a mapping that can be written to might drop changes with them."""
+    """Return the mmap behind `array` if it is read-only. Dropping writable pages could lose changes."""
     owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base

@@ -11,7 +11,7 @@ from data_utils.errors import DataError
 from data_utils.sampling.assignment import shuffled_assignment, stable_assignment
 from data_utils.sampling.permutation import shuffle_key
 from data_utils.sampling.selection import RunningTotal, Selection
-from data_utils.sampling.weights import whole_weights
+from data_utils.sampling.weights import integer_weights
 
 
 class Corpus(Protocol):
@@ -42,7 +42,7 @@ class Corpus(Protocol):
 
 
 class CorpusPart(ABC):
-    """Some of a corpus, as `split_corpus` returns it. `PackedWindows` reads it.
+    """One part of a split corpus, as `split_corpus` returns it and `PackedWindows` reads it.
 
     Attributes:
         rule: how it was chosen: "tokens", or the `assignment` of a split by documents.
@@ -69,15 +69,15 @@ class CorpusPart(ABC):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for parts that hold the same stretch of the same content."""
+        """Equal for parts that hold the same subset of the same content."""
         return f"{self.corpus.fingerprint}/{self._description}"
 
     @abstractmethod
     def _locate(self, places: np.ndarray) -> np.ndarray:
-        """Where these places of the part's stream lie in `corpus.tokens`."""
+        """Map positions in this part's token stream to positions in `corpus.tokens`."""
 
     def _spans(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where its share of each of these of its documents starts and stops in `corpus.tokens`."""
+        """Return the start and stop in `corpus.tokens` of each document, clipped to this part."""
         starts = self.corpus.document_starts
         return starts[documents], starts[documents + 1]
 
@@ -133,18 +133,18 @@ def split_corpus(
     seed: int = 0,
     assignment: str = "shuffled",
 ) -> list[CorpusPart | None]:
-    """One part for each weight, or None where the weight is 0.
+    """Split a corpus into parts such as train, validation and test: one for each weight, or None for a weight of 0.
 
-    `by="tokens"` cuts contiguous ranges, even inside a document. `by="documents"` deals out whole
-    documents, and the weights are then shares of the number of documents. `assignment="shuffled"` deals
-    from one shuffle of them all. `assignment="stable"` goes by each document's file and its index there, so
-    that it keeps its part when the corpus grows.
+    `by="tokens"` cuts contiguous ranges, even inside a document. `by="documents"` assigns whole documents, and
+    the weights are then shares of the number of documents. `assignment="shuffled"` uses one shuffle of all
+    documents. `assignment="stable"` uses each document's file and its index there, so that the document keeps
+    its part when the corpus grows.
     """
     if assignment not in ("stable", "shuffled"):
         raise DataError(f"A split's assignment cannot be {assignment!r}. Give 'stable' or 'shuffled'.")
     if by not in ("tokens", "documents"):
         raise DataError(f"A corpus cannot be split by {by!r}. Split it by 'tokens' or by 'documents'.")
-    shares = whole_weights(weights, "split")
+    shares = integer_weights(weights, "split")
     size = len(corpus.tokens) if by == "tokens" else len(corpus.document_starts) - 1
     cuts = list(pairwise(size * share // sum(shares) for share in accumulate(shares, initial=0)))
     roles = ["the training part", "the validation part", "the test part"][: len(shares)]

@@ -11,17 +11,18 @@ _ROUNDS = 6
 
 
 def shuffle_key(*parts: int | str) -> int:
-    """A 64-bit key. Keys of different parts give unrelated shuffles."""
+    """Hash the parts into a 64-bit key. Different parts give unrelated shuffles."""
     digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
     return int.from_bytes(digest[:8], "little")
 
 
 def permute(positions: np.ndarray, size: int, keys: np.ndarray | int) -> np.ndarray:
-    """What stands at `positions` once range(size) is shuffled. `keys` is one key, or one a position."""
+    """Return the values at `positions` of a shuffled range(size). `keys` is one key, or one for each position."""
     half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
     values = positions.astype(np.uint64)
     key_of = np.broadcast_to(np.asarray(keys, np.uint64), values.shape)
-    # The network shuffles a power of four. Going round again from beyond `size` keeps it one-to-one.
+    # The network shuffles a power of four. Applying it again to values beyond `size` (cycle walking)
+    # keeps it one-to-one.
     pending = np.arange(len(values))
     while len(pending):
         values[pending] = _feistel(values[pending], key_of[pending], half_bits)

@@ -34,7 +34,7 @@ class Schedule:
     def __init__(self, weights: Sequence[int]) -> None:
         self._sources = len(weights)
         # The middle item is a source's number, which settles ties.
-        sides: list[tuple[int, int, _Fork | int]] = sorted((w, i, i) for i, w in enumerate(weights) if w)
+        sides: list[tuple[int, int, _Fork | int]] = sorted((w, n, n) for n, w in enumerate(weights) if w)
         while len(sides) > 1:
             (left_weight, _, left), (right_weight, tie, right) = heapq.heappop(sides), heapq.heappop(sides)
             weight = left_weight + right_weight
@@ -46,9 +46,10 @@ class Schedule:
         node = self._root
         while isinstance(node, _Fork):
             before = node.sent_left(index)
-            node, index = (
-                (node.left, before) if node.sent_left(index + 1) > before else (node.right, index - before)
-            )
+            if node.sent_left(index + 1) > before:
+                node, index = node.left, before
+            else:
+                node, index = node.right, index - before
         return node, index
 
     def drawn(self, n: int) -> list[int]:

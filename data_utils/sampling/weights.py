@@ -1,4 +1,4 @@
-"""Weights as whole numbers, so that shares are exact at any sample index."""
+"""Weights as integers, so that shares are exact at any sample index."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from fractions import Fraction
 from data_utils.errors import DataError
 
 
-def whole_weights(weights: Sequence[float], purpose: str) -> list[int]:
+def integer_weights(weights: Sequence[float], purpose: str) -> list[int]:
     """The smallest integers in the ratio of the weights, as they are written: 0.9 is nine tenths."""
     if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
         raise DataError(

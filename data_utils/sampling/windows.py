@@ -14,10 +14,11 @@ from data_utils.sampling.parts import Corpus, CorpusPart, whole_corpus
 from data_utils.sampling.permutation import permute, shuffle_key
 
 IGNORE_INDEX = -100
+"""The label of a position that has no loss, such as padding or a prompt. It is -100, as in torch."""
 
 
 class Located(NamedTuple):
-    """Places [samples, seq_len] in the corpus's tokens, which of them only pad a row, and further outputs."""
+    """Positions [samples, seq_len] in the corpus's tokens, the padding mask, and extra outputs for `read`."""
 
     inputs: np.ndarray
     targets: np.ndarray
@@ -56,20 +57,20 @@ class Windows(ABC):
         self._skips_first_tokens = reset_positions or reset_attention or mask_eod_loss
         self._index()
 
-        mend = "Add data, or give this part a larger share of the split."
+        fix = "Add data, or give this part a larger share of the split."
         if self._part.num_tokens < 2:
             raise DataError(
-                f"{self.name} has {self._part.num_tokens} of the 2 tokens that a sample needs. {mend}"
+                f"{self.name} has {self._part.num_tokens} of the 2 tokens that a sample needs. {fix}"
             )
         self.num_targets = self._count_targets()
         if not self.num_targets:
             raise DataError(
                 f"{self.name} has nothing to predict: each token starts a document or belongs to a prompt. "
-                + mend
+                + fix
             )
 
     def _index(self) -> None:  # noqa: B027
-        """Work out what `_locate` needs."""
+        """Build the index that `_locate` needs."""
 
     @abstractmethod
     def __len__(self) -> int:
@@ -80,17 +81,17 @@ class Windows(ABC):
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the content and the split. The length, seed and resets are not in it."""
+        """A hash of the corpus's content and of the split. It does not depend on `seq_len`, the seed or the resets."""
         return hashlib.sha256(self._part.fingerprint.encode()).hexdigest()[:32]
 
     @property
     def documents_per_sample(self) -> float:
-        """How many documents of its corpus fill `seq_len` tokens, on average."""
+        """The average number of documents in `seq_len` tokens of the corpus."""
         starts = self._part.corpus.document_starts
         return self.seq_len * (len(starts) - 1) / int(starts[-1])
 
     def read(self, indices: Iterable[int]) -> dict[str, np.ndarray]:
-        """The samples at `indices`, as int64 arrays [samples, seq_len].
+        """Return the samples at `indices`, as a dict of int64 arrays of shape [samples, seq_len].
 
         "tokens" and "labels" are always there, "positions" with `reset_positions`, and "documents",
         which numbers the documents of each row from 0, with `reset_attention`.
@@ -132,9 +133,8 @@ class Windows(ABC):
         if self.seed is None:
             return np.array(places, np.int64)
         key_of = {epoch: shuffle_key("epoch", self.seed, epoch) for epoch in set(epochs)}
-        return permute(
-            np.array(places, np.int64), size, np.array([key_of[epoch] for epoch in epochs], np.uint64)
-        )
+        keys = np.array([key_of[epoch] for epoch in epochs], np.uint64)
+        return permute(np.array(places, np.int64), size, keys)
 
     def _count_targets(self) -> int:
         corpus = self._part.corpus
@@ -154,9 +154,12 @@ class Windows(ABC):
 
 
 class PackedWindows(Windows):
-    """Window w reads the stream from w * seq_len, and its labels from one token later.
+    """Packed language-model samples: the documents are concatenated and cut into windows of `seq_len` tokens.
 
-    So an epoch predicts every token once, but for the stream's first, which nothing precedes.
+    Window w starts at token w * seq_len, and its labels start one token later, so an epoch predicts every token but
+    the first exactly once. With a `seed`, epochs repeat without end, each in a new order. Without one there is a
+    single epoch, in order. `reset_positions` restarts position ids at each document, `reset_attention` adds
+    document ids for masking, and `mask_eod_loss` masks the loss at document boundaries.
     """
 
     def __len__(self) -> int:

@@ -1,5 +1,6 @@
 """From monolingual and parallel text to noised examples and batches. See docs/translation.md."""
 
+# ruff: noqa: F401
 from data_utils.seq2seq.batches import Batching, BatchPlan, PlannedBatch
 from data_utils.seq2seq.corpora import LineOptions, open_mono, open_parallel
 from data_utils.seq2seq.examples import Example, ExampleMaker
@@ -8,20 +9,3 @@ from data_utils.seq2seq.lines import Lines
 from data_utils.seq2seq.noise import Noise
 from data_utils.seq2seq.pairing import pair_files
 from data_utils.seq2seq.progress import Progress
-
-__all__ = [
-    "RESERVED",
-    "BatchPlan",
-    "Batching",
-    "Example",
-    "ExampleMaker",
-    "LineOptions",
-    "Lines",
-    "Noise",
-    "PlannedBatch",
-    "Progress",
-    "TokenLayout",
-    "open_mono",
-    "open_parallel",
-    "pair_files",
-]

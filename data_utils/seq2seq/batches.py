@@ -1,4 +1,4 @@
-"""Which examples make up each batch. It needs only their lengths, so every rank can work it out."""
+"""Choosing the examples of each batch. This needs only their lengths, so every rank can compute it."""
 
 import math
 import threading
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_utils.sampling import Schedule, permute, shuffle_key, whole_weights
+from data_utils.sampling import Schedule, integer_weights, permute, shuffle_key
 from data_utils.seq2seq.layouts import RESERVED
 from data_utils.seq2seq.lines import Lines
 from data_utils.seq2seq.progress import Progress
@@ -23,7 +23,7 @@ _MEASURED = 1000
 
 @dataclass(frozen=True)
 class Batching:
-    """A batch has `examples`, or else as many as keep their number times the longest side within `tokens`.
+    """A batch size: a number of `examples`, or else a budget of `tokens` for examples times the longest side.
 
     order: "shuffled", "sorted" by length within a pool, or "bucketed" at the lengths of `buckets`.
     """
@@ -34,17 +34,18 @@ class Batching:
     buckets: Sequence[int] = (20, 40, 60, 80, 100)
 
     def cut(self, lengths: np.ndarray) -> list[np.ndarray]:
-        """The places of each batch's examples, from their lengths [examples, sides]."""
+        """Group examples into batches of indices, given their lengths [examples, sides]."""
         longest = lengths.max(1) + RESERVED
         groups = [np.arange(len(lengths))]
-        if self.order == "sorted":  # Back and forth, so that neighbours are alike on both sides.
+        if self.order == "sorted":  # Ties alternate in direction, so neighbours are alike on both sides.
             groups = [np.lexsort(((lengths[:, 0] - lengths[:, -1]) * (-1) ** longest, longest))]
         elif self.order == "bucketed":
             bucket = np.searchsorted(sorted(self.buckets), lengths.mean(1), side="right")
             groups = [np.flatnonzero(bucket == number) for number in np.unique(bucket)]
-        return [
-            batch for group in groups for batch in np.split(group, self._borders(longest[group].tolist()))
-        ]
+        batches = []
+        for group in groups:
+            batches += np.split(group, self._borders(longest[group].tolist()))
+        return batches
 
     def _borders(self, lengths: Sequence[int]) -> Sequence[int]:
         if self.examples:
@@ -53,8 +54,8 @@ class Batching:
         for place, length in enumerate(lengths):
             longest = max(longest, length)
             if (place + 1 - start) * longest > (self.tokens or 0) and place > start:
-                borders.append(start := place)
-                longest = length
+                borders.append(place)
+                start, longest = place, length
         return borders
 
 
@@ -67,7 +68,7 @@ class PlannedBatch(NamedTuple):
 
 
 class Bookmark(NamedTuple):
-    """A pool, and the batches and the target subwords of the pools before it."""
+    """A pool's number, and the counts of batches and of target subwords in all earlier pools."""
 
     pool: int = 0
     batches: int = 0
@@ -75,7 +76,7 @@ class Bookmark(NamedTuple):
 
 
 class _Pool(NamedTuple):
-    """Its batches and, for each, the reading positions of its examples and the subwords of their targets."""
+    """A pool's batches, with the reading positions and the number of target subwords of each."""
 
     batches: list[PlannedBatch]
     positions: list[np.ndarray]
@@ -83,7 +84,7 @@ class _Pool(NamedTuple):
 
 
 class BatchPlan:
-    """An endless sequence of batches. A corpus's share goes by its size to the power 1 / `temperature`.
+    """An endless sequence of batches. Corpora are sampled in proportion to size ** (1 / `temperature`).
 
     Examples are drawn in pools, and each pool is cut into batches.
 
@@ -113,13 +114,13 @@ class BatchPlan:
         sizes = [len(corpus) for corpus in corpora]
         weights = [float(f"{(size / max(sizes)) ** (1 / temperature):.9g}") for size in sizes]
         self.shares = [weight / sum(weights) for weight in weights]
-        self._schedule = Schedule(whole_weights(sizes if temperature == 1 else weights, "corpus"))
+        self._schedule = Schedule(integer_weights(sizes if temperature == 1 else weights, "corpus"))
         self._pool_size = self._choose_pool_size(sum(sizes))
 
         # A pool begins at each of these counts of examples, and then after every `_pool_size` more.
         borders = {0, *self._epoch_ends()} if finish_epochs else {0}
         if epochs is not None:
-            borders.add(max(0, round(epochs * sum(sizes)) - sum(own.count for own in self.progress)))
+            borders.add(max(0, round(epochs * sum(sizes)) - sum(read.count for read in self.progress)))
         self._borders = sorted(borders)
         pools_between = (
             math.ceil((stop - start) / self._pool_size) for start, stop in pairwise(self._borders)
@@ -138,7 +139,7 @@ class BatchPlan:
                     yield needed
 
     def _choose_pool_size(self, total: int) -> int:
-        """No larger than the data, or sorting would bring an example's copies from several epochs together."""
+        """A pool is no larger than the data, or sorting would put an example's copies from several epochs together."""
         examples = self._batching.examples
         shortest = min(c.lengths(np.arange(min(len(c), _MEASURED))).mean() for c in self.corpora) + RESERVED
         typical = examples or math.ceil((self._batching.tokens or 0) / shortest)
@@ -156,11 +157,11 @@ class BatchPlan:
         """The batches of the examples from `start` to `stop` of the plan."""
         firsts, stops = self._schedule.drawn(start), self._schedule.drawn(stop)
         positions, numbers, lengths = [], [], []
-        for corpus, own, first, last in zip(self.corpora, progress, firsts, stops, strict=True):
-            positions.append(own.unread(np.arange(first, last)))
-            numbers.append(self._shuffled(corpus, own.order, positions[-1]))
+        for corpus, read, first, last in zip(self.corpora, progress, firsts, stops, strict=True):
+            positions.append(read.unread(np.arange(first, last)))
+            numbers.append(self._shuffled(corpus, read.order, positions[-1]))
             lengths.append(corpus.lengths(numbers[-1]))
-        corpora = np.repeat(range(len(numbers)), [len(own) for own in numbers])
+        corpora = np.repeat(range(len(numbers)), list(map(len, numbers)))
         all_positions, all_numbers, all_lengths = map(np.concatenate, (positions, numbers, lengths))
 
         mixed = permute(np.arange(stop - start), stop - start, shuffle_key("pool", self._seed, pool))
@@ -168,14 +169,13 @@ class BatchPlan:
         if self._batching.order != "shuffled":
             order = permute(np.arange(len(cuts)), len(cuts), shuffle_key("batches", self._seed, pool))
             cuts = [cuts[number] for number in order]
-        return _Pool(
-            [
-                PlannedBatch(corpora[at], all_numbers[at], int(all_lengths[at].max()) + RESERVED)
-                for at in cuts
-            ],
-            [all_positions[at] for at in cuts],
-            [int(all_lengths[at, -1].sum()) for at in cuts],
-        )
+        drawn_pool = _Pool([], [], [])
+        for rows in cuts:
+            longest = int(all_lengths[rows].max()) + RESERVED
+            drawn_pool.batches.append(PlannedBatch(corpora[rows], all_numbers[rows], longest))
+            drawn_pool.positions.append(all_positions[rows])
+            drawn_pool.subwords.append(int(all_lengths[rows, -1].sum()))
+        return drawn_pool
 
     def _shuffled(self, corpus: Lines, order: str, positions: np.ndarray) -> np.ndarray:
         """The examples at these reading positions."""
@@ -185,18 +185,15 @@ class BatchPlan:
         return permute(places, len(corpus), keys[which])
 
     def bookmark_at(self, batch: int) -> Bookmark:
-        """That of the pool which holds a batch."""
+        """Return the bookmark of the pool that holds a batch."""
         with self._lock:
             marks = self._bookmarks
             if batch < marks[0].batches:
                 marks[:] = [Bookmark()]
             while marks[-1].batches <= batch:
                 last, pool = marks[-1], self._pool(marks[-1].pool)
-                marks.append(
-                    Bookmark(
-                        last.pool + 1, last.batches + len(pool.batches), last.subwords + sum(pool.subwords)
-                    )
-                )
+                batches, subwords = last.batches + len(pool.batches), last.subwords + sum(pool.subwords)
+                marks.append(Bookmark(last.pool + 1, batches, subwords))
             return marks[bisect_right(marks, batch, key=lambda mark: mark.batches) - 1]
 
     def __getitem__(self, batch: int) -> PlannedBatch:
@@ -204,14 +201,14 @@ class BatchPlan:
         return self._pool(mark.pool).batches[batch - mark.batches]
 
     def consumed(self, batches: int) -> tuple[int, int]:
-        """The examples in the first so many batches, and the subwords of their targets."""
+        """Return the number of examples and of target subwords in the first `batches` batches."""
         mark = self.bookmark_at(batches)
         pool, taken = self._pool(mark.pool), batches - mark.batches
         examples = self._examples_before(mark.pool) + sum(map(len, pool.positions[:taken]))
         return examples, mark.subwords + sum(pool.subwords[:taken])
 
     def progress_after(self, batches: int) -> list[Progress]:
-        """What has been read of each corpus after so many batches, with what was read before this plan."""
+        """Return what has been read of each corpus after `batches` batches, including reads before this plan."""
         mark = self.bookmark_at(batches)
         pool, taken = self._pool(mark.pool), batches - mark.batches
         nothing = np.empty(0, np.int64)
@@ -231,5 +228,5 @@ class BatchPlan:
         return self._pool_size / len(pool.batches), sum(pool.subwords) / self._pool_size + 1
 
     def typical(self) -> tuple[float, float]:
-        """The examples in a batch, and the labels in an example, as means over the first pool of a new run."""
+        """Return the mean examples in a batch and labels in an example, over the first pool of a new run."""
         return self._typical

@@ -9,22 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from data_utils.errors import DataError
+from data_utils.errors import DataError, text_needed
 from data_utils.indexed import is_corpus
 from data_utils.preparation import cached_folder
-from data_utils.readers import (
-    MAX_RECORD_CHARS,
-    Inputs,
-    ReadOptions,
-    TokenRecord,
-    as_list,
-    file_format,
-    find_files,
-    open_source,
-    read_lines,
-    read_pairs,
-    read_records,
-)
+from data_utils.readers.files import Inputs, as_list, file_format, find_files
+from data_utils.readers.lines import aligned_groups, read_lines, read_pairs
+from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
+from data_utils.readers.reader import file_text_records
 from data_utils.seq2seq.lines import Block, Lines, write_lines
 from data_utils.seq2seq.pairing import pair_files, split_name
 from data_utils.seq2seq.sentences import count_words, first_words, sentence_splitter, windows
@@ -32,10 +23,8 @@ from data_utils.tokenization import Tokenizer
 
 _RULES_VERSION = 2  # Raise it when the same files and settings start to give another index.
 _BLOCK_CHARS = 2**20
-_CHARS_PER_TOKEN = (
-    64  # More than any tokenizer reaches on text, so that what lies beyond need not be encoded.
-)
-_WINDOW_MARGIN = 1.25  # Some stretches of a document take more subwords than its first.
+_CHARS_PER_TOKEN = 64  # More than any tokenizer reaches, so text beyond this limit need not be encoded.
+_WINDOW_MARGIN = 1.25  # Some windows of a document take more subwords than its first.
 
 _Example = Sequence[str]  # A text for each side.
 _Document = Iterable[_Example]  # The examples that one line or record makes.
@@ -76,7 +65,7 @@ def open_mono(
     *,
     cache_dir: str | Path | None = None,
 ) -> Lines:
-    """An example is a line of plain text, unless `reading` asks for paragraphs, or a record of another format."""
+    """Open a monolingual corpus. Each line, paragraph or record is one example, as `reading` says."""
     _refuse_prepared(inputs)
     paths = find_files(inputs)
 
@@ -86,7 +75,7 @@ def open_mono(
         few_words = options.max_words is None or count_words(start) <= options.max_words
         return few_words and len(tokenizer.encode(start)) <= options.max_tokens
 
-    def cut_up(text: str, delimiter: str) -> Iterator[str]:
+    def split_to_fit(text: str, delimiter: str) -> Iterator[str]:
         if delimiter.isspace():
             return windows(text.split(delimiter), delimiter, fits)
         return windows(re.split(f"(?<={re.escape(delimiter)})", text), "", fits)
@@ -94,12 +83,12 @@ def open_mono(
     def files() -> Iterator[Iterable[_Document]]:
         sample = (text for path in paths for text in _mono_texts(path, reading))
         split = sentence_splitter(options.sentence_delimiter, sample) if options.documents else None
-        joint = "\n" if split else options.window_delimiter
+        delimiter = "\n" if split else options.window_delimiter
 
         def examples(text: str) -> _Document:
             whole = "\n".join(split(text)) if split else text
-            cut = options.windows and not fits(whole)
-            return ([part.strip()] for part in (cut_up(whole, joint) if cut else [whole]))
+            too_long = options.windows and not fits(whole)
+            return ([part.strip()] for part in (split_to_fit(whole, delimiter) if too_long else [whole]))
 
         return (map(examples, _mono_texts(path, reading)) for path in paths)
 
@@ -119,29 +108,22 @@ def _mono_texts(path: Path, reading: ReadOptions) -> Iterator[str]:
 
 
 def _whole_records(path: Path, reading: ReadOptions) -> Iterator[str]:
-    """An example is held in memory whole, so one that is too long is refused before it is read to its end."""
-    with open_source(path, reading, Counter()) as source:
-        pieces: list[str] = []
-        size, number = 0, 1
-        for record in read_records(source):
-            if isinstance(record, TokenRecord):
-                raise DataError(f"{path} holds token ids, and text is needed here. Give the text itself.")
-            pieces.append(record.text)
-            size += len(record.text)
-            if size > MAX_RECORD_CHARS:
-                unit = reading.document if file_format(path, reading) == "text" else "record"
-                fix = (
-                    "Part it with blank lines, or read the file by lines"
-                    if unit == "paragraph"
-                    else "Split it"
-                )
-                raise DataError(
-                    f"{path}: {unit} {number} is longer than {MAX_RECORD_CHARS:,} characters, the limit for one "
-                    f"example of an encoder-decoder. {fix}."
-                )
-            if not record.continues:
-                yield "".join(pieces).strip()
-                pieces, size, number = [], 0, number + 1
+    """Yield each document's text. One that is too long to hold in memory is refused before it is read in full."""
+    pieces: list[str] = []
+    size, number = 0, 1
+    for record in file_text_records(path, reading):
+        pieces.append(record.text)
+        size += len(record.text)
+        if size > MAX_RECORD_CHARS:
+            unit = reading.document if file_format(path, reading) == "text" else "record"
+            fix = "Part it with blank lines, or read the file by lines" if unit == "paragraph" else "Split it"
+            raise DataError(
+                f"{path}: {unit} {number} is longer than {MAX_RECORD_CHARS:,} characters, the limit for one "
+                f"example of an encoder-decoder. {fix}."
+            )
+        if not record.continues:
+            yield "".join(pieces).strip()
+            pieces, size, number = [], 0, number + 1
 
 
 def open_parallel(
@@ -154,23 +136,18 @@ def open_parallel(
     *,
     cache_dir: str | Path | None = None,
 ) -> Lines:
-    """`pair_files` says which files go together. A pair with a blank side is left out whole."""
+    """Open a parallel corpus, with its files matched by `pair_files`. A pair with a blank side is skipped."""
     _refuse_prepared([*as_list(source), *as_list(target)])
     sources, targets = pair_files(source, target)
-    # Sides with different numbers of files are read end to end, and count as one file.
-    groups = [(sources, targets)]
-    if len(sources) == len(targets):
-        groups = [([one], [other]) for one, other in zip(sources, targets, strict=True)]
+    groups = aligned_groups(sources, targets)
 
     def files() -> Iterator[Iterable[_Document]]:
-        for own, others in groups:
-            yield ([pair] for pair in read_pairs(own, others, encoding))
+        for group in groups:
+            yield ([pair] for pair in read_pairs(*group, encoding))
 
     folder, facts = _index([sources, targets], files, tokenizer, options, encoding, cache_dir)
     source_names, target_names = _names_within(source), _names_within(target)
-    split_names = [
-        split_name([source_names[own[0]], target_names[others[0]]], langs) for own, others in groups
-    ]
+    split_names = [split_name([source_names[src[0]], target_names[tgt[0]]], langs) for src, tgt in groups]
     counted = list(zip(split_names, facts["documents"], strict=True))
     return Lines(str(as_list(source)[0]), langs, folder, facts, counted)
 
@@ -178,7 +155,7 @@ def open_parallel(
 def _refuse_prepared(inputs: Inputs) -> None:
     for name in as_list(inputs):
         if is_corpus(name):
-            raise DataError(f"{name} holds token ids, and text is needed here. Give the text itself.")
+            raise text_needed(name)
 
 
 def _names_within(inputs: Inputs) -> dict[Path, str]:
@@ -200,7 +177,7 @@ def _index(
     reading: Any,
     cache_dir: str | Path | None,
 ) -> tuple[Path, dict[str, Any]]:
-    """The folder in the cache, and its facts. `files` gives the documents of each file, and runs only if needed."""
+    """Return the corpus's cache folder and metadata. `files` yields each file's documents, on a cache miss only."""
 
     def build(folder: Path) -> dict[str, Any]:
         counts: Counter[str] = Counter()
@@ -247,15 +224,16 @@ def _blocks(
 def _measure(
     block: Sequence[_Example], tokenizer: Tokenizer, options: LineOptions, counts: Counter[str]
 ) -> np.ndarray:
+    """Return the lengths [examples, sides] after truncation, and count the examples that are truncated."""
     lengths, overlong = [], np.zeros(len(block), bool)
     documents = options.documents and len(block[0]) == 1
     for texts, words in zip(zip(*block, strict=True), options.word_limits(len(block[0])), strict=True):
         kept = [options.clipped(text.replace("\n", " ") if documents else text, words) for text in texts]
         sizes = np.array([len(ids) for ids in tokenizer.encode_batch(kept)])
-        cut = np.array([len(part) < len(text) for part, text in zip(kept, texts, strict=True)])
-        overlong |= cut | (sizes > options.max_tokens)
+        too_long = np.array([len(part) < len(text) for part, text in zip(kept, texts, strict=True)])
+        overlong |= too_long | (sizes > options.max_tokens)
         if documents:  # A sentence may take one more subword in another place.
-            sizes = np.where(cut, np.ceil(sizes * _WINDOW_MARGIN), sizes) + 2
+            sizes = np.where(too_long, np.ceil(sizes * _WINDOW_MARGIN), sizes) + 2
         lengths.append(np.minimum(sizes, options.max_tokens))
     counts["overlong"] += int(overlong.sum())
     return np.stack(lengths, 1)

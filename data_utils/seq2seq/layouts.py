@@ -1,4 +1,4 @@
-"""Where the tags and end tokens stand in what the encoder and the decoder read."""
+"""The positions of language tags, start tokens and end tokens in the encoder's and the decoder's input."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _LAYOUTS = {
 
 
 class TokenLayout:
-    """The decoder reads all of a target but its last token, and predicts all but its first."""
+    """Adds the special tokens to a source or target. The decoder reads `target[:-1]` and predicts `target[1:]`."""
 
     def __init__(self, name: str, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -33,11 +33,8 @@ class TokenLayout:
             raise DataError(
                 "This model needs to be told the languages. Give the source and the target language."
             )
-        tag = self.tokenizer.lang_id(lang or "") if self.has_tags else 0
-        return [
-            self.end_id if role == "end" else tag if role == "tag" else self.start_id
-            for role in self._parts[part]
-        ]
+        ids = {"end": self.end_id, "tag": self.tokenizer.lang_id(lang or "") if self.has_tags else 0}
+        return [self.start_id if role == "start" else ids[role] for role in self._parts[part]]
 
     @property
     def start_id(self) -> int:

@@ -12,18 +12,12 @@ import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.indexed import map_array
-from data_utils.sampling import (
-    RunningTotal,
-    Selection,
-    permute,
-    shuffle_key,
-    stable_assignment,
-    whole_weights,
-)
+from data_utils.sampling import RunningTotal, Selection, integer_weights, stable_assignment
+from data_utils.sampling.permutation import permute, shuffle_key
 
 
 class Block(NamedTuple):
-    """Examples, each a text for each side, their lengths [examples, sides], and the document of each.
+    """A block of examples: their texts, their lengths [examples, sides], and the document of each.
 
     A document is a line or a record of the files, numbered across them all. A blank one makes no example, and
     one that is cut into windows makes several.
@@ -35,7 +29,7 @@ class Block(NamedTuple):
 
 
 def write_lines(folder: Path, blocks: Iterable[Block]) -> dict[str, Any]:
-    """Returns the facts that `Lines` needs."""
+    """Write the examples into `folder`, and return the metadata that `Lines` needs."""
     digest, text_digest, count, size = hashlib.sha256(), hashlib.sha256(), 0, 0
     with (
         open(folder / "texts.bin", "wb") as texts,
@@ -65,12 +59,12 @@ def write_lines(folder: Path, blocks: Iterable[Block]) -> dict[str, Any]:
 
 
 class Lines:
-    """Made by `open_mono` or `open_parallel`.
+    """An indexed corpus of examples, or one part of a split. `open_mono` and `open_parallel` return it.
 
     Attributes:
         langs: one language for each side.
-        blank: the examples of the files that were left out.
-        overlong: those that will be truncated.
+        blank: the number of blank examples, which were skipped.
+        overlong: the number of examples that will be truncated.
         fingerprint: identifies the examples and their lengths.
         text_fingerprint: identifies the examples alone, so it stays the same under another length limit.
         files: what a stable split calls each file, and its number of documents.
@@ -90,8 +84,8 @@ class Lines:
         self.overlong: int = facts.get("overlong", 0)
         self.fingerprint = f"{facts['fingerprint']}/{'>'.join(langs)}"
         self.text_fingerprint = f"{facts['text_fingerprint']}/{'>'.join(langs)}"
-        self._whole = self._own = range(facts["examples"])
-        if not self._whole:
+        self._all_numbers = self._numbers = range(facts["examples"])
+        if not self._all_numbers:
             raise DataError(
                 f"{name} holds no example: {'every pair has' if langs[1:] else 'it has only'} a blank line."
             )
@@ -104,20 +98,20 @@ class Lines:
         self._documents = map_array(folder / "documents.bin", "<i8")
 
     def __len__(self) -> int:
-        return len(self._own)
+        return len(self._numbers)
 
     def split(
         self, weights: Sequence[float], *, dealt: bool = False, assignment: str = "shuffled"
     ) -> list[Self | None]:
-        """A part for each weight above 0: consecutive examples or, if `dealt`, scattered ones.
+        """Split into one part for each weight, or None for a weight of 0.
 
-        `assignment` says how they are dealt, as for `split_corpus`.
+        The parts are contiguous ranges. With `dealt` they are scattered, by `assignment` as for `split_corpus`.
         """
         borders = [round(total / sum(weights) * len(self)) for total in accumulate(weights, initial=0)]
         parts = [self._range(start, stop, dealt) for start, stop in pairwise(borders)]
         filled = all(len(part) for weight, part in zip(weights, parts, strict=True) if weight)
         if filled and dealt and assignment == "stable":
-            parts = self._stable_parts(whole_weights(weights, "split"))
+            parts = self._stable_parts(integer_weights(weights, "split"))
         if not all(len(part) for weight, part in zip(weights, parts, strict=True) if weight):
             raise DataError(
                 f"{self.name} has {len(self):,} examples, too few to split by {list(weights)}. "
@@ -134,7 +128,7 @@ class Lines:
 
     def _range(self, start: int, stop: int, dealt: bool) -> Self:
         part = self._part(f"{start}:{stop}/{dealt}", "shuffled" if dealt else "tokens")
-        part._own = self._own[start:stop]
+        part._numbers = self._numbers[start:stop]
         return part
 
     def _stable_parts(self, shares: Sequence[int]) -> list[Self]:
@@ -143,21 +137,25 @@ class Lines:
         parts = []
         for number in range(len(shares)):
             part = self._part(f"stable-{key}-{number}", "stable")
-            part._chosen = RunningTotal(Selection(self._whole, owners == number), np.ones_like)
-            part._own, part.borrowed = range(part._chosen.total), borrowed
+            part._chosen = RunningTotal(Selection(self._all_numbers, owners == number), np.ones_like)
+            part._numbers, part.borrowed = range(part._chosen.total), borrowed
             parts.append(part)
         return parts
 
     def _stored(self, numbers: np.ndarray) -> np.ndarray:
-        """Where these examples stand in the whole corpus."""
+        """Map this part's example numbers to those of the whole corpus."""
         if self._chosen is not None:
             # In a shuffled order, so that the first few examples of a part are a fair sample of it.
             return self._chosen.locate(permute(numbers, len(self), shuffle_key("split")))[0]
-        places = numbers + self._own.start
-        return permute(places, len(self._whole), shuffle_key("split")) if self.rule == "shuffled" else places
+        places = numbers + self._numbers.start
+        return (
+            permute(places, len(self._all_numbers), shuffle_key("split"))
+            if self.rule == "shuffled"
+            else places
+        )
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
-        """[examples, sides], in subwords, after truncation and before noise and tags."""
+        """Return the lengths [examples, sides] in subwords, after truncation and before noise and tags."""
         return self._lengths[self._stored(numbers)].astype(np.int64)
 
     def read(self, numbers: np.ndarray) -> list[list[str]]:
@@ -167,7 +165,7 @@ class Lines:
     def document_text(self, document: int) -> str:
         """The first example of the whole corpus that comes from this document, or "" if it is blank."""
         first = int(np.searchsorted(self._documents, document))
-        if first == len(self._whole) or self._documents[first] != document:
+        if first == len(self._all_numbers) or self._documents[first] != document:
             return ""
         return "\n".join(self._read_stored(np.array([first]))[0])
 

@@ -1,9 +1,9 @@
-"""Which words of a text are masked."""
+"""Choosing which spans of words to mask."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from data_utils.draws import Draws
+from data_utils.keyed_random import KeyedRandom
 
 
 @dataclass(frozen=True)
@@ -28,37 +28,39 @@ class Noise:
     ul2_lh: Sequence[float] = (0.5, 10, 30)
     ul2_sh: Sequence[float] = (0.5, 1, 3, 8)
 
-    def draw_style(self, draws: Draws) -> str:
+    def draw_style(self, rng: KeyedRandom) -> str:
         """One of UL2's R, S, LL, LH and SH."""
-        style = draws.choice(self.ul2_styles)
-        return draws.choice(self.ul2_x_styles) if style == "X" else style
+        style = rng.choice(self.ul2_styles)
+        return rng.choice(self.ul2_x_styles) if style == "X" else style
 
-    def spans(self, words: int, draws: Draws, style: str | None = None) -> list[range]:
-        """The masked words of a text, in order."""
+    def spans(self, words: int, rng: KeyedRandom, style: str | None = None) -> list[range]:
+        """Return the spans to mask in a text of `words` words, in order. `style` is a UL2 denoiser."""
         if style == "S":
-            return (
-                [range(min(int(draws.between(*self.ul2_prefix) * words), words - 1), words)] if words else []
-            )
+            if not words:
+                return []
+            prefix = int(rng.between(*self.ul2_prefix) * words)
+            return [range(min(prefix, words - 1), words)]
         if style is None:
-            ratio = draws.between(self.ratio[0], self.ratio[-1])
-            return self._cover(words, ratio, lambda: draws.poisson(self.span_mean), draws)
+            ratio = rng.between(self.ratio[0], self.ratio[-1])
+            return self._cover(words, ratio, lambda: rng.poisson(self.span_mean), rng)
         ratio, std, *means = getattr(self, f"ul2_{style.lower()}")
 
         def draw_length() -> int:
-            length = int(draws.normal(draws.choice(means), std))
-            return (
-                length if length <= words else max(1, int(ratio * words))
-            )  # Or a short text would get no span.
+            length = int(rng.normal(rng.choice(means), std))
+            # A span longer than the text is shortened. Otherwise a short text would get no span at all.
+            return length if length <= words else max(1, int(ratio * words))
 
-        return self._cover(words, ratio, draw_length, draws)
+        return self._cover(words, ratio, draw_length, rng)
 
-    def _cover(self, words: int, ratio: float, draw_length: Callable[[], int], draws: Draws) -> list[range]:
+    def _cover(
+        self, words: int, ratio: float, draw_length: Callable[[], int], rng: KeyedRandom
+    ) -> list[range]:
         first = words // 2 if self.future else 0
         spans: list[range] = []
         covered, count, rejections = [False] * words, 0, 0
         while ratio and rejections < self.retries and not (spans and count >= int(ratio * words)):
             length = draw_length()
-            start = first + draws.below(max(1, words - first - length + 1))
+            start = first + rng.below(max(1, words - first - length + 1))
             if length < 1 or start + length > words or any(covered[start : start + length]):
                 rejections += 1
                 continue

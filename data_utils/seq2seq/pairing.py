@@ -1,4 +1,4 @@
-"""Which source file goes with which target file, judged by their names."""
+"""Matching source files with target files by their names."""
 
 import operator
 import os
@@ -32,19 +32,19 @@ def pair_files(source: Inputs, target: Inputs) -> tuple[list[Path], list[Path]]:
     else:
         all_sources, all_targets = ([path for files in side for path in files] for side in found)
         groups = [(all_sources, all_targets)]
-    sources = [path for own, _ in groups for path in own]
-    targets = [path for own, others in groups for path in _in_order_of(own, others)]
+    sources = [path for group_sources, _ in groups for path in group_sources]
+    targets = [path for group in groups for path in _in_order_of(*group)]
     return sources, targets
 
 
 def _in_order_of(sources: list[Path], targets: list[Path]) -> list[Path]:
-    """The targets, each at the place of the source that has the same name but for the language."""
+    """Reorder the targets to match the sources. Two files match if their names differ only in the language."""
     if len(sources) == 1 or len(targets) == 1:
         return targets
     source_keys, target_keys = _names_without_side(sources, targets)
     if len(sources) != len(targets):
         # The sides are cut into files at different lines, and are read end to end. That is safe only if their
-        # order does not hang on the language's name.
+        # order does not depend on the language's name.
         if source_keys == sorted(source_keys) and target_keys == sorted(target_keys):
             return targets
         raise DataError(
@@ -76,7 +76,7 @@ def _names_without_side(*sides: Sequence[Path]) -> list[list[tuple[str, ...]]]:
 
 
 def split_name(names: Sequence[str], langs: Sequence[str]) -> str:
-    """What a stable split calls a file, or a pair of files, given their `names` within their inputs.
+    """Return the name by which a stable split knows a file or a pair of files.
 
     It leaves out languages and suffixes. So train.en, train.de and train.en-de.fr hold out the same lines, and
     a pair that validates one direction is not trained on in another, or as monolingual text.

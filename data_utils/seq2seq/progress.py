@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Progress:
-    """A corpus is read in shuffled epochs, and a reading position counts through them end to end.
+    """The read position in a corpus. Positions count through its shuffled epochs, one after another.
 
     Batches take the positions of a pool out of order. So a run that stops within a pool has read every position
     before `start`, and scattered ones after it.
@@ -31,7 +31,7 @@ class Progress:
         return self.start + len(self.ahead)
 
     def unread(self, ranks: np.ndarray) -> np.ndarray:
-        """The unread positions of these ranks, where rank 0 is the first that is unread."""
+        """Map each n in `ranks` to the n-th unread position, counting from 0."""
         unread_before_each = self.ahead - self.start - np.arange(len(self.ahead))
         return self.start + ranks + np.searchsorted(unread_before_each, ranks, side="right")
 
@@ -51,7 +51,7 @@ class Progress:
         return Progress(self.order, start + adjoining, ahead[adjoining:])
 
     def earliest_first(self, examples_at: Callable[[np.ndarray], np.ndarray]) -> "Progress":
-        """The same reads, each counted in the earliest epoch that still lacks its example.
+        """Return the same progress, with each read attributed to the earliest epoch that still lacks its example.
 
         A pool that spans two epochs can give an example of the second before it gives the same one of the first.
         `examples_at` gives the examples at an array of positions.
@@ -60,9 +60,8 @@ class Progress:
         examples = examples_at(positions)
         by_example = np.argsort(examples, kind="stable")
         distinct, firsts, which = np.unique(examples[by_example], return_index=True, return_inverse=True)
-        times_read = np.bincount(
-            distinct.searchsorted(examples[self.ahead - self.start]), minlength=len(distinct)
-        )
+        read_examples = examples[self.ahead - self.start]
+        times_read = np.bincount(distinct.searchsorted(read_examples), minlength=len(distinct))
         earlier_copies = np.arange(len(positions)) - firsts[which]
         read = positions[by_example][earlier_copies < times_read[which]]
         return Progress(self.order, self.start).after(0, read)

@@ -15,11 +15,13 @@ _WORD = re.compile(r"\S+")
 
 
 def sentence_splitter(delimiter: str | None, sample: Iterable[str]) -> Callable[[str], list[str]]:
-    """At `delimiter`, which vanishes, or else by Punkt, trained on the start of `sample`. Line ends split too."""
+    """Return a function that splits text into sentences, at line ends and at `delimiter`.
+
+    The delimiter is dropped. Without one, NLTK's Punkt finds the boundaries, trained on the start of `sample`.
+    """
     if delimiter is not None:
-        cut: Callable[[str], Iterable[str]] = re.compile(
-            rf"(?<!\S){re.escape(delimiter.strip())}(?!\S)"
-        ).split
+        pattern = re.compile(rf"(?<!\S){re.escape(delimiter.strip())}(?!\S)")
+        cut: Callable[[str], Iterable[str]] = pattern.split
     else:
         from nltk.tokenize.punkt import PunktSentenceTokenizer
 
@@ -33,7 +35,7 @@ def sentence_splitter(delimiter: str | None, sample: Iterable[str]) -> Callable[
         def cut(text: str) -> Iterable[str]:
             return (part for sentence in punkt.tokenize(text) for part in _OTHER_END.split(sentence))
 
-    return lambda text: [own for line in text.split("\n") for part in cut(line) if (own := part.strip())]
+    return lambda text: [part.strip() for line in text.split("\n") for part in cut(line) if part.strip()]
 
 
 def join_sentences(sentences: Sequence[str]) -> str:
@@ -53,22 +55,22 @@ def first_words(text: str, count: int | None) -> str:
     return text
 
 
-def windows(pieces: Sequence[str], joint: str, fits: Callable[[str], bool]) -> Iterator[str]:
-    """Runs of as many whole pieces as fit. One that does not fit alone is cut into words, or else characters."""
+def windows(pieces: Sequence[str], delimiter: str, fits: Callable[[str], bool]) -> Iterator[str]:
+    """Join pieces into the longest runs that fit. A piece that is too long is cut into words, or else characters."""
     start = 0
     while start < len(pieces):
         fitting, too_many = 0, 1
-        while start + fitting < len(pieces) and fits(joint.join(pieces[start : start + too_many])):
+        while start + fitting < len(pieces) and fits(delimiter.join(pieces[start : start + too_many])):
             fitting, too_many = too_many, 2 * too_many
         while too_many - fitting > 1 and start + fitting < len(pieces):
             middle = (fitting + too_many) // 2
-            if fits(joint.join(pieces[start : start + middle])):
+            if fits(delimiter.join(pieces[start : start + middle])):
                 fitting = middle
             else:
                 too_many = middle
         piece = pieces[start]
         if fitting or len(piece) == 1:
-            yield joint.join(pieces[start : start + (fitting or 1)])
+            yield delimiter.join(pieces[start : start + (fitting or 1)])
         else:
             yield from windows(piece.split(" "), " ", fits) if " " in piece else windows(piece, "", fits)
         start += fitting or 1

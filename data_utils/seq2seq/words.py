@@ -1,4 +1,4 @@
-"""Which subwords make up a word, for any kind of tokenizer."""
+"""Grouping subwords into words, for any kind of tokenizer."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 
 import regex
 
-from data_utils.draws import Draws
+from data_utils.keyed_random import KeyedRandom
 from data_utils.tokenization import Tokenizer
 
 _WITHOUT_SPACES = regex.compile(
@@ -23,12 +23,12 @@ class Words:
         self._spelling = cache(self._after_a_word)
 
     def _after_a_word(self, token: int) -> str:
-        """Some tokenizers drop the space at the start of a text."""
+        """Decode a token as it reads after a word, since some tokenizers drop the space at the start of a text."""
         decode = self._tokenizer.decode
         return decode([*self._anchor, token])[len(decode(self._anchor)) :]
 
     def split(self, ids: Sequence[int], text: str) -> list[list[int]]:
-        """The words of `text`, whose subwords are `ids`. In a script without spaces, each subword is one."""
+        """Group `ids`, the subwords of `text`, into words. In a script without spaces, each subword is a word."""
         starts, after_space = [], False
         for place, token in enumerate(ids):
             spelling = self._spelling(token)
@@ -38,16 +38,15 @@ class Words:
         words = [list(ids[start:stop]) for start, stop in pairwise([*starts, len(ids)])]
         if text.isascii() or not _WITHOUT_SPACES.search(text):
             return words
-        unspaced = [_WITHOUT_SPACES.search(self._tokenizer.decode(word)) for word in words]
-        return [
-            part
-            for word, cut in zip(words, unspaced, strict=True)
-            for part in ([[token] for token in word] if cut else [word])
-        ]
+        split_words = []
+        for word in words:
+            is_unspaced = _WITHOUT_SPACES.search(self._tokenizer.decode(word))
+            split_words += [[token] for token in word] if is_unspaced else [word]
+        return split_words
 
 
 class SubwordSampler:
-    """Cuts each word anew. The text stays the same."""
+    """Subword regularization: samples another segmentation of each word. The text stays the same."""
 
     def __init__(self, tokenizer: Tokenizer, strength: float, nbest: int) -> None:
         self._cut = tokenizer.resampler(strength, nbest)
@@ -59,10 +58,10 @@ class SubwordSampler:
         }
         self._pieces = {number: piece for piece, number in self._ids.items()}
 
-    def resample(self, word: Sequence[int], draws: Draws) -> list[int]:
+    def resample(self, word: Sequence[int], rng: KeyedRandom) -> list[int]:
         ids: list[int] = []
         for is_text, group in groupby(word, self._pieces.__contains__):
             run = list(group)
-            pieces = self._cut("".join(self._pieces[token] for token in run), draws) if is_text else [""]
+            pieces = self._cut("".join(self._pieces[token] for token in run), rng) if is_text else [""]
             ids += [self._ids[piece] for piece in pieces] if all(p in self._ids for p in pieces) else run
         return ids

@@ -1,4 +1,4 @@
-"""What every tokenizer offers, and the folder that it is saved as."""
+"""The base class of all tokenizers, and the folder format that they are saved in."""
 
 import hashlib
 import json
@@ -36,10 +36,10 @@ class Command:
 
 
 class Tokenizer(ABC):
-    """Turns text into ids and back. Make one with `load_tokenizer` or `train_tokenizer`.
+    """Converts text to token ids and back. Get one from `load_tokenizer` or `train_tokenizer`.
 
     Attributes:
-        name: what it was loaded by, for messages.
+        name: the name or path that it was loaded from.
         model: "byte", "char", "BPE", "Unigram", "WordPiece", "WordLevel" or "SentencePiece".
         vocab_size: the largest id plus one, added tokens included.
         eod_id: the token that ends a document.
@@ -56,9 +56,8 @@ class Tokenizer(ABC):
         self.model = model
         self._vocab = vocab
         self._roles = dict(roles)
-        self._special = {
-            token: vocab[token] for token in sorted({*special, *roles.values()}, key=vocab.__getitem__)
-        }
+        special_in_id_order = sorted({*special, *roles.values()}, key=vocab.__getitem__)
+        self._special = {token: vocab[token] for token in special_in_id_order}
         self.vocab_size = max(vocab.values()) + 1
         role_ids = {role: vocab[token] for role, token in roles.items()}
         self.eod_id = role_ids["eos"]
@@ -72,17 +71,17 @@ class Tokenizer(ABC):
 
     @property
     def vocab(self) -> Mapping[str, int]:
-        """The id of every token, by its spelling in the vocabulary."""
+        """A read-only mapping from each token to its id."""
         return MappingProxyType(self._vocab)
 
     @property
     def special_tokens(self) -> Mapping[str, int]:
-        """The ids of the tokens that stand for no text, such as `</s>` and `<R>`."""
+        """A read-only mapping from each special token, such as `</s>`, to its id."""
         return MappingProxyType(self._special)
 
     @cached_property
     def markers(self) -> list[str]:
-        """The special tokens that can give a text its structure, such as `<|im_start|>` and `</s>`.
+        """The special tokens that `parse_special=True` recognises in text, such as `<|im_start|>` and `</s>`.
 
         The unknown token is not one of them. Corpora such as WikiText spell `<unk>` as an ordinary word.
         """
@@ -90,11 +89,11 @@ class Tokenizer(ABC):
 
     @property
     def langs(self) -> list[str]:
-        """The languages that have a tag of the form `<2de>`."""
+        """The languages that have a tag token, such as "de" for `<2de>`."""
         return [tag[2:-1] for tag in self._special if is_own_marker(tag) and tag.startswith("<2")]
 
     def lang_id(self, lang: str) -> int:
-        """The id of a language's tag: `<2de>` for "de", or a published tag such as "de_DE" as it is."""
+        """Return the id of a language's tag: `<2de>` for "de", or a published tag such as "de_DE" itself."""
         for tag in (language_tag(lang), lang):
             if tag in self._special and tag not in self._roles.values():
                 return self._special[tag]
@@ -107,17 +106,17 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of everything that decides the ids of a document."""
+        """A hash of everything that determines the token ids. Corpora and checkpoints store it to detect a mismatch."""
         facts = json.dumps([self._kind, self.eod_id, self._rules()], sort_keys=True)
         return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
     @property
     def published_prefix(self) -> list[int]:
-        """The ids that transformers would put before a text, such as Llama's `<s>`. `encode` adds none."""
+        """The ids that transformers would prepend to a text, such as Llama's BOS token. `encode` does not add them."""
         return []
 
     def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
-        """The ids of a text, with nothing added.
+        """Return the token ids of a text. No BOS or EOS token is added.
 
         Text that spells a special token stays text. With `parse_special` it becomes that token, as it does in
         transformers.
@@ -125,7 +124,7 @@ class Tokenizer(ABC):
         return self.encode_batch([text], parse_special=parse_special)[0].tolist()
 
     def encode_batch(self, texts: Iterable[str], *, parse_special: bool = False) -> list[np.ndarray]:
-        """`encode` for many texts at once, as int32 arrays."""
+        """Encode many texts as `encode` does, and return an int32 array for each."""
         if isinstance(texts, str):
             raise TypeError("encode_batch takes a list of texts; use encode for one")
         texts = list(texts)
@@ -137,13 +136,17 @@ class Tokenizer(ABC):
             raise
 
     def resampler(self, strength: float, nbest: int) -> Resampler:
-        """What draws other cuts of a word. `strength` is BPE's dropout rate, or a unigram model's alpha."""
+        """Return a function that samples a segmentation of a word, for subword regularization.
+
+        `strength` is the BPE dropout probability, or alpha for a unigram model, which samples among the `nbest`
+        best.
+        """
         raise DataError(
             f"Subword sampling needs a BPE or unigram tokenizer, and {self.name} is {self.model}."
         )
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
-        """The text of the ids, with special tokens spelled out unless `skip_special` is set."""
+        """Return the text of token ids. Special tokens are included unless `skip_special` is set."""
         numbers = [int(number) for number in ids]
         for number in numbers:
             if not 0 <= number < self.vocab_size:
@@ -157,7 +160,7 @@ class Tokenizer(ABC):
         return self._decode(numbers)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the files that `load_tokenizer(folder)` and transformers' AutoTokenizer read.
+        """Save the tokenizer in a folder that both `load_tokenizer` and transformers' AutoTokenizer can read.
 
         Another tokenizer in the folder is replaced only if megalm saved it, it has not been edited since, and it
         does not belong to a model, a run or a corpus.
@@ -184,20 +187,21 @@ class Tokenizer(ABC):
         files[MANIFEST] = json_bytes(manifest, indent=2)
         return files
 
-    # The early Megatron-LM's names.
-
     @property
     def num_tokens(self) -> int:
+        """The same as `vocab_size`, under the early Megatron-LM's name."""
         return self.vocab_size
 
     def EncodeAsIds(self, text: str) -> Tokenization:
+        """Encode a text as the early Megatron-LM does: the ids are in the result's `tokenization` attribute."""
         return Tokenization(self.encode(text))
 
     def DecodeIds(self, ids: Tokenization | Iterable[int]) -> str:
+        """Decode a list of ids or a result of `EncodeAsIds`, as the early Megatron-LM does."""
         return self.decode(ids.tokenization if isinstance(ids, Tokenization) else ids)
 
     def get_command(self, name: str) -> Command:
-        """A special token by its role, such as "eos" or "pad"."""
+        """Look up a special token by its role, such as "eos" or "pad". The result has its `token` and its `Id`."""
         roles = {"pad": self._roles["eos"], "eod": self._roles["eos"], **self._roles}
         if (token := roles.get(name, roles.get(name.lower()))) is None:
             raise DataError(f"{self.name} has no command {name!r}. It has {', '.join(roles)}.")
@@ -207,15 +211,15 @@ class Tokenizer(ABC):
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]: ...
 
     def _encode_with_special(self, texts: list[str]) -> list[np.ndarray]:
-        """Cut each text at its special tokens, and encode the stretches between them one by one."""
+        """Split each text at its special tokens, and encode the segments between them separately."""
         pattern = re.compile(f"({any_of(self.markers)})")
         cut_texts = [pattern.split(text) for text in texts]  # Text and special tokens alternate.
-        stretches = iter(self._encode_batch([stretch for parts in cut_texts for stretch in parts[::2]]))
+        segments = iter(self._encode_batch([segment for parts in cut_texts for segment in parts[::2]]))
         encoded = []
         for parts in cut_texts:
-            ids = [next(stretches)]
+            ids = [next(segments)]
             for token in parts[1::2]:
-                ids += [np.array([self._special[token]], np.int32), next(stretches)]
+                ids += [np.array([self._special[token]], np.int32), next(segments)]
             encoded.append(np.concatenate(ids))
         return encoded
 

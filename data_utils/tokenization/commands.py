@@ -1,4 +1,4 @@
-"""The tokenizers of the early Megatron-LM, which number their special tokens, "commands", around another's."""
+"""The early Megatron-LM's tokenizers, which add special tokens ("commands") around another tokenizer's ids."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -24,7 +24,7 @@ LEADING_COMMANDS = {
 
 
 class CommandTokenizer(Tokenizer):
-    """The tokens `before`, then the first `size` of `inner`, then the tokens `after`."""
+    """Its ids are the tokens `before`, then the first `size` tokens of `inner`, then the tokens `after`."""
 
     _kind = "commands"
 
@@ -41,9 +41,9 @@ class CommandTokenizer(Tokenizer):
         commands = {token: number for number, token in enumerate(before)}
         commands |= {token: len(before) + size + number for number, token in enumerate(after)}
         self._spellings = {number: token for token, number in commands.items()}
-        own = {token: len(before) + number for token, number in inner.vocab.items() if number < size}
-        special = [token for token in inner.special_tokens if token in own]
-        super().__init__(name, inner.model, own | commands, [*special, *commands], roles)
+        text_tokens = {token: len(before) + number for token, number in inner.vocab.items() if number < size}
+        special = [token for token in inner.special_tokens if token in text_tokens]
+        super().__init__(name, inner.model, text_tokens | commands, [*special, *commands], roles)
 
     def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         return [ids + np.int32(len(self._before)) for ids in self._inner.encode_batch(texts)]
@@ -71,6 +71,5 @@ def with_leading_commands(name: str, inner: Tokenizer, size: int) -> Tokenizer:
 
 
 def with_paragraph_end(name: str, inner: Tokenizer) -> Tokenizer:
-    return CommandTokenizer(
-        name, inner, inner.vocab_size, [], [PARAGRAPH_END], {**inner._roles, "eop": PARAGRAPH_END}
-    )
+    roles = {**inner._roles, "eop": PARAGRAPH_END}
+    return CommandTokenizer(name, inner, inner.vocab_size, [], [PARAGRAPH_END], roles)

@@ -24,7 +24,7 @@ _MASK = "<mask>"
 
 
 class FairseqTokenizer(Tokenizer):
-    """SentencePiece cuts the text, and each piece's id is its own plus one. The special tokens `added` follow."""
+    """A SentencePiece model whose ids are shifted up by one, followed by the special tokens in `added`."""
 
     _kind = "fairseq"
 

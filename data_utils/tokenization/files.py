@@ -15,12 +15,12 @@ MANIFEST = "megalm_tokenizer.json"
 # How the name of a vocabulary ends, in order of preference.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "encoder.json", ".model", ".spm", "vocab.txt")
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))
-# The settings of a folder speak of the files with these names, and not of others that share the folder.
+# A folder's settings apply only to vocabularies with these names, and not to others in the same folder.
 _STANDARD_NAMES = ("tokenizer.json", "vocab.json", "vocab.txt")
 
 
 def is_tokenizer(path: str | os.PathLike[str]) -> bool:
-    """Whether the path is a tokenizer's file, or a folder with one. It goes by names and reads nothing."""
+    """Whether the path is a tokenizer file or a folder with one, judging by file names only."""
     path = Path(os.path.expanduser(path))
     if os.path.isdir(path):
         return os.path.isfile(path / MANIFEST) or bool(_vocabularies(path))
@@ -58,11 +58,11 @@ def is_merges(path: Path) -> bool:
 
 
 def other_of_pair(path: Path) -> Path:
-    """The merges of a vocabulary, or the vocabulary of merges: gpt2-merges.txt for gpt2-vocab.json."""
+    """Return the merges file of a vocabulary, or the reverse: gpt2-merges.txt for gpt2-vocab.json."""
     pairs = [pair[::-1] for pair in _PAIRS] if is_merges(path) else _PAIRS
-    for own, other in pairs:
-        if path.name.lower().endswith(own):
-            partner = path.with_name(path.name[: -len(own)] + other)
+    for ending, other in pairs:
+        if path.name.lower().endswith(ending):
+            partner = path.with_name(path.name[: -len(ending)] + other)
             if partner.is_file():
                 return partner
     raise DataError(
@@ -76,23 +76,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(text: str, path: Path) -> dict[str, Any]:
-    mend = "Copy the file again from its source."
+    fix = "Copy the file again from its source."
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise DataError(
-            f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). {mend}"
-        ) from None
+        raise DataError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). {fix}") from None
     except (RecursionError, ValueError):
-        raise DataError(f"{path} nests too deeply, or holds a number that is too long. {mend}") from None
+        raise DataError(f"{path} nests too deeply, or holds a number that is too long. {fix}") from None
     if not isinstance(value, dict):
-        raise DataError(f"{path} is JSON, but not an object in braces, as a tokenizer's files are. {mend}")
+        raise DataError(f"{path} is JSON, but not an object in braces, as a tokenizer's files are. {fix}")
     return value
 
 
 @dataclass
 class Settings:
-    """What tokenizer_config.json and its older companions say."""
+    """The content of tokenizer_config.json and of the older special_tokens_map.json."""
 
     roles: dict[str, str] = field(default_factory=dict)
     added: list[Spec] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Fetching a tokenizer's files from the Hugging Face hub."""
 
 import difflib
+import os
 from pathlib import Path
 
 from data_utils.errors import DataError
@@ -17,6 +18,7 @@ _SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_CHOICES = "Give byte, char, the path of a tokenizer, or a hub name such as openai-community/gpt2."
 _NAMED_TEMPLATES = "additional_chat_templates/"
 # In order of preference: only the first that the repository has is fetched.
 _VOCABULARIES = (
@@ -30,16 +32,16 @@ _VOCABULARIES = (
 
 
 def hub_folder(name: str) -> Path:
-    """A local folder with the tokenizer files of a repository. The network is used only if it must be."""
+    """Return a local folder with a repository's tokenizer files. They are downloaded only if they are not cached."""
     if not is_hub_name(name) or name.endswith(_FILE_SUFFIXES):
-        raise DataError(f"The tokenizer {name} does not exist.{_suggestion(name)} {_choices()}")
+        raise DataError(f"The tokenizer {name} does not exist.{_suggestion(name)} {_CHOICES}")
     try:
         # Other programs may have fetched the vocabulary alone, without the file that names its end token.
         return fetch("tokenizer", name, _choose_files, _has_vocabulary, cached_if_it_has=_CONFIG)
     except HubError as error:
         raise DataError(
             f"The tokenizer {name} is not a file or folder in {Path.cwd()}, and {error}."
-            f"{_suggestion(name)} {_choices()}"
+            f"{_suggestion(name)} {_CHOICES}"
         ) from None
 
 
@@ -59,16 +61,10 @@ def _has_vocabulary(folder: Path) -> bool:
 
 def _suggestion(name: str) -> str:
     path = Path(name).expanduser()
+    if close := difflib.get_close_matches(str(path).lower(), ["byte", "char"], n=1, cutoff=0.75):
+        return f" Did you mean {close[0]}?"
     try:
-        neighbours = [str(entry) for entry in path.parent.iterdir()]
+        close = difflib.get_close_matches(path.name, os.listdir(path.parent), n=1, cutoff=0.8)
     except OSError:
-        neighbours = []
-    close = difflib.get_close_matches(str(path).lower(), ["byte", "char"], n=1, cutoff=0.75)
-    close = close or difflib.get_close_matches(path.name, [Path(entry).name for entry in neighbours], 1, 0.8)
-    if not close:
         return ""
-    return f" Did you mean {close[0] if close[0] in ('byte', 'char') else path.with_name(close[0])}?"
-
-
-def _choices() -> str:
-    return "Give byte, char, the path of a tokenizer, or a hub name such as openai-community/gpt2."
+    return f" Did you mean {path.with_name(close[0])}?" if close else ""

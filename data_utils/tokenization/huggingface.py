@@ -38,9 +38,7 @@ class HuggingFaceTokenizer(Tokenizer):
             raise DataError(f"{name} has an empty vocabulary. Train the tokenizer before saving it.")
         added = {entry["content"]: entry for entry in spec.get("added_tokens", []) if entry["content"]}
         if missing := [entry for entry in more_added if entry["content"] not in added]:
-            added.update(
-                (entry["content"], entry) for entry in sorted(missing, key=lambda entry: entry["id"])
-            )
+            added |= {entry["content"]: entry for entry in sorted(missing, key=lambda entry: entry["id"])}
             parsed = _parse({**spec, "added_tokens": list(added.values())}, name)
         vocab = parsed.get_vocab(with_added_tokens=True)
 
@@ -138,9 +136,7 @@ def _parse(spec: Spec, name: str) -> Any:
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
     except (KeyboardInterrupt, SystemExit):
         raise
-    except (
-        BaseException
-    ) as error:  # The library raises a plain Exception, or a panic, which is not even that.
+    except BaseException as error:  # The library raises a plain Exception, or a Rust panic.
         cause = str(error).split(" at line ")[0]
         raise DataError(
             f"{name} is not a tokenizer that tokenizers {tokenizers.__version__} can read: {cause}. "
@@ -149,7 +145,7 @@ def _parse(spec: Spec, name: str) -> Any:
 
 
 def _respell(spec: Spec, special: Container[str]) -> Spec:
-    """The same tokenizer, with its special tokens spelled so that no text matches them.
+    """Return the spec with its special tokens renamed, so that no text can match them.
 
     `encode_special_tokens` is not enough: the model would still find them in its own vocabulary.
     """
@@ -176,12 +172,12 @@ def _respell(spec: Spec, special: Container[str]) -> Spec:
 
 
 def _merges(model: Spec) -> list[list[str]]:
-    """Older files write a merge as one string."""
+    """Return the merges as pairs. Older files store each merge as one string."""
     return [pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", [])]
 
 
 def _essentials(value: Any) -> Any:
-    """Settings without those that are unset or at their default."""
+    """Return the settings without those that are unset or at their default."""
     if isinstance(value, list):
         return [_essentials(item) for item in value]
     if isinstance(value, dict):

@@ -17,7 +17,7 @@ _ANCHOR = "\ue000"
 def encode_continuations(
     tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]], *, parse_special: bool = False
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each (prompt, text), the ids of the prompt and the ids of the text as it goes on from there.
+    """For each (prompt, text), return the ids of the prompt and the ids of the text as its continuation.
 
     The prompt keeps the ids that it has alone, as it will when the model generates from it. The exception is a
     tokenizer that cannot start a token at the boundary: the token that spans the boundary then counts as text.

@@ -1,35 +1,22 @@
-"""From a name to a tokenizer."""
+"""Loading a tokenizer by name or path."""
 
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from data_utils.errors import DataError
 from data_utils.readers import read_text_file
-from data_utils.tokenization import files
+from data_utils.tokenization import commands, fairseq, files
 from data_utils.tokenization.base import FORMAT_VERSION, Tokenizer
-from data_utils.tokenization.commands import (
-    INNER_FOLDER,
-    CommandTokenizer,
-    with_leading_commands,
-    with_paragraph_end,
-)
-from data_utils.tokenization.fairseq import (
-    ADDED_TOKENS_FILE,
-    MBART_MODEL_FILE,
-    FairseqTokenizer,
-    read_added_tokens,
-)
+from data_utils.tokenization.commands import CommandTokenizer
+from data_utils.tokenization.fairseq import MBART_MODEL_FILE, FairseqTokenizer
 from data_utils.tokenization.files import MANIFEST
 from data_utils.tokenization.hub import hub_folder
 from data_utils.tokenization.huggingface import HuggingFaceTokenizer
-from data_utils.tokenization.sentencepiece import (
-    MODEL_FILE,
-    SentencePieceTokenizer,
-    looks_like_sentencepiece,
-)
+from data_utils.tokenization.sentencepiece import MODEL_FILE, SentencePieceTokenizer, looks_like_sentencepiece
 from data_utils.tokenization.sentencepiece_spec import is_bpe, subword_model
 from data_utils.tokenization.simple import ByteTokenizer, CharTokenizer
 from data_utils.tokenization.special import ADDED_EOD, check_langs
@@ -39,9 +26,9 @@ from data_utils.tokenization.vocab_files import bpe_spec, wordpiece_spec
 def load_tokenizer(
     name: str | os.PathLike[str], *, alphabet: Callable[[], str] | None = None, langs: Sequence[str] = ()
 ) -> Tokenizer:
-    """Load "byte", "char", a file, a folder, "VOCAB,MERGES" or a Hugging Face hub name.
+    """Load a tokenizer: "byte", "char", a file, a folder, "VOCAB,MERGES" or a Hugging Face Hub name.
 
-    `alphabet` gives the characters of "char", and is called for no other. "byte" and "char" get a tag for
+    `alphabet` returns the characters for "char", and is not called otherwise. "byte" and "char" get a tag for
     each of `langs`; any other tokenizer must have those tags already.
     """
     check_langs(langs)
@@ -61,7 +48,7 @@ def load_tokenizer(
 
 
 def describe_tokenizer(name: str | os.PathLike[str] | Tokenizer) -> dict[str, Any]:
-    """Facts about a tokenizer, fit for JSON."""
+    """Return a tokenizer's size, special tokens and fingerprint as JSON data."""
     tokenizer = name if isinstance(name, Tokenizer) else load_tokenizer(name)
     facts = ("name", "model", "vocab_size", "eod_id", "pad_id", "bos_id", "unk_id", "mask_id", "fingerprint")
     return {
@@ -91,34 +78,33 @@ def _find(name: str) -> Tokenizer:
 
 def _by_older_name(name: str) -> Tokenizer | None:
     if name.endswith("+eop"):
-        return with_paragraph_end(name, load_tokenizer(name.removesuffix("+eop")))
+        return commands.with_paragraph_end(name, load_tokenizer(name.removesuffix("+eop")))
     if name == "CharacterLevelTokenizer":
-        return with_leading_commands(name, ByteTokenizer(()), 256)
+        return commands.with_leading_commands(name, ByteTokenizer(()), 256)
     kind, _, file = name.partition(":")
     if kind not in ("SentencePieceTokenizer", "ChineseSPTokenizer"):
         return None
     if not isinstance(inner := _find(file), SentencePieceTokenizer):
         raise DataError(f"{kind} needs a SentencePiece .model file, and {file} is none.")
     if kind == "SentencePieceTokenizer":
-        return with_leading_commands(name, inner, inner.piece_count)
-    return CommandTokenizer(
-        name, inner, inner.piece_count, [], [ADDED_EOD], {"eos": ADDED_EOD, "pad": ADDED_EOD}
-    )
+        return commands.with_leading_commands(name, inner, inner.piece_count)
+    roles = {"eos": ADDED_EOD, "pad": ADDED_EOD}
+    return CommandTokenizer(name, inner, inner.piece_count, [], [ADDED_EOD], roles)
 
 
 def _from_folder(name: str, folder: Path) -> Tokenizer:
     if os.path.isfile(folder / MANIFEST):
         return _from_manifest(name, folder / MANIFEST)
     vocabulary = files.vocabulary_in(folder)
-    if vocabulary.name == MBART_MODEL_FILE and (folder / ADDED_TOKENS_FILE).is_file():
-        return FairseqTokenizer(name, _read_bytes(vocabulary), read_added_tokens(folder))
+    if vocabulary.name == MBART_MODEL_FILE and (folder / fairseq.ADDED_TOKENS_FILE).is_file():
+        return FairseqTokenizer(name, _read_bytes(vocabulary), fairseq.read_added_tokens(folder))
     if vocabulary.name != "tokenizer.json" and files.names_transformers_class(folder):
         return _through_transformers(name, vocabulary)
     return _from_file(name, vocabulary)
 
 
 def _from_file(name: str, path: Path, merges: Path | None = None) -> Tokenizer:
-    """The content decides what a file is. Only the two halves of a BPE find each other by name."""
+    """Load a tokenizer file, detecting its kind from its content. BPE's two files are paired by name."""
     if path.name in (MANIFEST, "tokenizer.json") and path.with_name(MANIFEST).is_file():
         return _from_manifest(name, path.with_name(MANIFEST))
     if merges is None and files.is_merges(path):
@@ -144,38 +130,8 @@ def _from_manifest(name: str, path: Path) -> Tokenizer:
             f"{path} has format version {saved.get('format_version')}, and this megalm reads "
             f"{FORMAT_VERSION}. Upgrade megalm."
         )
-    kind, langs, roles = saved.get("kind"), saved.get("langs", []), saved.get("roles")
-    added = saved.get("added", [])
-    well_formed = (
-        isinstance(langs, list)
-        and isinstance(added, list)
-        and isinstance(roles, dict)
-        and all(
-            isinstance(text, str) for text in (*langs, *added, *roles.values(), saved.get("alphabet", ""))
-        )
-    )
-    tokenizer: Tokenizer
-    if well_formed and kind == "byte":
-        tokenizer = ByteTokenizer(langs)
-    elif well_formed and kind == "char" and saved.get("alphabet"):
-        tokenizer = CharTokenizer(saved["alphabet"], langs)
-    elif well_formed and kind == "sentencepiece":
-        tokenizer = SentencePieceTokenizer(name, _read_bytes(path.with_name(MODEL_FILE)))
-    elif well_formed and kind == "fairseq":
-        tokenizer = FairseqTokenizer(name, _read_bytes(path.with_name(MBART_MODEL_FILE)), added)
-    elif well_formed and kind == "huggingface":
-        tokenizer = HuggingFaceTokenizer(
-            name, files.read_json(path.with_name("tokenizer.json")), saved["roles"]
-        )
-    elif well_formed and kind == "commands":
-        inner = _from_manifest(name, path.parent / INNER_FOLDER / MANIFEST)
-        try:
-            tokenizer = CommandTokenizer(
-                name, inner, saved["size"], saved["before"], saved["after"], saved["roles"]
-            )
-        except (KeyError, TypeError, ValueError):
-            raise DataError(f"{path} is damaged. Copy the tokenizer's folder again.") from None
-    else:
+    tokenizer = _build_saved(name, path, saved)
+    if tokenizer is None:
         raise DataError(f"{path} is damaged. Copy the tokenizer's folder again.")
     if tokenizer.fingerprint != saved.get("fingerprint"):
         raise DataError(
@@ -185,8 +141,33 @@ def _from_manifest(name: str, path: Path) -> Tokenizer:
     return tokenizer
 
 
+def _build_saved(name: str, path: Path, saved: dict[str, Any]) -> Tokenizer | None:
+    """Build the tokenizer that the manifest at `path` describes, or return None if the manifest is malformed."""
+    kind, roles, alphabet = saved.get("kind"), saved.get("roles"), saved.get("alphabet", "")
+    langs, added = saved.get("langs", []), saved.get("added", [])
+    if not (isinstance(langs, list) and isinstance(added, list) and isinstance(roles, dict)):
+        return None
+    if not all(isinstance(text, str) for text in (*langs, *added, *roles.values(), alphabet)):
+        return None
+    if kind == "byte":
+        return ByteTokenizer(langs)
+    if kind == "char" and alphabet:
+        return CharTokenizer(alphabet, langs)
+    if kind == "sentencepiece":
+        return SentencePieceTokenizer(name, _read_bytes(path.with_name(MODEL_FILE)))
+    if kind == "fairseq":
+        return FairseqTokenizer(name, _read_bytes(path.with_name(MBART_MODEL_FILE)), added)
+    if kind == "huggingface":
+        return HuggingFaceTokenizer(name, files.read_json(path.with_name("tokenizer.json")), roles)
+    if kind == "commands":
+        inner = _from_manifest(name, path.parent / commands.INNER_FOLDER / MANIFEST)
+        with suppress(KeyError, TypeError, ValueError):
+            return CommandTokenizer(name, inner, saved["size"], saved["before"], saved["after"], roles)
+    return None
+
+
 def _through_transformers(name: str, vocabulary: Path) -> Tokenizer:
-    """Classes shift ids and add tokens by rules of their own: mBART's ids are SentencePiece's plus one."""
+    """Load with transformers, whose classes shift ids and add tokens: mBART's ids are SentencePiece's plus one."""
     try:
         from transformers import AutoTokenizer
     except ImportError:

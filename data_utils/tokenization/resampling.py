@@ -1,4 +1,4 @@
-"""Other ways to cut a word into subwords, drawn by a key. The libraries' own samplers take none."""
+"""Subword regularization with keyed randomness. The tokenizer libraries' own samplers cannot be keyed."""
 
 import math
 from bisect import bisect
@@ -6,33 +6,33 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from data_utils.draws import Draws
+from data_utils.keyed_random import KeyedRandom
 
-# From the spelling of a word in the vocabulary's alphabet to that of its pieces.
-Resampler = Callable[[str, Draws], list[str]]
+# Splits a word into pieces. Both are spelled as in the vocabulary.
+Resampler = Callable[[str, KeyedRandom], list[str]]
 
 _CACHED_WORDS = 2**15
 
 
 def bpe_dropout(rank: Callable[[str, str], float | None], rate: float) -> Resampler:
-    """Provilkov et al. 2020: at each merge, every candidate is overlooked at `rate`."""
+    """BPE dropout (Provilkov et al. 2020): at each step, every candidate merge is skipped with probability `rate`."""
 
-    def cut(word: str, draws: Draws) -> list[str]:
+    def segment(word: str, rng: KeyedRandom) -> list[str]:
         pieces = list(word)
         while candidates := [
             (order, place)
             for place, pair in enumerate(pairwise(pieces))
-            if (order := rank(*pair)) is not None and draws.random() >= rate
+            if (order := rank(*pair)) is not None and rng.random() >= rate
         ]:
             _, place = min(candidates)
             pieces[place : place + 2] = [pieces[place] + pieces[place + 1]]
         return pieces
 
-    return cut
+    return segment
 
 
 def unigram_sampling(scores: Mapping[str, float], alpha: float, nbest: int) -> Resampler:
-    """Kudo 2018: one of the word's `nbest` likeliest cuts, by its probability to the power `alpha`."""
+    """Sample one of a word's `nbest` best segmentations, weighted by probability ** `alpha` (Kudo 2018)."""
     longest = max(map(len, scores))
 
     @lru_cache(_CACHED_WORDS)
@@ -49,8 +49,8 @@ def unigram_sampling(scores: Mapping[str, float], alpha: float, nbest: int) -> R
         weights = (math.exp(alpha * (score - best[-1][0][0])) for score, _ in best[-1])
         return [pieces for _, pieces in best[-1]], list(accumulate(weights))
 
-    def cut(word: str, draws: Draws) -> list[str]:
-        cuts, totals = choices(word)
-        return list(cuts[bisect(totals, draws.random() * totals[-1])]) if cuts else [word]
+    def segment(word: str, rng: KeyedRandom) -> list[str]:
+        segmentations, totals = choices(word)
+        return list(segmentations[bisect(totals, rng.random() * totals[-1])]) if segmentations else [word]
 
-    return cut
+    return segment

@@ -24,7 +24,7 @@ class LanguageSample:
 def draw_sample(
     texts: Mapping[str, Iterable[str]], budget: int, temperature: float, seed: int
 ) -> dict[str, LanguageSample]:
-    """About `budget` characters at most, in one pass. Shares go by size to the power 1 / temperature."""
+    """Sample about `budget` characters in one pass. Languages are weighted by size ** (1 / temperature)."""
     pools: dict[str, _Pool] = {}
     for lang, stream in texts.items():
         pools[lang] = pool = _Pool(lang, budget, seed)
@@ -52,7 +52,7 @@ def _shares(pools: Mapping[str, "_Pool"], temperature: float) -> dict[str, float
 
 
 class _Pool:
-    """Each passage draws a random key, and those with the lowest keys stay: a uniform sample."""
+    """A uniform reservoir sample: each passage draws a random key, and those with the lowest keys are kept."""
 
     def __init__(self, lang: str, budget: int, seed: int) -> None:
         self.characters = 0

@@ -69,7 +69,7 @@ def _refuse_if_in_use(folder: Path) -> None:
 
 
 def _owner(folder: Path) -> str | None:
-    """The model, checkpoint, run or corpus that takes its tokenizer from this folder."""
+    """Describe the model, checkpoint, run or corpus that takes its tokenizer from this folder, if there is one."""
     parent = folder.parent
     if any(next(folder.glob(pattern), None) for pattern in _WEIGHT_FILES):
         return "a model"

@@ -23,7 +23,7 @@ _TRAINING_LINES = 1_000_000
 
 
 def looks_like_sentencepiece(head: bytes) -> bool:
-    """A model starts with its first piece: a record that holds a string and then a score."""
+    """Whether a file starts like a SentencePiece model: with a protobuf record of a string and a score."""
     return len(head) > 4 and head[0] == head[2] == 0x0A and head[4 + head[3] : 5 + head[3]] == b"\x15"
 
 
@@ -36,13 +36,10 @@ class SentencePieceTokenizer(Tokenizer):
         self._pieces = processor.id_to_piece(list(range(processor.get_piece_size())))
         self.piece_count = len(self._pieces)
         vocab = {piece: number for number, piece in enumerate(self._pieces)}
-        special = {
-            piece
-            for piece, number in vocab.items()
-            if processor.is_control(number) or processor.is_unknown(number)
-        }
-        own = {role: getattr(processor, f"{role}_id")() for role in ("eos", "pad", "bos", "unk")}
-        roles = settle_roles({role: self._pieces[n] for role, n in own.items() if n >= 0}, vocab, special)
+        special = {piece for piece, n in vocab.items() if processor.is_control(n) or processor.is_unknown(n)}
+        role_ids = {role: getattr(processor, f"{role}_id")() for role in ("eos", "pad", "bos", "unk")}
+        stated_roles = {role: self._pieces[n] for role, n in role_ids.items() if n >= 0}
+        roles = settle_roles(stated_roles, vocab, special)
         if roles["eos"] not in vocab:
             vocab[roles["eos"]] = len(self._pieces)
             self._pieces.append(roles["eos"])
@@ -76,7 +73,7 @@ class SentencePieceTokenizer(Tokenizer):
     def resampler(self, strength: float, nbest: int) -> Resampler:
         pieces = enumerate(self.pieces)
         scores = {piece: self._processor.get_score(n) for n, piece in pieces if piece not in self._special}
-        if any(score % 1 for score in scores.values()):  # Those of BPE are ranks, negated.
+        if any(score % 1 for score in scores.values()):  # BPE's scores are negated ranks, and so integers.
             return unigram_sampling(scores, strength, nbest)
         return bpe_dropout(
             lambda left, right: -scores[left + right] if left + right in scores else None, strength
@@ -100,19 +97,14 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 def train_sentencepiece(texts: Iterable[str], vocab_size: int, model_type: str) -> bytes:
-    """The content of a .model file, by the library's own trainer, on a sample of the texts' lines."""
+    """Train a SentencePiece model on a sample of the texts' lines, and return the content of its .model file."""
     import sentencepiece
 
     model, lines = io.BytesIO(), (line for text in texts for line in text.splitlines())
     options: Any = {"input_sentence_size": _TRAINING_LINES, "hard_vocab_limit": False, "minloglevel": 2}
+    options |= {"vocab_size": vocab_size, "model_type": model_type}
     try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=lines,
-            model_writer=model,
-            vocab_size=vocab_size,
-            model_type=model_type,
-            **options,
-        )
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, **options)
     except RuntimeError as error:
         raise DataError(
             f"SentencePiece could not train a tokenizer: {str(error).rpartition('] ')[2] or error}"
@@ -121,7 +113,7 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int, model_type: str) 
 
 
 def _as_control(model: bytes, token: str) -> bytes:
-    """Text can spell a user-defined piece (type 4), but not a control piece (type 3).
+    """Turn a user-defined piece (type 4), which text can match, into a control piece (type 3), which it cannot.
 
     The type is the byte after the piece's string and score. Changing it here spares us protobuf.
     """

@@ -50,7 +50,7 @@ def check_langs(langs: Sequence[str]) -> None:
 
 
 def own_special_tokens(langs: Sequence[str]) -> list[str]:
-    """The special tokens in the order of their ids. Tags are sorted, so the order of `langs` is free."""
+    """The special tokens in the order of their ids. Tags are sorted, so the order of `langs` does not matter."""
     check_langs(langs)
     return [*OWN_ROLES.values(), *UL2_TOKENS, *map(language_tag, sorted(set(langs)))]
 
@@ -64,7 +64,7 @@ def usual_special_tokens(vocab: Mapping[str, int]) -> dict[str, int]:
 def settle_roles(
     stated: Mapping[str, str], vocab: Mapping[str, int], special: Container[str]
 ) -> dict[str, str]:
-    """The stated roles, and the others by their usual names. "eos" may name a token that must be added.
+    """Map roles to tokens: as `stated`, or else by their usual names. "eos" may name a token that must be added.
 
     A usual name counts only among the special tokens: large vocabularies learn "<s>" as plain text.
     """

@@ -24,7 +24,7 @@ _MEASURED_PASSAGES = 2000
 
 @dataclass(frozen=True)
 class LanguageReport:
-    """How much text a language had, how much was trained on (repeats counted), and how well it encodes."""
+    """A language's size, the size of its training sample including repeats, and its compression rate."""
 
     characters: int
     sampled_characters: int
@@ -41,10 +41,10 @@ def train_tokenizer(
     temperature: float = 5.0,
     seed: int = 0,
 ) -> tuple[Tokenizer, dict[str, LanguageReport]]:
-    """Train "bpe" or "unigram" on a sample of `texts`, which holds a stream of text for each language.
+    """Train a BPE or unigram tokenizer. Return it, with a report of the characters sampled from each language.
 
-    `vocab_size` counts every token, the special ones and a tag for each of `langs` included. A language's
-    share of the sample goes by its size to the power 1 / `temperature`.
+    `texts` maps each language to its texts. `vocab_size` includes the special tokens and a tag for each of `langs`.
+    About `sample_chars` characters are sampled, with each language weighted by size ** (1 / `temperature`).
     """
     special = own_special_tokens(langs)
     if model not in _TRAINERS:
@@ -78,7 +78,7 @@ def _report(tokenizer: Tokenizer, sample: LanguageSample) -> LanguageReport:
 
 
 def files_by_language(inputs: Sequence[str | Path], langs: Sequence[str] = ()) -> dict[str, list[Path]]:
-    """The files of the inputs, grouped for `train_tokenizer`.
+    """Group the files of the inputs by language, for `train_tokenizer`.
 
     "de=PATH" states the language. Otherwise it is the one of `langs` that a file or its folder is named
     after, as in train.de or de/part1.txt. An input that shows no language is a group of its own.
@@ -104,12 +104,11 @@ def files_by_language(inputs: Sequence[str | Path], langs: Sequence[str] = ()) -
 
 
 def _named_language(path: Path, langs: Sequence[str]) -> str | None:
-    """The last mention counts: train.en-de.en is English."""
+    """Return the language that the file's folder and name mention last: train.en-de.en is English."""
+    name = f"{path.parent.name}/{path.name}"
     mentions = [
         (match.end(), len(lang), lang)
         for lang in langs
-        for match in re.finditer(
-            rf"(?i)(?<![^\W_]){re.escape(lang)}(?![^\W_])", f"{path.parent.name}/{path.name}"
-        )
+        for match in re.finditer(rf"(?i)(?<![^\W_]){re.escape(lang)}(?![^\W_])", name)
     ]
     return max(mentions)[2] if mentions else None

@@ -26,7 +26,7 @@ def train_bpe(passages: Sequence[str], vocab_size: int, special: Sequence[str]) 
     import tokenizers
 
     stage = byte_level(use_regex=False)
-    stages = {"pre_tokenizer": _in_turn(_split(_WORD, "Isolated"), stage), "decoder": stage}
+    stages = {"pre_tokenizer": _sequence(_split(_WORD, "Isolated"), stage), "decoder": stage}
     blank = make_spec({"type": "BPE", "vocab": {}, "merges": []}, {}, **stages)
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(blank))
     trainer = tokenizers.trainers.BpeTrainer(
@@ -42,7 +42,7 @@ def train_bpe(passages: Sequence[str], vocab_size: int, special: Sequence[str]) 
 
 
 def train_unigram(passages: Sequence[str], vocab_size: int, special: Sequence[str]) -> Spec:
-    """SentencePiece learns the pieces: the trainer of `tokenizers` gives other ones at each run."""
+    """Train with SentencePiece, because the unigram trainer of `tokenizers` is not deterministic."""
     # It takes U+2581 for a space, and skips lines that hold U+2585.
     lines = [line for text in passages for line in re.split("[\n\r\t\0\u2581\u2585]", text) if line]
     # Lines that repeat in the same order make its search for substrings quadratic.
@@ -62,7 +62,7 @@ def train_unigram(passages: Sequence[str], vocab_size: int, special: Sequence[st
     return make_spec(
         model,
         {token: number for number, token in enumerate(special)},
-        pre_tokenizer=_in_turn(_split(" +", "MergedWithNext"), _split(spelled, "MergedWithPrevious")),
+        pre_tokenizer=_sequence(_split(" +", "MergedWithNext"), _split(spelled, "MergedWithPrevious")),
         decoder={"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
     )
 
@@ -109,5 +109,5 @@ def _split(pattern: str, behavior: str) -> Spec:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
 
 
-def _in_turn(*stages: Spec) -> Spec:
+def _sequence(*stages: Spec) -> Spec:
     return {"type": "Sequence", "pretokenizers": list(stages)}

@@ -1,6 +1,6 @@
 """The files that a config names, how they are read, and their tokenizer."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import fields
 from itertools import count
 from pathlib import Path
@@ -15,7 +15,7 @@ from megalm.runtime.errors import UserError
 
 
 def check_files(data: DataConfig, run_dir: str) -> None:
-    """Before any long work, refuse missing, empty and overlapping inputs, and settings that none has a use for."""
+    """Refuse missing, empty or overlapping inputs, and options that apply to none of them. This is quick."""
     for paths in data.text_paths():
         check_inputs(paths)
     raw = [path for paths in data.text_paths() for path in paths if not _is_prepared(path)]
@@ -26,7 +26,7 @@ def check_files(data: DataConfig, run_dir: str) -> None:
 
 
 def check_formats(data: DataConfig, saved: DataConfig | None) -> None:
-    """Refuse JSON that would be read as plain text. What a `saved` run has read that way, it goes on reading so."""
+    """Refuse JSON that would be read as plain text, unless the `saved` run has already read it that way."""
     known = saved.text_paths() if saved and saved.format is None else []
     parallel = [side for pair in data.parallel + data.valid_parallel for side in (pair.source, pair.target)]
     for paths in data.text_paths():
@@ -40,7 +40,7 @@ def _is_prepared(path: str) -> bool:
 
 
 def choose_tokenizer(data: DataConfig) -> Tokenizer:
-    """The one that the config names, or else the one that a prepared corpus came with, or else bytes."""
+    """Load `data.tokenizer`. The default is that of the first prepared training corpus, or else "byte"."""
     name: str | Path | None = data.tokenizer
     if name is None:
         prepared = [path for source in data.train for path in source.path if is_corpus(path)]
@@ -49,12 +49,11 @@ def choose_tokenizer(data: DataConfig) -> Tokenizer:
             raise UserError(f"{prepared[0]} does not say which tokenizer made it. Set data.tokenizer.")
 
     def alphabet() -> str:
-        paths = [path for own in data.text_paths() for path in own]
+        paths = [path for corpus in data.text_paths() for path in corpus]
         return cached_alphabet(list(dict.fromkeys(paths)), read_options(data), cache_dir=data.cache_dir)
 
-    return load_tokenizer(
-        name, alphabet=alphabet, langs=data.languages() if name in ("byte", "char") else data.langs
-    )
+    langs = data.languages() if name in ("byte", "char") else data.langs
+    return load_tokenizer(name, alphabet=alphabet, langs=langs)
 
 
 def read_options(data: DataConfig) -> ReadOptions:
@@ -62,5 +61,11 @@ def read_options(data: DataConfig) -> ReadOptions:
     return ReadOptions(**{name: getattr(data, name) for name in shared})
 
 
+def numbered_names(name: str) -> Iterator[str]:
+    """Yield name, name-2, name-3 and so on."""
+    yield name
+    yield from (f"{name}-{number}" for number in count(2))
+
+
 def unique_name(name: str, taken: Container[str]) -> str:
-    return next(own for n in count(1) if (own := name + f"-{n}" * (n > 1)) not in taken)
+    return next(candidate for candidate in numbered_names(name) if candidate not in taken)

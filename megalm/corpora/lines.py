@@ -10,7 +10,7 @@ import numpy as np
 
 import mpu
 from data_utils import seq2seq
-from data_utils.draws import Draws
+from data_utils.keyed_random import KeyedRandom
 from data_utils.preparation import MarkerCensus
 from data_utils.readers import Record
 from data_utils.seq2seq import Batching, BatchPlan, ExampleMaker, Lines, PlannedBatch, Progress
@@ -20,15 +20,15 @@ from megalm.corpora.inputs import read_options, unique_name
 from megalm.corpora.splits import SplitSource, describe_sources, split_conflict
 from megalm.runtime.errors import UserError
 
-_TRIED = 200
+_MEASURED_EXAMPLES = 200
 _SEARCHED_FOR_MARKERS = 1000
-_BLOCK = 10
+_CYCLE_STEPS = 10
 _MONOLINGUAL, _PARALLEL = 0, 1
 
 
 @dataclass(frozen=True)
 class LineCorpora:
-    """By name: a language, or a direction such as `en-de`."""
+    """An encoder-decoder's corpora, keyed by language or by direction, such as `en-de`."""
 
     tokenizer: Tokenizer
     maker: ExampleMaker
@@ -38,14 +38,13 @@ class LineCorpora:
     splits: dict[str, SplitSource] = field(default_factory=dict)
 
     def identity(self) -> dict[str, Any]:
-        """What the training data is, wherever its files lie."""
-        sources = describe_sources(
-            {name: lines.fingerprint for name, lines in self.train.items()}, self.splits
-        )
+        """Describe the training data by its content, not its paths, for a checkpoint."""
+        contents = {name: lines.fingerprint for name, lines in self.train.items()}
+        sources = describe_sources(contents, self.splits)
         return {"tokenizer": self.tokenizer.fingerprint, "sources": sources, "weights": None}
 
     def split_conflict(self, saved: Mapping[str, Any]) -> str | None:
-        """Why text may have changed sides of `data.split` since a run whose `identity` was `saved`, or None."""
+        """Return why text may have moved between splits since the `saved` identity, or None if it has not."""
         return split_conflict(self.identity()["sources"], self.splits, saved["sources"])
 
 
@@ -74,28 +73,18 @@ def open_lines(config: Config, tokenizer: Tokenizer) -> LineCorpora:
     def opened(mono: Mapping[str, list[str]], pairs: Sequence[PairConfig]) -> Iterator[tuple[str, Lines]]:
         for langs in (*([language_of(name)] for name in mono), *([pair.from_, pair.to] for pair in pairs)):
             maker.check(langs)
+        cache = data.cache_dir
         for name, paths in mono.items():
-            yield (
-                name,
-                seq2seq.open_mono(
-                    paths, language_of(name), tokenizer, options, read_options(data), cache_dir=data.cache_dir
-                ),
-            )
+            lang, reading = language_of(name), read_options(data)
+            yield name, seq2seq.open_mono(paths, lang, tokenizer, options, reading, cache_dir=cache)
         for pair in pairs:
-            yield (
-                f"{pair.from_}-{pair.to}",
-                seq2seq.open_parallel(
-                    pair.source,
-                    pair.target,
-                    (pair.from_, pair.to),
-                    tokenizer,
-                    options,
-                    data.encoding,
-                    cache_dir=data.cache_dir,
-                ),
+            langs = [pair.from_, pair.to]
+            lines = seq2seq.open_parallel(
+                pair.source, pair.target, langs, tokenizer, options, data.encoding, cache_dir=cache
             )
+            yield "-".join(langs), lines
 
-    training = _without_twins(opened(data.mono, data.parallel))
+    training = _refuse_duplicates(opened(data.mono, data.parallel))
     train: dict[str, Lines] = {}
     valid: dict[str, Lines] = {}
     test: dict[str, Lines] = {}
@@ -113,13 +102,13 @@ def open_lines(config: Config, tokenizer: Tokenizer) -> LineCorpora:
         for name, part in train.items()
         if valid or test
     }
-    for name, lines in _without_twins(opened(data.valid_mono, data.valid_parallel)):
+    for name, lines in _refuse_duplicates(opened(data.valid_mono, data.valid_parallel)):
         valid[unique_name(name, valid)] = lines
     return LineCorpora(tokenizer, maker, train, valid, test, splits)
 
 
-def _without_twins(corpora: Iterator[tuple[str, Lines]]) -> Iterator[tuple[str, Lines]]:
-    """The corpora, as long as none has the same examples as an earlier one."""
+def _refuse_duplicates(corpora: Iterator[tuple[str, Lines]]) -> Iterator[tuple[str, Lines]]:
+    """Yield the corpora, and raise UserError if one has the same examples as an earlier one."""
     seen = set()
     for name, lines in corpora:
         if lines.fingerprint in seen:
@@ -129,7 +118,7 @@ def _without_twins(corpora: Iterator[tuple[str, Lines]]) -> Iterator[tuple[str, 
 
 
 def _refuse_markers(lines: Lines, tokenizer: Tokenizer) -> None:
-    """An encoder-decoder adds its own tags, and would spell out any that the text holds. A sample is looked at."""
+    """Refuse a corpus whose text has tags of its own, since they would be encoded as text. This checks a sample."""
     census = MarkerCensus(tokenizer, can_read_markers=False)
     numbers = np.arange(0, len(lines), math.ceil(len(lines) / _SEARCHED_FOR_MARKERS))
     for sides in lines.read(numbers):
@@ -137,8 +126,8 @@ def _refuse_markers(lines: Lines, tokenizer: Tokenizer) -> None:
     census.check()
 
 
-class _Recipe(NamedTuple):
-    """What decides the batches, in the form that a checkpoint holds."""
+class _PlanSettings(NamedTuple):
+    """The settings that determine the batches, in the form that a checkpoint stores as "recipe"."""
 
     contents: list[str]
     batching: dict[str, Any]
@@ -148,7 +137,7 @@ class _Recipe(NamedTuple):
 
 
 class LinePosition:
-    """Which batch each step takes. Each kind of data has its plan, and its exact share of every ten steps.
+    """Maps steps to batches. Monolingual and parallel data each have a plan, and an exact share of every ten steps.
 
     When a run resumes with other corpora or batches, new plans begin at that step, the origin. They draw the
     examples that each corpus has not yet given in its epoch, and only then begin its next.
@@ -161,14 +150,14 @@ class LinePosition:
         has_kind = [any(len(lines.langs) == sides for lines in corpora.train.values()) for sides in (1, 2)]
         share = Fraction(str(data.parallel_share) if all(has_kind) else int(has_kind[1]))
         batching = Batching(None if budget else config.global_batch, budget, data.order, data.buckets)
-        self._configured = _Recipe(
+        self._configured = _PlanSettings(
             list(self._corpora), asdict(batching), str(share), data.temperature, config.run.seed
         )
         self._begin(self._configured, 0, {}, (0, 0.0), epochs=config.train.epochs)
 
     def _begin(
         self,
-        recipe: _Recipe,
+        recipe: _PlanSettings,
         origin: int,
         progress: Mapping[str, Progress],
         consumed: tuple[int, float],
@@ -185,27 +174,27 @@ class LinePosition:
         self._plans: dict[int, BatchPlan] = {}
         corpora = [self._corpora[content] for content in recipe.contents]
         for kind in (_MONOLINGUAL, _PARALLEL):
-            if own := [lines for lines in corpora if len(lines.langs) == kind + 1]:
+            if of_kind := [lines for lines in corpora if len(lines.langs) == kind + 1]:
+                read = [progress.get(c.text_fingerprint, Progress(c.fingerprint)) for c in of_kind]
                 self._plans[kind] = BatchPlan(
-                    own,
+                    of_kind,
                     Batching(**recipe.batching),
                     seed=recipe.seed,
                     temperature=recipe.temperature,
-                    progress=[
-                        progress.get(lines.text_fingerprint, Progress(lines.fingerprint)) for lines in own
-                    ],
+                    progress=read,
                     finish_epochs=finish_epochs,
                     epochs=epochs,
                     bookmark=bookmarks[kind],
                 )
 
     def _batches_after(self, step: int) -> tuple[int, int]:
-        """How many monolingual and parallel ones."""
-        blocks, rest = divmod(step - self._origin, _BLOCK)
-        # In a shuffled order, or every step that is logged could be of one kind.
-        turns = Draws(mpu.make_key(self._recipe.seed, "kinds", blocks)).shuffled(range(_BLOCK))[:rest]
-        before, after = (math.floor(n * _BLOCK * self._share) for n in (blocks, blocks + 1))
-        parallel = before + sum(turn < after - before for turn in turns)
+        """Return the numbers of monolingual and of parallel batches from the origin up to `step`."""
+        cycles, rest = divmod(step - self._origin, _CYCLE_STEPS)
+        # Each cycle is shuffled. Otherwise every logged step could be of the same kind.
+        rng = KeyedRandom(mpu.make_key(self._recipe.seed, "kinds", cycles))
+        slots = rng.shuffled(range(_CYCLE_STEPS))[:rest]
+        before, after = (math.floor(n * _CYCLE_STEPS * self._share) for n in (cycles, cycles + 1))
+        parallel = before + sum(slot < after - before for slot in slots)
         return step - self._origin - parallel, parallel
 
     def batch(self, step: int) -> tuple[Sequence[Lines], PlannedBatch]:
@@ -217,7 +206,7 @@ class LinePosition:
         return [(plan, float(self._share if kind else 1 - self._share)) for kind, plan in self._plans.items()]
 
     def typical(self) -> tuple[float, float]:
-        """The examples and the labels of a mean step."""
+        """Return the mean number of examples and of labels in a step."""
         sizes = [(share * plan.typical()[0], self._typical_labels(plan)) for plan, share in self._weighted()]
         return sum(examples for examples, _ in sizes), sum(examples * labels for examples, labels in sizes)
 
@@ -230,29 +219,24 @@ class LinePosition:
             return labels
         kept = whole = 0  # A span list is only a part of its text.
         for lines in plan.corpora:
-            numbers = np.arange(0, len(lines), -(-len(lines) // _TRIED))
-            made = (
-                self._maker.make(texts, lines.langs, key, batch_key=key)
-                for key, texts in enumerate(lines.read(numbers))
-            )
-            kept += sum(len(example.target) - 1 for example in made)
+            numbers = np.arange(0, len(lines), -(-len(lines) // _MEASURED_EXAMPLES))
+            for key, texts in enumerate(lines.read(numbers)):
+                kept += len(self._maker.make(texts, lines.langs, key, batch_key=key).target) - 1
             whole += int(lines.lengths(numbers).sum()) + len(numbers)
         return labels * kept / whole
 
     def outlook(self, steps: int) -> dict[str, tuple[float, float]]:
-        """By fingerprint: a corpus's share of the examples, and how often it will have been read after `steps`."""
+        """Map each corpus's fingerprint to its share of the examples, and its number of epochs after `steps`."""
         total, found = self.typical()[0], {}
-        for plan, of_steps in self._weighted():
+        for plan, step_share in self._weighted():
             for lines, share, progress in zip(plan.corpora, plan.shares, plan.progress, strict=True):
-                per_step = of_steps * plan.typical()[0] * share
-                found[lines.fingerprint] = (
-                    per_step / total,
-                    (progress.count + per_step * (steps - self._origin)) / len(lines),
-                )
+                per_step = step_share * plan.typical()[0] * share
+                examples_read = progress.count + per_step * (steps - self._origin)
+                found[lines.fingerprint] = per_step / total, examples_read / len(lines)
         return found
 
     def consumed(self, step: int) -> tuple[int, float]:
-        """The examples and the label tokens of the steps from 1 to `step`, over all changes of the batch.
+        """Return the number of examples and of label tokens in steps 1 to `step`, across all changes of batch size.
 
         Where noise decides a target's length, its labels are an estimate. `step` must not be before the
         last change.
@@ -261,16 +245,16 @@ class LinePosition:
             raise ValueError(f"Step {step} is before the last change of the batches, at step {self._origin}")
         examples, labels = self._consumed_at_origin
         for kind, plan in self._plans.items():
-            own_examples, subwords = plan.consumed(self._batches_after(step)[kind])
-            examples += own_examples
+            plan_examples, subwords = plan.consumed(self._batches_after(step)[kind])
+            examples += plan_examples
             if self._noise_decides_labels(plan):
-                labels += own_examples * self._typical_labels(plan)
+                labels += plan_examples * self._typical_labels(plan)
             else:
-                labels += subwords + own_examples * self._maker.frame_labels(plan.corpora[0].langs[-1])
+                labels += subwords + plan_examples * self._maker.frame_labels(plan.corpora[0].langs[-1])
         return examples, labels
 
     def _progress_after(self, step: int) -> dict[str, Progress]:
-        """By text fingerprint. It keeps the corpora that were taken out, which may be put back later."""
+        """Return the progress by text fingerprint. Removed corpora are kept, since they may be added again."""
         found = dict(self._progress_at_origin)
         for kind, plan in self._plans.items():
             progress = plan.progress_after(self._batches_after(step)[kind])
@@ -278,7 +262,7 @@ class LinePosition:
         return found
 
     def state_dict(self, step: int) -> dict[str, Any]:
-        """Enough to go on with the same plans, and to begin others at `step`."""
+        """Return the state needed to continue the same plans, or to begin new ones at `step`."""
         bookmarks: list[list[int]] = [[], []]
         for kind, plan in self._plans.items():
             bookmarks[kind] = list(plan.bookmark_at(self._batches_after(step)[kind]))
@@ -297,7 +281,7 @@ class LinePosition:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "progress" not in state:
-            state = self._from_first_release(state)
+            state = self._upgrade_state(state)
         epochs = self._config.train.epochs
         ends_as_planned = state.get("epochs") is None or epochs in (None, state["epochs"])
         if state["recipe"] == list(self._configured) and ends_as_planned:
@@ -311,23 +295,18 @@ class LinePosition:
                 bookmarks=state["bookmarks"],
             )
         else:
-            progress = _progress_from_json(state["progress"])
+            progress, consumed = _progress_from_json(state["progress"]), tuple(state["consumed"])
             self._begin(
-                self._configured,
-                state["step"],
-                progress,
-                tuple(state["consumed"]),
-                finish_epochs=True,
-                epochs=epochs,
+                self._configured, state["step"], progress, consumed, finish_epochs=True, epochs=epochs
             )
 
-    def _from_first_release(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Today's state for one of version 0.1.0, which held the plans but counted only whole pools.
+    def _upgrade_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Convert a state saved by version 0.1.0, which held the plans but counted only whole pools.
 
         Drawing its last pools again shows what was read. That needs all of its corpora: if one is gone, the
         others go on after those pools.
         """
-        recipe, step, origin = _Recipe(*state["recipe"]), state["step"], state["origin"]
+        recipe, step, origin = _PlanSettings(*state["recipe"]), state["step"], state["origin"]
 
         def progress(counts: Mapping[str, int]) -> dict[str, Progress]:
             return {
@@ -356,8 +335,8 @@ class LinePosition:
 
 
 def _progress_to_json(progress: Mapping[str, Progress]) -> dict[str, Any]:
-    return {text: own.to_json() for text, own in progress.items()}
+    return {text: entry.to_json() for text, entry in progress.items()}
 
 
 def _progress_from_json(stored: Mapping[str, Any]) -> dict[str, Progress]:
-    return {text: Progress.from_json(own) for text, own in stored.items()}
+    return {text: Progress.from_json(entry) for text, entry in stored.items()}

@@ -1,4 +1,4 @@
-"""Refusing folders and patterns that take in files which are not meant as that data."""
+"""Refusing folders and patterns that also match held-out data, the run's own files or the cache."""
 
 import logging
 import os
@@ -82,11 +82,11 @@ def _entries(data: DataConfig) -> Iterator[tuple[str, str]]:
 
 
 def _check_not_written_by_run(uses: list[_Use], run_folder: Path) -> None:
-    """The files that exist already. This also finds those that a link leads to."""
-    own = tuple(f"{run_folder.resolve() / name}/" for name in (*_RUN_FILES, *_RUN_FOLDERS))
-    own += (f"{run_folder.resolve()}/hang-",)  # The stacks of a job that hung.
+    """Refuse inputs that are existing files of the run, also when they are reached through a link."""
+    run_paths = tuple(f"{run_folder.resolve() / name}/" for name in (*_RUN_FILES, *_RUN_FOLDERS))
+    run_paths += (f"{run_folder.resolve()}/hang-",)  # The stacks of a job that hung.
     for use in uses:
-        if f"{os.path.realpath(use.file)}/".startswith(own):
+        if f"{os.path.realpath(use.file)}/".startswith(run_paths):
             raise _reads_the_run(use.key, use.entry, use.file)
 
 
@@ -98,7 +98,7 @@ def _reads_the_run(key: str, entry: str, file: Path) -> UserError:
 
 
 def _check_held_out(uses: list[_Use], data: DataConfig, run_folder: Path) -> None:
-    """A file that both sides name directly is allowed: that is how one measures the loss on training text."""
+    """Refuse held-out files that are also trained on, unless both keys name the file directly."""
     trained_on: dict[tuple[int, int], list[_Use]] = {}
     for use in uses:
         if use.key in _TRAINING_KEYS:

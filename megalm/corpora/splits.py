@@ -52,7 +52,7 @@ class SplitSource:
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        """What a checkpoint keeps of it."""
+        """What a checkpoint stores about this source."""
         files = [
             {"name": file.name, "documents": file.documents, "last": self._landmarks(file, file.documents)}
             for file in self._files[:_DESCRIBED_FILES]
@@ -66,7 +66,7 @@ class SplitSource:
         return {"text": self.text, "rule": self.rule, "files": files, "borrowed": borrowed}
 
     def names_of(self, saved_file: Mapping[str, Any]) -> set[str]:
-        """The names of today's files that still have a saved file's last documents at the same indices."""
+        """Return the names of the current files that have a saved file's last documents at the same indices."""
         count = saved_file["documents"]
         namesakes = [file for file in self._files if file.name == saved_file["name"]]
         return {
@@ -90,9 +90,9 @@ def split_conflict(
     splits: Mapping[str, SplitSource],
     saved_sources: Sequence[Mapping[str, Any]],
 ) -> str | None:
-    """Why text may have changed sides since a checkpoint under the same `data.split`, or None if none has.
+    """Return why text may have moved between splits since a checkpoint, or None if it has not.
 
-    `sources` and `saved_sources` come from `describe_sources`, today and in the checkpoint.
+    `sources` and `saved_sources` come from `describe_sources`, now and in the checkpoint.
     """
     changed = [new for new in sources if new["split"] and not any(_same(new, old) for old in saved_sources)]
     replaced = [old for old in saved_sources if not any(_same(new, old) for new in sources)]
@@ -113,7 +113,7 @@ def _same(new: Mapping[str, Any], old: Mapping[str, Any]) -> bool:
 
 
 def _why_sides_change(source: SplitSource, old: Mapping[str, Any], is_namesake: bool) -> str | None:
-    """None if the documents of the `old` source keep their sides in `source`, or if it is another corpus."""
+    """Return why the documents of `old` change splits in `source`. None if they do not, or if it is another corpus."""
     if "split" not in old:  # Version 0.1.0 did not describe the files, so any source may be the old one.
         return "the saved run's split does not keep a document on its side when the data changes"
     if (record := old["split"]) is None:

@@ -10,16 +10,9 @@ from typing import Any
 from data_utils.errors import DataError
 from data_utils.indexed import IndexedCorpus
 from data_utils.preparation import open_corpus
-from data_utils.sampling import (
-    Blend,
-    CorpusPart,
-    DocumentWindows,
-    PackedWindows,
-    RowStreams,
-    StreamWindows,
-    Windows,
-    split_corpus,
-)
+from data_utils.sampling import Blend, CorpusPart, RowStreams, split_corpus
+from data_utils.sampling.documents import DocumentWindows, StreamWindows
+from data_utils.sampling.windows import PackedWindows, Windows
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
 from megalm.corpora.inputs import read_options, unique_name
@@ -36,7 +29,7 @@ _RECOGNISED_TOKENS = 4096  # A document is recognised by its start, so that a hu
 
 @dataclass(frozen=True)
 class WindowCorpora:
-    """A run's samples, by the name of their source. `weights` go with `train`."""
+    """A decoder's datasets, keyed by source name. `weights` are those of `train`, in order."""
 
     tokenizer: Tokenizer
     train: dict[str, Windows]
@@ -46,18 +39,18 @@ class WindowCorpora:
     splits: dict[str, SplitSource] = field(default_factory=dict)
 
     def identity(self) -> dict[str, Any]:
-        """What the training data is, wherever its files lie."""
+        """Describe the training data by its content, not its paths, for a checkpoint."""
         contents = {name: windows.fingerprint for name, windows in self.train.items()}
         sources = describe_sources(contents, self.splits)
         return {"tokenizer": self.tokenizer.fingerprint, "sources": sources, "weights": self.weights}
 
     def split_conflict(self, saved: Mapping[str, Any]) -> str | None:
-        """Why text may have changed sides of `data.split` since a run whose `identity` was `saved`, or None."""
+        """Return why text may have moved between splits since the `saved` identity, or None if it has not."""
         return split_conflict(self.identity()["sources"], self.splits, saved["sources"])
 
 
 def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> WindowCorpora:
-    """Prepare what is not prepared yet, and refuse a part too small to use."""
+    """Open a decoder's datasets, tokenizing whatever is not cached yet. Refuse a split too small to use."""
     data = config.data
 
     def corpus(source: SourceConfig) -> IndexedCorpus:
@@ -93,24 +86,30 @@ def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False
                 f"{', '.join(source.path)} leaves {first.num_tokens if first else 0:,} tokens to train on, and "
                 f"one sample needs {data.seq_len + 1:,}. Add data, or lower data.seq_len."
             )
-        if twin := name_of_content.get(first.corpus.fingerprint):
-            raise UserError(f"{source.path[0]} holds the same text as {twin}. List it once, with a weight.")
-        name = unique_name(source.name or Path(source.path[0]).name, train)
+        if duplicate := name_of_content.get(first.corpus.fingerprint):
+            raise UserError(
+                f"{source.path[0]} holds the same text as {duplicate}. List it once, with a weight."
+            )
+        name = unique_name(_name_of(source), train)
         name_of_content[first.corpus.fingerprint] = name
         train[name] = windows(first, training=True)
         if any(part is not None for part in rest):
             splits[name] = _split_source(first)
         for sets, part in zip(held_out, rest, strict=False):
             if part is not None:
-                sets[unique_name(source.name or Path(source.path[0]).name, sets)] = windows(part)
+                sets[unique_name(_name_of(source), sets)] = windows(part)
     for sets, sources in zip(held_out, (data.valid, data.test), strict=True):
         for source in sources:
-            sets[unique_name(source.name or Path(source.path[0]).name, sets)] = windows(corpus(source))
+            sets[unique_name(_name_of(source), sets)] = windows(corpus(source))
     weights = [source.weight for source in data.train if source.weight is not None] or None
     corpora = WindowCorpora(tokenizer, train, weights, *held_out, splits)
     if train:
         DataPosition(config, corpora)  # It refuses weights that draw nothing, and too few samples.
     return corpora
+
+
+def _name_of(source: SourceConfig) -> str:
+    return source.name or Path(source.path[0]).name
 
 
 def _split(corpus: IndexedCorpus, data: DataConfig) -> list[CorpusPart | None]:
@@ -132,10 +131,10 @@ def _split_source(training: CorpusPart) -> SplitSource:
 
 
 class DataPosition:
-    """Which samples of the blend each step takes.
+    """Maps each step to its samples of the blend.
 
-    When a run goes on under another blend or batch size, a new stretch begins at that step, in which each
-    source continues from its own next sample.
+    When a run resumes with other sources, weights or batch size, a new blend begins at that step, the origin. Each
+    source then continues from its own next sample.
     """
 
     def __init__(self, config: Config, corpora: WindowCorpora) -> None:
@@ -146,17 +145,17 @@ class DataPosition:
         if config.samples != "packed":
             self._recipe += [config.samples, config.data.shuffle_stream and config.run.seed]
         self._streams = config.samples == "stream"
-        self._retired: dict[str, int] = {}
+        self._used_tokens: dict[str, int] = {}
         self._begin(0, [0] * len(self._contents))
 
     def _begin(self, step: int, starts: Sequence[int]) -> None:
         self._origin = step
         sources = list(self._corpora.train.values())
-        self.blend = (
-            RowStreams(sources, self._batch, starts=starts)
-            if self._streams
-            else Blend(sources, self._corpora.weights, starts=starts)
-        )
+        self.blend: Blend
+        if self._streams:
+            self.blend = RowStreams(sources, self._batch, starts=starts)
+        else:
+            self.blend = Blend(sources, self._corpora.weights, starts=starts)
 
     def first_sample(self, step: int) -> int:
         return (step - self._origin - 1) * self._batch
@@ -169,14 +168,18 @@ class DataPosition:
             "origin": self._origin,
             "starts": self.blend.starts,
             # In tokens, which keep their meaning under another sequence length.
-            "used_tokens": {**self._retired, **{content: count * self._seq_len for content, count in used}},
+            "used_tokens": {
+                **self._used_tokens,
+                **{content: count * self._seq_len for content, count in used},
+            },
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        """Returns whether the saved stretch goes on."""
-        self._retired = dict(state["used_tokens"])
+        """Restore the position. Return True if the saved blend continues, and False if a new one begins."""
+        self._used_tokens = dict(state["used_tokens"])
         if state["recipe"] == self._recipe:
             self._begin(state["origin"], state["starts"])
         else:
-            self._begin(state["step"], [-(-self._retired.get(c, 0) // self._seq_len) for c in self._contents])
+            tokens = [self._used_tokens.get(content, 0) for content in self._contents]
+            self._begin(state["step"], [-(-count // self._seq_len) for count in tokens])
         return state["recipe"] == self._recipe

@@ -1,4 +1,4 @@
-"""A table of flags, as a parser that knows which of them were given."""
+"""A command-line parser that is built from a table of flags, and records which of them were given."""
 
 import argparse
 import re
@@ -14,14 +14,15 @@ if TYPE_CHECKING:
     from megalm.config import Config
 
 Table = Mapping[str, Sequence["Flag"]]
+Keys = dict[str, Any]  # Config values by dotted key, such as "optim.lr".
 
 
 @dataclass(frozen=True)
 class Flag:
-    """A default of False makes a switch. Otherwise the value's `kind` is by default that of the default.
+    """One flag. A default of False makes it a switch. Otherwise its value has the type `kind`, or the default's.
 
-    `key` is the config key that takes the value as it is. An `idle` flag has nothing to do, and `help` says why.
-    One that `needs` others has no effect unless one of those is on.
+    `key` is the config key that takes the value unchanged. An `idle` flag is ignored, and `help` says why.
+    A flag that `needs` others has no effect unless one of those is on.
     """
 
     name: str
@@ -55,7 +56,7 @@ OWN_FLAGS = (
 
 
 class Parser(argparse.ArgumentParser):
-    """A mistake is a UserError."""
+    """An argument parser that raises UserError instead of exiting."""
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
@@ -78,49 +79,49 @@ class Flags:
             if self.flags[name].idle
         ]
         for name in [name for name in self.given if not self._applies(name)]:
-            self.unused(
-                f"without {' or '.join(self.flags[own].name for own in self.flags[name].needs)}", name
-            )
+            needed = " or ".join(self.flags[other].name for other in self.flags[name].needs)
+            self.unused(f"without {needed}", name)
             del self.given[name]
 
     def _applies(self, name: str) -> bool:
         needs = self.flags[name].needs
-        return not needs or any(getattr(self, own) and self._applies(own) for own in needs)
+        return not needs or any(getattr(self, other) and self._applies(other) for other in needs)
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("flags", ()):
             raise AttributeError(name)
         return self.given.get(name, self.flags[name].default)
 
-    def keys(self) -> dict[str, Any]:
-        """The values of the flags that are config keys under another name."""
-        values = {
-            flag.key: getattr(self, name)
-            for name, flag in self.flags.items()
-            if flag.key and self._applies(name)
-        }
-        return {key: value for key, value in values.items() if value is not None}
+    def keys(self) -> Keys:
+        """Return the config keys that flags map to directly, with the flags' values."""
+        keyed = [(flag.key, name) for name, flag in self.flags.items() if flag.key and self._applies(name)]
+        return {key: getattr(self, name) for key, name in keyed if getattr(self, name) is not None}
 
     def given_keys(self) -> dict[str, str]:
-        """The flag that set each of those keys, where it was given."""
+        """Map config keys to the flags that set them, for the flags on the command line."""
         return {flag.key: flag.name for name, flag in self.flags.items() if flag.key and name in self.given}
 
     def unused(self, reason: str, *names: str) -> None:
-        """Note that those of `names` that were given do nothing, as in "without --fp16"."""
+        """Add a notice that each given flag of `names` has no effect. `reason` reads like "without --fp16"."""
         self.notices += [
             f"{self.flags[name].name} has no effect {reason}." for name in names if name in self.given
         ]
 
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := self.given.get(name, 1)) < 1:
+                raise UserError(f"{self.flags[name].name} is {value}, but it must be at least 1.")
+
     @contextmanager
     def own_words(self) -> Iterator[None]:
-        """A message about config keys gets the flags that stand for them."""
+        """Within the block, add the matching flag after each config key that a UserError names."""
         try:
             yield
         except UserError as error:
             message = str(error).replace("'run.allow_changes=", "--set 'run.allow_changes=")
             for flag in self.flags.values():
                 if flag.key:
-                    pattern = rf"\b{re.escape(flag.key or '')}\b(?![=\],])"
+                    pattern = rf"\b{re.escape(flag.key)}\b(?![=\],])"
                     message = re.sub(pattern, f"{flag.key} [{flag.name}]", message, count=1)
             raise UserError(message) from None
 

@@ -140,7 +140,7 @@ def test_a_killed_run_leaves_no_corpus_and_resumes(tmp_path, file_shards):
     gate, prefix = tmp_path / "gate", tmp_path / "out/corpus"
     gate.touch()
     code = (
-        "from data_utils.preparation import _inputs; _inputs._MIN_SHARD_BYTES = 1\n"
+        "from data_utils.preparation import inputs; inputs._MIN_SHARD_BYTES = 1\n"
         "prepare(sys.argv[3:], sys.argv[2], CodePoints(gate=sys.argv[1]))"
     )
     with start_python(code, gate, prefix, *sources) as process:
@@ -208,7 +208,7 @@ def test_workers_end_with_their_parent(tmp_path):
     gate = tmp_path / "gate"
     gate.touch()
     code = (
-        "from data_utils.preparation import _prepare; _prepare._WORTH_WORKERS_BYTES = 0\n"
+        "from data_utils.preparation import sharded; sharded._WORTH_WORKERS_BYTES = 0\n"
         "import os; os.dup2(1, 2)\n"  # The worker inherits this pipe, which then closes only when it ends.
         "prepare([sys.argv[2]], sys.argv[3], CodePoints(gate=sys.argv[1]), workers=1)"
     )

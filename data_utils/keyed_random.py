@@ -8,7 +8,9 @@ from typing import TypeVar
 _T = TypeVar("_T")
 
 
-class Draws:
+class KeyedRandom:
+    """A random number generator whose whole sequence is a function of an integer key."""
+
     def __init__(self, key: int) -> None:
         self.random = random.Random(key % 2**64).random
 
@@ -29,7 +31,9 @@ class Draws:
         return mean + std * radius * math.cos(2 * math.pi * self.random())
 
     def poisson(self, mean: float) -> int:
+        """Count the exponential waiting times that fit into `mean`."""
         count, waited = 0, -math.log(1 - self.random())
         while waited < mean:
-            count, waited = count + 1, waited - math.log(1 - self.random())
+            count += 1
+            waited -= math.log(1 - self.random())
         return count
