@@ -3,17 +3,18 @@
 import glob
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from data_utils import readers
 from data_utils.errors import DataError
 from data_utils.indexed import is_corpus
 from data_utils.tokenization import is_tokenizer, load_tokenizer, train_sentencepiece
 from megalm.config import DataConfig, overridden_keys
-from megalm.frontends.flags import Flags
+from megalm.frontends.flags import Flags, Keys
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import disk_errors, replace_file
 
@@ -24,8 +25,8 @@ _NPY_FLAGS = ("train_data_path", "val_data_path", "test_data_path")
 _CHINESE_MODEL = "chinese_sentencepiece/cog-pretrain.model"
 
 
-def data_keys(flags: Flags, saved: DataConfig | None) -> dict[str, Any]:
-    """`saved` is the data section of the run that this job goes on from."""
+def data_keys(flags: Flags, saved: DataConfig | None) -> Keys:
+    """Return the data section's keys. `saved` is the data section of the run being resumed, if there is one."""
     if flags.use_npy_data_loader:
         flags.unused("with --use-npy-data-loader", *_TEXT_FLAGS, "split", "text_key", "eval_text_key")
         folders = [getattr(flags, name) for name in _NPY_FLAGS]
@@ -38,9 +39,8 @@ def data_keys(flags: Flags, saved: DataConfig | None) -> dict[str, Any]:
     if not (flags.valid_data or flags.test_data):
         flags.unused("without --valid-data or --test-data", "eval_text_key")
     paths = {kind: [_find(flags, name) for name in getattr(flags, kind) or ()] for kind in _TEXT_FLAGS}
-    raw_files = {
-        path: [] if is_corpus(path) else readers.find_files(path) for own in paths.values() for path in own
-    }
+    all_paths = chain(*paths.values())
+    raw_files = {path: [] if is_corpus(path) else readers.find_files(path) for path in all_paths}
     data_format = _data_format(flags, raw_files, saved)
     train, valid, test = (
         [_source(flags, path, raw_files[path], kind, data_format) for path in paths[kind]]
@@ -59,17 +59,11 @@ def _data_format(flags: Flags, raw_files: dict[str, list[Path]], saved: DataConf
     """Returns "json" if a file holds JSON and its name does not say so, as is usual for these corpora."""
     if "data.format" in overridden_keys(flags.set or ()):
         return None
-    formats = {
-        file: readers.file_format(file, readers.ReadOptions())
-        for files in raw_files.values()
-        for file in files
-        if file.stat().st_size
-    }
-    unmarked = [
-        file
-        for file, kind in formats.items()
-        if kind == "text" and readers.starts_like_json(file, readers.ReadOptions())
-    ]
+    options = readers.ReadOptions()
+    not_empty = [file for file in chain(*raw_files.values()) if file.stat().st_size]
+    formats = {file: readers.file_format(file, options) for file in not_empty}
+    plain = [file for file, kind in formats.items() if kind == "text"]
+    unmarked = [file for file in plain if readers.starts_like_json(file, options)]
     if not unmarked:
         return None
     if saved and saved.format is None:
@@ -123,7 +117,7 @@ def _find(flags: Flags, name: str) -> str:
     return found[0]
 
 
-def _source(flags: Flags, path: str, files: list[Path], kind: str, data_format: str | None) -> dict[str, Any]:
+def _source(flags: Flags, path: str, files: list[Path], kind: str, data_format: str | None) -> Keys:
     options = readers.ReadOptions(format=data_format)
     keyed = [file for file in files if readers.file_format(file, options) not in ("text", "npy")]
     if not keyed:
@@ -131,16 +125,16 @@ def _source(flags: Flags, path: str, files: list[Path], kind: str, data_format: 
     key = (flags.eval_text_key if kind != "train_data" else None) or flags.text_key
     stated = key != flags.flags["text_key"].default
 
-    def first(text_key: str) -> readers.Record | None:
+    def first_record(text_key: str) -> readers.Record | None:
+        reading = replace(options, text_key=text_key, delimiter=flags.delim)
         with suppress(DataError):
-            return next(
-                readers.read_documents(keyed[:1], replace(options, text_key=text_key, delimiter=flags.delim)),
-                None,
-            )
+            return next(readers.read_documents(keyed[:1], reading), None)
         return None
 
-    paired = (record := first("text")) is not None and record.prompt
-    return {"path": path, "text_key": "text" if paired or (not stated and first(key) is None) else key}
+    record = first_record("text")
+    if (record is not None and record.prompt) or (not stated and first_record(key) is None):
+        key = "text"
+    return {"path": path, "text_key": key}
 
 
 def tokenizer_name(flags: Flags) -> str:
@@ -158,13 +152,11 @@ def tokenizer_name(flags: Flags) -> str:
     else:
         name = _GPT2 if kind == "GPT2BPETokenizer" else flags.tokenizer_model_type
         name = f"google-bert/{name}" if re.fullmatch(r"bert-(base|large)-[\w-]+", name) else name
-        name = _kept_copy(flags.cache_dir, name) if flags.cache_dir else name
+        name = _cached_tokenizer(flags.cache_dir, name) if flags.cache_dir else name
         used = {"cache_dir", *(["tokenizer_model_type"] if kind != "GPT2BPETokenizer" else [])}
-    flags.unused(
-        f"for the tokenizer {name}",
-        *sorted({"tokenizer_path", "tokenizer_model_type", "vocab_size", "cache_dir"} - used),
-    )
-    return name + "+eop" * flags.hierarchical
+    unused = {"tokenizer_path", "tokenizer_model_type", "vocab_size", "cache_dir"} - used
+    flags.unused(f"for the tokenizer {name}", *sorted(unused))
+    return f"{name}+eop" if flags.hierarchical else name
 
 
 def _chinese_model(flags: Flags) -> str:
@@ -182,7 +174,7 @@ def _chinese_model(flags: Flags) -> str:
     )
 
 
-def _kept_copy(folder: str, name: str) -> str:
+def _cached_tokenizer(folder: str, name: str) -> str:
     if is_tokenizer(folder):
         return folder
     if not is_tokenizer(copy := Path(folder).expanduser() / name.rpartition("/")[2]):
@@ -204,16 +196,15 @@ def train_missing_tokenizer(flags: Flags, data: DataConfig) -> None:
         raise UserError(
             f"--tokenizer-model-type is {kind}. To train {path}, give one of {', '.join(_SENTENCEPIECE_TYPES)}."
         )
-    options = [
-        readers.ReadOptions(source.text_key or "text", delimiter=flags.delim, format=data.format)
-        for source in sources
-    ]
-    texts = (
-        text
-        for source, own in zip(sources, options, strict=True)
-        for text in readers.read_texts(source.path, own)
-    )
-    model = train_sentencepiece(texts, flags.vocab_size, kind)
+
+    def texts() -> Iterator[str]:
+        for source in sources:
+            options = readers.ReadOptions(
+                source.text_key or "text", delimiter=flags.delim, format=data.format
+            )
+            yield from readers.read_texts(source.path, options)
+
+    model = train_sentencepiece(texts(), flags.vocab_size, kind)
     with disk_errors(UserError, f"{path} cannot be written"):
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, model)

@@ -28,7 +28,7 @@ def print_validation(where: str, loss: float) -> None:
 
 
 class MegatronLog(Callback):
-    """For rank 0. A line's loss is the mean of the steps since the last."""
+    """Logs in the early Megatron-LM's format, on rank 0. Each line shows the mean loss since the previous line."""
 
     def __init__(self, run_dir: Path, summary_dir: Path, eval_every: int) -> None:
         self._tracker = run_dir / TRACKER
@@ -36,10 +36,11 @@ class MegatronLog(Callback):
         self._eval_every = eval_every
 
     def start(self, loop: Loop) -> None:
-        self._loop, self._losses, self._counted = loop, list[float](), loop.progress.step
+        self._loop, self._counted = loop, loop.progress.step
+        self._losses: list[float] = []
         # A run and its branches have one name, and so share this folder.
-        self._status_store = TensorBoard(self._summary_dir, after=loop.progress.step)
-        self._status_store.start(loop)
+        self._tensorboard = TensorBoard(self._summary_dir, after=loop.progress.step)
+        self._tensorboard.start(loop)
         if self._tracker.exists():  # The newest checkpoint may have been set aside.
             self.after_save(loop.progress.step)
 
@@ -52,7 +53,7 @@ class MegatronLog(Callback):
         if "loss" in row:
             self._iteration(row)
         if (loss := row.get("valid_loss")) is not None:
-            self._status_store.on_metrics(
+            self._tensorboard.on_metrics(
                 {"step": step, "Train/valid_loss": loss, "Train/valid_ppl": _perplexity(loss)}
             )
             if step % self._eval_every == 0:
@@ -73,17 +74,11 @@ class MegatronLog(Callback):
         )
         times = (f"{name}: {row.get(f'time_ms/{phase}', 0):.2f}" for name, phase in _PHASES.items())
         print(" | ".join(["time (ms)", *times]), flush=True)
-        self._status_store.on_metrics(
-            {
-                "step": step,
-                "Train/lr": row["lr"],
-                "Train/train_loss": loss,
-                "Train/elapsed_time": milliseconds,
-            }
-        )
+        scalars = {"Train/lr": row["lr"], "Train/train_loss": loss, "Train/elapsed_time": milliseconds}
+        self._tensorboard.on_metrics({"step": step, **scalars})
 
     def after_save(self, step: int) -> None:
         replace_file(self._tracker, str(step))
 
     def close(self) -> None:
-        self._status_store.close()
+        self._tensorboard.close()

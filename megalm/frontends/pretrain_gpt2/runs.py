@@ -11,6 +11,7 @@ from pathlib import Path
 from megalm.checkpoint import CheckpointFolder, is_run, open_checkpoint, run_of
 from megalm.config import Config, load_config, stored_config
 from megalm.convert import find_iteration, saved_iteration
+from megalm.corpora import numbered_names
 from megalm.frontends.flags import Flags
 from megalm.runtime.errors import UserError
 
@@ -19,7 +20,7 @@ _STAMP = r"\d\d-\d\d-\d\d-\d\d(-\d+)?"
 
 @dataclass(frozen=True)
 class Start:
-    """`saved` is the config of the checkpoint at `step` that the run will go on from."""
+    """Where a run lives and what it starts from. `saved` is the config of the checkpoint that it resumes at `step`."""
 
     folder: Path
     resume_from: Path | None = None
@@ -44,31 +45,34 @@ def _steps(run: Path) -> list[int]:
 
 
 def _named(folder: Path, experiment: str) -> list[Path]:
-    """Newest first. The names have no year, so the files' times decide."""
+    """List the experiment's run folders, newest first. Their names have no year, so this uses the files' times."""
+
+    def modified(run: Path) -> float:
+        return max(path.stat().st_mtime for path in (run, *run.glob("checkpoints")))
+
     named = [path for path in folder.glob("*") if re.fullmatch(re.escape(experiment) + _STAMP, path.name)]
-    return sorted(
-        named, key=lambda run: max(p.stat().st_mtime for p in (run, *run.glob("checkpoints"))), reverse=True
-    )
+    return sorted(named, key=modified, reverse=True)
 
 
 def _runs_in(folder: Path, experiment: str) -> list[Path]:
-    """Those with a checkpoint come first."""
+    """List the experiment's runs that have started. Those with a checkpoint come first."""
     return sorted(filter(_has_started, _named(folder, experiment)), key=lambda run: not _steps(run))
 
 
 def _is_fine_tuning(run: Path) -> bool:
     with suppress(UserError):
-        return bool((config := load_config(run)).model.init_from and not config.run.start_step)
+        config = load_config(run)
+        return bool(config.model.init_from and not config.run.start_step)
     return False
 
 
 def _new_run(root: Path, experiment: str) -> Path:
-    name = experiment + time.strftime("%m-%d-%H-%M")
-    return next(path for n in range(1, 10**6) if not (path := root / (name + f"-{n}" * (n > 1))).exists())
+    names = numbered_names(experiment + time.strftime("%m-%d-%H-%M"))
+    return next(root / name for name in names if not (root / name).exists())
 
 
-def _going_on(folder: Path, resume_from: Path | None = None) -> Start:
-    """From the folder's own checkpoint if it has one."""
+def _resume(folder: Path, resume_from: Path | None = None) -> Start:
+    """Resume from the folder's own checkpoint if it has one, or else from `resume_from`."""
     if not _steps(folder) and resume_from is None:
         return Start(folder)
     with open_checkpoint(folder if _steps(folder) else resume_from or "", quick=True) as checkpoint:
@@ -76,17 +80,20 @@ def _going_on(folder: Path, resume_from: Path | None = None) -> Start:
 
 
 def _from_weights(root: Path, experiment: str, source: str, step: int = 0) -> Start:
-    """The run that started from these weights before, or else a new one."""
+    """Resume the run that started from these weights before, or else start a new one."""
     for run in _runs_in(root, experiment):
         with suppress(UserError):
             if (started := load_config(run)).model.init_from == source and started.run.start_step == step:
-                own = _going_on(run)
-                return Start(run, None, source, own.step or step, own.saved)
+                resumed = _resume(run)
+                return Start(run, None, source, resumed.step or step, resumed.saved)
     return Start(_new_run(root, experiment), None, source, step)
 
 
 def find_model(flags: Flags, in_place: bool = False) -> str:
-    """What --load names. In a folder of runs, that is this experiment's newest, of the job's own kind if `in_place`."""
+    """Resolve --load. In a folder of runs, pick this experiment's newest run.
+
+    If --save is the same folder (`in_place`), prefer runs of this job's kind: fine-tuning or pretraining.
+    """
     path = Path(flags.load).expanduser()
     if not path.exists() or _has_started(path):
         return str(path.resolve()) if path.exists() else flags.load
@@ -107,27 +114,23 @@ def find_start(flags: Flags) -> Start:
     in_place = bool(flags.save) and root.resolve() == Path(flags.load).expanduser().resolve()
     source = find_model(flags, in_place)
     loaded = Path(source)
-    its_run = run_of(loaded) if loaded.name.startswith("step_") else None
-    if _has_started(loaded) or its_run:
+    parent_run = run_of(loaded) if loaded.name.startswith("step_") else None
+    if _has_started(loaded) or parent_run:
         if flags.finetune and not (in_place and _is_fine_tuning(loaded)):
             return _from_weights(root, experiment, source)
-        folder = loaded if in_place else root / (its_run or loaded).name
-        if folder.resolve() == its_run:  # Going back must not mix two histories.
+        folder = loaded if in_place else root / (parent_run or loaded).name
+        if folder.resolve() == parent_run:  # An earlier checkpoint starts a branch in a new folder.
             folder = folder.with_name(f"{folder.name}-from-{loaded.name}")
-        elif (
-            folder.resolve() == loaded and not flags.save
-        ):  # It saves nothing, so it must leave that run alone.
+        elif folder.resolve() == loaded and not flags.save:  # Without --save, the loaded run must not change.
             folder = _new_run(root, experiment)
         if folder.is_dir() and find_iteration(folder):
             raise UserError(
                 f"The run would go on in {folder}, which holds another program's checkpoints. Choose another --save."
             )
-        start = _going_on(folder, None if folder.resolve() == loaded else loaded)
-        return (
-            replace(start, init_from=start.saved.model.init_from)
-            if start.saved and not start.resume_from
-            else start
-        )
+        start = _resume(folder, None if folder.resolve() == loaded else loaded)
+        if start.saved and not start.resume_from:
+            return replace(start, init_from=start.saved.model.init_from)
+        return start
     if (iteration := find_iteration(loaded) if loaded.is_dir() else None) is not None:
         return _from_weights(root, experiment, source, 0 if flags.finetune else saved_iteration(iteration))
     if in_place and not flags.finetune and not (loaded / "config.json").exists():

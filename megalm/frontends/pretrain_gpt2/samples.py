@@ -1,4 +1,4 @@
-"""Generation by pretrain_gpt2's flags."""
+"""Generating text with the flags of pretrain_gpt2."""
 
 import logging
 import time
@@ -7,15 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import mpu
+from megalm.corpora import numbered_names
 from megalm.frontends.flags import Flags
+from megalm.frontends.pretrain_gpt2 import translate
 from megalm.frontends.pretrain_gpt2.runs import find_model
-from megalm.frontends.pretrain_gpt2.translate import (
-    GENERATION_FLAGS,
-    check_older,
-    is_older_checkpoint,
-    stated_shape,
-    stated_tokenizer,
-)
 from megalm.inference import load, read_prompts, show, typed_prompts
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import disk_errors
@@ -30,32 +25,27 @@ _ALSO_USED = f"""load experiment_name seed fp16 model_parallel_size test_data_pa
 
 
 def _new_samples_file() -> Path:
-    """An empty file that is named for the time. One that exists already is another job's."""
+    """Create an empty file that is named after the time. An existing one belongs to another job."""
     _SAMPLES.mkdir(exist_ok=True)
-    stamp, number = time.strftime("%m-%d-%H-%M"), 1
-    path = _SAMPLES / f"sample-{stamp}.txt"
+    names = numbered_names(time.strftime("sample-%m-%d-%H-%M"))
     while True:
+        path = _SAMPLES / f"{next(names)}.txt"
         with suppress(FileExistsError):
             path.touch(exist_ok=False)
             return path
-        number += 1
-        path = _SAMPLES / f"sample-{stamp}-{number}.txt"
 
 
 def write_samples(flags: Flags, world: World) -> None:
-    idle = [
-        name
-        for name, flag in flags.flags.items()
-        if not flag.idle and name not in (*GENERATION_FLAGS, *_ALSO_USED.split())
-    ]
-    flags.unused("in generation", *idle)
+    used = {*translate.GENERATION_FLAGS, *_ALSO_USED.split()}
+    unused = [name for name, flag in flags.flags.items() if not flag.idle and name not in used]
+    flags.unused("in generation", *unused)
     name = find_model(flags)
-    if is_older_checkpoint(name):
-        check_older(flags, name)
+    if translate.is_older_checkpoint(name):
+        translate.check_older(flags, name)
     else:
         flags.unused(f"on {name}, which has its own shape", *_SHAPE_FLAGS.split())
     _log.info("Generating with %s.", name)
-    tokenizer = stated_tokenizer(flags, name, generating=True)
+    tokenizer = translate.stated_tokenizer(flags, name, generating=True)
     for notice in flags.notices:
         _log.warning(notice)
     if flags.model_parallel_size != world.size:
@@ -66,13 +56,8 @@ def write_samples(flags: Flags, world: World) -> None:
         read_prompts(flags.test_data_path) if flags.test_data_path else typed_prompts(world)
     )
     mpu.initialize_model_parallel(world.size, timeout=PATIENCE)
-    model = load(
-        name,
-        dtype="fp16" if flags.fp16 else "fp32",
-        tokenizer=tokenizer,
-        world=world,
-        shape=stated_shape(flags),
-    )
+    dtype = "fp16" if flags.fp16 else "fp32"
+    model = load(name, dtype=dtype, tokenizer=tokenizer, world=world, shape=translate.stated_shape(flags))
     path: Path | None = None
     settings = {key: getattr(flags, key) for key in ("temperature", "top_k", "top_p", "seed")}
     continued = 0

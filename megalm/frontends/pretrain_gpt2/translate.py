@@ -2,11 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, nested
 from megalm.convert import find_iteration, open_model
-from megalm.frontends.flags import Flags, dotted
+from megalm.frontends.flags import Flags, Keys, dotted
 from megalm.frontends.pretrain_gpt2.data import data_keys, tokenizer_name
 from megalm.frontends.pretrain_gpt2.runs import Start, find_model, find_start
 from megalm.runtime.errors import UserError
@@ -19,22 +18,18 @@ _TRAINING_FLAGS = """save save_interval train_iters lr lr_decay_style lr_decay_i
     finetune eval_iters eval_interval valid_data exit_interval log_interval"""
 _BATCH_IN_JSON = ["train_batch_size", "gradient_accumulation_steps"]
 
-Keys = dict[str, Any]
-
 
 def translate(flags: Flags, ranks: int) -> Config:
-    """For a job of `ranks`. What the user should know is added to `flags.notices`."""
+    """Build the config for a job with `ranks` ranks. Warnings for the user are added to `flags.notices`."""
     flags.unused("in training", *GENERATION_FLAGS)
-    npy = flags.use_npy_data_loader
-    trains, tests = (
-        (flags.train_data_path, flags.test_data_path) if npy else (flags.train_data, flags.test_data)
-    )
+    trains, tests = flags.train_data, flags.test_data
+    if flags.use_npy_data_loader:
+        trains, tests = flags.train_data_path, flags.test_data_path
     if not trains and not (flags.load and tests):
         raise UserError("A config needs --train-data to train, or --load and --test-data to score.")
     if not trains:
         flags.unused("in scoring", *_TRAINING_FLAGS.split())
-    if flags.lr_decay_iters is not None and flags.lr_decay_iters < 1:
-        raise UserError(f"--lr-decay-iters is {flags.lr_decay_iters}, but it must be at least 1.")
+    flags.require_positive("lr_decay_iters")
     if os.path.isfile(os.path.expanduser(flags.summary_dir)):
         raise UserError(f"--summary-dir is {flags.summary_dir}, which is a file.")
     start = find_start(flags) if trains else Start(Path(flags.summary_dir, "runs"), None, find_model(flags))
@@ -54,25 +49,23 @@ def translate(flags: Flags, ranks: int) -> Config:
         )
         keys |= {"train.global_batch": batch, "deepspeed.ignore": _BATCH_IN_JSON if from_json else []}
     eval_batch = flags.eval_batch_size * replicas if flags.eval_batch_size else keys["train.global_batch"]
-    keys |= (
-        {"train.eval_samples": flags.eval_iters * eval_batch} if flags.eval_iters else {"train.eval_every": 0}
-    )
+    if flags.eval_iters:
+        keys["train.eval_samples"] = flags.eval_iters * eval_batch
+    else:
+        keys["train.eval_every"] = 0
     return config_from_dict(nested(keys), flags.set or ())
 
 
 def stated_shape(flags: Flags) -> Keys:
-    """What an mp_rank checkpoint does not tell."""
+    """Return the model settings that an mp_rank checkpoint does not store, and that the flags must supply."""
+    shape = {"norm_eps": flags.layernorm_epsilon}
     if flags.transformer_xl:
-        return {
-            "norm_eps": flags.layernorm_epsilon,
-            "memory": flags.mem_length,
-            "attention_span": flags.seq_length,
-        }
-    return {"norm_eps": flags.layernorm_epsilon, "heads": flags.num_attention_heads}
+        return shape | {"memory": flags.mem_length, "attention_span": flags.seq_length}
+    return shape | {"heads": flags.num_attention_heads}
 
 
 def check_older(flags: Flags, model: str) -> None:
-    """Say where a flag's default stands for what the files do not tell."""
+    """Check an mp_rank checkpoint's architecture, and warn where a flag's default fills in a missing setting."""
     with open_model(model, shape={"heads": 1}) as stored:
         if (stored.config.arch == "transformer_xl") != flags.transformer_xl:
             raise UserError(
@@ -172,10 +165,9 @@ def _saving(flags: Flags, start: Start) -> Keys:
         flags.notices.append(
             f"{start.folder} has taken the weights of {start.init_from} before, and goes on with its own."
         )
-    # Run again, a fine-tuning run or a branch resumes with all of its own state.
-    if not flags.finetune and not (
-        start.resume_from and start.saved and start.saved.run.dir == str(start.folder)
-    ):
+    # When its command is run again, a fine-tuning run or a branch resumes with all of its own state.
+    resumes_branch = start.resume_from and start.saved and start.saved.run.dir == str(start.folder)
+    if not flags.finetune and not resumes_branch:
         skipped = named(
             optimizer=flags.no_load_optim, schedule=flags.no_load_lr_scheduler, generators=flags.no_load_rng
         )
@@ -185,8 +177,7 @@ def _saving(flags: Flags, start: Start) -> Keys:
         flags.unused("without --save", "save_interval")
         keys["train.save_every"] = 0
     if flags.exit_interval is not None:
-        if flags.exit_interval < 1:
-            raise UserError(f"--exit-interval is {flags.exit_interval}, but it must be at least 1.")
+        flags.require_positive("exit_interval")
         keys["train.stop_at"] = (start.step // flags.exit_interval + 1) * flags.exit_interval
     return keys
 
@@ -198,30 +189,30 @@ def _backend(flags: Flags) -> Keys:
     if not (flags.cpu_optimizer and flags.deepspeed):
         flags.unused("without --cpu-optimizer and --deepspeed", "cpu_torch_adam")
     if not flags.deepspeed:
-        flags.unused(
-            "without --deepspeed", "deepspeed_config", *["deepspeed_activation_checkpointing"] * recompute
-        )
-        on_host = {"parallel.backend": "fsdp", "fsdp.offload": True} if flags.cpu_optimizer else {}
-        return {"train.recompute": recompute, **on_host}
+        flags.unused("without --deepspeed", "deepspeed_config")
+        if recompute:
+            flags.unused("without --deepspeed", "deepspeed_activation_checkpointing")
+        offload = {"parallel.backend": "fsdp", "fsdp.offload": True} if flags.cpu_optimizer else {}
+        return {"train.recompute": recompute, **offload}
     check_extra("deepspeed", "--deepspeed")
-    its_own = recompute and flags.deepspeed_activation_checkpointing
+    by_deepspeed = recompute and flags.deepspeed_activation_checkpointing
     keys = {"parallel.backend": "deepspeed", "parallel.zero": 1, "deepspeed.config": flags.deepspeed_config}
     if flags.cpu_optimizer:
         keys |= {"deepspeed.offload": "optimizer", "deepspeed.torch_adam": flags.cpu_torch_adam}
-    return {**keys, "deepspeed.recompute": its_own, "train.recompute": recompute and not its_own}
+    return {**keys, "deepspeed.recompute": by_deepspeed, "train.recompute": recompute and not by_deepspeed}
 
 
 def _from_json(keys: Keys, flags: Flags, replicas: int) -> Keys:
-    """What the DeepSpeed file says, and the batch that follows from it."""
+    """Return the config keys that the DeepSpeed file sets, including the batch size that follows from it."""
     if not keys.get("deepspeed.config"):
         return {}
-    least = {"run.dir": "-", "data.train": "-", "train.steps": 1, "parallel.backend": "deepspeed"}
-    least["deepspeed.config"] = keys["deepspeed.config"]
+    minimal = {"run.dir": "-", "data.train": "-", "train.steps": 1, "parallel.backend": "deepspeed"}
+    minimal["deepspeed.config"] = keys["deepspeed.config"]
 
     def stated(more: Keys) -> Keys:
-        bare = config_from_dict(nested(least | more))
+        bare = config_from_dict(nested(minimal | more))
         found = dotted(DeepSpeedJson(bare).merged(bare, replicas).model_dump(exclude_unset=True))
-        return {key: value for key, value in found.items() if key not in least}
+        return {key: value for key, value in found.items() if key not in minimal}
 
     found = stated({})
     if "train.global_batch" not in found:  # It may still give the accumulation.
@@ -244,7 +235,7 @@ def _schedule(flags: Flags, start: Start, peak: float) -> Keys:
     style, length = flags.lr_decay_style, flags.lr_decay_iters or flags.train_iters
     warmup = round(flags.warmup * length, 9)
     if style == "constant" and 0 < warmup < 1:
-        warmup = 0  # Update 1 has the peak either way. Under the other styles the fraction shifts the decay.
+        warmup = 0  # Step 1 has the peak either way. Under the other styles the fraction shifts the decay.
     keys: Keys = {}
     if (saved := start.saved) and not flags.no_load_lr_scheduler:
         if warmup != saved.optim.warmup_steps:  # A run that is made longer must not warm up again.

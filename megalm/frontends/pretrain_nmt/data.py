@@ -3,14 +3,11 @@
 import glob
 import os
 from collections.abc import Iterable
-from typing import Any
 
 from megalm.corpora import unique_name
-from megalm.frontends.flags import Flags
+from megalm.frontends.flags import Flags, Keys
 from megalm.frontends.pretrain_nmt.lists import matched, one_of
 from megalm.runtime.errors import UserError
-
-Keys = dict[str, Any]
 
 _UL2_SPANS = {"r": ("r", "spans"), "ll": ("x_ll", "span"), "lh": ("x_lh", "span"), "sh": ("x_sh", "spans")}
 _DOMAIN_FLAGS = (
@@ -38,8 +35,7 @@ def data_keys(flags: Flags) -> Keys:
     mono, share = by_language(matched(flags, "langs", "mono_src")), flags.bilingual_train_frequency
     sides = matched(flags, "train_slang", "train_tlang", "train_src", "train_tgt") if flags.train_src else []
     parallel = [
-        {"from": a, "to": b, "source": _files(source), "target": _files(target)}
-        for a, b, source, target in sides
+        {"from": a, "to": b, "source": _files(src), "target": _files(tgt)} for a, b, src, tgt in sides
     ]
     if not 0 <= share <= 1:
         raise UserError(f"--bilingual_train_frequency is {share:g}, but it must lie from 0 to 1.")
@@ -90,8 +86,7 @@ def noise_keys(flags: Flags) -> Keys:
     keys |= {"noise.ratio": None, "noise.span_mean": None, "noise.ul2_token": not flags.ignore_paradigm_token}
     keys["noise.ul2_prefix"] = [flags.ul2_s_min_prefix_to_keep, flags.ul2_s_max_prefix_to_keep]
     for key, (style, word) in _UL2_SPANS.items():
-        ratio, std, means = (
-            getattr(flags, f"ul2_{style}_{end}") for end in ("max_to_mask", f"{word}_std", f"{word}_mean")
-        )
+        endings = ("max_to_mask", f"{word}_std", f"{word}_mean")
+        ratio, std, means = (getattr(flags, f"ul2_{style}_{ending}") for ending in endings)
         keys[f"noise.ul2_{key}"] = [ratio, std, *(means if isinstance(means, list) else [means])]
     return keys

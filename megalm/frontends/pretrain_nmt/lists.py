@@ -1,4 +1,4 @@
-"""Flags whose values are lists within one word."""
+"""Parsing flags whose value is a list in one string, such as en,de or 1-1-2-2."""
 
 import re
 
@@ -15,10 +15,10 @@ def items(flags: Flags, name: str) -> list[str]:
 
 
 def matched(flags: Flags, *names: str) -> list[tuple[str, ...]]:
-    """The items of several lists, side by side."""
+    """Zip the lists of several flags, which must be equally long."""
     lists = [items(flags, name) for name in names]
     if len(set(map(len, lists))) > 1:
-        counts = ", ".join(f"--{name} has {len(own)}" for name, own in zip(names, lists, strict=True))
+        counts = ", ".join(f"--{name} has {len(values)}" for name, values in zip(names, lists, strict=True))
         raise UserError(f"These lists must be equally long, but {counts}.")
     return list(zip(*lists, strict=True))
 

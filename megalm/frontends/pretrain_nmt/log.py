@@ -26,7 +26,7 @@ _TAGS = {
 
 
 class NmtLog(Callback):
-    """For rank 0. `extra_files` go into the deploy folder, by name."""
+    """Logs in YANMTT's format, on rank 0. `extra_files` maps file names to text for the deploy folder."""
 
     def __init__(self, config: Config, extra_files: Mapping[str, str]) -> None:
         self._config, self._extra_files = config, extra_files
@@ -35,8 +35,8 @@ class NmtLog(Callback):
 
     def start(self, loop: Loop) -> None:
         self._loop, self._logged = loop, loop.progress.step
-        self._status_store = TensorBoard(Path(f"{self._config.run.dir}.tflogs"), resumed=self._resumes)
-        self._status_store.start(loop)
+        self._tensorboard = TensorBoard(Path(f"{self._config.run.dir}.tflogs"), resumed=self._resumes)
+        self._tensorboard.start(loop)
         loop.backend.model.register_forward_hook(self._note_memory)
 
     def _note_memory(self, *_: Any) -> None:
@@ -58,38 +58,30 @@ class NmtLog(Callback):
             flush=True,
         )
         self._logged, self._after_forward = step, 0
-        self._status_store.on_metrics({"step": step, **self._tags(row)})
+        self._tensorboard.on_metrics({"step": step, **self._tags(row)})
 
     def _tags(self, row: Mapping[str, Any]) -> dict[str, float]:
         if len(self._loop.task.terms) == 1:
             return {_TAGS["lm"]: row["loss"] / self._config.loss.temperature}
         loss = self._config.loss
         factors = {"ewc": loss.ewc, "balance": loss.balance_weight}
-        tags = {
-            tag: row[f"loss/{name}"] * factors.get(name, 1)
-            for name, tag in _TAGS.items()
-            if f"loss/{name}" in row
-        }
-        if copied := [
-            term
-            for term in self._loop.task.terms
-            if f"loss/{term.name}" in row and "distill" in term.name and term.weight
-        ]:
-            tags["distillation loss"] = (
-                sum(term.weight * row[f"loss/{term.name}"] for term in copied) / loss.distill_weight
-            )
+        values = {key.removeprefix("loss/"): value for key, value in row.items() if key.startswith("loss/")}
+        tags = {tag: values[name] * factors.get(name, 1) for name, tag in _TAGS.items() if name in values}
+        terms = [term for term in self._loop.task.terms if term.name in values and term.weight]
+        if distilled := [term.weight * values[term.name] for term in terms if "distill" in term.name]:
+            tags["distillation loss"] = sum(distilled) / loss.distill_weight
         return tags | {"final loss": row["loss"]}
 
     def on_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
-        self._status_store.on_histograms(step, histograms)
+        self._tensorboard.on_histograms(step, histograms)
 
     def after_save(self, step: int) -> None:
         try:
             if self._config.checkpoint.deploy:
                 for name, text in self._extra_files.items():
-                    replace_file(Path(self._config.checkpoint.deploy or "", name), text)
+                    replace_file(Path(self._config.checkpoint.deploy, name), text)
         except OSError as error:
             _log.warning("%s could not be written: %s.", error.filename, error.strerror)
 
     def close(self) -> None:
-        self._status_store.close()
+        self._tensorboard.close()

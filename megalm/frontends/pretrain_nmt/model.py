@@ -1,14 +1,11 @@
 """From the flags to the config's model and loss."""
 
 import os
-from typing import Any
 
-from megalm.frontends.flags import Flags
+from megalm.frontends.flags import Flags, Keys
 from megalm.frontends.pretrain_nmt.data import by_language
 from megalm.frontends.pretrain_nmt.lists import items, matched, numbers, one_of, pairs
 from megalm.runtime.errors import UserError
-
-Keys = dict[str, Any]
 
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "swish": "silu"}
 _SCHEMES = {"alibi_encoding": "alibi", "rope_encoding": "xpos", "positional_encodings": "sinusoidal"}
@@ -18,13 +15,7 @@ _STYLES = {
     "attention_distillation": "attention",
 }
 _COUNTS = (
-    "wait_k",
-    "lora_adaptor_rank",
-    "num_experts",
-    "num_prompts",
-    "num_sparsify_blocks",
-    "hypercomplex_n",
-    "num_moe_adaptor_experts",
+    "lora_adaptor_rank num_experts num_prompts num_sparsify_blocks hypercomplex_n num_moe_adaptor_experts"
 )
 _STACKS = {"encoder": "encoder_", "decoder": ""}  # With the prefix of their keys.
 _PARENT_SIZES = {
@@ -35,19 +26,12 @@ _PARENT_SIZES = {
         for flag, key in (("layers", "layers"), ("attention_heads", "heads"), ("ffn_dim", "ffn_hidden"))
     },
 }
-_PROMPT_NETWORK = (
-    *(
-        "prompt_projection_hidden_size",
-        "prompt_dropout",
-        "use_tanh_activation_prompt",
-        "recurrent_projections",
-    ),
-    *("layernorm_prompt_projection", "residual_connection_prompt"),
-)
+_PROMPT_NETWORK = """prompt_projection_hidden_size prompt_dropout use_tanh_activation_prompt recurrent_projections
+    layernorm_prompt_projection residual_connection_prompt""".split()
 
 
 def model_keys(flags: Flags) -> Keys:
-    """Beyond those that are a flag under another name. None leaves a key to its default, or to a loaded model."""
+    """Return the model keys that no flag maps to directly. None leaves a key to its default or the loaded model."""
     keys: Keys = {
         "model.activation": _activation(flags, "activation_function"),
         "model.embedding_norm": False if flags.no_embed_norm else None,
@@ -61,9 +45,9 @@ def model_keys(flags: Flags) -> Keys:
         "model.adaptor_activation": _activation(flags, "adaptor_activation_function"),
         "model.prompt_activation": "tanh" if flags.use_tanh_activation_prompt else None,
     }
-    for name in _COUNTS:
-        if flags.given.get(name, 1) < 1 and (name, flags.given[name]) != ("wait_k", -1):
-            raise UserError(f"--{name} is {flags.given[name]}, but it must be at least 1.")
+    if flags.wait_k != -1:
+        flags.require_positive("wait_k")
+    flags.require_positive(*_COUNTS.split())
     if flags.no_projection_prompt:
         flags.unused("with --no_projection_prompt", *_PROMPT_NETWORK)
         keys |= {flags.flags[name].key or "model.prompt_activation": None for name in _PROMPT_NETWORK}
@@ -72,17 +56,15 @@ def model_keys(flags: Flags) -> Keys:
     flags.unused(f"beside --{''.join(schemes[:1])}", *schemes[1:])
     scheme = _SCHEMES[schemes[0]] if schemes else None
     for stack, prefix in _STACKS.items():
-        own = "alibi_halves" if prefix and flags.asymmetric_alibi_encoding else scheme
-        keys[f"model.{prefix}positions"] = (
-            "none" if getattr(flags, f"no_positional_encoding_{stack}") else own
-        )
-        keys[f"model.{prefix}tying"] = numbers(flags, f"{stack}_tying_config", "-") or None
-        if (tying := keys[f"model.{prefix}tying"]) and len(tying) != flags.given.get(
-            f"{stack}_layers", len(tying)
-        ):
+        positions = "alibi_halves" if stack == "encoder" and flags.asymmetric_alibi_encoding else scheme
+        if getattr(flags, f"no_positional_encoding_{stack}"):
+            positions = "none"
+        tying = numbers(flags, f"{stack}_tying_config", "-")
+        keys |= {f"model.{prefix}positions": positions, f"model.{prefix}tying": tying or None}
+        if tying and len(tying) != getattr(flags, f"{stack}_layers"):
             flags.unused(f"beside --{stack}_tying_config", f"{stack}_layers")
         keys[f"model.{prefix}adaptor_tying"] = numbers(flags, f"{stack}_adaptor_tying_config", "-") or None
-    if keys["model.positions"] and not flags.pretrained_model:  # Or the encoder would follow the decoder.
+    if keys["model.positions"] and not flags.pretrained_model:  # Otherwise the encoder would inherit it.
         keys["model.encoder_positions"] = keys["model.encoder_positions"] or "learned"
     return keys
 
@@ -122,10 +104,7 @@ def loss_keys(flags: Flags) -> Keys:
     if "cross_entropy" not in styles:
         flags.unused("without the cross_entropy style", "distillation_temperature")
         keys["loss.distill_temperature"] = None
-    untold = ("heads", "encoder_heads") if os.path.isfile(flags.parent_pretrained_model) else ()
-    shape = {
-        key: getattr(flags, name)
-        for name, key in _PARENT_SIZES.items()
-        if name in flags.given or key in untold
-    }
+    needed = ("heads", "encoder_heads") if os.path.isfile(flags.parent_pretrained_model) else ()
+    names = [name for name, key in _PARENT_SIZES.items() if name in flags.given or key in needed]
+    shape = {_PARENT_SIZES[name]: getattr(flags, name) for name in names}
     return keys | {"loss.distill": [_STYLES[style] for style in styles], "loss.parent_shape": shape}

@@ -3,23 +3,20 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import CheckpointFolder, is_checkpoint
 from megalm.config import SHAPE_KEYS, Config, ModelConfig, config_from_dict, nested
 from megalm.convert import open_model
-from megalm.frontends.flags import Flags
+from megalm.frontends.flags import Flags, Keys
 from megalm.frontends.pretrain_nmt.data import data_keys, noise_keys
 from megalm.frontends.pretrain_nmt.lists import one_of, pairs
 from megalm.frontends.pretrain_nmt.model import loss_keys, model_keys
 from megalm.runtime.errors import UserError
 
-Keys = dict[str, Any]
-
 _SEED = 621311
 _FIXED = {"run.seed": _SEED, "train.log_every": 100, "train.eval_every": 0}
-_FIRST_RATE = 1e-7
+_WARMUP_START_LR = 1e-7
 _HISTOGRAM_EVERY = 1000
 _POSITIONS = 1024
 _MBART25_LANGUAGES = 25
@@ -36,22 +33,20 @@ def model_path(flags: Flags) -> str:
 
 
 def translate(flags: Flags, ranks: int) -> Config:
-    """For a job of `ranks`. What the user should know is added to `flags.notices`."""
+    """Build the config for a job with `ranks` ranks. Warnings for the user are added to `flags.notices`."""
     keys = flags.keys() | _FIXED | data_keys(flags) | noise_keys(flags) | model_keys(flags) | loss_keys(flags)
     keys |= _batch(flags, ranks) | _optimizer(flags) | _backend(flags) | _saving(flags)
     keys |= _start(flags, keys) if flags.pretrained_model else _fresh(flags)
-    keys["optim.warmup_from"] = _FIRST_RATE if flags.warmup_steps else None
+    keys["optim.warmup_from"] = _WARMUP_START_LR if flags.warmup_steps else None
     stated = {key: value for key, value in keys.items() if value is not None}
     return config_from_dict(nested(stated), flags.set or ())
 
 
 def _batch(flags: Flags, ranks: int) -> Keys:
-    for name in ("batch_size", "multistep_optimizer_steps"):
-        if getattr(flags, name) < 1:
-            raise UserError(f"--{name} is {getattr(flags, name)}, but it must be at least 1.")
+    flags.require_positive("batch_size", "multistep_optimizer_steps")
     unit = "batch" if flags.batch_size_indicates_lines else "tokens"
-    whole = flags.batch_size * ranks * flags.multistep_optimizer_steps
-    return {f"train.global_{unit}": whole, f"train.micro_{unit}": flags.batch_size}
+    global_size = flags.batch_size * ranks * flags.multistep_optimizer_steps
+    return {f"train.global_{unit}": global_size, f"train.micro_{unit}": flags.batch_size}
 
 
 def _optimizer(flags: Flags) -> Keys:
@@ -106,45 +101,38 @@ def _start(flags: Flags, keys: Keys) -> Keys:
     source = os.path.expanduser(flags.locally_fine_tuned_model_path or flags.pretrained_model)
     shape, given = {f"model.{key}" for key in SHAPE_KEYS} & keys.keys(), flags.given_keys()
     # A switch such as --use_moe brings its flags' defaults along.
-    open_keys = {
-        flag.key for flag in flags.flags.values() if flag.key in shape and not flag.needs
-    } - given.keys()
-    found: Keys = dict.fromkeys(filter(None, open_keys))
+    unconditional = {flag.key for flag in flags.flags.values() if not flag.needs}
+    from_model = (shape & unconditional) - given.keys()
+    found: Keys = dict.fromkeys(from_model)
     if flags.use_official_pretrained:
-        fixed = {
-            key
-            for key in shape
-            if key.removeprefix("model.") not in ModelConfig().addition_keys | {"wait_k", "causal_encoder"}
-        }
-        for key in sorted(key for key in fixed - open_keys if keys[key] is not None):
+        changeable = ModelConfig().addition_keys | {"wait_k", "causal_encoder"}
+        fixed = {key for key in shape if key.removeprefix("model.") not in changeable}
+        for key in sorted(key for key in fixed - from_model if keys[key] is not None):
             flags.notices.append(
                 f"{given.get(key, key)} has no effect, since the shape of {flags.pretrained_model} wins."
             )
         found |= dict.fromkeys(fixed)
     if os.path.isfile(source):
-        found |= _untold(flags)
+        found |= _missing_from_weights_file(flags)
     else:
         flags.unused("on a model that has its own token layout", "use_official_pretrained_tokenizer")
     if "tokenizer_name_or_path" in flags.given:
         found["data.tokenizer"] = flags.tokenizer_name_or_path
     loading = _loading(flags)
-    goes_on = _is_resumable(Path(source)) and not (
+    resumes = _is_resumable(Path(source)) and not (
         flags.use_official_pretrained or loading or flags.no_reload_optimizer_ctr_and_scheduler
     )
     if Path(source).resolve() == Path(model_path(flags)).resolve():
-        if not goes_on:
+        if not resumes:
             raise UserError(
                 f"{source} is both --pretrained_model and --model_path. To start anew from it, give another -m."
             )
         return found | _saved_shape(source, keys | found)
-    if goes_on:
+    if resumes:
         with open_model(source, quick=True) as stored:
             saved = stored.config
-        if added := [
-            k
-            for k in saved.addition_keys & set(SHAPE_KEYS)
-            if (keys | found).get(f"model.{k}") and not getattr(saved, k)
-        ]:
+        wanted = [key for key in saved.addition_keys & set(SHAPE_KEYS) if (keys | found).get(f"model.{key}")]
+        if added := [key for key in wanted if not getattr(saved, key)]:
             raise UserError(
                 f"{source} has no model.{min(added)}, so give --no_reload_optimizer_ctr_and_scheduler too."
             )
@@ -157,45 +145,41 @@ def _is_resumable(path: Path) -> bool:
 
 
 def _saved_shape(source: str, keys: Keys) -> Keys:
-    """For a run that goes on in its own folder."""
+    """Return the saved model's shape keys that the flags leave unset, for a run that resumes in its own folder."""
     with open_model(source, quick=True) as stored:
         saved = {f"model.{key}": getattr(stored.config, key) for key in stored.config.changed(*SHAPE_KEYS)}
     return {key: value for key, value in saved.items() if keys.get(key) is None}
 
 
-def _untold(flags: Flags) -> Keys:
-    """What a single file of weights lacks."""
+def _missing_from_weights_file(flags: Flags) -> Keys:
+    """Return the settings that a single weights file does not store."""
     if not flags.use_official_pretrained:
-        heads = {
+        fresh = _fresh(flags)
+        return {
             "model.heads": flags.decoder_attention_heads,
             "model.encoder_heads": flags.encoder_attention_heads,
-        }
-        return heads | {
-            key: value
-            for key, value in _fresh(flags).items()
-            if key in ("data.tokenizer", "model.token_layout")
+            **{key: fresh[key] for key in ("data.tokenizer", "model.token_layout") if key in fresh},
         }
     with open_model(flags.pretrained_model, quick=True) as published:
-        keys = ("heads", "encoder_heads", "scale_embedding", "activation", "token_layout")
-        return {f"model.{key}": getattr(published.config, key) for key in keys} | {
-            "data.tokenizer": str(published.path)
-        }
+        names = ("heads", "encoder_heads", "scale_embedding", "activation", "token_layout")
+        keys = {f"model.{name}": getattr(published.config, name) for name in names}
+        return keys | {"data.tokenizer": str(published.path)}
 
 
 def _loading(flags: Flags) -> Keys:
     old = flags.pretrained_tokenizer_name_or_path
     for name in ("remap_encoder", "remap_decoder"):
-        if len(dict(own := pairs(flags, name))) < len(own):
+        remapped = pairs(flags, name)
+        if len(dict(remapped)) < len(remapped):
             raise UserError(f"--{name} fills one layer twice.")
     if old and "tokenizer_name_or_path" not in flags.given:
         raise UserError("--pretrained_tokenizer_name_or_path needs the new one as --tokenizer_name_or_path.")
+    parts = ("encoder", "decoder", "embeddings")
     keys = {
         "loading.layers": dict(pairs(flags, "remap_decoder")),
         "loading.encoder_layers": dict(pairs(flags, "remap_encoder")),
         "loading.fresh": [
-            p
-            for p in ("encoder", "decoder", "embeddings")
-            if getattr(flags, f"eliminate_{p}_before_initialization")
+            part for part in parts if getattr(flags, f"eliminate_{part}_before_initialization")
         ],
         "loading.new_tokenizer": bool(old),
         "loading.old_tokenizer": old,
