@@ -6,11 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from megalm.config import dump_config
+from tests.forks import Fork, can_fork
 from tests.runs import tiny
 from tests.shared_data import REPO
 
@@ -18,9 +20,36 @@ MEGALM = [sys.executable, "-m", "megalm"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
+def _start(command, stdout, stderr, cwd, env, fork):
+    """Start `command` with the changes `env` to the environment, where None unsets a variable."""
+    command = list(map(str, command))
+    env = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
+    with open(stdout, "a") as out, open(stderr, "a") as err:
+        if fork and can_fork(command):
+            return Fork(command, stdout=stdout, stderr=stderr, cwd=cwd, env=env)
+        return subprocess.Popen(command, stdout=out, stderr=err, cwd=cwd, env=env)
+
+
+def finish(*command, cwd=None, env=None, fork=True, check=False):
+    """Like `subprocess.run`, with the output captured. See tests/forks.py for `fork`."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = _start(command, *outputs, os.path.abspath(cwd or "."), env, fork)
+        try:
+            status = process.wait(500)
+        finally:
+            process.kill()
+        done = subprocess.CompletedProcess(command, status, *(path.read_text() for path in outputs))
+    assert not (check and status), done.stdout + done.stderr
+    return done
+
+
+def python(*arguments, **options):
+    return finish(sys.executable, *arguments, **options)
+
+
 def megalm(*arguments, **options):
-    command = [*MEGALM, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return finish(*MEGALM, *arguments, **options)
 
 
 def write_config(folder, **sections):
@@ -60,16 +89,19 @@ def is_alive(pid):
     return False
 
 
+def _rank_of(pid):
+    if (name := Path(f"/proc/{pid}/comm").read_text()).startswith("rank "):  # It is a fork.
+        return int(name.removeprefix("rank "))
+    variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    return next(int(v.removeprefix(b"RANK=")) for v in variables if v.startswith(b"RANK="))
+
+
 class Job:
     """A command in the background. Leaving the block kills what is left of it."""
 
-    def __init__(self, folder, *command, env=None):
+    def __init__(self, folder, *command, cwd=REPO, env=None, fork=True):
         self.run_dir, self._log = Path(folder) / "run", Path(folder) / f"job-{time.monotonic_ns()}.log"
-        variables = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, cwd=REPO, env=variables
-            )
+        self.process = _start(command, self._log, self._log, cwd, env, fork)
         self._seen = {}
 
     def __enter__(self):
@@ -90,8 +122,7 @@ class Job:
         found = {}
         for pid in Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split():
             with suppress(OSError, StopIteration):
-                variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-                found[next(int(v[5:]) for v in variables if v.startswith(b"RANK="))] = int(pid)
+                found[_rank_of(pid)] = int(pid)
         self._seen.update(dict.fromkeys(found.values()))
         return found
 

@@ -15,21 +15,9 @@ import torch
 import torch.distributed as dist
 
 import mpu
+from tests import forks
 
 _TIMEOUT_SECONDS = 400
-_SLOW_IMPORTS = [
-    "tests.ranks",
-    "megalm.training.run",
-    "megalm.frontends.trainer",
-    "megalm.experiment",
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch.distributed.pipelining",
-    "sacrebleu",
-    "tensorboardX",
-    "deepspeed",
-]
 _workers = {"gloo": [], "nccl": [], "interpreter": []}  # The last is gloo, with Triton's kernels interpreted.
 
 
@@ -85,8 +73,7 @@ def _collect(pipes):
 
 
 def _start(backend, rank):
-    context = multiprocessing.get_context("forkserver" if backend == "gloo" else "spawn")
-    context.set_forkserver_preload(_SLOW_IMPORTS)
+    context = forks.SERVER if backend == "gloo" else multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, backend, rank), daemon=True)
     process.start()

@@ -13,7 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import MEGALM, TORCHRUN, Job, assert_one_message, free_port, megalm, wait_until, write_config
+from tests.jobs import (
+    MEGALM,
+    TORCHRUN,
+    Job,
+    assert_one_message,
+    free_port,
+    megalm,
+    python,
+    wait_until,
+    write_config,
+)
 from tests.runs import assert_same_run, curve, run, saved_steps
 from tests.shared_data import REPO
 
@@ -163,7 +173,7 @@ def test_max_restarts_goes_on_from_the_last_checkpoint(tmp_path):
 
 
 def test_a_short_fault_campaign():
-    campaign = [sys.executable, REPO / "benchmarks/fault_campaign.py", "--kills", "4", "--seed", "1"]
-    result = json.loads(subprocess.run(campaign, stdout=subprocess.PIPE, check=True).stdout)
+    campaign = [REPO / "benchmarks/fault_campaign.py", "--kills", "4", "--seed", "1"]
+    result = json.loads(python(*campaign, check=True).stdout)
     assert result["equals_unbroken_run"]
     assert result.get("of the launcher", 0) + result.get("of a rank", 0) == 4
