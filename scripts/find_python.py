@@ -1,5 +1,9 @@
-"""Print the path of a Python that has megalm and the given extras. Without one, make .venv first."""
+"""Print the path of a Python that has megalm and the given extras. Without one, make .venv first.
 
+python scripts/find_python.py [--torch VERSION] [EXTRA...]
+"""
+
+import argparse
 import fcntl
 import os
 import re
@@ -43,7 +47,7 @@ def packages_of(extras: "list[str]") -> "list[str]":
 def run(*command: str) -> None:
     print("+", *command, file=sys.stderr)
     if subprocess.run(command, stdout=sys.stderr).returncode:
-        sys.exit("Setting up failed, for the reason above. Mend that, and run this again.")
+        sys.exit("Setting up failed, for the reason above. Fix that, and run this again.")
 
 
 def make_venv(python: str) -> None:
@@ -63,6 +67,47 @@ def make_venv(python: str) -> None:
     Path(packages, "borrowed_torch.pth").write_text(f"{torch.locate_file('')}\n")
 
 
+def torch_version(python: str) -> str:
+    return ask(python, "from importlib.metadata import version; print(version('torch'))")
+
+
+def install_megalm(python: str, extras: "list[str]", *requirements: str) -> None:
+    target = f"{REPO}[{','.join(extras)}]" if extras else str(REPO)
+    run(python, "-m", "pip", "install", "--quiet", *requirements, "--editable", target)
+
+
+def python_with_torch(version: str, extras: "list[str]") -> str:
+    """The Python of a separate environment, with that release of torch. `newest` is upgraded on every call."""
+    venv = VENV / f"torch-{version}"
+    python = str(venv / "bin" / "python")
+    if not has(python, ["pip"]):
+        run(sys.executable, "-m", "venv", str(venv))
+    before = torch_version(python)
+    if version == "newest":
+        run(python, "-m", "pip", "install", "--quiet", "--upgrade", "torch")
+    elif not before:
+        run(python, "-m", "pip", "install", "--quiet", f"torch=={version}.*")
+    installed = torch_version(python)
+    if installed != before or not has(python, ["megalm", *packages_of(extras)]):
+        install_megalm(python, extras, f"torch=={installed}")  # Pinned, so that no extra can replace it.
+    print(f"Using torch {installed}, in {venv}.", file=sys.stderr)
+    return python
+
+
+def default_python(extras: "list[str]") -> str:
+    """This Python if it has megalm, or else that of .venv."""
+    python = sys.executable if has(sys.executable, ["megalm"]) else str(VENV / "bin" / "python")
+    wanted = ["megalm", *packages_of(extras)]
+    with open(__file__) as lock:
+        if not has(python, wanted):
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Two scripts may start at once.
+        if not has(python, wanted):
+            if python != sys.executable or Path(sys.prefix) == VENV:
+                make_venv(python)
+            install_megalm(python, extras)
+    return python
+
+
 def check_gpus(python: str) -> None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return
@@ -74,24 +119,32 @@ def check_gpus(python: str) -> None:
         )
 
 
-def main(extras: "list[str]") -> None:
+def torch_release(text: str) -> str:
+    if text == "newest":
+        return text
+    if not re.fullmatch(r"\d+\.\d+(\.\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a release, such as 2.11, nor 'newest'")
+    if tuple(map(int, text.split("."))) < OLDEST_TORCH:
+        raise argparse.ArgumentTypeError("megalm needs torch 2.11 or later")
+    return text
+
+
+def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(
             f"megalm needs Python 3.11 or later, and {sys.executable} is older. Set PYTHON to a newer one."
         )
-    python = sys.executable if has(sys.executable, ["megalm"]) else str(VENV / "bin" / "python")
-    wanted = ["megalm", *packages_of(extras)]
-    with open(__file__) as lock:
-        if not has(python, wanted):
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Two scripts may start at once.
-        if not has(python, wanted):
-            if python != sys.executable or Path(sys.prefix) == VENV:
-                make_venv(python)
-            target = f"{REPO}[{','.join(extras)}]" if extras else str(REPO)
-            run(python, "-m", "pip", "install", "--quiet", "--editable", target)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("extras", nargs="*", metavar="EXTRA")
+    parser.add_argument("--torch", type=torch_release, metavar="VERSION", help="such as 2.11, or newest")
+    options = parser.parse_args()
+    if options.torch:
+        python = python_with_torch(options.torch, options.extras)
+    else:
+        python = default_python(options.extras)
     check_gpus(python)
     print(python)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
