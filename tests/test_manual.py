@@ -198,7 +198,7 @@ def test_the_scripts_of_the_pages_on_data_inference_and_experiments(folder):
 
 
 def test_what_is_left_out_here_has_a_test_elsewhere():
-    tests = "".join(path.read_text() for path in REPO.glob("tests/*/test_*.py"))
+    tests = "".join(path.read_text() for path in REPO.glob("tests/**/test_*.py"))
     manual = "".join(page.read_text() for page in PAGES)
     assert all(f"def {test}(" in tests and command in manual for command, test in ELSEWHERE.items())
 
