@@ -126,8 +126,8 @@ def _source(flags: Flags, path: str, files: list[Path], kind: str, data_format: 
     stated = key != flags.flags["text_key"].default
 
     def first_record(text_key: str) -> readers.Record | None:
-        reading = replace(options, text_key=text_key, delimiter=flags.delim)
         with suppress(DataError):
+            reading = replace(options, text_key=text_key, delimiter=flags.delim)
             return next(readers.read_documents(keyed[:1], reading), None)
         return None
 
