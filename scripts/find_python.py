@@ -138,10 +138,8 @@ def main() -> None:
     parser.add_argument("extras", nargs="*", metavar="EXTRA")
     parser.add_argument("--torch", type=torch_release, metavar="VERSION", help="such as 2.11, or newest")
     options = parser.parse_args()
-    if options.torch:
-        python = python_with_torch(options.torch, options.extras)
-    else:
-        python = default_python(options.extras)
+    extras, release = options.extras, options.torch
+    python = python_with_torch(release, extras) if release else default_python(extras)
     check_gpus(python)
     print(python)
 

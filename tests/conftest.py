@@ -45,10 +45,10 @@ QUICK = (
     "test_data_utils/test_tokenizers.py",
     # Each parallel axis and each backend, against one process.
     "test_megalm/parallel/test_layouts.py::test_any_layout_gives_the_one_process_run[tp2 x dp2]",
-    "test_megalm/parallel/test_axes.py::test_the_table[Llama 2 tensor=2 sequence=true]",
-    "test_megalm/parallel/test_axes.py::test_the_table[mBART 2 pipeline=2]",
-    "test_megalm/parallel/test_axes.py::test_the_table[Llama 2 context=2]",
-    "test_megalm/parallel/test_axes.py::test_the_table[GPT-2 2 expert=2 experts=4]",
+    "test_megalm/parallel/test_axes.py::test_the_table[2 tensor=2 sequence=true: mBART]",
+    "test_megalm/parallel/test_axes.py::test_the_table[2 pipeline=2: Llama]",
+    "test_megalm/parallel/test_axes.py::test_the_table[2 context=2: GPT-2]",
+    "test_megalm/parallel/test_axes.py::test_the_table[2 expert=2 experts=4: GPT-2]",
     "test_megalm/parallel/test_backends.py::test_each_backend_gives_the_one_process_run[adamw-1-fsdp]",
     "test_megalm/parallel/test_backends.py::test_each_backend_gives_the_one_process_run[adamw-1-zero2]",
     "test_megalm/training/test_fast_paths.py::test_replayed_micro_batches",
@@ -96,6 +96,12 @@ def _own_cache(tmp_path_factory):
     os.environ["MEGALM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     yield
     ranks.stop_workers()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _idle_ranks_stay_cheap():
+    yield
+    ranks.stop_workers_that_leak()
 
 
 @pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])

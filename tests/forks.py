@@ -35,9 +35,12 @@ SLOW_IMPORTS = [
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "torch.distributed.run",
+    "torch.utils.cpp_extension",
+    "rich.progress",
     "sacrebleu",
     "tensorboardX",
-    "deepspeed",
+    "deepspeed.runtime.engine",
+    "cpuinfo",
     "transformers.models.gpt2.modeling_gpt2",
 ]
 SERVER = multiprocessing.get_context("forkserver")

@@ -7,9 +7,11 @@ import sys
 import tempfile
 import time
 import traceback
+from functools import cache
 from multiprocessing.connection import wait
 from pickle import dumps, loads
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ import mpu
 from tests import forks
 
 _TIMEOUT_SECONDS = 400
+_MAX_IDLE_THREADS = 50
 _workers = {"gloo": [], "nccl": [], "interpreter": []}  # The last is gloo, with Triton's kernels interpreted.
 
 
@@ -60,6 +63,13 @@ def stop_workers():
             process.join()
 
 
+def stop_workers_that_leak():
+    """FSDP and DeepSpeed hold on to process groups, whose threads each wake up a hundred times a second."""
+    processes = [psutil.Process(process.pid) for process, _ in _workers["gloo"] if process.is_alive()]
+    if sum(process.num_threads() for process in processes) > _MAX_IDLE_THREADS:
+        stop_workers()
+
+
 def _collect(pipes):
     results, deadline = {}, time.monotonic() + _TIMEOUT_SECONDS
     while waiting := [pipe for pipe in pipes if pipe not in results]:
@@ -88,9 +98,16 @@ def _reset_deepspeed():
         zero.Init.param_id = 0
 
 
+def _ask_for_the_cpu_once():
+    """DeepSpeed's CPU Adam asks in each run, and every answer takes two processes and a second."""
+    if cpuinfo := sys.modules.get("cpuinfo"):
+        cpuinfo.get_cpu_info = cache(cpuinfo.get_cpu_info)
+
+
 def _serve(pipe, backend, rank):
     torch.set_num_threads(1)
     gc.freeze()  # DeepSpeed collects garbage often, and would walk all that was imported.
+    _ask_for_the_cpu_once()
     if backend == "nccl":
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["MEGALM_TEST_VISIBLE_GPUS"]
         torch.cuda.set_device(rank % gpus())

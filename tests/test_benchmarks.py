@@ -2,22 +2,18 @@
 
 import importlib
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
+from tests.jobs import python
 from tests.shared_data import REPO
 
 TINY = ["--shape", "1", "2", "32", "16", "2"]
-ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 def benchmark(script, *arguments, status=0):
-    command = [sys.executable, REPO / "benchmarks" / script, *TINY, *arguments]
-    done = subprocess.run(command, env=ONE_THREAD, capture_output=True, text=True)
+    done = python(REPO / "benchmarks" / script, *TINY, *arguments)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout
 

@@ -4,8 +4,6 @@ import importlib
 import inspect
 import re
 import runpy
-import subprocess
-import sys
 
 import pytest
 import typer
@@ -13,7 +11,7 @@ import typer
 import megalm
 from megalm import cli
 from megalm.config import load_config
-from tests.jobs import TORCHRUN, write_config
+from tests.jobs import TORCHRUN, finish, python, write_config
 from tests.shared_data import REPO
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
@@ -101,7 +99,7 @@ def test_the_examples_run(tmp_path):
     (tmp_path / "alone.py").write_text(_example("training.md") + _example("checkpoints.md"))
     (tmp_path / "ranks.py").write_text(_example("libraries.md"))
     (tmp_path / "own.py").write_text(_example("verify-and-plan.md"))
-    subprocess.run([sys.executable, "own.py"], cwd=tmp_path, check=True)
-    printed = subprocess.check_output([sys.executable, "alone.py"], cwd=tmp_path, text=True)
+    python("own.py", cwd=tmp_path, check=True)
+    printed = python("alone.py", cwd=tmp_path, check=True).stdout
     assert printed.splitlines()[-1].startswith("finished ")
-    subprocess.run([*TORCHRUN, "--nproc-per-node=2", "ranks.py"], cwd=tmp_path, check=True)
+    finish(*TORCHRUN, "--nproc-per-node=2", "ranks.py", cwd=tmp_path, check=True)

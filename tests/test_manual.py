@@ -1,24 +1,20 @@
 """Every `megalm` command of the manual runs as it is written, but for its sizes, and so do the tutorial's scripts."""
 
 import json
-import multiprocessing
-import os
 import random
 import re
 import shlex
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from data_utils import load_tokenizer, prepare
-from megalm.cli import main
 from megalm.config import shipped_configs
 from megalm.convert import export_model
-from tests.jobs import MEGALM, Job, write_config
+from tests.jobs import MEGALM, Job, megalm, python, write_config
 from tests.runs import OTHER_TEXT, TEXT, assert_same_run, run, saved_steps
 from tests.shared_data import REPO
 from tests.test_docs import PAGES
@@ -83,28 +79,14 @@ def _scaled_down(command):
     return arguments[: arguments.index(">")] if ">" in arguments else arguments
 
 
-def _main_in(folder, arguments, variables):
-    os.chdir(folder)
-    os.environ.update(variables)
-    with open(Path(folder) / "command.log", "w") as log:
-        os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
-    main(arguments)
-
-
 def _megalm(folder, arguments):
-    """In a fork of a process that has imported torch, which saves seconds on each."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "torch._dynamo", "transformers.modeling_utils"])
-    process = context.Process(target=_main_in, args=(folder, arguments, dict(os.environ)))
-    process.start()
-    process.join()
-    assert process.exitcode == 0, f"{arguments}: {(folder / 'command.log').read_text()}"
+    megalm(*arguments, cwd=folder, check=True)
 
 
 def _python(folder, code):
     name = re.match(r"# (\w+\.py)\n|", code)[1]
     (folder / (name or "script.py")).write_text(code)
-    return name or subprocess.check_output([sys.executable, "script.py"], cwd=folder, text=True)
+    return name or python("script.py", cwd=folder, check=True).stdout
 
 
 @pytest.fixture(scope="module")
@@ -214,7 +196,7 @@ def test_the_walk_from_raw_text_to_transformers(folder):
     (tokenize, start, *rest), (script,) = _walk(1)
     start += ["train={steps: 20, global_batch: 8}"]
     _megalm(folder, tokenize)
-    with Job(folder, "env", "-C", folder, *MEGALM, *start) as job:
+    with Job(folder, *MEGALM, *start, cwd=folder) as job:
         job.wait_for("Saved")
         assert job.process.poll() is None
         job.process.send_signal(signal.SIGKILL)

@@ -10,7 +10,6 @@ import json
 import os
 import runpy
 import shutil
-import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -20,7 +19,7 @@ import pytest
 import megalm
 from data_utils import load_tokenizer, prepare
 from scripts import pin_release
-from tests.jobs import TORCHRUN
+from tests.jobs import TORCHRUN, finish
 from tests.ranks import on_ranks
 from tests.shared_data import REPO
 
@@ -245,8 +244,7 @@ def _programs_to_run():
 
 def _run(code, *arguments, launcher=(sys.executable,)):
     Path("program.py").write_text(code)
-    done = subprocess.run([*launcher, "program.py", *arguments], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    finish(*launcher, "program.py", *arguments, check=True)
 
 
 @pytest.mark.parametrize("version", RELEASES)

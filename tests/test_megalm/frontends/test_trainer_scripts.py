@@ -4,13 +4,12 @@ import ast
 import json
 import re
 import signal
-import subprocess
 import sys
 
 import pytest
 
 from data_utils.tokenization import load_tokenizer
-from tests.jobs import TORCHRUN, Job
+from tests.jobs import TORCHRUN, Job, finish, python
 from tests.runs import TEXT
 from tests.shared_data import REPO
 
@@ -33,14 +32,10 @@ trainer.train(Model(1, 1), train_dataset=[{"x": torch.ones(1)}] * 4)
 """
 
 
-def _python(*arguments, **options):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
-
-
 def test_it_launches_itself_and_returns_the_status_of_a_rank(tmp_path):
     (tmp_path / "mine.py").write_text(SCRIPT + "sys.exit(7 * trainer.rank)  # It knows --not_call_launch.")
     arguments = ["--unknown", "a b; $(touch x)", ""]
-    done = _python("mine.py", tmp_path, *arguments, cwd=tmp_path)
+    done = python("mine.py", tmp_path, *arguments, cwd=tmp_path, fork=False)
     assert done.returncode == 7 and "Rank 1 exited with status 7" in done.stderr, done.stderr
     seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
     assert seen == [[[*arguments, "--not_call_launch"], 2, "pytorchDDP", "2"]] * 2
@@ -49,7 +44,7 @@ def test_it_launches_itself_and_returns_the_status_of_a_rank(tmp_path):
 def test_under_torchrun_nothing_is_launched_again(tmp_path, monkeypatch):
     monkeypatch.delenv("GPUS_PER_NODE", raising=False)  # Any Trainer of this process sets it.
     (tmp_path / "train.py").write_text(SCRIPT)
-    subprocess.run([*TORCHRUN, "--nproc-per-node=2", "train.py", tmp_path], cwd=tmp_path, check=True)
+    finish(*TORCHRUN, "--nproc-per-node=2", "train.py", tmp_path, cwd=tmp_path, check=True)
     assert json.loads((tmp_path / "1.json").read_text()) == [[], 2, "pytorchDDP", None]
 
 
@@ -69,7 +64,7 @@ def test_the_examples_are_short():
 
 
 def test_the_classifier_example(tmp_path):
-    done = _python(REPO / "examples/classifier.py", cwd=tmp_path)
+    done = python(REPO / "examples/classifier.py", cwd=tmp_path)
     assert done.returncode == 0 and ast.literal_eval(done.stdout)["accuracy"] > 95, done.stderr
 
 
@@ -79,7 +74,7 @@ def _validation_losses(done):
 
 
 def test_the_tensor_parallel_example(tmp_path):
-    assert _validation_losses(_python(REPO / "examples/tensor_parallel.py", cwd=tmp_path))[-1] < 3
+    assert _validation_losses(python(REPO / "examples/tensor_parallel.py", cwd=tmp_path))[-1] < 3
 
 
 def test_the_hugging_face_example(tmp_path):
@@ -90,7 +85,7 @@ def test_the_hugging_face_example(tmp_path):
     )
     load_tokenizer("byte").save(tmp_path / "start")
     (loss,) = _validation_losses(
-        _python(REPO / "examples/finetune_hf.py", tmp_path / "start", TEXT, tmp_path / "out")
+        python(REPO / "examples/finetune_hf.py", tmp_path / "start", TEXT, tmp_path / "out")
     )
     before, after = (
         GPT2LMHeadModel.from_pretrained(tmp_path / name).lm_head.weight for name in ("start", "out")

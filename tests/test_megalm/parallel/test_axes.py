@@ -1,8 +1,12 @@
 """Every axis, alone and with others, gives the one-process run or is refused. The manual's table is the test's."""
 
 import os
+import random
 import re
+from collections import Counter
+from itertools import combinations, product
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import yaml
@@ -23,21 +27,51 @@ MODELS = {
 }
 
 
+class Cell(NamedTuple):
+    model: str
+    ranks: int
+    keys: str
+    outcome: str
+
+
 def table():
     """Each cell of the manual's table, with the ranks and the keys of its row."""
     text = (
         (Path(__file__).parents[3] / "docs" / "parallelism.md").read_text().split("## What runs together")[1]
     )
     header, _, *lines = re.search(r"(^\|.*\n)+", text, re.M)[0].splitlines()
-    for row, line in enumerate(lines):
-        ranks, keys, *cells = (cell.strip(" `") for cell in line.split("|")[1:-1])
-        for column, (model, cell) in enumerate(zip(header.split("|")[3:-1], cells, strict=True)):
-            # Jobs of many ranks are slow to start, so the models take turns at those rows.
-            in_turn = int(ranks) < 4 or cell != "same" or column in (row % 3, 3)
-            if in_turn or os.getenv("MEGALM_TEST_WHOLE_TABLE"):
-                yield pytest.param(
-                    model.strip(), int(ranks), keys, cell, id=f"{model.strip()} {ranks} {keys}"
-                )
+    models = [name.strip() for name in header.split("|")[3:-1]]
+    for line in lines:
+        ranks, keys, *outcomes = (text.strip(" `") for text in line.split("|")[1:-1])
+        for model, outcome in zip(models, outcomes, strict=True):
+            yield Cell(model, int(ranks), keys, outcome)
+
+
+def pairs_of(cell):
+    """Each pair of the cell's features, which are its model and the keys of its row. The row counts as one too."""
+    features = {cell.model, *re.sub(r"=\d+", "", cell.keys).split()}
+    return {*combinations(sorted(features), 2), (cell.ranks, cell.keys)}
+
+
+def all_pairs_cover(cells):
+    """A cheap subset of `cells` with every pair that they have: the best of some seeded, greedy attempts."""
+    pairs, draw = {cell: pairs_of(cell) for cell in cells}, random.Random(0)
+
+    def attempt():
+        kept = list(cells)
+        counts = Counter(pair for cell in cells for pair in pairs[cell])
+        for cell in draw.sample(cells, len(cells)):
+            if all(counts[pair] > 1 for pair in pairs[cell]):
+                kept.remove(cell)
+                counts.subtract(pairs[cell])
+        return kept
+
+    return min((attempt() for _ in range(200)), key=lambda kept: sum(cell.ranks for cell in kept))
+
+
+RUNS = [cell for cell in table() if cell.outcome == "same"]
+REFUSALS = [cell for cell in table() if cell not in RUNS]  # They start no rank, so all of them are checked.
+CHOSEN_RUNS = RUNS if os.getenv("MEGALM_TEST_WHOLE_TABLE") else all_pairs_cover(RUNS)
 
 
 def sections(keys):
@@ -66,12 +100,22 @@ def one_process(tmp_path_factory):
     return get
 
 
-@pytest.mark.parametrize(("model", "ranks", "keys", "cell"), list(table()))
-def test_the_table(one_process, tmp_path, model, ranks, keys, cell):
+def test_the_chosen_cells_cover_every_row_and_every_pair_of_features():
+    assert {pair for cell in CHOSEN_RUNS for pair in pairs_of(cell)} == set().union(*map(pairs_of, RUNS))
+    assert {cell.keys for cell in CHOSEN_RUNS} == {cell.keys for cell in RUNS}
+    for model, feature in product(("GPT-2", "Llama", "mBART"), ("sequence", "interleave", "context", "fsdp")):
+        assert any(cell.model == model and feature in cell.keys for cell in CHOSEN_RUNS)
+
+
+@pytest.mark.parametrize(
+    Cell._fields,
+    [pytest.param(*cell, id=f"{cell.ranks} {cell.keys}: {cell.model}") for cell in CHOSEN_RUNS + REFUSALS],
+)
+def test_the_table(one_process, tmp_path, model, ranks, keys, outcome):
     experts, layout = sections(keys)
     own, reference = one_process(model, experts)
-    if cell != "same":
-        with pytest.raises(UserError, match=cell.removeprefix("refused: ")):
+    if outcome != "same":
+        with pytest.raises(UserError, match=outcome.removeprefix("refused: ")):
             check_run(tiny(tmp_path, **merged(own, layout)), ranks)
         return
     run_on(tmp_path, ranks, own, layout)
