@@ -16,12 +16,17 @@ REPO = Path(__file__).resolve().parents[1]
 
 
 class Bug(NamedTuple):
-    """In `file`, `right` becomes `wrong`. `tests` are the files of tests/test_megalm that should notice."""
+    """In `file`, `right` becomes `wrong`. Each NAME in `tests` is a test_NAME.py that should notice."""
 
     file: str
     right: str
     wrong: str
     tests: str
+
+    def test_files(self) -> list[str]:
+        """Relative to the repository. Each is in some folder of tests/test_megalm."""
+        found = (REPO.glob(f"tests/test_megalm/**/test_{name}.py") for name in self.tests.split())
+        return [str(path.relative_to(REPO)) for paths in found for path in paths]
 
 
 BUGS = {
@@ -86,9 +91,8 @@ def first_to_catch(bug: Bug) -> str | None:
         copy = Path(folder, "megalm")
         shutil.copytree(REPO, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs"))
         (copy / bug.file).write_text((REPO / bug.file).read_text().replace(bug.right, bug.wrong))
-        files = [f"tests/test_megalm/test_{name}.py" for name in bug.tests.split()]
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", "-rf", *files],
+            [sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", "-rf", *bug.test_files()],
             cwd=copy,
             env=os.environ | {"PYTHONPATH": str(copy)},
             capture_output=True,

@@ -119,3 +119,4 @@ def test_a_new_environment_borrows_the_torch_that_is_there(tmp_path):
 def test_each_bug_can_still_be_planted():
     for bug in runpy.run_path(str(REPO / "scripts/plant_bugs.py"))["BUGS"].values():
         assert (REPO / bug.file).read_text().count(bug.right) == 1, bug
+        assert len(bug.test_files()) == len(bug.tests.split()), bug
