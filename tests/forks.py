@@ -115,9 +115,7 @@ def _become(command, env):
     try:
         _reset(command, env)
         status = contextvars.Context().run(_run, sys.orig_argv[1:])
-        for thread in threading.enumerate():
-            if not thread.daemon and thread is not threading.current_thread():
-                thread.join()
+        threading._shutdown()
         atexit._run_exitfuncs()
         sys.stdout.flush()
         sys.stderr.flush()

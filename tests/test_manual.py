@@ -80,7 +80,10 @@ def _scaled_down(command):
 
 
 def _megalm(folder, arguments):
-    megalm(*arguments, cwd=folder, check=True)
+    # doctor would spend over a minute in the C++ compiler. test_doctor.py traces the kernels that it then leaves
+    # out, and test_layouts.py compiles a run.
+    env = {"CXX": "no-such-compiler"} if arguments[0] == "doctor" else {}
+    megalm(*arguments, cwd=folder, env=env, check=True)
 
 
 def _python(folder, code):
