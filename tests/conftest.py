@@ -91,6 +91,12 @@ def pytest_collection_modifyitems(config, items):
         )
 
 
+def pytest_runtest_setup(item):
+    """Skip a GPU test before it makes its reference run on the CPU."""
+    if item.get_closest_marker("gpu") and not ranks.gpus():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["MEGALM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
