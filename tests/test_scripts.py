@@ -12,7 +12,7 @@ import torch
 
 from megalm.config import load_config
 from megalm.convert import export_model
-from tests.jobs import Job, free_port, write_config
+from tests.jobs import Job, finish, free_port, write_config
 from tests.runs import TEXT, assert_same_run, curve, run, saved_steps, tensors
 from tests.shared_data import REPO, shared_file
 
@@ -114,6 +114,16 @@ def test_a_new_environment_borrows_the_torch_that_is_there(tmp_path):
     script["make_venv"](python)
     where = "import importlib.util; print(importlib.util.find_spec('torch').origin)"
     assert script["ask"](python, where) == script["ask"](sys.executable, where) != ""
+
+
+def test_the_tests_take_only_a_supported_release_of_torch():
+    for version, words in (
+        ("2.10", "needs torch 2.11"),
+        ("../x", "neither a release"),
+        ("", "neither a release"),
+    ):
+        done = finish("bash", REPO / "scripts/test.sh", "--torch", version, env={"PYTHON": sys.executable})
+        assert done.returncode == 2 and words in done.stderr
 
 
 def test_each_bug_can_still_be_planted():
