@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import mpu
 from megalm.config import Config
 from megalm.corpora import choose_tokenizer, open_corpora
-from megalm.nn import cudnn_is_fastest
+from megalm.nn.attention_kernels import cudnn_is_fastest
 from megalm.runtime.hardware import keep_freed_memory
 from megalm.tasks import make_task
 from megalm.training import Callback, Loop, StepResult
@@ -160,9 +160,9 @@ def transformers_mbart(stepped: Stepped, config: Config) -> None:
         vocab_size=choose_tokenizer(config.data).vocab_size,
         d_model=shape.hidden,
         max_position_embeddings=shape.max_positions,
-        dropout=shape.hidden_rate,
-        attention_dropout=shape.attention_rate,
-        activation_dropout=shape.activation_rate,
+        dropout=shape.hidden_dropout_p,
+        attention_dropout=shape.attention_dropout_p,
+        activation_dropout=shape.activation_dropout_p,
         scale_embedding=shape.scale_embedding,
         use_cache=False,
         **{f"{stack}_{key}": size for stack in ("encoder", "decoder") for key, size in sizes.items()},

@@ -138,6 +138,7 @@ class GradientBuckets:
         return slot.master, slot.rows
 
     def clear_gradients(self) -> None:
+        """Zero the buckets before a step's first micro-batch."""
         self._started, self._reduced = 0, False
         for bucket in self._buckets:
             _wait(bucket.reducing or [])

@@ -26,8 +26,9 @@ class FP16_Module(nn.Module):
         self.register_load_state_dict_pre_hook(_add_prefix)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module with half-precision inputs, and return its outputs in fp32."""
         args, kwargs = tree_map_only(Tensor, lambda x: _cast(x, self.dtype), (args, kwargs))
-        # Where an fp32 buffer has widened an activation, autocast narrows it again for the next product.
+        # Where an fp32 buffer has widened an activation, autocast narrows it again for the next matmul.
         on_gpu = any(parameter.is_cuda for parameter in self.module.parameters())
         widened = any(buffer.is_floating_point() for buffer in self.module.buffers())
         with torch.autocast("cuda" if on_gpu else "cpu", self.dtype, enabled=widened):

@@ -53,21 +53,26 @@ class FP16_Optimizer:
 
     @property
     def loss_scale(self) -> float:
+        """The current loss scale."""
         return self.loss_scaler.loss_scale
 
     @loss_scale.setter
     def loss_scale(self, scale: float) -> None:
+        """The current loss scale."""
         self.loss_scaler.loss_scale = float(scale)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The wrapped optimizer's parameter groups, which hold the fp32 master weights."""
         return self.optimizer.param_groups
 
     @property
     def state(self) -> Mapping[Tensor, Any]:
+        """The wrapped optimizer's state."""
         return self.optimizer.state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients of the model and of the master weights."""
         if set_to_none:  # Not by the inner `zero_grad`: that of apex's optimizers takes no argument.
             for parameter in self._parameters():
                 parameter.grad = None
@@ -153,6 +158,7 @@ class FP16_Optimizer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the optimizer, the master weights and the loss scale from a `state_dict`."""
         self.optimizer.load_state_dict(state["optimizer_state_dict"])
         for (_, master), saved in zip(self._masters.pairs, state["fp32_from_fp16"], strict=True):
             master.detach().copy_(saved)

@@ -1,4 +1,4 @@
-"""The factor that lifts small gradients into fp16's range."""
+"""Loss scalers, whose factor lifts small gradients into fp16's range."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +21,7 @@ class LossScaler:
         return True
 
     def update_scale(self, overflow: bool) -> None:
+        """End a step, and count it as skipped if it overflowed."""
         self.skipped_steps += overflow
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,9 +67,11 @@ class DynamicLossScaler(LossScaler):
 
     @property
     def at_floor(self) -> bool:
+        """Whether the scale has reached `min_scale`, so that lowering it can no longer cure an overflow."""
         return self.loss_scale <= self.min_scale
 
     def update_scale(self, overflow: bool) -> None:
+        """End a step: lower the scale after an overflow, or raise it after enough clean steps."""
         super().update_scale(overflow)
         if overflow:
             self.clean_steps = 0

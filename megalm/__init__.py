@@ -1,6 +1,6 @@
 """Model-parallel pretraining in which the parallel layout never changes the run.
 
-These names are the public API, with those of `megalm.frontends.experiment`. All other modules are private.
+These names are the public API, with those of `megalm.nn` and `megalm.experiment`. All other modules are private.
 """
 
 import importlib
@@ -10,6 +10,10 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "config": "Config ModelConfig config_from_dict load_config",
+    "config.registry": "register",
+    "families": "Family",
+    "contracts": "LossTerm",
+    "tasks.losses": "Loss ModelOutputs",
     "training.run": "RunResult train",
     "training": "Callback Request StepResult",
     "runtime.world": "World",
@@ -45,7 +49,10 @@ if TYPE_CHECKING:
     from megalm.config import ModelConfig as ModelConfig
     from megalm.config import config_from_dict as config_from_dict
     from megalm.config import load_config as load_config
+    from megalm.config.registry import register as register
+    from megalm.contracts import LossTerm as LossTerm
     from megalm.convert import export_model as export_model
+    from megalm.families import Family as Family
     from megalm.frontends.trainer import Trainer as Trainer
     from megalm.frontends.trainer import accuracy_metric as accuracy_metric
     from megalm.frontends.trainer import bleu_metric as bleu_metric
@@ -65,6 +72,8 @@ if TYPE_CHECKING:
     from megalm.runtime.errors import RunFailed as RunFailed
     from megalm.runtime.errors import UserError as UserError
     from megalm.runtime.world import World as World
+    from megalm.tasks.losses import Loss as Loss
+    from megalm.tasks.losses import ModelOutputs as ModelOutputs
     from megalm.tools.verify import verify_config as verify_config
     from megalm.tools.verify import verify_model as verify_model
     from megalm.training import Callback as Callback

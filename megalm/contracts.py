@@ -1,8 +1,10 @@
-"""What the loop, the tasks, the backends and the checkpoint store agree on."""
+"""The interfaces between the loop, the tasks, the backends and the checkpoint store."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -16,52 +18,80 @@ Batch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class LossTerm:
-    """A part of the loss: a sum over the global batch, divided once by the number of things summed.
+    """The name and weight of one term of the loss.
 
-    It is logged under its name, if it has one, on the steps in which it sums anything.
+    A term is summed over the global batch and divided once by its count. It is logged as `loss/NAME`.
     """
 
     name: str
     weight: float = 1.0
 
 
+class Extension:
+    """What a model converter and a loss term share: the config keys that turn it on, and what it cannot run under."""
+
+    config: Any
+    keys: Sequence[str] = ()
+
+    unsupported: dict[str, str] = {}  # noqa: RUF012
+    """For each setting that it cannot run under, such as "parallel.pipeline", the reason that the user is given."""
+
+    @cached_property
+    def key(self) -> str:
+        """The first of `keys` that the config sets, or "" if the extension is off."""
+        for key in self.keys:
+            section, name = key.split(".")
+            if getattr(
+                getattr(self.config, section, self.config), name
+            ):  # A converter has only the model section.
+                return key
+        return ""
+
+
+class Stage(NamedTuple):
+    """A pipeline stage by its number, with the tensors that it has received from the stage before."""
+
+    number: int = 0
+    received: Mapping[str, Tensor] = MappingProxyType({})
+
+
 class Task(Protocol):
-    """What the batch of each step is, and what its loss is. The first term counts the run's tokens."""
+    """Says what the batch of each step is, and what its loss terms are. The first term counts the run's tokens."""
 
     terms: Sequence[LossTerm]
 
     def micro_batches(self, step: int) -> list[Batch]:
-        """This rank's slice of the global batch of `step`, from 1. Every rank gets equally many."""
+        """This rank's micro-batches of `step`, counted from 1. Every rank gets equally many."""
 
     def evaluation_sets(self, split: str) -> Mapping[str, Iterable[Batch]]:
-        """This rank's slice of each source of "valid" or "test", by name."""
+        """This rank's batches of each source of "valid" or "test", by the source's name."""
 
     def counts(self, batch: Batch) -> Tensor:
-        """How many things each term sums over, and then any other tallies. It needs no forward pass."""
+        """The count by which each term is divided, followed by any tallies for the log. It needs no forward pass."""
 
     def late_counts(self) -> Tensor | None:
-        """This rank's `counts` of the step, where its passes knew better. All ranks give them, or none.
+        """This rank's corrected `counts`, if only the forward passes could tell them. All ranks give them, or none.
 
-        It is asked after the last forward pass, and only a task with one term may answer.
+        It is called after the step's last forward pass, and only a task with one term may answer.
         """
         return None
 
     def summarize(self, tallies: Sequence[int]) -> dict[str, float]:
-        """Metrics for a training row, from all `counts` since the last."""
+        """Turn the sum of all `counts` since the last log line into metrics."""
         return {}
 
     def scores(self, split: str, run: "RunModel", world: World) -> dict[str, float]:
-        """Metrics of "valid" or "test" besides the loss, the same on all ranks."""
+        """Further metrics of "valid" or "test", such as BLEU. They are the same on all ranks."""
         return {}
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Each term's sum [terms]. It changes nothing outside `batch`, and may be run again."""
+        """Run the forward pass and return each term's sum, as [terms]. It has no side effects outside `batch`."""
 
     def finish_step(self, ran: bool) -> None:
-        """Take up what the step's passes left for the next. A step that was left out has not `ran`."""
+        """Carry over what the step's passes left for the next step. `ran` is false if the step was skipped."""
 
     def shards(self) -> "list[Shard]":
-        """The tensors that one step hands to the next, such as memory. To load them, write to them."""
+        """The tensors that carry over between steps, such as Transformer-XL's memory. Loading writes to them."""
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """The data position after `step`, as JSON data that is the same on all ranks."""
@@ -71,9 +101,9 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Shard:
-    """A rank's part of one whole tensor. `tensor` is a view of the live state, of the box's size.
+    """A rank's shard of one named tensor. `tensor` is a view of the live state, and `box` says where it belongs.
 
-    Of the `copies` ranks that hold this same part, this one is number `copy`.
+    `copies` ranks hold this same shard, and this one is number `copy` among them.
     """
 
     box: Box
@@ -84,11 +114,14 @@ class Shard:
 
 @dataclass(frozen=True)
 class LocalShard:
-    """What a rank holds of the parameter `name`. `boxes` place it, and some may be empty.
+    """A rank's local shard of the parameter `name`, which may fuse several named tensors.
 
-    `split` says that the tensor group splits it. The other parts lie on the ranks of `groups`.
-    Its copies lie on those of `copied_over`, and of the `copies` ranks with this part, this is number `copy`.
-    Its gradient is yet to be `summed_over` some of them, after what the backend's wrapper does.
+    boxes: where its elements belong. Some boxes may be empty.
+    split: whether it is sharded over the tensor ranks.
+    groups: the process groups over which it is sharded.
+    copy, copies: this rank's number among the ranks that hold this same shard, and how many those are.
+    copied_over: the process groups over which it is replicated.
+    summed_over: the groups that must still sum its gradient after the backend's own reduction.
     """
 
     name: str
@@ -102,7 +135,7 @@ class LocalShard:
     summed_over: tuple[ProcessGroup, ...] = ()
 
     def shards(self, values: Tensor, suffix: str = "") -> list[Shard]:
-        """The parts of `values`, which is laid out as `tensor` is, under names that end in `suffix`."""
+        """Cut `values`, which has the layout of `tensor`, into named shards whose names end in `suffix`."""
         return [
             Shard(
                 replace(box, name=box.name + suffix, local_offset=(0,) * len(box.size)),
@@ -116,7 +149,7 @@ class LocalShard:
 
 @dataclass
 class State:
-    """Training state with no layout in it: tensors by section and name, and JSON data."""
+    """The training state in a form that knows no layout: shards of named tensors by section, and JSON data."""
 
     shards: dict[str, list[Shard]] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
@@ -127,7 +160,7 @@ class Backend(Protocol):
 
     @property
     def model(self) -> nn.Module:
-        """The module that runs, with its present weights."""
+        """The module that runs, with its current weights."""
 
     def step(
         self,
@@ -137,35 +170,36 @@ class Backend(Protocol):
         skip: Tensor,
         recount: "Recount" = lambda: None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Clip and apply the gradient of `loss_sums @ factors`, summed over batches and ranks, unless `skip`.
+        """Run one optimizer step on the gradient of `loss_sums @ factors`, summed over micro-batches and ranks.
 
-        After the last forward pass, `recount` may give a factor for that gradient. One of 0 skips the step.
-        Returns this rank's sums, the gradient's norm and the overflow flag, all on the device.
+        Nothing is updated if `skip` is true. After the last forward pass, `recount` may return a further factor for
+        the gradient, and a factor of 0 skips the step. Returns this rank's loss sums, the gradient norm and the
+        overflow flag, all on the device.
         """
 
     def differentiate(
         self, batches: Sequence[Batch], loss_sums: "LossSums", factors: Tensor, *, training: bool = False
     ) -> list[Shard]:
-        """This rank's shards of the gradient of `loss_sums @ factors`. Nothing is updated.
+        """Return this rank's shards of the gradient of `loss_sums @ factors`, without updating anything.
 
-        Every rank must call it. With `training` the passes are those of a step, dropout included.
+        Every rank must call it. With `training`, the passes have dropout as in a step.
         """
 
     def forget_graphs(self) -> None:
         """Drop any CUDA graphs, because a pass now launches other kernels."""
 
     def finish_step(self, overflow: bool, applied: bool) -> None:
-        """Move the loss scale and the schedule on, once the host knows how the step went."""
+        """Advance the loss scale and the learning-rate schedule, once the host knows whether the step overflowed."""
 
     def evaluate(self, batch: Batch, function: Callable[[nn.Module, Batch], Any]) -> Any:
-        """`function(model, batch)`, such as a task's `loss_sums`, with no dropout and no gradient.
+        """Call `function(model, batch)`, such as a task's `loss_sums`, with no dropout and no gradient.
 
         In a pipeline, a loss is 0 on all ranks but the last.
         """
 
     @property
     def lr(self) -> float:
-        """The rate of the next update."""
+        """The learning rate of the next update."""
 
     @property
     def loss_scale(self) -> float | None:
@@ -181,23 +215,23 @@ class Backend(Protocol):
         """The name of a parameter on this rank whose copies differ between ranks. Every rank must call it."""
 
     def state(self) -> State:
-        """The sections "model" and "optimizer". To load them, write to their tensors and call `adopt`."""
+        """The sections "model" and "optimizer". To load them, write to their tensors and then call `adopt`."""
 
     def gradients(self) -> list[Shard]:
-        """Those of the last step that this backend still has, under their weights' names."""
+        """The last step's gradients under their weights' names, if the backend keeps them."""
         return []
 
     def make_optimizer_state(self, saved: Collection[str]) -> None:
-        """Have a user's optimizer make the state of these weights, to be overwritten. It may spoil the weights."""
+        """Have a user's optimizer allocate its state for these weights, for loading. It may change the weights."""
 
     def adopt(self) -> None:
-        """Take up what was written to the tensors of the last `state`. Every rank must call it."""
+        """Update the working weights after the tensors of `state` have been written to. Every rank must call it."""
 
     def load_values(self, values: Mapping[str, Any]) -> None:
         """Restore `state().values`, after the tensors."""
 
     def close(self) -> None:
-        """Let go of what would outlive this object."""
+        """Release hooks, graphs and other resources that would outlive this object."""
 
 
 LossSums = Callable[[nn.Module, Batch], Tensor]

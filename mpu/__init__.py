@@ -1,4 +1,7 @@
-"""Model-parallel building blocks. With no process group, everything works as one rank."""
+"""Model-parallel building blocks in the style of Megatron-LM. With no process group, everything works as one rank.
+
+As in Megatron, "model parallel" in a name means tensor parallel, and the "model group" is the tensor-parallel group.
+"""
 
 from torch.nn import LayerNorm
 
@@ -32,6 +35,7 @@ from mpu.groups import (
     get_shard_group,
     initialize_model_parallel,
     model_parallel_is_initialized,
+    unsharded,
     warm_up_groups,
 )
 from mpu.keyed import fold_keys, index_keys, keyed_dropout, keyed_normal_, keyed_uniform, make_key
@@ -139,6 +143,7 @@ __all__ = [
     "split_tensor_along_last_dim",
     "start_all_gather",
     "start_reduce_scatter",
+    "unsharded",
     "vocab_parallel_cross_entropy",
     "warm_up_groups",
     "weight_gradients_are_deferred",

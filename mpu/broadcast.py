@@ -1,4 +1,4 @@
-"""Handing a batch from the rank that read it to the rest of its model group."""
+"""Broadcasting a batch from the rank that read it to the rest of its tensor-parallel group."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,9 +26,9 @@ def broadcast_data(
     *,
     device: torch.device | str | None = None,
 ) -> dict[str, Tensor]:
-    """`data[key]` of model rank 0 for each key, on every model rank. The others' `data` is not read.
+    """Broadcast `data[key]` for each key from tensor rank 0 to its group. The other ranks' `data` is ignored.
 
-    The tensors arrive on `device`: by default the current GPU, or the CPU where there is none.
+    The tensors arrive on `device`, which by default is the current GPU, or the CPU if there is none.
     """
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     source = (data or {}) if get_model_parallel_rank() == 0 else None

@@ -1,4 +1,4 @@
-"""What moves between ranks, with no gradients. A share of a sequence is a stretch of axis 1."""
+"""Collectives without autograd. Unless one takes a group, it runs over the tensor-parallel group."""
 
 from collections.abc import Callable
 
@@ -33,32 +33,33 @@ def _start_stacking(local: Tensor) -> Pending:
 
 
 def stack_ranks(local: Tensor) -> Tensor:
-    """Every model rank's tensor, along a new first axis."""
+    """All-gather `local`, and stack the ranks' tensors along a new first axis."""
     return local.unsqueeze(0) if get_model_parallel_world_size() == 1 else _start_stacking(local)()
 
 
-def start_join(share: Tensor, axis: int) -> Pending:
-    """All model ranks' shares, joined along `axis`."""
+def start_concatenation(share: Tensor, axis: int) -> Pending:
+    """Start an all-gather that concatenates the ranks' shards along `axis`."""
     stacked, axis = _start_stacking(share), axis % share.dim()
     return lambda: stacked().movedim(0, axis).flatten(axis, axis + 1).contiguous()
 
 
-def own_share(whole: Tensor, axis: int) -> Tensor:
+def local_shard_of(whole: Tensor, axis: int) -> Tensor:
+    """A copy of this rank's shard of `whole` along `axis`."""
     size = divide(whole.shape[axis], get_model_parallel_world_size())
     return whole.narrow(axis, get_model_parallel_rank() * size, size).clone(
         memory_format=torch.contiguous_format
     )
 
 
-def start_sum(partial: Tensor) -> Pending:
-    """The sum over the model group. It overwrites `partial`, which must be contiguous."""
+def start_all_reduce(partial: Tensor) -> Pending:
+    """Start an all-reduce in place. `partial` must be contiguous."""
     return _pending(
         dist.all_reduce(partial, group=get_model_parallel_group(), async_op=True), lambda: partial
     )
 
 
-def start_sum_of_share(partial: Tensor) -> Pending:
-    """This rank's stretch of the sum over the model group."""
+def start_sequence_reduce_scatter(partial: Tensor) -> Pending:
+    """Start a reduce-scatter along the sequence axis of [batch, seq, ...]."""
     size = get_model_parallel_world_size()
     shares = partial.unflatten(1, (size, divide(partial.shape[1], size))).movedim(1, 0).contiguous()
     total = shares.new_empty(shares.shape[1:])
@@ -67,14 +68,14 @@ def start_sum_of_share(partial: Tensor) -> Pending:
 
 
 def start_reduce_scatter(flat: Tensor, group: dist.ProcessGroup) -> list[dist.Work]:
-    """Start summing `flat` over `group` in place. Only this rank's equal share of it gets the result for certain."""
+    """Start a reduce-scatter of `flat` over `group`, in place. Only this rank's shard of it is then valid."""
     if _travels_by_gloo(flat, group):  # Its reduce-scatter is an all-reduce of a copy.
         return [dist.all_reduce(flat, group=group, async_op=True)]
     return [_reduce_scatter(flat.chunk(group.size())[group.rank()], flat, group=group, async_op=True)]
 
 
 def start_all_gather(flat: Tensor, group: dist.ProcessGroup) -> list[dist.Work]:
-    """Start filling `flat` in place with the equal share of it that each rank of `group` has."""
+    """Start an all-gather over `group` that fills `flat` in place from each rank's shard of it."""
     shares = flat.chunk(group.size())
     if _travels_by_gloo(flat, group):  # Its all-gather goes through a second buffer of the whole size.
         return [
@@ -88,8 +89,8 @@ def _travels_by_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
     return f"{tensor.device.type}:gloo" in dist.get_backend_config(group)
 
 
-def swap(parts: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """Part i of the first axis goes to rank i, and what that rank has for this one takes its place."""
+def all_to_all(parts: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """An all-to-all: slice i of the first axis goes to rank i, and is replaced by that rank's slice for this one."""
     received = parts.new_empty(parts.shape)
     dist.all_to_all_single(received, parts.contiguous(), group=group)
     return received

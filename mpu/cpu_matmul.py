@@ -124,8 +124,8 @@ def _suits_onednn_for_gradient(grad_t: Tensor, x: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and outputs * inputs >= _LARGE_WEIGHT
         and _onednn_beats_mkl(at_logits=False)
-        and outputs
-        < _LOGITS_PER_FEATURE * inputs  # It cannot add in place, and a head's gradient is too large.
+        # It cannot add in place, and an output head's gradient is too large for a second copy.
+        and outputs < _LOGITS_PER_FEATURE * inputs
         and _suits_onednn(tokens, torch.empty(outputs, inputs, dtype=x.dtype, device="meta"))
     )
 

@@ -1,4 +1,4 @@
-"""Cross entropy over a vocabulary that is split across the model group."""
+"""Cross entropy over a vocabulary that is sharded across the tensor-parallel ranks."""
 
 import functools
 import importlib.util
@@ -53,23 +53,23 @@ class ShardLoss:
         lift: float = 1.0,
         offsets: Tensor | None = None,
     ) -> Tensor:
-        """The fp32 loss of each row of `logits` [rows, width], which it overwrites.
+        """Return the fp32 loss of each row of `logits` [rows, width], and overwrite the logits.
 
-        With `gradient` they become `lift` times the loss's gradient. The caller must mask the losses and gradients of
+        With `gradient`, they become `lift` times the loss's gradient. The caller masks the losses and gradients of
         ignored rows, which it can do on smaller tensors. `offsets` [rows] are what this rank has subtracted from each
-        row's logits; they cancel unless other ranks have the rest of the vocabulary.
+        row's logits. They matter only when other ranks have the rest of the vocabulary.
         """
         real, columns = self.real_columns, target - self.first_id if self.first_id else target
-        peak, spread = 1 - self.label_smoothing, self.label_smoothing / self.vocab_size
+        peak, uniform = 1 - self.label_smoothing, self.label_smoothing / self.vocab_size
         rows_of = (_fused_rows(logits.device, logits.dtype) if FUSED_LOSS.enabled else None) or _ReferenceRows
-        rows = rows_of(logits, columns, real, peak, spread, lift)
+        rows = rows_of(logits, columns, real, peak, uniform, lift)
         if get_model_parallel_world_size() == 1:
             log_total, expected = rows.measure(overwrite=gradient)
         else:
             log_sum, expected = rows.measure(overwrite=False)
             if offsets is not None:
                 owned = (columns >= 0) & (columns < real)
-                log_sum, expected = log_sum + offsets, expected + offsets * (peak * owned + spread * real)
+                log_sum, expected = log_sum + offsets, expected + offsets * (peak * owned + uniform * real)
             # One collective, where a global maximum, sum and target would take three.
             log_sums, terms = stack_ranks(torch.stack([log_sum, expected])).unbind(1)
             log_total, expected = log_sums.logsumexp(0), terms.sum(0)
@@ -80,22 +80,22 @@ class ShardLoss:
 
 @dataclass
 class _Rows:
-    """A rank's logits [rows, width], of which `real` columns are tokens, and the column of each row's target.
+    """A rank's logits [rows, width], of which the first `real` columns are tokens, and each row's target column.
 
-    The smoothed target puts `spread` on every token, and `peak` more on the right one.
+    The smoothed target gives every token the probability `uniform`, and the correct one `peak` more.
     """
 
     logits: Tensor
     columns: Tensor
     real: int
     peak: float
-    spread: float
+    uniform: float
     lift: float
 
     def measure(self, overwrite: bool) -> tuple[Tensor, Tensor]:
-        """Each row's log-sum-exp, and this rank's term of the logit that its target expects.
+        """Return each row's log-sum-exp, and this rank's part of the expected logit under the smoothed target.
 
-        With `overwrite`, these are all the columns there are, and they become their gradient at once.
+        Pass `overwrite` if this rank has the whole vocabulary. The logits then become their gradient at once.
         """
         raise NotImplementedError
 
@@ -110,8 +110,8 @@ class _ReferenceRows(_Rows):
         self._owned = ((self.columns >= 0) & (self.columns < self.real)).unsqueeze(1)
         self._index = self.columns.clamp(0, logits.shape[1] - 1).unsqueeze(1)
         expected = torch.where(self._owned, logits.gather(1, self._index), 0).squeeze(1) * self.peak
-        if self.spread:
-            expected += logits[:, : self.real].sum(1) * self.spread
+        if self.uniform:
+            expected += logits[:, : self.real].sum(1) * self.uniform
         logits[:, self.real :].fill_(_PADDING_LOGIT)
         largest = logits.amax(1)
         self._softmax = torch.softmax(logits, 1, out=logits)
@@ -126,8 +126,8 @@ class _ReferenceRows(_Rows):
 
     def _subtract_target(self) -> None:
         grad = self._softmax
-        if self.spread:
-            grad[:, : self.real].sub_(self.spread)
+        if self.uniform:
+            grad[:, : self.real].sub_(self.uniform)
         grad.scatter_add_(1, self._index, self._owned.to(grad.dtype) * -self.peak)
         if self.lift != 1:
             grad.mul_(self.lift)
@@ -140,7 +140,7 @@ class _TritonRows(_Rows):
         from mpu.loss_kernels import cross_entropy_rows
 
         return cross_entropy_rows(
-            self.logits, self.columns, self.real, self.peak, self.spread, self.lift, **options
+            self.logits, self.columns, self.real, self.peak, self.uniform, self.lift, **options
         )
 
     def measure(self, overwrite: bool) -> tuple[Tensor, Tensor]:
@@ -151,7 +151,7 @@ class _TritonRows(_Rows):
 
 
 def runs_triton(device: torch.device) -> bool:
-    """Triton comes with torch for CUDA, and supports GPUs from the A100 on."""
+    """Whether Triton kernels can run on `device`, which needs Triton and a GPU from the A100 on."""
     return (
         device.type == "cuda"
         and importlib.util.find_spec("triton") is not None
@@ -206,10 +206,10 @@ def vocab_parallel_cross_entropy(
     *,
     vocab_size: int | None = None,
 ) -> Tensor:
-    """The fp32 loss of each token, from this rank's columns of the logits. An ignored token's is 0.
+    """Return the fp32 loss of each token from this rank's shard of the logits. An ignored token's loss is 0.
 
-    Give `vocab_size` where the vocabulary is padded: later columns then take no part in the softmax or
-    the smoothing. Gathered logits, which would count each token once a rank, are refused.
+    Give `vocab_size` if the vocabulary is padded, so that the padding takes no part in the softmax or the smoothing.
+    Logits that have been gathered are refused, since they would count each token once for each rank.
     """
     width, ranks = vocab_parallel_logits.shape[-1], get_model_parallel_world_size()
     if vocab_parallel_logits.shape[:-1] != target.shape:

@@ -1,4 +1,4 @@
-"""Embedding tables split by token or by feature."""
+"""Embedding tables that are sharded by token or by feature."""
 
 from typing import Any
 
@@ -41,11 +41,10 @@ def _look_up(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 class VocabParallelEmbedding(ShardedModule):
-    """An embedding in which each rank holds a range of the tokens.
+    """An embedding in which each tensor rank holds a range of the vocabulary.
 
-    Any vocabulary size works: every shard is padded with zero rows to one length, a multiple of
-    `pad_to_multiple_of`. Padding is no part of the whole tensor, and its ids are refused. A `bias` is added to
-    the `logits`.
+    Any vocabulary size works, because every shard is padded with zero rows to a multiple of `pad_to_multiple_of`. The
+    padding is not saved, and its ids are refused. A `bias` is added to the result of `logits`.
     """
 
     weight: nn.Parameter
@@ -77,6 +76,7 @@ class VocabParallelEmbedding(ShardedModule):
         self._initialize_weight(init_method)
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Look up `ids`, and all-reduce so that every tensor rank has all their vectors."""
         check_token_ids(ids, self.num_embeddings)
         if get_model_parallel_world_size() == 1:
             return _look_up(ids, self.weight)
@@ -85,9 +85,10 @@ class VocabParallelEmbedding(ShardedModule):
         return reduce_from_model_parallel_region(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The table as an output layer: logits [..., num_embeddings] of the real tokens, whole on every rank.
+        """Use the table as an output head, and return the unsharded logits [..., num_embeddings].
 
-        They are fp32 even if the table is half: bf16 rounds GPT-2's logits, which lie near -82, to steps of 0.5.
+        They are fp32 even if the table is in half precision, because bf16 would round GPT-2's logits, which lie near
+        -82, to steps of 0.5.
         """
         hidden = copy_to_model_parallel_region(hidden)
         local = linear(hidden, self.weight, self.bias, out_dtype=sum_dtype(hidden))
@@ -98,7 +99,7 @@ class VocabParallelEmbedding(ShardedModule):
 
 
 class ParallelEmbedding(ShardedModule):
-    """An embedding in which each rank holds a share of every token's features."""
+    """An embedding in which each tensor rank holds a shard of every token's features."""
 
     weight: nn.Parameter
 
@@ -118,5 +119,6 @@ class ParallelEmbedding(ShardedModule):
         self.master_weight = whole if keep_master_weight_for_test else None
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Look up `ids`, and all-gather the features."""
         check_token_ids(ids, self.num_embeddings)
         return gather_from_model_parallel_region(_look_up(ids, self.weight))

@@ -46,4 +46,7 @@ class FastPath:
 
 
 FUSED_LOSS = FastPath("the fused loss kernel")
+"""The switch for the Triton kernel of the cross entropy."""
+
 FUSED_ACCUMULATION = FastPath("the matmul that accumulates in fp32")
+"""The switch for the cuBLAS matmul that adds a weight gradient straight to its fp32 buffer."""

@@ -1,6 +1,6 @@
-"""The output projection and the loss in one pass, a chunk of tokens at a time.
+"""The output projection fused with the cross entropy, computed a chunk of tokens at a time.
 
-The full logits would be the largest tensor of a language model's step. They exist only if they are small.
+The full logits would be the largest tensor of a training step. Here they exist all at once only if they are small.
 """
 
 import functools
@@ -14,10 +14,10 @@ from mpu.cross_entropy import ShardLoss
 from mpu.groups import get_model_parallel_group, get_model_parallel_world_size
 from mpu.mappings import copy_to_model_parallel_region
 from mpu.matmuls import matmul
-from mpu.tensors import product_dtype, sum_dtype
+from mpu.tensors import matmul_dtype, sum_dtype
 from mpu.weight_gradients import add_weight_gradient, main_grad_of
 
-# The logits in a chunk. A CPU's should stay near its cache, and a GPU needs large products to be kept busy.
+# The logits in a chunk. A CPU's should stay near its cache, and a GPU needs large matmuls to be kept busy.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 29
 _GPU_BYTES_A_LOGIT = 128  # A half logit takes 2 bytes, so a chunk has at most a 64th of the memory.
 _FEWEST_ROWS, _CPU_ROWS, _ROW_MULTIPLE = 256, 512, 128
@@ -28,9 +28,9 @@ _ROWS_IN_THE_CENTER = 1024
 
 
 def loss_chunk_size(width: int, features: int, gpu_memory: int | None = None) -> int:
-    """The tokens that `linear_cross_entropy` takes at a time by default, for a weight [width, features].
+    """The number of tokens that `linear_cross_entropy` processes at a time, for a weight [width, features].
 
-    `gpu_memory` is the device's, in bytes, or None on a CPU.
+    `gpu_memory` is the device's memory in bytes, or None on a CPU.
     """
     if gpu_memory is None:  # Each chunk reads and writes the weight's gradient, so it is not much smaller.
         rows = max(_CPU_LOGITS // width, min(features, _CPU_ROWS))
@@ -41,12 +41,9 @@ def loss_chunk_size(width: int, features: int, gpu_memory: int | None = None) ->
 
 @functools.cache
 def _least_memory(device: torch.device, group: object) -> int:
-    """Of the GPUs of the model `group`, whose ranks must cut the same chunks. Only the first call waits for them."""
-    return int(
-        stack_ranks(
-            torch.tensor([torch.cuda.get_device_properties(device).total_memory], device=device)
-        ).min()
-    )
+    """The smallest GPU memory in the tensor `group`, whose ranks must use the same chunks. It is gathered once."""
+    memory = torch.tensor([torch.cuda.get_device_properties(device).total_memory], device=device)
+    return int(stack_ranks(memory).min())
 
 
 def _center_of(weight: Tensor, real_rows: int) -> Tensor:
@@ -70,7 +67,7 @@ def loss_keeps_logits(tokens: int, features: int, chunk_size: int, dtype: torch.
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """The forward pass computes the gradients too. The backward pass scales them and hands them on."""
+    """The forward pass computes the gradients too, and the backward pass only scales them."""
 
     @staticmethod
     def forward(
@@ -167,11 +164,11 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """The summed cross entropy of `hidden @ weight.T + bias`, from this rank's rows of the vocabulary.
+    """Return the summed cross entropy of `hidden @ weight.T + bias`, where `weight` is sharded by vocabulary.
 
-    `hidden` [..., features] and `target` [...] are the same on all model ranks, and so is the result.
-    The gradients are made in the same pass, so it can be differentiated only once. In half precision the logits
-    are half too, and are overwritten by their gradient. Where no gradient is wanted, they are fp32.
+    `hidden` [..., features] and `target` [...] are the same on all tensor ranks, and so is the result. The gradients
+    are computed in the same pass, so the result can be differentiated only once. In half precision, the logits are
+    half too and are overwritten by their gradient. If no gradient is needed, they are fp32.
     """
     if hidden.shape[:-1] != target.shape:
         raise ValueError(
@@ -189,7 +186,7 @@ def linear_cross_entropy(
         raise ValueError(f"chunk_size is {chunk_size}; it must be at least 1")
     if not torch.is_grad_enabled():
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
-    dtype = product_dtype(hidden)
+    dtype = matmul_dtype(hidden)
     hidden = copy_to_model_parallel_region(hidden).reshape(-1, hidden.shape[-1])
     with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
         return _LinearCrossEntropy.apply(

@@ -1,4 +1,4 @@
-"""The gradient norm of a model whose parameters are partly split and partly replicated."""
+"""The global gradient norm of a model in which some parameters are sharded and others replicated."""
 
 import math
 from collections import defaultdict
@@ -16,11 +16,11 @@ _SUMS_WELL = 2**16
 
 
 def grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2) -> Tensor:
-    """The norm of the whole model's gradient, the same on every model rank. The host does not wait for it.
+    """Return the norm of the whole model's gradient, which is the same on every rank, without waiting for the device.
 
-    A parameter with `model_parallel` set is a shard. Any other is a copy, and counts once. Either may be
-    split further by FSDP, or over the process group in its attribute `sharded_over`. In a pipeline the ranks
-    have different parameters, and `pipeline_copies` tells of one that several have.
+    A parameter whose attribute `model_parallel` is true is a tensor-parallel shard. Any other is replicated, and
+    counts once. Either kind may also be sharded by FSDP, or over the process group in its attribute `sharded_over`.
+    The attribute `pipeline_copies` says how many pipeline ranks hold a tied parameter.
     """
     parameters = _listed(parameters)
     order, ranks = float(norm_type), get_model_parallel_world_size()
@@ -31,14 +31,12 @@ def grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2) -> Te
     for parameter in parameters:
         if parameter.grad is not None:
             copies = 1 if getattr(parameter, "model_parallel", False) else ranks
-            kinds[copies * getattr(parameter, "pipeline_copies", 1), _shard_group(parameter)].append(
-                _local(parameter.grad)
-            )
+            copies *= getattr(parameter, "pipeline_copies", 1)
+            kinds[copies, _shard_group(parameter)].append(_local(parameter.grad))
     total = torch.zeros((), dtype=torch.float64, device=parameters[0].device if parameters else "cpu")
     for (copies, group), grads in kinds.items():
-        norms = _partial_norms(
-            [grad for grad in grads if grad.numel()] or [total.new_zeros(1)], order
-        ).double()
+        nonempty = [grad for grad in grads if grad.numel()] or [total.new_zeros(1)]
+        norms = _partial_norms(nonempty, order).double()
         # Every copy adds its share, so that a NaN in any one of them shows.
         part = norms.max() if order == math.inf else norms.pow(order).sum() / copies
         if group is not None:
@@ -73,13 +71,13 @@ def _partial_norms(grads: list[Tensor], order: float) -> Tensor:
         if grad.numel() > _SUMS_WELL
     ]
     norms = [torch.linalg.vector_norm(row, order, dim=1, dtype=sum_dtype(row)) for row in rows]
-    return torch.cat(
-        [*norms, *([torch.stack(torch._foreach_norm(small, order, dtype=dtype))] if small else [])]
-    )
+    if small:
+        norms.append(torch.stack(torch._foreach_norm(small, order, dtype=dtype)))
+    return torch.cat(norms)
 
 
 def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
-    """Scale the gradients by min(1, max_norm / (norm + 1e-6)), and return the norm they had."""
+    """Scale the gradients by min(1, max_norm / (norm + 1e-6)), and return their global norm before clipping."""
     parameters = _listed(parameters)
     norm = grad_norm(parameters, norm_type)
     if grads := [_local(p.grad) for p in parameters if p.grad is not None]:

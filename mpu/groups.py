@@ -1,10 +1,11 @@
-"""The process groups: which ranks share a model, and which hold the same shard of it.
+"""The process groups of tensor, data, context, expert and pipeline parallelism.
 
-Ranks are numbered with the model (tensor) axis running fastest, then the data axis, and then the pipeline.
-The context, expert, shard and replica groups are parts of a data group.
+Ranks are numbered with the tensor axis running fastest, then the data axis, and then the pipeline. The context,
+expert, FSDP shard and FSDP replica groups are subgroups of a data-parallel group.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -35,11 +36,12 @@ def initialize_model_parallel(
     shard_size: int | None = None,
     timeout: timedelta | None = None,
 ) -> None:
-    """Make each `size` consecutive ranks a model group, and ranks at the same place in theirs a data group.
+    """Create the process groups. Every rank must call it, after `init_process_group`.
 
-    With `pipeline_size` n, that holds within each n-th of the ranks. Consecutive ranks of a data group make
-    groups of `context_size`, of `expert_size` and of `shard_size` (by default all). Every rank must call it,
-    after `init_process_group`.
+    The ranks are first divided into `pipeline_size` stages. Within a stage, each `size` consecutive ranks form a
+    tensor-parallel group, and the ranks with the same tensor rank form a data-parallel group. Consecutive ranks of a
+    data-parallel group form groups of `context_size`, of `expert_size` and of `shard_size`, which by default is all
+    of them.
     """
     if model_parallel_is_initialized():
         raise RuntimeError("Model parallelism is already initialized; call destroy_model_parallel() first")
@@ -74,7 +76,7 @@ def initialize_model_parallel(
 
 
 def _make_axis(size: int, stride: int, timeout: timedelta | None, places: Sequence[int] = ()) -> _Axis:
-    """Groups of `size` ranks that lie `stride` apart or, of each such group, just the `places`."""
+    """Create groups of `size` ranks that lie `stride` apart. With `places`, each keeps only those members."""
     if not dist.is_initialized():
         return _ALONE
     places = list(places or range(size))
@@ -90,7 +92,7 @@ def _make_axis(size: int, stride: int, timeout: timedelta | None, places: Sequen
 
 
 def model_parallel_is_initialized() -> bool:
-    """Whether the groups exist."""
+    """Whether `initialize_model_parallel` has created the process groups."""
     return bool(_axes)
 
 
@@ -107,7 +109,7 @@ def warm_up_groups(device: torch.device) -> None:
 
 
 def _groups() -> list[dist.ProcessGroup]:
-    """In the order in which they were made, which is the same on all ranks."""
+    """The groups in the order of their creation, which is the same on all ranks."""
     return [axis.group for axis in dict.fromkeys(_axes.values()) if axis.group is not None]
 
 
@@ -125,11 +127,23 @@ def destroy_model_parallel(*, wait: bool = True) -> None:
 
 def _release_abandoned() -> None:
     for default_group, group in _abandoned:
-        if (
-            dist.is_initialized() and default_group is dist.group.WORLD
-        ):  # Or it has gone with its default group.
+        # Otherwise the group was destroyed along with its default group.
+        if dist.is_initialized() and default_group is dist.group.WORLD:
             dist.destroy_process_group(group)
     _abandoned.clear()
+
+
+@contextmanager
+def unsharded() -> Iterator[None]:
+    """Inside this context, layers are built and run as if this rank were the only process."""
+    groups = dict(_axes)
+    _axes.clear()
+    _axes["model"] = _ALONE
+    try:
+        yield
+    finally:
+        _axes.clear()
+        _axes.update(groups)
 
 
 def _known(name: str) -> _Axis:
@@ -140,90 +154,90 @@ def _known(name: str) -> _Axis:
 
 
 def get_model_parallel_group() -> dist.ProcessGroup | None:
-    """The ranks that split each layer between them. None without torch.distributed."""
+    """The tensor-parallel group, whose ranks shard each layer. It is None without torch.distributed."""
     return _known("model").group
 
 
 def get_model_parallel_rank() -> int:
-    """This rank's place in its model group."""
+    """This rank's index in its tensor-parallel group."""
     return _known("model").rank
 
 
 def get_model_parallel_world_size() -> int:
-    """The number of ranks in each model group."""
+    """The tensor-parallel size."""
     return _known("model").size
 
 
 def get_model_parallel_src_rank() -> int:
-    """The global rank of the first rank in this model group."""
+    """The global rank of the first rank in this tensor-parallel group."""
     return _known("model").first
 
 
 def get_data_parallel_group() -> dist.ProcessGroup | None:
-    """The ranks that hold the same shard and see different data. None without torch.distributed."""
+    """The ranks that hold the same model shard and read different data. It is None without torch.distributed."""
     return _known("data").group
 
 
 def get_data_parallel_rank() -> int:
-    """This rank's place in its data group."""
+    """This rank's index in its data-parallel group."""
     return _known("data").rank
 
 
 def get_data_parallel_world_size() -> int:
-    """The number of ranks in each data group."""
+    """The size of the data-parallel group, which includes the context-parallel ranks."""
     return _known("data").size
 
 
 def get_shard_group() -> dist.ProcessGroup | None:
-    """The data-parallel ranks over which FSDP spreads one copy of this rank's parameters."""
+    """The data-parallel ranks over which FSDP shards one copy of the parameters."""
     return _known("shard").group
 
 
 def get_replica_group() -> dist.ProcessGroup | None:
-    """The ranks of other shard groups that hold what this one does. None if there is one shard group."""
+    """Under hybrid FSDP, the ranks that hold the same FSDP shard. It is None if there is one shard group."""
     return _known("replica").group
 
 
 def get_context_parallel_group() -> dist.ProcessGroup | None:
-    """The data-parallel ranks that each take a stretch of the same sequences. None for one."""
+    """The ranks that each take a shard of the same sequences. It is None without context parallelism."""
     return _known("context").group
 
 
 def get_context_parallel_rank() -> int:
-    """This rank's place in its context group."""
+    """This rank's index in its context-parallel group."""
     return _known("context").rank
 
 
 def get_context_parallel_world_size() -> int:
-    """The number of ranks in each context group."""
+    """The context-parallel size."""
     return _known("context").size
 
 
 def get_expert_parallel_group() -> dist.ProcessGroup | None:
-    """The data-parallel ranks that hold all experts between them. None for one."""
+    """The ranks that divide the experts among them. It is None without expert parallelism."""
     return _known("expert").group
 
 
 def get_expert_parallel_rank() -> int:
-    """This rank's place in its expert group."""
+    """This rank's index in its expert-parallel group."""
     return _known("expert").rank
 
 
 def get_expert_parallel_world_size() -> int:
-    """The number of ranks in each expert group."""
+    """The expert-parallel size."""
     return _known("expert").size
 
 
 def get_expert_replica_group() -> dist.ProcessGroup | None:
-    """The data-parallel ranks that hold the same experts. None for one."""
+    """The data-parallel ranks that hold the same experts. It is None if no other rank does."""
     return _known("expert replica").group
 
 
 def get_pipeline_parallel_group(among: Sequence[int] | None = None) -> dist.ProcessGroup | None:
-    """The ranks that hand a batch on through the layers. None for one.
+    """The ranks that run the stages of one pipeline. It is None without pipeline parallelism.
 
-    `among` picks some by their place in the pipeline, and the others get None. The first call with those
-    places makes their group, so every rank must make it.
+    `among` selects a subgroup by pipeline rank, and the ranks outside it get None. The first call with those ranks
+    creates their group, so every rank must make it.
     """
     whole = _known("pipeline")
     if among is None or len(among) == whole.size > 1:
@@ -236,10 +250,10 @@ def get_pipeline_parallel_group(among: Sequence[int] | None = None) -> dist.Proc
 
 
 def get_pipeline_parallel_rank() -> int:
-    """This rank's place in its pipeline group."""
+    """This rank's index in its pipeline-parallel group."""
     return _known("pipeline").rank
 
 
 def get_pipeline_parallel_world_size() -> int:
-    """The number of ranks in each pipeline group."""
+    """The pipeline-parallel size."""
     return _known("pipeline").size

@@ -1,7 +1,7 @@
-"""Randomness as a function of a key, with no generator to advance.
+"""Counter-based randomness: each value is a hash of a key, and there is no generator to advance.
 
-What a rank draws then depends on which element it is drawing, never on what it drew before or on what
-the other ranks hold. Changing any constant here changes every run.
+What a rank draws then depends only on which element it is drawing, and never on what it drew before or on the layout.
+Changing any constant here changes every run.
 """
 
 import functools
@@ -30,7 +30,7 @@ _FAST_A, _FAST_B = (_signed(c, 32) for c in (0x85EBCA6B, 0xC2B2AE35))
 
 
 def make_key(*parts: int | str) -> int:
-    """A signed 64-bit key for a list of numbers and names, such as (seed, "dropout", step)."""
+    """Hash some numbers and names, such as (seed, "dropout", step), to a signed 64-bit RNG key."""
     text = "\0".join(str(part) for part in parts)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)
 
@@ -55,7 +55,7 @@ def _uncompiled(
 
 
 def _fused_on_gpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Triton's integers do wrap, so there a hash joins the kernel that uses it."""
+    """Triton's integers do wrap around, so on a GPU the compiler may fuse a hash into the kernel that uses it."""
     on_cpu = _uncompiled(function, function)
     return lambda keys, *arguments: (on_cpu if keys.is_cpu else function)(keys, *arguments)
 
@@ -67,7 +67,7 @@ def _hashed_indices(count: int, start: int, device: torch.device, of_features: b
 
 @functools.cache
 def _index_table(device: torch.device, of_features: bool) -> Tensor:
-    """Every site of every step asks for the first few indices. It is never freed, so a CUDA graph may read it."""
+    """The hashes of the first indices, which every dropout needs. It is never freed, so a CUDA graph may read it."""
     return _hashed_indices(_KEPT_INDICES, 0, device, of_features)
 
 
@@ -98,7 +98,7 @@ def _indexed(keys: Tensor, indices: Tensor) -> Tensor:
 
 @_fused_on_gpu
 def _kept(keys: Tensor, features: Tensor, p: float) -> Tensor:
-    """1 or 0, as bytes: on a CPU, torch is several times slower at making and reading bools."""
+    """The dropout mask as bytes of 1 or 0. On a CPU, torch is several times slower with bools."""
     # Both sides are well mixed already, so the work on every element can be short and in 32 bits.
     bits = (keys >> 32).int().unsqueeze(-1) ^ features
     bits *= _FAST_A
@@ -109,12 +109,12 @@ def _kept(keys: Tensor, features: Tensor, p: float) -> Tensor:
 
 
 def fold_keys(keys: Tensor, site: int) -> Tensor:
-    """Unrelated int64 keys for a numbered site, such as a layer. Its numbers never clash with an index's."""
+    """Derive independent int64 keys for the RNG stream with the number `site`, such as a layer's."""
     return _folded(keys, site)
 
 
 def index_keys(keys: Tensor, count: int, start: int = 0) -> Tensor:
-    """Keys [..., count] for the indices from `start` of a new axis: samples, heads or positions.
+    """Derive keys [..., count] for a new axis of samples, heads or positions.
 
     `start` is the global index of this rank's first one.
     """
@@ -122,15 +122,15 @@ def index_keys(keys: Tensor, count: int, start: int = 0) -> Tensor:
 
 
 def keyed_uniform(keys: Tensor) -> Tensor:
-    """An fp32 number between 0 and 1, and never either, for each key from `fold_keys` or `index_keys`."""
+    """A uniform fp32 number strictly between 0 and 1 for each key from `fold_keys` or `index_keys`."""
     return ((keys >> 41) + (2**22 + 0.5)) / 2**23
 
 
 def keyed_dropout(x: Tensor, p: float, keys: Tensor, first_feature: int = 0) -> Tensor:
     """Dropout whose mask is a function of each row's key and each element's index in the row.
 
-    `keys` is int64, of shape `x.shape[:-1]`. Where the last axis is split, `first_feature` is the global
-    index of this rank's first element.
+    `keys` is int64, of shape `x.shape[:-1]`. If the last axis is sharded, `first_feature` is the global index of this
+    rank's first element.
     """
     if not 0 <= p < 1:
         raise ValueError(f"The dropout rate is {p}; it must be at least 0 and below 1")
@@ -144,9 +144,9 @@ def keyed_dropout(x: Tensor, p: float, keys: Tensor, first_feature: int = 0) -> 
 
 @torch.no_grad()
 def keyed_normal_(local: Tensor, box: Box, seed: int, std: float = 1.0) -> None:
-    """Fill `box` of `local` with its part of a normal tensor that depends on the seed and the box's name.
+    """Fill `box` of `local` with its part of a normal tensor that depends only on the seed and the box's name.
 
-    The numbers are drawn on the host, so they are the same on any device.
+    The numbers are drawn on the CPU, so they are the same on any device.
     """
     if local.is_meta or 0 in box.size:
         return

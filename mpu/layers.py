@@ -1,4 +1,4 @@
-"""Linear layers split by output (column) or by input (row). A column layer feeds a row layer directly."""
+"""Column-parallel and row-parallel linear layers. A column layer feeds a row layer with no collective between them."""
 
 from collections.abc import Mapping
 
@@ -18,20 +18,20 @@ from mpu.tensors import divide
 
 
 def even_spans(total: int, stride: int = 1, part: str | None = None) -> list[Span]:
-    """This rank's equal share of each of `stride` equal sections."""
+    """This rank's shard of each of `stride` equal sections."""
     section = divide(total, stride)
     size = divide(section, get_model_parallel_world_size())
     return [Span(total, i * section + get_model_parallel_rank() * size, size, part) for i in range(stride)]
 
 
 class ColumnParallelLinear(ShardedModule):
-    """y = x W^T + b, where each rank holds a share of the outputs.
+    """The linear layer y = x W^T + b, with its outputs sharded over the tensor-parallel ranks.
 
-    With `stride` n the outputs are n equal sections, and a rank holds its share of each. `parts` does the
-    same for sections with their own names and sizes, such as {"query": 8, "key": 4, "value": 4}: they
-    are initialised and saved as if they were separate layers beside this one.
+    With `stride` n, the outputs are n equal sections, and a rank holds a shard of each. `parts` does the same for
+    sections with their own names and sizes, such as {"query": 8, "key": 4, "value": 4}. They are initialized and
+    saved as if they were separate layers beside this one.
 
-    Set its attribute `fp8` to run its matmuls in fp8 while it trains.
+    Set the attribute `fp8` to run its matmuls in fp8 while it trains.
     """
 
     weight: nn.Parameter
@@ -71,7 +71,7 @@ class ColumnParallelLinear(ShardedModule):
         self.master_weight = whole if keep_master_weight_for_test else None
 
     def forward(self, x: Tensor, *, sequence_parallel: bool = False) -> Tensor:
-        """With `sequence_parallel`, `x` is this rank's stretch of [batch, seq, inputs], and the result has all."""
+        """With `sequence_parallel`, `x` is a sequence shard of [batch, seq, inputs], and is all-gathered first."""
         fp8 = self.fp8 and self.training
         if get_model_parallel_world_size() == 1:
             return linear(x, self.weight, self.bias, fp8=fp8)
@@ -88,9 +88,9 @@ class ColumnParallelLinear(ShardedModule):
 
 
 class RowParallelLinear(ShardedModule):
-    """y = x W^T + b, where each rank holds a share of the inputs, and all hold the bias.
+    """The linear layer y = x W^T + b, with its inputs sharded over the tensor-parallel ranks and its bias replicated.
 
-    Set its attribute `fp8` to run its matmuls in fp8 while it trains.
+    Set the attribute `fp8` to run its matmuls in fp8 while it trains.
     """
 
     weight: nn.Parameter
@@ -119,7 +119,10 @@ class RowParallelLinear(ShardedModule):
         self.master_weight = whole if keep_master_weight_for_test else None
 
     def forward(self, x: Tensor, *, sequence_parallel: bool = False) -> Tensor:
-        """With `sequence_parallel` the result is this rank's stretch, and the bias gets a part of its gradient."""
+        """All-reduce the result or, with `sequence_parallel`, reduce-scatter it along the sequence.
+
+        In the second case, the tensor ranks must sum the bias's gradient.
+        """
         fp8 = self.fp8 and self.training
         if get_model_parallel_world_size() == 1:
             return linear(x, self.weight, self.bias, fp8=fp8)

@@ -6,12 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpu import fp8 as fp8_module
-from mpu.collectives import own_share, start_join, start_sum, start_sum_of_share
+from mpu.collectives import (
+    local_shard_of,
+    start_all_reduce,
+    start_concatenation,
+    start_sequence_reduce_scatter,
+)
 from mpu.cpu_matmul import beats_torch
+from mpu.fp8 import FORWARD_TYPE, GRADIENT_TYPE, quantize
 from mpu.groups import get_model_parallel_world_size
 from mpu.matmuls import matmul
-from mpu.tensors import product_dtype
+from mpu.tensors import matmul_dtype
 from mpu.weight_gradients import add_weight_gradient, main_grad_of
 
 # How the tensor-parallel ranks hold a layer's input, and so how they must reduce its gradient.
@@ -33,7 +38,7 @@ def linear(
         `x` is this rank's shard of [batch, seq, inputs], and the result has the whole sequence.
     fp8: quantize the operands of all three matmuls.
     """
-    dtype = product_dtype(x)
+    dtype = matmul_dtype(x)
     if dtype != x.dtype or dtype != weight.dtype:  # Autocast does not reach into a custom backward pass.
         x, weight = x.to(dtype), weight.to(dtype)
     if bias is not None and bias.dtype != dtype:
@@ -61,11 +66,11 @@ def _forward(
         whole = (_gather_operator if torch.compiler.is_compiling() else _gather_sequence)(x)
     if not fp8:
         return matmul(whole.reshape(-1, x.shape[-1]), weight.t(), bias=bias, out_dtype=out_dtype), x, None
-    whole, x_scale = fp8_module.quantize(whole, fp8_module.FORWARD_TYPE)
-    weight, weight_scale = fp8_module.quantize(weight, fp8_module.FORWARD_TYPE)
+    whole, x_scale = quantize(whole, FORWARD_TYPE)
+    weight, weight_scale = quantize(weight, FORWARD_TYPE)
     scales = x_scale, weight_scale
     y = matmul(whole.reshape(-1, x.shape[-1]), weight.t(), bias=bias, scales=scales, out_dtype=out_dtype)
-    return y, own_share(whole, 1) if held_as == SEQUENCE_SHARD else whole, x_scale
+    return y, local_shard_of(whole, 1) if held_as == SEQUENCE_SHARD else whole, x_scale
 
 
 class _Linear(torch.autograd.Function):
@@ -100,8 +105,8 @@ class _Linear(torch.autograd.Function):
 
         grad_t, scales = grad.t(), []
         if x_scale is not None:  # Out here, the compiler fuses each cast with its change of layout.
-            grad, grad_scale = fp8_module.quantize(grad, fp8_module.GRADIENT_TYPE)
-            weight, weight_scale = fp8_module.quantize(weight, fp8_module.FORWARD_TYPE)
+            grad, grad_scale = quantize(grad, GRADIENT_TYPE)
+            weight, weight_scale = quantize(weight, FORWARD_TYPE)
             grad_t, scales = grad.t().contiguous(), [grad_scale, weight_scale, x_scale]
             weight = weight.t().contiguous().t()
             x = x if ctx.held_as == SEQUENCE_SHARD else x.t().contiguous().t()
@@ -119,7 +124,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _gather_sequence(x: Tensor) -> Tensor:
-    return start_join(x, 1)()
+    return start_concatenation(x, 1)()
 
 
 def _gradients(
@@ -140,14 +145,14 @@ def _gradients(
     The input is all-gathered while its gradient is computed, and that is reduced while the weight's is.
     `scales` are those of `grad`, `weight` and `x` if they are fp8.
     """
-    gathering = start_join(x, 1) if held_as == SEQUENCE_SHARD and for_weight else None
+    gathering = start_concatenation(x, 1) if held_as == SEQUENCE_SHARD and for_weight else None
     reducing = grad_weight = None
     if for_x:
         grad_x = matmul(grad, weight, scales=(scales[0], scales[1]) if scales else None, out_dtype=dtype)
         if held_as == SEQUENCE_SHARD:
-            reducing = start_sum_of_share(grad_x.view(len(x), -1, *x.shape[2:]))
+            reducing = start_sequence_reduce_scatter(grad_x.view(len(x), -1, *x.shape[2:]))
         elif held_as == REPLICATED:
-            reducing = start_sum(grad_x)
+            reducing = start_all_reduce(grad_x)
     if for_weight:
         x = x if gathering is None else gathering().flatten(0, -2)
         pair = (scales[0], scales[2]) if scales else None

@@ -1,6 +1,6 @@
 """The Triton kernel that turns a row of logits into its loss and, in place, its gradient.
 
-`_cross_entropy.py` has the PyTorch reference.
+`cross_entropy.py` has the PyTorch reference.
 """
 
 import torch
@@ -21,7 +21,7 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
     width,
     real,
     peak,
-    spread,
+    uniform,
     lift,
     MEASURE: tl.constexpr,
     OVERWRITE: tl.constexpr,
@@ -38,7 +38,7 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             x = tl.load(logits + columns, columns < width, other=0.0).to(tl.float32)
-            shares = tl.where(columns == target, peak + spread, spread).to(tl.float32)
+            shares = tl.where(columns == target, peak + uniform, uniform).to(tl.float32)
             expected += tl.sum(tl.where((columns < real) & (shares > 0), x * shares, 0.0))
             x = tl.where(columns < real, x, -1e30)
             larger = tl.maximum(largest, tl.max(x))
@@ -53,7 +53,7 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             x = tl.load(logits + columns, columns < width, other=0.0).to(tl.float32)
-            grad = tl.exp(x - log_sum) - tl.where(columns == target, peak + spread, spread)
+            grad = tl.exp(x - log_sum) - tl.where(columns == target, peak + uniform, uniform)
             grad = tl.where(columns < real, grad * lift, 0.0)
             tl.store(logits + columns, grad.to(logits.dtype.element_ty), columns < width)
 
@@ -68,16 +68,16 @@ def cross_entropy_rows(
     target_columns: Tensor,
     real: int,
     peak: float,
-    spread: float,
+    uniform: float,
     lift: float,
     *,
     log_sums: Tensor | None = None,
     overwrite: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and the logit that its smoothed target expects, over the first `real` columns.
+    """Return each row's log-sum-exp and its expected logit under the smoothed target, over the first `real` columns.
 
-    With `overwrite`, the logits [rows, width] become `lift` times their gradient. Given `log_sums`, such as those
-    of the whole vocabulary, it uses them and measures nothing.
+    With `overwrite`, the logits [rows, width] become `lift` times their gradient. If `log_sums` are given, such as
+    those of the whole vocabulary, it uses them and computes none.
     """
     rows, width = logits.shape
     measure = log_sums is None
@@ -91,7 +91,7 @@ def cross_entropy_rows(
         width,
         real,
         float(peak),
-        float(spread),
+        float(uniform),
         float(lift),
         MEASURE=measure,
         OVERWRITE=overwrite,

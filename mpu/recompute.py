@@ -1,4 +1,4 @@
-"""Activation recomputation: keep a function's inputs, and run it again in the backward pass."""
+"""Activation checkpointing: save a function's inputs, and run it again in the backward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,25 +16,25 @@ _partition = False
 
 
 def partition_activations_in_checkpoint(flag: bool) -> None:
-    """Have each model rank keep only its share of the activations that `checkpoint` saves.
+    """Have each tensor rank keep only a shard of the activations that `checkpoint` saves.
 
-    Those activations must be the same on all model ranks, as they are between transformer blocks.
+    Those activations must be the same on all tensor ranks, as they are between transformer blocks.
     """
     global _partition
     _partition = flag
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, keeping nothing but `args`. The second run draws the first one's random numbers."""
+    """Call `function(*args)`, saving only `args`. The backward pass runs it again with the same random numbers."""
     partition = _partition and get_model_parallel_world_size() > 1
     with torch.autograd.graph.saved_tensors_hooks(_keep_share, _join_shares) if partition else nullcontext():
         return torch.utils.checkpoint.checkpoint(replaying(function), *args, use_reentrant=False)
 
 
 def replaying(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with the RNG tracker rewound for each call after the first.
+    """Wrap `function` so that each call after the first rewinds the RNG tracker.
 
-    It is what another library's recomputation lacks. They all rewind torch's own generators.
+    Another library's activation checkpointing needs this, since it rewinds only torch's own generators.
     """
     first: list[dict[str, Tensor]] = []
 

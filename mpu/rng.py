@@ -1,4 +1,4 @@
-"""Named random streams, for modules that draw from torch's generators inside a model-parallel region.
+"""Named RNG streams, for modules that draw from torch's generators inside a tensor-parallel region.
 
 Such draws depend on the layout. `keyed_dropout` does not, and needs none of this.
 """
@@ -30,22 +30,26 @@ def set_rng_state(state: Tensor) -> None:
 
 
 class RNGTracker:
-    """Streams by name. Within `fork(name)`, torch's CPU and GPU generators draw from that stream."""
+    """Holds RNG streams by name, as Megatron's CUDA RNG tracker does, for both the CPU and the GPU."""
 
     def __init__(self) -> None:
         self._states: dict[str, Tensor] = {}
         self._seeds: set[int] = set()
 
     def reset(self) -> None:
+        """Remove all streams."""
         self._states, self._seeds = {}, set()
 
     def get_states(self) -> dict[str, Tensor]:
+        """Return the state of each stream by name."""
         return dict(self._states)
 
     def set_states(self, states: Mapping[str, Tensor]) -> None:
+        """Replace all streams with what `get_states` returned."""
         self._states = dict(states)
 
     def add(self, name: str, seed: int) -> None:
+        """Create a stream. Its name and its seed must both be new."""
         if name in self._states:
             raise ValueError(f"The random stream {name!r} exists already")
         if seed in self._seeds:
@@ -58,6 +62,7 @@ class RNGTracker:
 
     @contextmanager
     def fork(self, name: str = _MODEL_PARALLEL) -> Iterator[None]:
+        """A context in which torch's generators draw from the stream `name`."""
         if name not in self._states:
             raise ValueError(f"There is no random stream {name!r}; call mpu.model_parallel_seed or add it")
         outside = get_rng_state()
@@ -73,12 +78,12 @@ _tracker = RNGTracker()
 
 
 def get_rng_tracker() -> RNGTracker:
-    """The one tracker of this process, whose streams checkpoints keep."""
+    """Return this process's RNG tracker, whose streams are saved in checkpoints."""
     return _tracker
 
 
 def model_parallel_seed(seed: int) -> None:
-    """Seed torch's generators alike on all model ranks, and the stream "model-parallel-rng" unlike."""
+    """Seed torch's generators alike on all tensor ranks, and the stream "model-parallel-rng" differently on each."""
     _seed_generators(seed)
     _tracker.reset()
     _tracker.add(_MODEL_PARALLEL, seed + _MODEL_PARALLEL_OFFSET + get_model_parallel_rank())

@@ -1,6 +1,6 @@
-"""The map from a rank's plain tensors to boxes of the whole, named tensors that one process would hold.
+"""The map from a rank's local shards to boxes of the unsharded, named tensors that one process would hold.
 
-Initialisation, saving and loading all go through it, which is why none of them knows the layout.
+Initialization, saving and loading all go through it, which is why none of them knows the layout.
 """
 
 from collections import defaultdict
@@ -18,7 +18,11 @@ _FACTS = "_mpu_placements"
 
 @dataclass(frozen=True)
 class Box:
-    """A block of `size` that lies at `offset` in the whole tensor, and at `local_offset` in the rank's."""
+    """A rectangular block of the unsharded tensor `name`, whose full shape is `shape`.
+
+    The block has the extent `size`. It lies at `offset` in the unsharded tensor, and at `local_offset` in the rank's
+    local shard.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -28,11 +32,12 @@ class Box:
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int]) -> Self:
+        """The box that covers all of a tensor."""
         origin = (0,) * len(shape)
         return cls(name, tuple(shape), origin, tuple(shape), origin)
 
     def within(self, corner: Sequence[int], extent: Sequence[int]) -> Self:
-        """What is left, perhaps nothing, where a rank keeps only one block of its tensor."""
+        """The part of this box, perhaps empty, that is left if a rank keeps only one block of its local shard."""
         offset, size, local_offset = [], [], []
         for axis, (first, length) in enumerate(zip(corner, extent, strict=True)):
             before = min(max(0, first - self.local_offset[axis]), self.size[axis])
@@ -43,11 +48,11 @@ class Box:
         return replace(self, offset=tuple(offset), size=tuple(size), local_offset=tuple(local_offset))
 
     def of_local(self, local: Tensor) -> Tensor:
-        """The view of the rank's tensor that this box covers."""
+        """The view of the local shard that this box covers."""
         return _block(local, self.local_offset, self.size)
 
     def of_whole(self, whole: Tensor) -> Tensor:
-        """The view of the whole tensor that this box covers."""
+        """The view of the unsharded tensor that this box covers."""
         return _block(whole, self.offset, self.size)
 
 
@@ -59,12 +64,12 @@ def _block(tensor: Tensor, offset: Sequence[int], size: Sequence[int]) -> Tensor
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a local tensor's elements belong. What no box covers is padding.
+    """Where the elements of a local parameter belong. Elements that no box covers are padding.
 
-    split: the other model ranks hold other parts. Otherwise they hold copies.
-    partial: each model rank has a copy but only a part of its gradient, as under sequence parallelism.
-    expert: the other ranks of the expert group hold other tensors in its place.
-    pipeline_ranks: the ranks of the pipeline that use it, if they are several. Each has a part of its gradient.
+    split: it is sharded over the tensor ranks. Otherwise it is replicated.
+    partial: it is replicated, but the tensor ranks must sum its gradient, as under sequence parallelism.
+    expert: it holds experts, and the other expert-parallel ranks hold different ones.
+    pipeline_ranks: the pipeline ranks that hold it, if there are several. They must sum its gradient.
     """
 
     boxes: tuple[Box, ...]
@@ -76,7 +81,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Span:
-    """A run of `size` slices along the split axis, from `start` of a whole tensor that has `total`."""
+    """`size` consecutive slices along the sharded axis, from `start` of an unsharded tensor that has `total`."""
 
     total: int
     start: int
@@ -85,10 +90,10 @@ class Span:
 
 
 class ShardedModule(nn.Module):
-    """A layer whose parameters are split over the model group.
+    """A layer whose parameters are sharded over the tensor-parallel group.
 
-    The split is kept here by parameter name, because torch drops a parameter's attributes when it
-    moves a module off the meta device, copies it or shards it again.
+    The sharding is recorded here by parameter name, because torch drops a parameter's attributes when it moves a
+    module off the meta device, copies it or shards it again.
     """
 
     def __init__(self) -> None:
@@ -102,7 +107,7 @@ class ShardedModule(nn.Module):
 
     @torch.no_grad()
     def _initialize_weight(self, init_method: InitMethod) -> Tensor | None:
-        """Cut the weight from one whole draw, so that equally seeded ranks agree with one process."""
+        """Draw the unsharded weight and keep this rank's shard, so that equally seeded ranks agree with one process."""
         weight = self.get_parameter("weight")
         if weight.is_meta:
             return None
@@ -166,13 +171,13 @@ def _mark(shard: Tensor | None) -> None:
 
 
 def set_placement(module: nn.Module, name: str, **facts: Any) -> None:
-    """Have `shard_map` tell these fields of `Placement` for the parameter of that name, such as `partial=True`."""
+    """Set fields of the `Placement` that `shard_map` gives for the parameter `name`, such as `partial=True`."""
     path, _, leaf = name.rpartition(".")
     vars(module.get_submodule(path)).setdefault(_FACTS, {}).setdefault(leaf, {}).update(facts)
 
 
 def shard_map(module: nn.Module) -> dict[str, Placement]:
-    """The placement of each parameter, by its name in `module.named_parameters()`."""
+    """Return the `Placement` of each parameter, by its name in `module.named_parameters()`."""
     split_boxes: dict[int, tuple[Box, ...]] = {}
     facts: dict[int, dict[str, Any]] = defaultdict(dict)
     for path, layer in module.named_modules():

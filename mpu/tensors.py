@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def divide(numerator: int, denominator: int) -> int:
-    """The quotient, which must be whole."""
+    """Return the quotient, and raise ValueError if there is a remainder."""
     if numerator % denominator:
         raise ValueError(f"{numerator} is not divisible by {denominator}")
     return numerator // denominator
@@ -14,13 +14,13 @@ def divide(numerator: int, denominator: int) -> int:
 def split_tensor_along_last_dim(
     tensor: Tensor, num_partitions: int, contiguous_split_chunks: bool = False
 ) -> tuple[Tensor, ...]:
-    """Equal parts of the last axis: views, unless `contiguous_split_chunks` is set."""
+    """Split the last axis into equal parts. They are views unless `contiguous_split_chunks` is set."""
     parts = tensor.split(divide(tensor.shape[-1], num_partitions), dim=-1)
     return tuple(part.contiguous() for part in parts) if contiguous_split_chunks else parts
 
 
-def product_dtype(operand: Tensor) -> torch.dtype:
-    """The type in which a matrix product of `operand` runs. Autocast does not reach a custom backward."""
+def matmul_dtype(operand: Tensor) -> torch.dtype:
+    """The dtype in which a matmul of `operand` runs. Autocast does not reach into a custom backward pass."""
     kind = operand.device.type
     if kind != "meta" and operand.dtype != torch.float64 and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
@@ -28,7 +28,7 @@ def product_dtype(operand: Tensor) -> torch.dtype:
 
 
 def sum_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which sums over `tensor` are kept: never a half type."""
+    """The dtype in which sums over `tensor` are accumulated, which is at least fp32."""
     return torch.promote_types(tensor.dtype, torch.float32)
 
 

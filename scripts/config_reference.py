@@ -56,7 +56,8 @@ def section(title: str, schema: type[BaseModel]) -> str:
     for key, field in schema.model_fields.items():
         choices = choices_of(field.annotation)
         listed = f" One of {', '.join(choices)}." if len(choices) > 1 else ""
-        lines.append(f"| `{field.alias or key}` | {default_of(field)} | {field.description}{listed} |")
+        meaning = " ".join((field.description or "").split())
+        lines.append(f"| `{field.alias or key}` | {default_of(field)} | {meaning}{listed} |")
     return "\n".join(lines) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints that know no layout. docs/checkpoints.md gives the format."""
+"""Checkpoints that can be loaded on any layout. docs/checkpoints.md describes the format."""
 
 from megalm.checkpoint.folder import EXPERIMENT_NAMES, CheckpointFolder, is_checkpoint, is_run, run_of
 from megalm.checkpoint.generators import GENERATORS, describe_layout, generator_shards, restore_generators
@@ -6,26 +6,3 @@ from megalm.checkpoint.loading import describe_checkpoint, load_section, open_ch
 from megalm.checkpoint.manifest import FORMAT_VERSION, FROZEN, Checkpoint, DamagedCheckpoint
 from megalm.checkpoint.saving import CheckpointWriter, bytes_to_write
 from megalm.runtime.locks import Lock
-
-__all__ = [
-    "EXPERIMENT_NAMES",
-    "FORMAT_VERSION",
-    "FROZEN",
-    "GENERATORS",
-    "Checkpoint",
-    "CheckpointFolder",
-    "CheckpointWriter",
-    "DamagedCheckpoint",
-    "Lock",
-    "bytes_to_write",
-    "describe_checkpoint",
-    "describe_layout",
-    "generator_shards",
-    "is_checkpoint",
-    "is_run",
-    "load_section",
-    "open_checkpoint",
-    "read_tensor",
-    "restore_generators",
-    "run_of",
-]

@@ -1,4 +1,4 @@
-"""A run's folder of checkpoints: their names, their readers, and which are kept."""
+"""A run's folder of checkpoints: their names, the locks of their readers, and pruning."""
 
 import logging
 import os
@@ -27,12 +27,15 @@ _TURN_SECONDS = 60  # A turn lasts for a few calls to the file system.
 
 
 def is_run(path: Path) -> bool:
-    """Whether it has a folder for checkpoints, which may be empty."""
+    """Whether `path` has a folder for checkpoints, which may be empty."""
     return (path / _IN_A_RUN).is_dir()
 
 
 def is_checkpoint(path: Path) -> bool:
-    """One that has lost its manifest is known by its name, which transformers' Trainer gives its folders too."""
+    """Whether `path` is a checkpoint. One that has lost its manifest is recognized by its name.
+
+    transformers' Trainer uses such names too, but its folders have a config.json.
+    """
     if (path / MANIFEST).exists():
         return True
     return (
@@ -47,7 +50,7 @@ def run_of(checkpoint: Path) -> Path | None:
 
 
 class CheckpointFolder:
-    """Anyone may list and read. Only the holder of the run's lock may call the methods that change it."""
+    """Any process may list and read checkpoints. Only the one with the run's lock may change the folder."""
 
     def __init__(self, path: Path, names: str = _STEP_NAMES) -> None:
         self.path, self._names = path, names
@@ -60,18 +63,18 @@ class CheckpointFolder:
 
     @classmethod
     def at(cls, path: Path) -> Self:
-        """For a path that a user gave, which may be the run or the folder itself."""
+        """The folder for a path that a user gave, which may be the run folder or the checkpoints' folder itself."""
         if not is_run(path):
             return cls(path)
         of_experiment = cls.of_run(path, EXPERIMENT_NAMES)
         return of_experiment if of_experiment.steps() else cls.of_run(path)
 
     def in_run(self, run: Path) -> Self:
-        """The like of this folder in another run folder."""
+        """The corresponding folder in another run folder."""
         return type(self)(run / self.path.name, self._names)
 
     def steps(self) -> list[int]:
-        """Of the committed checkpoints, oldest first."""
+        """The steps of the committed checkpoints, oldest first."""
         names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
         numbered = ((name, int(match[1])) for name in names if (match := _NAME.fullmatch(name)))
         return sorted(step for name, step in numbered if name == self._names.format(step))
@@ -98,7 +101,7 @@ class CheckpointFolder:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def set_aside(self, step: int, why: str = "damaged") -> Path:
-        """Free a bad checkpoint's name, and keep its files for whoever wants to salvage them."""
+        """Rename a bad checkpoint, which frees its name and keeps its files for salvage."""
         path = self.of_step(step)
         return path.rename(path.with_name(f"{path.name}.{why}-{uuid.uuid4().hex[:6]}"))
 
@@ -121,7 +124,7 @@ class CheckpointFolder:
             shutil.rmtree(doomed, ignore_errors=True)
 
     def replaceable_steps(self, config: CheckpointConfig) -> set[int]:
-        """The checkpoints whose room later saves can take over."""
+        """The checkpoints that later saves will prune, and whose disk space they can therefore use."""
         saved = self._read_manifests()
         return saved.keys() - permanent_steps(saved, config)
 
@@ -142,7 +145,7 @@ class CheckpointFolder:
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
-        """Keep the checkpoint `name` from being pruned. Whether it still exists must be checked inside."""
+        """Protect the checkpoint `name` from pruning. Check inside the context that it still exists."""
         reader = Lock(self._locks / f"{name}.{uuid.uuid4().hex}.reader", str(self.path / name))
         try:
             try:
@@ -172,7 +175,7 @@ class CheckpointFolder:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """So that no reader arrives between a pruner's look for readers and its rename."""
+        """A short lock, so that no reader arrives between a pruner's check for readers and its rename."""
         self._locks.mkdir(exist_ok=True)
         turn = Lock(self._locks / "turn", str(self.path))
         turn.acquire(_TURN_SECONDS)

@@ -15,7 +15,7 @@ GENERATORS = "generators"
 
 
 def describe_layout(world: World) -> dict[str, int | str]:
-    """For the manifest's state, under "layout"."""
+    """The sizes of the parallel axes, which the manifest keeps under "layout"."""
     context = mpu.get_context_parallel_world_size()
     sizes = {
         "tensor": mpu.get_model_parallel_world_size(),
@@ -38,7 +38,7 @@ def generator_shards(states: Mapping[str, Tensor], world: World) -> list[Shard]:
 
 
 def restore_generators(checkpoint: Checkpoint, world: World) -> bool:
-    """Whether it could. A stream belongs to a rank, so on another layout the fresh seeds stand."""
+    """Restore this rank's generators, and return True. On another layout it returns False and changes nothing."""
     if checkpoint.manifest.state["layout"] != describe_layout(world):
         return False
     prefix = f"rank{world.rank}."

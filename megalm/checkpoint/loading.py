@@ -1,4 +1,4 @@
-"""Finding an intact checkpoint, and reading from it just the boxes that a rank holds."""
+"""Finding an intact checkpoint, and reading from it only the shards that a rank holds."""
 
 import logging
 import math
@@ -27,10 +27,11 @@ _log = logging.getLogger(__name__)
 def open_checkpoint(
     path: str | os.PathLike[str], world: World | None = None, *, quick: bool = False
 ) -> Iterator[Checkpoint]:
-    """The checkpoint at `path` or, in a run folder, the newest intact one. It cannot be pruned meanwhile.
+    """Open the checkpoint at `path` or, for a run folder, its newest intact one. It cannot be pruned while it is
+    open.
 
-    The ranks of `world` share the checking and get the same one. `quick` checks tensor files by size
-    alone, and skips in silence.
+    The ranks of `world` share the work of verifying it, and all get the same one. `quick` checks the tensor files
+    only by size, and skips damaged checkpoints without a warning.
     """
     path, world = Path(path), world or World(alone=True)
     if path.name == "best":  # The link moves, and only a step's own name can be locked.
@@ -123,7 +124,7 @@ def load_section(
 
 
 def _overlap(stored: BoxEntry, wanted: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """Where two boxes meet, as slices of the first and of the second."""
+    """The intersection of two boxes, as slices into the first and into the second."""
     there, here = [], []
     for a, a_size, b, b_size in zip(stored.offset, stored.size, wanted.offset, wanted.size, strict=True):
         start, stop = max(a, b), min(a + a_size, b + b_size)
@@ -135,7 +136,7 @@ def _overlap(stored: BoxEntry, wanted: Box) -> tuple[tuple[slice, ...], tuple[sl
 
 
 def read_tensor(checkpoint: Checkpoint, name: str, section: str = "model") -> Tensor:
-    """One whole tensor, on the host."""
+    """Read one unsharded tensor from a checkpoint into CPU memory."""
     entry = checkpoint.entries(section).get(name)
     if entry is None:
         raise UserError(f"{checkpoint.path} has no tensor {name} in its section {section}.")
@@ -145,7 +146,7 @@ def read_tensor(checkpoint: Checkpoint, name: str, section: str = "model") -> Te
 
 
 def describe_checkpoint(checkpoint: Checkpoint, *, tensors: bool = False) -> dict[str, Any]:
-    """Facts about a checkpoint, fit for JSON."""
+    """A summary of a checkpoint, as JSON data."""
     manifest = checkpoint.manifest
     facts = {
         "kind": "checkpoint",

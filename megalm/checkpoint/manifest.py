@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, and the checksums that show it whole."""
+"""A checkpoint's manifest, which lists its tensors and files with their checksums."""
 
 import hashlib
 import json
@@ -86,7 +86,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    """The size and checksum of a new file, which is also forced to disk."""
+    """Flush a new file to disk, and return its size and checksum."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
         return {
@@ -96,7 +96,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """A checkpoint folder whose manifest is intact. `check_files` looks at the rest."""
+    """A checkpoint folder whose manifest is intact. `check_files` verifies the other files."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -122,7 +122,7 @@ class Checkpoint:
         return _checksum({name: file.sha256 for name, file in self.manifest.files.items()})
 
     def entries(self, section: str) -> dict[str, TensorEntry]:
-        """Its tensors, the frozen ones included."""
+        """The tensors of a section by name, including the frozen weights."""
         shared = self.frozen.manifest.tensors.get(section, {}) if self.frozen else {}
         return shared | self.manifest.tensors.get(section, {})
 
@@ -147,7 +147,9 @@ class Checkpoint:
             raise DamagedCheckpoint(self.path, f"in {MANIFEST}, {error.errors()[0]['msg']}") from None
 
     def check_files(self, names: Iterable[str], *, read_tensors: bool = True) -> None:
-        """Raise DamagedCheckpoint unless these files are as written. Unread ones are checked by size."""
+        """Raise DamagedCheckpoint unless these files are intact. Without `read_tensors`, only sizes are checked for
+        tensors.
+        """
         for name in names:
             entry = self.manifest.files[name]
             try:
@@ -163,6 +165,6 @@ class Checkpoint:
 
     def _unreadable(self, name: str, error: OSError) -> UserError:
         if isinstance(error, PermissionError):  # No damage, so no reason to fall back to an older one.
-            return UserError(f"{self.path / name} cannot be read: {error.strerror}. Mend its permissions.")
+            return UserError(f"{self.path / name} cannot be read: {error.strerror}. Fix its permissions.")
         missing = isinstance(error, FileNotFoundError)
         return DamagedCheckpoint(self.path, f"{name} is missing" if missing else f"{name}: {error.strerror}")

@@ -1,4 +1,4 @@
-"""One rank's share of a checkpoint: which boxes it writes, and their safetensors files."""
+"""One rank's part of a checkpoint: which boxes it writes, and into which safetensors files."""
 
 import math
 import zlib
@@ -28,7 +28,7 @@ class Piece:
 
 
 def own_pieces(shards: Mapping[str, Sequence[Shard]]) -> list[Piece]:
-    """What this rank writes. The ranks that hold copies of a shard deal its pieces out by their names."""
+    """The pieces that this rank writes. Ranks with copies of a shard divide its pieces by a hash of their names."""
     return [
         piece
         for section, members in shards.items()
@@ -53,7 +53,7 @@ def _cut(section: str, shard: Shard) -> Iterator[Piece]:
 
 
 class Snapshot:
-    """Host copies of pieces, so that training may change the originals. The buffers are used again."""
+    """Copies pieces to CPU memory, so that training can go on while they are written. It reuses its buffers."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[Any, ...], Tensor] = {}
@@ -93,7 +93,7 @@ def write_pieces(
 
 
 def _group_into_files(pieces: Sequence[Piece]) -> list[dict[str, Piece]]:
-    """A name can stand in a file only once, and under ZeRO a rank has several boxes of each."""
+    """Pack pieces into files. A file holds each name only once, and under ZeRO a rank has several boxes of a tensor."""
     groups: list[dict[str, Piece]] = []
     used: list[int] = []
     for piece in pieces:

@@ -46,7 +46,7 @@ def best_step(saved: Mapping[int, SavedWith], rules: CheckpointConfig) -> int | 
 
 
 def permanent_steps(saved: Mapping[int, SavedWith], present: CheckpointConfig) -> set[int]:
-    """The checkpoints that no later save pushes out: milestones, and those saved under a `keep_last` of 0."""
+    """The checkpoints that are never pruned: the milestones, and those saved with a `keep_last` of 0."""
     reach_by_interval: dict[int, int] = {}
     for step, rules in _rules_by_step(saved, present):
         if interval := rules.keep_every if rules.keep_last else 1:
@@ -62,7 +62,7 @@ def permanent_steps(saved: Mapping[int, SavedWith], present: CheckpointConfig) -
 def _rules_by_step(
     saved: Mapping[int, SavedWith], present: CheckpointConfig
 ) -> list[tuple[int, CheckpointConfig]]:
-    """Each rule reaches up to the last step that was saved under it. The present ones reach every step."""
+    """Each set of rules with a step up to which it applies. The current rules apply to every step."""
     steps = sorted(saved)
     stored = [(step, saved[step].rules or present) for step in steps]
     return [*stored, *((step, present) for step in steps[-1:])]

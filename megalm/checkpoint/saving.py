@@ -1,4 +1,4 @@
-"""Saving: every rank writes its share to a staging folder, and one rename then commits them all."""
+"""Saving: every rank writes its shards to a staging folder, and one rename then commits them all."""
 
 import logging
 import shutil
@@ -23,16 +23,15 @@ _log = logging.getLogger(__name__)
 
 
 def bytes_to_write(state: State) -> int:
-    """This rank's share of a checkpoint of `state`."""
+    """The bytes that this rank writes in a checkpoint of `state`."""
     return sum(piece.tensor.nbytes for piece in own_pieces(state.shards))
 
 
 class CheckpointWriter:
-    """Every rank makes one and calls it alike.
+    """Writes checkpoints. Every rank creates one, and makes the same calls.
 
-    `before_commit` runs on rank 0 with the staging folder. It may add files, or raise to call the save off.
-    `lock` is the one by which rank 0 holds the run's folder. Once that is lost, every save fails, and only
-    `rescue` still writes.
+    `before_commit` runs on rank 0 with the staging folder. It may add files, or raise to cancel the save. `lock` is
+    rank 0's lock on the run folder. Once that is lost, every save fails, and only `rescue` still writes.
     """
 
     def __init__(
@@ -56,12 +55,12 @@ class CheckpointWriter:
         self._error: BaseException | None = None
 
     def connect(self) -> None:
-        """Make the process group of the background thread now, when a lack of sockets loses no work."""
+        """Create the saving thread's process group now, so that a lack of sockets shows before any work is lost."""
         if self._config.background and self._background_world is None:
             self._background_world = World()
 
     def reserve(self, state: State) -> None:
-        """Take the memory that background saves need now, when a lack of it loses no work."""
+        """Allocate the memory for background saves now, so that a lack of it shows before any work is lost."""
         if self._config.background:
             self._snapshot.take(own_pieces(state.shards))
 
@@ -88,13 +87,13 @@ class CheckpointWriter:
         self._thread.start()
 
     def has_lost_folder(self) -> bool:
-        """Only rank 0 can tell."""
+        """Whether the run folder's lock is lost. Only rank 0 can tell."""
         return self._lock is not None and self._lock.is_lost()
 
     def rescue(self, step: int, state: State, **facts: Any) -> NoReturn:
-        """After the run's folder is lost: save where no other job can be harmed, and end the job.
+        """Save where no other job can be harmed after the run folder is lost, and then end the job.
 
-        That is the folder's new place if it was moved, and else a new folder beside its old one.
+        That place is the folder's new path if it was moved, and otherwise a new folder beside the old path.
         """
         lock, old = self._lock, self._folder.path.parent
         assert lock is not None

@@ -28,6 +28,7 @@ from megalm.cli import (
     translate,
     verify,
 )
+from megalm.cli.config_options import with_import_option
 from megalm.cli.spelling import older_program_spelling, typer_spelling
 from megalm.runtime.environment import rank_environment, skip_in_collections, take_local_rank
 from megalm.runtime.errors import exit_status
@@ -43,6 +44,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+_TAKE_IMPORTS = (eval, generate, translate, export, import_, inspect, plan)  # train and verify declare it.
 for _module in (
     train,
     prepare,
@@ -64,7 +66,8 @@ for _module in (
     _name = _module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-")
     # The first sentence, which typer would cut short.
     _summary = (_module.command.__doc__ or "").partition("\n")[0].partition(". ")[0].rstrip(".") + "."
-    _app.command(_name, short_help=_summary)(_module.command)
+    _command = with_import_option(_module.command) if _module in _TAKE_IMPORTS else _module.command
+    _app.command(_name, short_help=_summary)(_command)
 # They keep the forms of other programs, which typer cannot read. It only lists them.
 _OWN_PARSERS = {
     "pretrain-gpt2": pretrain_gpt2.main,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from megalm.cli import launch_options as launching
-from megalm.cli.config_options import ConfigFile, Overrides, config_with_data
+from megalm.cli.config_options import ConfigFile, Imports, Overrides, config_with_data, import_files
 from megalm.runtime.environment import job_start_time
 from megalm.runtime.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def command(
     config: ConfigFile,
     overrides: Overrides = None,
+    imports: Imports = None,
     nproc: launching.Nproc = None,
     hostfile: launching.Hostfile = None,
     master_addr: launching.MasterAddr = None,
@@ -40,13 +41,14 @@ def command(
         overrides = ["train.profile_steps=3", *overrides]
     launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run, max_restarts)
     # Load the config before importing torch, so that a typo is reported quickly.
+    import_flags = import_files(imports)
     loaded = None if launch.is_rank else config_with_data(config, overrides)
 
     from megalm.training.run import check_run, train, tune_allocator
 
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=not dry_run)
-        arguments = ["train", "--", config, *overrides]
+        arguments = ["train", *import_flags, "--", config, *overrides]
         raise Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel))
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:

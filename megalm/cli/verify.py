@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from megalm.cli import launch_options as launching
-from megalm.cli.config_options import ConfigFile, Overrides, config_with_data
+from megalm.cli.config_options import ConfigFile, Imports, Overrides, config_with_data, import_files
 from megalm.runtime.errors import EXIT_FAILED, EXIT_FINISHED
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 def command(
     config: ConfigFile,
     overrides: Overrides = None,
+    imports: Imports = None,
     shrink: Annotated[bool, Option("--shrink", help="Use a small model and batch in this layout.")] = False,
     steps: Annotated[int, Option(min=2, help="How many training steps to compare.")] = 4,
     nproc: launching.Nproc = None,
@@ -36,6 +37,7 @@ def command(
     """
     launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export)
     overrides = overrides or []
+    import_flags = import_files(imports)
     loaded = None if launch.is_rank else config_with_data(config, overrides)
 
     from megalm.tools.verify import verify_config
@@ -44,7 +46,7 @@ def command(
     if loaded is not None and launch.starts_ranks:
         check_run(loaded, launch.ranks, prepare=False)
         flags = [f"--steps={steps}", *(["--shrink"] if shrink else [])]
-        arguments = ["verify", *flags, "--", config, *overrides]
+        arguments = ["verify", *import_flags, *flags, "--", config, *overrides]
         raise Exit(launch.start(arguments, loaded.run.hang_timeout, time.time()))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:

@@ -12,6 +12,7 @@ from megalm.config.loading import (
     overridden_keys,
     shipped_configs,
     stored_config,
+    validate,
 )
 from megalm.config.model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from megalm.config.optim import Fp16Config, OptimConfig
@@ -21,6 +22,7 @@ from megalm.config.schema import (
     Config,
     GuardConfig,
     RunConfig,
+    ScriptConfig,
     WandbConfig,
 )
 from megalm.config.seq2seq import Search, TranslateConfig
@@ -38,48 +40,3 @@ from megalm.config.values import (
     why_refused,
 )
 from megalm.config.yaml import YamlDocument
-
-__all__ = [
-    "SHAPE_KEYS",
-    "TRAINING_KEYS",
-    "WRITTEN_BY_A_RUN",
-    "Amount",
-    "CheckpointConfig",
-    "Config",
-    "Count",
-    "DataConfig",
-    "DeepSpeedConfig",
-    "DeepSpeedJson",
-    "Fp16Config",
-    "FsdpConfig",
-    "GuardConfig",
-    "LoadingConfig",
-    "LossConfig",
-    "ModelConfig",
-    "OptimConfig",
-    "PairConfig",
-    "ParallelConfig",
-    "Positive",
-    "Rate",
-    "RunConfig",
-    "Search",
-    "Section",
-    "Share",
-    "Size",
-    "SourceConfig",
-    "Text",
-    "TranslateConfig",
-    "WandbConfig",
-    "YamlDocument",
-    "config_from_dict",
-    "dump_config",
-    "keep_stored_defaults",
-    "language_of",
-    "listed",
-    "load_config",
-    "nested",
-    "overridden_keys",
-    "shipped_configs",
-    "stored_config",
-    "why_refused",
-]

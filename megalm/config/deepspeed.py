@@ -11,8 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from data_utils.readers import read_text_file
 from megalm.config.deepspeed_spellings import SWITCHES, usual_entries, usual_key
-from megalm.config.loading import config_from_dict, nested
-from megalm.config.schema import Config
+from megalm.config.loading import AnyConfig, nested, validate
+from megalm.config.schema import Config, ScriptConfig
 from megalm.config.values import Size
 from megalm.runtime.errors import UserError
 
@@ -107,7 +107,7 @@ _MAX_SCALE_POWER = 127  # The largest power of two in fp32.
 class DeepSpeedJson:
     """The JSON file that `deepspeed.config` names, if there is one. A value of "auto" counts as unset."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config | ScriptConfig) -> None:
         self._path = config.deepspeed.config if config.parallel.backend == "deepspeed" else None
         self._written: dict[str, Any] = {}
         self._spelling: dict[str, str] = {}  # How the file writes each key, for messages.
@@ -154,7 +154,7 @@ class DeepSpeedJson:
         value, end = str(self._values[key])[:80], "" if reason.endswith("?") else "."
         raise UserError(f"{self._path}: {self._spelling[key]} is {value}, but {reason}{end}")
 
-    def merged(self, config: Config, data_ranks: int) -> Config:
+    def merged(self, config: AnyConfig, data_ranks: int) -> AnyConfig:
         """Return `config` with its unset keys filled in from the file. Raise UserError where the two disagree."""
         if not self._values:
             return config
@@ -162,7 +162,7 @@ class DeepSpeedJson:
         if config.train.precision == "auto" and {"fp16.enabled", "bf16.enabled"} & self._values.keys():
             del values["train"]["precision"]  # The file decides.
         given = {f"{name}.{key}" for name, keys in values.items() for key in keys if keys[key] is not None}
-        stated = list(self._stated(config, data_ranks))
+        stated: list[tuple[str, str, Any]] = list(self._stated(config, data_ranks))
         for _, key, value in [*stated, *self._implied(config)]:
             name, field = key.split(".")
             if key not in given and values.setdefault(name, {}).get(field) is None:
@@ -170,7 +170,7 @@ class DeepSpeedJson:
         if config.train.global_tokens:
             values["train"].pop("global_batch", None)
         try:
-            merged = config_from_dict(values)
+            merged = validate(type(config), values)
         except UserError as error:
             raise UserError(f"With the values of {self._path}, {error}") from None
         for source, key, value in stated:
@@ -183,7 +183,7 @@ class DeepSpeedJson:
         self._check_choices(merged, data_ranks)
         return merged
 
-    def _stated(self, config: Config, data_ranks: int) -> Iterator[tuple[str, str, Any]]:
+    def _stated(self, config: Config | ScriptConfig, data_ranks: int) -> Iterator[tuple[str, str, Any]]:
         """Yield (DeepSpeed's key, megalm's key, megalm's value) for each setting in the file."""
         values = self._values
         fp16_is_off = values.get("fp16.enabled") is False
@@ -216,7 +216,7 @@ class DeepSpeedJson:
             yield offloaded[-1], "deepspeed.offload", "all" if "param" in offloaded[-1] else "optimizer"
         yield from self._batch(config, data_ranks)
 
-    def _peak_lr(self, config: Config) -> float:
+    def _peak_lr(self, config: Config | ScriptConfig) -> float:
         lr = self._values.get("optimizer.params.lr")
         return lr if isinstance(lr, int | float) else config.optim.lr
 
@@ -231,7 +231,7 @@ class DeepSpeedJson:
         except ValidationError:
             self._refuse(key, "it must be a whole number above 0")
 
-    def _batch(self, config: Config, data_ranks: int) -> Iterator[tuple[str, str, int]]:
+    def _batch(self, config: Config | ScriptConfig, data_ranks: int) -> Iterator[tuple[str, str, int]]:
         """Derive the global batch or the micro-batch, whichever is missing, from the accumulation steps."""
         train, values = config.train, self._values
         steps_key, micro_key = "gradient_accumulation_steps", "train_micro_batch_size_per_gpu"
@@ -244,7 +244,7 @@ class DeepSpeedJson:
             batch = self._count("train_batch_size") if "train_batch_size" in values else config.global_batch
             yield steps_key, "train.micro_batch", -(-batch // (steps * data_ranks))
 
-    def _implied(self, config: Config) -> Iterator[tuple[str, str, Any]]:
+    def _implied(self, config: Config | ScriptConfig) -> Iterator[tuple[str, str, Any]]:
         """DeepSpeed's defaults, where they differ from megalm's and a section calls for them."""
         optimizer, schedule = (str(self._values.get(key, "")).lower() for key in _NAMES)
         if schedule:
@@ -256,7 +256,7 @@ class DeepSpeedJson:
         if optimizer == "sgd":
             yield "", "optim.momentum", 0.0
 
-    def _check_choices(self, merged: Config, data_ranks: int) -> None:
+    def _check_choices(self, merged: Config | ScriptConfig, data_ranks: int) -> None:
         """Refuse a config that turns on what the file turns off, or has another number of accumulation steps."""
         values, train = self._values, merged.train
         if values.get(key := f"{train.precision.replace('fp8', 'bf16')}.enabled") is False:
@@ -274,7 +274,7 @@ class DeepSpeedJson:
                 f"{train.micro_batch}, takes {steps}",
             )
 
-    def notices(self, config: Config) -> list[str]:
+    def notices(self, config: Config | ScriptConfig) -> list[str]:
         notices = []
         absent = [key for key in config.deepspeed.ignore if usual_key(key) not in self._written]
         if self._path and absent:
@@ -292,7 +292,7 @@ class DeepSpeedJson:
             )
         return notices
 
-    def engine_settings(self, config: Config, data_ranks: int) -> dict[str, Any]:
+    def engine_settings(self, config: Config | ScriptConfig, data_ranks: int) -> dict[str, Any]:
         """Return the engine's config, given a merged config. The backend adds precision and gradient clipping."""
         hidden, offload = config.model.hidden, config.deepspeed.offload
         block = max(12 * hidden**2, 2**20)
@@ -329,7 +329,7 @@ def _is_for_the_engine(key: str) -> bool:
     return key in _FOR_THE_ENGINE or key.partition(".")[0] in _FOR_THE_ENGINE
 
 
-def _accumulation_steps(config: Config, data_ranks: int) -> int:
+def _accumulation_steps(config: Config | ScriptConfig, data_ranks: int) -> int:
     share = -(-config.global_batch // data_ranks)
     return -(-share // (config.micro_batch() or share))
 

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -14,14 +14,27 @@ from pydantic import ValidationError
 from data_utils.readers import read_text_file
 from megalm.config.changed_defaults import changed_defaults, with_earlier_defaults
 from megalm.config.data import PairConfig, SourceConfig
-from megalm.config.schema import Config
-from megalm.config.values import why_refused
+from megalm.config.imports import import_parts
+from megalm.config.schema import Config, ScriptConfig
+from megalm.config.values import listed, why_refused
 from megalm.config.yaml import KeyPath, YamlDocument
 from megalm.runtime.errors import UserError
+
+AnyConfig = TypeVar("AnyConfig", Config, ScriptConfig)
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.model_fields.items()}
 WRITTEN_BY_A_RUN = "# The resolved config. Each job of this run writes it anew.\n"
 _KEYS = [f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields]
+_USUAL_NAMES = {  # What other frameworks call some keys.
+    **dict.fromkeys(("learning_rate", "max_lr"), "optim.lr"),
+    **dict.fromkeys(("batch_size", "global_batch_size"), "train.global_batch"),
+    "micro_batch_size": "train.micro_batch",
+    "max_steps": "train.steps",
+    "num_layers": "model.layers",
+    "hidden_size": "model.hidden",
+    "seq_length": "data.seq_len",
+}
+_PART_KEYS = {"loss.terms", "run.callbacks", *(key for key in _KEYS if key.endswith("options"))}
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -29,13 +42,17 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file, a run folder or a shipped config's name, and apply overrides such as "optim.lr=3e-4"."""
+    """Load a config from a YAML file, a run folder or a shipped config's name, with overrides such as
+    "optim.lr=3e-4".
+    """
+    is_stored = False
     if not os.path.exists(path) or os.path.isdir(path):
         shipped, name = shipped_configs(), os.fspath(path)
         if name in shipped:
             path = shipped[name]
         elif (own := Path(path, "config.yaml")).is_file():
             path, overrides = own, [f"run.dir={json.dumps(name, ensure_ascii=False)}", *overrides]
+            is_stored = True
         else:
             raise UserError(
                 f"There is no config file {path}. Give a YAML file, a run folder, or a shipped config: "
@@ -46,6 +63,8 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     values = {} if document.value is None else document.value
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold sections such as `model:` and `data:`, each with its keys.")
+    if is_stored or text.startswith(WRITTEN_BY_A_RUN):
+        values = _without_imports(values)
     config = _overridden(values, overrides, lambda key: _line_of(key, document, path))
     if text.startswith(WRITTEN_BY_A_RUN) and "run.dir" not in overridden_keys(overrides):
         _check_not_moved(Path(path), config.run.dir)
@@ -63,13 +82,20 @@ def _check_not_moved(path: Path, run_dir: str) -> None:
 
 
 def config_from_dict(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """A Config from nested dictionaries, as a YAML file would give them."""
+    """Build a Config from nested dictionaries, as a YAML file would give them, with optional overrides."""
     return _overridden(copy.deepcopy(dict(values)), overrides, lambda key: "")
 
 
 def stored_config(values: Mapping[str, Any]) -> Config:
     """The config in a checkpoint's manifest, with the meaning that it had in the release that wrote it."""
-    return config_from_dict(with_earlier_defaults(values, Config))
+    return validate(Config, _without_imports(with_earlier_defaults(values, Config)))
+
+
+def _without_imports(values: dict[str, Any]) -> dict[str, Any]:
+    """What a run has stored may come from anyone, so it never decides which code is run."""
+    if isinstance(values.get("run"), dict):
+        values["run"].pop("imports", None)
+    return values
 
 
 def keep_stored_defaults(config: Config, stored: Config) -> Config:
@@ -113,7 +139,13 @@ def _overridden(
             return "Command line: "
         return written(key)
 
-    return _validate(values, origin)
+    if isinstance(run := values.get("run"), dict):
+        import_parts(source for source in listed(run.get("imports")) if isinstance(source, str) and source)
+    config = validate(Config, values, origin)
+    for key in config.run.allow_changes:
+        if key not in _KEYS and key not in _SECTIONS:
+            raise UserError(f"{origin(('run', 'allow_changes'))}in run.allow_changes, {_unknown((key,))}")
+    return config.with_checked_parts()
 
 
 def dump_config(config: Config, *, stated_only: bool = False) -> str:
@@ -143,24 +175,33 @@ def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:
         raise UserError(f"Command line: {_unknown((section,))}")
     if not isinstance(values.get(section), dict):
         values[section] = {}
+    field, _, option = key.partition(".")
+    if option and f"{section}.{field}" in _PART_KEYS:  # As in model.mlp_options.width=4.
+        *path, last = key.split(".")
+        parent = values[section]
+        for step in path:
+            if not isinstance(parent.get(step), dict):
+                parent[step] = {str(name): {} for name in listed(parent.get(step))}
+            parent = parent[step]
+        parent[last] = value
+        return [(section, field)]
     values[section].update(changes)
     return [(section, key) for key in changes]
 
 
-def _validate(values: Mapping[str, Any], origin: Callable[[KeyPath], str]) -> Config:
+def validate(
+    schema: type[AnyConfig], values: Mapping[str, Any], origin: Callable[[KeyPath], str] = lambda key: ""
+) -> AnyConfig:
+    """Check `values` without importing anything. `origin` says where a key was written, for the message."""
     # An absent section is an empty one, so that the message names the key that it lacks.
-    values = {**values, **{name: {} for name in _SECTIONS if values.get(name) is None}}
+    values = {**values, **{name: {} for name in schema.model_fields if values.get(name) is None}}
     try:
-        config = Config.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as failure:
         # A misspelt key is the likely cause of any other error, such as a missing one.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
         whole_section = len(error["loc"]) <= 1 and error["type"] == "value_error"
         raise UserError(("" if whole_section else origin(error["loc"])) + _explain(error)) from None
-    for key in config.run.allow_changes:
-        if key not in _KEYS and key not in _SECTIONS:
-            raise UserError(f"{origin(('run', 'allow_changes'))}in run.allow_changes, {_unknown((key,))}")
-    return config
 
 
 def _explain(error: Mapping[str, Any]) -> str:
@@ -170,7 +211,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     if kind == "missing":
         return f"{_dotted(key)} is missing, and has no default."
     if kind == "value_error" and len(key) <= 1:
-        return f"{why_refused(error)}."
+        return f"{why_refused(error).removesuffix('.')}."
     value = "empty" if error["input"] is None else repr(error["input"])[:80]
     return f"{_dotted(key)} is {value}, but {why_refused(error)}."
 
@@ -183,6 +224,8 @@ def _unknown(key: KeyPath) -> str:
         return f"{name} is not a key. A source has {', '.join(SourceConfig.model_fields)}."
     if name in _KEYS:
         return f"write {name} as the key {name.split('.')[1]} inside the section {name.split('.')[0]}."
+    if last in _USUAL_NAMES:
+        return f"{name} is not a key. Did you mean {_USUAL_NAMES[last]}?"
     near = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.8)
     elsewhere = [known for known in _KEYS if known.endswith(f".{last}")]
     distant = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.5)

@@ -1,37 +1,23 @@
-"""The model section of the config. An architecture is a name for some defaults of its keys."""
+"""The model section of the config."""
 
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
-from megalm.config.research import ADDITIONS, NEEDS, ResearchKeys, TuningKeys
-from megalm.config.values import Count, Positive, Rate, Section, Size, Text
+from megalm.config.registry import NORM_NAMES, Part, find_part
+from megalm.config.research import ADDITIONS, DRAWING_KEYS, NEEDS, ResearchKeys, TuningKeys, research_problems
+from megalm.config.values import Count, Options, Positive, Rate, Section, Size, Text, why_refused
 
-_MBART = {"activation": "gelu", "embedding_norm": True, "init": "normal", "max_positions": 1024}
-_ARCH_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mbart": _MBART | {"token_layout": "mbart"},
-    "bart": _MBART | {"token_layout": "bart", "post_norm": True},
-    "gpt2": {},
-    "transformer_xl": {"positions": "relative"},
-    "t5_decoder": {
-        "norm": "rms",
-        "norm_eps": 1e-6,
-        "positions": "buckets",
-        "activation": "relu",
-        "bias": False,
-        "scale_attention": False,
-        "scale_output": True,
-        "init": "t5",
-    },
-    "llama": {
-        "norm": "rms",
-        "positions": "rotary",
-        "activation": "swiglu",
-        "bias": False,
-        "tie_embeddings": False,
-        "dropout": 0.0,
-    },
-}
+if TYPE_CHECKING:
+    from megalm.families import Family
+
+_PART_KINDS = {
+    "arch": "family",
+    "attention": "attention",
+    "mlp": "mlp",
+    "norm": "norm",
+}  # By the key that names one.
 _KEYS_OF_SCHEMES = {
     **dict.fromkeys(("rotary_base", "rotary_stretch", "rotary_original_positions"), "rotary"),
     **dict.fromkeys(("memory", "attention_span"), "relative"),
@@ -58,121 +44,186 @@ Positions = Literal[
 
 
 class _PlainKeys(Section):
-    arch: Literal["gpt2", "llama", "transformer_xl", "t5_decoder", "mbart", "bart"] = "gpt2"
-    """The architecture. The last two have an encoder."""
+    arch: Text = "gpt2"
+    """The model family, which sets the defaults of the other keys: `gpt2`, `llama`, `transformer_xl`, `t5_decoder`,
+    the encoder-decoders `mbart` and `bart`, or a [registered](extending.md) family."""
     layers: Size = 12
-    """Transformer blocks of the decoder."""
+    """The number of transformer blocks in the decoder."""
     hidden: Size = 768
-    """The width of the residual stream."""
+    """The hidden size, which is the width of the residual stream."""
     heads: Size = 12
-    """Attention heads."""
+    """The number of attention heads."""
     kv_heads: Size | None = None
-    """Key-value heads, each shared by a group of the heads. By default one for each."""
+    """The number of key-value heads, for grouped-query attention (GQA). By default it equals `heads`."""
     head_size: Size | None = None
-    """The width of a head. By default `hidden` over `heads`."""
+    """The dimension of each attention head. By default it is `hidden / heads`."""
     ffn_hidden: Size | None = None
-    """The width inside the feed-forward layers. By default 4 x `hidden`, or 8/3 x if gated, rounded up to 256s."""
+    """The intermediate size of the MLP. By default it is 4 x `hidden`, or for a gated activation 8/3 x `hidden`,
+    rounded up to a multiple of 256."""
     vocab_size: Size | None = None
-    """By default the tokenizer's."""
+    """The size of the vocabulary. By default it is the tokenizer's."""
     max_positions: Size | None = None
-    """The longest sequence that the model reads at once. By default `data.seq_len`."""
+    """The context length, which is the longest sequence that the model reads. By default it is `data.seq_len`."""
     activation: Literal["gelu_tanh", "gelu", "relu", "relu2", "silu", "swiglu", "geglu"] = "gelu_tanh"
-    """Of the feed-forward layers. relu2 is the squared ReLU, and the last two are gated."""
-    norm: Literal["layer", "rms"] = "layer"
-    """LayerNorm or RMSNorm."""
+    """The activation function of the MLP. `relu2` is the squared ReLU, and `swiglu` and `geglu` are gated."""
+    norm: Text = "layer"
+    """`layer` for LayerNorm, `rms` for RMSNorm, or the name of a [registered](extending.md) norm."""
     norm_eps: Positive = 1e-5
     """The epsilon of the norms."""
     post_norm: bool = False
-    """Norm after each residual sum, with no final norm."""
+    """Normalize after each residual sum, and not before each sublayer. The model then has no final norm."""
     embedding_norm: bool = False
-    """Put a norm after the embeddings."""
+    """Add a norm after the embeddings."""
     scale_attention: bool = True
-    """Divide the scores by the square root of the head size."""
+    """Divide the attention scores by the square root of the head size."""
     qk_norm: bool = False
-    """Put an RMSNorm on each head's queries and keys."""
+    """Apply an RMSNorm to each head's queries and keys (QK-norm)."""
+    sliding_window: Size | None = None
+    """Limit the decoder's attention to this many tokens, counting the query's own. By default there is no window."""
+    full_attention_every: Size | None = None
+    """With `sliding_window`, every n-th layer has no window: 4 means layers 4, 8, 12 and so on."""
     bias: bool = True
     """Whether linear layers and LayerNorms have biases."""
     tie_embeddings: bool = True
-    """Whether the output head is the token table."""
+    """Whether the output head shares its weights with the token embedding."""
     output_bias: bool = False
     """Give the output head a bias."""
     scale_embedding: bool = False
-    """Multiply token embeddings by sqrt(`hidden`), which sinusoidal positions would otherwise drown."""
+    """Multiply the token embeddings by sqrt(`hidden`). Without that, sinusoidal positions drown them out."""
     scale_output: bool = False
-    """Divide the final states by sqrt(`hidden`) before the head, as T5 does for a tied one."""
+    """Divide the final hidden states by sqrt(`hidden`) before the output head, as T5 does for a tied head."""
     positions: Positions = "learned"
-    """How the model knows the order of the tokens."""
+    """The position encoding. `rotary` is RoPE as in Llama. [models.md](models.md) describes the others."""
     rotary_base: Positive = 10000.0
-    """The base of the rotary frequencies."""
+    """The base of RoPE's frequencies, which transformers calls `rope_theta`."""
     rotary_stretch: Positive = 1.0
-    """Slow the rotary frequencies by this factor, to reach a longer context."""
+    """The RoPE scaling factor. It divides the frequencies, to extend the context."""
     rotary_original_positions: Size | None = None
-    """The context before that stretch. If it is given, only the slow frequencies are stretched, as in Llama 3.1."""
+    """The context length before RoPE scaling. If it is set, only the low frequencies are scaled, as in Llama 3.1."""
     rotary_width: Size | None = None
-    """The features of a head that `rotary_pairs` turns. By default a quarter."""
+    """How many features of each head `positions: rotary_pairs` rotates. By default it is a quarter of them."""
     memory: Count | None = None
-    """Earlier tokens whose states each layer keeps, with relative positions. By default `data.seq_len`."""
+    """Transformer-XL's memory: how many earlier tokens' hidden states each layer keeps. It needs `positions:
+    relative`. By default it is `data.seq_len`."""
     attention_span: Size | None = None
-    """How many positions a query sees, its own included, with relative positions. By default `data.seq_len`."""
+    """With `positions: relative`, how many tokens a query sees, counting its own. By default it is `data.seq_len`."""
     encoder_layers: Size | None = None
-    """By default the decoder's, as are the next four."""
+    """The number of blocks in the encoder. By default this and the next four keys have the decoder's values."""
     encoder_heads: Size | None = None
-    """The encoder's `heads`."""
+    """The number of attention heads in the encoder."""
     encoder_ffn_hidden: Size | None = None
-    """The encoder's `ffn_hidden`."""
+    """The intermediate size of the encoder's MLPs."""
     encoder_positions: Positions | None = None
-    """The encoder's `positions`."""
+    """The encoder's position encoding."""
     encoder_post_norm: bool | None = None
-    """The encoder's `post_norm`."""
+    """Whether the encoder normalizes after each residual sum."""
     token_layout: Literal["mbart", "mbart25", "mbart50", "bart"] | None = None
-    """Where an encoder-decoder's [tags and end tokens](translation.md#token-layouts) stand."""
+    """Where an encoder-decoder puts its [language tags and end tokens](translation.md#token-layouts)."""
     init: Literal["scaled", "normal", "xavier", "kaiming", "depth_scaled_xavier", "t5"] = "scaled"
-    """How weights start. `scaled` is `normal` with output projections divided by sqrt(2 x `layers`)."""
+    """The scheme of the initial weights. `scaled` is GPT-2's: it is `normal`, with the std of the output projections
+    divided by sqrt(2 x `layers`)."""
     init_std: Positive = 0.02
-    """The spread of the initial weights under `scaled` and `normal`, and of added parts such as adaptors."""
+    """The std of the initial weights under `scaled` and `normal`. Added modules such as adaptors always use it."""
     dropout: Rate = 0.1
-    """Every dropout rate that is not set on its own."""
+    """The dropout probability, wherever one of the next three keys does not set another."""
     attention_dropout: Rate | None = None
-    """Dropout of attention probabilities."""
+    """The dropout probability of the attention weights."""
     hidden_dropout: Rate | None = None
-    """Dropout of embeddings and of each sublayer's output."""
+    """The dropout probability of the embeddings and of each sublayer's output."""
     activation_dropout: Rate | None = None
-    """Dropout inside the feed-forward layers. By default `dropout` in mBART and T5, and else none."""
+    """The dropout probability inside the MLP. By default it is `dropout` in mBART, BART and T5, and otherwise 0."""
     init_from: Text | None = None
-    """A run, a checkpoint, a model folder or a hub name. It gives the weights, the shape and the tokenizer."""
+    """Start from the weights of a run folder, a checkpoint, a model folder or a Hugging Face Hub name. The model's
+    shape and tokenizer come from there too."""
+    attention: Text | None = None
+    """The name of a [registered](extending.md) attention, which replaces self-attention in every layer."""
+    mlp: Text | None = None
+    """The name of a [registered](extending.md) MLP, which replaces the feed-forward layer in every layer."""
+    arch_options: Options = {}
+    """The values of a registered family's own keys."""
+    attention_options: Options = {}
+    """The values of a registered attention's own keys."""
+    mlp_options: Options = {}
+    """The values of a registered MLP's own keys."""
+    norm_options: Options = {}
+    """The values of a registered norm's own keys."""
 
 
-class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
-    """The network, by default GPT-2. See [models.md](models.md), and from `experts` on [options.md](options.md)."""
+class _Keys(TuningKeys, ResearchKeys, _PlainKeys):
+    """All keys, with their types and no other check."""
+
+
+def _checked_defaults(family: "Family") -> dict[str, Any]:
+    try:
+        return _Keys.model_validate(family.defaults).model_dump(exclude_unset=True)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise ValueError(
+            f"{type(family).__name__}.defaults sets {error['loc'][0]}, but {why_refused(error)}"
+        ) from None
+
+
+class ModelConfig(_Keys):
+    """The model, by default GPT-2. See [models.md](models.md), and [options.md](options.md) from `experts` on."""
 
     @model_validator(mode="after")
-    def _take_arch_defaults(self) -> Self:
-        # Past the frozen model's guard, so that these keys still count as not set.
-        for key, value in _ARCH_DEFAULTS[self.arch].items():
+    def _fill_in_defaults(self) -> Self:
+        # These writes go past the frozen model's guard, so that the keys still count as not set.
+        for key, value in _checked_defaults(self.family).items():
             if key not in self.model_fields_set or getattr(self, key) is None:
                 vars(self)[key] = value
         for prefix in ("", "encoder_"):
             if tying := getattr(self, f"{prefix}tying"):
                 vars(self)[f"{prefix}layers"] = len(tying)
+        for key in _PART_KINDS:
+            name = f"{key}_options"
+            if part := self._part(key):
+                vars(self)[name] = part.validate(getattr(self, name), f"model.{name}").model_dump(mode="json")
+            elif getattr(self, name):
+                raise ValueError(f"model.{name} means nothing unless model.{key} names a registered part")
         return self
+
+    def _part(self, key: str) -> Part | None:
+        name = getattr(self, key)
+        if name is None or (key == "norm" and name in NORM_NAMES):
+            return None
+        return find_part(_PART_KINDS[key], name, f"model.{key}")
+
+    def registered_part(self, key: str) -> Callable[..., Any]:
+        """The class that `key` names, with its options filled in."""
+        part = self._part(key)
+        assert part is not None
+        return part.bind(getattr(self, f"{key}_options"), f"model.{key}_options")
+
+    @property
+    def has_registered_parts(self) -> bool:
+        """Whether any part of the model is a user's."""
+        return any(part and not part.is_built_in for part in map(self._part, _PART_KINDS))
+
+    @property
+    def family(self) -> "Family":
+        if not hasattr(family := self.registered_part("arch")(), "read_config"):
+            raise ValueError(f"The family {self.arch} must be a subclass of megalm.Family")
+        return family
 
     @property
     def has_encoder(self) -> bool:
-        return self.arch in ("mbart", "bart")
+        return getattr(find_part("family", self.arch, "model.arch").factory, "has_encoder", False)
 
     @property
     def encoder(self) -> Self:
-        """This section, with the encoder's values under the plain keys."""
+        """A copy of this section with the encoder's values under the decoder's keys."""
         own = {key: getattr(self, f"encoder_{key}") for key in _ENCODER_KEYS}
-        tying = {"tying": self.encoder_tying, "adaptor_tying": self.encoder_adaptor_tying}
-        return self.model_copy(update={key: value for key, value in own.items() if value is not None} | tying)
+        update = {key: value for key, value in own.items() if value is not None}
+        update |= {"tying": self.encoder_tying, "adaptor_tying": self.encoder_adaptor_tying}
+        return self.model_copy(update=update)
 
     @property
     def total_layers(self) -> int:
         return self.layers + (self.encoder.layers if self.has_encoder else 0)
 
     def _stacks(self) -> dict[str, Self]:
-        """By the prefix of their keys."""
+        """The decoder's config and any encoder's, by the prefix of their keys."""
         return {"": self, "encoder_": self.encoder} if self.has_encoder else {"": self}
 
     def check_shape(self) -> None:
@@ -184,26 +235,33 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
             if stack.heads % stack.kv_head_count:
                 raise ValueError(f"model.kv_heads ({self.kv_heads}) must divide {heads}")
             if stack.positions == "rotary" and stack.head_width % 2:
-                raise ValueError(
-                    f"Rotary positions turn pairs of features, and a head has {stack.head_width}"
-                )
+                raise ValueError(f"RoPE rotates pairs of features, and a head has {stack.head_width}")
             if stack.positions == "xpos" and stack.head_width % 4:
                 raise ValueError(
-                    f"xpos turns pairs in half of a head's features, and a head has {stack.head_width}"
+                    f"xpos rotates pairs in half of a head's features, and a head has {stack.head_width}"
                 )
             if stack.positions == "alibi_halves" and (not prefix or stack.heads % 2):
                 raise ValueError("alibi_halves is for model.encoder_positions, with an even number of heads")
             if stack.positions == "buckets_both" and not prefix:
                 raise ValueError("buckets_both looks ahead too, so it is for model.encoder_positions")
-            turned = stack.turned_width
-            if stack.positions == "rotary_pairs" and (turned % 2 or not 0 < turned <= stack.head_width):
+            rotated = stack.rope_width
+            if stack.positions == "rotary_pairs" and (rotated % 2 or not 0 < rotated <= stack.head_width):
                 raise ValueError(
-                    f"rotary_pairs turns pairs, in {turned} of a head's {stack.head_width} features"
+                    f"rotary_pairs rotates pairs, in {rotated} of a head's {stack.head_width} features"
                 )
-            stack._check_options(prefix)
+            if not self.scale_attention and stack.positions.startswith("relative"):
+                raise ValueError(
+                    "Relative positions are scaled with the scores, so they need model.scale_attention"
+                )
+            for problem in research_problems(stack, prefix):
+                raise ValueError(problem)
         for key in self.changed(*NEEDS):
             if not getattr(self, NEEDS[key]):
                 raise ValueError(f"model.{key} means nothing without model.{NEEDS[key]}")
+        if self.full_attention_every and not self.sliding_window:
+            raise ValueError("model.full_attention_every means nothing without model.sliding_window")
+        if self.mlp and self.experts:
+            raise ValueError("model.mlp and model.experts each replace the MLP. Remove one of them")
         schemes = {stack.positions for stack in self._stacks().values()}
         if self.has_encoder and schemes & {"relative", "relative_capped"}:
             raise ValueError(f"Relative positions only look back, so model.arch={self.arch} cannot have them")
@@ -212,49 +270,6 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
                 raise ValueError(f"model.{key} means nothing where model.positions is {self.positions}")
         for key in () if self.has_encoder else self.changed(*_NEED_AN_ENCODER):
             raise ValueError(f"model.{key} means nothing where model.arch is {self.arch}, with no encoder")
-
-    def _check_options(self, prefix: str) -> None:
-        """Of one stack."""
-        deep, parts = self.adaptors in ("deep", "ffn"), self.adaptor_kronecker or 1
-        problems = {
-            "model.experts and model.adaptor_experts must each be 0, or at least 2": (
-                1 in (self.experts, self.adaptor_experts)
-            ),
-            f"model.ffn_gates ({self.ffn_gates}) must divide the feed-forward width ({self.inner_size})": (
-                self.inner_size % (self.ffn_gates or 1)
-            ),
-            "model.gate_temperature means nothing without gates": (
-                self.changed("gate_temperature") and not (self.head_gates or self.ffn_gates)
-            ),
-            "Parallel or tied adaptors stand beside the sublayers, so model.adaptors must be deep or ffn": (
-                (self.adaptor_parallel or self.adaptor_tying) and not deep
-            ),
-            f"model.{prefix}adaptor_tying needs a number for each of the {self.layers} layers": (
-                len(self.adaptor_tying) not in (0, self.layers)
-            ),
-            f"model.adaptor_kronecker ({parts}) must divide model.hidden and model.adaptor_hidden": (
-                self.hidden % parts or self.adaptor_hidden % parts
-            ),
-            "With model.prompt_hidden=0 the prompts have no network to set": (
-                not self.prompt_hidden
-                and self.changed(
-                    *(f"prompt_{key}" for key in ("activation", "dropout", "repeats", "norm", "residual"))
-                )
-            ),
-            "model.prompt_from_vocabulary needs a token table as wide as the keys of an attention": (
-                self.prompt_from_vocabulary
-                and (self.embedding_rank or self.hidden) != self.kv_head_count * self.head_width
-            ),
-            "Prompts take no positions, so relative positions cannot score them": (
-                self.prompts and self.positions.startswith("relative")
-            ),
-            "Relative positions are scaled with the scores, so they need model.scale_attention": (
-                not self.scale_attention and self.positions.startswith("relative")
-            ),
-        }
-        for problem, holds in problems.items():
-            if holds:
-                raise ValueError(problem)
 
     def split_problem(self, tensor: int) -> str | None:
         """Why `tensor` ranks cannot split this model, with the sizes that can."""
@@ -273,7 +288,7 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
         return None
 
     def shape(self) -> dict[str, Any]:
-        """What saved weights depend on, by key, with the sizes that are left open filled in."""
+        """The keys that saved weights depend on, with the default sizes filled in."""
         sizes = {"kv_heads": self.kv_head_count, "head_size": self.head_width, "ffn_hidden": self.ffn_size}
         if self.has_encoder:
             sizes |= {f"encoder_{key}": getattr(self.encoder, key) for key in _ENCODER_KEYS}
@@ -292,8 +307,8 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
         return {
             *_KEYS_OF_SCHEMES,
             *streaming,
-            "token_layout",
-            *["max_positions"] * (not self.has_position_table),
+            *("token_layout", "sliding_window", "full_attention_every"),
+            *([] if self.has_position_table else ["max_positions"]),
         }
 
     @property
@@ -315,7 +330,7 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
         return self.head_size or self.hidden // self.heads
 
     @property
-    def turned_width(self) -> int:
+    def rope_width(self) -> int:
         return self.rotary_width or self.head_width // 8 * 2
 
     @property
@@ -329,30 +344,23 @@ class ModelConfig(TuningKeys, ResearchKeys, _PlainKeys):
 
     @property
     def drops_out(self) -> bool:
-        """Whether a training pass draws anything."""
-        options = (
-            self.layer_drop,
-            self.mixed_wait_k,
-            self.experts,
-            self.head_gates,
-            self.ffn_gates,
-            self.adaptors,
-            self.prompts,
-        )
-        return any((self.attention_rate, self.hidden_rate, self.activation_rate, *options))
+        """Whether a training pass may draw random numbers, and so needs RNG keys."""
+        probabilities = (self.attention_dropout_p, self.hidden_dropout_p, self.activation_dropout_p)
+        return any(probabilities) or bool(self.changed(*DRAWING_KEYS)) or self.has_registered_parts
 
     @property
-    def attention_rate(self) -> float:
+    def attention_dropout_p(self) -> float:
         return self.dropout if self.attention_dropout is None else self.attention_dropout
 
     @property
-    def hidden_rate(self) -> float:
+    def hidden_dropout_p(self) -> float:
         return self.dropout if self.hidden_dropout is None else self.hidden_dropout
 
     @property
-    def activation_rate(self) -> float:
-        inside = self.has_encoder or self.arch == "t5_decoder"
-        return self.dropout * inside if self.activation_dropout is None else self.activation_dropout
+    def activation_dropout_p(self) -> float:
+        if self.activation_dropout is not None:
+            return self.activation_dropout
+        return self.dropout if self.family.drops_activations else 0.0
 
 
 _NEED_AN_ENCODER = ("token_layout", "wait_k", *(key for key in ModelConfig.model_fields if "encoder" in key))

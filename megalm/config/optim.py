@@ -4,7 +4,8 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from megalm.config.values import Amount, Positive, Rate, Section, Size, Steps
+from megalm.config.registry import OPTIMIZER_NAMES
+from megalm.config.values import Amount, Options, Positive, Rate, Section, Size, Steps, Text
 
 _ENDING = ("cosine", "linear", "exponential", "cosine_restarts", "wsd")
 _USED_ONLY_BY = {
@@ -22,38 +23,42 @@ _USED_ONLY_BY = {
 class OptimConfig(Section):
     """The optimizer and its schedule."""
 
-    name: Literal["adamw", "sgd", "adafactor", "lion", "lamb", "adamw_8bit", "adamw_rms", "muon"] = "adamw"
-    """The optimizer. Muon leaves embeddings, norms and biases to AdamW. `adamw_rms` is AdamWScale."""
+    name: Text = "adamw"
+    """The optimizer: `adamw`, `sgd`, `adafactor`, `lion`, `lamb`, `adamw_8bit`, `adamw_rms` (AdamWScale), `muon`, or a
+    [registered](extending.md) one. Muon trains the embeddings, norms and biases with AdamW."""
+    options: Options = {}
+    """The values of a registered optimizer's own keys."""
     lr: Amount = 6e-4
     """The peak learning rate."""
     betas: tuple[Rate, Rate] = (0.9, 0.95)
-    """The decay rates of the moments of AdamW, LAMB and Lion."""
+    """The decay rates of the moment estimates in AdamW, LAMB and Lion."""
     eps: Positive = 1e-8
     """The epsilon of AdamW and LAMB."""
     momentum: Rate = 0.95
     """The momentum of SGD and Muon."""
     weight_decay: Amount = 0.1
-    """The decay of matrices. Biases and norms have none."""
+    """The weight decay of matrices. Biases and norms are not decayed."""
     schedule: Literal[
         "cosine", "linear", "exponential", "constant", "cosine_restarts", "inverse_sqrt", "wsd"
     ] = "cosine"
-    """How the rate falls after the warm-up. wsd is warm-up, stable, decay."""
+    """How the learning rate decays after the warm-up. `wsd` is warmup-stable-decay."""
     warmup_steps: Steps = 0
-    """Steps over which the rate rises to its peak. It is a number of steps, not a share of the run."""
+    """The number of steps over which the learning rate rises to its peak. It is not a fraction of the run."""
     warmup: Literal["linear", "log"] = "linear"
-    """How it rises."""
+    """The shape of the warm-up."""
     warmup_from: Amount = 0.0
-    """Begin the schedule where a linear warm-up reaches this rate."""
+    """Skip the start of a linear warm-up, so that the first step has this learning rate."""
     decay_steps: Steps | None = None
-    """The step at which the rate reaches `min_lr`. By default the last."""
+    """The step at which the learning rate reaches `min_lr`. By default it is the run's last step."""
     min_lr: Amount | None = None
-    """The floor of the rate. By default 0 for `linear`, `wsd` and `inverse_sqrt`, and else a tenth of `lr`."""
+    """The final learning rate. By default it is 0 for `linear`, `wsd` and `inverse_sqrt`, and otherwise `lr / 10`."""
     cycles: Positive = 2
-    """How many times `cosine_restarts` falls from the peak to the floor."""
+    """How many times `cosine_restarts` decays from the peak to `min_lr`."""
     waves: Positive = 0.5
-    """How many whole waves `cosine` makes."""
+    """How many periods of the cosine the `cosine` schedule runs through. The usual half period decays once."""
     cooldown_steps: Size | None = None
-    """The last steps, over which `wsd` falls linearly. By default a tenth of the run. They must follow the warm-up."""
+    """The number of final steps over which `wsd` decays linearly. By default it is a tenth of the run. They may not
+    overlap the warm-up."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -61,6 +66,8 @@ class OptimConfig(Section):
             choice = getattr(self, chooser)
             if choice not in users and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"optim.{key} means nothing where optim.{chooser} is {choice}; remove it")
+        if self.options and not self.is_registered:
+            raise ValueError("optim.options means nothing unless optim.name is a registered optimizer")
         if self.min_lr is not None and self.min_lr > self.lr:
             raise ValueError(f"optim.min_lr ({self.min_lr:g}) is above optim.lr ({self.lr:g})")
         if self.schedule == "exponential" and self.min_lr == 0:
@@ -74,6 +81,11 @@ class OptimConfig(Section):
         return self
 
     @property
+    def is_registered(self) -> bool:
+        """Whether the optimizer is a user's."""
+        return self.name not in OPTIMIZER_NAMES
+
+    @property
     def has_an_end(self) -> bool:
         """Whether the schedule depends on the length of the run."""
         return self.schedule in _ENDING
@@ -83,15 +95,15 @@ class Fp16Config(Section):
     """Loss scaling, where `train.precision` is fp16."""
 
     loss_scale: Positive | None = None
-    """A fixed scale. By default the scale is dynamic, by the keys below."""
+    """A fixed loss scale. By default the scale is dynamic, as the keys below describe."""
     initial_scale: Positive = 65536
-    """The scale at step 1."""
+    """The dynamic loss scale at step 1."""
     min_scale: Positive = 1
-    """The scale's floor."""
+    """The lowest value to which the dynamic loss scale falls."""
     window: Size = 1000
-    """Clean steps before the scale doubles."""
+    """The loss scale doubles after this many steps without an overflow."""
     hysteresis: Size = 2
-    """Overflows before the scale is first halved."""
+    """The number of overflows after which the loss scale is first halved."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,4 +1,4 @@
-"""The sections that say how a run is spread over ranks. None of them changes the run."""
+"""The sections that say how a run is laid out over ranks. None of them changes the losses."""
 
 from itertools import accumulate, pairwise
 from typing import Annotated, Literal, Self
@@ -9,60 +9,69 @@ from megalm.config.values import Count, Section, Size, Switch, Text, listed
 
 
 class ParallelConfig(Section):
-    """The layout. The data-parallel size is the number of ranks over `tensor` x `pipeline` x `context`."""
+    """The parallel layout. The data-parallel size is the number of ranks over `tensor` x `pipeline` x `context`."""
 
     tensor: Size = 1
-    """Ranks that split each layer between them."""
+    """The tensor-parallel size: how many ranks shard each layer's matrices."""
     sequence: bool = False
-    """Have those ranks also split the tokens, between the layers' matrix products."""
+    """Turn on sequence parallelism, in which the tensor ranks also shard the tokens in the norms and residuals."""
     pipeline: Size = 1
-    """Ranks that each run some of the layers."""
+    """The pipeline-parallel size: how many ranks each run some of the layers."""
     interleave: Size = 1
-    """Stages that each rank of the pipeline has. More leave it less idle, and send more."""
+    """The number of virtual stages on each pipeline rank. More stages make a smaller bubble, but send more."""
     stage_layers: Annotated[list[Size], BeforeValidator(listed)] = Field(default_factory=list)
-    """The layers of each stage, the encoder's first. By default they are dealt out evenly."""
+    """The number of layers in each pipeline stage, counting the encoder's first. By default they are split evenly."""
     context: Size = 1
-    """Ranks that each take a stretch of every sequence."""
+    """The context-parallel size: how many ranks each take a shard of every sequence."""
     expert: Size = 1
-    """Data-parallel ranks that deal the experts out between them."""
+    """The expert-parallel size: how many data-parallel ranks divide the experts among them."""
     backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
-    """How the data-parallel ranks share the state and sum their gradients."""
+    """The kind of data parallelism: Megatron-style gradient buckets, FSDP2, or DeepSpeed's ZeRO."""
     shard_optimizer: Switch = "auto"
-    """Under `ddp`, shard the master weights and the optimizer's state. `auto` does so unless it is 8-bit AdamW."""
+    """Under `ddp`, shard the master weights and the optimizer's state over the data-parallel ranks. `auto` does so for
+    every optimizer whose result does not depend on it."""
     zero: Annotated[Count, Field(ge=1, le=3)] = 2
     """DeepSpeed's ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
 
     @property
     def replica_size(self) -> int:
-        """The ranks that work on the same samples."""
+        """The number of ranks that work on the same samples."""
         return self.tensor * self.pipeline * self.context
 
     @property
-    def stretches(self) -> int:
-        """Into how many each sequence is cut."""
-        return self.context * (self.tensor if self.sequence else 1)
+    def sequence_ranks(self) -> int:
+        """The sequence-parallel size, which is either 1 or the tensor-parallel size."""
+        return self.tensor if self.sequence else 1
+
+    @property
+    def sequence_shards(self) -> int:
+        """The number of shards into which each sequence is cut."""
+        return self.context * self.sequence_ranks
 
     @property
     def stage_count(self) -> int:
         return self.pipeline * self.interleave if self.pipeline > 1 else 1
 
     def stages(self, layers: int) -> list[range]:
-        """The layers of each. Any that are left over go to the middle, since the ends have other work."""
+        """The layers of each stage. Spare ones go to the middle, since the ends have the embedding and the loss."""
         count = self.stage_count
         larger = [*range(1, count - 1), 0][: layers % count]
-        sizes = (count > 1 and self.stage_layers) or [
-            layers // count + (number in larger) for number in range(count)
-        ]
+        sizes = [layers // count + (number in larger) for number in range(count)]
+        if count > 1 and self.stage_layers:
+            sizes = self.stage_layers
         return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def describe(self, ranks: int) -> str:
-        parts = [
-            f"tensor {self.tensor}" + " (with sequence)" * (self.stretches > self.context),
-            *[f"context {self.context}"] * (self.context > 1),
-            f"data {ranks // self.replica_size}" + f" (expert {self.expert})" * (self.expert > 1),
-            *[f"pipeline {self.pipeline}" + f" ({self.stage_count} stages)" * (self.interleave > 1)]
-            * (self.pipeline > 1),
-        ]
+        parts = [f"tensor {self.tensor}" + (" (with sequence)" if self.sequence_ranks > 1 else "")]
+        if self.context > 1:
+            parts.append(f"context {self.context}")
+        parts.append(
+            f"data {ranks // self.replica_size}" + (f" (expert {self.expert})" if self.expert > 1 else "")
+        )
+        if self.pipeline > 1:
+            parts.append(
+                f"pipeline {self.pipeline}" + (f" ({self.stage_count} stages)" if self.interleave > 1 else "")
+            )
         return " x ".join(parts)
 
     def places(self, rank: int, ranks: int) -> dict[str, int]:
@@ -74,16 +83,17 @@ class ParallelConfig(Section):
 
 
 class FsdpConfig(Section):
-    """Where `parallel.backend` is fsdp."""
+    """The settings of `parallel.backend: fsdp`."""
 
     sharding: Literal["full", "grad_op", "hybrid", "hybrid_grad_op"] = "full"
-    """`grad_op` keeps the weights whole during a step. `hybrid` shards within groups, and copies across them."""
+    """`full` reshards a block's weights after each use, and `grad_op` keeps them gathered until the step ends. The
+    `hybrid` forms (HSDP) shard within groups of `shard_size` ranks, and replicate across the groups."""
     shard_size: Size | None = None
-    """Data-parallel ranks in a `hybrid` group. By default those of a host."""
+    """The number of data-parallel ranks in a `hybrid` shard group. By default it is those of one host."""
     prefetch: Size = 1
-    """Blocks whose weights are gathered ahead of their use."""
+    """How many blocks ahead the weights are all-gathered."""
     offload: bool = False
-    """Keep the weights, gradients and optimizer on the host."""
+    """Offload the weights, the gradients and the optimizer to the CPU."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -93,15 +103,15 @@ class FsdpConfig(Section):
 
 
 class DeepSpeedConfig(Section):
-    """Where `parallel.backend` is deepspeed."""
+    """The settings of `parallel.backend: deepspeed`."""
 
     config: Text | None = None
-    """A DeepSpeed JSON file. It supplies what this config leaves out, and may not contradict it."""
+    """A DeepSpeed JSON file. It supplies the values that this config leaves out, and may not contradict the others."""
     ignore: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
-    """Keys of that file to read as "auto", such as `gradient_accumulation_steps`."""
+    """The keys of that file to treat as "auto", such as `gradient_accumulation_steps`."""
     offload: Literal["none", "optimizer", "all"] = "none"
-    """What stays on the host. The optimizer is then DeepSpeed's CPU Adam. `all` needs ZeRO stage 3."""
+    """What to offload to the CPU, where DeepSpeed's CPU Adam then runs. `all` adds the weights, and needs ZeRO-3."""
     torch_adam: bool = False
-    """Run torch's AdamW on the host, which is slower but needs no compiler."""
+    """With `offload`, use torch's AdamW on the CPU. It is slower than DeepSpeed's, but needs no compiler."""
     recompute: bool = False
     """Recompute each block with DeepSpeed's activation checkpointing."""

@@ -1,6 +1,10 @@
-"""The keys of the model section that attach something to the plain transformer. docs/options.md has the formulas."""
+"""The model section's keys for research options, and their checks. docs/options.md has the formulas.
 
-from typing import Annotated, Literal
+The options themselves are in `megalm.research`. Their keys are here so that a config is checked without torch.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
@@ -12,86 +16,89 @@ Activation = Literal["gelu_tanh", "gelu", "relu", "relu2", "silu", "tanh", "iden
 
 class ResearchKeys(Section):
     experts: Count = 0
-    """Replace each feed-forward layer with so many routed ones, of which a token takes two."""
+    """Replace each MLP with a mixture of this many experts (MoE). Each token is routed to two of them."""
     expert_hidden: Size = 128
-    """The width inside an expert."""
+    """The intermediate size of each expert."""
     tying: Numbers = []
-    """Which block each layer runs: `[1, 1, 2, 2]` is four layers from two blocks. It sets `layers`."""
+    """Share weights between layers: `[1, 1, 2, 2]` makes four layers from two blocks. It overrides `layers`."""
     encoder_tying: Numbers = []
-    """The same for the encoder."""
+    """Share weights between the encoder's layers, as `tying` does for the decoder's."""
     layer_drop: Rate = 0.0
-    """The chance that a layer has no effect on a step."""
+    """The probability that a layer is skipped in a training step (LayerDrop)."""
     embedding_rank: Count = 0
-    """Make the token table this narrow, with one projection to `hidden` and back."""
+    """Factorize the token embedding: its vectors have this size, and one matrix projects them to `hidden`."""
     causal_encoder: bool = False
-    """Have the encoder look only back."""
+    """Give the encoder a causal mask."""
     wait_k: Count = 0
-    """Target position t, from 0, sees the first t + k source tokens, through a causal encoder. 0 is off."""
+    """Train for simultaneous translation: target position t, counted from 0, sees only the first t + k source tokens.
+    The encoder becomes causal. 0 turns it off."""
     mixed_wait_k: bool = False
-    """Draw k for each step, from 1 to `wait_k`."""
+    """Draw a new k for each step, from 1 to `wait_k`."""
     head_gates: bool = False
-    """Learn a gate on each attention head."""
+    """Learn a hard-concrete gate for each attention head, so that training can prune heads."""
     ffn_gates: Count = 0
-    """Learn gates on so many equal blocks of each feed-forward layer."""
+    """Cut each MLP's inner features into this many equal blocks, and learn a gate for each block."""
     gate_temperature: Positive = 3.0
-    """Higher makes the gates' draws sharper."""
+    """The inverse temperature of the gates. A higher value draws them closer to 0 or 1."""
     learned_temperature: bool = False
-    """Divide the logits by a learned number."""
+    """Divide the logits by a learned softmax temperature."""
     domains: Count = 0
-    """Classes of a domain classifier on the mean final state, which `loss.domains` trains."""
+    """Add a classifier with this many domains on the mean of the final hidden states. `loss.domains` trains it."""
 
 
 class TuningKeys(Section):
     train_only: Annotated[list[Text], BeforeValidator(listed)] = []
-    """Freeze every tensor whose name holds none of these, such as `[lora_adapter, norm]`."""
+    """Train only the tensors whose names contain one of these, such as `[lora_adapter, norm]`, and freeze the rest."""
     lora_rank: Count = 0
-    """Add low-rank products to the four projections of every attention."""
+    """Add LoRA of this rank to the query, key, value and output projections of every attention."""
     lora_scale: Positive = 1.0
-    """Their factor, which others call alpha over the rank."""
+    """The factor of LoRA's update, which PEFT writes as `lora_alpha / r`."""
     ia3: bool = False
-    """Scale keys, values and feed-forward activations by learned vectors."""
+    """Add IA3, which scales the keys, the values and the MLP's activations by learned vectors."""
     adaptors: Literal["final", "deep", "ffn"] | None = None
-    """One before each stack's final norm, or after every sublayer, or after every feed-forward layer."""
+    """Add bottleneck adaptors. `final` puts one before each stack's final norm, `deep` one after every sublayer, and
+    `ffn` one after every MLP."""
     adaptor_hidden: Size = 512
-    """The width inside an adaptor."""
+    """The size of an adaptor's bottleneck."""
     adaptor_activation: Activation = "gelu"
-    """Its activation."""
+    """The activation function inside an adaptor."""
     adaptor_dropout: Rate = 0.1
-    """The dropout after that."""
+    """The dropout probability after an adaptor's activation."""
     adaptor_scale: float = 1.0
-    """The factor of its result."""
+    """The factor by which an adaptor's output is multiplied."""
     adaptor_norm: bool = False
-    """Norm its input."""
+    """Apply a LayerNorm to an adaptor's input."""
     adaptor_residual: bool = False
-    """Add its input to its result."""
+    """Add an adaptor's input to its output."""
     adaptor_parallel: bool = False
-    """Give it the sublayer's input, and add its result to the sublayer's."""
+    """Run each adaptor beside its sublayer: it reads the sublayer's input, and the two outputs are added."""
     adaptor_kronecker: Count = 0
-    """Make each of its matrices a sum of so many Kronecker products (PHM)."""
+    """Make each matrix of an adaptor a sum of this many Kronecker products (PHM)."""
     adaptor_experts: Count = 0
-    """Make it so many routed experts."""
+    """Make each adaptor a mixture of this many experts."""
     adaptor_tying: Numbers = []
-    """Which adaptors each layer of the decoder uses, as in `tying`."""
+    """Share adaptors between the decoder's layers. It lists the adaptor that each layer uses, as `tying` does."""
     encoder_adaptor_tying: Numbers = []
-    """The same for the encoder."""
+    """Share adaptors between the encoder's layers."""
     prompts: Count = 0
-    """Learned keys and values that every attention sees first."""
+    """Prefix tuning: every attention gets this many learned keys and values, which all queries see."""
     prompt_hidden: Count = 4096
-    """The width inside the network that makes them from their table. With 0 they are the table, normed."""
+    """The inner size of the MLP that computes the prefix from a learned table. With 0, the normalized table is the
+    prefix."""
     prompt_activation: Activation = "gelu"
-    """That network's activation."""
+    """The activation function of the prefix's MLP."""
     prompt_dropout: Rate = 0.1
-    """The dropout after that."""
+    """The dropout probability inside the prefix's MLP."""
     prompt_repeats: Size = 1
-    """How often the network is applied."""
+    """How many times in a row the prefix's MLP is applied."""
     prompt_norm: bool = False
-    """Norm its input."""
+    """Apply a LayerNorm to the input of the prefix's MLP."""
     prompt_residual: bool = False
-    """Add the normed table to its result."""
+    """Add the normalized table to the output of the prefix's MLP."""
     prompt_init_std: Positive = 0.02
-    """The spread of the prompts' initial weights."""
+    """The std of the prefix's initial weights."""
     prompt_from_vocabulary: bool = False
-    """Start each table from random rows of the token table."""
+    """Initialize each prefix table with the embeddings of random tokens."""
 
 
 # Each key that means nothing without another.
@@ -107,3 +114,29 @@ ADDITIONS = (
     *TuningKeys.model_fields,
     *("head_gates", "ffn_gates", "gate_temperature", "learned_temperature", "domains", "output_bias"),
 )
+# Those that draw random numbers in training.
+DRAWING_KEYS = ("layer_drop", "mixed_wait_k", "experts", "head_gates", "ffn_gates", "adaptors", "prompts")
+
+
+def research_problems(stack: Any, prefix: str) -> Iterator[str]:
+    """The contradictions among these keys in the `ModelConfig` of one stack, whose own keys begin with `prefix`."""
+    if 1 in (stack.experts, stack.adaptor_experts):
+        yield "model.experts and model.adaptor_experts must each be 0, or at least 2"
+    if stack.inner_size % (stack.ffn_gates or 1):
+        yield f"model.ffn_gates ({stack.ffn_gates}) must divide the feed-forward width ({stack.inner_size})"
+    if stack.changed("gate_temperature") and not (stack.head_gates or stack.ffn_gates):
+        yield "model.gate_temperature means nothing without gates"
+    if (stack.adaptor_parallel or stack.adaptor_tying) and stack.adaptors not in ("deep", "ffn"):
+        yield "Parallel or tied adaptors stand beside the sublayers, so model.adaptors must be deep or ffn"
+    if len(stack.adaptor_tying) not in (0, stack.layers):
+        yield f"model.{prefix}adaptor_tying needs a number for each of the {stack.layers} layers"
+    if (products := stack.adaptor_kronecker) and (stack.hidden % products or stack.adaptor_hidden % products):
+        yield f"model.adaptor_kronecker ({products}) must divide model.hidden and model.adaptor_hidden"
+    network_keys = (f"prompt_{key}" for key in ("activation", "dropout", "repeats", "norm", "residual"))
+    if not stack.prompt_hidden and stack.changed(*network_keys):
+        yield "With model.prompt_hidden=0 the prompts have no network to set"
+    key_width = stack.kv_head_count * stack.head_width
+    if stack.prompt_from_vocabulary and (stack.embedding_rank or stack.hidden) != key_width:
+        yield "model.prompt_from_vocabulary needs a token table as wide as the keys of an attention"
+    if stack.prompts and stack.positions.startswith("relative"):
+        yield "Prompts take no positions, so relative positions cannot score them"

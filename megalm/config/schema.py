@@ -1,7 +1,7 @@
 """The config and its smaller sections. docs/config.md is generated from the docstrings of their keys."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
@@ -10,11 +10,13 @@ from megalm.config.data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
 from megalm.config.model import ModelConfig
 from megalm.config.optim import Fp16Config, OptimConfig
 from megalm.config.parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
+from megalm.config.registry import find_part
 from megalm.config.seq2seq import NoiseConfig, TranslateConfig
 from megalm.config.training_options import LoadingConfig, LossConfig
 from megalm.config.values import (
     Amount,
     Count,
+    NamedParts,
     Positive,
     Rate,
     Seconds,
@@ -31,88 +33,98 @@ class RunConfig(Section):
     """Where the run lives, and how it starts and ends."""
 
     dir: Text
-    """The run folder. Every host must see it. If it holds checkpoints, the run resumes."""
+    """The run folder, which every host must see. If it already holds checkpoints, the run resumes from the newest."""
     seed: Count = 1234
-    """Decides the initial weights, the order of the data and dropout."""
+    """The seed of the initial weights, the order of the data and dropout."""
     resume_from: Text | None = None
-    """A checkpoint or run folder to branch from, with its optimizer and data position."""
+    """Start a new run from this checkpoint or run folder, with its optimizer state and its position in the data."""
     start_step: Count = 0
-    """With `model.init_from`: count the steps, the schedule and the data on from this step."""
+    """With `model.init_from`, begin the step count, the learning-rate schedule and the data at this step."""
     allow_changes: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
-    """Keys or sections that may differ from the saved run on resuming, such as `[optim.lr]`."""
+    """The keys or sections that may differ from the saved run on a resume, such as `[optim.lr]`."""
     time_limit: Seconds | None = None
-    """Save and exit after this long, such as `3h50m`."""
+    """Save a checkpoint and exit after this long, such as `3h50m`."""
     hang_timeout: Seconds = 600
     """End the job if a rank makes no progress for this long."""
     lock_timeout: Seconds = 5
-    """How long to wait for a run folder that another job holds."""
+    """How long to wait for a run folder that another job has locked."""
+    imports: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    """Python files or modules that [register your own parts](extending.md). Every rank imports them. They are never
+    taken from a checkpoint, a run folder or a model folder."""
+    callbacks: NamedParts = Field(default_factory=dict)
+    """[Registered](extending.md) callbacks by name, each with its options, such as `{my_logger: {every: 10}}`."""
 
 
 class TrainConfig(Section):
-    """The loop. Give the length by one of `steps`, `tokens` and `epochs`. An interval of 0 is off."""
+    """The training loop. Give the length as one of `steps`, `tokens` and `epochs`. An interval of 0 means never."""
 
     steps: Size | None = None
-    """The length of the run in steps."""
+    """The length of the run in optimizer steps."""
     tokens: Size | None = None
-    """The length in tokens, rounded up to whole steps."""
+    """The length of the run in tokens, rounded up to whole steps."""
     epochs: Positive | None = None
-    """The length in passes over the training data, rounded up to whole steps."""
+    """The length of the run in passes over the training data, rounded up to whole steps."""
     global_batch: Size | None = None
-    """Samples in a step, over all ranks. By default 16."""
+    """The number of samples in one step, summed over all data-parallel ranks. By default it is 16."""
     global_tokens: Size | None = None
-    """A budget of tokens for a step, in place of `global_batch`."""
+    """The size of a step in tokens, as an alternative to `global_batch`."""
     micro_batch: Annotated[
         Size | Literal["auto"] | None, WrapValidator(or_else("a whole number greater than 0, or auto"))
     ] = None
-    """Samples in one forward pass, which never changes the run. By default a rank's share. `auto` halves to fit."""
+    """The number of samples in one forward pass. Gradients are accumulated, so it changes memory and speed but not the
+    losses. By default it is a rank's whole share of the batch. `auto` halves that until it fits in memory."""
     micro_tokens: Size | None = None
-    """A budget of tokens for one forward pass, in place of `micro_batch`."""
+    """The size of one forward pass in tokens, as an alternative to `micro_batch`."""
     precision: Literal["fp32", "bf16", "fp16", "fp8", "auto"] = "fp32"
-    """The type of the matmuls. Master weights and sums of gradients stay fp32. `auto` is bf16 on GPUs that have it."""
+    """The dtype of the matmuls. Master weights and accumulated gradients stay in fp32. `auto` is bf16 on GPUs that
+    support it, and otherwise fp32."""
     clip_grad: Amount = 1.0
-    """The largest gradient norm. 0 turns clipping off."""
+    """Clip the global gradient norm to this value. 0 turns clipping off."""
     label_smoothing: Rate = 0.0
-    """Smoothing of the training loss. Validation has none."""
+    """The label smoothing of the training loss. The validation loss has none."""
     recompute: Annotated[bool | Literal["selective"], WrapValidator(or_else("true, false or selective"))] = (
         False
     )
-    """Recompute each block in the backward pass, to save memory. `selective` redoes only the cheap, bulky parts."""
+    """Activation checkpointing. `true` recomputes each block in the backward pass. `selective` recomputes only the
+    activations that are large and cheap, and no big matmul."""
     recompute_layers: Size = 1
-    """Blocks that are recomputed as one."""
+    """With `recompute: true`, how many consecutive blocks are recomputed as one."""
     compile: Annotated[Switch, ChangedDefault(False)] = "auto"
     """Compile each block with `torch.compile`. `auto` does so for GPU runs that are long enough to gain."""
     cuda_graphs: Switch = "auto"
     """Replay each micro-batch as a CUDA graph. `auto` does so for long GPU runs whose passes have no collective."""
     exact: bool = False
-    """In half precision on GPUs, use keyed attention dropout and deterministic kernels, as fp32 does. Slower."""
+    """In half precision on GPUs, use deterministic kernels and attention dropout that does not depend on the layout.
+    fp32 always does. It is slower."""
     apex: Annotated[list[Literal["adam", "layer_norm"]], BeforeValidator(listed)] = Field(
         default_factory=list
     )
-    """Kernels to take from NVIDIA's apex in place of torch's."""
+    """The kernels to take from NVIDIA's apex and not from torch."""
     log_every: Count = 1
-    """Steps between training rows in the metrics."""
+    """Log the training metrics every this many steps."""
     eval_every: Count = 1000
-    """Steps between validations. The last step is validated too."""
+    """Validate every this many steps, and after the last step."""
     eval_samples: Size | None = None
-    """Validate on only the first so many samples of each source."""
+    """Validate on only this many samples from the start of each source. By default all are used."""
     eval_batch: Size | None = None
-    """Samples that a rank scores at once. By default as in training."""
+    """The number of samples that one rank evaluates at once. By default it is the same as in training."""
     patience: Count = 0
-    """End the run after so many validations with no new best `checkpoint.best_by`. 0 is off."""
+    """Stop early after this many validations in which `checkpoint.best_by` did not improve. 0 turns that off."""
     save_every: Count = 1000
-    """Steps between checkpoints. The last step is saved too, unless this is 0."""
+    """Save a checkpoint every this many steps. Unless it is 0, the last step is saved too."""
     stop_at: Size | None = None
-    """Save and exit with status 0 after this step. The schedule is that of the whole run."""
+    """Save and exit with status 0 after this step. The learning-rate schedule still spans the whole run."""
     histogram_every: Count = 0
-    """Steps between histograms of the weights and gradients in TensorBoard."""
+    """Write histograms of the weights and gradients to TensorBoard every this many steps."""
     profile_steps: Count = 0
-    """Trace so many steps into the run's `profile` folder, after a job's first three. `--profile` sets 3."""
+    """Profile this many steps, after a job's first three, into the run's `profile` folder. `--profile` sets 3."""
     tf32: bool = False
-    """Let a GPU round the inputs of fp32 matrix products to TF32."""
+    """Let a GPU run fp32 matmuls in TF32."""
     skip_steps: Annotated[list[Size], BeforeValidator(listed)] = Field(default_factory=list)
-    """Steps whose batches are left out. Rollbacks add to this list in the run's `config.yaml`."""
+    """The steps whose batches are skipped. A rollback adds to this list in the run's `config.yaml`."""
     peak_tflops: Positive | None = None
-    """One rank's peak rate, for FLOP utilisation. By default a known GPU's, or else measured."""
+    """The peak TFLOP/s of one device, against which MFU is computed. By default it is the rating of a known GPU, or
+    else it is measured."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -139,9 +151,9 @@ class WandbConfig(Section):
     project: Text | None = None
     """Log to this project. By default nothing is logged."""
     entity: Text | None = None
-    """The team or user."""
+    """The W&B team or user."""
     name: Text | None = None
-    """The run's name. By default the folder's."""
+    """The run's name in W&B. By default it is the name of the run folder."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -154,29 +166,30 @@ class CheckpointConfig(Section):
     """Which checkpoints are kept, and how they are written and read."""
 
     keep_last: Count = 2
-    """How many of the newest to keep. 0 keeps all."""
+    """How many of the newest checkpoints to keep. 0 keeps all of them."""
     keep_every: Count = 0
-    """Also save and keep those whose step is a multiple of this. They stay if a later job leaves this out."""
+    """Also save and keep each step that is a multiple of this. They are kept even if a later job omits this key."""
     at_start: bool = False
-    """Also save before the first step."""
+    """Also save a checkpoint before the first step."""
     deploy: Text | None = None
-    """A model folder that is refreshed at each save: transformers' where that can express the model."""
+    """Export the model to this folder at each save, in transformers' format if that can express the model."""
     keep_best: bool = True
-    """Also keep the best among those saved at a validated step. `RUN/best` points to it."""
+    """Also keep the checkpoint with the best validation metric. The link `RUN/best` points to it."""
     best_by: Text | None = None
-    """A validation metric, such as `valid_bleu`. Each new best is then saved. By default `valid_loss` only ranks."""
+    """The validation metric that defines the best, such as `valid_bleu`. Setting it saves a checkpoint at each new
+    best. By default `valid_loss` ranks only the checkpoints that are saved anyway."""
     background: bool = True
-    """Write while training goes on, from a copy in host memory."""
+    """Save asynchronously: copy the state to host memory, and write it while training continues."""
     load_in_turn: bool = False
     """Have the ranks of a host read one after another, to bound host memory."""
     skip_saving: Annotated[list[Literal["optimizer", "generators"]], BeforeValidator(listed)] = Field(
         default_factory=list
     )
-    """State to leave out. A run that resumes without it is no longer the same run."""
+    """State to leave out of checkpoints. A run that resumes without it no longer gives the same losses."""
     skip_loading: Annotated[list[Literal["optimizer", "schedule", "generators"]], BeforeValidator(listed)] = (
         Field(default_factory=list)
     )
-    """State that this job starts afresh, though the checkpoint has it."""
+    """State that this job initializes afresh, although the checkpoint has it."""
 
     def badness(self, metrics: Mapping[str, Any]) -> float | None:
         """The metric that ranks checkpoints, negated unless it is a loss."""
@@ -188,22 +201,56 @@ class GuardConfig(Section):
     """Rolling back a run that diverges."""
 
     max_rollbacks: Count = 3
-    """Rollbacks within 1,000 steps before the run fails. With 0 it fails at once."""
+    """How many rollbacks are allowed within 1,000 steps before the run fails. With 0, the first divergence ends it."""
     skip_batches: Size = 10
-    """Batches that a rollback leaves out, ending with the bad one. It leaves out none before its checkpoint."""
+    """How many batches a rollback skips, ending with the bad one. It skips none from before its checkpoint."""
     max_overflows: Size = 5
-    """Non-finite gradients in a row, with no lower loss scale left to try, that count as divergence."""
+    """How many steps in a row may have non-finite gradients, at the lowest loss scale, before the run rolls back."""
     spike: Annotated[Positive, Field(gt=1)] | None = None
     """Also roll back when the loss exceeds this multiple of its recent median, such as 1.5."""
     spike_window: Annotated[Size, Field(ge=2)] = 20
-    """Steps in that median."""
+    """The number of recent steps over which `spike` takes the median."""
 
 
-class Config(Section):
-    """All that decides a run."""
+class _Sections(Section):
+    """What `Config` and `ScriptConfig` share."""
+
+    if TYPE_CHECKING:
+        parallel: ParallelConfig
+        fsdp: FsdpConfig
+        deepspeed: DeepSpeedConfig
+
+    @property
+    def offloads(self) -> bool:
+        """Whether the optimizer runs on the CPU, whatever the device."""
+        by_backend = {"fsdp": self.fsdp.offload, "deepspeed": self.deepspeed.offload != "none"}
+        return by_backend.get(self.parallel.backend, False)
+
+
+class ScriptConfig(_Sections):
+    """The sections that apply where a script brings its own module and data, as in Trainer and experiments."""
+
+    model: ModelConfig = Field(default_factory=ModelConfig)  # Its sizes only tune DeepSpeed's buffers.
+    train: TrainConfig
+    optim: OptimConfig = OptimConfig()
+    fp16: Fp16Config = Fp16Config()
+    parallel: ParallelConfig = ParallelConfig()
+    fsdp: FsdpConfig = FsdpConfig()
+    deepspeed: DeepSpeedConfig = DeepSpeedConfig()
+
+    @property
+    def global_batch(self) -> int:
+        return self.train.global_batch or 16
+
+    def micro_batch(self) -> int | None:
+        return None if self.train.micro_batch == "auto" else self.train.micro_batch
+
+
+class Config(_Sections):
+    """The complete config of a run, with one attribute for each section of docs/config.md."""
 
     run: RunConfig
-    model: ModelConfig = ModelConfig()
+    model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig
     noise: NoiseConfig = NoiseConfig()
     translate: TranslateConfig = TranslateConfig()
@@ -226,11 +273,10 @@ class Config(Section):
         if not self.data.trains and not (self.model.init_from and self.data.test):
             wanted = "data.mono or data.parallel" if self.model.has_encoder else "data.train"
             raise ValueError(f"{wanted} is missing, and has no default")
-        for key in (
-            *["run.start_step"] * bool(self.run.start_step),
-            *(f"loading.{k}" for k in self.loading.changed()),
-        ):
-            if not self.model.init_from:
+        if not self.model.init_from:
+            for key in filter(
+                self.is_changed, ["run.start_step", *(f"loading.{k}" for k in self.loading.changed())]
+            ):
                 raise ValueError(f"{key} means nothing without model.init_from")
         return self
 
@@ -320,11 +366,29 @@ class Config(Section):
         wanted = self.parallel.shard_optimizer
         return self.optim.name != "adamw_8bit" if wanted == "auto" else wanted
 
-    @property
-    def offloads(self) -> bool:
-        """Whether the optimizer runs on the host, whatever the device."""
-        by_backend = {"fsdp": self.fsdp.offload, "deepspeed": self.deepspeed.offload != "none"}
-        return by_backend.get(self.parallel.backend, False)
+    def with_checked_parts(self) -> Self:
+        """Check that the optimizer, loss terms and callbacks are registered, and fill in their options' defaults.
+
+        A stored config is not checked, so that a checkpoint opens without code that its model does not need.
+        """
+
+        def options(
+            kind: str, name: str, given: Mapping[str, Any], key: str, options_key: str
+        ) -> dict[str, Any]:
+            return find_part(kind, name, key).validate(given, options_key).model_dump(mode="json")
+
+        config = self
+        if self.optim.is_registered:
+            checked = options("optimizer", self.optim.name, self.optim.options, "optim.name", "optim.options")
+            config = config.replace("optim", options=checked)
+        for kind, section, field in (("loss", "loss", "terms"), ("callback", "run", "callbacks")):
+            key = f"{section}.{field}"
+            if parts := getattr(getattr(self, section), field):
+                checked = {
+                    name: options(kind, name, given, key, f"{key}.{name}") for name, given in parts.items()
+                }
+                config = config.replace(section, **{field: checked})
+        return config
 
     def is_changed(self, key: str) -> bool:
         """Whether a key such as `data.order` is not at its default."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from megalm.config.data import Paths
-from megalm.config.values import Amount, Count, Positive, Rate, Section, Share, Size, Text, listed
+from megalm.config.values import Amount, Count, NamedParts, Positive, Rate, Section, Share, Size, Text, listed
 
 _Listed = BeforeValidator(listed)
 _DISTILLATION = ("distill_weight", "distill", "distill_temperature", "distill_layers")
@@ -23,55 +23,61 @@ _NEEDS = {
 class LossConfig(Section):
     """Terms beside the cross entropy. [options.md](options.md#loss-terms) says how they add up."""
 
+    terms: NamedParts = {}
+    """[Registered](extending.md) loss terms by name, each with its options, such as `{my_term: {weight: 0.1}}`."""
     temperature: Positive = 1.0
-    """Divides the logits in training, and multiplies the cross entropy."""
+    """The softmax temperature in training. It divides the logits, and multiplies the cross entropy."""
     ewc: Amount = 0.0
-    """The weight of elastic weight consolidation, which holds weights near their start."""
+    """The weight of elastic weight consolidation (EWC), which keeps important weights near their initial values."""
     ewc_data: dict[Text, Paths] = {}
-    """What must not be forgotten: by language as in `data.mono`, or for a decoder by any name."""
+    """The data that EWC protects from being forgotten. For an encoder-decoder it is keyed by language, as `data.mono`
+    is, and for a decoder by any names."""
     ewc_batches: Size = 200
-    """Batches of that, whose gradients say how much each weight matters."""
+    """The number of batches of `ewc_data` from which the Fisher information is estimated."""
     domains: dict[Text, Text] = {}
-    """The domain of each training corpus, by its name in the log, for the classifier of `model.domains`."""
+    """The domain label of each training corpus, keyed by the corpus's name in the log. It trains the classifier that
+    `model.domains` adds."""
     domain_weight: Share = 0.1
-    """That classifier's share of the loss."""
+    """The domain classifier's share of the loss."""
     reverse_domain_gradient: bool = False
-    """Have the model below the classifier hide the domain."""
+    """Reverse the gradient below the domain classifier, so that the model learns to hide the domain."""
     softmax_layers: Annotated[list[Count], _Listed] = []
-    """Decoder layers whose outputs go through the head too. 0 is the embedding."""
+    """The decoder layers whose outputs also go through the output head, each for a loss. 0 is the embedding."""
     entropy_weight: Share = 0.0
-    """The share of the loss that rewards entropy."""
+    """The share of the loss that rewards a high entropy of the predictions."""
     parent: Text | None = None
-    """A model to distil, with the same tokenizer."""
+    """The teacher model for distillation. It must have the same tokenizer."""
     parent_shape: dict[
         Literal[
             "layers", "heads", "hidden", "ffn_hidden", "encoder_layers", "encoder_heads", "encoder_ffn_hidden"
         ],
         Size,
     ] = {}
-    """Sizes that it must have. A single file of weights does not tell its `heads`."""
+    """The sizes that the teacher must have. A teacher that is a single file of weights needs its `heads` here."""
     parent_dropout: Rate = 0.1
-    """The parent runs with dropout."""
+    """The teacher's dropout probability. The teacher runs in training mode."""
     parent_attention_dropout: Rate | None = None
-    """By default `parent_dropout`."""
+    """The teacher's attention dropout. By default it is `parent_dropout`."""
     parent_activation_dropout: Rate | None = None
-    """By default as in `model`."""
+    """The teacher's dropout inside the MLP. Its default follows the same rule as `model.activation_dropout`."""
     distill: Annotated[list[Literal["cross_entropy", "hidden", "attention"]], _Listed] = ["cross_entropy"]
-    """What the model copies of its parent. The loss is their mean."""
+    """What the student learns from the teacher: its output distribution, its hidden states or its attention. The
+    distillation loss is the mean of those that are listed."""
     distill_weight: Share = 0.7
-    """Its share of the loss."""
+    """Distillation's share of the loss."""
     distill_temperature: Positive = 1.0
-    """Softens both distributions."""
+    """The softmax temperature of both the teacher and the student in distillation."""
     distill_layers: list[tuple[Size, Size]] = []
-    """Pairs of the parent's layer and the model's, from 1. By default equal numbers."""
+    """The pairs of a teacher's layer and a student's that are compared, counted from 1. By default each layer is
+    paired with the one of the same number."""
     balance_weight: Amount = 0.01
-    """The weight of the experts' balance loss."""
+    """The weight of the MoE's load-balancing loss."""
     gate_weight: Amount = 0.5
-    """The weight of the penalty on open gates."""
+    """The weight of the L0 penalty on open gates."""
     contrastive: bool = False
-    """Subtract the loss of targets that belong to other sources."""
+    """Also maximize the loss of each source with another row's target."""
     unify_encoder: bool = False
-    """On parallel steps, only draw the encodings of the two sides together."""
+    """On batches of parallel data, train only the encoder to give the source and the target similar states."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -88,20 +94,21 @@ class LossConfig(Section):
 
 
 class LoadingConfig(Section):
-    """Taking only some of `model.init_from`. With any of these, its shape may differ, and the rest starts fresh."""
+    """Loading only part of `model.init_from`, whose shape may then differ. The rest is initialized as usual."""
 
     partial: bool = False
-    """Take the tensors that fit, and report the others."""
+    """Load the tensors whose names and shapes match, and report the others."""
     layers: dict[Size, Size] = {}
-    """`{1: 2, 2: 4}` fills the decoder's layers 1 and 2 from the saved 2 and 4, and no others. Tied ones count once."""
+    """Map the decoder's layers to saved ones: `{1: 2, 2: 4}` loads layers 1 and 2 from the saved layers 2 and 4, and
+    loads no others. Tied layers count once."""
     encoder_layers: dict[Size, Size] = {}
-    """The same for the encoder."""
+    """Map the encoder's layers to saved ones, as `layers` does."""
     fresh: Annotated[list[Literal["encoder", "decoder", "embeddings"]], _Listed] = []
-    """Parts that are not taken."""
+    """The parts of the model that are not loaded."""
     new_tokenizer: bool = False
-    """Use `data.tokenizer`, and copy the rows of the tokens that both tokenizers spell alike."""
+    """Switch to `data.tokenizer`, and keep the embeddings of the tokens that both tokenizers have."""
     old_tokenizer: Text | None = None
-    """For that, the model's tokenizer, if it comes with none."""
+    """With `new_tokenizer`, the saved model's tokenizer, if the model comes without one."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -74,6 +74,12 @@ Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
+Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+# Registered parts by name, each with its options. A name, or a list of names, stands for parts with no options.
+NamedParts = Annotated[
+    dict[Text, Options],
+    BeforeValidator(lambda value: value if isinstance(value, dict) else {str(n): {} for n in listed(value)}),
+]
 
 
 def or_else(wanted: str) -> Callable[[Any, Callable[[Any], Any]], Any]:

@@ -2,7 +2,6 @@
 
 from megalm.convert.directions import decoder_prompt
 from megalm.convert.export import export_model, transformers_can_express
-from megalm.convert.folder import transformers_name
 from megalm.convert.hub import fetch_for_all_ranks, hub_model, transformers_folder
 from megalm.convert.megatron import TRACKER, find_iteration, saved_iteration
 from megalm.convert.opening import open_model
@@ -11,23 +10,3 @@ from megalm.convert.published import Usage
 from megalm.convert.stored import CheckpointModel, StoredModel
 from megalm.convert.summary import summarize_model
 from megalm.convert.transplant import Transplant
-
-__all__ = [
-    "TRACKER",
-    "CheckpointModel",
-    "StoredModel",
-    "Transplant",
-    "Usage",
-    "decoder_prompt",
-    "export_model",
-    "fetch_for_all_ranks",
-    "find_iteration",
-    "hub_model",
-    "load_tensors",
-    "open_model",
-    "saved_iteration",
-    "summarize_model",
-    "transformers_can_express",
-    "transformers_folder",
-    "transformers_name",
-]

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from megalm.convert.folder import CONFIG, FAMILIES, FolderModel
+from megalm.convert.folder import CONFIG, FolderModel, transformers_families
 from megalm.convert.published import GENERATION
 from megalm.convert.stored import StoredModel
+from megalm.models import layer_specs
 from megalm.runtime.errors import RunFailed, UserError
 from megalm.runtime.files import read_json
 
@@ -24,8 +25,9 @@ _TEXT = "The quick brown fox, 12 years old,\n  jumps."
 @torch.no_grad()
 def compare_with_transformers(source: StoredModel, written: StoredModel) -> float | None:
     """The largest error of a logit, over the largest logit. None if there was nothing to compare with."""
+    families = transformers_families()
     readable = [
-        side for side in (written, source) if read_json(side.path / CONFIG).get("model_type") in FAMILIES
+        side for side in (written, source) if read_json(side.path / CONFIG).get("model_type") in families
     ]
     if not readable:
         return None
@@ -36,7 +38,8 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
 
     transformers.logging.disable_progress_bar()
     theirs, config, tolerance = readable[0], source.config, _TOLERANCE
-    length = min(_TOKENS, config.max_positions or 0)
+    windows = [spec.window or 0 for spec in layer_specs(config)]
+    length = min(_TOKENS + max(windows), config.max_positions or 0)  # A wrong window shows only beyond it.
     tokens = torch.randint(config.vocab_size or 0, (2, length), generator=torch.Generator().manual_seed(0))
     # One model in memory at a time.
     ours = (source if theirs is written else written).build()

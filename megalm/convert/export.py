@@ -16,11 +16,9 @@ from data_utils.tokenization import Tokenizer
 from megalm.checkpoint import run_of
 from megalm.config import ModelConfig
 from megalm.contracts import Shard
-from megalm.convert.bart import Bart
 from megalm.convert.check import check_settings_load, compare_with_transformers
 from megalm.convert.directions import frame_sources, lasting_generation, search_settings
-from megalm.convert.family import Family
-from megalm.convert.folder import CONFIG, DIRECTION, FAMILIES, FolderModel
+from megalm.convert.folder import CONFIG, DIRECTION, FolderModel, transformers_families
 from megalm.convert.merge import MergedModel, merged_config
 from megalm.convert.opening import open_model
 from megalm.convert.published import (
@@ -32,6 +30,7 @@ from megalm.convert.published import (
 )
 from megalm.convert.stored import AveragedModel, CheckpointModel, Shapes, StoredModel
 from megalm.convert.tensor_files import write_tensors
+from megalm.families import Family
 from megalm.models import outline
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import disk_errors, read_json, write_json
@@ -112,10 +111,9 @@ def _losses(family: Family, config: ModelConfig) -> list[str]:
         kept = family.read_config(family.write_config(config), Path(CONFIG)).shape()
     except UserError:
         return [f"model.head_size={config.head_width}"]
-    kept |= {
-        "arch": config.arch,
-        **{key: kept[key] and getattr(config, key) for key in ("bias", "output_bias")},
-    }
+    kept |= {key: kept[key] and getattr(config, key) for key in ("bias", "output_bias")}
+    if type(config.family).layer is type(family).layer:  # Then the families differ only in their defaults.
+        kept["arch"] = config.arch
     return [f"model.{key}={value}" for key, value in config.shape().items() if kept[key] != value]
 
 
@@ -124,9 +122,8 @@ def transformers_can_express(config: ModelConfig) -> bool:
 
 
 def _alike(config: ModelConfig) -> dict[str, Family]:
-    return {
-        name: family for name, family in FAMILIES.items() if isinstance(family, Bart) == config.has_encoder
-    }
+    families = transformers_families().items()
+    return {name: family for name, family in families if family.has_encoder == config.has_encoder}
 
 
 def _family_for(stored: StoredModel) -> Family:
@@ -137,7 +134,7 @@ def _family_for(stored: StoredModel) -> Family:
             f"{stored.path} has {', '.join(losses[nearest])}, which transformers' {nearest} cannot express. "
             "Hand it over with --format megalm."
         )
-    return FAMILIES[nearest]
+    return transformers_families()[nearest]
 
 
 def _write(
@@ -146,10 +143,10 @@ def _write(
     settings, usage = family.write_config(stored.config), stored.usage
     written = family.read_config(settings, folder / CONFIG)
     layout = TokenLayout(written.token_layout, tokenizer) if written.token_layout and tokenizer else None
-    generation = _generation_config(written, usage, tokenizer, layout if isinstance(family, Bart) else None)
+    generation = _generation_config(written, usage, tokenizer, layout if family.has_encoder else None)
 
     token_ids = {key: value for key, value in generation.items() if key.endswith("_token_id")}
-    if layout and isinstance(family, Bart):
+    if layout and family.has_encoder:
         settings = family.with_published(settings, usage.transformers_config)
         settings |= {"forced_eos_token_id": None, **token_ids}  # Its default is BART's end token.
     elif "eos_token_id" in usage.transformers_config:  # Its ids may differ from the generation config's.
@@ -160,7 +157,7 @@ def _write(
         settings[DIRECTION] = usage.direction
     write_json(folder / CONFIG, {**settings, "dtype": str(dtype).removeprefix("torch.")})
     write_json(folder / GENERATION, generation)
-    if family.name in FAMILIES and usage.transformers_config:
+    if family.model_type and usage.transformers_config:
         check_settings_load(folder, stored.path)
 
     if tokenizer is not None:
@@ -211,7 +208,7 @@ def _write_tokenizer(
 def _write_weights(
     folder: Path, stored: StoredModel, family: Family, shapes: Shapes, dtype: torch.dtype
 ) -> None:
-    present, members = stored.outline().shapes, defaultdict(list)
+    model, members = stored.outline(), defaultdict(list)
     for name in shapes:
         members[family.place(name).name].append(name)
     stored_shapes = {
@@ -219,13 +216,13 @@ def _write_weights(
     }
 
     def make(theirs: str) -> Tensor:
-        whole = torch.zeros(stored_shapes[theirs], dtype=dtype)
+        whole = torch.zeros(stored_shapes[theirs], dtype=model.buffer_dtypes.get(members[theirs][0], dtype))
         for name in members[theirs]:
-            if name in present:
+            if name in model.shapes:
                 place, box = family.place(name), Box.whole(name, shapes[name])
                 part = place.as_ours(whole[place.slices(box)])
                 stored.load([Shard(box, part)])
-                if not part.isfinite().all():
+                if name not in model.buffer_dtypes and not part.isfinite().all():
                     raise UserError(
                         f"{name} of {stored.path} is not finite as {dtype}. If it is too large, use bf16."
                     )

@@ -11,14 +11,13 @@ from pydantic import ValidationError
 
 from data_utils.tokenization import Tokenizer, is_tokenizer, load_tokenizer
 from megalm.config import ModelConfig
+from megalm.config.registry import registered
 from megalm.contracts import Shard
-from megalm.convert.bart import Bart, MBart
-from megalm.convert.family import FORMAT, PUBLISHED_CONFIG, Family, TransformersFamily
-from megalm.convert.gpt2 import GPT2
-from megalm.convert.llama import Llama
 from megalm.convert.published import Usage, lasting_settings, read_generation, read_tokenizer_settings
 from megalm.convert.stored import Shapes, StoredModel
 from megalm.convert.tensor_files import TensorFiles
+from megalm.families.base import FORMAT, PUBLISHED_CONFIG, Family, TransformersFamily
+from megalm.models import outline
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import read_json
 
@@ -26,12 +25,12 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 DIRECTION = "megalm_direction"
 _ADAPTER_TENSOR = re.compile(r"\.(base_layer|lora_A)\.")
-FAMILIES: dict[str, Family] = {family.name: family for family in (GPT2(), Llama(), Bart(), MBart())}
 
 
-def transformers_name(config: ModelConfig, name: str) -> str:
-    """What transformers calls one of the architecture's tensors, or would."""
-    return FAMILIES.get(config.arch, Family()).place(name).name
+def transformers_families() -> dict[str, TransformersFamily]:
+    """The registered families that transformers has too, by their `model_type`."""
+    classes: list[Any] = [part.factory for part in registered("family").values()]
+    return {kind.model_type: kind() for kind in classes if issubclass(kind, TransformersFamily)}
 
 
 def is_model_folder(path: Path) -> bool:
@@ -48,9 +47,10 @@ def refuse_adapter(name: str | Path) -> NoReturn:
 def family_of(settings: Mapping[str, Any], path: Path) -> Family:
     if settings.get("format") == FORMAT:
         return Family()
-    if (kind := str(settings.get("model_type"))) not in FAMILIES:
-        raise UserError(f"{path}: model_type is {kind:.80}, and megalm reads only {', '.join(FAMILIES)}.")
-    return FAMILIES[kind]
+    families, kind = transformers_families(), str(settings.get("model_type"))
+    if kind not in families:
+        raise UserError(f"{path}: model_type is {kind:.80}, and megalm reads only {', '.join(families)}.")
+    return families[kind]
 
 
 class FolderModel(StoredModel):
@@ -66,13 +66,15 @@ class FolderModel(StoredModel):
         if (layers := max(config.layers, config.encoder.layers)) > len(files.shapes):
             raise UserError(f"{path} holds {len(files.shapes)} tensors, too few for {layers:,} layers.")
         config = family.refine(config, settings, path, files)
-        kinds = {dtype for name, dtype in files.dtypes.items() if not re.fullmatch(family.leftovers, name)}
+        self._buffers = outline(config).buffer_dtypes if config.has_registered_parts else {}
+        weights = files.dtypes.keys() - {family.place(name).name for name in self._buffers}
+        kinds = {files.dtypes[name] for name in weights if not re.fullmatch(family.leftovers, name)}
         dtype = kinds.pop() if len(kinds) == 1 else None
         super().__init__(path, config, dtype or torch.float32, self._read_usage(settings, config))
 
     def _read_usage(self, settings: Mapping[str, Any], config: ModelConfig) -> Usage:
         published = settings.get(PUBLISHED_CONFIG, {})
-        if self._family.name in FAMILIES:
+        if self._family.model_type:
             published = lasting_settings(settings, self.path / CONFIG)
             published.pop(DIRECTION, None)
         generation = read_generation(self.path, settings)
@@ -132,7 +134,7 @@ class FolderModel(StoredModel):
                     f"In {self.path}, {name} has the shape {list(files.shapes[name])}, where {CONFIG} calls for "
                     f"{list(place.stored_shape(shape))}."
                 )
-            if files.dtypes[name] is None:
+            if files.dtypes[name] is None and ours not in self._buffers:
                 raise UserError(f"In {self.path}, {name} is quantized. megalm reads floating-point weights.")
             used.add(name)
         for name in sorted(files.shapes.keys() - used):

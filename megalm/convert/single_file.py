@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.tokenization import Tokenizer
-from megalm.convert.bart import LAYOUT
-from megalm.convert.family import ACTIVATIONS, their_choice
 from megalm.convert.folder import CONFIG, FolderModel
 from megalm.convert.tensor_files import TensorFiles
+from megalm.families.bart import LAYOUT
+from megalm.families.base import ACTIVATIONS, their_choice
 from megalm.runtime.errors import UserError
 
 

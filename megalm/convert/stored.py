@@ -1,6 +1,5 @@
 """A trained model on disk, whatever its format."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ import mpu
 from data_utils.errors import DataError
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.checkpoint import Checkpoint, load_section
-from megalm.config import ModelConfig, config_from_dict
+from megalm.config import ModelConfig, stored_config
 from megalm.contracts import Shard
 from megalm.convert.published import Usage
 from megalm.convert.summary import summarize_model
@@ -105,12 +104,8 @@ class StoredModel(ABC):
         config: ModelConfig | None = None,
     ) -> Decoder:
         """This rank's shard of the model, for inference. `config` may give it another context."""
-        model = self.outline(config).to(dtype).to_empty(device=device).eval().requires_grad_(False)
-        shards = []
-        for name, placement in mpu.shard_map(model).items():
-            local = model.get_parameter(name).zero_()
-            shards += [Shard(box, box.of_local(local)) for box in placement.boxes]
-        self.load(shards)
+        model = self.outline(config).to(dtype).eval().requires_grad_(False)
+        self.load(model.allocate(device, seed=0))
         return model
 
     def describe(self) -> dict[str, Any]:
@@ -118,7 +113,7 @@ class StoredModel(ABC):
         return {
             "kind": "model",
             "path": str(self.path),
-            "parameters": sum(map(math.prod, self.outline().shapes.values())),
+            "parameters": self.outline().parameter_count,
             "dtype": str(self.dtype).removeprefix("torch."),
             "tokenizer": self.tokenizer and self.tokenizer.model,
             "model": summarize_model(self.config),
@@ -135,7 +130,7 @@ class CheckpointModel(StoredModel):
                 f"{checkpoint.path} holds a module that a script built. Load it as Trainer's load_dir."
             )
         usage = Usage.model_validate(manifest.state.get("usage", {}))
-        super().__init__(checkpoint.path, config_from_dict(manifest.config).model, torch.float32, usage)
+        super().__init__(checkpoint.path, stored_config(manifest.config).model, torch.float32, usage)
         self._checkpoint = checkpoint
 
     @cached_property
@@ -156,6 +151,9 @@ class AveragedModel(CheckpointModel):
 
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         for shard in shards:
+            if not shard.tensor.is_floating_point():  # A buffer of integers has no mean.
+                super().load([shard], tick)
+                continue
             total = torch.zeros(shard.box.size, dtype=torch.float64, device="cpu")
             one = replace(shard, tensor=torch.empty_like(total, dtype=torch.float32))
             for checkpoint in self._all:

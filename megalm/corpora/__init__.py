@@ -1,6 +1,5 @@
 """Opening the tokenizer and the datasets that the config's data section describes."""
 
-# ruff: noqa: F401
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config
 from megalm.corpora.inputs import check_files, check_formats, choose_tokenizer, numbered_names, unique_name

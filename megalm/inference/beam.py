@@ -13,7 +13,7 @@ import mpu
 from megalm.config import Search
 from megalm.inference.decoding import anyone, padded
 from megalm.inference.sampling import penalize_repeats_
-from megalm.nn import Cache
+from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import RunFailed
 
 _LAST = (slice(None), -1)
@@ -81,7 +81,7 @@ def beam_search(
     encoded = model(inputs, None, real)
     idle = (inputs[:1], inputs[:1, :1], real[:1]), encoded[:1]
 
-    live, cache = list(lines), Cache(rules.layers)
+    live, cache = list(lines), KVCache(rules.layers)
     tokens = written = torch.tensor([rules.prompt] * len(source), device=device)  # [lines x beams, length]
     scores = torch.zeros(len(source), 1, device=device)  # [lines, beams]. There is one beam at first.
     while anyone(bool(live), in_step_with, device):

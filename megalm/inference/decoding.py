@@ -12,7 +12,7 @@ from torch import Tensor
 import mpu
 from megalm.inference.sampling import Sampling, choose, penalize_repeats_
 from megalm.inference.stepper import LAST, Stepper
-from megalm.nn import Cache
+from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import RunFailed
 
 _READ_AT_ONCE = 2048  # Of a long prompt, since a mask grows with the square.
@@ -113,7 +113,9 @@ def decode_steps(
         yield live
 
 
-def _start(model: Any, contexts: list[list[int]], device: torch.device) -> tuple[Cache, Tensor]:
+def _start(model: Any, contexts: list[list[int]], device: torch.device) -> tuple[KVCache, Tensor]:
     tokens = padded(contexts, 0, device, left=True)
     padding = [tokens.shape[1] - len(context) for context in contexts]
-    return Cache(model.config.layers, torch.tensor(padding, device=device) if any(padding) else None), tokens
+    return KVCache(
+        model.config.layers, torch.tensor(padding, device=device) if any(padding) else None
+    ), tokens

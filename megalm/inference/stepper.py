@@ -10,7 +10,7 @@ from torch import Tensor
 
 import mpu
 from megalm.models import Decoder
-from megalm.nn import Cache
+from megalm.nn.kv_cache import KVCache
 from megalm.runtime import cuda_graphs
 
 LAST = (slice(None), -1)
@@ -45,7 +45,7 @@ def _is_capturable(model: Any, device: torch.device) -> bool:
         and not model.training
         and mpu.get_model_parallel_world_size() == 1
         and len(model.stages) == 1
-        and not model.exchanges_tokens
+        and not model.is_expert_parallel
         # Autocast frees its copies of the weights when its context ends, which may be between two steps.
         and not torch.is_autocast_enabled(device.type)
         # A replay runs no hook. FSDP and ZeRO-3 gather their parameters in hooks.
@@ -74,7 +74,7 @@ def _relative_error(logits: Tensor, expected: Tensor) -> float:
 class _GraphedStep:
     """A static cache and the graph of a step on it. `rows` are the cache's rows that are still live."""
 
-    def __init__(self, model: Decoder, cache: Cache, tokens: Tensor, switch: mpu.FastPath) -> None:
+    def __init__(self, model: Decoder, cache: KVCache, tokens: Tensor, switch: mpu.FastPath) -> None:
         self.cache, self.calls = cache, 0
         self.rows = torch.arange(len(tokens), device=tokens.device)
         self._tokens = torch.zeros_like(tokens)
@@ -100,7 +100,7 @@ class Stepper:
 
     def __init__(self, model: Any, device: torch.device, window: int | None, may_capture: bool) -> None:
         self._model = model
-        self._dynamic: Cache | None = None
+        self._dynamic: KVCache | None = None
         self._graphed: _GraphedStep | None = None
         self._restarted = False  # Whether the dynamic cache has a context that the static one lacks.
         self._steps = 0
@@ -109,7 +109,7 @@ class Stepper:
             self._verdict = _verdicts.setdefault(model, _Verdict())
             self._most_keys = min(window or math.inf, model.config.attention_span or math.inf)
 
-    def restart(self, cache: Cache, kept: Tensor | None) -> None:
+    def restart(self, cache: KVCache, kept: Tensor | None) -> None:
         """Go on with this empty cache. If rows have finished since the last step, `kept` are the others."""
         self._dynamic, self._restarted = cache, True
         if self._graphed is not None and kept is not None:

@@ -1,20 +1,19 @@
 """Running a model's blocks through torch.compile."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from megalm.models.base import Transformer
-from megalm.nn import Block, View
+from megalm.nn import Block, LayerContext
 from mpu import FastPath
 
 _GRAPHS_PER_LAYER = 8
 
 
 def compile_blocks(model: Transformer, switch: FastPath, *, fixed_shapes: bool) -> None:
-    """Compile each block as one graph, for training. Plain blocks all share that graph.
+    """Compile each block as one graph, for training. Blocks of one kind all share that graph.
 
     Only `forward` is compiled, so the hooks of FSDP and of the sharded optimizer stay outside the graph. Evaluation
     runs eagerly, since its many shapes would each be compiled for a few calls.
@@ -23,14 +22,15 @@ def compile_blocks(model: Transformer, switch: FastPath, *, fixed_shapes: bool) 
     from torch._functorch import config as autograd
 
     torch.compiler.reset()
-    # Blocks with research options are told their layer, so each has graphs of its own.
+    # A block that reads the number of its layer gets graphs of its own.
     dynamo.recompile_limit = max(dynamo.recompile_limit, _GRAPHS_PER_LAYER * model.config.total_layers)
     dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, dynamo.recompile_limit)
     dynamo.skip_nnmodule_hook_guards = False  # Or a hook that a callback adds later would never run.
     autograd.force_non_lazy_backward_lowering = True  # So that every compile error comes in the forward pass.
-    compiled = torch.compile(Block.forward, fullgraph=True, dynamic=not fixed_shapes)
+    kinds = {type(block) for block in model.all_blocks()}
+    compiled = {kind: torch.compile(kind.forward, fullgraph=True, dynamic=not fixed_shapes) for kind in kinds}
     for block in model.all_blocks():
-        vars(block)["forward"] = _CompiledForward(block, compiled, switch)
+        vars(block)["forward"] = _CompiledForward(block, compiled[type(block)], switch)
 
 
 class _CompiledForward:
@@ -39,17 +39,18 @@ class _CompiledForward:
     def __init__(self, block: Block, compiled: Callable[..., Tensor], switch: FastPath) -> None:
         self._block, self._compiled, self._switch = block, compiled, switch
 
-    def __call__(self, x: Tensor, view: View, *args: Any) -> Tensor:
+    def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
         if not (self._block.training and self._switch.enabled):
-            return Block.forward(self._block, x, view, *args)
-        if view.bounds is not None:  # A batch with unusually many documents has more of them.
-            torch._dynamo.maybe_mark_dynamic(view.bounds, 0)
+            return type(self._block).forward(self._block, x, ctx)
+        if (documents := ctx.attention.mask.documents) is not None:  # Their number may grow in any batch.
+            torch._dynamo.maybe_mark_dynamic(documents.cu_seqlens, 0)
+            torch._dynamo.maybe_mark_dynamic(documents.starts, 1)
         if self._switch.error is None:
             errors = torch._dynamo.exc
             try:
-                return self._compiled(self._block, x, view, *args)
+                return self._compiled(self._block, x, ctx)
             except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
                 self._switch.fail(error)
         # The graphs that exist stay in use, or the recomputation of a pass in flight would not match its forward.
         with torch.compiler.set_stance("eager_on_recompile"):
-            return self._compiled(self._block, x, view, *args)
+            return self._compiled(self._block, x, ctx)

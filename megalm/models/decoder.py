@@ -1,36 +1,41 @@
 """The decoder-only transformer."""
 
 import copy
-import math
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import mpu
+from data_utils.sampling import IGNORE_INDEX
+from megalm.contracts import Stage
 from megalm.models.base import Transformer
-from megalm.models.stack import Pass, Stack
-from megalm.nn import Block, Cache, Documents, Embedding, Notes, View
+from megalm.models.part_checks import check_decoding
+from megalm.models.stack import Stack
+from megalm.models.transformer_xl import Memory
+from megalm.nn import AttentionMask, AuxOutputs, LayerContext
+from megalm.nn.attention_kernels import mask_for_documents
+from megalm.nn.embedding import Embedding
+from megalm.nn.kv_cache import KVCache
+from megalm.nn.masks import Documents
 
-_IGNORED = -100
 
-
-def up_to_the_last(wanted: Tensor) -> Tensor:
-    """Of [batch, seq]: true for each token that is `wanted` or comes before one. The rest is padding."""
-    return wanted.flip(1).cumsum(1).flip(1) > 0
+def not_padding(labels: Tensor) -> Tensor:
+    """True for each position of `labels` [batch, seq] up to the row's last label. The rest is padding."""
+    return (labels != IGNORE_INDEX).flip(1).cumsum(1).flip(1) > 0
 
 
 class Decoder(Transformer, Stack):
-    """GPT-2, Llama or Transformer-XL."""
+    """A decoder-only language model, such as GPT-2, Llama or Transformer-XL."""
+
+    embedding: Embedding
 
     def _add_layers(self) -> None:
-        config = self.config
-        self.embedding = Embedding(config)
-        self._add_stack(config, "decoder", self.keyed_attention_dropout)
-        self.domain_classifier = nn.Linear(config.hidden, config.domains, False) if config.domains else None
+        self.embedding = Embedding(self.config)
+        self._add_stack(self.config, "decoder")
+        self._must_check_decoding = self.config.has_registered_parts
 
     def forward(
         self,
@@ -43,139 +48,145 @@ class Decoder(Transformer, Stack):
         keys: Tensor | None = None,
         step_key: Tensor | None = None,
         select: Any = ...,
-        cache: Cache | None = None,
         memory: Sequence[Tensor] | None = None,
-        notes: Notes | None = None,
+        cache: KVCache | None = None,
+        aux: AuxOutputs | None = None,
         head: Callable[[Any, Tensor], Any] | None = None,
-        extend_view: Callable[[View, Tensor], View] | None = None,
-        stage: int = 0,
-        received: Mapping[str, Tensor] | None = None,
+        stage: Stage = Stage(),  # noqa: B008
     ) -> Any:
-        """Logits [batch, seq, vocab] or, given `labels` [batch, seq], the summed loss. A label of -100 has none.
+        """Return logits [batch, seq, vocab] or, given `labels` [batch, seq], the summed loss. -100 is no label.
 
-        mask: [batch, 1, seq, keys], true where a query sees a key, or the packed documents. By default causal.
-        keys, step_key: decide the dropout of each sample [batch], and that which all samples share.
-        select: an index into [batch, seq], for the outputs that are wanted.
-        cache: the tokens follow those in it, and join them.
-        memory: each layer's earlier inputs [batch, length, hidden], as `empty_memory` begins them. The result
-            is then a pair, with the memory for the next segment.
-        notes: where the layers leave what further loss terms need.
-        head: gives the result from this model and its final states. Sharded parameters are whole only in here.
-        extend_view: adds to the blocks' view, given the positions.
-        stage, received: in a pipeline, the stage to run and what the one before has returned. See `stage_inputs`.
+        mask: [batch, 1, seq, keys], true where a query sees a key, or the packed documents. By default it is causal.
+        keys, step_key: the RNG keys for dropout, one for each sample [batch] and one that all samples share.
+        select: an index into [batch, seq] that picks the outputs to compute.
+        memory: Transformer-XL's, which starts as `empty_memory`. The result is then a pair, with the next memory.
+        cache: the KV cache of the tokens before these.
+        aux: collects what the layers report to loss terms.
+        head: replaces the output head. It gets this model, whose parameters FSDP has gathered, and the final states.
+        stage: the pipeline stage to run. Any but the last returns what the next one receives.
 
-        The ranks of a context group all get the whole batch, and each gives the result for its stretch.
+        Every context-parallel rank gets the whole batch, and returns the result for its sequence shard.
         """
-        config, device, length = self.config, tokens.device, tokens.shape[1]
-        layers, split = self.own_layers(self.stages[stage]), self._split_of_pass(labels)
-        keys = self._dropout_keys(keys, tokens.shape[:1], device)
-        key_count = length + (memory[0].shape[1] if memory else 0)
+        layers = self.own_layers(self.stages[stage.number])
+        ctx = self._context(tokens, labels, keys, step_key, aux, stage)
+        key_count = tokens.shape[1] + (memory[0].shape[1] if memory else 0)
         if cache is not None:
-            if stage + mpu.get_pipeline_parallel_world_size() < len(self.stages) > 1:
-                cache = copy.copy(cache)  # This rank's last stage will count these tokens.
-            positions, mask = cache.advance(length, device, config.attention_span)
+            cache = self._cache_for_stage(cache, stage)
+            positions, mask = cache.advance(tokens.shape[1], tokens.device, self.config.attention_span)
             key_count = cache.length
         elif positions is None:
-            positions = self._positions(length, device)
-        if memory is not None and config.positions != "relative":
-            raise ValueError(f"Memory needs relative positions, and the model's are {config.positions}")
-        own = Pass(keys, self._dropout_keys(step_key, (), device), notes, cache, memory)
-        self._take_up_notes(notes, received or {})
-        if received and layers.start:
-            x = received["states"]
-        else:  # [batch, seq, hidden]
-            x = self.embedding(self.embedding.vectors(split.of_context(tokens)), positions, keys, split)
-        bounds = None
-        if isinstance(mask, Documents):
-            mask, bounds = (None, mask.bounds()) if self._takes_bounds(x, keys) else (mask.mask(), None)
-        view = self.embedding.positions.view(positions, key_count, mask, own.step_key)
-        view = view._replace(split=split, bounds=bounds)
-        if config.experts or config.adaptor_experts:
-            real = None if labels is None else up_to_the_last(labels != _IGNORED)
-            view = view._replace(
-                real=real, dropless=not self.training, expert_shape=self._expert_shape(tokens)
-            )
-        x = self.run_stack(
-            self._run_blocks, layers, x, extend_view(view, positions) if extend_view else view, own
-        )
-        if layers.stop < config.layers:
-            return {"states": x, **self._noted_so_far(notes, tokens)}
-        hidden = split.gather(self.final_norm(x))[select] if split.tensor > 1 else self.final_norm(x[select])
+            positions = self._positions(tokens.shape[1], tokens.device)
+
+        x = stage.received.get("states")  # [batch, seq, hidden]
+        if x is None:
+            x = self.embedding(self.embedding.look_up(ctx.sharding.context_shard(tokens)), positions, ctx)
+        ctx = self._with_attention(ctx, x, positions, key_count, mask, stage)
+        recorder = None if memory is None else self._memory_hook(memory)
+        hooks = self.hooks if recorder is None else [*self.hooks, recorder]
+        x = self.run_layers(self._run_blocks, layers, x, ctx, hooks, cache)
+        if layers.stop < self.config.layers:
+            return {"states": x, **self._aux_totals(aux, tokens)}
+
+        sharded = ctx.sharding.tensor > 1
+        hidden = ctx.sharding.gather(self.final_norm(x))[select] if sharded else self.final_norm(x[select])
         if head is not None:
             output = head(self, hidden)
         elif labels is None:
             output = self.embedding.logits(hidden)
         else:
-            output = self.embedding.loss_sum(hidden, split.of_context(labels)[select], label_smoothing)
-        if memory is None:
-            return output
-        joined = [
-            torch.cat([old.to(x.dtype), new], 1)
-            for old, new in zip(memory, [*own.inputs.values(), x.detach()], strict=False)
-        ]
-        return output, [states[:, max(0, states.shape[1] - (config.memory or 0)) :] for states in joined]
+            output = self.embedding.loss_sum(
+                hidden, ctx.sharding.context_shard(labels)[select], label_smoothing
+            )
+        return output if recorder is None else (output, recorder.for_next_segment(x))
 
-    def _takes_bounds(self, x: Tensor, keys: Tensor | None) -> bool:
-        return not self.embedding.positions.reads_mask and all(
-            block.attention.takes_bounds(x, keys is not None)
-            for block in self.blocks
-            if isinstance(block, Block)
+    def _context(
+        self,
+        tokens: Tensor,
+        labels: Tensor | None,
+        keys: Tensor | None,
+        step_key: Tensor | None,
+        aux: AuxOutputs | None,
+        stage: Stage,
+    ) -> LayerContext:
+        self._receive_aux_totals(aux, stage.received)
+        ctx = LayerContext(
+            sharding=self._sharding_of_pass(labels),
+            keys=self._dropout_keys(keys, tokens.shape[:1], tokens.device),
+            step_key=self._dropout_keys(step_key, (), tokens.device),
+            aux=aux,
         )
+        if not self.routes_tokens:
+            return ctx
+        is_token = None if labels is None else not_padding(labels)
+        return ctx._replace(routing=self._routing(tokens, is_token, dropless=not self.training))
+
+    def _with_attention(
+        self,
+        ctx: LayerContext,
+        x: Tensor,
+        positions: Tensor,
+        key_count: int,
+        mask: Tensor | Documents | None,
+        stage: Stage,
+    ) -> LayerContext:
+        """Add what all layers' attention shares: the mask, the position tables and any encoder's states."""
+        if isinstance(mask, Documents):
+            described = mask_for_documents(mask, x, self.config.head_width)
+        else:
+            described = AttentionMask(mask)
+        ctx = ctx._replace(
+            attention=self.embedding.positions.metadata(positions, key_count, described, ctx.step_key)
+        )
+        if "source" in stage.received:
+            ctx = ctx.with_attention(
+                encoder_states=stage.received["source"], encoder_mask=stage.received["mask"]
+            )
+        for hook in self.hooks:
+            ctx = hook.before_stack(positions, ctx)
+        return ctx
+
+    def _cache_for_stage(self, cache: KVCache, stage: Stage) -> KVCache:
+        if self._must_check_decoding:
+            check_decoding(self)
+            self._must_check_decoding = False
+        # Of a rank's interleaved stages, only the last may advance the counters. The copy shares the layers' buffers.
+        runs_again = len(self.stages) > stage.number + mpu.get_pipeline_parallel_world_size()
+        return copy.copy(cache) if runs_again else cache
+
+    def _memory_hook(self, memory: Sequence[Tensor]) -> Memory:
+        if self.config.positions != "relative":
+            raise ValueError(f"Memory needs relative positions, and the model's are {self.config.positions}")
+        return Memory(memory, self.config.memory or 0)
+
+    def empty_memory(self, batch: int, device: torch.device) -> list[Tensor]:
+        """The Transformer-XL memory before the first segment, to pass as `memory`."""
+        return [torch.zeros(batch, 0, self.config.hidden, device=device)] * self.config.layers
 
     def stage_inputs(
         self, stage: int, dtype: torch.dtype, tokens: Tensor, *_: Any, labels: Tensor | None = None, **__: Any
     ) -> dict[str, Tensor]:
-        """Room for what a call with these arguments has `received`, where states are of `dtype`."""
-        split = self._split_of_pass(labels)
-        return {
-            "states": self._room(tokens, split.context * split.tensor, dtype),
-            **self._noted_so_far(None, tokens),
-        }
+        """Allocate a pipeline stage's receive buffers, for a call of the model with these arguments."""
+        sharding = self._sharding_of_pass(labels)
+        states = self._empty_states(tokens, sharding.context * sharding.tensor, dtype)
+        return {"states": states, **self._aux_totals(None, tokens)}
 
-    def _room(self, tokens: Tensor, stretches: int, dtype: torch.dtype) -> Tensor:
-        return tokens.new_empty(len(tokens), tokens.shape[1] // stretches, self.config.hidden, dtype=dtype)
-
-    def _noted_so_far(self, notes: Notes | None, tokens: Tensor) -> dict[str, Tensor]:
-        """The sums of the notes that a loss term adds up over all layers."""
-        config = self.config
-        shapes = {"balance": tokens.shape[:1]} if config.experts or config.adaptor_experts else {}
-        shapes |= {"gates": tokens.shape[:0]} if config.head_gates or config.ffn_gates else {}
-        noted = {} if notes is None else notes.kinds
-        return {
-            kind: sum(noted.get(kind, {}).values(), tokens.new_zeros(shape, dtype=torch.float32))
-            for kind, shape in shapes.items()
-        }
-
-    @staticmethod
-    def _take_up_notes(notes: Notes | None, received: Mapping[str, Tensor]) -> None:
-        for kind in ("balance", "gates"):
-            if notes is not None and kind in received:
-                notes.add(kind, "earlier stages", received[kind].float())
-
-    def empty_memory(self, batch: int, device: torch.device) -> list[Tensor]:
-        return [torch.zeros(batch, 0, self.config.hidden, device=device)] * self.config.layers
+    def _empty_states(self, tokens: Tensor, shards: int, dtype: torch.dtype) -> Tensor:
+        return tokens.new_empty(len(tokens), tokens.shape[1] // shards, self.config.hidden, dtype=dtype)
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Of the matrix products of a forward and backward pass, counted as in the PaLM paper."""
+        """The matmul FLOPs of a forward and backward pass, counted as in the PaLM paper."""
         config = self.config
-        matrices = 0.0
-        for name, shape in self.shapes.items():
-            if shape[1:] and "blocks." in name and not re.search("relative|prompt_params", name):
-                stack = config.encoder if name.startswith("encoder.") else config
-                uses = stack.layers / len(set(stack.tying) or range(stack.layers))
-                matrices += math.prod(shape) * uses * (2 / config.experts if ".experts." in name else 1)
-        attentions = 2 * config.layers + config.encoder.layers if config.has_encoder else config.layers
-        scores = 2 * attentions * config.heads * config.head_width * (seq_len + (config.memory or 0))
-        return 6 * round(
-            matrices + scores + (config.embedding_rank or config.hidden) * self.embedding.vocab_size
+        keys = seq_len + (config.memory or 0)
+        blocks = [stack.own_blocks()[number] for stack in self.stacks() for number in stack.block_numbers]
+        attention = sum(
+            sublayer.extra_flops(keys) for block in blocks for sublayer in block.sublayers().values()
         )
+        head = (config.embedding_rank or config.hidden) * self.embedding.vocab_size
+        return 6 * round(self._weights_per_token + head) + 3 * attention
 
 
 class GPT2Model(Decoder):
-    """The decoder with Megatron's call: (input_ids, position_ids, attention_mask, *mems) to (logits, *mems).
-
-    The mems are each layer's last inputs, and then the last outputs. A mask's columns end with the input's.
-    """
+    """The decoder with Megatron-LM's call signature."""
 
     def forward(  # type: ignore[override]
         self,
@@ -184,6 +195,10 @@ class GPT2Model(Decoder):
         attention_mask: Tensor | None = None,
         *mems: Tensor,
     ) -> tuple[Tensor, ...]:
+        """Return (logits, *mems). The mems are each layer's latest inputs, followed by the latest outputs.
+
+        The last columns of `attention_mask` belong to the input, and any before them to the mems.
+        """
         key_count, mask = input_ids.shape[1] + (mems[0].shape[1] if mems else 0), None
         if attention_mask is not None:
             mask = F.pad(attention_mask == 1, (key_count - attention_mask.shape[-1], 0), value=True)

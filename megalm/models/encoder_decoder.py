@@ -1,6 +1,5 @@
-"""The encoder-decoder: a decoder whose blocks also attend to a second stack. Both share the token table."""
+"""The encoder-decoder: a decoder whose blocks also attend to an encoder stack. Both share the token embedding."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,25 +7,28 @@ from torch import Tensor
 
 import mpu
 from megalm.config import ModelConfig
+from megalm.contracts import Stage
 from megalm.models.decoder import Decoder
-from megalm.models.stack import Pass, Stack
-from megalm.nn import Notes, Split, StackInput, View, causal_mask
+from megalm.models.stack import Stack
+from megalm.nn import AttentionMask, AuxOutputs, LayerContext
+from megalm.nn.embedding import StackInput
+from megalm.nn.masks import causal_mask
 
-_ENCODER_SITE, _WAIT_K_SITE = 2**20, 2**20 + 1  # Beyond those of the decoder's layers.
+_ENCODER_STREAM = 2**20  # It lies beyond the RNG streams of the decoder's layers.
 
 
 class _Encoder(Stack):
-    def __init__(self, config: ModelConfig, keyed_attention_dropout: bool) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.embedding = StackInput(config)
-        self._add_stack(config, "encoder", keyed_attention_dropout)
+        self.embedding = StackInput(config.encoder)
+        self._add_stack(config, "encoder")
 
 
 class EncoderDecoder(Decoder):
-    """mBART or BART."""
+    """An encoder-decoder model, such as mBART or BART."""
 
     def _add_layers(self) -> None:
-        self.encoder = _Encoder(self.config.encoder, self.keyed_attention_dropout)
+        self.encoder = _Encoder(self.config)
         super()._add_layers()
 
     def forward(  # type: ignore[override]
@@ -38,41 +40,58 @@ class EncoderDecoder(Decoder):
         encoded: Tensor | None = None,
         keys: Tensor | None = None,
         step_key: Tensor | None = None,
-        notes: Notes | None = None,
-        stage: int = 0,
-        received: Mapping[str, Tensor] | None = None,
+        aux: AuxOutputs | None = None,
+        stage: Stage = Stage(),  # noqa: B008
         **options: Any,
     ) -> Any:
-        """What the decoder gives for `tokens` with its `options` or, with no tokens, the encoder's states.
+        """Return what `Decoder.forward` gives for `tokens` and `options`, or without tokens the encoder's states.
 
-        source: [batch, length], padded on the right, where `source_mask` [batch, length] is false.
-        encoded: the states from an earlier call. `tokens` may then have several rows for each of its own.
+        source: [batch, length], padded on the right. `source_mask` [batch, length] is false for the padding.
+        encoded: the encoder's states from an earlier call. `tokens` may then have several rows for each source row.
         """
-        real = torch.ones_like(source, dtype=torch.bool) if source_mask is None else source_mask.bool()
+        is_token = torch.ones_like(source, dtype=torch.bool) if source_mask is None else source_mask.bool()
         keys = self._dropout_keys(keys, source.shape[:1], source.device)
         step_key = self._dropout_keys(step_key, (), source.device)
-        layers, is_last = self.stages[stage], stage + 1 == len(self.stages)
-        self._take_up_notes(notes, received := received or {})
-        handed = {}
+        layers, is_last = self.stages[stage.number], stage.number + 1 == len(self.stages)
+        self._receive_aux_totals(aux, stage.received)
+        to_next_stage = {}
         if encoded is None:
-            encoded = received.get("source")
-            if own_layers := self.encoder.own_layers(layers):
-                own = [None if key is None else mpu.fold_keys(key, _ENCODER_SITE) for key in (keys, step_key)]
-                split = self._split_of_pass(options.get("labels"))
-                encoded = self._encode(source, real, Pass(own[0], own[1], notes), own_layers, split, encoded)
+            encoded = stage.received.get("source")
+            if encoder_layers := self.encoder.own_layers(layers):
+                ctx = LayerContext(
+                    sharding=self._sharding_of_pass(options.get("labels")),
+                    keys=None if keys is None else mpu.fold_keys(keys, _ENCODER_STREAM),
+                    step_key=None if step_key is None else mpu.fold_keys(step_key, _ENCODER_STREAM),
+                    aux=aux,
+                )
+                encoded = self._encode(source, is_token, ctx, encoder_layers, encoded)
             assert encoded is not None
-            handed = {"source": encoded}
+            to_next_stage = {"source": encoded}
         if tokens is None or not self.own_layers(layers):
-            return encoded if is_last else handed | self._noted_so_far(notes, source)
-        if notes is not None:
-            notes.add("encoded", "states", encoded)
+            return encoded if is_last else to_next_stage | self._aux_totals(aux, source)
+        if aux is not None:
+            aux.add("encoded", "states", encoded)
 
-        def with_source(view: View, positions: Tensor) -> View:
-            return view._replace(source=encoded, source_mask=self._source_mask(real, positions, step_key))
+        stage = Stage(stage.number, {**stage.received, "source": encoded, "mask": is_token[:, None, None]})
+        result = super().forward(tokens, keys=keys, step_key=step_key, aux=aux, stage=stage, **options)
+        return result if is_last else to_next_stage | result
 
-        options |= {"keys": keys, "step_key": step_key, "notes": notes, "stage": stage, "received": received}
-        result = super().forward(tokens, extend_view=with_source, **options)
-        return result if is_last else handed | result
+    def _encode(
+        self, source: Tensor, is_token: Tensor, ctx: LayerContext, layers: range, x: Tensor | None
+    ) -> Tensor:
+        """Run some of the encoder's layers. `x` is the output of the pipeline stage before, if there is one."""
+        encoder, length, mask = self.encoder, source.shape[1], is_token[:, None, None]
+        if encoder.is_causal:
+            mask = mask & causal_mask(length, length, source.device)
+        positions = self._positions(length, source.device)
+        if x is None:
+            x = encoder.embedding(self.embedding.look_up(ctx.sharding.context_shard(source)), positions, ctx)
+        ctx = ctx._replace(
+            attention=encoder.embedding.positions.metadata(positions, length, AttentionMask(mask), None),
+            routing=self._routing(source, is_token, dropless=encoder.is_causal and not self.training),
+        )
+        x = encoder.run_layers(self._run_blocks, layers, x, ctx, encoder.hooks)
+        return x if layers.stop < self.first_layer else ctx.sharding.gather(encoder.final_norm(x))
 
     def stage_inputs(  # type: ignore[override]
         self,
@@ -83,47 +102,16 @@ class EncoderDecoder(Decoder):
         *_: Any,
         **options: Any,
     ) -> dict[str, Tensor]:
-        first, split = self.stages[stage].start, self._split_of_pass(options.get("labels"))
+        first, sharding = self.stages[stage].start, self._sharding_of_pass(options.get("labels"))
         if tokens is not None and first > self.first_layer:
-            rooms = super().stage_inputs(stage, dtype, tokens, **options)
+            buffers = super().stage_inputs(stage, dtype, tokens, **options)
         else:
-            rooms = self._noted_so_far(None, source)
+            buffers = self._aux_totals(None, source)
         if options.get("encoded") is None:
-            rooms["source"] = self._room(
-                source, split.context * (split.tensor if first < self.first_layer else 1), dtype
-            )
-        return rooms
-
-    def _encode(
-        self, source: Tensor, real: Tensor, own: Pass, layers: range, split: Split, x: Tensor | None
-    ) -> Tensor:
-        """`x` is what the layers before have given, if there are any."""
-        encoder, length, mask = self.encoder, source.shape[1], real[:, None, None]
-        if causal := bool(self.config.causal_encoder or self.config.wait_k):
-            mask = mask & causal_mask(length, length, source.device)
-        positions = self._positions(length, source.device)
-        if x is None:
-            x = encoder.embedding(
-                self.embedding.vectors(split.of_context(source)), positions, own.keys, split
-            )
-        view = encoder.embedding.positions.view(positions, length, mask, None)._replace(
-            real=real,
-            dropless=causal and not self.training,
-            expert_shape=self._expert_shape(source),
-            split=split,
-        )
-        x = encoder.run_stack(self._run_blocks, layers, x, view, own)
-        return x if layers.stop < self.first_layer else split.gather(encoder.final_norm(x))
-
-    def _source_mask(self, real: Tensor, positions: Tensor, step_key: Tensor | None) -> Tensor:
-        k: Any = self.config.wait_k
-        if not k:
-            return real[:, None, None]
-        if self.config.mixed_wait_k and step_key is not None:
-            k = 1 + (mpu.keyed_uniform(mpu.fold_keys(step_key, _WAIT_K_SITE)) * k).long()
-        return real[:, None, None] & (
-            torch.arange(real.shape[1], device=real.device) < positions[:, None, :, None] + k
-        )
+            inside_encoder = first < self.first_layer  # The encoder all-gathers its states only at its end.
+            shards = sharding.context * (sharding.tensor if inside_encoder else 1)
+            buffers["source"] = self._empty_states(source, shards, dtype)
+        return buffers
 
 
 def model_class(config: ModelConfig) -> type[Decoder]:
@@ -131,6 +119,6 @@ def model_class(config: ModelConfig) -> type[Decoder]:
 
 
 def outline(config: ModelConfig, **options: Any) -> Decoder:
-    """The model on the meta device: its names and shapes, and no memory."""
+    """The model on the meta device, which has its names and shapes and takes no memory."""
     with torch.device("meta"):
         return model_class(config)(config, **options)

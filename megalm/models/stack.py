@@ -1,97 +1,117 @@
-"""A stack of blocks, as an encoder and a decoder each have one."""
+"""A stack of blocks with its final norm. A decoder is one, and an encoder-decoder has a second."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 
 import mpu
 from megalm.config import ModelConfig
-from megalm.nn import Block, Cache, Notes, Site, View, final_norm
-from megalm.nn.plugins import make_adaptors, plug_in, shared_numbers
+from megalm.models.hooks import StackHook
+from megalm.models.specs import layer_specs
+from megalm.nn import AuxOutputs, Block, LayerContext
+from megalm.nn.custom import build_part
+from megalm.nn.embedding import StackInput
+from megalm.nn.kv_cache import KVCache
+from megalm.nn.norms import norm_class
+from megalm.runtime.errors import UserError
 
 
-@dataclass
-class Pass:
-    """What one pass through a stack has besides its input. It collects each layer's `inputs` for the memory."""
-
-    keys: Tensor | None = None
-    step_key: Tensor | None = None
-    notes: Notes | None = None
-    cache: Cache | None = None
-    memory: Sequence[Tensor] | None = None
-    inputs: dict[int, Tensor] = field(default_factory=dict)
+def shared_numbers(tying: Sequence[int], layers: int) -> list[int]:
+    """For each layer, the index of the module that it uses. `tying` gives equal labels to layers that share one."""
+    return [sorted(set(tying)).index(label) for label in tying] or list(range(layers))
 
 
 class Stack(nn.Module):
-    def _add_stack(self, config: ModelConfig, name: str, keyed_attention_dropout: bool) -> None:
-        self.stack_config, self.stack_name = config, name
+    """Its layers are numbered from 0. In the whole model, they begin at `first_layer`, after any encoder's."""
+
+    embedding: StackInput
+
+    def _add_stack(self, model_config: ModelConfig, name: str) -> None:
+        config = self.stack_config = model_config.encoder if name == "encoder" else model_config
+        self.stack_name = name
         self.first_layer = config.total_layers - config.layers if name == "decoder" else 0
+        self.is_causal = name == "decoder" or config.causal_encoder
+        self.specs = layer_specs(model_config, name)
         self.block_numbers = shared_numbers(config.tying, config.layers)
-        cross = config.has_encoder and name == "decoder"
-        blocks = [Block(config, keyed_attention_dropout, cross) for _ in set(self.block_numbers)]
-        for number, block in enumerate(blocks):
-            plug_in(block, config, f"{name}.{number}")
-        self.blocks = nn.ModuleList(blocks)
-        self.adaptor_layers = make_adaptors(blocks, config)
-        self.final_norm = final_norm(config)
-        # Plain blocks are told nothing of their place, so that they all compile as one.
-        self._plain = not (
-            config.adaptors or config.prompts or config.head_gates or config.ffn_gates or config.layer_drop
-        )
+        first_users = [
+            self.specs[self.block_numbers.index(number)] for number in sorted(set(self.block_numbers))
+        ]
+        self.blocks = nn.ModuleList(build_part(spec.block, config, spec) for spec in first_users)
+        if not all(isinstance(block, Block) for block in self.blocks):
+            raise UserError("The block of a LayerSpec must be a subclass of megalm.nn.Block.")
+        self.final_norm = nn.Identity() if config.post_norm else build_part(norm_class(config), config)
+        self.hooks: list[StackHook] = []
+        self.layer_modules: list[
+            tuple[nn.Module, set[int]]
+        ] = []  # What converters add, with the layers that use it.
+        self.layers_use_step_key = config.has_registered_parts  # Deriving one for each layer takes time.
+
+    def own_blocks(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)]
 
     def own_layers(self, stage: range) -> range:
-        """Those of the model's layers in `stage` that are this stack's, by its own numbers."""
-        return range(
-            max(0, stage.start - self.first_layer),
-            min(self.stack_config.layers, stage.stop - self.first_layer),
-        )
+        """This stack's layers within a pipeline `stage`, which counts the whole model's."""
+        stop = min(self.stack_config.layers, stage.stop - self.first_layer)
+        return range(max(0, stage.start - self.first_layer), stop)
 
-    def run_stack(
-        self, run_blocks: Callable[..., Tensor], layers: range, x: Tensor, view: View, own: Pass
+    def modules_by_layer(self) -> Iterator[tuple[nn.Module, set[int]]]:
+        """Each module with the layers whose pipeline stages need it. A later entry overrides an earlier one."""
+        count, positions = self.stack_config.layers, self.embedding.positions
+        yield self, {count - 1}
+        yield self.embedding.norm, {0}
+        yield positions, set(range(count)) if positions.used_by_every_layer else {0}
+        for number, block in enumerate(self.blocks):
+            yield block, {layer for layer, used in enumerate(self.block_numbers) if used == number}
+        yield from self.layer_modules
+
+    def run_layers(
+        self,
+        run_blocks: Callable[..., Tensor],
+        layers: range,
+        x: Tensor,
+        ctx: LayerContext,
+        hooks: Sequence[StackHook],
+        cache: KVCache | None = None,
     ) -> Tensor:
-        """Up to the final norm, if `layers` reach it. `run_blocks` is the model's, which may recompute them."""
-        config, notes, split = self.stack_config, own.notes, view.split
+        """Run `layers` on `x` [batch, seq, hidden], through the model's `run_blocks`, which may recompute them."""
 
-        def note(layer: int, states: Tensor) -> None:
-            if notes is not None and "states" in notes.kinds:
-                notes.add("states", (self.stack_name, layer, "output"), split.gather(states))
-
-        def placed(view: View, layer: int) -> tuple[View, Tensor | None]:
-            if notes is not None or not self._plain:
-                step_key = None if own.step_key is None else mpu.fold_keys(own.step_key, layer)
-                view = view._replace(layer=(self.stack_name, layer), step_key=step_key, notes=notes)
-            return view, None if own.keys is None else mpu.fold_keys(own.keys, layer)
-
-        def run_block(number: int, x: Tensor, view: View) -> Tensor:
-            if own.memory is not None:
-                own.inputs[number] = x.detach()[:, max(0, x.shape[1] - (config.memory or 0)) :].clone()
-                view = view._replace(memory=own.memory[number])
-            view, keys = placed(view, number + 1)
-            block, cache = self.blocks[self.block_numbers[number]], own.cache and own.cache.layers[number]
-            if notes is None or not self._plain:
-                y = block(x, view, keys, cache)
-            else:  # It gets empty notes and no layer number, so that it compiles as the other blocks do.
-                fresh = Notes(*notes.kinds)
-                y = block(x, view._replace(layer=(self.stack_name, 0), notes=fresh), keys, cache)
-                for kind, values in fresh.kinds.items():
-                    for (*_, name), value in values.items():
-                        view.note(kind, name, value)
-            if config.layer_drop and view.step_key is not None:
-                # It runs all the same: every backend needs each parameter's gradient, if only zeros.
-                y = torch.where(
-                    mpu.keyed_uniform(mpu.fold_keys(view.step_key, Site.LAYER_DROP)) < config.layer_drop, x, y
-                )
-            note(number + 1, y)
+        def run_layer(layer: int, x: Tensor, ctx: LayerContext) -> Tensor:
+            own = self._layer_context(layer, ctx, cache)
+            for hook in hooks:
+                own = hook.before_layer(layer, x, own)
+            y = self.blocks[self.block_numbers[layer]](x, own)
+            for hook in hooks:
+                y = hook.after_layer(x, y, own)
+            self._collect(layer + 1, own, ctx)
+            self._report_states(layer + 1, y, ctx)
             return y
 
-        note(layers.start, x)
-        x = run_blocks(layers, run_block, x, view)
-        if config.adaptors != "final" or layers.stop < config.layers:
-            return x
-        return split.scatter(
-            self.adaptor_layers["final"](
-                split.gather(x), *placed(view.within_tensor_group(), config.layers + 1)
-            )
+        self._report_states(layers.start, x, ctx)
+        x = run_blocks(layers, run_layer, x, ctx)
+        if self.hooks and layers.stop == self.stack_config.layers:
+            own = self._layer_context(layers.stop, ctx)
+            for hook in self.hooks:
+                x = hook.after_stack(x, own)
+            self._collect(layers.stop + 1, own, ctx)
+        return x
+
+    def _layer_context(self, layer: int, ctx: LayerContext, cache: KVCache | None = None) -> LayerContext:
+        """The layer's own keys, cache and window. Its aux outputs start empty, so that all blocks compile alike."""
+        if layer < len(self.specs) and (window := self.specs[layer].window):
+            ctx = ctx.with_attention(mask=ctx.attention.mask._replace(window=window))
+        step_key = ctx.step_key if self.layers_use_step_key else None
+        return ctx._replace(
+            keys=None if ctx.keys is None else mpu.fold_keys(ctx.keys, layer + 1),
+            step_key=None if step_key is None else mpu.fold_keys(step_key, layer + 1),
+            cache=None if cache is None else cache.layers[layer],
+            aux=None if ctx.aux is None else AuxOutputs(*ctx.aux.kinds),
         )
+
+    def _collect(self, number: int, own: LayerContext, ctx: LayerContext) -> None:
+        for kind, values in own.aux.kinds.items() if own.aux is not None else ():
+            for name, value in values.items():
+                ctx.report(kind, (self.stack_name, number, name), value)
+
+    def _report_states(self, number: int, states: Tensor, ctx: LayerContext) -> None:
+        if ctx.aux is not None and "states" in ctx.aux.kinds:
+            ctx.report("states", (self.stack_name, number, "output"), ctx.sharding.gather(states))

@@ -1,14 +1,65 @@
-"""Choosing among torch's fused attention kernels. Each is given the whole mask, and declines what it cannot honour."""
+"""The attention kernels and the choice among them. A kernel honours the whole mask, or it is not chosen."""
+
+import functools
+import inspect
+import logging
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 
+from megalm.nn.masks import AttentionMask, Documents
 from mpu import FastPath
+
+_log = logging.getLogger(__name__)
 
 CUDNN_ATTENTION = FastPath("cuDNN's attention")
 FLASH_BY_DOCUMENT = FastPath("flash attention by document")
+
+_LARGEST_HEAD = 128  # Beyond it, some GPUs have flash attention's forward kernel and not its backward one.
+# torch 2.11 takes GQA without being told, and later versions need the flag.
+_GQA_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def attention_probabilities(query: Tensor, key: Tensor, mask: AttentionMask, scale: float) -> Tensor:
+    """The softmax of the scores, [batch, heads, queries, keys], in plain PyTorch."""
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key = key.repeat_interleave(group, 1)
+    scores = mask.apply((query * scale) @ key.transpose(2, 3))
+    if mask.dense is None:
+        return scores.softmax(-1)
+    # As in the fused kernels, a query that sees no key, such as left padding, gets zeros and not NaN.
+    return torch.ops.aten._safe_softmax(scores, -1)
+
+
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: AttentionMask,
+    dropout_p: float,
+    scale: float,
+    prefer_cudnn: bool = False,
+) -> Tensor:
+    """Attention over [batch, heads, seq, head size] by the fastest kernel that honours all of `mask`.
+
+    `key` and `value` may have fewer heads (GQA). The kernel draws any dropout from torch's generator. It is chosen by
+    a rule and not by timing, so that a resumed run gets the same one.
+    """
+    documents = mask.documents
+    if documents is not None and documents.cu_seqlens is not None and mask.uses_only("documents", "window"):
+        return flash_by_document(query, key, value, documents.cu_seqlens, dropout_p, scale, mask.window)
+    dense = mask.to_dense(query.shape[2], key.shape[2], query.device)
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and query.shape[2] == 1 and dense is not None and not dropout_p:
+        # In a GQA decoding step, a group's heads become one head's queries, so the KV cache is not repeated.
+        if dense.dim() == 4 and dense.shape[1] > 1:
+            dense = dense.unflatten(1, (-1, group)).squeeze(3)
+        grouped = query.unflatten(1, (-1, group)).squeeze(3)
+        return _sdpa(grouped, key, value, dense, 0.0, scale, False).reshape(query.shape)
+    return _sdpa(query, key, value, dense, dropout_p, scale, prefer_cudnn)
 
 
 def cudnn_is_fastest(device: torch.device) -> bool:
@@ -16,37 +67,93 @@ def cudnn_is_fastest(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def fused_attention(
+def _sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
+    dense: Tensor | None,
+    dropout_p: float,
     scale: float,
     prefer_cudnn: bool,
 ) -> Tensor:
-    """Attention over [batch, heads, seq, head size], with GQA if `key` has fewer heads. No mask means causal.
-
-    The order of the kernels follows a rule and no timing, so that a resumed run gets the same ones.
-    """
-    if mask is not None and mask.is_floating_point():
-        mask = mask.to(query.dtype)
+    if dense is not None and dense.is_floating_point():
+        dense = dense.to(query.dtype)
     group = query.shape[1] // key.shape[1]
-    if group > 1 and not query.is_cpu and (mask is not None or query.dtype == torch.float32):
+    if group > 1 and not query.is_cpu and (dense is not None or query.dtype == torch.float32):
         # Only the memory-efficient kernel takes a mask or fp32, and it has no GQA.
         key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
 
     def attend() -> Tensor:
-        causal = mask is None and query.shape[2] > 1
+        causal = dense is None and query.shape[2] > 1
         return F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=causal, scale=scale, enable_gqa=group > 1
+            query, key, value, dense, dropout_p, is_causal=causal, scale=scale, enable_gqa=group > 1
         )
 
     if query.is_cpu and not prefer_cudnn:
         return attend()
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     # With dropout, cuDNN draws another mask than the other kernels, so nothing could check it.
-    if prefer_cudnn and CUDNN_ATTENTION.enabled and mask is None and not dropout:
+    if prefer_cudnn and CUDNN_ATTENTION.enabled and dense is None and not dropout_p:
         kernels.insert(0, SDPBackend.CUDNN_ATTENTION)
     with sdpa_kernel(kernels, set_priority=True):
         return attend()
+
+
+def flash_by_document(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens: Tensor,
+    dropout_p: float,
+    scale: float,
+    window: int | None = None,
+) -> Tensor:
+    """Causal flash attention over [batch, heads, seq, head size] that does no work across documents."""
+    batch, _, length, _ = query.shape
+    query, key, value = (part.transpose(1, 2).flatten(0, 1).to(value.dtype) for part in (query, key, value))
+    arguments = (query, key, value, cu_seqlens, cu_seqlens, length, length)
+    keys_before = -1 if window is None else window - 1
+    if dropout_p:  # varlen_attn has no dropout, so this calls the operator under it.
+        attended = torch.ops.aten._flash_attention_forward(
+            *arguments, dropout_p, True, False, scale=scale, window_size_left=keys_before, window_size_right=0
+        )[0]
+    else:
+        attended = varlen_attn(*arguments, scale=scale, window_size=(keys_before, 0), **_GQA_OPTION)  # type: ignore[arg-type]
+    return attended.unflatten(0, (batch, length)).transpose(1, 2)
+
+
+def mask_for_documents(documents: Documents, x: Tensor, head_size: int) -> AttentionMask:
+    """The mask of packed documents in its fastest form for hidden states like `x`. All layers of a pass share it."""
+    autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
+    dtype = torch.get_autocast_dtype("cuda") if autocast else x.dtype
+    if FLASH_BY_DOCUMENT.enabled and has_flash_by_document(x.device, dtype, head_size):
+        return AttentionMask(documents=documents.with_cu_seqlens())
+    return AttentionMask(documents.to_dense())
+
+
+@functools.cache
+def has_flash_by_document(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether the device has that kernel, and it gives the results and gradients of a dense mask on a small case."""
+    if device.type == "meta" or head_size > _LARGEST_HEAD:
+        return False
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        documents = Documents(torch.tensor([[0, 5, 24], [0, 1, 17]], device=device), 24).with_cu_seqlens()
+        noise = torch.arange(2 * 8 * 24 * head_size, device=device).square().remainder(1009).sin()
+        qkv = noise.view(2, 8, 24, head_size).to(dtype).requires_grad_()
+
+        def result_and_gradient(mask: AttentionMask, dtype: torch.dtype) -> Tensor:
+            query, key, value = qkv.to(dtype).split([4, 2, 2], 1)
+            attended = fused_attention(query, key, value, mask, 0.0, head_size**-0.5).float()
+            (grad,) = torch.autograd.grad(attended.square().sum(), qkv)
+            return torch.cat([attended, grad.float()], 1)
+
+        for window in (None, 3):
+            try:
+                found = result_and_gradient(AttentionMask(None, documents, window), dtype)
+            except RuntimeError:  # A CPU, an old GPU, fp32, or a head size that the kernel does not take.
+                return False
+            expected = result_and_gradient(AttentionMask(documents.to_dense(), None, window), torch.float32)
+            if not (found - expected).norm() < 0.03 * expected.norm():
+                _log.warning("Flash attention by document gives wrong results here, so a dense mask is used.")
+                return False
+    return True

@@ -1,46 +1,105 @@
-"""The transformer block."""
+"""The transformer block, and the spec from which each one is built."""
 
-import torch
+from collections.abc import Callable
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from megalm.config import ModelConfig
-from megalm.nn.attention import CrossAttention, SelfAttention
-from megalm.nn.dropout import Site, hidden_dropout
-from megalm.nn.kv_cache import LayerCache
-from megalm.nn.metadata import View
-from megalm.nn.mlp import FeedForward
-from megalm.nn.moe import Experts
-from megalm.nn.norms import make_norm
+from megalm.nn.context import LayerContext
+from megalm.nn.custom import build_part, is_custom
+from megalm.nn.dropout import RngStream, hidden_dropout
+from megalm.nn.sublayer import Sublayer, call_sublayer
+from megalm.runtime.errors import UserError
+
+SublayerFactory = Callable[[ModelConfig, "LayerSpec"], Sublayer]
+
+
+class LayerSpec(NamedTuple):
+    """What one layer is made of. The config resolves to one of these for each layer, and a family may change it.
+
+    number: the layer's index in its stack, from 0.
+    block: `Block`, `PostNormBlock` or a subclass. It decides where the norms stand.
+    attention, feed_forward, cross_attention: sublayer classes, which are called with (config, spec).
+    norm: the class of the block's norms, which is called with (config).
+    window: the sliding window of its attention, or None for full attention.
+    """
+
+    number: int
+    block: type["Block"]
+    attention: SublayerFactory
+    feed_forward: SublayerFactory
+    norm: Callable[[ModelConfig], nn.Module]
+    window: int | None = None
+    cross_attention: SublayerFactory | None = None
 
 
 class Block(nn.Module):
-    """Self-attention, `cross` attention if asked, and a feed-forward layer. Each is called as the block is."""
+    """A pre-norm transformer block. It maps hidden states [batch, seq, hidden] to the same shape."""
 
-    def __init__(
-        self, config: ModelConfig, keyed_attention_dropout: bool = True, cross: bool = False
-    ) -> None:
+    def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
         super().__init__()
-        self.attention_norm = make_norm(config)
-        self.attention = SelfAttention(config, keyed_attention_dropout)
-        self.sites = {"attention": Site.ATTENTION_OUTPUT}  # By the name of each sublayer, in order.
-        if cross:
-            self.cross_attention_norm = make_norm(config)
-            self.cross_attention = CrossAttention(config, keyed_attention_dropout)
-            self.sites["cross_attention"] = Site.CROSS_OUTPUT
-        self.feed_forward_norm = make_norm(config)
-        self.feed_forward = Experts(config) if config.experts else FeedForward(config)
-        self.sites["feed_forward"] = Site.FEED_FORWARD_OUTPUT
-        self.rate = config.hidden_rate
-        self.post_norm = config.post_norm
+        self.spec = spec
+        self.dropout_p = config.hidden_dropout_p
+        self.attention_norm = build_part(spec.norm, config)
+        self.attention = _build_sublayer(spec.attention, config, spec)
+        if spec.cross_attention is not None:
+            self.cross_attention_norm = build_part(spec.norm, config)
+            self.cross_attention = _build_sublayer(spec.cross_attention, config, spec)
+        self.feed_forward_norm = build_part(spec.norm, config)
+        self.feed_forward = _build_sublayer(spec.feed_forward, config, spec)
+        self.has_cross_attention = spec.cross_attention is not None
 
-    def forward(
-        self, x: Tensor, view: View, keys: Tensor | None = None, cache: LayerCache | None = None
-    ) -> Tensor:
-        """`x` is [batch, seq, hidden]. `keys` [batch] are this block's own, so that all blocks compile as one."""
-        seen = x if view.memory is None else torch.cat([view.memory.to(x.dtype), x], 1)
-        for name, site in self.sites.items():
-            sublayer, norm = getattr(self, name), getattr(self, f"{name}_norm")
-            update = sublayer(seen if self.post_norm else norm(seen), view, keys, cache)
-            x = x + hidden_dropout(update, self.rate, keys, site, view.split.place)
-            seen = x = norm(x) if self.post_norm else x
-        return x
+    def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        x = x + self.attend(self.attention_norm(x), ctx)
+        if self.has_cross_attention:
+            x = x + self.cross_attend(self.cross_attention_norm(x), ctx)
+        return x + self.feed(self.feed_forward_norm(x), ctx)
+
+    def attend(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        """Self-attention, and dropout of its result."""
+        return self._branch(self.attention, x, ctx, RngStream.ATTENTION_OUTPUT)
+
+    def cross_attend(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        """Attention over the encoder's states, and dropout of its result."""
+        return self._branch(self.cross_attention, x, ctx, RngStream.CROSS_ATTENTION_OUTPUT)
+
+    def feed(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        """The feed-forward layer, and dropout of its result."""
+        return self._branch(self.feed_forward, x, ctx, RngStream.FEED_FORWARD_OUTPUT)
+
+    def _branch(self, sublayer: Sublayer, x: Tensor, ctx: LayerContext, stream: int) -> Tensor:
+        y = call_sublayer(sublayer, x, ctx)
+        return hidden_dropout(y, self.dropout_p, ctx.keys, stream, ctx.sharding.shard_index)
+
+    def sublayers(self) -> dict[str, Sublayer]:
+        """The block's sublayers by name, in the order in which they run."""
+        return {name: child for name, child in self.named_children() if isinstance(child, Sublayer)}
+
+    def sequence_parallel_parameters(self) -> list[nn.Parameter]:
+        """Those that meet only the local sequence shard, so that the tensor ranks must sum their gradients."""
+        gathered: set[nn.Parameter] = set()
+        for sublayer in self.sublayers().values():
+            gathered.update(sublayer.parameters())
+            if sublayer.takes_sequence_shards:  # Its output bias is added after the reduce-scatter.
+                gathered.discard(getattr(sublayer.output, "bias", None))
+        return [parameter for parameter in self.parameters() if parameter not in gathered]
+
+
+class PostNormBlock(Block):
+    """A block that normalizes after each residual sum, as the original Transformer and BART do."""
+
+    def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        x = self.attention_norm(x + self.attend(x, ctx))
+        if self.has_cross_attention:
+            x = self.cross_attention_norm(x + self.cross_attend(x, ctx))
+        return self.feed_forward_norm(x + self.feed(x, ctx))
+
+
+def _build_sublayer(factory: SublayerFactory, config: ModelConfig, spec: LayerSpec) -> Sublayer:
+    sublayer = build_part(factory, config, spec)
+    if not isinstance(sublayer, Sublayer):
+        raise UserError(f"{type(sublayer).__name__} must be a subclass of megalm.nn.Sublayer.")
+    if is_custom(sublayer):  # Even a subclass of megalm's own layers is then written for whole sequences.
+        sublayer.takes_sequence_shards = False
+    return sublayer

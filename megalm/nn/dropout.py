@@ -1,33 +1,38 @@
-"""Dropout of activations, by each sample's key."""
+"""Dropout whose mask depends on each sample's RNG key and the element's global index, and so not on the layout."""
 
 from torch import Tensor
 
 import mpu
 
 
-class Site:
-    """The places where a block draws. Renumbering them changes every run."""
+class RngStream:
+    """The numbers of the places where a layer draws random values. Renumbering them changes every run."""
 
-    PROBABILITIES, ATTENTION_OUTPUT, FEED_FORWARD_OUTPUT, ACTIVATION, CROSS_PROBABILITIES, CROSS_OUTPUT = (
-        range(6)
-    )
-    ROUTING, LAYER_DROP = range(6, 8)
+    ATTENTION_PROBABILITIES = 0
+    ATTENTION_OUTPUT = 1
+    FEED_FORWARD_OUTPUT = 2
+    ACTIVATION = 3
+    CROSS_ATTENTION_PROBABILITIES = 4
+    CROSS_ATTENTION_OUTPUT = 5
+    ROUTING = 6
 
     @staticmethod
     def named(name: str) -> int:
-        """For an option that stands in many places."""
+        """The number of a further stream. Call it in a constructor, since torch.compile cannot trace it."""
         return 2**8 + mpu.make_key(name) % 2**30
 
 
 def hidden_dropout(
-    x: Tensor, rate: float, keys: Tensor | None, site: int, stretch: int = 0, *, split: bool = False
+    x: Tensor, p: float, keys: Tensor | None, stream: int, shard_index: int = 0, *, split: bool = False
 ) -> Tensor:
-    """Drop features of `x` [batch, seq, features] by `keys` [batch]. No keys, no dropout.
+    """Dropout of `x` [batch, seq, features] that is the same on any layout. With no `keys` it returns `x`.
 
-    `x` is that `stretch` of each sequence. With `split`, each rank of the tensor group holds a share of the features.
+    `keys` are `ctx.keys`, and `shard_index` says which sequence shard `x` is. Pass `split=True` if the features are
+    sharded over the tensor-parallel ranks, as they are between an input and an output projection.
     """
-    if keys is None or not rate:
+    if keys is None or not p:
         return x
+    first_token = shard_index * x.shape[1]
     first_feature = mpu.get_model_parallel_rank() * x.shape[-1] if split else 0
-    tokens = mpu.index_keys(mpu.fold_keys(keys, site), x.shape[1], stretch * x.shape[1])
-    return mpu.keyed_dropout(x, rate, tokens, first_feature)
+    token_keys = mpu.index_keys(mpu.fold_keys(keys, stream), x.shape[1], first_token)
+    return mpu.keyed_dropout(x, p, token_keys, first_feature)

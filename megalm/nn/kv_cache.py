@@ -1,6 +1,6 @@
 """The KV cache: the keys and values of the tokens that a decoder has read.
 
-A cache starts dynamic: it grows, and attention reads only its filled part. `Cache.to_static` fixes its shapes and
+A cache starts dynamic: it grows, and attention reads only its filled part. `KVCache.to_static` fixes its shapes and
 moves its counters to the device, so that a CUDA graph can replay a one-token step.
 
 Position schemes assume that the queries are the last keys, and a static cache keeps that true for them. They see
@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from megalm.nn.metadata import distances, history_mask
+from megalm.nn.masks import AttentionMask, distances, history_mask
 
 
 class _Ring:
@@ -22,9 +22,7 @@ class _Ring:
     def __init__(self, batch: int, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
         self.slot = torch.full((1,), capacity - 1, device=device)  # Where the newest token is stored.
-        self.columns = torch.arange(
-            capacity, device=device
-        )  # Each slot's place among the keys, oldest first.
+        self.columns = torch.arange(capacity, device=device)  # Each slot's index among the keys by age.
         self.positions = torch.zeros(batch, 1, dtype=torch.int64, device=device)  # Of each row's next token.
         self.live = torch.zeros_like(self.positions)  # 1, or 0 for a dead row, which stays at position 0.
 
@@ -38,47 +36,48 @@ class _Ring:
 
 
 class LayerCache:
-    """One block's. It has room to spare, so that a step copies only what it adds."""
+    """One layer's keys and values. The buffer has spare capacity, so that a step copies only the new tokens."""
 
     def __init__(self) -> None:
-        self._room: Tensor | None = None  # [2, batch, heads, capacity, head size]
+        self._buffer: Tensor | None = None  # [2, batch, heads, capacity, head size]
         self._start = self._stop = 0
         self._ring: _Ring | None = None
         self._constants: dict[Hashable, Tensor] = {}
         self.source: tuple[Tensor, Tensor] | None = None  # The keys and values of the cross-attention.
 
-    def extend(self, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Add [batch, heads, new, head size]. Returns all keys and values, and `mask` in the order of those keys."""
+    def extend(self, key: Tensor, value: Tensor, mask: AttentionMask) -> tuple[Tensor, Tensor, AttentionMask]:
+        """Append [batch, heads, new, head size], and return all keys and values, with `mask` in their order."""
         if (ring := self._ring) is not None:
-            assert self._room is not None and mask is not None
-            keys = self._room[0].index_copy_(2, ring.slot, key)
-            values = self._room[1].index_copy_(2, ring.slot, value)
-            return keys, values, mask.index_select(-1, ring.columns)
-        new, held = key.shape[2], self._stop - self._start
-        if self._room is None or self._stop + new > self._room.shape[3]:
-            room = key.new_empty(2, *key.shape[:2], (held + new) * 5 // 4 + 16, key.shape[3])
-            if self._room is not None:
-                room[:, :, :, :held] = self._room[:, :, :, self._start : self._stop]
-            self._room, self._start, self._stop = room, 0, held
-        keys, values = self._room[:, :, :, self._start : self._stop + new]
-        keys[:, :, held:], values[:, :, held:] = key, value
+            dense = mask.to_dense(1, ring.capacity, key.device)
+            assert self._buffer is not None and dense is not None
+            keys = self._buffer[0].index_copy_(2, ring.slot, key)
+            values = self._buffer[1].index_copy_(2, ring.slot, value)
+            return keys, values, AttentionMask(dense.index_select(-1, ring.columns))
+        new, filled = key.shape[2], self._stop - self._start
+        if self._buffer is None or self._stop + new > self._buffer.shape[3]:
+            buffer = key.new_empty(2, *key.shape[:2], (filled + new) * 5 // 4 + 16, key.shape[3])
+            if self._buffer is not None:
+                buffer[:, :, :, :filled] = self._buffer[:, :, :, self._start : self._stop]
+            self._buffer, self._start, self._stop = buffer, 0, filled
+        keys, values = self._buffer[:, :, :, self._start : self._stop + new]
+        keys[:, :, filled:], values[:, :, filled:] = key, value
         self._stop += new
         return keys, values, mask
 
     def constant(self, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        """What is the same for every row and step."""
+        """Compute a tensor that is the same for every row and step only once."""
         if name not in self._constants:
             self._constants[name] = make()
         return self._constants[name]
 
     def select(self, rows: Tensor, sources: Tensor | None) -> None:
-        if self._room is not None:
-            held = slice(self._start, self._stop)
-            kept = self._room[:, :, :, held].index_select(1, rows)
-            if len(rows) > self._room.shape[1]:
-                self._room = self._room.new_empty(2, len(rows), *self._room.shape[2:])
-            self._room = self._room[:, : len(rows)]
-            self._room[:, :, :, held] = kept
+        if self._buffer is not None:
+            filled = slice(self._start, self._stop)
+            kept = self._buffer[:, :, :, filled].index_select(1, rows)
+            if len(rows) > self._buffer.shape[1]:
+                self._buffer = self._buffer.new_empty(2, len(rows), *self._buffer.shape[2:])
+            self._buffer = self._buffer[:, : len(rows)]
+            self._buffer[:, :, :, filled] = kept
         if self.source is not None and sources is not None:
             self.source = self.source[0][sources], self.source[1][sources]
 
@@ -86,30 +85,30 @@ class LayerCache:
         self._start = max(self._start, self._stop - count)
 
     def all_rows(self) -> Tensor:
-        assert self._room is not None
-        return torch.arange(self._room.shape[1], device=self._room.device)
+        assert self._buffer is not None
+        return torch.arange(self._buffer.shape[1], device=self._buffer.device)
 
     def allocate_like(self, source: "LayerCache", ring: _Ring) -> None:
         """Allocate a static buffer for the heads of `source`, and take over its constants."""
-        assert source._room is not None
-        _, batch, heads, _, head_size = source._room.shape
-        self._room = source._room.new_empty(2, batch, heads, ring.capacity, head_size)
+        assert source._buffer is not None
+        _, batch, heads, _, head_size = source._buffer.shape
+        self._buffer = source._buffer.new_empty(2, batch, heads, ring.capacity, head_size)
         self._ring, self._stop = ring, ring.capacity
         self._constants, self.source = dict(source._constants), source.source
 
     def load(self, source: "LayerCache", rows: Tensor) -> None:
         """Copy as many of the newest keys and values of `source` as fit into the last slots of these rows."""
-        assert self._room is not None and source._room is not None
-        held = source._room[:, :, :, source._start : source._stop]
+        assert self._buffer is not None and source._buffer is not None
+        filled = source._buffer[:, :, :, source._start : source._stop]
         if source._ring is not None:
-            held = held.index_select(3, source._ring.columns.argsort())
-        count = min(held.shape[3], self._room.shape[3])
-        self._room.zero_()  # Attention reads the masked slots too, and no mask hides a NaN.
-        self._room[:, rows, :, -count:] = held[:, :, :, -count:]
+            filled = filled.index_select(3, source._ring.columns.argsort())
+        count = min(filled.shape[3], self._buffer.shape[3])
+        self._buffer.zero_()  # Attention reads the masked slots too, and no mask hides a NaN.
+        self._buffer[:, rows, :, -count:] = filled[:, :, :, -count:]
 
 
-class Cache:
-    """A whole decoder's. `padding` [batch] counts the tokens before each row's first real one."""
+class KVCache:
+    """The KV cache of a whole decoder. `padding` [batch] counts each row's padding tokens on the left."""
 
     def __init__(self, layers: int, padding: Tensor | None = None) -> None:
         self.layers = [LayerCache() for _ in range(layers)]
@@ -121,7 +120,7 @@ class Cache:
     def advance(
         self, count: int, device: torch.device, span: int | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The positions [batch or 1, count] and the mask of the next `count` tokens, which see `span` at most."""
+        """The positions [batch or 1, count] and mask of the next `count` tokens, which see `span` keys at most."""
         if self._ring is not None:
             if count != 1:
                 raise ValueError(f"A static KV cache takes one token at a time, and was given {count}")
@@ -132,19 +131,19 @@ class Cache:
                 layer.keep_last(self.length)
         self._seen += count
         self.length += count
-        places = torch.arange(self._seen - self.length, self._seen, device=device).unsqueeze(0)
+        positions = torch.arange(self._seen - self.length, self._seen, device=device).unsqueeze(0)
         if self._padding is None and count in (1, self.length):
-            return places[:, -count:], None
-        back = distances(count, self.length, device)
+            return positions[:, -count:], None
+        distance = distances(count, self.length, device)
         if self._padding is None:
-            return places[:, -count:], back >= 0
-        places = places - self._padding.unsqueeze(1)
-        # Padding sees itself, since a row that sees nothing has no softmax.
-        mask = (back == 0) | ((back > 0) & (places >= 0)[:, None, None])
-        return places[:, -count:].clamp(min=0), mask
+            return positions[:, -count:], distance >= 0
+        positions = positions - self._padding.unsqueeze(1)
+        # Padding sees itself, since a query that sees no key has no softmax.
+        mask = (distance == 0) | ((distance > 0) & (positions >= 0)[:, None, None])
+        return positions[:, -count:].clamp(min=0), mask
 
     def select(self, rows: Tensor, sources: Tensor | None = None) -> None:
-        """Go on with these rows of the batch, which may repeat, and with these rows of the encoder's states.
+        """Keep these `rows` of the batch, which may repeat, and the rows `sources` of the encoder's keys and values.
 
         It replaces tensors, so a CUDA graph of this cache cannot be replayed afterwards. See `retire_all_but`.
         """
@@ -154,13 +153,13 @@ class Cache:
         for layer in self.layers:
             layer.select(rows, sources)
 
-    def to_static(self, capacity: int, *, keep: bool = False) -> "Cache":
-        """A static cache that goes on where this one stands, which must have read at least one token.
+    def to_static(self, capacity: int, *, keep: bool = False) -> "KVCache":
+        """A static cache that continues this one, which must hold at least one token.
 
         Each step overwrites the oldest slot, so `capacity` must cover all that any live row still attends to.
         Unless `keep` is set, this cache is emptied layer by layer, so that the two never exist in full at once.
         """
-        rows, static = self.layers[0].all_rows(), Cache(len(self.layers))
+        rows, static = self.layers[0].all_rows(), KVCache(len(self.layers))
         static.length, static._ring = capacity, _Ring(len(rows), capacity, rows.device)
         static._load_counters(self, rows)
         for number, layer in enumerate(static.layers):
@@ -170,13 +169,13 @@ class Cache:
                 self.layers[number] = LayerCache()
         return static
 
-    def load(self, source: "Cache", rows: Tensor) -> None:
+    def load(self, source: "KVCache", rows: Tensor) -> None:
         """Overwrite `rows` of this static cache with the rows of `source`, in place. The other rows become dead."""
         self._load_counters(source, rows)
         for layer, source_layer in zip(self.layers, source.layers, strict=True):
             layer.load(source_layer, rows)
 
-    def _load_counters(self, source: "Cache", rows: Tensor) -> None:
+    def _load_counters(self, source: "KVCache", rows: Tensor) -> None:
         ring = self._ring
         assert ring is not None
         ring.slot.fill_(ring.capacity - 1)

@@ -1,46 +1,58 @@
-"""The feed-forward sublayer. Each rank of a tensor group computes a share of its inner features."""
+"""The dense feed-forward layer, and the activation functions."""
 
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-import mpu
 from megalm.config import ModelConfig
-from megalm.nn.dropout import Site, hidden_dropout
-from megalm.nn.kv_cache import LayerCache
-from megalm.nn.metadata import View
-from megalm.nn.sublayer import ACTIVATIONS, Sublayer
+from megalm.nn.block import LayerSpec
+from megalm.nn.context import LayerContext
+from megalm.nn.dropout import RngStream, hidden_dropout
+from megalm.nn.projections import input_projection, output_projection
+from megalm.nn.sublayer import Sublayer
 
-_GATES = {"swiglu": "silu", "geglu": "gelu_tanh"}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "silu": F.silu,
+    "tanh": torch.tanh,
+    "identity": lambda x: x,
+}
+_GATE_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_tanh"}
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
-    """A gated one takes the gate and then the values along the last axis."""
-    if activation not in _GATES:
+    """For SwiGLU and GeGLU, the first half of the last axis is the gate."""
+    if activation not in _GATE_ACTIVATIONS:
         return ACTIVATIONS[activation](x)
-    gate, x = x.chunk(2, -1)
-    return ACTIVATIONS[_GATES[activation]](gate) * x
+    gate, up = x.chunk(2, -1)
+    return ACTIVATIONS[_GATE_ACTIVATIONS[activation]](gate) * up
 
 
-class FeedForward(Sublayer):
-    def __init__(self, config: ModelConfig) -> None:
+class MLP(Sublayer):
+    """The dense feed-forward layer, plain or gated. Each tensor rank computes a shard of its inner features."""
+
+    takes_sequence_shards = True
+
+    def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
         super().__init__()
         self.activation = config.activation
-        self.rate = config.activation_rate
-        parts = dict.fromkeys(("gate", "up") if config.gated else ("up",), config.ffn_size)
-        self.up = mpu.ColumnParallelLinear(
-            config.hidden, sum(parts.values()), config.bias, gather_output=False, parts=parts
+        self.dropout_p = config.activation_dropout_p
+        matrices = ("gate", "up") if config.gated else ("up",)
+        self.up = input_projection(config, dict.fromkeys(matrices, config.ffn_size))
+        self.output = output_projection(config, config.ffn_size)
+
+    def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        up = self.up(x, sequence_parallel=ctx.sharding.tensor > 1)
+        return self.recomputed(lambda up: self._activate_and_project(up, ctx), up)
+
+    def _activate_and_project(self, up: Tensor, ctx: LayerContext) -> Tensor:
+        inner = self._before_output(activate(up, self.activation), ctx)
+        inner = hidden_dropout(
+            inner, self.dropout_p, ctx.keys, RngStream.ACTIVATION, ctx.sharding.context_rank, split=True
         )
-        self.output = mpu.RowParallelLinear(
-            config.ffn_size, config.hidden, config.bias, input_is_parallel=True
-        )
-
-    def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
-        stretches = view.split.tensor > 1
-
-        def finish(up: Tensor) -> Tensor:
-            inner = self._plugged(activate(up, self.activation), view)
-            inner = hidden_dropout(
-                inner, self.rate, keys, Site.ACTIVATION, view.split.context_rank, split=True
-            )
-            return self.output(inner, sequence_parallel=stretches)
-
-        return self._redone(finish, self.up(x, sequence_parallel=stretches))
+        return self.output(inner, sequence_parallel=ctx.sharding.tensor > 1)

@@ -1,4 +1,6 @@
-"""The norms of the residual stream and of the heads."""
+"""The norms of the residual stream, and QK-norm."""
+
+from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -6,19 +8,19 @@ from torch import Tensor, nn
 import mpu
 from megalm.config import ModelConfig
 
+NORMS: dict[str, Callable[[ModelConfig], nn.Module]] = {
+    "layer": lambda config: mpu.LayerNorm(config.hidden, config.norm_eps, bias=config.bias),
+    "rms": lambda config: nn.RMSNorm(config.hidden, config.norm_eps),
+}
 
-def make_norm(config: ModelConfig) -> nn.Module:
-    if config.norm == "rms":
-        return nn.RMSNorm(config.hidden, config.norm_eps)
-    return mpu.LayerNorm(config.hidden, config.norm_eps, bias=config.bias)
 
-
-def final_norm(config: ModelConfig) -> nn.Module:
-    return nn.Identity() if config.post_norm else make_norm(config)
+def norm_class(config: ModelConfig) -> Callable[[ModelConfig], nn.Module]:
+    """What builds the norms that `model.norm` names."""
+    return NORMS.get(config.norm) or config.registered_part("norm")
 
 
 class HeadNorm(nn.RMSNorm):
-    """One weight serves all heads, so each tensor rank has only a part of its gradient."""
+    """QK-norm. One weight serves all heads, so its gradient is all-reduced over the tensor ranks."""
 
     def forward(self, x: Tensor) -> Tensor:
         weight = mpu.copy_to_model_parallel_region(self.weight).float()

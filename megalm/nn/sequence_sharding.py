@@ -1,4 +1,4 @@
-"""Sequences of which a rank holds only a stretch, between the layers that need them whole."""
+"""Sharding the sequence axis, for context parallelism (as in DeepSpeed-Ulysses) and sequence parallelism."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +9,11 @@ from torch import Tensor
 import mpu
 
 
-class Split(NamedTuple):
-    """Into how many stretches the `context` group cuts each sequence, and the `tensor` group each of those."""
+class SequenceSharding(NamedTuple):
+    """The context-parallel and sequence-parallel degrees.
+
+    A sequence is cut into `context` shards, and the tensor-parallel group cuts each of those into `tensor` shards.
+    """
 
     context: int = 1
     tensor: int = 1
@@ -20,40 +23,42 @@ class Split(NamedTuple):
         return mpu.get_context_parallel_rank() if self.context > 1 else 0
 
     @property
-    def place(self) -> int:
-        """The number of this rank's stretch."""
-        return self.context_rank * self.tensor + (mpu.get_model_parallel_rank() if self.tensor > 1 else 0)
+    def shard_index(self) -> int:
+        """The index of this rank's shard among all `context * tensor` shards."""
+        tensor_rank = mpu.get_model_parallel_rank() if self.tensor > 1 else 0
+        return self.context_rank * self.tensor + tensor_rank
 
-    def of_context(self, values: Tensor) -> Tensor:
-        """The stretch of [batch, seq] that this rank's tensor group has."""
+    def context_shard(self, values: Tensor) -> Tensor:
+        """The part of `values` [batch, seq, ...] that belongs to this rank's tensor-parallel group."""
         return values if self.context == 1 else values.unflatten(1, (self.context, -1))[:, self.context_rank]
 
-    def own(self, values: Tensor) -> Tensor:
-        """This rank's stretch of [batch, seq]."""
-        return values.unflatten(1, (self.context * self.tensor, -1))[:, self.place]
+    def local_shard(self, values: Tensor) -> Tensor:
+        """The part of `values` [batch, seq, ...] that belongs to this rank."""
+        return values.unflatten(1, (self.context * self.tensor, -1))[:, self.shard_index]
 
     def scatter(self, x: Tensor) -> Tensor:
-        """From the tensor group's stretch of states to this rank's."""
+        """From a context shard of hidden states to the local shard. The backward pass all-gathers."""
         return x if self.tensor == 1 else mpu.scatter_to_sequence_parallel_region(x)
 
     def gather(self, x: Tensor) -> Tensor:
+        """All-gather local shards of hidden states into the context shard."""
         return x if self.tensor == 1 else mpu.gather_from_sequence_parallel_region(x)
 
     def to_heads(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
-        """From stretches [batch, seq, heads, size] to whole sequences of a share of the heads, in one all-to-all."""
+        """One all-to-all, from sequence shards [batch, seq, heads, head size] to whole sequences of fewer heads."""
         if self.context == 1:
             return parts
-        shares = [part.unflatten(2, (self.context, -1)).movedim(2, 0) for part in parts]
-        joined = mpu.context_all_to_all(torch.cat(shares, 3)).transpose(0, 1).flatten(1, 2)
-        return joined.split([share.shape[3] for share in shares], 2)
+        by_rank = [part.unflatten(2, (self.context, -1)).movedim(2, 0) for part in parts]
+        received = mpu.context_all_to_all(torch.cat(by_rank, 3)).transpose(0, 1).flatten(1, 2)
+        return received.split([part.shape[3] for part in by_rank], 2)
 
-    def to_tokens(self, mixed: Tensor) -> Tensor:
-        """The way back, for [batch, seq, features]."""
+    def to_tokens(self, attended: Tensor) -> Tensor:
+        """The inverse of `to_heads`, for the attention's result [batch, seq, heads x head size]."""
         if self.context == 1:
-            return mixed
-        stretches = mixed.unflatten(1, (self.context, -1)).transpose(0, 1)
-        return mpu.context_all_to_all(stretches).movedim(0, 2).flatten(2)
+            return attended
+        by_rank = attended.unflatten(1, (self.context, -1)).transpose(0, 1)
+        return mpu.context_all_to_all(by_rank).movedim(0, 2).flatten(2)
 
-    def own_heads(self, values: Tensor, axis: int) -> Tensor:
-        """Of something that has each head of this tensor rank, what goes with `to_heads`."""
+    def local_heads(self, values: Tensor, axis: int) -> Tensor:
+        """Of `values` for each head of this tensor rank, those of the heads that `to_heads` gives this rank."""
         return values if self.context == 1 else values.chunk(self.context, axis)[self.context_rank]

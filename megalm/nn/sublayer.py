@@ -1,123 +1,94 @@
-"""What attention and feed-forward layers share: the points at which options plug in."""
+"""The base class of attention and feed-forward layers, and the hooks by which a converter changes one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import mpu
-from megalm.nn.kv_cache import LayerCache
-from megalm.nn.metadata import View
-from megalm.nn.sequence_sharding import Split
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "gelu": F.gelu,
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-    "silu": F.silu,
-    "tanh": torch.tanh,
-    "identity": lambda x: x,
-}
+from megalm.nn.context import LayerContext
+from megalm.nn.masks import AttentionMask
 
 
-class Plugin(nn.Module):
-    """An option on a sublayer. Each method may change what passes through it.
-
-    `starts` gives the initial spread of its tensors by the ends of their names, where a norm starts at 1 and
-    all else at `init_std`. `ones` lists other ends that start at 1.
-    """
-
-    starts: dict[str, float] = {}  # noqa: RUF012
-    ones: ClassVar[tuple[str, ...]] = ()
-    reads_mask = False
+class SublayerHook(nn.Module):
+    """Changes the tensors that pass through a sublayer. Its parameters become part of the model."""
 
     def after_projection(self, parts: tuple[str, ...], x: Tensor, y: Tensor) -> Tensor:
-        """`y` joins the `parts`, such as ("key", "value"), that a linear layer made of `x`."""
+        """An attention's linear layer has mapped `x` to `y`, which fuses `parts` such as ("key", "value")."""
         return y
 
     def before_scores(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        view: View,
-        cache: LayerCache | None,
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """In an attention. Returns the key, the value and the mask."""
+        self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, ctx: LayerContext
+    ) -> tuple[Tensor, Tensor, AttentionMask]:
+        """Return the keys, values and mask that an attention will use."""
         return key, value, mask
 
-    def before_output(self, inner: Tensor, view: View) -> Tensor:
-        """`inner` is this rank's share of the heads or of the inner features."""
+    def before_output(self, inner: Tensor, ctx: LayerContext) -> Tensor:
+        """`inner` is the input of the output projection: this rank's heads, or its shard of the MLP's features."""
         return inner
 
-    def after_sublayer(self, x: Tensor, y: Tensor, view: View, keys: Tensor | None) -> Tensor:
-        """`x` went in, and `y` came out."""
+    def after_sublayer(self, x: Tensor, y: Tensor, ctx: LayerContext) -> Tensor:
+        """The sublayer has mapped `x` to `y`."""
         return y
 
 
 class Sublayer(nn.Module):
-    """With `selective` it keeps less for the backward pass, and redoes work that has no large matrix product."""
+    """An attention or a feed-forward layer. `forward(x, ctx)` returns what the block adds to the residual stream.
 
-    output: nn.Module
-    selective = False
+    `x` and the result are [batch, seq, hidden], and the same on all tensor-parallel ranks.
+    """
+
+    # The aux outputs that are summed over layers, and so across pipeline stages: "sample" for a tensor [batch],
+    # and "scalar" for one number.
+    aux_sums: ClassVar[Mapping[str, str]] = {}
+    # If true, `x` and the result are sequence shards under sequence parallelism, and the sublayer's own linear
+    # layers all-gather and reduce-scatter. Otherwise the block does that around the sublayer.
+    takes_sequence_shards = False
+    selective_recompute = False
 
     def __init__(self) -> None:
         super().__init__()
-        self.plugins: list[Plugin] = []
+        self.hooks: list[SublayerHook] = []
 
-    def plug(self, name: str, plugin: Plugin) -> None:
-        self.add_module(name, plugin)
-        self.plugins.append(plugin)
+    def extra_flops(self, keys: int) -> int:
+        """One token's forward FLOPs beyond the matmuls with weights, where it attends to `keys` keys. It is for MFU."""
+        return 0
+
+    def add_hook(self, hook: SublayerHook, name: str | None = None) -> None:
+        """With a `name`, the hook also becomes a child module, so that its parameters are saved under that name."""
+        if name is not None:
+            self.add_module(name, hook)
+        self.hooks.append(hook)
+        self.takes_sequence_shards = False
 
     def use_fp8(self) -> None:
-        """Train its own projections in fp8. Those of plugins such as LoRA are too narrow to gain."""
+        """Train the sublayer's own projections in fp8. Those of its hooks are too narrow to gain."""
         for layer in self.children():
             if isinstance(layer, mpu.ColumnParallelLinear | mpu.RowParallelLinear):
                 layer.fp8 = True
 
-    @property
-    def takes_stretches(self) -> bool:
-        """Whether its own layers gather the tensor group's tokens. Otherwise that is done around it."""
-        return not self.plugins
+    def recomputed(self, function: Callable[..., Tensor], *args: Any, draws: bool = False) -> Tensor:
+        """Call `function(*args)`. Under `train.recompute=selective`, the backward pass recomputes its activations.
 
-    def forward(
-        self, x: Tensor, view: View, keys: Tensor | None = None, cache: LayerCache | None = None
-    ) -> Tensor:
-        if view.split.tensor > 1 and not self.takes_stretches:
-            return view.split.scatter(
-                self.forward(view.split.gather(x), view.within_tensor_group(), keys, cache)
-            )
-        y = self._compute(x, view, keys, cache)
-        for plugin in self.plugins:
-            y = plugin.after_sublayer(x[:, -y.shape[1] :], y, view, keys)  # Without any memory.
-        return y
-
-    def _compute(self, x: Tensor, view: View, keys: Tensor | None, cache: LayerCache | None) -> Tensor:
-        raise NotImplementedError
-
-    def _redone(self, function: Callable[..., Tensor], *args: Any, draws: bool = False) -> Tensor:
-        """`function(*args)`, which runs again for the backward pass, as far as needed, if that was asked for."""
-        if not (self.selective and torch.is_grad_enabled()):
+        Pass `draws=True` if it draws from torch's generator.
+        """
+        if not (self.selective_recompute and torch.is_grad_enabled()):
             return function(*args)
         return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=draws)
 
-    def _project(self, linear: nn.Module, parts: tuple[str, ...], x: Tensor, split: Split) -> Tensor:
-        y = linear(x, sequence_parallel=split.tensor > 1)
-        for plugin in self.plugins:
-            y = plugin.after_projection(parts, x, y)
-        return y
-
-    def _plugged(self, inner: Tensor, view: View) -> Tensor:
-        for plugin in self.plugins:
-            inner = plugin.before_output(inner, view)
+    def _before_output(self, inner: Tensor, ctx: LayerContext) -> Tensor:
+        for hook in self.hooks:
+            inner = hook.before_output(inner, ctx)
         return inner
 
 
-def own_share(whole: Tensor) -> Tensor:
-    """This tensor rank's part of the last axis of what all of them hold. The gradient is made whole again."""
-    return mpu.scatter_to_model_parallel_region(whole)
+def call_sublayer(sublayer: Sublayer, x: Tensor, ctx: LayerContext) -> Tensor:
+    """Run a sublayer and its hooks on this rank's sequence shard `x`."""
+    if ctx.sharding.tensor > 1 and not sublayer.takes_sequence_shards:
+        return ctx.sharding.scatter(call_sublayer(sublayer, ctx.sharding.gather(x), ctx.gathered()))
+    y = sublayer(x, ctx)
+    for hook in sublayer.hooks:
+        y = hook.after_sublayer(x, y, ctx)
+    return y

@@ -10,14 +10,3 @@ from megalm.optim.build import (
     start_state,
 )
 from megalm.optim.schedule import AnnealingLR
-
-__all__ = [
-    "AdamKernel",
-    "AnnealingLR",
-    "ShardAwareOptimizer",
-    "build_optimizer",
-    "build_schedule",
-    "cooldown_length",
-    "rate_at",
-    "start_state",
-]

@@ -1,4 +1,4 @@
-"""What megalm's own optimizers share. They treat each whole, named tensor as one process would."""
+"""The base of megalm's own optimizers, which update a sharded tensor exactly as one process would update all of it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,14 +14,14 @@ Group = dict[str, Any]
 
 
 class ShardAwareOptimizer(torch.optim.Optimizer):
-    """A state value is shaped as its parameter, or a scalar, or a list with a whole tensor for each box."""
+    """Each state value has its parameter's shape, is a scalar, or is a list of one unsharded tensor for each box."""
 
     def __init__(self, groups: list[Group], local_shards: Sequence[LocalShard], **defaults: Any) -> None:
         super().__init__(groups, defaults)
         self.place(local_shards)
 
     def place(self, local_shards: Sequence[LocalShard]) -> None:
-        """Tell it what parts of whole tensors its parameters are."""
+        """Tell the optimizer which shards of unsharded tensors its parameters are."""
         self._local_shards = {local_shard.tensor: local_shard for local_shard in local_shards}
 
     def first_state(self, parameter: Tensor, group: Group) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class ShardAwareOptimizer(torch.optim.Optimizer):
                     yield parameter, parameter.grad, self.state[parameter], group
 
     def _sum_over_parts(self, partial_sums: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """For each (parameter, tensor), add to the tensor those of the ranks with the parameter's other parts."""
+        """For each (parameter, tensor), all-reduce the tensor over the ranks that shard the parameter."""
         by_groups = defaultdict(list)
         for parameter, tensor in partial_sums:
             if groups := self._local_shards[parameter].groups:
@@ -77,7 +77,7 @@ def advance_adam(grad: Tensor, state: dict[str, Any], group: Group) -> None:
 
 
 def adam_direction(parameter: Tensor, state: dict[str, Any], group: Group) -> Tensor:
-    """What AdamW would subtract at a rate of 1."""
+    """What AdamW would subtract at a learning rate of 1."""
     first, second = (1 - beta ** state["step"].item() for beta in group["betas"])
     denominator = (state["exp_avg_sq"] / second).sqrt_().add_(group["eps"]).mul_(first)
     return torch.div(state["exp_avg"], denominator, out=denominator).add_(

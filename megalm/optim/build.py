@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megalm.config import OptimConfig
+from megalm.config.registry import explaining_errors, find_part
 from megalm.contracts import LocalShard
 from megalm.optim.adafactor import Adafactor
 from megalm.optim.adamw_rms import RmsAdamW
@@ -38,12 +39,16 @@ def build_optimizer(
     half: bool = False,
     groups: list[Group] | None = None,
 ) -> torch.optim.Optimizer:
-    """Unless given `groups`, it decays matrices, and leaves biases and norms alone.
+    """Build the optimizer over `local_shards`. Without `groups`, it decays matrices and not biases or norms.
 
-    `half` lets Muon multiply in bf16.
+    `half` lets Muon run its matmuls in bf16.
     """
     groups = groups or _groups(local_shards, config)
     lr, moments = config.lr, {"betas": config.betas, "eps": config.eps}
+    if config.is_registered:
+        factory = find_part("optimizer", config.name, "optim.name").bind(config.options, "optim.options")
+        with explaining_errors(factory, "cannot be built"):
+            return factory(groups, lr)
     if config.name == "sgd":
         return torch.optim.SGD(groups, lr, config.momentum, fused=True)
     if config.name == "adafactor":
@@ -104,16 +109,17 @@ def _groups(local_shards: Sequence[LocalShard], config: OptimConfig) -> list[Gro
     groups: dict[tuple[bool, bool], Group] = {}
     for local_shard in local_shards:
         matrix = len(local_shard.boxes[0].shape) > 1
-        hidden = config.name == "muon" and matrix and "blocks" in local_shard.name.split(".")
+        in_block = "blocks" in local_shard.name.split(".")
+        hidden = config.name == "muon" and in_block and len(local_shard.boxes[0].shape) == 2
         settings = {"params": [], "weight_decay": config.weight_decay * matrix, "hidden": hidden}
         groups.setdefault((matrix, hidden), settings)["params"].append(local_shard.tensor)
     return list(groups.values())
 
 
 def start_state(optimizer: Any, tensors: Sequence[tuple[Tensor, Group]] | None = None) -> None:
-    """Make the state that an optimizer would make at its first step, so that a checkpoint can be read into it.
+    """Allocate the state that an optimizer would create at its first step, so that a checkpoint can be read into it.
 
-    `tensors`, each with its group, are by default those in its groups. An unknown optimizer is left alone.
+    `tensors` are pairs of a parameter and its group, by default all of them. An unknown optimizer is left alone.
     """
     kind = type(optimizer).__name__
     for tensor, group in tensors or [(p, own) for own in optimizer.param_groups for p in own["params"]]:
@@ -136,7 +142,7 @@ def start_state(optimizer: Any, tensors: Sequence[tuple[Tensor, Group]] | None =
 
 
 def build_schedule(optimizer: Any, config: OptimConfig, steps: int) -> AnnealingLR:
-    """Update n has the rate of position n: the peak at `warmup_steps`, and the floor at the last step."""
+    """Step n gets the learning rate of position n: the peak at `warmup_steps`, and `min_lr` at the last step."""
     end = config.decay_steps or steps
     floor = config.min_lr / config.lr if config.min_lr is not None and config.lr else None
     if floor is None:

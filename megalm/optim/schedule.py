@@ -13,11 +13,12 @@ class _HasGroups(Protocol):
 
 
 class AnnealingLR:
-    """Rises to `start_lr` over `warmup_iter` steps, and decays over the `num_iters` steps after them.
+    """A learning-rate schedule that warms up to `start_lr` over `warmup_iter` steps, and decays over `num_iters`
+    more.
 
-    The linear and wsd styles end at `linear_ratio` of the peak, and the others at `decay_ratio`. wsd holds
-    the peak until the last `cooldown_iters`, and cosine_restarts falls from it `cycles` times. cosine makes
-    `waves` whole waves. No style means constant. The first rate is that of step `last_iter + 1`.
+    The linear and wsd styles end at `linear_ratio` of the peak, and the others at `decay_ratio`. wsd holds the peak
+    until the last `cooldown_iters` steps. cosine_restarts decays `cycles` times, and cosine runs through `waves`
+    periods. With no style it is constant. The first learning rate is that of step `last_iter + 1`.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class AnnealingLR:
         self.step(last_iter + 1)
 
     def get_lr(self) -> float:
+        """Return the learning rate of the current step."""
         return self.start_lr * self._multiplier(self.position)
 
     def _multiplier(self, position: int) -> float:
@@ -82,14 +84,15 @@ class AnnealingLR:
         return self.decay_ratio + (1 - self.decay_ratio) * (1 + math.cos(math.pi * done)) / 2
 
     def step(self, step_num: int | None = None) -> None:
-        """Set the optimizer's rate for the next step, or for step `step_num`."""
+        """Set the optimizer's learning rate for the next step, or for step `step_num`."""
         self.position: int = self.position + 1 if step_num is None else step_num
         for group in self.optimizer.param_groups:
             group["lr"] = self.get_lr()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position alone. The shape is always the constructor's, so a new one is never ignored."""
+        """Return only the current step, so that a resume follows the constructor's arguments if they have changed."""
         return {"position": self.position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to the step in `state`, and set its learning rate."""
         self.step(state["position"])

@@ -1,4 +1,4 @@
-"""What all backends share: the schedule, the loss scale, and the state by name."""
+"""What all backends share: the learning-rate schedule, the loss scale, and the state by tensor name."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ _CAUTIOUS_SCALE = 256.0
 
 
 class Schedule(Protocol):
-    """Such as `AnnealingLR`. Its state is JSON data."""
+    """A learning-rate schedule such as `AnnealingLR`. Its state is JSON data."""
 
     def step(self) -> None: ...
 
@@ -29,7 +29,7 @@ class Schedule(Protocol):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train, whatever the backend. Only a backend knows the tensors that the optimizer must get."""
+    """How to train on any backend. The optimizer is a factory, since only the backend knows which shards it updates."""
 
     optimizer: Callable[[Sequence[LocalShard]], torch.optim.Optimizer]
     schedule: Callable[[torch.optim.Optimizer], Schedule]
@@ -39,14 +39,16 @@ class Recipe:
 
     def loss_scaler(self) -> LossScaler:
         fp16 = self.fp16
-        if self.precision != "fp16" or fp16.loss_scale is not None:
-            return LossScaler((self.precision == "fp16" and fp16.loss_scale) or 1)
+        if self.precision != "fp16":
+            return LossScaler(1)
+        if fp16.loss_scale is not None:
+            return LossScaler(fp16.loss_scale)
         return DynamicLossScaler(fp16.initial_scale, 2, fp16.window, fp16.min_scale, fp16.hysteresis)
 
 
 def materialize(module: nn.Module, device: torch.device, *, recurse: bool = True) -> None:
-    """Give zeros to the parameters on the meta device."""
-    if any(parameter.is_meta for parameter in module.parameters(recurse)):
+    """Allocate a meta module's tensors on `device`, with zeros for the parameters."""
+    if any(tensor.is_meta for tensor in (*module.parameters(recurse), *module.buffers(recurse))):
         for parameter in module.to_empty(device=device, recurse=recurse).parameters(recurse):
             parameter.detach().zero_()
 
@@ -73,7 +75,7 @@ class BaseBackend:
 
     @property
     def _cautious_scale(self) -> float:
-        """A loss scale for passes outside a step, where nothing could skip an overflow."""
+        """A low loss scale for passes outside a step, where an overflow could not be skipped."""
         return min(self._scaler.loss_scale, _CAUTIOUS_SCALE)
 
     def forget_graphs(self) -> None:

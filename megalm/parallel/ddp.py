@@ -12,7 +12,7 @@ import mpu
 from fp16 import BucketMember, GradientBuckets
 from megalm.contracts import Batch, LocalShard, LossSums, State
 from megalm.parallel.base import Recipe, materialize
-from megalm.parallel.state import hold, replica_group
+from megalm.parallel.state import describe_shard, replica_group
 from megalm.parallel.torch_backend import TorchBackend
 from megalm.runtime.cuda_graphs import GraphedFunction, Inputs, count_hooks
 from megalm.runtime.hardware import HALF_TYPES
@@ -62,7 +62,9 @@ class DDPBackend(TorchBackend):
         self._buckets = GradientBuckets(members, shard=shard_optimizer, direct=self._owns_weights)
         self._buckets.follows_edits = False
         self._frozen: list[tuple[Tensor, Tensor]] = []
-        local_shards = [self._hold(name, model.get_parameter(name), at) for name, at in placements.items()]
+        local_shards = [
+            self._local_shard(name, model.get_parameter(name), at) for name, at in placements.items()
+        ]
         super().__init__(model, local_shards, recipe, device, timers, half or torch.float32, self._buckets)
 
         outside = [parameter for parameter in model.parameters() if parameter not in in_blocks]
@@ -72,17 +74,19 @@ class DDPBackend(TorchBackend):
         self._graph_switch, self._replays_graphs = cuda_graphs, False
         self._captured_loss: tuple[LossSums, bool] | None = None
 
-    def _hold(self, name: str, parameter: Tensor, placement: mpu.Placement) -> LocalShard:
+    def _local_shard(self, name: str, parameter: Tensor, placement: mpu.Placement) -> LocalShard:
         replicas = replica_group(placement)
         if not parameter.requires_grad:
             if parameter.dtype in HALF_TYPES.values():  # Checkpoints keep a frozen weight in fp32 too.
                 self._frozen.append((parameter, parameter.float()))
                 parameter = self._frozen[-1][1]
-            return hold(name, parameter, placement, replicas)
+            return describe_shard(name, parameter, placement, replicas)
         master, rows = self._buckets.master_of(parameter)
         if rows is None:
-            return hold(name, master, placement, replicas)
-        return hold(name, master, placement, None, (rows.start, *[0] * (master.dim() - 1)), replicas)
+            return describe_shard(name, master, placement, replicas)
+        return describe_shard(
+            name, master, placement, None, (rows.start, *[0] * (master.dim() - 1)), replicas
+        )
 
     def _wait_before(self, module: nn.Module, parameters: list[nn.Parameter]) -> Any:
         buckets = self._buckets
@@ -90,7 +94,7 @@ class DDPBackend(TorchBackend):
 
     @property
     def model(self) -> nn.Module:
-        """Whoever gets it may read or edit the weights between steps, so from then on each step allows for that."""
+        """The caller may read or edit the weights between steps, so from now on each step allows for that."""
         self._buckets.follows_edits = True
         self._buckets.wait_for_weights()
         return self._model
@@ -204,16 +208,16 @@ class ModuleDDPBackend(DDPBackend):
     def _finish_reduction(self) -> None:
         unused = set(self._buckets.unused_parameters())
         if unused and self._replicas is not None and not self._find_unused:
-            name = next(held.name for held in self.trained if held.tensor in unused)
+            name = next(shard.name for shard in self.trained if shard.tensor in unused)
             raise RuntimeError(f"{name} took no part in a step. Allow that with find_unused_parameters=True.")
         super()._finish_reduction()
-        used = [held.tensor not in unused for held in self.trained]
+        used = [shard.tensor not in unused for shard in self.trained]
         if self._replicas is not None and self._find_unused:
             counts = torch.tensor(
                 used, dtype=torch.int32, device=device_for_sizes(self._replicas, self._device)
             )
             dist.all_reduce(counts, group=self._replicas)
             used = counts.tolist()
-        for held, count in zip(self.trained, used, strict=True):
+        for shard, count in zip(self.trained, used, strict=True):
             if not count:
-                held.tensor.grad = None
+                shard.tensor.grad = None

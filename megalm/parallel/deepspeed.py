@@ -1,4 +1,4 @@
-"""DeepSpeed's engine with ZeRO. It reduces, clips and updates; the schedule and the loss scale stay megalm's."""
+"""DeepSpeed's engine with ZeRO. It reduces, clips and updates, while megalm keeps the schedule and the loss scale."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ from megalm.contracts import Batch, LossSums, Recount, Shard
 from megalm.parallel.base import BaseBackend, Recipe, materialize, nearest_nonfinite
 from megalm.parallel.gradient_samples import GradientSamples
 from megalm.parallel.replicas import reduce_gradients_on_arrival
-from megalm.parallel.state import NamedState, hold
+from megalm.parallel.state import NamedState, describe_shard
 from megalm.parallel.zero import gather_weights, separate_reduce_scatter_buffers, stored_runs
 from megalm.runtime.errors import UserError
 from megalm.runtime.extras import import_extra
@@ -33,9 +33,8 @@ def _import_deepspeed(device: torch.device) -> Any:
     for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
         os.environ[name] = str(device.index or 0)
     if (programs := os.path.dirname(sys.executable)) not in os.environ.get("PATH", ""):
-        os.environ["PATH"] = (
-            f"{os.environ.get('PATH', '')}{os.pathsep}{programs}"  # It builds with pip's ninja.
-        )
+        # DeepSpeed builds its kernels with the ninja that pip has installed there.
+        os.environ["PATH"] = f"{os.environ.get('PATH', '')}{os.pathsep}{programs}"
     deepspeed = import_extra("deepspeed", "parallel.backend=deepspeed")
     for handler in logging.getLogger("DeepSpeed").handlers:
         vars(handler)["stream"] = sys.stderr
@@ -48,7 +47,7 @@ def _import_deepspeed(device: torch.device) -> Any:
 
 
 def deepspeed_recompute(function: Callable[..., Any], *args: Any) -> Any:
-    """`mpu.checkpoint`, by DeepSpeed's activation checkpointing. A DeepSpeedBackend must exist."""
+    """Like `mpu.checkpoint`, but with DeepSpeed's activation checkpointing. A DeepSpeedBackend must exist."""
     # It partitions whatever it is given, and miscounts what is no tensor. So it gets the activations alone.
     leaves, structure = tree_flatten(args)
     places = [
@@ -66,7 +65,7 @@ def deepspeed_recompute(function: Callable[..., Any], *args: Any) -> Any:
 
 
 class DeepSpeedBackend(BaseBackend):
-    """`settings` are the engine's, less the precision and clipping. ZeRO-3 gathers each of `blocks` as one."""
+    """`settings` are the engine's config without precision and clipping. ZeRO-3 gathers each of `blocks` as a unit."""
 
     def __init__(
         self,
@@ -81,11 +80,10 @@ class DeepSpeedBackend(BaseBackend):
         placements = mpu.shard_map(model)
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         settings = {**settings, "gradient_clipping": recipe.clip_grad}
-        if recipe.precision != "fp32":
-            is_fp16 = recipe.precision == "fp16"
-            settings["fp16" if is_fp16 else "bf16"] = {"enabled": True} | (
-                {"loss_scale": 1} if is_fp16 else {}
-            )
+        if recipe.precision == "fp16":
+            settings["fp16"] = {"enabled": True, "loss_scale": 1}
+        elif recipe.precision != "fp32":
+            settings["bf16"] = {"enabled": True}
         with redirect_stdout(sys.stderr):
             deepspeed = _import_deepspeed(device)
             config = _parse(deepspeed, settings)
@@ -94,7 +92,7 @@ class DeepSpeedBackend(BaseBackend):
                 _partition(deepspeed, model, blocks, settings, device)
             materialize(model, device)
             self._parameters = dict(model.named_parameters())
-            trained = [hold(name, p, placements[name]) for name, p in self._parameters.items()]
+            trained = [describe_shard(name, p, placements[name]) for name, p in self._parameters.items()]
             optimizer = recipe.optimizer(trained)
             reduce_gradients_on_arrival(trained, share=device.type != "cpu")
             self._engine = _engine(deepspeed, model, optimizer, settings, config)
@@ -153,9 +151,9 @@ class DeepSpeedBackend(BaseBackend):
     def differentiate(
         self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, *, training: bool = False
     ) -> list[Shard]:
-        """Only samples of this rank's own gradients. The engine cannot run passes outside a step.
+        """Return only samples of this rank's local gradients, since the engine keeps no others.
 
-        So it runs a step with one more micro-batch, which calls that step off.
+        The engine cannot run passes outside a step, so this runs a step with one more micro-batch that cancels it.
         """
         assert training, "DeepSpeed runs a backward pass only in training."
         samples = self._sample_gradients()
@@ -175,7 +173,7 @@ class DeepSpeedBackend(BaseBackend):
         return samples.shards()
 
     def _watch_gradients(self) -> list[Any]:
-        """The engine drops the gradients of a step that overflowed, so look at the next one's as they pass."""
+        """The engine drops the gradients of a step that overflowed, so hooks inspect the next step's as they arrive."""
 
         def note(name: str, grad: Tensor) -> None:
             self._watched[name] = grad.abs().max().float() * 0 + (self._watched[name] or 0)
@@ -218,7 +216,7 @@ def _partition(
     settings: Mapping[str, Any],
     device: torch.device,
 ) -> None:
-    """For ZeRO-3, one part after another, so that no rank ever holds the whole model."""
+    """Partition the weights for ZeRO-3 block by block, so that no rank ever holds the whole model."""
     options = {
         "config_dict_or_path": dict(settings),
         "mpu": mpu,

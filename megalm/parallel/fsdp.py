@@ -1,4 +1,4 @@
-"""FSDP2: each rank holds some rows of every parameter, and a block's are gathered only while it runs."""
+"""FSDP2: each rank holds some rows of every parameter, and a block's weights are all-gathered only while it runs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,17 +12,17 @@ import mpu
 from megalm.config import FsdpConfig
 from megalm.contracts import Batch, LocalShard, LossSums
 from megalm.parallel.base import Recipe, materialize
-from megalm.parallel.state import hold, replica_group
+from megalm.parallel.state import describe_shard, replica_group
 from megalm.parallel.torch_backend import TorchBackend
 from megalm.runtime.hardware import HALF_TYPES
 from megalm.runtime.timers import PhaseTimers
 
 
 class FSDPBackend(TorchBackend):
-    """Each of `blocks` is a unit. The rest of the model is one more, so a tied head stays with its table.
+    """Each of `blocks` is an FSDP unit. The rest of the model is one more, so a tied head stays with its embedding.
 
-    It shards over mpu's shard group, and replicates over its replica group. Unless it `casts` the weights
-    and inputs, half precision is left to the caller's autocast. Experts that are dealt out stay whole.
+    It shards over mpu's shard group, and replicates over its replica group. Without `casts`, half precision is left
+    to the caller's autocast. Under expert parallelism, FSDP does not shard the experts further.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class FSDPBackend(TorchBackend):
         )
         materialize(model, torch.device("cpu") if config.offload else device)
         self._sharded: dict[str, Any] = dict(model.named_parameters())
-        local_shards = [self._hold(name, placement) for name, placement in placements.items()]
+        local_shards = [self._local_shard(name, placement) for name, placement in placements.items()]
         super().__init__(model, local_shards, recipe, device, timers, half or torch.float32)
 
     def _shard(
@@ -74,15 +74,15 @@ class FSDPBackend(TorchBackend):
                 block.set_modules_to_forward_prefetch(blocks[number + 1 :][: config.prefetch])
                 block.set_modules_to_backward_prefetch(blocks[:number][::-1][: config.prefetch])
 
-    def _hold(self, name: str, placement: mpu.Placement) -> LocalShard:
+    def _local_shard(self, name: str, placement: mpu.Placement) -> LocalShard:
         parameter, group = self._sharded[name], mpu.get_shard_group()
         assert group is not None
         if placement.expert:
-            return hold(name, parameter, placement, replica_group(placement), reduced=False)
+            return describe_shard(name, parameter, placement, replica_group(placement), reduced=False)
         local = parameter.detach().to_local().detach().requires_grad_(parameter.requires_grad)
         rows = -(-len(parameter) // group.size())
         corner = (group.rank() * rows, *[0] * (local.dim() - 1))
-        return hold(name, local, placement, mpu.get_replica_group(), corner, sharded_over=group)
+        return describe_shard(name, local, placement, mpu.get_replica_group(), corner, sharded_over=group)
 
     def _clear_gradients(self) -> None:
         self._optimizer.zero_grad()
@@ -100,9 +100,9 @@ class FSDPBackend(TorchBackend):
                 unit.reshard()
 
     def _finish_reduction(self) -> None:
-        for held in self._state.local_shards:
-            if (sharded := self._sharded[held.name]) is not held.tensor:
-                held.tensor.grad = None if sharded.grad is None else sharded.grad.to_local()
+        for shard in self._state.local_shards:
+            if (sharded := self._sharded[shard.name]) is not shard.tensor:
+                shard.tensor.grad = None if sharded.grad is None else sharded.grad.to_local()
 
     def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
         sums = loss_sums(self.model, batch)

@@ -1,4 +1,4 @@
-"""Looking at gradients on their way into DeepSpeed's engine, which shards them at once and keeps none whole."""
+"""Sampling the gradients on their way into DeepSpeed's engine, which shards them at once."""
 
 import math
 from collections.abc import Mapping
@@ -14,9 +14,8 @@ from megalm.contracts import Shard
 from megalm.runtime.errors import RunFailed
 
 _SAMPLES = 2**14
-_TOLERANCE = (
-    0.05  # Room for a half-precision communication type. A dropped or doubled term is off by far more.
-)
+# This allows for communication in half precision. A dropped or doubled term is off by far more.
+_TOLERANCE = 0.05
 
 
 class GradientSamples:

@@ -12,7 +12,7 @@ from megalm.runtime.world import PATIENCE, World, join_ranks, stay_on_loopback
 
 @contextmanager
 def process_groups(world: World, backend: str, tensor: int = 1, **sizes: Any) -> Iterator[None]:
-    """`sizes` are those of `mpu.initialize_model_parallel`."""
+    """Create mpu's process groups for the length of a job. `sizes` go to `mpu.initialize_model_parallel`."""
     alone = backend != "ddp" and not dist.is_initialized()
     if alone:  # FSDP and DeepSpeed need a process group, even for one rank.
         stay_on_loopback()

@@ -1,114 +1,96 @@
-"""torch's 1F1B and interleaved schedules, on stages that take each micro-batch as it comes.
+"""Pipeline schedules as plain lists: the order of each rank's passes, and the order of the messages between them."""
 
-torch's own stage wants all micro-batches of one shape, and keeps buffers for all of them at once. These
-make room for one just before it arrives, so lengths may vary, and they let go of it after its backward pass.
-"""
+import functools
+from collections import deque
+from typing import Literal, NamedTuple
 
-from collections.abc import Callable
-from typing import Any, Protocol
-
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
-
-from megalm.runtime.timers import PhaseTimers
-
-_Handed = dict[str, Tensor]
+_DURATIONS = {
+    "forward": 1,
+    "backward": 2,
+    "weights": 1,
+}  # Roughly. They decide only how early a receive is posted.
 
 
-class _Pipeline(Protocol):
-    group: dist.ProcessGroup
-    device: torch.device
-    timers: PhaseTimers
-    count: int
-    own: range
+class Pass(NamedTuple):
+    """One stage's work on one micro-batch.
 
-    def transfers(self, kind: Callable[..., Any], tensors: _Handed, stage: int) -> list[dist.P2POp]: ...
+    If a schedule has a "weights" pass, the "backward" pass before it computes only the input gradients.
+    """
 
+    kind: Literal["forward", "backward", "weights"]
+    stage: int
+    micro_batch: int
 
-class _Stage(PipelineStage):
-    """Micro-batches from number `batches` on only fill the schedule: nothing is run or sent for them."""
+    def source(self, stages: int) -> "Pass | None":
+        """The pass of a neighbouring stage whose message this one needs."""
+        stage = self.stage - 1 if self.kind == "forward" else self.stage + 1
+        return self._replace(stage=stage) if self.kind != "weights" and 0 <= stage < stages else None
 
-    inputs: Callable[[int, int], _Handed]
-    forward: Callable[[int, int, _Handed], _Handed]
-
-    def __init__(self, pipeline: _Pipeline, number: int, batches: int) -> None:
-        super().__init__(nn.Module(), number, pipeline.count, pipeline.device, group=pipeline.group)
-        self._pipeline, self._batches = pipeline, batches
-        self._received: dict[int, _Handed] = {}
-        self._handed: dict[int, _Handed] = {}
-        self._gradients: dict[int, _Handed] = {}
-
-    def get_fwd_recv_ops(self, index: int) -> list[dist.P2POp]:
-        if self.is_first or index >= self._batches:
-            return []
-        self._received[index] = self.inputs(self.stage_index, index)
-        return self._pipeline.transfers(dist.irecv, self._received[index], self.stage_index - 1)
-
-    def forward_one_chunk(self, index: int, *_: Any, **__: Any) -> None:  # type: ignore[override]
-        if index < self._batches:
-            received = {
-                name: values.requires_grad_() for name, values in self._received.get(index, {}).items()
-            }
-            with self._pipeline.timers.phase("forward"):
-                self._handed[index] = self.forward(self.stage_index, index, received)
-
-    def get_fwd_send_ops(self, index: int) -> list[dist.P2POp]:
-        handed = {} if self.is_last else self._handed.get(index, {})
-        return self._pipeline.transfers(dist.isend, handed, self.stage_index + 1)
-
-    def get_bwd_recv_ops(self, index: int) -> list[dist.P2POp]:
-        if self.is_last or index >= self._batches:
-            return []
-        self._gradients[index] = {
-            name: values.new_empty(values.shape) for name, values in self._handed[index].items()
-        }
-        return self._pipeline.transfers(dist.irecv, self._gradients[index], self.stage_index + 1)
-
-    def backward_one_chunk(self, index: int, *_: Any, **__: Any) -> None:  # type: ignore[override]
-        gradients = self._gradients.pop(index, {})
-        if handed := {
-            name: values for name, values in self._handed.pop(index, {}).items() if values.requires_grad
-        }:
-            with self._pipeline.timers.phase("backward"):
-                torch.autograd.backward(list(handed.values()), [gradients.get(name) for name in handed])
-
-    def get_bwd_send_ops(self, index: int) -> list[dist.P2POp]:
-        received = self._received.pop(index, {})
-        gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in received.items()}
-        return self._pipeline.transfers(dist.isend, gradients, self.stage_index - 1)
+    def destination(self, stages: int) -> "Pass | None":
+        """The pass of a neighbouring stage that needs this one's message."""
+        stage = self.stage + 1 if self.kind == "forward" else self.stage - 1
+        return self._replace(stage=stage) if self.kind != "weights" and 0 <= stage < stages else None
 
 
-class _OneEach(Schedule1F1B):
-    def _initialize_stage(self, *_: Any, **__: Any) -> None:
-        """There are no shapes to find, by a trial pass or otherwise."""
+class Instruction(NamedTuple):
+    """Post the receive for a pass, run the pass, or send its result."""
+
+    verb: Literal["receive", "run", "send"]
+    work: Pass
 
 
-class _Interleaved(ScheduleInterleaved1F1B):
-    def _initialize_stages(self, *_: Any, **__: Any) -> None:
-        """There are no shapes to find, by a trial pass or otherwise."""
+def one_forward_one_backward(rank: int, ranks: int, stages: int, micro_batches: int) -> list[Pass]:
+    """The order of 1F1B or, where each rank has several stages, that of Megatron-LM's interleaved 1F1B."""
+    own_stages = range(rank, stages, ranks)
+    # A rank takes `ranks` micro-batches through one of its stages before it turns to the next stage.
+    groups = [range(first, first + ranks) for first in range(0, micro_batches, ranks)]
+    forwards = [Pass("forward", stage, n) for group in groups for stage in own_stages for n in group]
+    backwards = [
+        Pass("backward", stage, n) for group in groups for stage in reversed(own_stages) for n in group
+    ]
+    later_ranks = ranks - rank - 1
+    warm_up = later_ranks if stages == ranks else 2 * later_ranks + stages - ranks
+    order = forwards[:warm_up]
+    for number, backward in enumerate(backwards):
+        order += [*forwards[warm_up + number : warm_up + number + 1], backward]
+    return [work for work in order if work.micro_batch < micro_batches]  # The last group may not be full.
 
 
-class Schedule:
-    """For steps of so many micro-batches."""
+@functools.lru_cache(16)
+def instructions(rank: int, ranks: int, stages: int, micro_batches: int) -> list[Instruction]:
+    """A rank's passes, with its receives and sends among them.
 
-    def __init__(self, pipeline: _Pipeline, batches: int) -> None:
-        ranks = pipeline.group.size()
-        self._stages = [_Stage(pipeline, number, batches) for number in pipeline.own]
-        options: dict[str, Any] = {"loss_fn": lambda output, target: target, "scale_grads": False}
-        self._schedule: Any
-        if len(self._stages) == 1:
-            self._slots = max(batches, ranks)
-            self._schedule = _OneEach(self._stages[0], self._slots, **options)
-        else:
-            self._slots = -(-batches // ranks) * ranks
-            self._schedule = _Interleaved(list(self._stages), self._slots, **options)
+    All ranks post their messages in one global order, that in which a simulated step produces them. So they cannot
+    deadlock, even under NCCL, where each message waits for those posted before it.
+    """
+    orders = [one_forward_one_backward(own, ranks, stages, micro_batches) for own in range(ranks)]
+    finish = _finish_times(orders, stages)
 
-    def run(
-        self, inputs: Callable[[int, int], _Handed], forward: Callable[[int, int, _Handed], _Handed]
-    ) -> None:
-        """Both take the numbers of a stage and of a micro-batch. The last stage hands on its "loss"."""
-        for stage in self._stages:
-            stage.inputs, stage.forward = inputs, forward
-        self._schedule.step(target=torch.empty(self._slots, device="meta"), return_outputs=False)
+    def message_order(producer: Pass | None) -> tuple[int, Pass]:
+        assert producer is not None
+        return finish[producer], producer
+
+    receivers = [work for work in orders[rank] if work.source(stages)]
+    unposted = deque(sorted(receivers, key=lambda work: message_order(work.source(stages))))
+    result = []
+    for work in orders[rank]:
+        while unposted and message_order(unposted[0].source(stages)) < message_order(work):
+            result.append(Instruction("receive", unposted.popleft()))
+        result.append(Instruction("run", work))
+        if work.destination(stages):
+            result.append(Instruction("send", work))
+    return result
+
+
+def _finish_times(orders: list[list[Pass]], stages: int) -> dict[Pass, int]:
+    finish: dict[Pass, int] = {}
+    queues, clocks = [deque(order) for order in orders], [0] * len(orders)
+    while any(queues):
+        done = len(finish)
+        for rank, queue in enumerate(queues):
+            while queue and ((source := queue[0].source(stages)) is None or source in finish):
+                start = max(clocks[rank], finish[source] if source else 0)
+                work = queue.popleft()
+                clocks[rank] = finish[work] = start + _DURATIONS[work.kind]
+        assert len(finish) > done, "The ranks' orders wait for each other."
+    return finish

@@ -1,4 +1,4 @@
-"""From the tensors that a rank holds to boxes of whole, named tensors: weights and optimizer state alike."""
+"""Mapping a rank's weights and optimizer state to boxes of unsharded, named tensors."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -20,7 +20,7 @@ def replica_group(placement: mpu.Placement) -> dist.ProcessGroup | None:
     return mpu.get_expert_replica_group() if placement.expert else mpu.get_data_parallel_group()
 
 
-def hold(
+def describe_shard(
     name: str,
     tensor: Tensor,
     placement: mpu.Placement,
@@ -30,9 +30,10 @@ def hold(
     *,
     reduced: bool = True,
 ) -> LocalShard:
-    """`tensor` is this tensor rank's parameter or, given its `corner`, a block of that.
+    """Describe `tensor`, which is this tensor rank's parameter or, with `corner`, a block that starts there.
 
-    If it is `reduced`, the backend sums its gradient over the `replicas`. It is marked for `mpu.grad_norm`.
+    `reduced` says that the backend sums its gradient over the `replicas`. The tensor gets the attributes that
+    `mpu.grad_norm` reads.
     """
     boxes = tuple(box if corner is None else box.within(corner, tensor.shape) for box in placement.boxes)
     norm_group = sharded_over
@@ -59,7 +60,7 @@ def _in_use(*groups: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup, ...]:
 
 
 def _place(groups: Sequence[dist.ProcessGroup]) -> tuple[int, int]:
-    """This rank's number among all that the groups span between them, and how many those are."""
+    """This rank's index among all ranks that the groups span together, and the number of those ranks."""
     number, count = 0, 1
     for group in groups:
         number, count = number * group.size() + group.rank(), count * group.size()
@@ -67,7 +68,7 @@ def _place(groups: Sequence[dist.ProcessGroup]) -> tuple[int, int]:
 
 
 def blocks_of_run(shape: Sequence[int], start: int, stop: int) -> Iterator[Block]:
-    """The blocks, in order, that make up the elements from `start` to `stop` of a flattened tensor."""
+    """Cut the elements from `start` to `stop` of a flattened tensor into rectangular blocks, in order."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if not shape and start < stop:
         yield (), ()
@@ -81,7 +82,7 @@ def blocks_of_run(shape: Sequence[int], start: int, stop: int) -> Iterator[Block
 
 @dataclass(frozen=True)
 class Stored:
-    """A holding that lies in `owner`, the optimizer's own tensor: all of it, or a flat run from `start`."""
+    """A local shard and the optimizer's tensor `owner` that stores it: all of `owner`, or a flat slice from `start`."""
 
     local_shard: LocalShard
     owner: Tensor
@@ -89,7 +90,7 @@ class Stored:
     start: int | None = None
 
     def view(self, values: Tensor) -> Tensor:
-        """The holding's part of `values`, which is laid out as `owner` is."""
+        """The local shard's part of `values`, which has the layout of `owner`."""
         like = self.local_shard.tensor
         return (
             values if self.start is None else values[self.start : self.start + like.numel()].view(like.shape)
@@ -97,7 +98,7 @@ class Stored:
 
 
 class NamedState:
-    """Every rank has an entry for every parameter, even if it holds nothing of it."""
+    """The weights and optimizer state by name. A rank has an entry for each parameter, even if its shard is empty."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, entries: Sequence[Stored]) -> None:
         self.optimizer = optimizer
@@ -130,7 +131,7 @@ class NamedState:
         return {"model": weights, "optimizer": [*moments, *common.values()]}
 
     def _state_of(self, entry: Stored) -> dict[str, Any]:
-        """With plain numbers as tensors. The count of steps may be in the group."""
+        """The optimizer's state for one entry, with numbers as tensors. The step count may be kept in the group."""
         state = self.optimizer.state.get(entry.owner, {})
         found = {kind: value for kind, value in state.items() if value is not None}
         for keeper, kinds in ((entry.group, ["step"]), (state, list(state))):
@@ -146,7 +147,7 @@ class NamedState:
             keeper[kind] = type(keeper[kind])(number)
 
     def make_missing(self, saved: Collection[str]) -> None:
-        """Step each tensor that has no state yet and has some in `saved`, with a gradient and a rate of 0."""
+        """Allocate the missing state of each tensor in `saved`, by a step with zero gradient and learning rate."""
         optimizer, groups = self.optimizer, self.optimizer.param_groups
         for entry in self._entries:
             wanted = entry.group and entry.local_shard.boxes[0].name in saved

@@ -19,9 +19,9 @@ from megalm.runtime.timers import PhaseTimers
 
 
 class TorchBackend(BaseBackend):
-    """`before_update(loss_scale)` may add to the summed gradients of the `trained` holdings.
+    """The base of DDP and FSDP. `before_update(loss_scale)` may add to the reduced gradients of the `trained` shards.
 
-    In a pipeline the model must be `Staged`, and the states between its stages are of `dtype`.
+    In a pipeline, the model must be `Staged`, and the hidden states between its stages have the type `dtype`.
     """
 
     def __init__(
@@ -37,27 +37,26 @@ class TorchBackend(BaseBackend):
         self._pipeline = None
         if mpu.get_pipeline_parallel_world_size() > 1:
             self._pipeline = Pipeline(cast(Staged, model), self._forward, dtype, device, timers)
-        self.trained = [held for held in local_shards if held.tensor.requires_grad]
+        self.trained = [local for local in local_shards if local.tensor.requires_grad]
         self.before_update: Callable[[float], None] = lambda loss_scale: None
         optimizer = recipe.optimizer(self.trained)
         start_state(optimizer)
         groups = {tensor: group for group in optimizer.param_groups for tensor in group["params"]}
-        entries = [Stored(held, held.tensor, groups.get(held.tensor, {})) for held in local_shards]
+        entries = [Stored(local, local.tensor, groups.get(local.tensor, {})) for local in local_shards]
         super().__init__(model, NamedState(optimizer, entries), recipe, device, timers)
-        self._optimizer = FP16_Optimizer(
-            optimizer, masters=buckets
-        )  # At scale 1 it still skips non-finite steps.
+        # Even at a loss scale of 1, this skips steps whose gradients are not finite.
+        self._optimizer = FP16_Optimizer(optimizer, masters=buckets)
         self._optimizer.loss_scaler = self._scaler
 
     def _clear_gradients(self) -> None:
         raise NotImplementedError
 
     def _micro_step(self, last: bool) -> AbstractContextManager[None]:
-        """Around a forward and backward pass, or all of a pipeline's."""
+        """A context around one forward and backward pass, or around all of a pipeline's."""
         raise NotImplementedError
 
     def _finish_reduction(self) -> None:
-        """After the last pass, give the holdings their gradients, summed over the data-parallel ranks."""
+        """After the last pass, give the local shards their gradients, summed over the data-parallel ranks."""
         raise NotImplementedError
 
     def _forward(self, batch: Batch, loss_sums: LossSums) -> Tensor:
@@ -80,7 +79,7 @@ class TorchBackend(BaseBackend):
                 share_replicated_gradients(local_shards)
             if (factor := recount()) is not None:
                 skip = skip | (factor == 0)
-                if grads := [held.tensor.grad for held in self.trained if held.tensor.grad is not None]:
+                if grads := [local.tensor.grad for local in self.trained if local.tensor.grad is not None]:
                     torch._foreach_mul_(grads, factor.to(grads[0].device))
             self.before_update(self._scaler.loss_scale)
             skip = skip.to(local_shards[0].tensor.device)  # The host, if they are offloaded.
@@ -90,7 +89,7 @@ class TorchBackend(BaseBackend):
     def differentiate(
         self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor, *, training: bool = False
     ) -> list[Shard]:
-        """It leaves the gradients on the `trained` holdings."""
+        """The gradients also stay on the `trained` shards."""
         self._set_training(training)
         self._accumulate(batches, loss_sums, factors * self._cautious_scale)
         for shard in (shards := self.gradients()):
@@ -99,7 +98,10 @@ class TorchBackend(BaseBackend):
 
     def gradients(self) -> list[Shard]:
         return [
-            s for held in self.trained if held.tensor.grad is not None for s in held.shards(held.tensor.grad)
+            s
+            for local in self.trained
+            if local.tensor.grad is not None
+            for s in local.shards(local.tensor.grad)
         ]
 
     def _accumulate(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> Tensor:
@@ -134,4 +136,4 @@ class TorchBackend(BaseBackend):
         return self._pipeline.evaluate(batch, function) if self._pipeline else self._forward(batch, function)
 
     def nonfinite_gradient(self) -> str | None:
-        return nearest_nonfinite({held.name: held.tensor.grad for held in self._state.local_shards})
+        return nearest_nonfinite({local.name: local.tensor.grad for local in self._state.local_shards})

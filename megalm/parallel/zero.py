@@ -1,4 +1,4 @@
-"""Where ZeRO keeps a parameter: each rank has a flat run of it, inside a flat fp32 tensor of many."""
+"""Where ZeRO keeps a parameter: each rank has a flat slice of it, inside a flat fp32 buffer of many parameters."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import mpu
 from megalm.optim import start_state
-from megalm.parallel.state import Stored, blocks_of_run, hold
+from megalm.parallel.state import Stored, blocks_of_run, describe_shard
 from megalm.runtime.errors import RunFailed
 
 
@@ -20,7 +20,7 @@ def _is_stage_3(zero: Any) -> bool:
 
 
 def _owners(zero: Any) -> Iterator[tuple[Tensor, dict[str, Any], list[Any]]]:
-    """Each flat tensor, with its group of the optimizer and the parameters in it."""
+    """Each flat fp32 buffer, with its optimizer group and the parameters in it."""
     groups = zero.optimizer.param_groups
     if not _is_stage_3(zero):
         return zip(zero.single_partition_of_fp32_groups, groups, zero.bit16_groups, strict=True)
@@ -29,7 +29,7 @@ def _owners(zero: Any) -> Iterator[tuple[Tensor, dict[str, Any], list[Any]]]:
 
 
 def _run(zero: Any, parameter: Any) -> tuple[int, int, int]:
-    """Where this rank's run starts and stops in the parameter, and where it starts in its flat tensor."""
+    """The start and stop of this rank's slice in the parameter, and its offset in the flat buffer."""
     if _is_stage_3(zero):
         _, offset, length = zero.grad_position[zero.get_param_id(parameter)]
         start = mpu.get_data_parallel_rank() * length
@@ -46,7 +46,7 @@ def stored_runs(
     shapes: Mapping[str, torch.Size],
     placements: Mapping[str, mpu.Placement],
 ) -> list[Stored]:
-    """This rank's blocks of each parameter. It also makes the optimizer's state."""
+    """This rank's blocks of each parameter. It also allocates the optimizer's state."""
     owners = {id(member): (owner, group) for owner, group, members in _owners(zero) for member in members}
     for owner, group, _ in _owners(zero):
         start_state(zero.optimizer, [(owner, group)])
@@ -56,14 +56,14 @@ def stored_runs(
         nothing = (0,) * len(shapes[name])
         for corner, extent in list(blocks_of_run(shapes[name], start, stop)) or [(nothing, nothing)]:
             block = owner.detach()[offset : offset + math.prod(extent)].view(extent)
-            held = hold(name, block, placements[name], None, corner, mpu.get_data_parallel_group())
-            entries.append(Stored(held, owner, group, offset))
+            shard = describe_shard(name, block, placements[name], None, corner, mpu.get_data_parallel_group())
+            entries.append(Stored(shard, owner, group, offset))
             offset += block.numel()
     return entries
 
 
 def gather_weights(zero: Any) -> None:
-    """Make the weights that the model runs on equal the flat fp32 ones."""
+    """Copy the fp32 master weights into the weights that the model runs on."""
     if not _is_stage_3(zero):
         zero.update_lp_params()
         for owner, _, members in _owners(zero):

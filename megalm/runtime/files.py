@@ -51,16 +51,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
 
 
-def read_json(path: Path, mend: str = "") -> dict[str, Any]:
-    """Read a JSON object, or return {} if there is no such file. `mend` is advice to append to an error."""
+def read_json(path: Path, fix: str = "") -> dict[str, Any]:
+    """Read a JSON object, or return {} if there is no such file. `fix` is advice to append to an error."""
     from data_utils.readers import read_text_file  # It imports numpy, which would slow `megalm --help`.
 
     try:
         content = json.loads(read_text_file(path)) if path.exists() else {}
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. {mend}".strip()) from None
+        raise UserError(f"{path} is not valid JSON: {error}. {fix}".strip()) from None
     if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object. {mend}".strip())
+        raise UserError(f"{path} must hold a JSON object. {fix}".strip())
     return content
 
 
@@ -75,10 +75,10 @@ def sync_folder(path: Path) -> None:
 
 
 @contextmanager
-def disk_errors(kind: type[Exception], what: str, mend: str = "") -> Iterator[None]:
-    """Re-raise an OSError as `kind`. The message has `what` failed, the system's reason and the advice `mend`."""
+def disk_errors(kind: type[Exception], what: str, fix: str = "") -> Iterator[None]:
+    """Re-raise an OSError as `kind`. The message has `what` failed, the system's reason and the advice `fix`."""
     try:
         yield
     except OSError as error:
         where = f" ({error.filename})" if error.filename and str(error.filename) not in what else ""
-        raise kind(f"{what}: {error.strerror or error}{where}. {mend}".strip()) from None
+        raise kind(f"{what}: {error.strerror or error}{where}. {fix}".strip()) from None

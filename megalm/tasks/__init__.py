@@ -4,14 +4,11 @@ import torch
 
 from megalm.config import Config
 from megalm.corpora import Corpora, LineCorpora
-from megalm.models import Decoder
 from megalm.runtime.timers import PhaseTimers
 from megalm.tasks.base import TokenTask
 from megalm.tasks.causal_lm import CausalLMTask
 from megalm.tasks.seq2seq import Seq2SeqTask
 from megalm.tasks.slices import default_micro_batch, rank_slice
-
-__all__ = ["CausalLMTask", "Seq2SeqTask", "TokenTask", "default_micro_batch", "make_task", "rank_slice"]
 
 
 def make_task(
@@ -19,8 +16,7 @@ def make_task(
     corpora: Corpora,
     device: torch.device,
     timers: PhaseTimers | None = None,
-    parent: Decoder | None = None,
 ) -> TokenTask:
     if isinstance(corpora, LineCorpora):
-        return Seq2SeqTask(config, corpora, device, timers, parent)
-    return CausalLMTask(config, corpora, device, timers, parent)
+        return Seq2SeqTask(config, corpora, device, timers)
+    return CausalLMTask(config, corpora, device, timers)

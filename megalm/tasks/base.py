@@ -1,4 +1,4 @@
-"""What the tasks share: a rank reads its slice of each batch ahead of time, and hands it to its tensor group."""
+"""What the tasks share: one rank prefetches its rows of each batch, and broadcasts them to its tensor group."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,11 +11,10 @@ from data_utils.prefetch import Prefetcher
 from data_utils.sampling import IGNORE_INDEX
 from megalm.config import Config
 from megalm.contracts import Batch, Shard, Task
-from megalm.losses import Objective
-from megalm.models import Decoder
 from megalm.runtime.errors import UserError
 from megalm.runtime.generators import dropout_keys
 from megalm.runtime.timers import PhaseTimers
+from megalm.tasks.objective import Objective
 from megalm.tasks.slices import RankSlice, default_micro_batch, rank_slice
 
 Rows = dict[str, Tensor]
@@ -24,16 +23,15 @@ _STEPS_AHEAD = 2
 
 
 class TokenTask(Task):
-    """Most of a `Task` whose loss is a sum over the labels that are not ignored."""
+    """The base of tasks whose loss is a sum over the tokens that have labels."""
 
     def __init__(
         self,
         config: Config,
         device: torch.device,
         timers: PhaseTimers | None = None,
-        parent: Decoder | None = None,
     ) -> None:
-        self.objective = Objective(config, parent)
+        self.objective = Objective(config)
         self.terms = self.objective.terms
         self._config = config
         self._device = device
@@ -54,7 +52,7 @@ class TokenTask(Task):
             return self._prefetcher.get(step)
 
     def _keys(self, step: int, part: RankSlice) -> Rows:
-        """What decides dropout: each row's key, and the step's."""
+        """The RNG keys for dropout: one for each row, and one for the step."""
         keys, step_key = dropout_keys(self._config.run.seed, step, part.rows.start, sum(part.sizes))
         return {"keys": keys, "step_keys": step_key.expand_as(keys)}
 
@@ -78,7 +76,7 @@ class TokenTask(Task):
         return [dict(zip(rows, piece, strict=True)) for piece in pieces]
 
     def _hand_on(self, fields: Sequence[str], own: Sequence[Rows] | None, part: RankSlice) -> list[Batch]:
-        """The micro-batches of the tensor group's first rank, on all its ranks' devices."""
+        """Broadcast the micro-batches of the tensor group's first rank to all its ranks' devices."""
         names = [{name: f"{number}.{name}" for name in fields} for number in range(len(part.sizes))]
         flat = {
             key: rows[name]
@@ -91,7 +89,7 @@ class TokenTask(Task):
         return [{name: shared[key] for name, key in keys.items()} for keys in names]
 
     def describe(self, steps: int) -> list[str]:
-        """Lines for the start of a run of `steps`."""
+        """The log lines that describe the data of a run with that many steps."""
         raise NotImplementedError
 
     def preview(self, count: int) -> list[dict[str, str]]:
@@ -99,7 +97,7 @@ class TokenTask(Task):
         raise NotImplementedError
 
     def metric_names(self) -> list[str]:
-        """Those that a validation gives."""
+        """The names of the metrics that a validation gives."""
         raise NotImplementedError
 
     @property
@@ -121,12 +119,12 @@ class TokenTask(Task):
         raise NotImplementedError
 
     def _before_step(self, batches: list[Batch]) -> list[Batch]:
-        if self.objective.consolidation:
-            self.objective.consolidation.measure(self._device, applies="twin" not in batches[0])
+        for loss in self.objective.losses:
+            loss.before_step(batches)
         return batches
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Held-out batches have no keys, and only the plain cross entropy."""
+        """A validation or test batch has no RNG keys, and gets only the plain cross entropy."""
         return (
             self.objective.sums(self._run, model, batch)
             if "keys" in batch
@@ -137,14 +135,14 @@ class TokenTask(Task):
         return torch.stack(
             self.objective.counts(batch)
             if "keys" in batch
-            else [(self.objective.own_stretch(batch)["labels"] != IGNORE_INDEX).sum()]
+            else [(self.objective.context_shard(batch)["labels"] != IGNORE_INDEX).sum()]
         )
 
     def finish_step(self, ran: bool) -> None:
         pass
 
     def shards(self) -> list[Shard]:
-        return self.objective.consolidation.shards() if self.objective.consolidation else []
+        return [shard for loss in self.objective.losses for shard in loss.shards()]
 
     def close(self) -> None:
         if self._prefetcher is not None:

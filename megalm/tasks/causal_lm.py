@@ -13,8 +13,7 @@ from data_utils.sampling import IGNORE_INDEX, Blend, Windows
 from megalm.config import Config
 from megalm.contracts import Batch, Shard
 from megalm.corpora import DataPosition, WindowCorpora
-from megalm.models import Decoder
-from megalm.nn import Documents, history_mask
+from megalm.nn.masks import Documents, history_mask
 from megalm.runtime.errors import UserError
 from megalm.runtime.timers import PhaseTimers
 from megalm.tasks.base import Rows, TokenTask, metric_names
@@ -25,7 +24,7 @@ _LENGTH_MULTIPLE = 16  # Fewer shapes mean fewer kernels to choose or compile.
 
 
 class CausalLMTask(TokenTask):
-    """A `Task`. The batch of step n is the n-th run of `global_batch` samples of the blend."""
+    """The batch of step n is the next `global_batch` samples of the blended sources."""
 
     def __init__(
         self,
@@ -33,9 +32,8 @@ class CausalLMTask(TokenTask):
         corpora: WindowCorpora,
         device: torch.device,
         timers: PhaseTimers | None = None,
-        parent: Decoder | None = None,
     ) -> None:
-        super().__init__(config, device, timers, parent)
+        super().__init__(config, device, timers)
         self._classes = self._domains(corpora.train)
         self._corpora = corpora
         self._vocab_size = config.model.vocab_size or corpora.tokenizer.vocab_size
@@ -87,7 +85,7 @@ class CausalLMTask(TokenTask):
         return {name: self._evaluation_batches(windows, limit) for name, windows in sources.items()}
 
     def _evaluation_batches(self, windows: Windows, limit: int | None) -> Iterator[Batch]:
-        """Each row reads a stretch of its own in order, with a memory that starts empty."""
+        """Each row reads its own consecutive samples in order, with a memory that starts empty."""
         count, train = min(len(windows), limit or len(windows)), self._config.train
         rows = self._config.global_batch
         if train.eval_batch and not self._config.model.memory:  # With memory, the rows decide the result.
@@ -117,7 +115,7 @@ class CausalLMTask(TokenTask):
         rows["labels"][[index is None for index in wanted]] = IGNORE_INDEX
         if self._config.samples == "document":  # The padding that all rows share.
             last = int(np.flatnonzero((rows["labels"] != IGNORE_INDEX).any(0)).max(initial=0))
-            multiple = math.lcm(_LENGTH_MULTIPLE, self._config.parallel.stretches)
+            multiple = math.lcm(_LENGTH_MULTIPLE, self._config.parallel.sequence_shards)
             rows = {name: values[:, : (last // multiple + 1) * multiple] for name, values in rows.items()}
         if "documents" in rows:
             rows["starts"] = _document_starts(rows.pop("documents"), self._document_slots)

@@ -9,9 +9,10 @@ from megalm.tasks.slices import RankSlice
 
 
 class SegmentMemory:
-    """That of a rank's rows. Passes read one buffer and write another, so they may be repeated.
+    """The memory of a rank's rows. A pass reads one buffer and writes another, so it may be repeated.
 
-    It always has its full length, of which the last `filled` are real: dropout counts keys from its start.
+    The buffers always have their full length, because dropout counts keys from their start. Only the last `filled`
+    positions are real.
     """
 
     def __init__(self, config: ModelConfig, part: RankSlice, device: torch.device) -> None:

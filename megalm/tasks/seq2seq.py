@@ -15,7 +15,7 @@ from megalm.config import Config, Search
 from megalm.contracts import Batch, RunModel
 from megalm.corpora import LineCorpora, LinePosition
 from megalm.inference import Translator, translation_scores
-from megalm.models import Decoder
+from megalm.runtime.formatting import format_table
 from megalm.runtime.timers import PhaseTimers
 from megalm.runtime.world import World
 from megalm.tasks.base import Rows, TokenTask, metric_names
@@ -34,9 +34,8 @@ class Seq2SeqTask(TokenTask):
         corpora: LineCorpora,
         device: torch.device,
         timers: PhaseTimers | None = None,
-        parent: Decoder | None = None,
     ) -> None:
-        super().__init__(config, device, timers, parent)
+        super().__init__(config, device, timers)
         self._classes = self._domains(corpora.train)
         self._corpora = corpora
         self._position = LinePosition(config, corpora)
@@ -108,7 +107,7 @@ class Seq2SeqTask(TokenTask):
     def _collate(self, examples: Sequence[Example], part: RankSlice) -> list[Rows]:
         """Micro-batches, each padded to its own longest."""
         rows, pieces = [*examples, *[Example([0], [0, IGNORE_INDEX])] * part.filler], []
-        multiple = self._config.parallel.stretches
+        multiple = self._config.parallel.sequence_shards
         for size in part.sizes:
             own, rows = rows[:size], rows[size:]
             columns = {
@@ -237,8 +236,7 @@ class Seq2SeqTask(TokenTask):
             rows.append(
                 [name, f"{len(lines):,}", f"{share:.1%}", f"{repeats:.3g} times", *counts, lines.name]
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        table = format_table(rows)
         return [f"{steps:,} steps of about {examples:,.0f} examples and {labels:,.0f} target tokens.", *table]
 
     def preview(self, count: int) -> list[dict[str, str]]:

@@ -1,4 +1,4 @@
-"""The one loop and the one step. They know no model and no dataset: only a Task, a Backend and callbacks."""
+"""The training loop and its step. They know no model and no dataset, only a Task, a Backend and callbacks."""
 
 from megalm.training.callbacks.best import Best
 from megalm.training.callbacks.console import Console
@@ -15,32 +15,3 @@ from megalm.training.callbacks.wandb_mark import WandbMark
 from megalm.training.callbacks.wandb_writer import WandbWriter
 from megalm.training.loop import Callback, Histogram, Loop, Progress
 from megalm.training.step import Request, StepResult, launch_step, loss_factors
-
-__all__ = [
-    "Best",
-    "Callback",
-    "Console",
-    "Controls",
-    "Diverged",
-    "Evaluate",
-    "FinalTest",
-    "Guard",
-    "Histogram",
-    "Histograms",
-    "Loop",
-    "MetricsFile",
-    "Profile",
-    "Progress",
-    "Report",
-    "Request",
-    "Save",
-    "StepResult",
-    "TensorBoard",
-    "WandbMark",
-    "WandbWriter",
-    "WeightsAndBiases",
-    "evaluate",
-    "launch_step",
-    "loss_factors",
-    "read_metrics",
-]

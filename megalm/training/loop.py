@@ -18,7 +18,7 @@ from mpu import FastPath
 
 
 class Histogram(NamedTuple):
-    """`counts` of the values up to each of `limits`."""
+    """A histogram in TensorBoard's form: `counts[i]` values lie between `limits[i - 1]` and `limits[i]`."""
 
     limits: Sequence[float]
     counts: Sequence[float]
@@ -27,39 +27,39 @@ class Histogram(NamedTuple):
 
 
 class Callback:
-    """Hooks into the loop, called in the order of its list of callbacks."""
+    """The base class of hooks into the training loop. Every rank calls its callbacks in the order of their list."""
 
     def start(self, loop: "Loop") -> None:
-        """Before the first step. `loop.progress` tells where a resumed run stands."""
+        """Called before the first step. On a resume, `loop.progress.step` is the checkpoint's step."""
 
     def requests(self) -> set[Request]:
-        """What this rank wants of all ranks after the present step."""
+        """Return `Request.SAVE` or `Request.STOP` to have all ranks save or stop after the current step."""
         return set()
 
     def after_step(self, loop: "Loop", result: StepResult) -> None:
-        """After step `loop.progress.step`."""
+        """Called after each step, whose number is `loop.progress.step`."""
 
     def on_metrics(self, row: Mapping[str, Any]) -> None:
-        """A row that some callback has recorded."""
+        """Called with each row of metrics that any callback passes to `loop.record`."""
 
     def on_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
-        """By name."""
+        """Called with the histograms of the weights and gradients by name, every `train.histogram_every` steps."""
 
     def before_save(self) -> None:
-        """The last chance to make durable what a resume from this step will not write again."""
+        """Called before a checkpoint is saved. Flush here whatever a resume from this step will not write again."""
 
     def after_save(self, step: int) -> None:
-        """On rank 0, once that checkpoint is committed. It may run in the thread that wrote it."""
+        """Called on rank 0 once the checkpoint of `step` is committed. It may run in the saving thread."""
 
     def close(self) -> None:
-        """After the last step, or after an error."""
+        """Called after the last step, or after an error."""
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON data for the checkpoint, the same on all ranks."""
+        """Return JSON data to keep in checkpoints. It must be the same on all ranks."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore a `state_dict` that was not empty."""
+        """Restore what `state_dict` returned. It is not called if that was empty."""
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Progress:
 
 @dataclass
 class Loop:
-    """Runs from `progress.step` to `last_step`, or to `stop_at`, or until some rank requests a stop."""
+    """Runs steps from `progress.step` until `last_step` or `stop_at`, or until some rank requests a stop."""
 
     task: Task
     backend: Backend
@@ -81,9 +81,7 @@ class Loop:
     callbacks: Sequence[Callback] = ()
     stop_at: int | None = None
     skip_steps: Collection[int] = ()
-    fast_paths: Sequence[
-        FastPath
-    ] = ()  # Those that the job set out with. One that it has dropped has an `error`.
+    fast_paths: Sequence[FastPath] = ()  # One that the job has had to drop has an `error`.
     progress: Progress = field(default_factory=Progress)
     step_seconds: float = 0.0
     step_metrics: dict[str, Any] = field(default_factory=dict)
@@ -93,7 +91,7 @@ class Loop:
 
     @property
     def final_step(self) -> int:
-        """Of this job, where `last_step` is the run's."""
+        """The last step of this job, which may stop before the run's `last_step`."""
         return min(self.last_step, self.stop_at or self.last_step)
 
     def run(self) -> None:
@@ -129,26 +127,26 @@ class Loop:
         return {request for callback in self.callbacks for request in callback.requests()}
 
     def stop_is_wanted(self) -> bool:
-        """After an error that all ranks share: whether any has been asked to stop."""
+        """Whether any rank has been asked to stop. All ranks must call it."""
         return any(self.world.gather(self._told_to_stop or Request.STOP in self._requests()))
 
     def end_early(self) -> None:
-        """Make the present step the run's last."""
+        """Make the current step the run's last."""
         self.last_step, self.stopping = self.progress.step, True
 
     def is_due(self, every: int) -> bool:
-        """Whether work with this interval falls on the present step. The last step is due too, unless it is 0."""
+        """Whether the current step is a multiple of `every`, or the last step. An interval of 0 is never due."""
         return every > 0 and (self.progress.step % every == 0 or self.progress.step == self.last_step)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
-        """Hand a row of metrics for the present step to every callback."""
+        """Pass a row of metrics for the current step to every callback."""
         row = {"step": self.progress.step, **metrics}
         self.step_metrics.update(row)
         for callback in self.callbacks:
             callback.on_metrics(row)
 
     def state(self) -> State:
-        """All that the next step depends on."""
+        """Everything that the next step depends on, for a checkpoint."""
         backend = self.backend.state()
         callbacks = {
             name: state
@@ -173,7 +171,7 @@ class Loop:
                 callback.load_state_dict(state)
 
     def _named_callbacks(self) -> dict[str, Callback]:
-        """By class, as in Best, with a number for a second of that name, as in Best#2."""
+        """The callbacks by class name, as in "Best". A second one of that name is "Best#2"."""
         named, seen = {}, Counter[str]()
         for callback in self.callbacks:
             seen[kind := type(callback).__name__] += 1
@@ -181,7 +179,7 @@ class Loop:
         return named
 
     def check_something_was_trained(self, unit: str = "steps") -> None:
-        """At the end of a job."""
+        """Raise RunFailed if a finished run skipped every step."""
         if self.progress.step == self.progress.skipped_steps == self.last_step:
             raise RunFailed(
                 f"All {self.last_step} {unit} were skipped, so nothing was trained. The log above has the causes."

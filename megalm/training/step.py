@@ -15,30 +15,39 @@ from megalm.contracts import Backend, Batch, Task
 
 
 class Request(enum.Enum):
-    """What any one rank may ask of all, to be done after the present step."""
+    """What a callback on any one rank can ask all ranks to do after the current step."""
 
     SAVE = enum.auto()
+    """Save a checkpoint, and go on."""
     STOP = enum.auto()
+    """Save a checkpoint, and end the job."""
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank. `skipped` says why the weights did not change, if they did not."""
+    """The outcome of one training step, which is the same on every rank."""
 
     requests: frozenset[Request]
     skipped: Literal["overflow", "no_targets", "skip_steps"] | None = None
+    """Why the weights were not updated, or None if they were."""
     loss: float = 0.0
+    """The weighted sum of the loss terms over the global batch."""
     terms: dict[str, float] = field(default_factory=dict)
+    """Each loss term's mean by name, without its weight."""
     grad_norm: float = 0.0
+    """The global gradient norm before clipping."""
     lr: float = 0.0
+    """The learning rate of this step."""
     loss_scale: float | None = None
+    """The loss scale of this step in fp16, and otherwise None."""
     at_lowest_scale: bool = True
     tokens: int = 0
+    """The number of target tokens in the global batch."""
     tallies: Sequence[int] = ()
 
 
 def loss_factors(task: Task, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
-    """The task's counts over all ranks' micro-batches, and each loss term's weight over its count."""
+    """Return the task's counts over the global batch, and each loss term's weight divided by its count."""
     counts = _over_replicas(torch.stack([task.counts(batch) for batch in batches]).sum(0))
     pairs = zip(task.terms, counts.clamp(min=1), strict=False)
     return counts, torch.stack([term.weight / count for term, count in pairs])
@@ -47,7 +56,7 @@ def loss_factors(task: Task, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
 def launch_step(
     task: Task, backend: Backend, batches: Sequence[Batch]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Queue a step. Returns this rank's loss sums, the global counts, the norm and the overflow flag."""
+    """Queue a step on the device. Returns this rank's loss sums, the global counts, the norm and the overflow flag."""
     counts, factors = loss_factors(task, batches)
 
     def recount() -> Tensor | None:
@@ -73,7 +82,7 @@ def _over_replicas(counts: Tensor) -> Tensor:
 def read_step(
     task: Task, backend: Backend, launched: tuple[Tensor, Tensor, Tensor, Tensor], requests: set[Request]
 ) -> StepResult:
-    """Wait for a launched step, and tell the backend how it went."""
+    """Wait for a launched step, read its results, and tell the backend whether it was applied."""
     sums, counts, grad_norm, overflow = launched
     own_sums = sums.double() * (mpu.get_model_parallel_rank() == 0)  # The group's other ranks hold copies.
     totals, agreed = share(own_sums, requests)
@@ -100,7 +109,7 @@ def read_step(
 
 
 def share(values: Tensor, requests: set[Request]) -> tuple[list[float], frozenset[Request]]:
-    """The sum of `values` over all ranks, and all their requests, in one collective."""
+    """All-reduce `values` and all ranks' requests in one collective."""
     message = torch.cat([values, values.new_tensor([request in requests for request in Request])])
     if dist.is_initialized() and dist.get_world_size() > 1:
         dist.all_reduce(message)

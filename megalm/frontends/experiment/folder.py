@@ -44,7 +44,7 @@ class Folder:
     def turn(self) -> Iterator[None]:
         """For a short change to what several processes may share."""
         lock = Lock(self.path / ".turn", str(self.path))
-        with disk_errors(UserError, f"{self.path} cannot be written", "Mend that, or change directory."):
+        with disk_errors(UserError, f"{self.path} cannot be written", "Fix that, or change directory."):
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(_TURN_SECONDS)
         try:

@@ -17,8 +17,8 @@ from megalm.frontends.experiment.registry import ConfigError, under, unknown_key
 from megalm.frontends.modules import first_rows, weight_shards
 from megalm.inference import Draft, Rules, Sampling, beam_search, decode_steps
 from megalm.models import model_class
-from megalm.nn import Notes
-from megalm.nn.plugins import AttentionMaps
+from megalm.nn import AuxOutputs
+from megalm.research.attention_maps import report_attention_maps
 
 Encoding = Literal[
     "t5_relative_bias",
@@ -234,12 +234,10 @@ class OwnModel(Model):
         return [draft.new for draft in drafts]
 
     def attentions(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        for block in self.module.all_blocks():
-            if not any(isinstance(plugin, AttentionMaps) for plugin in block.attention.plugins):
-                AttentionMaps.attach(block)
-        self.module(*self._inputs(batch)[0], notes=(notes := Notes("attention")))
+        report_attention_maps(self.module)
+        self.module(*self._inputs(batch)[0], aux=(aux := AuxOutputs("attention")))
         found: dict[str, list[Tensor]] = {}
-        for (stack, _, sublayer), logarithms in notes.kinds["attention"].items():
+        for (stack, _, sublayer), logarithms in aux["attention"].items():
             found.setdefault("cross" if sublayer == "cross_attention" else stack, []).append(logarithms.exp())
         return {name: torch.cat(layers) for name, layers in found.items()}
 

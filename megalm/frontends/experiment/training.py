@@ -2,17 +2,16 @@
 
 import logging
 import math
-import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from megalm.checkpoint import Checkpoint, CheckpointWriter, Lock, open_checkpoint, restore_generators
-from megalm.config import CheckpointConfig, DeepSpeedJson, GuardConfig, config_from_dict
+from megalm.config import CheckpointConfig, GuardConfig, ScriptConfig, validate
 from megalm.contracts import State
 from megalm.frontends.experiment.callbacks import Callback, Evaluation
 from megalm.frontends.experiment.data import digest
@@ -24,9 +23,6 @@ from megalm.frontends.experiment.setup import Setup
 from megalm.frontends.modules import (
     DatasetFeed,
     Hosted,
-    Hosting,
-    ModuleTask,
-    UndoStatistics,
     UserOptimizer,
     get_optimizer,
     get_optimizer_param_groups,
@@ -40,8 +36,6 @@ from megalm.runtime.timers import PhaseTimers
 from megalm.training import (
     Best,
     Console,
-    Controls,
-    Guard,
     Loop,
     MetricsFile,
     Report,
@@ -51,11 +45,13 @@ from megalm.training import (
     read_metrics,
 )
 from megalm.training import Callback as LoopCallback
+from megalm.training.builder import BackendSpec, LoopSpec, RunResult
 
 _log = logging.getLogger(__name__)
 
 _SCORE = "valid_score"  # The metric for the best model, negated if lower is better.
 _LOCK_SECONDS = 5
+_DEFAULT_STEPS = 40000
 _POLYNOMIAL_END = 1e-7
 _COURSE = """optim learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm label_smoothing_factor
     lr_scheduler_type warmup_ratio warmup_steps seed target_batch_size metric_for_best_model greater_is_better"""
@@ -150,13 +146,9 @@ class TrainingJob:
     @property
     def _steps(self) -> int:
         steps, epochs = self.setup.trainer.max_steps, self.setup.trainer.num_train_epochs
-        return (
-            steps
-            if steps and steps > 0
-            else math.ceil(round(epochs * self.steps_per_epoch, 6))
-            if epochs
-            else 40000
-        )
+        if steps and steps > 0:
+            return steps
+        return math.ceil(round(epochs * self.steps_per_epoch, 6)) if epochs else _DEFAULT_STEPS
 
     def interval(self, strategy: Strategy, steps: int) -> int:
         return {"no": 0, "steps": steps, "epoch": self.steps_per_epoch}[strategy]
@@ -254,21 +246,17 @@ class TrainingJob:
                     "%d processes do not divide trainer.%s=%d, so %s.", self._ranks, key, size, effect
                 )
 
-    def _hosting(self, micro_batch: int) -> Hosting:
-        trainer, settings = self.setup.trainer, {}
-        if trainer.parallel.backend == "deepspeed":
-            sizes = {"steps": 1, "global_batch": self._batch, "micro_batch": micro_batch}
-            nothing = {"run": {"dir": os.devnull}, "data": {"train": os.devnull}}
-            config = config_from_dict({**nothing, "train": sizes, "parallel": trainer.parallel.model_dump()})
-            settings = DeepSpeedJson(config).engine_settings(config, self._ranks)
-        precision = "fp16" if trainer.fp16 else "bf16" if trainer.bf16 else "fp32"
-        return Hosting(
-            trainer.parallel.backend,
-            precision,
-            clip_grad=trainer.max_grad_norm,
-            find_unused=True,
-            engine=settings,
-        )
+    def _backend(self, micro_batch: int) -> BackendSpec:
+        trainer = self.setup.trainer
+        train = {
+            "steps": max(1, self._steps),
+            "global_batch": self._batch,
+            "micro_batch": micro_batch,
+            "precision": "fp16" if trainer.fp16 else "bf16" if trainer.bf16 else "fp32",
+            "clip_grad": trainer.max_grad_norm,
+        }
+        config = validate(ScriptConfig, {"train": train, "parallel": trainer.parallel.model_dump()})
+        return BackendSpec.of(config, find_unused=True)
 
     def _attempt(self, micro_batch: int) -> None:
         world = self.setup.world
@@ -287,51 +275,40 @@ class TrainingJob:
                 micro_batch,
             )
             loop.run()
-        if loop.progress.step < loop.last_step:
+        if RunResult.of(loop).status != "finished":
             raise Interrupted(f"Saved and stopped at step {loop.progress.step}. The same command goes on.")
-        loop.check_something_was_trained()
 
     def _build_loop(self, stack: ExitStack, micro_batch: int, checkpoint: Checkpoint | None) -> Loop:
         setup, world, trainer, data = self.setup, self.setup.world, self.setup.trainer, self.setup.data
-        model, hosting, timers = (
-            setup.build_model(checkpoint),
-            self._hosting(micro_batch),
-            PhaseTimers(world.device),
-        )
-        hosting.prepare(model.module.train(), world)
-        trained, total = parameter_counts(model.module)
+        model = setup.build_model(checkpoint)
+        module = model.module.train()
+        trained, total = parameter_counts(module)
         self._counts = {
             "num_trainable_params": trained,
             "num_non_trainable_params": total - trained,
             "num_total_params": total,
         }
-        adam = (trainer.adam_beta1, trainer.adam_beta2, trainer.adam_epsilon)
-        groups, kind = get_optimizer_param_groups(model.module), trainer.optim.partition("_")[0]
-        optimizer = get_optimizer(groups, trainer.learning_rate, trainer.weight_decay, *adam, optimizer=kind)
-        training = UserOptimizer(model.module, optimizer, make_schedule(optimizer, trainer, self._steps))
-        hosted = stack.enter_context(
-            closing(Hosted(model.module, training, hosting, world, timers, checkpoint))
+
+        def make_optimizer() -> UserOptimizer:
+            adam = (trainer.adam_beta1, trainer.adam_beta2, trainer.adam_epsilon)
+            groups, kind = get_optimizer_param_groups(module), trainer.optim.partition("_")[0]
+            optimizer = get_optimizer(
+                groups, trainer.learning_rate, trainer.weight_decay, *adam, optimizer=kind
+            )
+            return UserOptimizer(module, optimizer, make_schedule(optimizer, trainer, self._steps))
+
+        def forward(batch: Mapping[str, Tensor], running: Any) -> dict[str, Tensor]:
+            return {"loss": model.loss(batch, running, trainer.label_smoothing_factor)}
+
+        hosted = Hosted(
+            module, make_optimizer, self._backend(micro_batch), world, PhaseTimers(world.device), checkpoint
         )
-
-        def forward(batch: Mapping[str, Tensor], module: Any) -> dict[str, Tensor]:
-            return {"loss": model.loss(batch, module, trainer.label_smoothing_factor)}
-
+        stack.callback(hosted.close)
         feed = DatasetFeed(
             self._items, data.collate, self._batch, micro_batch, setup.seed, trainer.dataloader_num_workers
         )
-        task = ModuleTask(
-            model.module,
-            hosted.watching(forward),
-            world.device,
-            feed,
-            setup.seed,
-            hosting.half,
-            int(data.is_decoder_only),
-        )
-        stack.callback(task.close)
-        loop = Loop(
-            task, hosted.backend, world, timers, self._steps, self._callbacks(hosted, model, checkpoint)
-        )
+        spec = self._loop_spec(hosted, model, checkpoint)
+        loop = hosted.build_loop(spec, forward, feed, setup.seed, shift=int(data.is_decoder_only))
         step = checkpoint.step if checkpoint else 0
         generators.seed_replica(setup.seed, step)
         if checkpoint is not None:
@@ -339,20 +316,16 @@ class TrainingJob:
             restore_generators(checkpoint, world)
         return loop
 
-    def _callbacks(self, hosted: Hosted, model: Model, checkpoint: Checkpoint | None) -> list[LoopCallback]:
+    def _loop_spec(self, hosted: Hosted, model: Model, checkpoint: Checkpoint | None) -> LoopSpec:
         setup, trainer, folder = self.setup, self.setup.trainer, self.setup.folder
         own = []
         for number, lazy in enumerate(lazy_callbacks(setup)):
             with under("trainer", "callbacks", number):
                 own.append(lazy.construct())
         own += self._more
-        outputs = [
-            Console(),
-            MetricsFile(folder.path / "metrics.jsonl"),
-            _NoteState(self),
-        ]
+        trackers = [MetricsFile(folder.path / "metrics.jsonl"), _NoteState(self)]
         if trainer.report_to is None or "tensorboard" in trainer.report_to:
-            outputs.append(TensorBoard(folder.path / "tensorboard"))
+            trackers.append(TensorBoard(folder.path / "tensorboard"))
         keeping = CheckpointConfig(keep_last=self._keep_last(checkpoint), best_by=_SCORE)
         began = time.perf_counter() - (
             checkpoint.manifest.state["experiment"]["runtime"] if checkpoint else 0
@@ -382,18 +355,19 @@ class TrainingJob:
         # Pruning follows the rules in the manifests too, so a resume with a lower limit spares what was kept.
         config = {"experiment": setup.course(), "checkpoint": keeping.model_dump(mode="json")}
         every = self.interval(trainer.save_strategy, trainer.save_steps) or self._steps
-        return [
-            Guard(GuardConfig()),
-            UndoStatistics(),
-            *(outputs if setup.world.rank == 0 else []),
-            Report(self.interval(trainer.logging_strategy, trainer.logging_steps)),
-            Controls(folder.path, lock=self._lock),
-            _Evaluate(self, hosted, model, own),
-            best,
-            *own,
-            *([setup.tracker] if setup.world.rank == 0 else []),
-            Save(writer, every, config, state),
-        ]
+        return LoopSpec(
+            self._steps,
+            guard=GuardConfig(),
+            console=Console(),
+            trackers=trackers,
+            report=Report(self.interval(trainer.logging_strategy, trainer.logging_steps)),
+            folder=folder.path,
+            lock=self._lock,
+            validation=_Evaluate(self, hosted, model, own),
+            best=best,
+            callbacks=[*own, setup.tracker if setup.world.rank == 0 else None],
+            save=Save(writer, every, config, state),
+        )
 
     def _keep_last(self, checkpoint: Checkpoint | None) -> int:
         """0 keeps all. A manifest of megalm 0.1.0 has no pruning rules, so its limit stays if that keeps more."""

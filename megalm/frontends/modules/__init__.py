@@ -9,7 +9,7 @@ from megalm.frontends.modules.feeds import (
     default_workers,
     whole_set,
 )
-from megalm.frontends.modules.hosting import Hosted, Hosting, UndoStatistics
+from megalm.frontends.modules.hosting import Hosted
 from megalm.frontends.modules.optimizers import (
     OPTIMIZER_TYPES,
     UserOptimizer,
@@ -27,35 +27,3 @@ from megalm.frontends.modules.weights import (
     take_from_first,
     weight_shards,
 )
-
-__all__ = [
-    "OPTIMIZER_TYPES",
-    "DatasetFeed",
-    "Feed",
-    "Forward",
-    "Hosted",
-    "Hosting",
-    "LoaderFeed",
-    "ModuleTask",
-    "Outcome",
-    "Piece",
-    "UndoStatistics",
-    "UserOptimizer",
-    "call_model",
-    "dealt_batches",
-    "default_workers",
-    "evaluate_batches",
-    "first_rows",
-    "get_optimizer",
-    "get_optimizer_param_groups",
-    "label_shift",
-    "load_weights",
-    "optimizer_over",
-    "parameter_counts",
-    "report_fit",
-    "shift_of",
-    "take_from_first",
-    "weight_shards",
-    "whole_set",
-    "with_no_mems",
-]

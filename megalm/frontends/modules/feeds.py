@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 
 
 def default_workers(device: torch.device) -> int:
-    """On the CPU, only cores that the ranks leave idle: workers would otherwise slow every product."""
+    """On the CPU, only cores that the ranks leave idle: workers would otherwise slow every matmul."""
     cores = len(cpu_cores())
     if device.type == "cpu":
         cores -= torch.get_num_threads() * int(os.environ.get("LOCAL_WORLD_SIZE", 1))

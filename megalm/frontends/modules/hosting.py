@@ -3,8 +3,9 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,87 +14,76 @@ from torch import Tensor, nn
 
 import mpu
 from megalm.checkpoint import GENERATORS, Checkpoint, describe_layout, generator_shards, load_section
-from megalm.config import Fp16Config, FsdpConfig
 from megalm.contracts import Backend, Shard, State
+from megalm.frontends.modules.feeds import Feed
 from megalm.frontends.modules.optimizers import UserOptimizer
 from megalm.frontends.modules.passes import Forward, mean_loss
+from megalm.frontends.modules.task import ModuleTask
 from megalm.frontends.modules.usage import UsageCheck
 from megalm.frontends.modules.weights import (
     BUFFERS,
     buffer_shards,
-    lasting_buffers,
     take_from_first,
     weight_shards,
 )
 from megalm.models import Transformer
-from megalm.parallel import DeepSpeedBackend, FSDPBackend, ModuleDDPBackend, Recipe
+from megalm.models.initial import saved_buffers
 from megalm.runtime import generators
 from megalm.runtime.errors import UserError
 from megalm.runtime.hardware import HALF_TYPES
 from megalm.runtime.timers import PhaseTimers
 from megalm.runtime.world import World
 from megalm.training import Callback, Loop, StepResult
+from megalm.training.builder import BackendSpec, LoopSpec
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Hosting:
-    """`engine` holds DeepSpeed's settings."""
-
-    backend: str = "ddp"
-    precision: str = "fp32"
-    fp16: Fp16Config = field(default_factory=Fp16Config)
-    clip_grad: float = 0.0
-    find_unused: bool = False
-    engine: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def half(self) -> torch.dtype | None:
-        return HALF_TYPES.get(self.precision)
-
-    def prepare(self, module: nn.Module, world: World) -> None:
-        """Give every rank the fp32 weights of the first. Call it before building an optimizer."""
-        for name, layer in module.named_modules():
-            if getattr(layer, "sparse", False) is True:
-                raise UserError(
-                    f"{name} has sparse gradients, which cannot be clipped. Build it with sparse=False."
-                )
-        if any(parameter.dtype in HALF_TYPES.values() for parameter in module.parameters()):
-            _log.info("The model's half weights become fp32, in which updates are not rounded away.")
-            module.float()
-        if self.backend == "ddp":
-            module.to(world.device)
-        placements = mpu.shard_map(module)
-        take_from_first(
-            [*module.parameters(), *module.buffers()], mpu.get_data_parallel_group(), world.device
-        )
-        copies = [p for name, p in module.named_parameters() if not placements[name].split]
-        take_from_first(copies, mpu.get_model_parallel_group(), world.device)
+def _prepare(module: nn.Module, backend: str, world: World) -> None:
+    """Give every rank the first one's weights, in fp32."""
+    for name, layer in module.named_modules():
+        if getattr(layer, "sparse", False) is True:
+            raise UserError(
+                f"{name} has sparse gradients, which cannot be clipped. Build it with sparse=False."
+            )
+    if any(parameter.dtype in HALF_TYPES.values() for parameter in module.parameters()):
+        _log.info("The model's half weights become fp32, in which updates are not rounded away.")
+        module.float()
+    if backend == "ddp":
+        module.to(world.device)
+    placements = mpu.shard_map(module)
+    take_from_first([*module.parameters(), *module.buffers()], mpu.get_data_parallel_group(), world.device)
+    copies = [p for name, p in module.named_parameters() if not placements[name].split]
+    take_from_first(copies, mpu.get_model_parallel_group(), world.device)
 
 
 class Hosted:
-    """`module` gets the trained weights from `write_back`. With `optimizer_from`, that state is restored."""
+    """A script's module on a backend. `write_back` gives the module the trained weights.
+
+    `make_optimizer` is called once the module is on its device. Its state is restored from `optimizer_from`.
+    """
 
     def __init__(
         self,
         module: nn.Module,
-        training: UserOptimizer,
-        hosting: Hosting,
+        make_optimizer: Callable[[], UserOptimizer],
+        spec: BackendSpec,
         world: World,
         timers: PhaseTimers,
         optimizer_from: Checkpoint | None = None,
     ) -> None:
-        training.check(hosting.backend)
-        self.module, self._world = module, world
+        _prepare(module, spec.name, world)
+        self._training = training = make_optimizer()
+        training.check(spec.name)
+        self.module, self.half = module, HALF_TYPES.get(spec.precision)
+        self._world, self._timers = world, timers
+        self._cleanup = ExitStack()
         self._placements = mpu.shard_map(module)
-        self._set_aside = (
-            set(self._placements) - training.trained if hosting.backend == "deepspeed" else set()
-        )
-        self.backend = self._build(training, hosting, timers)
+        self._set_aside = set(self._placements) - training.trained if spec.name == "deepspeed" else set()
+        self.backend = self._build(spec)
         twin, self._usage = self.backend.model, None
         self._in_place = twin is module
-        if hosting.find_unused and not (self._in_place or isinstance(module, Transformer)) and world.size > 1:
+        if spec.find_unused and not (self._in_place or isinstance(module, Transformer)) and world.size > 1:
             self._usage = UsageCheck(twin, [*_blocks(twin), twin], world)
         if optimizer_from is not None:
             self._make_optimizer_state(optimizer_from)
@@ -107,35 +97,38 @@ class Hosted:
             world.each(lambda: load_section(optimizer_from, "optimizer", moments))
         self.backend.adopt()
 
-    def _build(self, training: UserOptimizer, hosting: Hosting, timers: PhaseTimers) -> Backend:
-        recipe = Recipe(
-            training.place, lambda _: training, hosting.precision, hosting.fp16, hosting.clip_grad
-        )
-        device = self._world.device
+    def _build(self, spec: BackendSpec) -> Backend:
+        training, device = self._training, self._world.device
         self._owners = {box.name: (name, box) for name, at in self._placements.items() for box in at.boxes}
-        if hosting.backend == "ddp":
-            return ModuleDDPBackend(self.module, recipe, device, timers, find_unused=hosting.find_unused)
-        twin = _twin(self.module, training.trained, self._set_aside)
-        if hosting.backend == "deepspeed":
-            backend = DeepSpeedBackend(twin, _blocks(twin), hosting.engine, recipe, device, timers)
-            for path, layer in self.module.named_modules():  # It has made them half, a table of angles too.
+        model = self.module if spec.name == "ddp" else _twin(self.module, training.trained, self._set_aside)
+        if spec.name == "fsdp" and (scalars := [name for name, p in model.named_parameters() if not p.dim()]):
+            raise UserError(f"FSDP cannot shard {scalars[0]}, which has no axis. Give it the shape [1].")
+        backend = spec.build(model, _blocks(model), training.place, lambda _: training, device, self._timers)
+        if spec.name == "deepspeed":  # It has cast the buffers to half precision, even a table of angles.
+            for path, layer in self.module.named_modules():
                 for name, buffer in () if _keeps_statistics(layer) else layer.named_buffers(recurse=False):
-                    setattr(twin.get_submodule(path), name, buffer.to(device, copy=True))
-            return backend
-        if scalar := next((name for name, p in twin.named_parameters() if not p.dim()), None):
-            raise UserError(f"FSDP cannot shard {scalar}, which has no axis. Give it the shape [1].")
-        return FSDPBackend(twin, _blocks(twin), FsdpConfig(), recipe, device, timers, casts=False)
+                    setattr(model.get_submodule(path), name, buffer.to(device, copy=True))
+        return backend
 
-    def watching(self, forward: Forward) -> Forward:
-        """`forward`, with a check that all ranks train the same parameters where they have to."""
+    def build_loop(
+        self, spec: LoopSpec, forward: Forward, feed: Feed, seed: int, shift: int | None = None
+    ) -> Loop:
+        """The loop that trains the module by `forward` on the batches of `feed`. `shift` is as in `ModuleTask`."""
 
-        def watched(data: dict[str, Any], model: Any) -> Any:
+        def checked_forward(data: dict[str, Any], model: Any) -> Any:
             output = forward(data, model)
-            if self._usage is not None:
+            if self._usage is not None:  # All ranks must train the same parameters.
                 self._usage.check(mean_loss(output))
             return output
 
-        return watched
+        task = ModuleTask(self.module, checked_forward, self._world.device, feed, seed, self.half, shift)
+        self._cleanup.callback(task.close)
+        spec = replace(
+            spec,
+            bookkeeping=[*spec.bookkeeping, _UndoStatistics()],
+            callbacks=[*spec.callbacks, _FollowSettings(self._training)],
+        )
+        return spec.build(task, self.backend, self._world, self._timers)
 
     def _make_optimizer_state(self, checkpoint: Checkpoint) -> None:
         weights = [(p, p.detach().to("cpu", copy=True)) for p in self.module.parameters()]
@@ -154,10 +147,10 @@ class Hosted:
 
     def share_buffers(self) -> None:
         """Replicas each follow their own data in such as a batch norm's statistics. The first one's count."""
-        buffers = lasting_buffers(self.backend.model)
+        buffers = saved_buffers(self.backend.model)
         own = [buffer for name, buffer in buffers.items() if name not in self._set_aside]
         take_from_first(own, mpu.get_data_parallel_group(), self._world.device)
-        for name, buffer in () if self._in_place else lasting_buffers(self.module).items():
+        for name, buffer in () if self._in_place else saved_buffers(self.module).items():
             if not torch.equal(buffer.to(buffers[name]), buffers[name]):  # The twin's may be only half.
                 buffer.copy_(buffers[name])
 
@@ -188,6 +181,7 @@ class Hosted:
         return State(sections, {**state.values, "layout": describe_layout(self._world)})
 
     def close(self) -> None:
+        self._cleanup.close()
         self.backend.close()
         if self._in_place:
             self.module.zero_grad()
@@ -197,7 +191,17 @@ def _keeps_statistics(layer: nn.Module) -> bool:
     return getattr(layer, "track_running_stats", False)
 
 
-class UndoStatistics(Callback):
+class _FollowSettings(Callback):
+    """Passes on to the backend what a callback has changed in the script's own optimizer."""
+
+    def __init__(self, training: UserOptimizer) -> None:
+        self._training = training
+
+    def after_step(self, loop: Loop, result: StepResult) -> None:
+        self._training.follow()
+
+
+class _UndoStatistics(Callback):
     """A skipped update must not leave its NaN in a batch norm."""
 
     def start(self, loop: Loop) -> None:

@@ -134,7 +134,7 @@ class UserOptimizer:
             )
 
     def place(self, local_shards: Sequence[LocalShard]) -> Any:
-        """The optimizer of `holdings`, which have the names of the model's parameters."""
+        """Return the optimizer that steps `local_shards`, which have the names of the model's parameters."""
         tensors = {self._parameters[held.name]: held.tensor for held in local_shards}
         if any(own is not held for own, held in tensors.items()):
             self._running = running = object.__new__(type(self.optimizer))

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 import mpu
 from megalm.checkpoint import Checkpoint, load_section
 from megalm.contracts import Shard
-from megalm.parallel import hold
+from megalm.models.initial import saved_buffers
+from megalm.parallel import describe_shard
 from megalm.runtime.errors import UserError
 from megalm.runtime.world import World
 
@@ -36,19 +37,11 @@ def weight_shards(model: nn.Module, but: Collection[str] = ()) -> list[Shard]:
     """Of a module that every data-parallel rank holds alike."""
     group, placements = mpu.get_data_parallel_group(), mpu.shard_map(model)
     held = [
-        hold(name, model.get_parameter(name), at, group) for name, at in placements.items() if name not in but
+        describe_shard(name, model.get_parameter(name), at, group)
+        for name, at in placements.items()
+        if name not in but
     ]
     return [shard for local_shard in held for shard in local_shard.shards(local_shard.tensor)]
-
-
-def lasting_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Those that a state_dict has."""
-    return {
-        f"{path}.{name}".lstrip("."): buffer
-        for path, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set and buffer.numel()
-    }
 
 
 def _on_this_tensor_rank(name: str) -> str:
@@ -57,7 +50,7 @@ def _on_this_tensor_rank(name: str) -> str:
 
 def buffer_shards(model: nn.Module, world: World) -> list[Shard]:
     """Rank 0 writes them. One that differs within the tensor group is saved for each of its ranks."""
-    buffers, ranks = lasting_buffers(model), mpu.get_model_parallel_world_size()
+    buffers, ranks = saved_buffers(model), mpu.get_model_parallel_world_size()
     digests = [[""] * len(buffers)]
     if ranks > 1:
         raw = (buffer.detach().cpu().contiguous().view(-1).view(torch.uint8) for buffer in buffers.values())
@@ -90,13 +83,13 @@ def first_rows(shard: Shard, shape: Sequence[int]) -> Shard:
 
 def load_weights(checkpoint: Checkpoint, model: nn.Module, *, vocab_size: int | None = None) -> None:
     """Those that fit by name. The others are reported. Tensors with `vocab_size` rows may have grown."""
-    saved, saved_buffers = checkpoint.entries("model"), checkpoint.entries(BUFFERS)
+    saved, stored_buffers = checkpoint.entries("model"), checkpoint.entries(BUFFERS)
     weights, buffers = weight_shards(model), []
-    for name, buffer in lasting_buffers(model).items():
-        own = _on_this_tensor_rank(name) if _on_this_tensor_rank(name) in saved_buffers else name
+    for name, buffer in saved_buffers(model).items():
+        own = _on_this_tensor_rank(name) if _on_this_tensor_rank(name) in stored_buffers else name
         buffers.append(Shard(mpu.Box.whole(own, buffer.shape), buffer))
     names = {shard.box.name for shard in (*weights, *buffers)}
-    stored = {name for name in (*saved, *saved_buffers) if name in names or ".rank" not in name}
+    stored = {name for name in (*saved, *stored_buffers) if name in names or ".rank" not in name}
     report_fit(str(checkpoint.path), names - stored, stored - names, len(names))
     fitted = [
         first_rows(shard, saved[shard.box.name].shape) if shard.box.shape[:1] == (vocab_size,) else shard
@@ -104,7 +97,7 @@ def load_weights(checkpoint: Checkpoint, model: nn.Module, *, vocab_size: int | 
         if shard.box.name in saved
     ]
     load_section(checkpoint, "model", fitted)
-    load_section(checkpoint, BUFFERS, [shard for shard in buffers if shard.box.name in saved_buffers])
+    load_section(checkpoint, BUFFERS, [shard for shard in buffers if shard.box.name in stored_buffers])
 
 
 def report_fit(where: str, missing: Collection[str], unexpected: Collection[str], total: int) -> None:

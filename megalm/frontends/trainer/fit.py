@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,6 @@ from megalm.checkpoint import GENERATORS, Checkpoint, restore_generators
 from megalm.contracts import State
 from megalm.frontends.modules import (
     Hosted,
-    ModuleTask,
-    UndoStatistics,
-    UserOptimizer,
     with_no_mems,
 )
 from megalm.frontends.trainer.arguments import lowest_loss
@@ -30,7 +28,8 @@ from megalm.frontends.trainer.validation_set import fingerprint
 from megalm.runtime import generators
 from megalm.runtime.errors import EXIT_INTERRUPTED, UserError, exit_status
 from megalm.runtime.world import World
-from megalm.training import Callback, Console, Controls, Loop, StepResult, TensorBoard
+from megalm.training import Callback, Console, Loop, StepResult, TensorBoard
+from megalm.training.builder import LoopSpec, RunResult
 
 _log = logging.getLogger(__name__)
 
@@ -114,14 +113,6 @@ class _Validate(Callback):
             trainer.best_score, trainer.best_iteration, loop.new_best = score, trainer.iteration, True
 
 
-class _FollowSettings(Callback):
-    def __init__(self, training: UserOptimizer) -> None:
-        self._training = training
-
-    def after_step(self, loop: Loop, result: StepResult) -> None:
-        self._training.follow()
-
-
 class Fit:
     """It is built inside `stack`, which releases all that it holds."""
 
@@ -135,30 +126,16 @@ class Fit:
         accumulation = self._feed.identity.get("accumulation", trainer.gradient_accumulation_steps)
         batch = self._feed.identity.get("global_batch", trainer.batch_size * accumulation * ranks)
         recipe = world.each(lambda: TrainerRecipe(trainer, self._steps, batch))
-        hosting = recipe.hosting(given.optimizer, given.find_unused)
-        self.half = hosting.half
-        hosting.prepare(given.model, world)
-        self._training = recipe.training(given.model, given.optimizer, given.scheduler)
+        backend = recipe.backend(given.optimizer, given.find_unused)
+        make_optimizer = partial(recipe.training, given.model, given.optimizer, given.scheduler, backend.adam)
         optimizer_from = loaded.checkpoint if trainer.load_optim else None
         if optimizer_from and not optimizer_from.entries("optimizer"):
             optimizer_from = None  # Plain SGD has no state.
-        self.hosted = stack.enter_context(
-            closing(Hosted(given.model, self._training, hosting, world, trainer.timers, optimizer_from))
-        )
-        self._task = stack.enter_context(
-            closing(
-                ModuleTask(
-                    given.model,
-                    self.hosted.watching(with_no_mems(trainer.forward_step)),
-                    world.device,
-                    self._feed,
-                    trainer.seed,
-                    self.half,
-                )
-            )
-        )
+        self.hosted = Hosted(given.model, make_optimizer, backend, world, trainer.timers, optimizer_from)
+        stack.callback(self.hosted.close)
         self._set_position(loaded)
-        self._loop = self._build_loop(stack, loaded)
+        forward = with_no_mems(trainer.forward_step)
+        self._loop = self.hosted.build_loop(self._loop_spec(stack, loaded), forward, self._feed, trainer.seed)
         if self._resumed:
             self._loop.load_values(self._resumed.manifest.state)
         self._set_generators(loaded.checkpoint)
@@ -205,34 +182,28 @@ class Fit:
         if (rank or trainer.iteration) and (trainer.seed or 0) > 0:
             generators.seed_replica(trainer.seed, trainer.iteration)
 
-    def _build_loop(self, stack: ExitStack, loaded: Loaded) -> Loop:
-        trainer, given, world = self._trainer, self._given, self._world
+    def _loop_spec(self, stack: ExitStack, loaded: Loaded) -> LoopSpec:
+        trainer, given = self._trainer, self._given
         step = self._resumed.manifest.state["progress"]["step"] if self._resumed else 0
-        clock = Clock(trainer, self._feed, step, self._steps)
-        callbacks = [
-            clock,
-            UndoStatistics(),
-            LogLines(clock, trainer.log_interval),
-            _Validate(trainer, given, clock, self._failures, final=False),
-        ]
-        callbacks += [
-            *given.callbacks,
-            _FollowSettings(self._training),
-            _Validate(trainer, given, clock, self._failures, final=True),
-        ]
-        if world.rank == 0:
-            callbacks.append(Console("items", lines=False))
+        clock, trackers = Clock(trainer, self._feed, step, self._steps), []
         if trainer.tensorboard_dir:
             events = Path(trainer.tensorboard_dir).expanduser() / trainer.experiment_name
-            callbacks += [TensorBoard(events, trainer.iteration)] * (world.rank == 0)
-        if trainer.save_dir:
-            folder = SaveDir(trainer.save_dir, given.model)
-            folder.hold(stack, world, loaded)
-            callbacks += [
-                Controls(folder.path, lock=folder.lock),
-                SaveByIteration(folder, world, trainer, clock, self._state),
-            ]
-        return Loop(self._task, self.hosted.backend, world, trainer.timers, self._steps, callbacks)
+            trackers.append(TensorBoard(events, trainer.iteration))
+        spec = LoopSpec(
+            self._steps,
+            bookkeeping=[clock],
+            console=Console("items", lines=False),
+            trackers=trackers,
+            report=LogLines(clock, trainer.log_interval),
+            validation=_Validate(trainer, given, clock, self._failures, final=False),
+            callbacks=[*given.callbacks, _Validate(trainer, given, clock, self._failures, final=True)],
+        )
+        if not trainer.save_dir:
+            return spec
+        folder = SaveDir(trainer.save_dir, given.model)
+        folder.hold(stack, self._world, loaded)
+        save = SaveByIteration(folder, self._world, trainer, clock, self._state)
+        return replace(spec, folder=folder.path, lock=folder.lock, save=save)
 
     def _state(self, loop: Loop) -> State:
         trainer = self._trainer
@@ -262,7 +233,6 @@ class Fit:
         self.hosted.write_back()
         if self._failures:
             raise self._failures[0]
-        if loop.progress.step < loop.last_step:
+        if RunResult.of(loop, "updates").status != "finished":
             _log.info("To go on from iteration %d, give %s as load_dir.", trainer.iteration, trainer.save_dir)
             raise SystemExit(EXIT_INTERRUPTED)
-        loop.check_something_was_trained("updates")

@@ -9,10 +9,9 @@ from torch import nn
 
 import mpu
 from fp16 import DynamicLossScaler, FP16_Optimizer
-from megalm.config import Config, DeepSpeedJson, Fp16Config, OptimConfig, config_from_dict
+from megalm.config import DeepSpeedJson, Fp16Config, OptimConfig, ScriptConfig, validate
 from megalm.frontends.modules import (
     OPTIMIZER_TYPES,
-    Hosting,
     UserOptimizer,
     get_optimizer_param_groups,
     optimizer_over,
@@ -20,6 +19,7 @@ from megalm.frontends.modules import (
 from megalm.frontends.trainer.arguments import BACKENDS, Arguments, is_stated
 from megalm.optim import AdamKernel, AnnealingLR, build_schedule
 from megalm.runtime.extras import check_extra
+from megalm.training.builder import BackendSpec
 
 _log = logging.getLogger(__name__)
 
@@ -62,8 +62,6 @@ class TrainerRecipe:
         if self._backend == "deepspeed":
             check_extra("deepspeed", f"env_type={arguments.env_type}")
         values: dict[str, dict[str, Any]] = {
-            "run": {"dir": os.devnull},
-            "data": {"train": os.devnull},
             "model": {"layers": arguments.num_checkpoints},
             "train": {
                 "steps": max(1, steps),
@@ -78,7 +76,7 @@ class TrainerRecipe:
                 "recompute": arguments.deepspeed_activation_checkpointing,
             },
         }
-        self._file = DeepSpeedJson(config_from_dict(values))
+        self._file = DeepSpeedJson(validate(ScriptConfig, values))
         self._stated = stated = self._merged(values)
         precision = "fp16" if arguments.fp16 else "bf16" if arguments.bf16 else "fp32"
         fallbacks: dict[str, dict[str, Any]] = {
@@ -100,8 +98,8 @@ class TrainerRecipe:
         self._config = self._merged(values)
         self._tell_of_overruled(precision, global_batch)
 
-    def _merged(self, values: dict[str, dict[str, Any]]) -> Config:
-        return self._file.merged(config_from_dict(values), self._ranks)
+    def _merged(self, values: dict[str, dict[str, Any]]) -> ScriptConfig:
+        return self._file.merged(validate(ScriptConfig, values), self._ranks)
 
     def _tell_of_overruled(self, precision: str, global_batch: int) -> None:
         arguments, config = self._arguments, self._config
@@ -127,24 +125,19 @@ class TrainerRecipe:
                     arguments.deepspeed_config,
                 )
 
-    def hosting(self, optimizer: Any, find_unused: bool) -> Hosting:
-        config = self._config
-        precision, scaling = config.train.precision, config.fp16
+    def backend(self, optimizer: Any, find_unused: bool) -> BackendSpec:
+        changes: dict[str, Any] = {}
         if self._backend == "fsdp":
-            scaling = Fp16Config(loss_scale=_BMTRAIN_LOSS_SCALE)
+            changes = {"fp16": Fp16Config(loss_scale=_BMTRAIN_LOSS_SCALE)}
         if isinstance(optimizer, FP16_Optimizer):
-            precision, scaling = "fp16", _scaling_of(optimizer)
-        engine = self._file.engine_settings(config, self._ranks) if self._backend == "deepspeed" else {}
-        return Hosting(self._backend, precision, scaling, config.train.clip_grad, find_unused, engine)
+            changes = {"precision": "fp16", "fp16": _scaling_of(optimizer)}
+        return BackendSpec.of(self._config, find_unused=find_unused, **changes)
 
-    def training(self, model: nn.Module, optimizer: Any, scheduler: Any) -> UserOptimizer:
+    def training(self, model: nn.Module, optimizer: Any, scheduler: Any, adam: AdamKernel) -> UserOptimizer:
         arguments, config = self._arguments, self._config
         own = optimizer.optimizer if isinstance(optimizer, FP16_Optimizer) else optimizer
         if own is None:
             betas = config.optim.betas if "betas" in config.optim.model_fields_set else _BETAS
-            adam: AdamKernel = (
-                "deepspeed_cpu" if config.offloads and not config.deepspeed.torch_adam else "torch"
-            )
             own = optimizer_over(
                 get_optimizer_param_groups(model), config.optim.model_copy(update={"betas": betas}), adam
             )

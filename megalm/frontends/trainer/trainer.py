@@ -246,7 +246,7 @@ class Trainer(Arguments):
         if (fit := self._fit) is not None and module in (fit.hosted.module, fit.hosted.backend.model):
             fit.hosted.share_buffers()
             with _mode_restored(running := fit.hosted.backend.model), recomputation.turned_off(running):
-                yield fit.hosted.backend.evaluate, fit.half
+                yield fit.hosted.backend.evaluate, fit.hosted.half
             return
         with _mode_restored(module), recomputation.turned_off(module), torch.no_grad():
             module.to(self.device).eval()

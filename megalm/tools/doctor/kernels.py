@@ -19,7 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import mpu
 from megalm.config import ModelConfig
 from megalm.models import Decoder, compile_blocks
-from megalm.nn import Documents, flash_by_document
+from megalm.nn.attention_kernels import flash_by_document
+from megalm.nn.masks import Documents
 from megalm.runtime import cuda_graphs
 from megalm.runtime.hardware import DTYPES
 
@@ -51,7 +52,7 @@ def kernels(device: torch.device) -> list[Kernel]:
             Kernel(f"{name}, {own}", partial(compare, precision=own), _TOLERANCES[own]) for own in precisions
         ]
 
-    # A GPU never rounds the product to a half type. The CPU may round it once.
+    # A GPU never rounds the matmul's result to a half type. The CPU may round it once.
     accumulation = 1e-4 if device.type == "cuda" else 5e-3
     return [
         *in_types("chunked loss", partial(_loss, triton=False), "fp32", "bf16", "fp16"),
@@ -169,7 +170,7 @@ def _loss(device: torch.device, precision: str, triton: bool) -> float:
 
 
 def _accumulation(device: torch.device, precision: str) -> float:
-    """The total is so large that rounding it to a half type would lose much of the product."""
+    """The total is so large that rounding it to a half type would lose much of the matmul's result."""
     size = 1024 if device.type == "cuda" else 64
     grad, x = _normal(device, _dtype(precision, device), (size, 2 * size), (size, size))
     (start,) = _normal(device, torch.float32, (2 * size, size), std=100 * size**0.5)
@@ -223,7 +224,7 @@ def _attention_error(kernel: Callable[..., Tensor], mask: Tensor, dtype: torch.d
 
 def _attention(backend: SDPBackend, device: torch.device, precision: str) -> float:
     """Each kernel gets what a run gives it: a mask for the memory-efficient one, and causal GQA for the others."""
-    mask, takes_mask = _documents(device).mask(), backend == SDPBackend.EFFICIENT_ATTENTION
+    mask, takes_mask = _documents(device).to_dense(), backend == SDPBackend.EFFICIENT_ATTENTION
     mask = mask if takes_mask else torch.ones_like(mask).tril()
 
     def kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -254,9 +255,16 @@ def _attention_by_document(device: torch.device, precision: str) -> float:
     if not has_bf16(device):  # FlashAttention 2 came with the same generation.
         raise lacking
     documents = _documents(device)
-    kernel = partial(flash_by_document, bounds=documents.bounds(), rate=0.0, scale=_HEAD_SIZE**-0.5)
+    cu_seqlens = documents.with_cu_seqlens().cu_seqlens
+    assert cu_seqlens is not None
+    kernel = partial(
+        flash_by_document,
+        cu_seqlens=cu_seqlens,
+        dropout_p=0.0,
+        scale=_HEAD_SIZE**-0.5,
+    )
     try:
-        return _attention_error(kernel, documents.mask(), DTYPES[precision], _KV_HEADS)
+        return _attention_error(kernel, documents.to_dense(), DTYPES[precision], _KV_HEADS)
     except NotImplementedError:
         raise lacking from None
 

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import mpu
 from megalm.config import Config, ModelConfig, ParallelConfig
-from megalm.models import layers_using, outline, parameters_on_stretches, pipeline_ranks
-from megalm.nn import VOCAB_MULTIPLE, expert_room
+from megalm.models import layers_by_parameter, outline, pipeline_ranks, sequence_parallel_parameters
+from megalm.nn.embedding import VOCAB_MULTIPLE
+from megalm.nn.moe import expert_capacity
 from megalm.tasks import default_micro_batch
 from megalm.tools.plan.buckets import Buckets, Member, lay_out_buckets
+from megalm.tools.plan.custom_parts import extra_activations, optimizer_bytes
 from megalm.training.run import frozen_names
 
 
@@ -119,13 +121,16 @@ class Job:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.model = model = outline(config.model)
-        frozen, partial = frozen_names(model), set(parameters_on_stretches(model))
+        frozen, partial = frozen_names(model), set(sequence_parallel_parameters(model))
+        users = layers_by_parameter(model)
         self._parameters = [
-            (name, at, frozenset(layers_using(model, name)), name in partial, at.boxes[0].name not in frozen)
+            (name, at, frozenset(users[name]), name in partial, at.boxes[0].name not in frozen)
             for name, at in mpu.shard_map(model).items()
         ]
         self._weights = dict(model.named_parameters(remove_duplicate=False))
         self.flops_per_token = model.flops_per_token(config.data.seq_len)
+        self.extra_activations = extra_activations(config)
+        self.optimizer_bytes = optimizer_bytes(config.optim) if config.optim.is_registered else None
         self.ranks = functools.cache(self._ranks)
         self._owners = functools.cache(self._find_owners)
 
@@ -209,14 +214,14 @@ class Step:
         self.job, self.layout, self.gpu_memory = job, layout, gpu_memory
         self.on_gpu = gpu_memory is not None
         self.tensor, self.context, self.expert = parallel.tensor, parallel.context, parallel.expert
-        self.sequence = parallel.stretches > parallel.context
+        self.sequence = parallel.sequence_shards > parallel.context
         rows = -(-config.global_batch // layout.replicas)
         self.rows = min(rows, layout.micro_batch)
         self.passes = -(-rows // self.rows)
         self.full_passes = rows / self.rows  # The last may be smaller.
         self.length, self.hidden = config.data.seq_len, config.model.hidden
         self.tokens = self.rows * self.length // self.context
-        self.stretch = self.rows * self.length // parallel.stretches
+        self.local_tokens = self.rows * self.length // parallel.sequence_shards
         precision = config.train.precision  # fp8 counts as bf16, and so does `auto` on a GPU.
         self.number_bytes = 4 if precision == "fp32" or (precision == "auto" and not self.on_gpu) else 2
         # Over how many ranks the master weights and the optimizer's state are sharded.
@@ -237,12 +242,12 @@ class Step:
 
     def slots(self, config: ModelConfig) -> int:
         """The places for tokens in all experts."""
-        return self.rows * config.experts * expert_room(self.length, config.experts, training=True)
+        return self.rows * config.experts * expert_capacity(self.length, config.experts, training=True)
 
     def handed(self, first_layer: int) -> float:
         """The bytes that the stage which begins with that layer receives."""
         decoder = self.job.model.first_layer
-        tokens = self.stretch * (first_layer != decoder) + self.tokens * (0 < decoder <= first_layer)
+        tokens = self.local_tokens * (first_layer != decoder) + self.tokens * (0 < decoder <= first_layer)
         return tokens * self.hidden * self.number_bytes
 
     def messages(self, rank: Rank) -> float:

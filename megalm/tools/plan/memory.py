@@ -31,7 +31,7 @@ def _norm(step: Step, config: ModelConfig) -> float:
 
 
 def _keeps_scores(step: Step, config: ModelConfig) -> bool:
-    by_hand = config.attention_rate > 0 and (not step.on_gpu or step.job.config.is_exact)
+    by_hand = config.attention_dropout_p > 0 and (not step.on_gpu or step.job.config.is_exact)
     return by_hand or config.positions.startswith(("relative", "buckets", "alibi_learned"))
 
 
@@ -54,7 +54,7 @@ def _attention(step: Step, config: ModelConfig, selective: bool) -> float:
         return step.tokens * (widths + queries * (step.context > 1)) * step.number_bytes
     if selective:
         return step.tokens * widths * step.number_bytes
-    for_each_score = step.number_bytes + (1 + step.number_bytes) * (config.attention_rate > 0)
+    for_each_score = step.number_bytes + (1 + step.number_bytes) * (config.attention_dropout_p > 0)
     widths = 4 * queries + (2 * queries + 3 * keys + queries) * config.qk_norm
     return step.tokens * widths * step.number_bytes + _scores(step, config) * for_each_score
 
@@ -62,25 +62,28 @@ def _attention(step: Step, config: ModelConfig, selective: bool) -> float:
 def _feed_forward(step: Step, config: ModelConfig, selective: bool) -> float:
     inner, inputs = config.inner_size / step.tensor, 1 + config.gated
     if config.experts:  # Each slot has a token and its inner features, and each token two results.
-        each = step.hidden + inner * ((2 - selective) * inputs + (config.activation_rate > 0))
-        gathered = (step.tokens - step.stretch) * step.hidden
+        each = step.hidden + inner * ((2 - selective) * inputs + (config.activation_dropout_p > 0))
+        gathered = (step.tokens - step.local_tokens) * step.hidden
         return (step.slots(config) * each + 2 * step.tokens * step.hidden + gathered) * step.number_bytes
-    copies = (
-        inputs
-        if selective
-        else 1
-        if config.activation == "relu" and not config.activation_rate
-        else 2 * inputs
+    copies = inputs if selective else 2 * inputs
+    if (
+        config.activation == "relu" and not config.activation_dropout_p
+    ):  # Its backward pass needs only its result.
+        copies = 1
+    return (
+        step.tokens
+        * inner
+        * (copies * step.number_bytes + (config.activation_dropout_p > 0 and not selective))
     )
-    return step.tokens * inner * (copies * step.number_bytes + (config.activation_rate > 0 and not selective))
 
 
 def layer_activations(step: Step, layer: Layer, selective: bool = False) -> float:
     """What a layer keeps of one micro-batch for the backward pass."""
     config, attentions = layer.config, 1 + layer.cross
-    around = _norm(step, config) + step.hidden * (step.number_bytes + (config.hidden_rate > 0))
+    around = _norm(step, config) + step.hidden * (step.number_bytes + (config.hidden_dropout_p > 0))
     inside = attentions * _attention(step, config, selective) + _feed_forward(step, config, selective)
-    return (attentions + 1) * step.stretch * around + inside
+    inside += step.job.extra_activations * step.tokens / step.tensor * step.number_bytes
+    return (attentions + 1) * step.local_tokens * around + inside
 
 
 def _in_flight(step: Step, rank: Rank) -> float:
@@ -101,7 +104,8 @@ def _state(step: Step, rank: Rank) -> tuple[float, float, float]:
     name, shards = step.job.config.optim.name, step.optimizer_shards
     updated = rank.count(expert=False, trained=True) / shards
     updated += rank.count(expert=True, trained=True) / step.expert_shards
-    optimizer = _OPTIMIZER_BYTES.get(name, _ADAM_BYTES) * updated
+    measured = step.job.optimizer_bytes
+    optimizer = (_OPTIMIZER_BYTES.get(name, _ADAM_BYTES) if measured is None else measured) * updated
     if name == "muon":
         optimizer += 4 * rank.count(block=False, trained=True) / shards
     if step.layout.sharding:  # FSDP's shards are fp32, and it casts them as it gathers them.
@@ -122,7 +126,7 @@ def _in_loss(step: Step, rank: Rank) -> float:
     if not step.layout.sharding and mpu.loss_keeps_logits(step.tokens, step.hidden, chunk, dtype):
         for_the_head = (step.tokens - chunk) * rows * step.number_bytes
     centered_head = 2 * is_half * rank.table
-    states = 2 * (step.tokens + step.stretch) * step.hidden * step.number_bytes
+    states = 2 * (step.tokens + step.local_tokens) * step.hidden * step.number_bytes
     return for_the_head + centered_head + chunk * rows * for_each_logit + states
 
 
@@ -130,7 +134,10 @@ def _memory(step: Step, rank: Rank) -> Memory:
     config, layout = step.job.config, step.layout
     model, recompute = config.model, layout.recompute
     weights, gradients, optimizer = _state(step, rank)
-    states, layers = step.stretch * step.hidden * step.number_bytes, sum(count for _, count in rank.layers)
+    states, layers = (
+        step.local_tokens * step.hidden * step.number_bytes,
+        sum(count for _, count in rank.layers),
+    )
 
     kept = [(layer_activations(step, layer, recompute == "selective"), count) for layer, count in rank.layers]
     redone = max(own for own, _ in kept) * min(layers, config.train.recompute_layers) * (recompute is True)

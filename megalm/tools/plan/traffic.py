@@ -33,7 +33,7 @@ def _tensor_moves(step: Step, layer: Layer) -> int:
     else:
         forward, backward = forward + 2, backward + 2 + step.sequence
         # Recomputation stops at the last tensor that the backward pass needs.
-        unneeded = 0 if config.hidden_rate or config.post_norm else 2 - step.sequence
+        unneeded = 0 if config.hidden_dropout_p or config.post_norm else 2 - step.sequence
     return forward + backward + (forward - unneeded) * (step.layout.recompute is True)
 
 
@@ -45,7 +45,7 @@ def traffic(step: Step, rank: Rank) -> Traffic:
         tensor += count * _tensor_moves(step, layer) * states * step.number_bytes
         context += count * (1 + layer.cross) * runs * step.tokens * 2 * (queries + keys) * step.number_bytes
         if layer.config.experts:
-            mask = layer.config.inner_size / step.tensor * (layer.config.activation_rate > 0)
+            mask = layer.config.inner_size / step.tensor * (layer.config.activation_dropout_p > 0)
             sent = (2 * runs * step.hidden + (runs - 1) * mask) * step.number_bytes
             expert += count * step.slots(layer.config) * sent
     ends_encoder = step.sequence and any(

@@ -19,7 +19,7 @@ import mpu
 from megalm.checkpoint import Checkpoint, CheckpointFolder, CheckpointWriter, load_section
 from megalm.config import CheckpointConfig
 from megalm.contracts import Shard, State
-from megalm.parallel import hold
+from megalm.parallel import describe_shard
 from megalm.runtime.errors import UserError
 from megalm.runtime.world import PATIENCE, World, stay_on_loopback
 from megalm.tools.verify.config import scratch_folder
@@ -136,7 +136,7 @@ def _shards(model: nn.Module, *, gradients: bool = False) -> list[Shard]:
     for name, placement in placements.items():
         parameter = model.get_parameter(name)
         if (values := parameter.grad if gradients else parameter) is not None:
-            shards += hold(name, parameter.detach(), placement).shards(values)
+            shards += describe_shard(name, parameter.detach(), placement).shards(values)
     return shards
 
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 import mpu
-from data_utils.sampling import IGNORE_INDEX
 from megalm.config import Config
 from megalm.contracts import Batch
-from megalm.models import up_to_the_last
-from megalm.nn import StackInput, Sublayer
+from megalm.models import not_padding
+from megalm.nn import Sublayer
+from megalm.nn.embedding import StackInput
 from megalm.tools.verify.record import Record
 from megalm.training import Callback, Loop, StepResult
 
@@ -103,12 +103,12 @@ class _Outputs:
     def _see(self, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
         if (batch := self._batch) is None or name in self._of_this_pass:
             return
-        real, split = up_to_the_last(batch["labels"] != IGNORE_INDEX), self._model.split
+        real, sharding = not_padding(batch["labels"]), inputs[-1].sharding
         if name.startswith("encoder."):
             real = (batch["source"] >= 0) & real[:, :1]
-        copies = mpu.get_model_parallel_world_size() // split.tensor
+        copies = mpu.get_model_parallel_world_size() // sharding.tensor
         self._of_this_pass[name] = (
-            float(output.detach()[split.own(real)].square().sum(dtype=torch.float64)) / copies
+            float(output.detach()[sharding.local_shard(real)].square().sum(dtype=torch.float64)) / copies
         )
 
     def collect(self) -> dict[str, float]:

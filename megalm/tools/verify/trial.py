@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megalm.config import Config, DeepSpeedJson, config_from_dict
+from megalm.config.imports import sources_of_parts
 from megalm.runtime.errors import UserError
 from megalm.training.run import check_split, fit_layout, set_up_afresh, with_whole_shape
 
@@ -37,10 +38,17 @@ def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokeni
     config = fit_layout(
         config.replace("train", micro_batch=None) if config.train.micro_batch == "auto" else config, ranks
     )
+    imports = [*config.run.imports, *sources_of_parts()]  # For the reference, which runs in a new process.
     config = changed(
         config,
         ("fp16", "checkpoint", "wandb", "guard"),
-        run={"resume_from": None, "start_step": 0, "time_limit": None, "allow_changes": []},
+        run={
+            "resume_from": None,
+            "start_step": 0,
+            "time_limit": None,
+            "allow_changes": [],
+            "imports": imports,
+        },
         model={"init_from": config.run.resume_from or config.model.init_from},
         train={
             "precision": "fp32",
@@ -76,7 +84,7 @@ def _shrunk(config: Config, ranks: int) -> Config:
     width = _HEAD_SIZE * math.lcm(model.heads, model.encoder.heads, model.adaptor_kronecker or 1)
     inner, length = (
         math.lcm(width, model.ffn_gates or 1),
-        min(config.data.seq_len, math.lcm(_SEQ_LEN, parallel.stretches)),
+        min(config.data.seq_len, math.lcm(_SEQ_LEN, parallel.sequence_shards)),
     )
     depth = model.total_layers if any(map(config.is_changed, _COUNT_LAYERS)) else max(2, parallel.stage_count)
     sizes: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Following one validation metric: saving each new best, and ending a run that has stopped improving."""
+"""Tracking one validation metric, to save each new best checkpoint and to stop early."""
 
 import logging
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 class Best(Callback):
-    """It stands between validation and saving. A `patience` of 0 never ends the run."""
+    """It runs after validation and before saving. A `patience` of 0 turns early stopping off."""
 
     def __init__(self, config: CheckpointConfig, patience: int, key: str = "train.patience") -> None:
         self._config, self._patience, self._key = config, patience, key

@@ -1,4 +1,4 @@
-"""Steering a live job: signals, a time limit, and the files SAVE and STOP."""
+"""Stopping or saving a running job by signals, a time limit, or the files SAVE and STOP."""
 
 import logging
 import signal

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 class Diverged(RunFailed):
     """Raised on all ranks at the same `step`, so that they can roll back together.
 
-    `at_once` says that the loss was never sound since the weights were loaded, so they may be at fault.
+    `at_once` says that no step had a good loss since the weights were loaded, so the weights may be at fault.
     """
 
     def __init__(self, step: int, cause: str, *, at_once: bool = False) -> None:
@@ -56,7 +56,7 @@ class Guard(Callback):
         self._was_sound = True
 
     def before_save(self) -> None:
-        """A step's loss is that of the weights before it, and says nothing of those about to be saved."""
+        """Check the weights themselves, since a step's loss comes from the weights before its update."""
         loop = self._loop
         weights = loop.backend.state().shards["model"]
         name = next((shard.box.name for shard in weights if not shard.tensor.sum().isfinite()), None)

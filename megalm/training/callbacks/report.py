@@ -9,9 +9,10 @@ from megalm.training.step import StepResult
 
 
 class Report(Callback):
-    """Losses are those of the row's own step, or of the last that had that term. Speeds and times are means.
+    """Logs a row every few steps. Losses are those of the latest step, and speeds and times are means since the last
+    row.
 
-    `peak_tokens_per_s` is the rate at which the model would use all of the devices' arithmetic.
+    `peak_tokens_per_s` is the throughput at an MFU of 100%.
     """
 
     def __init__(self, every: int, peak_tokens_per_s: float | None = None) -> None:

@@ -1,4 +1,4 @@
-"""When to save."""
+"""The callback that decides when to save a checkpoint."""
 
 import time
 from collections.abc import Callable, Mapping

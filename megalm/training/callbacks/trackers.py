@@ -1,4 +1,6 @@
-"""Where metrics are kept. On a resume each drops the steps after the checkpoint, so that a step stands once."""
+"""metrics.jsonl and TensorBoard. On a resume, each drops the steps after the checkpoint, so that no step is there
+twice.
+"""
 
 import itertools
 import json

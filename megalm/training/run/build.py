@@ -1,4 +1,4 @@
-"""The model, backend, task and callbacks that a resolved config stands for."""
+"""Building the model, the backend and the callbacks that a resolved config describes."""
 
 import logging
 import math
@@ -10,25 +10,27 @@ import torch
 
 import mpu
 from megalm.checkpoint import CheckpointWriter
-from megalm.config import Config, DeepSpeedJson
+from megalm.config import Config
+from megalm.config.registry import explaining_errors, find_part
 from megalm.contracts import Backend
 from megalm.models import Decoder, compile_blocks, lay_out, outline
-from megalm.nn import SelfAttention, Sublayer
-from megalm.optim import AdamKernel, build_optimizer, build_schedule
-from megalm.parallel import DDPBackend, DeepSpeedBackend, FSDPBackend, Recipe, deepspeed_recompute
+from megalm.models.part_checks import check_parts
+from megalm.nn import SelfAttention
+from megalm.optim import build_optimizer, build_schedule
+from megalm.parallel import deepspeed_recompute
+from megalm.runtime.errors import UserError
 from megalm.runtime.extras import import_extra
-from megalm.runtime.hardware import peak_flops
+from megalm.runtime.hardware import peak_flops, working_dtype
 from megalm.runtime.timers import PhaseTimers
 from megalm.runtime.world import World
 from megalm.tasks import TokenTask
+from megalm.tasks.losses import Loss
 from megalm.training import (
     Best,
     Callback,
     Console,
-    Controls,
     Evaluate,
     FinalTest,
-    Guard,
     Histograms,
     Loop,
     MetricsFile,
@@ -38,13 +40,13 @@ from megalm.training import (
     TensorBoard,
     WeightsAndBiases,
 )
+from megalm.training.builder import BackendSpec, LoopSpec
 from megalm.training.run.changes import run_identity
 from megalm.training.run.deploy import Deploy
 from megalm.training.run.fast_path import FastPaths, prefers_cudnn
 from megalm.training.run.folder import RunFolder
 from megalm.training.run.freezing import freeze
 from megalm.training.run.frozen_store import FrozenWeights
-from megalm.training.run.guides import watch_attention
 from megalm.training.run.origin import Origin
 from megalm.training.run.setup import Setup
 from megalm.training.run.state import run_state
@@ -61,35 +63,49 @@ class JobOptions:
     console: bool
 
 
-def build_model(config: Config, device: torch.device) -> Decoder:
-    """On the meta device: a backend gives it memory."""
+def build_model(config: Config, device: torch.device, losses: Sequence[Loss] = ()) -> Decoder:
+    """This rank's part of the model, on the meta device. A backend gives it memory."""
     train = config.train
     recompute = mpu.checkpoint if train.recompute is True else None
     if config.parallel.backend == "deepspeed" and config.deepspeed.recompute:
         recompute = deepspeed_recompute
-    keyed = config.is_exact or device.type == "cpu"
     model = outline(
         config.model,
         recompute=recompute,
         recompute_layers=train.recompute_layers,
-        keyed_attention_dropout=keyed,
+        keyed_attention_dropout=config.is_exact or device.type == "cpu",
     )
     if "layer_norm" in train.apex:
         fused = import_extra("apex.normalization", "train.apex").FusedLayerNorm
         for name, norm in list(model.named_modules()):
-            if isinstance(norm, mpu.LayerNorm):
+            if type(norm) is mpu.LayerNorm:
                 model.set_submodule(name, fused(norm.normalized_shape, norm.eps).to("meta"))
     freeze(model)
-    watch_attention(model, config)
+    for loss in losses:
+        loss.prepare_model(model)
     lay_out(model, config.parallel)
-    for module in model.modules():
-        if isinstance(module, Sublayer):
-            module.selective = train.recompute == "selective"
-            if train.precision == "fp8":
-                module.use_fp8()
-        if isinstance(module, SelfAttention):
-            module.prefers_cudnn = prefers_cudnn(config, device)
+    for _, _, sublayer in model.all_sublayers():
+        sublayer.selective_recompute = train.recompute == "selective"
+        if train.precision == "fp8":
+            sublayer.use_fp8()
+        if isinstance(sublayer, SelfAttention):
+            sublayer.prefers_cudnn = prefers_cudnn(config, device)
     return model
+
+
+def check_model(config: Config, model: Decoder, device: torch.device) -> None:
+    """Refuse users' layers that cannot be trained on this layout and backend. Every rank must call it."""
+    if not config.model.has_registered_parts:
+        return
+    backend = config.parallel.backend
+    for name, shape in model.shapes.items():
+        if backend == "fsdp" and not shape and name not in model.buffer_dtypes:
+            raise UserError(f"FSDP cannot shard {name}, which has no axis. Give it the shape [1].")
+        if backend == "deepspeed" and name in model.frozen:
+            raise UserError(
+                f"DeepSpeed cannot leave {name} untrained. Make it a buffer, or use parallel.backend=fsdp."
+            )
+    check_parts(model, device, working_dtype(config.train.precision), by_document=config.data.reset_attention)
 
 
 def build_backend(
@@ -103,40 +119,24 @@ def build_backend(
     """Without `fast`, nothing is compiled or captured."""
     if fast is not None and fast.compile.enabled:
         compile_blocks(model, fast.compile, fixed_shapes=config.has_fixed_shapes)
-    train, kind = config.train, config.parallel.backend
-    adam: AdamKernel = "apex" if "adam" in train.apex else "torch"
-    if kind == "deepspeed" and config.offloads and not config.deepspeed.torch_adam:
-        adam = "deepspeed_cpu"
-    half = train.precision != "fp32" and device.type == "cuda" and not config.offloads
-    recipe = Recipe(
-        partial(
-            build_optimizer, config=config.optim, adam=adam, half=half and torch.cuda.is_bf16_supported(False)
-        ),
-        partial(build_schedule, config=config.optim, steps=steps),
-        train.precision,
-        config.fp16,
-        train.clip_grad,
-    )
-    if kind == "fsdp":
-        return FSDPBackend(model, model.all_blocks(), config.fsdp, recipe, device, timers)
-    if kind == "deepspeed":
-        replicas = mpu.get_data_parallel_world_size() // config.parallel.context
-        settings = DeepSpeedJson(config).engine_settings(config, replicas)
-        return DeepSpeedBackend(model, model.all_blocks(), settings, recipe, device, timers)
-    return DDPBackend(
+    spec = BackendSpec.of(config, owns_weights=True, shard_optimizer=config.shards_optimizer)
+    on_gpu_in_half = config.train.precision != "fp32" and device.type == "cuda" and not config.offloads
+    half = on_gpu_in_half and torch.cuda.is_bf16_supported(including_emulation=False)
+    return spec.build(
         model,
-        recipe,
+        model.all_blocks(),
+        partial(build_optimizer, config=config.optim, adam=spec.adam, half=half),
+        partial(build_schedule, config=config.optim, steps=steps),
         device,
         timers,
-        blocks=model.all_blocks(),
         last_used=model.embedding.head,
-        shard_optimizer=config.shards_optimizer,
         cuda_graphs=fast.cuda_graphs if fast else None,
     )
 
 
 def build_loop(
     setup: Setup,
+    backend: Backend,
     model: Decoder,
     task: TokenTask,
     world: World,
@@ -146,44 +146,63 @@ def build_loop(
     origin: Origin | None,
     fast: FastPaths,
 ) -> Loop:
-    config, train = setup.config, setup.config.train
+    config, train, keeping = setup.config, setup.config.train, setup.config.checkpoint
     peak = train.peak_tflops * 1e12 if train.peak_tflops else peak_flops(world.device, train.precision)
-    writer = CheckpointWriter(
-        folder.checkpoints, world, config.checkpoint, partial(folder.complete_checkpoint, setup), folder.lock
-    )
     resumed = origin is not None and origin.kind == "resume"
     settings = config.model_dump(mode="json")
-    outputs = [
-        *([Console()] if job.console else []),
-        MetricsFile(folder.path / "metrics.jsonl", resumed=resumed),
-        TensorBoard(folder.path / "tensorboard", resumed=resumed),
-    ]
-    online = [WeightsAndBiases(folder.path, config.wandb, settings, run_identity(config, setup.corpora))]
-    callbacks = [
-        Guard(config.guard),
-        *(outputs if world.rank == 0 else []),
-        Report(train.log_every, peak * world.size / model.flops_per_token(task.typical_length)),
-        Controls(folder.path, job.deadline, folder.lock),
-        Evaluate(train.eval_every),
-        *([Best(config.checkpoint, train.patience)] if config.checkpoint.best_by or train.patience else []),
-        Histograms(train.histogram_every),
-        *([Deploy(config, folder)] if config.checkpoint.deploy and world.rank == 0 else []),
-        *job.callbacks,
-        *([Profile(folder.path / "profile", train.profile_steps)] if train.profile_steps else []),
-        Save(
+    writer = CheckpointWriter(
+        folder.checkpoints, world, keeping, partial(folder.complete_checkpoint, setup), folder.lock
+    )
+    state = partial(run_state, setup, model, FrozenWeights(model.frozen, config, folder, origin), fast)
+    wandb = None
+    if config.wandb.project and world.rank == 0:
+        wandb = WeightsAndBiases(folder.path, config.wandb, settings, run_identity(config, setup.corpora))
+    spec = LoopSpec(
+        setup.steps,
+        guard=config.guard,
+        console=Console() if job.console else None,
+        trackers=[
+            MetricsFile(folder.path / "metrics.jsonl", resumed=resumed),
+            TensorBoard(folder.path / "tensorboard", resumed=resumed),
+        ],
+        report=Report(train.log_every, peak * world.size / model.flops_per_token(task.typical_length)),
+        folder=folder.path,
+        lock=folder.lock,
+        deadline=job.deadline,
+        validation=Evaluate(train.eval_every),
+        best=Best(keeping, train.patience) if keeping.best_by or train.patience else None,
+        callbacks=[
+            Histograms(train.histogram_every),
+            Deploy(config, folder) if keeping.deploy and world.rank == 0 else None,
+            *world.each(lambda: _registered_callbacks(config)),
+            *job.callbacks,
+            Profile(folder.path / "profile", train.profile_steps) if train.profile_steps else None,
+        ],
+        save=Save(
             writer,
             train.save_every,
             settings,
-            partial(run_state, setup, FrozenWeights(model.frozen, config, folder, origin), fast),
-            also_every=config.checkpoint.keep_every,
-            at_start=config.checkpoint.at_start and not resumed,
+            state,
+            also_every=keeping.keep_every,
+            at_start=keeping.at_start and not resumed,
         ),
-        FinalTest(),
-        *(online if world.rank == 0 and config.wandb.project else []),
-    ]
-    backend = build_backend(config, model, setup.steps, world.device, timers, fast)
-    skipped = set(train.skip_steps)
-    return Loop(task, backend, world, timers, setup.steps, callbacks, train.stop_at, skipped, fast.in_use())
+        after_save=[FinalTest(), wandb],
+        stop_at=train.stop_at,
+        skip_steps=set(train.skip_steps),
+        fast_paths=fast.in_use(),
+    )
+    return spec.build(task, backend, world, timers)
+
+
+def _registered_callbacks(config: Config) -> list[Callback]:
+    callbacks = []
+    for name, options in config.run.callbacks.items():
+        factory = find_part("callback", name, "run.callbacks").bind(options, f"run.callbacks.{name}")
+        with explaining_errors(factory, "cannot be built"):
+            callbacks.append(factory())
+        if not isinstance(callbacks[-1], Callback):
+            raise UserError(f"The callback {name} must be a subclass of megalm.Callback.")
+    return callbacks
 
 
 def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World, fast: FastPaths) -> None:
@@ -199,13 +218,13 @@ def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World, fast:
         config.parallel.backend,
     )
     if model.frozen:
-        trained = sum(math.prod(shape) for name, shape in model.shapes.items() if name not in model.frozen)
+        trained = model.parameter_count - sum(math.prod(model.shapes[name]) for name in model.frozen)
         _log.info("%s of them are trained.", f"{trained:,}")
     for line in task.describe(setup.steps):
         _log.info("%s", line)
     if fast.in_use():
         _log.info("Running with %s.", ", ".join(path.name for path in fast.in_use()))
-    if not model.keyed_attention_dropout and config.model.attention_rate:
+    if not model.keyed_attention_dropout and config.model.attention_dropout_p:
         _log.info(
             "The fused kernel's attention dropout depends on the layout. train.exact=true removes that."
         )

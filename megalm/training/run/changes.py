@@ -1,4 +1,4 @@
-"""Which differences between a config and a saved run are contradictions."""
+"""Comparing a config with the saved run that it resumes: which differences are refused, and which get a notice."""
 
 import hashlib
 import json
@@ -26,25 +26,24 @@ _SPLIT_KEYS = ("data.split", "data.split_by", "data.split_assignment")
 
 
 def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool) -> None:
-    """The saved weights mean nothing in another shape, so no override helps here."""
+    """Refuse a change of the model's shape. `run.allow_changes` cannot allow one, since the weights would not fit."""
     now, then = config.model.shape(), saved.config.shape()
     free = saved.config.context_keys | saved.config.addition_keys if fine_tuning else set()
-    mend = (
-        "take the weights alone, by model.init_from"
-        if config.run.resume_from
-        else "start a new run in another run.dir"
-    )
-    mend = "set loading.partial=true to take what fits" if fine_tuning else mend
+    fix = "start a new run in another run.dir"
+    if fine_tuning:
+        fix = "set loading.partial=true to take what fits"
+    elif config.run.resume_from:
+        fix = "take the weights alone, by model.init_from"
     for key in now:
         if now[key] != then[key] and key not in free:
             raise UserError(
                 f"model.{key} is {now[key]}, but {saved.path} was trained with {then[key]}. A saved model's shape "
-                f"cannot change: restore the value, or {mend}."
+                f"cannot change: restore the value, or {fix}."
             )
 
 
 def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
-    """What decides the losses, by the key that a user would change. All else may differ on a resume."""
+    """The values that decide the losses, by the key that a user would change. All other keys may differ on a resume."""
     whole = {
         section: getattr(config, section).model_dump(mode="json")
         for section in ("optim", "fp16", "noise", "loss")
@@ -53,9 +52,9 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     weights = data["weights"] and [round(weight / sum(data["weights"]), 12) for weight in data["weights"]]
     return {
         "run.seed": config.run.seed,
-        "model.attention_dropout": config.model.attention_rate,
-        "model.hidden_dropout": config.model.hidden_rate,
-        "model.activation_dropout": config.model.activation_rate,
+        "model.attention_dropout": config.model.attention_dropout_p,
+        "model.hidden_dropout": config.model.hidden_dropout_p,
+        "model.activation_dropout": config.model.activation_dropout_p,
         **{f"data.{key}": getattr(config.data, key) for key in _SEQ2SEQ_COURSE},
         **{f"model.{key}": getattr(config.model, key) for key in TRAINING_KEYS},
         "data.split": config.data.split,
@@ -79,7 +78,7 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_identity(config: Config, corpora: Corpora) -> str:
-    """The same for two configs that give the same run."""
+    """A hash that is equal for two configs that give the same run."""
     shape = config.model.shape()
     return hashlib.sha256(json.dumps([shape, _course(config, corpora.identity())]).encode()).hexdigest()[:16]
 
@@ -161,7 +160,7 @@ def _looser_retention(now: CheckpointConfig, then: CheckpointConfig) -> list[str
 
 
 def describe_continuation(config: Config, steps: int, saved: Config, checkpoint: Checkpoint) -> list[str]:
-    """What may surprise whoever goes on from `checkpoint`, in its own folder or in a branch."""
+    """Notices about what may surprise a user who resumes or branches from `checkpoint`."""
     state, notices = checkpoint.manifest.state, []
     orders = [(c.run.seed, c.data.seq_len, c.data.split, c.data.split_by) for c in (config, saved)]
     if orders[0] != orders[1]:

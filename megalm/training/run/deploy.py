@@ -42,13 +42,10 @@ def _check_owner(folder: Path, run: Path) -> None:
     if (folder / _MARK).stat().st_size:
         mark = read_json(folder / _MARK)
         owner: Path | None = Path(mark["run_dir"])
-        same_run, original_remains = (
-            mark["run_id"] == run_id(run),
-            mark["run_id"] == run_id(Path(mark["run_dir"])),
-        )
-    elif CheckpointFolder.of_run(
-        run
-    ).steps():  # Release 0.1.0 left the mark empty, so ask the run's checkpoint.
+        same_run = mark["run_id"] == run_id(run)
+        original_remains = mark["run_id"] == run_id(Path(mark["run_dir"]))
+    elif CheckpointFolder.of_run(run).steps():
+        # Release 0.1.0 left the mark empty, so the run's checkpoint has to tell.
         with open_checkpoint(run, quick=True) as checkpoint:
             stored = stored_config(checkpoint.manifest.config)
         owner = Path(stored.run.dir).expanduser()
@@ -84,9 +81,7 @@ class Deploy(Callback):
 
     def _refresh(self, step: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        _check_owner(
-            self._folder, self._run.path
-        )  # Another job may have begun to deploy here since the start.
+        _check_owner(self._folder, self._run.path)  # Another job may have deployed here meanwhile.
         write_json(
             self._folder / _MARK, {"run_id": run_id(self._run.path), "run_dir": self._run.path.resolve()}
         )

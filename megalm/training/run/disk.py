@@ -5,6 +5,7 @@ import shutil
 
 from megalm.config import Config
 from megalm.runtime.errors import UserError
+from megalm.runtime.formatting import format_size
 from megalm.training.run.folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -33,9 +34,9 @@ def check_disk(
     needed = at_once * checkpoint_bytes + frozen_bytes
     if free < needed:
         raise UserError(
-            f"The disk of {folder.path} has {_mib(free)} free, and this job needs {_mib(needed)}: {at_once} more "
-            f"checkpoint(s) of {_mib(checkpoint_bytes)}, counting the one being written. Make room, lower "
-            "checkpoint.keep_last, or change run.dir."
+            f"The disk of {folder.path} has {format_size(free)} free, and this job needs {format_size(needed)}: "
+            f"{at_once} more checkpoint(s) of {format_size(checkpoint_bytes)}, counting the one being written. Make "
+            "room, lower checkpoint.keep_last, or change run.dir."
         )
     in_the_end = min(saves, at_once + milestones) if rules.keep_last else saves
     if free < in_the_end * checkpoint_bytes + frozen_bytes:
@@ -43,7 +44,7 @@ def check_disk(
             "This job will keep up to %d more checkpoints of %s, and the disk of %s has room for %d. Move some "
             "away as the run goes on.",
             in_the_end,
-            _mib(checkpoint_bytes),
+            format_size(checkpoint_bytes),
             folder.path,
             (free - frozen_bytes) // checkpoint_bytes,
         )
@@ -51,7 +52,3 @@ def check_disk(
 
 def _multiples(interval: int, steps: range) -> int:
     return (steps.stop - 1) // interval - (steps.start - 1) // interval if interval and steps else 0
-
-
-def _mib(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB"

@@ -11,12 +11,13 @@ import torch
 import mpu
 from megalm.config import Config
 from megalm.models import Decoder
-from megalm.nn import CUDNN_ATTENTION, FLASH_BY_DOCUMENT, cudnn_is_fastest
+from megalm.nn.attention_kernels import CUDNN_ATTENTION, FLASH_BY_DOCUMENT, cudnn_is_fastest
 from megalm.runtime import cuda_graphs
 from megalm.runtime.errors import UserError
 from megalm.runtime.hardware import rated_flops
 from megalm.runtime.world import World
 from megalm.tasks import default_micro_batch
+from megalm.training.run.limits import limits
 from megalm.training.run.origin import Origin
 
 # Compiling takes about a minute and saves about a fifth of the time, so a shorter run would not gain.
@@ -38,7 +39,7 @@ class FastPaths:
     exact: bool
 
     def in_use(self) -> list[mpu.FastPath]:
-        """From the innermost to the outermost."""
+        """The enabled paths, from the innermost kernel to the CUDA graph around it all."""
         return [path for path in (*self.kernels, self.compile, self.cuda_graphs) if path.enabled]
 
     def state_dict(self) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def _automatic_choice(config: Config, model: Decoder, steps: int, world: World) 
 
 def _kernels(config: Config, device: torch.device) -> list[mpu.FastPath]:
     # An attention kernel that draws its own dropout cannot be compared with another.
-    comparable = config.train.precision != "fp32" and not config.model.attention_rate
+    comparable = config.train.precision != "fp32" and not config.model.attention_dropout_p
     by_document = config.data.reset_attention
     in_use = {
         mpu.FUSED_ACCUMULATION: True,
@@ -124,23 +125,20 @@ def prefers_cudnn(config: Config, device: torch.device) -> bool:
 
 
 def why_not_captured(config: Config) -> str | None:
-    """What keeps a micro-batch of this config from being a CUDA graph, if anything does."""
+    """The reason why a micro-batch of this config cannot be captured as a CUDA graph, or None if it can."""
     parallel, train = config.parallel, config.train
     obstacles = {
         f"parallel.backend={parallel.backend}, which moves weights in hooks": parallel.backend != "ddp",
         "parallel.pipeline, whose forward and backward passes interleave": parallel.pipeline > 1,
         "parallel.expert, whose ranks agree on sizes on the host": parallel.expert > 1,
         "batches whose shape varies": not config.has_fixed_shapes,
-        "Transformer-XL's memory, which moves from step to step": bool(config.model.memory),
         "train.recompute, which saves the state of the random generators": bool(train.recompute),
         "attention dropout on tensor ranks without train.exact, which switches between random generators": (
-            parallel.tensor > 1 and bool(config.model.attention_rate) and not config.is_exact
+            parallel.tensor > 1 and bool(config.model.attention_dropout_p) and not config.is_exact
         ),
-        "loss.ewc, whose penalty is computed outside the micro-batch": bool(config.loss.ewc),
-        **{
-            f"{key}, which recomputes the logits": config.is_changed(key)
-            for key in ("loss.parent", "loss.entropy_weight")
-        },
+    }
+    obstacles |= {
+        f"{key}: {reason}": True for setting, key, reason in limits(config) if setting == "train.cuda_graphs"
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 

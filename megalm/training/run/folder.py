@@ -1,4 +1,4 @@
-"""The run folder: one job holds it, and every host sees it."""
+"""The run folder, which one job locks and every host must see."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ def _fingerprint(tokenizer: Path) -> str | None:
 
 
 def _lasting_config(setup: Setup) -> str:
-    """The text of the run's config.yaml. What was meant for one job must not bind the next."""
+    """The text of the run's config.yaml, without the keys that apply to one job only."""
     lasting = setup.config.replace("train", stop_at=None).replace("run", allow_changes=[])
     return WRITTEN_BY_A_RUN + dump_config(lasting.replace("checkpoint", skip_loading=[]))
 
@@ -61,7 +61,7 @@ class RunFolder:
 
     def _writing(self) -> Any:
         return disk_errors(
-            UserError, f"The run folder {self.path} cannot be written", "Mend that, or change run.dir."
+            UserError, f"The run folder {self.path} cannot be written", "Fix that, or change run.dir."
         )
 
     @contextmanager
@@ -103,7 +103,7 @@ class RunFolder:
             replace_file(probe / uuid.uuid4().hex, "probe")
 
     def begin(self, setup: Setup, step: int, resumed: bool) -> None:
-        """On rank 0, once nothing stands against going on from `step`."""
+        """Prepare the folder for training from `step`. Rank 0 calls it once all checks have passed."""
         self.lock.check()
         with self._writing():
             for damaged in (later for later in self.checkpoints.steps() if later > step):

@@ -2,21 +2,27 @@
 
 import mpu
 from megalm.config import ParallelConfig
-from megalm.convert import transformers_name
-from megalm.models import Decoder, Transformer, layers_using, pipeline_ranks
+from megalm.models import Decoder, Transformer, layers_by_parameter, pipeline_ranks
 from megalm.runtime.errors import UserError
 
 
 def frozen_names(model: Transformer) -> set[str]:
-    """Those of the whole tensors that model.train_only leaves out. It may use transformers' names too."""
+    """The checkpoint names of the tensors that are not trained. `model.train_only` may use transformers' names."""
     config = model.config
-    spellings = {name: f"{name} {transformers_name(config, name)}" for name in model.shapes}
+    placements, family = mpu.shard_map(model), config.family
+    spellings = {
+        box.name: f"{box.name} {family.place(box.name).name}"
+        for at in placements.values()
+        for box in at.boxes
+    }
     for part in config.train_only:
         if not any(part in spelt for spelt in spellings.values()):
             raise UserError(f"model.train_only has {part!r}, which is in no tensor's name. Is its option on?")
     trained = {name for name, spelt in spellings.items() if any(part in spelt for part in config.train_only)}
-    frozen = set(model.shapes) - trained if config.train_only else set()
-    for placement in mpu.shard_map(model).values():
+    frozen = set(spellings) - trained if config.train_only else set()
+    for name, placement in placements.items():
+        if not model.get_parameter(name).requires_grad:  # Its module has frozen it.
+            frozen.update(box.name for box in placement.boxes)
         if len({box.name in frozen for box in placement.boxes}) > 1:
             names = ", ".join(box.name for box in placement.boxes[:3])
             raise UserError(
@@ -28,7 +34,8 @@ def frozen_names(model: Transformer) -> set[str]:
 def check_trained_stages(model: Decoder, parallel: ParallelConfig) -> None:
     frozen, stages = frozen_names(model), parallel.stages(model.config.total_layers)
     trained = [name for name, at in mpu.shard_map(model).items() if at.boxes[0].name not in frozen]
-    layers = {layer for name in trained for layer in layers_using(model, name)}
+    users = layers_by_parameter(model)
+    layers = {layer for name in trained for layer in users[name]}
     if len(pipeline_ranks(layers, stages, parallel.pipeline)) < parallel.pipeline:
         raise UserError(
             "model.train_only leaves some rank of the pipeline nothing to train. Use parallel.backend=fsdp instead."

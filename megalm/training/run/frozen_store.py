@@ -14,7 +14,7 @@ from megalm.training.run.origin import Origin
 
 
 class FrozenWeights:
-    """They are written before the first save that needs them."""
+    """Writes the frozen weights before the first checkpoint that refers to them."""
 
     def __init__(self, names: set[str], config: Config, folder: RunFolder, origin: Origin | None) -> None:
         self._names, self._config, self._lock = names, config, folder.lock
@@ -24,7 +24,7 @@ class FrozenWeights:
         self._saved = saved if saved and set(saved.entries("model")) == names else None
 
     def set_aside(self, loop: Loop, state: State) -> State:
-        """`state` with a reference in their place. Once the run's folder is lost, `state` keeps them."""
+        """Return `state` with a reference in place of the frozen weights. If the run folder is lost, it keeps them."""
         if not self._names or loop.world.first(self._lock.is_lost):
             return state
         weights = state.shards["model"]
@@ -41,7 +41,7 @@ class FrozenWeights:
         return State({**state.shards, "model": trained}, {**state.values, "frozen": reference})
 
     def _clear(self, path: Path) -> None:
-        """Only later checkpoints could rest on frozen weights of this step, and there are none."""
+        """Remove frozen weights that an earlier job left for this step. No checkpoint can refer to them."""
         if path.exists():
             try:
                 Checkpoint(path)

@@ -14,7 +14,7 @@ from megalm.training.run.tokenizer import run_tokenizer
 
 
 def fetch_from_hub(config: Config, origin: Origin | None, world: World) -> None:
-    """Call it within `pinned_snapshots`. No rank then needs the hub to load the tokenizers or the parent."""
+    """Download what the config names on the hub, so that no rank needs the hub later. Call it in `pinned_snapshots`."""
     parent = config.loss.parent
     if parent and not world.first(lambda: os.path.exists(os.path.expanduser(parent))):
         stored = origin.checkpoint.manifest.state.get("hub", {}) if origin and origin.checkpoint else {}

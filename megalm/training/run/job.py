@@ -1,14 +1,12 @@
-"""A job: hold the run folder, start from the right checkpoint, run the loop, and roll back if it diverges."""
+"""One job of a run: lock the run folder, load the right checkpoint, run the loop, and roll back if it diverges."""
 
 import gc
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -25,63 +23,59 @@ from megalm.runtime.hardware import default_device, working_dtype
 from megalm.runtime.memory import BatchLimits
 from megalm.runtime.timers import PhaseTimers
 from megalm.runtime.world import World
-from megalm.tasks import TokenTask, default_micro_batch, make_task
+from megalm.tasks import default_micro_batch, make_task
 from megalm.training import Callback, Diverged, Loop, evaluate
-from megalm.training.run.build import JobOptions, build_loop, build_model, introduce
+from megalm.training.builder import RunResult
+from megalm.training.run.build import (
+    JobOptions,
+    build_backend,
+    build_loop,
+    build_model,
+    check_model,
+    introduce,
+)
 from megalm.training.run.deploy import check_deploy
 from megalm.training.run.disk import check_disk
 from megalm.training.run.fast_path import choose_fast_paths, gpu_settings
 from megalm.training.run.folder import RunFolder
-from megalm.training.run.guides import build_parent, estimate_importance, start_consolidation
 from megalm.training.run.hub import fetch_from_hub
 from megalm.training.run.layout import fit_layout
+from megalm.training.run.optimizer_check import fit_optimizer
 from megalm.training.run.origin import Origin, open_origin
 from megalm.training.run.process import process_groups
 from megalm.training.run.rollbacks import Rollbacks
 from megalm.training.run.self_check import check_fast_paths
 from megalm.training.run.setup import Setup, resolve, resolve_model
-from megalm.training.run.state import initialize, restore, seed_generators, start_prompts_from_vocabulary
+from megalm.training.run.state import load_state, seed_generators
 
 _log = logging.getLogger(__name__)
 
-_ORIGIN_VERBS = {"resume": "Resuming from", "branch": "Branching from", "weights": "Taking the weights of"}
-
-
-@dataclass(frozen=True)
-class RunResult:
-    """How a job ended. It "stopped" at train.stop_at, and was "interrupted" by a signal, file or time limit."""
-
-    status: Literal["finished", "stopped", "interrupted"]
-    step: int
-    metrics: dict[str, Any] = field(default_factory=dict)
-    skipped_steps: int = 0
-
 
 def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
-    """Raise what a job of `ranks` would raise before its first step, and prepare its data. It starts no rank.
+    """Raise the errors that a job on `ranks` would raise before its first step, and prepare its data. It starts no
+    rank.
 
-    Without `prepare` it writes nothing, and finds only the mistakes that need no data.
+    Without `prepare`, it writes nothing and finds only the mistakes that need no data.
     """
     world, config = World(alone=True), _check_quickly(config, ranks)
     if prepare:
         folder = RunFolder(config.run)
-        local_shard = folder.held(world) if config.data.trains else nullcontext()
-        with local_shard, pinned_snapshots(), open_origin(config, world, quick=True) as origin:
+        lock = folder.held(world) if config.data.trains else nullcontext()
+        with lock, pinned_snapshots(), open_origin(config, world, quick=True) as origin:
             fetch_from_hub(config, origin, world)
             resolve(config, origin, progress=True)
 
 
 def set_up_afresh(config: Config) -> Setup:
-    """As if the run were new, whatever its folder holds. It prepares the data."""
+    """Resolve the config as if the run were new, whatever its folder holds. It prepares the data."""
     check_files(config.data, config.run.dir)
-    config = config.replace("run", dir=os.devnull)
-    with open_origin(config, World(alone=True), quick=True) as origin:
+    with open_origin(config, World(alone=True), quick=True, resume=False) as origin:
         return resolve(config, origin, progress=True)
 
 
 def with_whole_shape(config: Config) -> Config:
-    """With what the model's shape takes from a stored model, the tokenizer and the data's length."""
-    with open_origin(config.replace("run", dir=os.devnull), World(alone=True), quick=True) as origin:
+    """Fill in the model's sizes that come from a stored model, the tokenizer and the sequence length."""
+    with open_origin(config, World(alone=True), quick=True, resume=False) as origin:
         return resolve_model(config, origin)
 
 
@@ -102,10 +96,10 @@ def train(
     started: float | None = None,
     console: bool = True,
 ) -> RunResult:
-    """Run or resume `config`, in this process alone or as one of torch.distributed's ranks.
+    """Train or resume the run that `config` describes, in this process alone or as one of torch.distributed's ranks.
 
-    `callbacks` run after validation and before saving. run.time_limit counts from the time `started`.
-    Without `console`, no progress is shown.
+    `callbacks` run after validation and before saving. `run.time_limit` counts from the time `started`. Without
+    `console`, no progress is shown.
     """
     if not isinstance(config, Config):
         raise UserError("train takes a Config. Make one with load_config(path) or config_from_dict(values).")
@@ -168,7 +162,7 @@ def _check_quickly(config: Config, ranks: int) -> Config:
 
 
 def _score_only(config: Config, world: World) -> RunResult:
-    """With no training data there is no optimizer, and nothing is written."""
+    """Evaluate a model on the test data. With no training data there is no optimizer, and nothing is written."""
     with open_origin(config, world) as origin, world.taking_its_time():
         assert origin is not None
         fetch_from_hub(config, origin, world)
@@ -181,27 +175,6 @@ def _score_only(config: Config, world: World) -> RunResult:
         return RunResult(
             "finished", origin.step, evaluate(task, lambda batch, sums: sums(model, batch), world, "test")
         )
-
-
-def _fill(loop: Loop, model: Decoder, task: TokenTask, setup: Setup, origin: Origin | None) -> None:
-    """Give the model, the optimizer and the task the state before the job's first step."""
-    saved, consolidation = origin.config if origin else None, task.objective.consolidation
-    if consolidation:
-        start_consolidation(consolidation, loop)
-    if saved is None:
-        with loop.world.taking_its_time():
-            initialize(loop.backend, model, setup)
-    if origin is not None:
-        _log.info("%s %s.", _ORIGIN_VERBS[origin.kind], origin.model.path)
-        restore(loop, origin, setup)
-    if saved is None and model.config.prompt_from_vocabulary:
-        start_prompts_from_vocabulary(loop, model, setup)
-    if consolidation and not (saved and _remembers(saved) == _remembers(setup.config)):
-        estimate_importance(consolidation, loop, setup.config, setup.corpora.tokenizer)
-
-
-def _remembers(config: Config) -> tuple[Any, ...]:
-    return config.loss.ewc_data, config.loss.ewc_batches, config.model.train_only
 
 
 def _checkpoint_bytes(loop: Loop, model: Decoder, origin: Origin | None) -> tuple[int, int]:
@@ -232,16 +205,17 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
             seed_generators(config.run.seed, step)
             timers = PhaseTimers(world.device)
             with world.taking_its_time():
-                parent = build_parent(config, setup.corpora.tokenizer, world)
-                task = stack.enter_context(
-                    closing(make_task(config, setup.corpora, world.device, timers, parent))
-                )
-                model = build_model(config, world.device)
+                config = world.each(lambda: fit_optimizer(setup.config, world.device))
+                task = stack.enter_context(closing(make_task(config, setup.corpora, world.device, timers)))
+                model = build_model(config, world.device, task.objective.losses)
+                world.each(lambda: check_model(config, model, world.device))
                 mpu.warm_up_groups(world.device)  # The model has added groups for weights that stages share.
                 fast = choose_fast_paths(config, model, setup.steps, world, origin)
-                loop = build_loop(setup, model, task, world, timers, folder, options, origin, fast)
-                stack.callback(loop.backend.close)
-            _fill(loop, model, task, setup, origin)
+                backend = stack.enter_context(
+                    closing(build_backend(config, model, setup.steps, world.device, timers, fast))
+                )
+                loop = build_loop(setup, backend, model, task, world, timers, folder, options, origin, fast)
+            load_state(loop, model, task.objective.losses, setup, origin)
         check_fast_paths(loop, model, config, fast)
         timers.collect()  # What came before is no part of the first step.
 
@@ -259,9 +233,4 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
                 raise
             _log.warning("%s Stopping as asked, with no save. The next job will roll back.", diverged)
             return RunResult("interrupted", loop.progress.step)
-    step, skipped = loop.progress.step, loop.progress.skipped_steps
-    loop.check_something_was_trained()
-    status: Any = (
-        "finished" if step == loop.last_step else "stopped" if step == config.train.stop_at else "interrupted"
-    )
-    return RunResult(status, step, loop.step_metrics, skipped)
+    return RunResult.of(loop)

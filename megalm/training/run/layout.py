@@ -10,11 +10,6 @@ from megalm.training.run.axes import job_problems, model_problems
 from megalm.training.run.fast_path import why_not_captured
 
 _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "adamw_rms")
-_USE_A_BLOCK_TWICE = ("model.tying", "model.encoder_tying", "loss.contrastive", "loss.unify_encoder")
-_REACH_INTO_BLOCKS = (
-    *(f"model.{key}" for key in ("experts", "adaptors", "head_gates", "ffn_gates")),
-    *("loss.softmax_layers", "loss.distill"),
-)
 
 
 def fit_layout(config: Config, ranks: int) -> Config:
@@ -32,9 +27,8 @@ def fit_layout(config: Config, ranks: int) -> Config:
             f"{key} gives a batch of {config.global_batch} example(s), fewer than the {data} data-parallel "
             "rank(s). Raise it, or use fewer ranks."
         )
-    if config.parallel.backend == "fsdp" and (holders := data * config.parallel.context) % (
-        config.fsdp.shard_size or 1
-    ):
+    holders = data * config.parallel.context
+    if config.parallel.backend == "fsdp" and holders % (config.fsdp.shard_size or 1):
         raise UserError(
             f"fsdp.shard_size ({config.fsdp.shard_size}) must divide the {holders} data-parallel rank(s)."
         )
@@ -47,35 +41,15 @@ def fit_layout(config: Config, ranks: int) -> Config:
 def check_split(config: Config) -> None:
     for problem in model_problems(config):
         raise UserError(problem)
-
-
-def check_options(config: Config) -> None:
-    """Refuse the options that the backend cannot run, once the model's shape is known."""
     if config.train.cuda_graphs is True and (obstacle := why_not_captured(config)):
         raise UserError(f"train.cuda_graphs cannot be used with {obstacle}. Set it to auto.")
-    if config.parallel.backend != "deepspeed":
-        return
-    for key in filter(config.is_changed, ("model.train_only", "loss.ewc")):
-        raise UserError(
-            f"{key} works on the weights' shards, which DeepSpeed keeps to itself. Use parallel.backend=fsdp."
-        )
-    if config.parallel.zero == 3:
-        for key in filter(config.is_changed, _USE_A_BLOCK_TWICE):
-            raise UserError(
-                f"{key} runs a block twice in a pass, which ZeRO-3 cannot sum. Use stage 2, or FSDP."
-            )
-    if config.deepspeed.recompute:
-        for key in filter(config.is_changed, _USE_A_BLOCK_TWICE + _REACH_INTO_BLOCKS):
-            raise UserError(
-                f"deepspeed.recompute would lose gradients of {key}. Use train.recompute in its place."
-            )
 
 
 def _check_deepspeed(config: Config) -> None:
     name, offload, zero = config.optim.name, config.deepspeed.offload, config.parallel.zero
     if name in _NEED_WHOLE_TENSORS:
         raise UserError(
-            f"optim.name={name} works on whole matrices, and ZeRO hands it flat runs of them. Use "
+            f"optim.name={name} works on whole matrices, and ZeRO hands it flat slices of them. Use "
             "parallel.backend=fsdp or ddp."
         )
     if offload == "all" and zero != 3:

@@ -53,7 +53,7 @@ def unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
             )
             for key in keys.split()
         },
-        f"model.init_std reaches only added parts such as adaptors, since model.init is {model.init}.": (
+        f"model.init_std reaches only the modules that options add, since model.init is {model.init}.": (
             config.is_changed("model.init_std") and model.init not in ("scaled", "normal")
         ),
         f"The fp16 section has no effect, since train.precision is {train.precision}.": (
@@ -89,8 +89,6 @@ def unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
         "deepspeed.torch_adam has no effect without deepspeed.offload.": (
             config.deepspeed.torch_adam and not config.offloads
         ),
-        "The model's domain classifier learns nothing without loss.domains.": config.model.domains
-        and not config.loss.domains,
         "train.tf32 has no effect, since train.precision is not fp32 or there is no GPU.": (
             train.tf32 and not (train.precision == "fp32" and torch.cuda.is_available())
         ),

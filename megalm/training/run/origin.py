@@ -15,7 +15,7 @@ from megalm.runtime.world import World
 
 @dataclass(frozen=True)
 class Origin:
-    """The "weights" come with no `checkpoint`."""
+    """Where a job starts. A "resume" and a "branch" have a `checkpoint`, and "weights" come from any stored model."""
 
     kind: Literal["resume", "branch", "weights"]
     model: StoredModel
@@ -35,9 +35,12 @@ class Origin:
 
 
 @contextmanager
-def open_origin(config: Config, world: World, *, quick: bool = False) -> Iterator[Origin | None]:
+def open_origin(
+    config: Config, world: World, *, quick: bool = False, resume: bool = True
+) -> Iterator[Origin | None]:
+    """Without `resume`, the run's own checkpoints are ignored."""
     folder = Path(config.run.dir).expanduser()
-    own = world.first(CheckpointFolder.of_run(folder).steps) if config.data.trains else []
+    own = world.first(CheckpointFolder.of_run(folder).steps) if config.data.trains and resume else []
     if own == [0] and world.first(lambda: _began_alike(config, folder)):
         own = []  # Nothing has been learned yet, so nothing binds this job.
     if own or config.run.resume_from:

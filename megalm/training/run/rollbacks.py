@@ -1,4 +1,4 @@
-"""What to do about a run that has diverged: which checkpoint to trust, and which batches to leave out."""
+"""Recovering from a divergence: which checkpoint to go back to, and which batches to skip."""
 
 import logging
 
@@ -21,7 +21,7 @@ class Rollbacks:
         self._last_target: int | None = None
 
     def plan(self, config: Config, diverged: Diverged, back_to: int) -> Config:
-        """The config with which the next attempt, resuming as any job would, leaves out the offending batches.
+        """Return the config of the next attempt, which resumes as any job would and skips the offending batches.
 
         `back_to` is the step of the newest checkpoint.
         """

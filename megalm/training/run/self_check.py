@@ -60,8 +60,7 @@ class _Comparison:
         self._loop, self._model, self._paths, self._candidates = loop, model, paths, paths.in_use()
         precision: str = config.train.precision
         precision = "tf32" if precision == "fp32" and config.train.tf32 else precision
-        routes = config.model.experts or config.model.adaptor_experts
-        self._tolerance = (_WITH_ROUTING if routes else _TOLERANCES)[precision]
+        self._tolerance = (_WITH_ROUTING if model.routes_tokens else _TOLERANCES)[precision]
         first, second = (loop.task.micro_batches(loop.progress.step + ahead) for ahead in (1, 2))
         # A step's last micro-batch may be shorter than the others, and then has kernels of its own.
         self._batches, self._other_batches = [first[0], second[-1]], [second[0], first[-1]]

@@ -6,19 +6,17 @@ from pathlib import Path
 import torch
 
 from data_utils.tokenization import Tokenizer
-from megalm.checkpoint import run_of
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
-from megalm.corpora import Corpora, check_files, check_formats, open_corpora
+from megalm.corpora import Corpora, check_formats, open_corpora
 from megalm.models import outline
 from megalm.runtime.errors import UserError
-from megalm.runtime.world import World
 from megalm.tasks import TokenTask, make_task
+from megalm.tasks.objective import active_losses
 from megalm.training.run.changes import check_changes, check_shape, describe_continuation
 from megalm.training.run.fast_path import choose_precision
 from megalm.training.run.freezing import check_trained_stages
-from megalm.training.run.guides import open_parent, remembered_config
-from megalm.training.run.layout import check_options, check_split
+from megalm.training.run.layout import check_split
 from megalm.training.run.length import budget_notices, check_schedule, run_length
 from megalm.training.run.notices import unused_settings
 from megalm.training.run.origin import Origin
@@ -44,7 +42,10 @@ class Setup:
 def resolve(
     config: Config, origin: Origin | None, *, progress: bool = False, device: torch.device | None = None
 ) -> Setup:
-    """It may take long: raw files are prepared here. The `device`, by default the CPU, settles an `auto` precision."""
+    """Complete and check `config`, and open its data. That may take long, since raw files are tokenized here.
+
+    `device`, by default the CPU, decides `train.precision: auto`.
+    """
     if origin is not None and origin.config is not None:
         config = keep_stored_defaults(config, origin.config)
     config = choose_precision(_with_stored_shape(config, origin), origin, device or torch.device("cpu"))
@@ -54,17 +55,10 @@ def resolve(
     config = settle_tokenization(config, origin, tokenizer)
     config = _fit_model(config, tokenizer.vocab_size)
     _check_samples(config)
-    check_options(config)
     transplant = _plan_weights(config, origin, tokenizer)
-    hints = transplant.notices if transplant else []
-    if config.loss.parent:
-        with open_parent(config, tokenizer, World(alone=True), quick=True) as parent:
-            moves = run_of(parent.path) is not None and Path(config.loss.parent).name != parent.path.name
-            hints += [
-                f"The parent is {parent.path}. Name that checkpoint, if its run may go on before this one resumes."
-            ] * moves
-    if config.loss.ewc:
-        check_files(remembered_config(config).data, config.run.dir)
+    hints = list(transplant.notices) if transplant else []
+    for loss in active_losses(config):
+        hints += loss.check(tokenizer)
     corpora = open_corpora(config, tokenizer, progress=progress)
     steps = run_length(config, corpora, origin)
     check_held_out_targets(config, corpora)
@@ -105,7 +99,7 @@ def resolve(
 
 
 def resolve_model(config: Config, origin: Origin | None) -> Config:
-    """Just the model's shape, on any layout. It needs no data, and no tokenizer if the vocabulary's size is known."""
+    """Complete only the model's shape. It needs no data, and no tokenizer if the vocabulary's size is known."""
     config = _with_stored_shape(config, origin)
     return _fit_model(config, config.model.vocab_size or run_tokenizer(config, origin).vocab_size)
 
@@ -124,7 +118,7 @@ def _with_stored_shape(config: Config, origin: Origin | None) -> Config:
 
 
 def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
-    """Name the very checkpoint, since a run folder's newest one changes."""
+    """Make `run.resume_from` name one checkpoint, since a run folder's newest one changes."""
     if origin.kind == "branch":
         return config.replace("run", resume_from=str(origin.model.path.resolve()))
     pinned = saved.run.resume_from
@@ -153,11 +147,9 @@ def _inherit(config: Config, origin: Origin) -> Config:
     followed = {key: value for key, value in stored.shape().items() if key.startswith("encoder_")}
     model = own | {key: followed.get(key, getattr(stored, key)) for key in unset}
     for prefix in ("", "encoder_"):
-        if f"{prefix}tying" not in own and own.get(f"{prefix}layers") not in (
-            None,
-            len(model.get(f"{prefix}tying", ())),
-        ):
-            model.pop(f"{prefix}tying", None)  # It would set the depth.
+        tying, layers = f"{prefix}tying", own.get(f"{prefix}layers")
+        if tying not in own and layers not in (None, len(model.get(tying, ()))):
+            model.pop(tying, None)  # The inherited tying would override the depth that the config asks for.
     return config_from_dict({**config.model_dump(exclude_unset=True), "model": model})
 
 
@@ -189,7 +181,7 @@ def _check_samples(config: Config) -> None:
 
 
 def _transplants(config: Config, origin: Origin | None) -> bool:
-    """Whether the stored model may have any shape."""
+    """Whether the `loading` section allows the stored model to have another shape."""
     return origin is not None and origin.kind == "weights" and bool(config.loading.changed())
 
 

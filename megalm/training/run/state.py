@@ -1,16 +1,17 @@
-"""What a run's checkpoint holds beside the loop's own state, and how a job takes it all back."""
+"""What a run's checkpoint holds beside the loop's own state, and how a job initializes or restores all of it."""
 
-import re
+import logging
 import socket
-
-import torch
-import torch.distributed as dist
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import mpu
 from megalm.checkpoint import GENERATORS, describe_layout, generator_shards, load_section, restore_generators
+from megalm.config import Config
 from megalm.contracts import Backend, State
-from megalm.models import Transformer
+from megalm.models import Decoder, active_converters
 from megalm.runtime.generators import torch_states
+from megalm.tasks.losses import Loss
 from megalm.training import Best, Loop
 from megalm.training.run.fast_path import FastPaths
 from megalm.training.run.frozen_store import FrozenWeights
@@ -18,11 +19,15 @@ from megalm.training.run.hub import hub_state
 from megalm.training.run.origin import Origin
 from megalm.training.run.setup import Setup
 
+_log = logging.getLogger(__name__)
+
+_ORIGIN_VERBS = {"resume": "Resuming from", "branch": "Branching from", "weights": "Taking the weights of"}
 _TABLE = "embedding.tokens.weight"
 
 
-def run_state(setup: Setup, frozen: FrozenWeights, fast: FastPaths, loop: Loop) -> State:
+def run_state(setup: Setup, model: Decoder, frozen: FrozenWeights, fast: FastPaths, loop: Loop) -> State:
     state = frozen.set_aside(loop, loop.state())
+    state.shards["model"] += model.buffer_shards(loop.world.rank, loop.world.size)
     facts = {
         "layout": describe_layout(loop.world),
         "data": setup.corpora.identity(),
@@ -39,53 +44,71 @@ def run_state(setup: Setup, frozen: FrozenWeights, fast: FastPaths, loop: Loop) 
 
 
 def seed_generators(seed: int, step: int) -> None:
-    """For users' own modules. Replicas draw differently, and the ranks of a tensor group alike."""
+    """Seed torch's generators, differently for each data-parallel replica and alike within a tensor group."""
     group = mpu.get_model_parallel_src_rank() // mpu.get_model_parallel_world_size()
     mpu.model_parallel_seed(mpu.make_key(seed, "generators", step, group) % 2**62)
 
 
-def initialize(backend: Backend, model: Transformer, setup: Setup) -> None:
-    """The weights that no stored model gives."""
-    pad = setup.corpora.tokenizer.pad_id
-    zero_row = model.config.has_encoder and pad != setup.corpora.tokenizer.eod_id
-    for shard in backend.state().shards["model"]:
-        if setup.transplant is None or not setup.transplant.fills(shard.box.name):
-            model.initialize(shard.tensor, shard.box, setup.config.run.seed)
-            if zero_row and shard.box.name == _TABLE and 0 <= pad - shard.box.offset[0] < shard.box.size[0]:
-                shard.tensor[pad - shard.box.offset[0]] = 0
+@dataclass(frozen=True)
+class StartingJob:
+    """A job before its first step, as converters and loss terms see it. `saved_config` is that of its checkpoint."""
+
+    loop: Loop
+    model: Decoder
+    setup: Setup
+    saved_config: Config | None
+
+
+def load_state(
+    loop: Loop, model: Decoder, losses: Sequence[Loss], setup: Setup, origin: Origin | None
+) -> None:
+    """Give the model, the optimizer and the task their state before the job's first step."""
+    job = StartingJob(loop, model, setup, origin.config if origin else None)
+    with loop.world.taking_its_time():
+        model.initialize_buffers(loop.world.device, setup.config.run.seed)
+        if job.saved_config is None:
+            _initialize(loop.backend, model, setup)
+    for loss in losses:
+        loss.before_loading(job)
+    if origin is not None:
+        _log.info("%s %s.", _ORIGIN_VERBS[origin.kind], origin.model.path)
+        _restore(loop, model, origin, setup)
+    if job.saved_config is None:
+        for converter in active_converters(model.config):
+            converter.finish_initializing(job)
+    for loss in losses:
+        loss.after_loading(job)
+
+
+def _initialize(backend: Backend, model: Decoder, setup: Setup) -> None:
+    """Initialize the weights that no stored model gives."""
+    transplant, tokenizer = setup.transplant, setup.corpora.tokenizer
+    shards = [
+        shard
+        for shard in backend.state().shards["model"]
+        if not (transplant and transplant.fills(shard.box.name))
+    ]
+    model.initialize(shards, setup.config.run.seed)
+    if model.config.has_encoder and tokenizer.pad_id != tokenizer.eod_id:  # The padding token starts at zero.
+        for shard in shards:
+            if (
+                shard.box.name == _TABLE
+                and 0 <= (row := tokenizer.pad_id - shard.box.offset[0]) < shard.box.size[0]
+            ):
+                shard.tensor[row] = 0
     backend.adopt()
 
 
-def start_prompts_from_vocabulary(loop: Loop, model: Transformer, setup: Setup) -> None:
-    """Those that no stored model gave."""
-    shards, config = loop.backend.state().shards["model"], setup.config
-    for name, shape in model.shapes.items():
-        if not re.search(r"prompt_params\..*\.table$", name) or (
-            setup.transplant and setup.transplant.fills(name)
-        ):
-            continue
-        ids = [
-            mpu.make_key(config.run.seed, name, row) % setup.corpora.tokenizer.vocab_size
-            for row in range(shape[0])
-        ]
-        whole = torch.zeros(shape, device="cpu")
-        for box, values in ((s.box, s.tensor) for s in shards if s.box.name == _TABLE and s.copy == 0):
-            for row, token in zip(whole, ids, strict=True):
-                if 0 <= token - box.offset[0] < box.size[0]:
-                    row[box.offset[1] :][: box.size[1]] = values[token - box.offset[0]]
-        if loop.world.size > 1:
-            dist.all_reduce(whole, group=loop.world.group)
-        for shard in shards:
-            if shard.box.name == name:
-                shard.tensor.copy_(shard.box.of_whole(whole))
-    loop.backend.adopt()
-
-
-def restore(loop: Loop, origin: Origin, setup: Setup) -> None:
-    checkpoint, world, state, config = origin.checkpoint, loop.world, loop.backend.state(), setup.config
+def _restore(loop: Loop, model: Decoder, origin: Origin, setup: Setup) -> None:
+    checkpoint, world, config = origin.checkpoint, loop.world, setup.config
+    if checkpoint and config.optim.is_registered and origin.takes("optimizer", config):
+        loop.backend.make_optimizer_state(
+            {name.rpartition(".")[0] for name in checkpoint.entries("optimizer")}
+        )
+    state = loop.backend.state()
 
     def load() -> None:
-        (setup.transplant or origin.model).load(state.shards["model"], world.tick)
+        (setup.transplant or origin.model).load(state.shards["model"] + model.buffer_shards(), world.tick)
         if checkpoint and origin.takes("optimizer", config):
             saved = checkpoint.entries("optimizer")  # A weight that was frozen has none.
             thawed = checkpoint.frozen is not None

@@ -129,7 +129,7 @@ def test_missing_biases_become_zeros_and_a_large_model_several_files(tmp_path):
 def test_the_check_catches_a_wrong_conversion(tmp_path):
     _saved(tmp_path / "hf")
     with (
-        mock.patch.dict("megalm.convert.family.ACTIVATIONS", gelu_new="relu"),
+        mock.patch.dict("megalm.families.base.ACTIVATIONS", gelu_new="relu"),
         pytest.raises(RunFailed, match="differ"),
     ):
         export_model(tmp_path / "hf", tmp_path / "out", format="megalm")

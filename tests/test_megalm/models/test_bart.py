@@ -11,7 +11,7 @@ from data_utils.tokenization import load_tokenizer
 from megalm.config import Search
 from megalm.convert import export_model, open_model
 from megalm.inference.beam import Rules, beam_search
-from megalm.nn import Cache
+from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import UserError
 from tests.models import MBART, random_bart, random_model, random_tokens
 from tests.ranks import on_ranks
@@ -161,7 +161,7 @@ def test_the_cache_and_padding_change_nothing(positions):
     model = random_model(
         **MBART, positions=positions, post_norm=positions == "rotary", qk_norm=True, kv_heads=2
     )
-    source, tokens, cache = random_tokens(2, 9), random_tokens(2, 6), Cache(2)
+    source, tokens, cache = random_tokens(2, 9), random_tokens(2, 6), KVCache(2)
     real = torch.arange(9) < torch.tensor([[9], [4]])
     whole = model(source, tokens, real)
     steps = [model(source, token, real, cache=cache) for token in tokens.split(1, 1)]

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import mpu
 from megalm.config import ModelConfig
 from megalm.models import Decoder, GPT2Model
-from megalm.nn import Documents
+from megalm.nn.masks import Documents
 from tests.ranks import on_ranks
 
 SHAPE = ModelConfig(layers=2, hidden=32, heads=4, vocab_size=131, max_positions=12, norm_eps=1e-3, dropout=0)

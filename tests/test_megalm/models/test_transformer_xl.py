@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import megalm as package
 import mpu
 from megalm.models import GPT2Model
-from megalm.nn import Cache
+from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import UserError
 from tests.models import XL, random_model, random_tokens
 from tests.naive_xl import naive_xl
@@ -63,7 +63,7 @@ def test_the_memory_is_the_last_inputs_whatever_the_segment_length(size):
     memory = model.empty_memory(2, tokens.device)
     for segment in tokens.split(7, 1):
         _, memory = model(segment, memory=memory)
-    assert_close(memory[0], model.embedding.vectors(tokens)[:, 14 - min(size, 14) :])
+    assert_close(memory[0], model.embedding.look_up(tokens)[:, 14 - min(size, 14) :])
 
 
 @torch.no_grad()
@@ -77,7 +77,7 @@ def _segments_agree():
             logits, *mems = model(segment, None, torch.ones(1, 1, length, length).tril(), *mems)
             pieces.append(logits)
         assert_close((torch.cat(pieces, 1), mems), (whole, last), **CLOSE)
-    decoder, cache = random_model(**XL), Cache(2)
+    decoder, cache = random_model(**XL), KVCache(2)
     assert_close(torch.cat([decoder(token, cache=cache) for token in tokens.split(1, 1)], 1), whole, **CLOSE)
 
 

@@ -14,11 +14,10 @@ from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import pieces
 from megalm.config import ModelConfig
 from megalm.inference import Translator
+from megalm.nn import AttentionMask
 from megalm.runtime.errors import UserError
-from megalm.runtime.world import World
 from megalm.training import Callback
 from megalm.training.run import train
-from megalm.training.run.guides import build_parent
 from tests.models import MBART, XL, random_model, random_tokens, whole_weights
 from tests.ranks import on_ranks
 from tests.runs import (
@@ -71,12 +70,14 @@ def test_transformer_xl_drops_out_its_embeddings_once():
     model(TOKENS)
     kept = seen[0] != 0
     assert float(kept.float().mean()) == pytest.approx(0.5, abs=0.05)
-    assert_close(seen[0][kept], 2 * model.embedding.vectors(TOKENS)[kept])
+    assert_close(seen[0][kept], 2 * model.embedding.look_up(TOKENS)[kept])
 
 
 def test_transformer_xl_tells_distances_256_and_257_apart_in_bf16():
     scheme = random_model(**XL | {"attention_span": 258}).to(torch.bfloat16).embedding.positions
-    farthest, before = scheme.view(torch.arange(258)[None], 258, None, None).terms[0][:2]
+    farthest, before = scheme.metadata(torch.arange(258)[None], 258, AttentionMask(), None).position_tables[
+        0
+    ][:2]
     angles = [257 / 10000 ** (n / 16) for n in range(16)]
     assert_close(farthest, torch.tensor([*map(math.sin, angles), *map(math.cos, angles)]).bfloat16())
     assert not torch.equal(farthest, before)
@@ -210,5 +211,6 @@ def test_a_distilled_bart_parent_has_its_own_weights(tmp_path):
     child = tiny(
         tmp_path / "child", **merged(sections, {"run": {"seed": 1}, "loss": {"parent": str(folder)}})
     )
-    parent = build_parent(child, load_tokenizer(folder / "tokenizer"), World())
-    assert_close(whole_weights(parent), tensors(folder), rtol=0, atol=0)
+    teachers = []
+    train(child, callbacks=[At([1], lambda loop: teachers.append(loop.task.objective.losses[-1].teacher))])
+    assert_close(whole_weights(teachers[0]), tensors(folder), rtol=0, atol=0)

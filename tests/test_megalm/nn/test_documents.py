@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from megalm.nn import Documents
-from megalm.nn.documents import has_flash_by_document
+from megalm.nn.attention_kernels import has_flash_by_document
+from megalm.nn.masks import Documents
 from megalm.tasks.causal_lm import CausalLMTask, _document_starts
 from megalm.training.run import train
 from tests.models import VARIANTS, random_model, random_tokens
@@ -23,12 +23,13 @@ from tests.runs import assert_same_run, curve, run, short_documents, tiny, trace
 DOCUMENTS = Documents(torch.tensor([[0, 3, 4, 12], [0, 12, 12, 12]]), 12)
 
 
-def _each_document(query, key, value, bounds, scale):
+def _each_document(query, key, value, bounds, scale, keys_before):
     """Yields its rows, and its query, key, value and probabilities by head."""
     for start, stop in pairwise(bounds.tolist()):
         q, k, v = (part[start:stop].transpose(0, 1) for part in (query, key, value))
         k, v = (part.repeat_interleave(len(q) // len(part), 0) for part in (k, v))
-        later = torch.ones(stop - start, stop - start).triu(1).bool()
+        ones = torch.ones(stop - start, stop - start, dtype=torch.bool)
+        later = ones.triu(1) | (ones.tril(-keys_before - 1) if keys_before >= 0 else False)
         yield slice(start, stop), q, k, v, (q @ k.mT * scale).masked_fill(later, -torch.inf).softmax(-1)
 
 
@@ -36,19 +37,20 @@ def _each_document(query, key, value, bounds, scale):
 def _plain_kernel(error=0.0):
     calls = []
 
-    def forward(query, key, value, bounds, key_bounds, longest, _, rate, causal, debug, *, scale):
-        assert (bounds.dtype, causal, rate, int(bounds[-1])) == (torch.int32, True, 0, len(query))
+    def forward(query, key, value, bounds, key_bounds, longest, _, rate, causal, debug, *, scale, **options):
+        assert options["window_size_right"] == 0 and (causal or options["window_size_left"] >= 0)
+        assert (bounds.dtype, rate, int(bounds[-1])) == (torch.int32, 0, len(query))
         assert torch.equal(bounds, key_bounds) and bounds.diff().max() <= longest
         calls.append(len(query))
         mixed = torch.empty_like(query)
-        for rows, _, _, v, p in _each_document(query, key, value, bounds, scale):
+        for rows, _, _, v, p in _each_document(query, key, value, bounds, scale, options["window_size_left"]):
             mixed[rows] = (p @ v).transpose(0, 1) + error
         state = [torch.zeros(shape, dtype=torch.uint64) for shape in ((2,), ())]
         return mixed, query.new_zeros(query.shape[1], len(query)), *state, query.new_zeros(0)
 
-    def backward(grad, query, key, value, _, __, bounds, *rest, scale):
+    def backward(grad, query, key, value, _, __, bounds, *rest, scale, **options):
         grads = [torch.empty_like(part) for part in (query, key, value)]
-        for rows, q, k, v, p in _each_document(query, key, value, bounds, scale):
+        for rows, q, k, v, p in _each_document(query, key, value, bounds, scale, options["window_size_left"]):
             g = grad[rows].transpose(0, 1)
             scores = p * (g @ v.mT - (g * (p @ v)).sum(-1, keepdim=True)) * scale
             for whole, own in zip(grads, (scores @ k, scores.mT @ q, p.mT @ g), strict=True):
@@ -70,9 +72,9 @@ def _plain_kernel(error=0.0):
 def test_starts_bounds_and_mask_tell_the_same_documents(begins):
     numbers = np.cumsum([[False, *row] for row in begins], 1)
     documents = Documents(torch.from_numpy(_document_starts(numbers)), 9)
-    assert np.array_equal(documents.mask()[:, 0], np.tril(numbers[:, :, None] == numbers[:, None]))
+    assert np.array_equal(documents.to_dense()[:, 0], np.tril(numbers[:, :, None] == numbers[:, None]))
     firsts = np.flatnonzero([[True, *row] for row in begins])
-    assert documents.bounds().unique_consecutive().tolist() == [*firsts, numbers.size]
+    assert documents.with_cu_seqlens().cu_seqlens.unique_consecutive().tolist() == [*firsts, numbers.size]
 
 
 def _loss_and_gradients(model):
@@ -87,6 +89,8 @@ def _loss_and_gradients(model):
         ({}, True),
         (VARIANTS["llama"], True),
         ({"lora_rank": 2}, True),
+        ({"sliding_window": 3, "full_attention_every": 2}, True),
+        ({"sliding_window": 3, "prompts": 2, "prompt_hidden": 4}, False),
         ({"positions": "alibi"}, False),
         ({"positions": "relative_capped"}, False),
         ({"prompts": 2, "prompt_hidden": 4}, False),

@@ -9,9 +9,10 @@ from torch.testing import assert_close
 
 import mpu
 from megalm.config import ModelConfig, load_config
-from megalm.convert.llama import Llama
+from megalm.families.llama import Llama
 from megalm.models import Decoder
-from megalm.nn import Cache, View
+from megalm.nn import AttentionMask, LayerContext
+from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import UserError
 from tests.models import VARIANTS, random_model, random_tokens, random_transformers
 from tests.ranks import on_ranks
@@ -23,7 +24,7 @@ def _cached_equals_full():
     tokens = random_tokens(3, 20)
     for keys in VARIANTS.values():
         model, padding = random_model(**keys).requires_grad_(False), [0, 2, 5]
-        for cache, pads in ((Cache(2), [0] * 3), (Cache(2, torch.tensor(padding)), padding)):
+        for cache, pads in ((KVCache(2), [0] * 3), (KVCache(2, torch.tensor(padding)), padding)):
             stepped = torch.cat([model(part, cache=cache) for part in tokens.split([6, 3, *[1] * 11], 1)], 1)
             for row, pad in enumerate(pads):
                 assert_close(stepped[row, pad:], model(tokens[row : row + 1, pad:])[0], atol=1e-4, rtol=1e-4)
@@ -39,7 +40,7 @@ def test_alibi_has_the_slopes_of_bloom():
 
     for heads in (4, 6, 12):
         scheme = random_model(positions="alibi", heads=heads, hidden=24).embedding.positions
-        ours = scheme.view(torch.arange(5).view(1, 5), 5, None, None).mask[0]
+        ours = scheme.metadata(torch.arange(5).view(1, 5), 5, AttentionMask(), None).mask.dense[0]
         theirs = build_alibi_tensor(torch.ones(1, 5), heads, torch.float32) + torch.full(
             (5, 5), -math.inf
         ).triu(1)
@@ -57,7 +58,7 @@ def test_sinusoids_tell_256_from_257_in_bf16():
 def test_squared_relu():
     layer, x = random_model(activation="relu2").blocks[0].feed_forward, torch.randn(3, 32)
     inner = F.linear(x, layer.up.weight, layer.up.bias).clamp(min=0) ** 2
-    assert_close(layer(x, View()), F.linear(inner, layer.output.weight, layer.output.bias))
+    assert_close(layer(x, LayerContext()), F.linear(inner, layer.output.weight, layer.output.bias))
 
 
 def test_query_key_norm_is_that_of_qwen3():

@@ -10,7 +10,8 @@ import torch
 from torch.testing import assert_close
 
 from megalm.inference import Draft, Sampling, decode_steps, decoding, stepper
-from megalm.nn import Cache, kv_cache
+from megalm.nn import kv_cache
+from megalm.nn.kv_cache import KVCache
 from tests import cuda_emulation, ranks
 from tests.models import MANY_OPTIONS, VARIANTS, language_model, random_model, random_tokens
 
@@ -215,7 +216,7 @@ def test_what_a_replay_would_skip_rules_out_a_capture():
         assert stepper._is_capturable(plain := random_model(), cpu)
         hooked, staged, exchanging = random_model(), random_model(), random_model()
         hooked.blocks[1].register_forward_pre_hook(lambda *_: None)
-        staged.stages, exchanging.exchanges_tokens = [range(1), range(1, 2)], True
+        staged.stages, exchanging.is_expert_parallel = [range(1), range(1, 2)], True
         for model in (hooked, staged, exchanging, random_model().train(), torch.nn.Sequential().eval()):
             assert not stepper._is_capturable(model, cpu)
         with torch.autocast("cpu"):
@@ -237,7 +238,7 @@ def test_generate_and_interleaved_streams_write_the_eager_text():
 
 
 def test_a_static_cache_refuses_several_tokens():
-    model, cache = random_model().requires_grad_(False), Cache(2)
+    model, cache = random_model().requires_grad_(False), KVCache(2)
     model(random_tokens(1, 3), cache=cache)
     with pytest.raises(ValueError, match="one token at a time"):
         model(random_tokens(1, 2), cache=cache.to_static(16))

@@ -8,7 +8,7 @@ import torch
 import megalm
 from data_utils.tokenization import load_tokenizer
 from megalm.corpora import open_corpora
-from megalm.nn.mlp import FeedForward
+from megalm.nn.mlp import MLP
 from megalm.runtime.timers import PhaseTimers
 from megalm.tasks import CausalLMTask
 from megalm.training import launch_step
@@ -168,10 +168,8 @@ def _text(folder):
 
 
 def _train_with_a_wait_in_each_block(config):
-    right = FeedForward._compute
-    with mock.patch.object(
-        FeedForward, "_compute", lambda self, x, *rest: right(self, x, *rest) + 0 * x.sum().item()
-    ):
+    right = MLP.forward
+    with mock.patch.object(MLP, "forward", lambda self, x, *rest: right(self, x, *rest) + 0 * x.sum().item()):
         return _train_and_list_failures(config)
 
 

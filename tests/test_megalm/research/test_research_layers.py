@@ -10,13 +10,16 @@ from torch.testing import assert_close
 from megalm.config import ModelConfig
 from megalm.convert import open_model
 from megalm.models import EncoderDecoder
-from megalm.nn import Cache, Notes, View
+from megalm.nn import AttentionMask, AuxOutputs, LayerContext
+from megalm.nn.context import RoutingMetadata
+from megalm.nn.kv_cache import KVCache
+from megalm.nn.sublayer import call_sublayer
 from tests.models import MBART, SIZES, random_bart, random_model, random_tokens, whole_weights
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 X = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(1))
 SOURCE, TOKENS = random_tokens(2, 7) % 21, random_tokens(2, 5) % 21
-LAYER = View(layer=("decoder", 1))
+LAYER = LayerContext(layer=0)
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +31,6 @@ def _no_gradients():
 @pytest.mark.parametrize("method", ["lora", "ia3"])
 def test_lora_and_ia3_are_pefts(tmp_path, method):
     import peft
-
-    from megalm.convert import transformers_name
 
     theirs = random_bart("mbart")
     theirs.save_pretrained(tmp_path)
@@ -49,7 +50,7 @@ def test_lora_and_ia3_are_pefts(tmp_path, method):
         sublayer, found, rest = name.partition(".lora_adapter." if method == "lora" else ".ia3_adaptor.")
         if found:
             part, _, end = rest.replace("inner", "output").partition(".")
-            linear = transformers_name(ours.config, f"{sublayer}.{part}.weight").removesuffix("weight")
+            linear = ours.config.family.place(f"{sublayer}.{part}.weight").name.removesuffix("weight")
             (target := theirs.get_parameter(linear + ends[end])).copy_(weight.view_as(target))
     assert_close(ours(SOURCE, TOKENS), theirs.eval()(SOURCE, decoder_input_ids=TOKENS).logits, **CLOSE)
 
@@ -123,7 +124,7 @@ def test_adaptors(keys):
         + x * ("adaptor_residual" in keys)
         + plain * ("adaptor_parallel" in keys)
     )
-    assert_close(model.blocks[0].feed_forward(X, LAYER), expected, **CLOSE)
+    assert_close(call_sublayer(model.blocks[0].feed_forward, X, LAYER), expected, **CLOSE)
 
 
 def test_where_adaptors_stand():
@@ -137,9 +138,9 @@ def test_where_adaptors_stand():
         len(places(adaptors="deep")) == 2 * 3 + 2
         and len(places(adaptors="deep", adaptor_tying=[1, 1])) == 3 + 2
     )
-    model, plain, notes = random_model(adaptors="final"), random_model(), Notes("states")
-    plain(TOKENS, notes=notes)
-    adapted = model.adaptor_layers["final"](notes.kinds["states"]["decoder", 2, "output"], LAYER, None)
+    model, plain, aux = random_model(adaptors="final"), random_model(), AuxOutputs("states")
+    plain(TOKENS, aux=aux)
+    adapted = model.adaptor_layers["final"](aux.kinds["states"]["decoder", 2, "output"], LAYER)
     assert_close(model(TOKENS), plain.embedding.logits(plain.final_norm(adapted)), **CLOSE)
 
 
@@ -147,9 +148,9 @@ def test_where_adaptors_stand():
 def test_experts(training):
     model = random_model(experts=4, expert_hidden=6, activation="relu").train(training)
     x, weights = torch.randn(3, 20, 32, generator=torch.Generator().manual_seed(0)) + 1, whole_weights(model)
-    real, notes, own = (
+    real, aux, own = (
         torch.arange(20) < torch.tensor([[20], [13], [2]]),
-        Notes("balance"),
+        AuxOutputs("balance"),
         "blocks.0.feed_forward",
     )
 
@@ -162,8 +163,12 @@ def test_experts(training):
     expected, balance, dropped = _routed(
         x, x @ weights[f"{own}.router.weight"].t(), expert, 1.25 if training else 2, real
     )
-    assert_close(model.blocks[0].feed_forward(x, LAYER._replace(real=real, notes=notes)), expected, **CLOSE)
-    assert_close(list(notes.kinds["balance"].values()), [balance])
+    assert_close(
+        model.blocks[0].feed_forward(x, LAYER._replace(routing=RoutingMetadata(real), aux=aux)),
+        expected,
+        **CLOSE,
+    )
+    assert_close(list(aux.kinds["balance"].values()), [balance])
     assert dropped
 
 
@@ -171,8 +176,8 @@ def test_a_weak_second_expert_is_kept_by_chance():
     from megalm.nn.moe import Routing
 
     scores = torch.tensor([0.95, 0.05, 0.0]).log().expand(4000, 1, 3)
-    routing = Routing(scores, View(), torch.arange(4000), "", 0, training=True)
-    assert float(routing.send(torch.ones(4000, 1, 1))[1].sum() / 4000) == pytest.approx(0.25, abs=0.02)
+    routing = Routing(scores, LayerContext(keys=torch.arange(4000)), "", 0, training=True)
+    assert float(routing.dispatch(torch.ones(4000, 1, 1))[1].sum() / 4000) == pytest.approx(0.25, abs=0.02)
 
 
 def _dense_attention(
@@ -242,8 +247,8 @@ def test_xpos_and_unscaled_scores():
         turned = pairs * torch.polar(fade, places[:, None] * torch.tensor([1, 10000**-0.5]))
         return torch.cat([torch.view_as_real(turned).flatten(3), x[..., 4:]], 3)
 
-    view = model.embedding.positions.view(places[None], 5, None, None)
-    assert_close(model.blocks[0].attention(X, view), _dense_attention(model, X, turn, scale=1), **CLOSE)
+    ctx = LayerContext(model.embedding.positions.metadata(places[None], 5, AttentionMask(), None))
+    assert_close(model.blocks[0].attention(X, ctx), _dense_attention(model, X, turn, scale=1), **CLOSE)
 
 
 @pytest.mark.parametrize("scheme", ["alibi", "alibi_halves"])
@@ -253,33 +258,35 @@ def test_alibi_in_an_encoder(scheme):
     slopes = torch.tensor([2**-2, 2**-4, 2**-6, 2**-8] if scheme == "alibi" else [2**-4, 2**-8] * 2)
     bias, hidden = -slopes.view(4, 1, 1) * distance, torch.full((5, 5), -math.inf).triu(1)
     bias += torch.stack([hidden, hidden, hidden.t(), hidden.t()]) if scheme != "alibi" else 0
-    view = model.encoder.embedding.positions.view(
-        torch.arange(5)[None], 5, torch.ones(1, 1, 1, 5, dtype=bool), None
-    )
+    everything = AttentionMask(torch.ones(1, 1, 1, 5, dtype=bool))
+    ctx = LayerContext(model.encoder.embedding.positions.metadata(torch.arange(5)[None], 5, everything, None))
     assert_close(
-        model.encoder.blocks[0].attention(X, view),
+        model.encoder.blocks[0].attention(X, ctx),
         _dense_attention(model, X, bias=bias, stack="encoder."),
         **CLOSE,
     )
 
 
 def test_gates():
-    model, notes = random_model(head_gates=True, ffn_gates=6, gate_temperature=2), Notes("gates")
+    model, aux = random_model(head_gates=True, ffn_gates=6, gate_temperature=2), AuxOutputs("gates")
     gates = model.blocks[0].attention.gates
     gates.log_odds.copy_(odds := torch.tensor([-1.0, 0.5, 2.0, -0.2]))
     expected = _dense_attention(model, X, gates=(odds > 0).view(4, 1, 1))
-    assert_close(model.blocks[0].attention(X, LAYER._replace(notes=notes)), expected, **CLOSE)
-    assert_close(list(notes.kinds["gates"].values()), [torch.sigmoid(odds + 0.5 * math.log(11)).sum()])
+    assert_close(model.blocks[0].attention(X, LAYER._replace(aux=aux)), expected, **CLOSE)
+    assert_close(list(aux.kinds["gates"].values()), [torch.sigmoid(odds + 0.5 * math.log(11)).sum()])
     drawn = torch.stack(
-        [gates.before_output(torch.ones(4), View(step_key=torch.tensor(n))) for n in range(1500)]
+        [gates.before_output(torch.ones(4), LayerContext(step_key=torch.tensor(n))) for n in range(1500)]
     )
     assert_close(drawn.mean(0), odds.sigmoid(), atol=0.04, rtol=0)
     with torch.enable_grad():
-        (gradient,) = torch.autograd.grad(gates.before_output(torch.ones(4), View()).sum(), gates.log_odds)
+        (gradient,) = torch.autograd.grad(
+            gates.before_output(torch.ones(4), LayerContext()).sum(), gates.log_odds
+        )
     assert_close(gradient, 1.2 * odds.sigmoid() * (1 - odds.sigmoid()))
     blocks = model.blocks[0].feed_forward.gates
     assert_close(
-        blocks.before_output(torch.ones(48), View()), (blocks.log_odds > 0).float().repeat_interleave(8)
+        blocks.before_output(torch.ones(48), LayerContext()),
+        (blocks.log_odds > 0).float().repeat_interleave(8),
     )
 
 
@@ -291,7 +298,7 @@ def test_wait_k_cannot_see_beyond_its_window(keys):
         other[:, place] += 1
         changed = (model(other, TOKENS) - model(SOURCE, TOKENS)).abs().amax((0, 2)) > 1e-5
         assert changed.tolist() == [place < position + 2 for position in range(5)]
-    cache = Cache(2)
+    cache = KVCache(2)
     assert_close(
         torch.cat([model(SOURCE, own, cache=cache) for own in TOKENS.split(1, 1)], 1),
         model(SOURCE, TOKENS),
@@ -320,8 +327,8 @@ def test_tied_layers_and_a_narrow_table_equal_their_expansion():
 def test_layer_drop_skips_layers_at_its_rate():
     model, skipped = random_model(layer_drop=0.3).train(), 0
     for step in range(200):
-        model(TOKENS[:1, :1], step_key=torch.tensor(step), notes=(notes := Notes("states")))
-        states = list(notes.kinds["states"].values())
+        model(TOKENS[:1, :1], step_key=torch.tensor(step), aux=(aux := AuxOutputs("states")))
+        states = list(aux.kinds["states"].values())
         skipped += states[0].equal(states[1]) + states[1].equal(states[2])
     assert skipped / 400 == pytest.approx(0.3, abs=0.06)
     assert_close(model.eval()(TOKENS), random_model()(TOKENS))

@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from data_utils.tokenization import load_tokenizer
-from megalm.convert import transformers_name
+from megalm.families.bart import MBart
+from megalm.research.ewc import remembered_config
 from megalm.runtime.errors import UserError
 from megalm.tasks import make_task
 from megalm.training import Callback
 from megalm.training.run import train
-from megalm.training.run.guides import remembered_config
 from megalm.training.run.setup import resolve
 from tests.models import random_bart, whole_weights
 from tests.runs import SHARDED, curve, events, failure, merged, rows, run, tensors, tiny, toy_pairs
@@ -92,9 +92,7 @@ def _assert_same_step(folder, config, start, loss, theirs, own=None):
         "encoder.blocks.0.feed_forward.up.bias",
         "final_norm.weight",
     ):
-        parameter = theirs.get_parameter(
-            transformers_name(config.model.model_copy(update={"arch": "mbart"}), name)
-        )
+        parameter = theirs.get_parameter(MBart().place(name).name)
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         assert_close(start.weights[name] - after[name], gradient, atol=2e-5, rtol=2e-3)
     for name, parameter in (own or {}).items():
@@ -268,7 +266,7 @@ def test_a_parent_that_does_not_fit_is_refused(tmp_path, reference):
     for keys, words in [
         ({"parent": str(reference)}, "another tokenizer"),
         ({"parent_shape": {"hidden": 64}}, "hidden=64"),
-        ({"distill": "hidden", "distill_layers": [[2, 1]]}, "the parent has no layer 2"),
+        ({"distill": "hidden", "distill_layers": [[2, 1]]}, "the teacher has no layer 2"),
     ]:
         sections = _sections(tmp_path, loss={"parent": str(tmp_path / "parent")} | keys)
         assert words in failure(UserError, tmp_path / "run", **sections)

@@ -18,8 +18,8 @@ import mpu
 from megalm.checkpoint import open_checkpoint
 from megalm.config import load_config
 from megalm.models import outline
-from megalm.nn import attention_kernels
-from megalm.nn.mlp import FeedForward
+from megalm.nn import AttentionMask, attention_kernels
+from megalm.nn.mlp import MLP
 from megalm.runtime.errors import UserError
 from megalm.runtime.hardware import rated_flops
 from megalm.training import Callback
@@ -210,13 +210,13 @@ def test_batches_of_ever_new_shapes_are_not_compiled_again_after_step_1(tmp_path
 
 
 def _wrong_when_compiled():
-    right = FeedForward._compute
+    right = MLP.forward
 
     def compute(self, x, *arguments):
         y = right(self, x, *arguments)
         return y + (y - y.detach()) * 0.5 if torch.compiler.is_compiling() else y  # Only backward is wrong.
 
-    return mock.patch.object(FeedForward, "_compute", compute)
+    return mock.patch.object(MLP, "forward", compute)
 
 
 def _wrong_accumulation_on_rank_1():
@@ -241,9 +241,9 @@ def _frozen_dropout_keys():
 
 
 def _waiting_for_the_host():
-    right = FeedForward._compute
+    right = MLP.forward
     return mock.patch.object(
-        FeedForward, "_compute", lambda self, x, *rest: right(self, x, *rest) + 0 * x.sum().item()
+        MLP, "forward", lambda self, x, *rest: right(self, x, *rest) + 0 * x.sum().item()
     )
 
 
@@ -392,13 +392,16 @@ def test_cudnn_comes_first_only_where_it_can_be_checked(mask, dropout, first):
     query, key = torch.randn(1, 4, 4, 8), torch.randn(1, 2, 4, 8)
     with mock.patch.object(attention_kernels, "sdpa_kernel", wraps=attention_kernels.sdpa_kernel) as chosen:
         assert (
-            attention_kernels.fused_attention(query, key, key, mask, dropout, 1.0, True).shape == query.shape
+            attention_kernels.fused_attention(query, key, key, AttentionMask(mask), dropout, 1.0, True).shape
+            == query.shape
         )
     assert chosen.call_args.args[0][0].name == f"{first}_ATTENTION"
 
 
 def test_the_choice_of_a_kernel_breaks_no_graph():
-    attend = partial(attention_kernels.fused_attention, mask=None, dropout=0.0, scale=1.0, prefer_cudnn=True)
+    attend = partial(
+        attention_kernels.fused_attention, mask=AttentionMask(), dropout_p=0.0, scale=1.0, prefer_cudnn=True
+    )
     x = torch.randn(1, 2, 4, 8, requires_grad=True)
     torch.testing.assert_close(
         torch.compile(attend, fullgraph=True, backend="aot_eager")(x, x, x), attend(x, x, x)

@@ -10,8 +10,8 @@ from megalm.config import ModelConfig
 from megalm.frontends.experiment.settings import TrainerSettings
 from megalm.frontends.experiment.training import make_schedule
 from megalm.models import Decoder
-from megalm.nn import Notes
-from megalm.nn.plugins import AttentionMaps
+from megalm.nn import AuxOutputs
+from megalm.research.attention_maps import report_attention_maps
 from tests.experiments import MBART, call, experiment, lines, write_config
 from tests.ranks import on_ranks
 from tests.runs import curve
@@ -85,9 +85,10 @@ def _turned(x, position, width):
 )
 @torch.no_grad()
 def test_scores_against_their_formula(keys):
-    model, tokens, notes = _random(**keys), torch.randint(9, (1, 1010)), Notes("attention")
-    AttentionMaps.attach(block := model.blocks[0])
-    model(tokens, notes=notes)
+    model, tokens, aux = _random(**keys), torch.randint(9, (1, 1010)), AuxOutputs("attention")
+    block = model.blocks[0]
+    report_attention_maps(model)
+    model(tokens, aux=aux)
     query, key, _ = (
         block.attention.qkv(block.attention_norm(model.embedding.tokens(tokens[0])))
         .view(1010, 3, 3, 16)
@@ -105,7 +106,7 @@ def test_scores_against_their_formula(keys):
         relative = own.relative(torch.cat([angles.sin(), angles.cos()]))[32:]
         return ((q + own.content_bias[32:]) @ k + (q + own.distance_bias[32:]) @ relative) / 4
 
-    (found,) = notes.kinds["attention"].values()
+    (found,) = aux.kinds["attention"].values()
     expected = torch.stack([score(j) for j in places])
     torch.testing.assert_close(
         found[0, head, i, places].log_softmax(0), expected.log_softmax(0), rtol=1e-3, atol=1e-3

@@ -72,7 +72,7 @@ def test_trial_resources_are_whole_numbers_by_kind(monkeypatch):
 
 def test_rotary_dim_reaches_the_model(tmp_path):
     patch = {"model": {"position_encoding_type": "rotary", "config": {"rotary_dim": 6}}}
-    assert experiment(tmp_path, patch)._setup.build_model(None).module.config.turned_width == 6
+    assert experiment(tmp_path, patch)._setup.build_model(None).module.config.rope_width == 6
 
 
 def test_dotenv_holds_no_secret(tmp_path, monkeypatch):

@@ -1,0 +1,9 @@
+"""The model families, one file each: the defaults of `model.arch`, and what transformers calls its keys and tensors.
+
+A config takes its defaults from here before torch is imported, so this package imports torch only for type checking.
+"""
+
+from megalm.families import bart, gpt2, llama, t5_decoder, transformer_xl
+from megalm.families.base import Family, TransformersFamily
+
+__all__ = ["Family", "TransformersFamily", "bart", "gpt2", "llama", "t5_decoder", "transformer_xl"]

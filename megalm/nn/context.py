@@ -1,0 +1,84 @@
+"""What a layer is given beside its input."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from megalm.nn.kv_cache import LayerCache
+from megalm.nn.masks import AttentionMask
+from megalm.nn.sequence_sharding import SequenceSharding
+
+
+class AuxOutputs:
+    """Collects the tensors that layers report to loss terms, such as an MoE router's balance loss.
+
+    Only the `kinds` that some loss term has asked for are kept. `aux[kind]` is a dictionary whose keys are
+    (stack, layer, name), as in ("decoder", 1, "feed_forward"). Layers are numbered from 1.
+    """
+
+    def __init__(self, *kinds: str) -> None:
+        self.kinds: dict[str, dict[Any, Tensor]] = {kind: {} for kind in kinds}
+
+    def __getitem__(self, kind: str) -> dict[Any, Tensor]:
+        return self.kinds[kind]
+
+    def add(self, kind: str, key: Any, value: Tensor) -> None:
+        """Keep `value` if its kind is wanted. A layer that is recomputed overwrites its own entry."""
+        if kind in self.kinds:
+            self.kinds[kind][key] = value
+
+
+class AttentionMetadata(NamedTuple):
+    """What attention needs beside the hidden states. It describes whole sequences, even where they are sharded."""
+
+    mask: AttentionMask = AttentionMask()
+    position_tables: tuple[Tensor, ...] = ()  # Such as RoPE's cosines and sines.
+    memory: Tensor | None = None  # [batch, length, hidden] of the segments before, for Transformer-XL.
+    encoder_states: Tensor | None = None  # [batch, source length, hidden], for cross-attention.
+    encoder_mask: Tensor | None = None
+
+
+class RoutingMetadata(NamedTuple):
+    """What an MoE router needs beside the hidden states."""
+
+    is_token: Tensor | None = None  # [batch, seq], false for padding. None if there is no padding.
+    dropless: bool = (
+        False  # Otherwise experts have a capacity, and a later token can displace an earlier one.
+    )
+    padded_shape: tuple[int, int] | None = None  # The largest (batch, seq) in the expert-parallel group.
+
+
+class LayerContext(NamedTuple):
+    """The second argument of every block and sublayer. The model makes one for each layer of a forward pass.
+
+    attention: the mask, as `attention.mask`, and the position tables.
+    sharding: how the sequence is split over context-parallel and sequence-parallel ranks.
+    keys: [batch] RNG keys of this layer for dropout, one for each sample. None in evaluation.
+    step_key: an RNG key for what all samples of a step draw alike. None in evaluation.
+    cache: this layer's KV cache while generating, and otherwise None.
+    routing: the padding and capacity rules for MoE routers.
+    aux: where to report tensors to loss terms, or None if none asks for any.
+    layer: the layer's index, only where a stack hook sets it. Blocks that do not read it share one compiled graph.
+    """
+
+    attention: AttentionMetadata = AttentionMetadata()
+    sharding: SequenceSharding = SequenceSharding()
+    keys: Tensor | None = None
+    step_key: Tensor | None = None
+    cache: LayerCache | None = None
+    routing: RoutingMetadata = RoutingMetadata()
+    aux: AuxOutputs | None = None
+    layer: int | None = None
+
+    def report(self, kind: str, name: Any, value: Tensor) -> None:
+        """Hand `value` to the loss terms that have `kind` among their `aux_kinds`."""
+        if self.aux is not None:
+            self.aux.add(kind, name, value)
+
+    def with_attention(self, **fields: Any) -> "LayerContext":
+        """A copy with other values for some fields of `attention`."""
+        return self._replace(attention=self.attention._replace(**fields))
+
+    def gathered(self) -> "LayerContext":
+        """The context for hidden states that have been all-gathered over the sequence-parallel ranks."""
+        return self._replace(sharding=SequenceSharding(self.sharding.context))

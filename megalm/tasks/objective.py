@@ -1,0 +1,144 @@
+"""The loss terms that a config asks for, and the weights with which they add up."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import mpu
+from megalm.config import Config
+from megalm.config.registry import explaining_errors, find_part, registered
+from megalm.contracts import Batch, LossTerm
+from megalm.models import Decoder
+from megalm.nn import AuxOutputs
+from megalm.nn.sequence_sharding import SequenceSharding
+from megalm.runtime.errors import UserError
+from megalm.tasks.losses import Loss, ModelOutputs, has_label, real_rows
+
+
+class CrossEntropy(Loss):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.terms = [LossTerm("lm", config.loss.temperature)]
+
+    def sums(self, outputs: ModelOutputs) -> list[Tensor]:
+        return [outputs.cross_entropy_sum]
+
+
+class LoadBalance(Loss):
+    """The MoE routers' load-balancing loss, summed over the layers and averaged over the sequences."""
+
+    keys = ("model.experts", "model.adaptor_experts")
+    aux_kinds = ("balance",)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.terms = [LossTerm("balance", config.loss.balance_weight)]
+
+    def counts(self, batch: Batch) -> list[Tensor]:
+        return [real_rows(batch).sum()]
+
+    def sums(self, outputs: ModelOutputs) -> list[Tensor]:
+        return [(torch.stack(list(outputs.aux["balance"].values())) * real_rows(outputs.batch)).sum()]
+
+
+def active_losses(config: Config) -> list[Loss]:
+    """The terms beside the cross entropy: megalm's own whose keys are set, and then those of `loss.terms`."""
+    built_in = [part.factory(config) for part in registered("loss").values() if part.is_built_in]
+    losses = [loss for loss in (*built_in, LoadBalance(config)) if loss.key]
+    for name, options in config.loss.terms.items():
+        factory = find_part("loss", name, "loss.terms").bind(options, f"loss.terms.{name}")
+        with explaining_errors(factory, "cannot be built"):
+            loss = factory(config)
+        if not (isinstance(loss, Loss) and getattr(loss, "terms", None)):
+            raise UserError(f"The loss {name} must be a subclass of megalm.Loss that sets its `terms`.")
+        loss.key = f"loss.terms.{name}"
+        losses.append(loss)
+    return losses
+
+
+class Objective:
+    """The whole training loss. Its first term always counts the step's tokens."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.losses = [CrossEntropy(config), *active_losses(config)]
+        for number, loss in enumerate(self.losses):
+            for earlier in self.losses[:number] if loss.share else ():
+                earlier.terms = [
+                    replace(term, weight=term.weight * (1 - loss.share)) for term in earlier.terms
+                ]
+        self._aux_kinds = [kind for loss in self.losses for kind in loss.aux_kinds]
+        self._unchecked = [loss for loss in self.losses if loss.key.startswith("loss.terms.")]
+        # Where some steps have no cross entropy, a first term with no name or weight counts the tokens.
+        self._only_counts = any(loss.exclusive_field for loss in self.losses)
+        self.terms = [LossTerm("", 0)] if self._only_counts else []
+        self.terms += [term for loss in self.losses for term in loss.terms]
+        names = [term.name for term in self.terms if term.name]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"Two loss terms are called {repeated[0]}. Give yours another name.")
+
+    def context_shard(self, batch: Batch) -> Batch:
+        """The batch with only the labels that this context-parallel rank scores."""
+        sharding = SequenceSharding(mpu.get_context_parallel_world_size())
+        return {**batch, "labels": sharding.context_shard(batch["labels"])}
+
+    def counts(self, batch: Batch) -> list[Tensor]:
+        batch = self.context_shard(batch)
+        counts = self._joined(batch, [loss.counts(batch) for loss in self.losses])
+        return [has_label(batch).sum(), *counts] if self._only_counts else counts
+
+    def sums(self, run: Callable[..., Any], model: nn.Module, batch: Batch) -> Tensor:
+        """Each term's sum over a training micro-batch. `run(model, batch, **options)` calls the model."""
+        aux = AuxOutputs(*self._aux_kinds)
+
+        def head(inner: Decoder, hidden: Tensor) -> Tensor:
+            outputs = ModelOutputs(inner, self.context_shard(batch), hidden, aux, run, self._config)
+            while self._unchecked and has_label(outputs.batch).any():
+                _check_is_a_sum(self._unchecked.pop(), outputs)
+            sums = self._joined(batch, [loss.sums(outputs) for loss in self.losses])
+            return torch.stack([torch.zeros_like(sums[0]), *sums] if self._only_counts else sums)
+
+        return run(model, batch, head=head, aux=aux if self._aux_kinds else None)
+
+    def _joined(self, batch: Batch, by_loss: Sequence[list[Tensor]]) -> list[Tensor]:
+        """A term that a batch does not train is multiplied by 0, since each parameter still needs a gradient."""
+        exclusive = [loss for loss in self.losses if loss.exclusive_field in batch]
+        pairs = zip(self.losses, by_loss, strict=True)
+        return [
+            0 * value if exclusive and loss not in exclusive else value
+            for loss, own in pairs
+            for value in own
+        ]
+
+
+@torch.no_grad()
+def _check_is_a_sum(loss: Loss, outputs: ModelOutputs) -> None:
+    """Refuse a user's term whose value would depend on how the batch is split over micro-batches and ranks."""
+
+    def mean(*pieces: Callable[[Tensor], Tensor]) -> Tensor:
+        """Each term's value if the batch were made of these pieces of it."""
+        total = torch.zeros(2, len(loss.terms), device=outputs.hidden.device)
+        for piece in pieces:
+            batch = {name: piece(values) for name, values in outputs.batch.items()}
+            with explaining_errors(type(loss), "fails"):
+                sums = loss.sums(replace(outputs, batch=batch, hidden=piece(outputs.hidden)))
+                total += torch.stack([torch.stack(sums).float(), torch.stack(loss.counts(batch)).float()])
+        return total[0] / total[1].clamp(min=1)
+
+    whole, half = mean(lambda x: x), outputs.hidden.shape[1] // 2
+    if loss.aux_kinds:  # Aux outputs have no fixed shape, so they cannot be cut or doubled.
+        return
+    if not torch.allclose(mean(lambda x: torch.cat([x, x])), whole, rtol=0.02, atol=1e-6, equal_nan=True):
+        raise UserError(
+            f"{loss.key} depends on the micro-batch size. `sums` must return sums and not means, and `counts` what "
+            "they are divided by."
+        )
+    if mpu.get_context_parallel_world_size() > 1:
+        halves = mean(
+            lambda x: x[:, :half] if x.dim() > 1 else x, lambda x: x[:, half:] if x.dim() > 1 else x
+        )
+        if not torch.allclose(halves, whole, rtol=0.02, atol=1e-6, equal_nan=True):
+            raise UserError(f"parallel.context cannot be used with {loss.key}, which needs whole sequences.")

@@ -1,0 +1,70 @@
+"""The memory of users' layers and optimizers, which no formula knows. It is measured on tensors with no storage."""
+
+import logging
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import mpu
+from megalm.config import Config, ModelConfig, OptimConfig
+from megalm.contracts import LocalShard
+from megalm.models import layer_specs
+from megalm.nn import AttentionMask, LayerContext, LayerSpec
+from megalm.nn.position_schemes import POSITION_SCHEMES
+from megalm.optim import build_optimizer
+from megalm.runtime.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+def extra_activations(config: Config) -> float:
+    """How many more numbers the average layer saves for each token than one of megalm's own. It may be negative."""
+    model, length = config.model, config.data.seq_len
+    if not model.has_registered_parts:
+        return 0.0
+    stock_keys = {
+        "arch": "gpt2",
+        "attention": None,
+        "mlp": None,
+        "norm": "rms" if model.norm == "rms" else "layer",
+    }
+    stock = model.model_copy(update=stock_keys | {"arch_options": {}})
+    try:
+        saved = [_saved_numbers(model, spec, length) for spec in layer_specs(model)]
+        return (sum(saved) / len(saved) - _saved_numbers(stock, layer_specs(stock)[0], length)) / length
+    except (RuntimeError, UserError) as error:  # Such as a shape that depends on the data.
+        _log.warning("The activations of your own layers are counted as those of megalm's: %s", error)
+        return 0.0
+
+
+def _saved_numbers(config: ModelConfig, spec: LayerSpec, length: int) -> int:
+    saved: dict[StorageWeakRef, Tensor] = {}
+
+    def record(tensor: Tensor) -> Tensor:
+        saved[StorageWeakRef(tensor.untyped_storage())] = tensor
+        return tensor
+
+    with FakeTensorMode(), mpu.unsharded():
+        block = spec.block(config, spec._replace(cross_attention=None))
+        positions = POSITION_SCHEMES[config.positions](config)
+        ctx = LayerContext(positions.metadata(torch.arange(length)[None], length, AttentionMask(), None))
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            block(torch.empty(1, length, config.hidden, requires_grad=True), ctx)
+    weights = {StorageWeakRef(weight.untyped_storage()) for weight in block.parameters()}
+    return sum(x.untyped_storage().nbytes() // 4 for storage, x in saved.items() if storage not in weights)
+
+
+def optimizer_bytes(config: OptimConfig) -> float:
+    """The bytes of state that a registered optimizer keeps for each weight."""
+    weight = torch.ones(256, 256, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = build_optimizer(
+        [LocalShard("weight", weight, (mpu.Box.whole("weight", weight.shape),))], config
+    )
+    optimizer.step()
+    return (
+        sum(value.nbytes for value in optimizer.state[weight].values() if isinstance(value, Tensor))
+        / weight.numel()
+    )
