@@ -50,6 +50,7 @@ class Analyzer(Registrable):
         self.logged: dict[str, Any] = {}
 
     def analyze(self) -> None:
+        """Examine the model on `split`. Report numbers with `log`, and write files to `analysis_root`."""
         raise NotImplementedError
 
     def log(self, values: Mapping[str, Any]) -> None:

@@ -62,12 +62,15 @@ class DataLoaderFactory(Registrable):
         raise NotImplementedError
 
     def prompt(self, source: str) -> list[int]:
+        """Return the token ids that the model reads before it generates the target of `source`."""
         raise NotImplementedError
 
     def encoded(self, split: str) -> list[Encoded]:
+        """Return the tokenized examples of a split, in the order of `examples`."""
         raise NotImplementedError
 
     def training_items(self, split: str) -> Sequence[Encoded]:
+        """Return the samples to train on. They are the encoded examples, unless a subclass packs them."""
         return self.encoded(split)
 
     def collate(self, items: Sequence[Encoded]) -> dict[str, Tensor]:
@@ -80,6 +83,7 @@ class DataLoaderFactory(Registrable):
         raise NotImplementedError
 
     def training_texts(self) -> Iterator[str]:
+        """Yield each source and target of the training split, from which a tokenizer may learn its vocabulary."""
         return (example[side] for example in self.examples("train") for side in ("source", "target"))
 
 

@@ -62,6 +62,7 @@ class LoadedTrainer:
 
     @torch.no_grad()
     def generate(self, sources: Sequence[str]) -> list[str]:
+        """Return the generated text for each source, without the prompt."""
         prompts = list(map(self.dl_factory.prompt, sources))
         return [
             self.tokenizer.decode(ids).strip()
@@ -69,6 +70,10 @@ class LoadedTrainer:
         ]
 
     def predict(self, split: str, *, generate: bool = True, purpose: str = "prediction") -> Predictions:
+        """Compute the loss on a split and, with `generate`, also its predictions and their token metrics.
+
+        `purpose` names the work in the search for a batch size that fits into memory.
+        """
         setup, trainer, split = self._setup, self._setup.trainer, canonical_split(split)
         items, began = setup.each(lambda: self.dl_factory.encoded(split)), time.perf_counter()
         ranks, target = mpu.get_data_parallel_world_size(), trainer.target_eval_batch_size
@@ -116,6 +121,7 @@ class LoadedTrainer:
         return Predictions(texts, metrics | facts, size)
 
     def prefix(self, prompt: Sequence[int]) -> str:
+        """Return the text that precedes a prediction: the prompt for a decoder-only model, and else nothing."""
         return f"{self.tokenizer.decode(prompt).strip()} " if self.dl_factory.is_decoder_only else ""
 
     @torch.no_grad()

@@ -55,10 +55,12 @@ class Model(Registrable):
 
     @property
     def vocab_size(self) -> int:
+        """The number of tokens that the embedding must hold."""
         return len(self.tokenizer)
 
     @property
     def device(self) -> torch.device:
+        """The device of the module's parameters."""
         return next(self.module.parameters()).device
 
     def _call(self, module: Any, batch: Mapping[str, Tensor], **options: Any) -> Mapping[str, Any]:
@@ -68,6 +70,7 @@ class Model(Registrable):
         )
 
     def logits(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Run the module on a batch, and return its logits [batch, sequence, vocab]."""
         return self._call(self.module, batch)["logits"]
 
     def loss(self, batch: Mapping[str, Tensor], module: Any, smoothing: float = 0.0) -> Tensor:
@@ -109,4 +112,5 @@ class Model(Registrable):
         )
 
     def count_labels(self, batch: Mapping[str, Tensor]) -> int:
+        """Count the labels of a batch that contribute to the loss."""
         return int((batch["labels"][:, int(self.needs.is_decoder_only) :] != IGNORE_INDEX).sum())

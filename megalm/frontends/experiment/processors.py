@@ -35,6 +35,7 @@ class DataInstanceProcessor(Registrable):
         return " ".join(prediction.split())
 
     def is_prediction_correct(self, prediction: str, data_instance: Mapping[str, Any]) -> bool:
+        """Whether the answer in `prediction` equals the example's, apart from the spacing between words."""
         return (
             str(self.extract_answer_from_prediction(prediction)).split()
             == str(data_instance["answer"]).split()

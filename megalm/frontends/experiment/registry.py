@@ -90,6 +90,8 @@ class Registrable:
 
     @classmethod
     def register(cls, name: str, *, exist_ok: bool = False) -> Callable[[_Class], _Class]:
+        """Return a class decorator that lets a config choose the class by `type: name`."""
+
         def add(kind: _Class) -> _Class:
             if not issubclass(kind, cls):
                 raise UserError(
@@ -106,6 +108,7 @@ class Registrable:
 
     @classmethod
     def by_name(cls, name: str) -> type[Self]:
+        """Return the class that is registered as `name`, or raise a ConfigError that lists the known names."""
         if not isinstance(name, str) or name not in cls._registry:
             raise ConfigError(
                 ("type",),
@@ -168,6 +171,7 @@ class Lazy(Generic[_T]):
         return arguments
 
     def construct(self, **extras: Any) -> _T:
+        """Build the object. Each of `extras` goes to any constructor that takes it, unless the config sets it."""
         arguments = {name: value for name, value in extras.items() if name in self._parameters}
         arguments |= self._arguments(extras)
         for name, (_, default) in self._parameters.items():

@@ -55,6 +55,7 @@ class HPSearchSpace(Registrable):
         self.n_trials, self.prune_after_trials = n_trials, prune_after_trials
 
     def get_search_space(self) -> Mapping[str, Any]:
+        """Return the ranges to search, nested as in the config under "model" and "trainer"."""
         raise NotImplementedError
 
 

@@ -40,6 +40,7 @@ class Tokenizer(Registrable):
         raise NotImplementedError
 
     def spell(self, ids: Sequence[int]) -> list[str]:
+        """Return the text of each token, for example to label the axes of an attention plot."""
         return [self.decode([token]) for token in ids]
 
     def frame(self, ids: list[int]) -> list[int]:

@@ -230,6 +230,7 @@ class Trainer(Arguments):
         model: nn.Module | None = None,
         verbose: bool = False,
     ) -> dict[str, Any]:
+        """Call `evaluate`, log its results under `prefix` (by default the iteration), and return them."""
         results = self.evaluate(data_loader, model, forward_step_func, verbose)
         log_evaluation(prefix or f"iteration {self.iteration}", results)
         return results
