@@ -27,7 +27,7 @@ from megalm.frontends import pretrain_gpt2, pretrain_nmt
 REPO = Path(__file__).resolve().parents[1]
 PAGE = REPO / "docs" / "api.md"
 WIDTH = 100
-PACKAGES = ("megalm", "megalm.experiment", "mpu", "fp16", "data_utils")
+PACKAGES = ("megalm", "megalm.nn", "megalm.experiment", "mpu", "fp16", "data_utils")
 
 # What is there for megalm's own use, by its owner. A class that megalm makes has no promised constructor.
 MADE_BY_MEGALM = {
@@ -38,14 +38,25 @@ MADE_BY_MEGALM = {
     "StepResult",
     "Request",
     "Tokenizer",
+    "ModelOutputs",
+    "LayerContext",
+    "LayerSpec",
+    "AttentionMask",
 }
 NOT_PROMISED = {
     "train": "started",
     "Decoder": "recompute recompute_layers keyed_attention_dropout",
-    "forward": "cache notes head extend_view stage received",
+    "forward": "cache aux head stage",
     "Experiment": "check",
     "StepResult": "requests at_lowest_scale tallies",
     "LanguageModel": "check_prompts score_ids",
+    "Family": "read_config refine write_config with_published place",
+    "Loss": "key check prepare_model before_loading after_loading before_step shards",
+    "ModelOutputs": "run",
+    "Sublayer": "add_hook use_fp8",
+    "Block": "sublayers sequence_parallel_parameters",
+    "LayerContext": "with_attention gathered",
+    "AttentionMask": "uses_only",
 }
 NOT_PROMISED |= dict.fromkeys(("EncoderDecoder", "GPT2Model"), NOT_PROMISED["Decoder"])
 
@@ -61,6 +72,7 @@ start with an underscore.
 | Section | Use it to | Guide |
 |---|---|---|
 | [megalm](#megalm) | Train, load and export models | [training](training.md), [Trainer](trainer.md) |
+| [megalm.nn](#megalmnn) | Write layers of your own | [extending](extending.md) |
 | [megalm.experiment](#megalmexperiment) | Run and extend experiments | [experiments](experiments.md) |
 | [mpu](#mpu) | Build tensor-parallel layers and process groups | [libraries](libraries.md#mpu) |
 | [fp16](#fp16) | Train in mixed precision | [libraries](libraries.md#fp16) |
@@ -193,7 +205,8 @@ def is_promised(kind: type, member: str) -> bool:
         ("megalm.models", "megalm.runtime.world")
     ):  # Their other methods serve the backends.
         return member in ("build", "forward", "empty_memory", "close")
-    return member not in ("extra_repr", "save_best", *NOT_PROMISED.get(kind.__name__, "").split())
+    hidden = [name for base in kind.__mro__ for name in NOT_PROMISED.get(base.__name__, "").split()]
+    return member not in ("extra_repr", "save_best", *hidden)
 
 
 def commands() -> Iterator[str]:

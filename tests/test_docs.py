@@ -1,7 +1,5 @@
 """The manual says what the code does."""
 
-import importlib
-import inspect
 import re
 import runpy
 
@@ -34,7 +32,7 @@ def test_the_manual_imports_only_what_is_public():
         path.read_text() for path in (*PAGES, *REPO.glob("examples/*.py")) if path.name != "architecture.md"
     ]
     modules = re.findall(r"(?m)^(?:from|import) ((?:megalm|mpu|fp16|data_utils)\S*)", "".join(texts))
-    assert set(modules) == {"megalm", "megalm.experiment", "mpu", "fp16", "data_utils"}
+    assert set(modules) == {"megalm", "megalm.nn", "megalm.experiment", "mpu", "fp16", "data_utils"}
 
 
 def test_each_help_explains_every_option_and_has_an_example(capsys):
@@ -64,12 +62,8 @@ def test_type_checkers_see_each_public_name_where_it_lives():
     assert {name: home for home, name in imports} == megalm._HOMES
 
 
-@pytest.mark.parametrize("package", ["megalm", "megalm.experiment", "mpu", "fp16", "data_utils"])
-def test_each_public_function_and_class_has_a_docstring(package):
-    module = importlib.import_module(package)
-    things = {name: getattr(module, name) for name in module.__all__}
-    described = [name for name, own in things.items() if inspect.isfunction(own) or inspect.isclass(own)]
-    assert described and [name for name in described if not things[name].__doc__] == []
+def test_each_public_name_has_a_docstring():
+    assert runpy.run_path(str(REPO / "scripts/api_reference.py"))["undocumented"]() == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

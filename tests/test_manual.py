@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -147,6 +146,10 @@ def folder(_files, tmp_path):
 def test_the_commands_of_a_page(folder, page):
     if page.stem in ("checkpoints", "training"):  # These make that run themselves.
         shutil.rmtree(folder / "runs/demo")
+    if page.stem == "extending":
+        for kind, code in _blocks(page):
+            if kind == "python":
+                _python(folder, code)
     if page.stem == "pretrain-nmt":
         shutil.copytree(folder / "tok", folder / "tokenizer")
     for number, command in enumerate(
@@ -227,9 +230,8 @@ def test_the_walk_with_a_model_of_ones_own(tmp_path):
 
 def test_the_worked_example_adds_a_model(tmp_path):
     blocks = dict(_blocks(REPO / "docs/architecture.md"))
-    shutil.copytree(REPO / "megalm", tmp_path / "megalm")
-    subprocess.run(["git", "apply"], input=blocks["diff"], text=True, cwd=tmp_path, check=True)
+    _python(tmp_path, blocks["python"])
     for command in _commands(blocks["sh"]):
-        printed = subprocess.check_output([*MEGALM, *_scaled_down(command)], cwd=tmp_path)
+        printed = megalm(*_scaled_down(command), cwd=tmp_path, check=True).stdout
     assert json.loads(printed)["logit_error"] < 1e-4
     assert json.loads((tmp_path / "qwen3-hf/config.json").read_text())["model_type"] == "qwen3"

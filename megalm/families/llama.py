@@ -60,7 +60,7 @@ class Llama(TransformersFamily):
         if settings.get("mlp_bias", False) != keys["bias"]:
             raise ValueError("mlp_bias and attention_bias differ, and megalm has one setting for both")
         activation = our_choice(settings, "hidden_act", "silu", _GATES)
-        return {**keys, **_rotary_keys(settings), "arch": "llama", "activation": activation}
+        return {**keys, **_rotary_keys(settings), "arch": self.model_type, "activation": activation}
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         scaling: dict[str, Any] | None = None
