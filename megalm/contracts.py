@@ -41,9 +41,8 @@ class Extension:
         """The first of `keys` that the config sets, or "" if the extension is off."""
         for key in self.keys:
             section, name = key.split(".")
-            if getattr(
-                getattr(self.config, section, self.config), name
-            ):  # A converter has only the model section.
+            values = getattr(self.config, section, self.config)  # A converter has only the model section.
+            if getattr(values, name):
                 return key
         return ""
 

@@ -42,6 +42,7 @@ MADE_BY_MEGALM = {
     "LayerContext",
     "LayerSpec",
     "AttentionMask",
+    "AuxOutputs",
 }
 NOT_PROMISED = {
     "train": "started",
@@ -55,8 +56,10 @@ NOT_PROMISED = {
     "ModelOutputs": "run",
     "Sublayer": "add_hook use_fp8",
     "Block": "sublayers sequence_parallel_parameters",
-    "LayerContext": "with_attention gathered",
-    "AttentionMask": "uses_only",
+    "LayerContext": "routing aux layer with_attention gathered",
+    "AttentionMask": "dense documents window uses_only",
+    "AuxOutputs": "add",
+    "RunResult": "of",
 }
 NOT_PROMISED |= dict.fromkeys(("EncoderDecoder", "GPT2Model"), NOT_PROMISED["Decoder"])
 
@@ -112,6 +115,8 @@ def is_ours(thing: Any) -> bool:
 def fields(kind: type) -> list[str]:
     if issubclass(kind, enum.Enum):
         return list(kind.__members__)
+    if issubclass(kind, tuple):
+        return list(kind._fields)
     return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
 
 
@@ -201,10 +206,10 @@ def render(entry: Entry) -> str:
 
 
 def is_promised(kind: type, member: str) -> bool:
-    if kind.__module__.startswith(
-        ("megalm.models", "megalm.runtime.world")
-    ):  # Their other methods serve the backends.
-        return member in ("build", "forward", "empty_memory", "close")
+    if kind.__module__.startswith(("megalm.models", "megalm.runtime.world")):
+        return member in ("build", "forward", "empty_memory", "close")  # The others serve the backends.
+    if kind.__module__.startswith("megalm.nn") and member == "forward":
+        return False  # The class's own docstring describes it.
     hidden = [name for base in kind.__mro__ for name in NOT_PROMISED.get(base.__name__, "").split()]
     return member not in ("extra_repr", "save_best", *hidden)
 

@@ -52,10 +52,8 @@ class Part:
         fields: dict[str, Any] = {}
         for parameter in parameters[len(_ARGUMENTS[self.kind]) :]:
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if is_variadic or (self.kind, parameter.name) == (
-                "optimizer",
-                "weight_decay",
-            ):  # The groups have it.
+            is_in_the_groups = self.kind == "optimizer" and parameter.name == "weight_decay"
+            if is_variadic or is_in_the_groups:
                 continue
             default = ... if parameter.default is parameter.empty else parameter.default
             annotation = parameter.annotation

@@ -56,7 +56,8 @@ class Attention(Sublayer):
         raise NotImplementedError
 
     def extra_flops(self, keys: int) -> int:
-        return 4 * self.query_width * keys  # The scores, and the weighted sum of the values.
+        """One token's forward FLOPs for its scores over `keys` keys, and for the weighted sum of the values."""
+        return 4 * self.query_width * keys
 
     def _project(
         self, linear: nn.Module, parts: tuple[str, ...], x: Tensor, sharding: SequenceSharding

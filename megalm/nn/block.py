@@ -16,22 +16,22 @@ SublayerFactory = Callable[[ModelConfig, "LayerSpec"], Sublayer]
 
 
 class LayerSpec(NamedTuple):
-    """What one layer is made of. The config resolves to one of these for each layer, and a family may change it.
-
-    number: the layer's index in its stack, from 0.
-    block: `Block`, `PostNormBlock` or a subclass. It decides where the norms stand.
-    attention, feed_forward, cross_attention: sublayer classes, which are called with (config, spec).
-    norm: the class of the block's norms, which is called with (config).
-    window: the sliding window of its attention, or None for full attention.
-    """
+    """What one layer is made of. The config resolves to one of these for each layer, and a family may change it."""
 
     number: int
+    """The layer's index in its stack, from 0."""
     block: type["Block"]
+    """`Block`, `PostNormBlock` or a subclass. It decides where the norms stand."""
     attention: SublayerFactory
+    """The class of the self-attention, which is called with (config, spec)."""
     feed_forward: SublayerFactory
+    """The class of the MLP or MoE, which is called with (config, spec)."""
     norm: Callable[[ModelConfig], nn.Module]
+    """The class of the block's norms, which is called with (config)."""
     window: int | None = None
+    """The sliding window of the self-attention, or None for full attention."""
     cross_attention: SublayerFactory | None = None
+    """In an encoder-decoder's decoder, the class of the attention over the encoder's states."""
 
 
 class Block(nn.Module):

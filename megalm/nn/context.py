@@ -42,33 +42,26 @@ class RoutingMetadata(NamedTuple):
     """What an MoE router needs beside the hidden states."""
 
     is_token: Tensor | None = None  # [batch, seq], false for padding. None if there is no padding.
-    dropless: bool = (
-        False  # Otherwise experts have a capacity, and a later token can displace an earlier one.
-    )
+    dropless: bool = False  # Otherwise experts have a capacity, and tokens can displace one another.
     padded_shape: tuple[int, int] | None = None  # The largest (batch, seq) in the expert-parallel group.
 
 
 class LayerContext(NamedTuple):
-    """The second argument of every block and sublayer. The model makes one for each layer of a forward pass.
-
-    attention: the mask, as `attention.mask`, and the position tables.
-    sharding: how the sequence is split over context-parallel and sequence-parallel ranks.
-    keys: [batch] RNG keys of this layer for dropout, one for each sample. None in evaluation.
-    step_key: an RNG key for what all samples of a step draw alike. None in evaluation.
-    cache: this layer's KV cache while generating, and otherwise None.
-    routing: the padding and capacity rules for MoE routers.
-    aux: where to report tensors to loss terms, or None if none asks for any.
-    layer: the layer's index, only where a stack hook sets it. Blocks that do not read it share one compiled graph.
-    """
+    """The second argument of every block and sublayer. The model makes one for each layer of a forward pass."""
 
     attention: AttentionMetadata = AttentionMetadata()
+    """The mask, as `attention.mask`, and the position tables."""
     sharding: SequenceSharding = SequenceSharding()
+    """How the sequence is split over context-parallel and sequence-parallel ranks."""
     keys: Tensor | None = None
+    """This layer's RNG keys for dropout, one for each sample. None in evaluation."""
     step_key: Tensor | None = None
+    """An RNG key for what all samples of a step draw alike. None in evaluation."""
     cache: LayerCache | None = None
+    """This layer's KV cache while generating, and otherwise None."""
     routing: RoutingMetadata = RoutingMetadata()
-    aux: AuxOutputs | None = None
-    layer: int | None = None
+    aux: AuxOutputs | None = None  # None unless some loss term asks for aux outputs.
+    layer: int | None = None  # Only a stack hook sets it, so that other blocks share one compiled graph.
 
     def report(self, kind: str, name: Any, value: Tensor) -> None:
         """Hand `value` to the loss terms that have `kind` among their `aux_kinds`."""

@@ -22,21 +22,19 @@ _CHUNK_LOGITS = 2**23
 
 @dataclass(frozen=True)
 class ModelOutputs:
-    """One forward pass of a training micro-batch, as a loss term sees it.
-
-    model: the model, whose parameters outside the blocks are gathered here even under FSDP.
-    batch: its "labels" [batch, seq] are -100 where there is no target.
-    hidden: the final hidden states [batch, seq, hidden], after the final norm.
-    aux: what the layers have reported, of the kinds that the loss terms ask for.
-    run: `run(model, batch, **options)` calls a model on a batch, as the task does.
-    """
+    """One forward pass of a training micro-batch, as a loss term sees it."""
 
     model: Decoder
+    """The model. Its parameters outside the blocks are gathered here, even under FSDP."""
     batch: Batch
+    """The micro-batch. Its "labels" [batch, seq] are -100 where there is no target."""
     hidden: Tensor
+    """The final hidden states [batch, seq, hidden], after the final norm."""
     aux: AuxOutputs
-    run: Callable[..., Any]
+    """What the layers have reported, of the kinds that the loss terms ask for."""
+    run: Callable[..., Any]  # `run(model, batch, **options)` calls a model on a batch, as the task does.
     config: Config
+    """The run's config."""
 
     def cross_entropy(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
         """The summed cross entropy of `hidden` through the output head, by default against the batch's labels."""
