@@ -38,10 +38,16 @@ BUGS = {
     ),
     "copies counted in the norm": Bug("mpu/gradients.py", ".sum() / copies", ".sum()", "layouts"),
     "dropout by local head": Bug(
-        "megalm/nn/attention.py", "self.first_head + split.context_rank", "split.context_rank", "layouts"
+        "megalm/nn/attention.py",
+        "self.first_head + ctx.sharding.context_rank",
+        "ctx.sharding.context_rank",
+        "layouts",
     ),
     "norms unsummed under sequence parallelism": Bug(
-        "megalm/models/layout.py", "yield from stack.final_norm.parameters()", "pass", "axes"
+        "megalm/models/layout.py",
+        "stack.embedding.norm.parameters(), stack.final_norm.parameters()",
+        "stack.embedding.norm.parameters()",
+        "axes",
     ),
     "tied table unsummed in a pipeline": Bug(
         "megalm/parallel/state.py",

@@ -186,9 +186,8 @@ class Transformer(nn.Module):
     def _run_blocks(self, layers: range, run_layer: Callable[..., Tensor], x: Tensor, *shared: Any) -> Tensor:
         """Run `x = run_layer(layer, x, *shared)` for each layer. Whatever needs a gradient must be in `shared`."""
         kernel_draws = self.training and not self.keyed_attention_dropout and self.config.attention_dropout_p
-        forks = (
-            kernel_draws and mpu.get_model_parallel_world_size() > 1
-        )  # Each rank's heads need their own masks.
+        # Each rank's heads need their own masks.
+        forks = kernel_draws and mpu.get_model_parallel_world_size() > 1
 
         def run(layers: range, x: Tensor, *shared: Any) -> Tensor:
             # The fork goes around the blocks, because inside one it would break the compiled graph.

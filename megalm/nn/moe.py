@@ -69,9 +69,8 @@ class Routing:
         row_numbers = torch.arange(batch, device=logits.device).view(-1, 1, 1)
         slots = (choices * rows + row_numbers) * slots_per_row + queue_positions
         self._shape = (experts, rows * slots_per_row)
-        self._slots = slots.where(
-            accepted, experts * rows * slots_per_row
-        )  # A last slot takes the dropped tokens.
+        # A last slot takes the dropped tokens.
+        self._slots = slots.where(accepted, experts * rows * slots_per_row)
         self._weights = weights * accepted
 
     def dispatch(self, x: Tensor) -> Tensor:
@@ -121,9 +120,8 @@ class MoE(Sublayer):
 
         self.local_experts = len(numbers)
         self.up = fused(("gate", "up") if config.gated else ("up",), ByRole("input"))
-        self.down = fused(
-            ("output",), ByRole("output", transposed=True)
-        )  # So that it is sharded by rows too.
+        # So that it is sharded by rows too.
+        self.down = fused(("output",), ByRole("output", transposed=True))
 
     def shard_experts(self) -> None:
         """Keep only this expert rank's experts. The model must still be on the meta device."""

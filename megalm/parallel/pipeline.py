@@ -81,9 +81,8 @@ class Pipeline:
         received: dict[Pass, Message] = {}
         results: dict[Pass, Message] = {}
         deferred: dict[Pass, list[Callable[[], Tensor]]] = {}
-        in_flight: deque[tuple[Pass | None, list[dist.Work]]] = (
-            deque()
-        )  # A receive has its pass, and a send None.
+        # A receive has its pass, and a send None.
+        in_flight: deque[tuple[Pass | None, list[dist.Work]]] = deque()
 
         for verb, work in schedule:
             batch, forward = batches[work.micro_batch], work._replace(kind="forward")

@@ -99,9 +99,8 @@ class Consolidation(Loss):
     @torch.no_grad()
     def before_step(self, batches: list[Batch]) -> None:
         self._applies = "twin" not in batches[0]  # Such a batch trains only the encoder's unification.
-        totals = torch.zeros(
-            2, device=self._anchors[0].fisher.device
-        )  # The penalty, and any temperature minus 1.
+        # The penalty, and any temperature minus 1.
+        totals = torch.zeros(2, device=self._anchors[0].fisher.device)
         for weight, fisher, start in self._anchors:
             if weight.copy == 0:
                 totals[0] += (fisher * (weight.tensor - start).square()).sum()

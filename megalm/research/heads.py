@@ -35,9 +35,8 @@ class TemperedEmbedding(Embedding):
         self, hidden: Tensor, bias: Tensor | None, temperature: float
     ) -> tuple[Tensor, Tensor | None]:
         hidden, bias = super()._scale_logits(hidden, bias, temperature)
-        if (
-            bias is not None
-        ):  # It is sharded, so each tensor rank gives the temperature a part of its gradient.
+        # It is sharded, so each tensor rank gives the temperature a part of its gradient.
+        if bias is not None:
             bias = bias / mpu.copy_to_model_parallel_region(self.temperature)
         return hidden / self.temperature, bias
 
