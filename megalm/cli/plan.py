@@ -69,8 +69,11 @@ def command(
     )
     rows = [_table_row(estimate, loaded) for estimate in estimates[:top]]
     print(*format_table([list(rows[0]), *(list(row.values()) for row in rows)], justify="right"), sep="\n")
-    best = shlex.join(_overrides(estimates[0], loaded, overrides))
-    print(f"\nOverrides for the first:\n{best or 'None are needed.'}")
+    if (best := _overrides(estimates[0], loaded, overrides)) != overrides:
+        print(f"\nOverrides for the first:\n{shlex.join(best)}")
+    else:
+        subject = "With the overrides that you gave, the config" if overrides else "The config"
+        print(f"\n{subject} already has the first layout. Nothing needs to change.")
 
 
 def _parse_memory(text: str) -> int:

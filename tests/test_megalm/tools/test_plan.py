@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from megalm.cli.plan import _parse_memory
-from megalm.config import load_config
+from megalm.config import dump_config, load_config
 from megalm.runtime.errors import UserError
 from megalm.tools.plan import Hardware, Job, Layout, estimate
 from megalm.training.run import check_run, check_split, fit_layout, with_whole_shape
@@ -175,6 +175,19 @@ def test_the_table_ends_with_overrides_and_keeps_what_is_given(megalm, tmp_path)
     *_, header, first, second, third, _, _, overrides = done.stdout.splitlines()
     assert [line.split()[header.split().index("Pipe")] for line in (first, second, third)] == ["2"] * 3
     check_run(load_config(tmp_path / "tiny.yaml", overrides.split()), 4)
+
+
+def test_a_config_that_has_the_best_layout_is_told_so(megalm, tmp_path):
+    config, hardware = write_config(tmp_path), ("--devices", 2, "--memory", "1GiB")
+    best = json.loads(megalm("plan", config, *hardware, "--json").stdout)[0]["overrides"]
+    (tmp_path / "best.yaml").write_text(dump_config(load_config(config, best), stated_only=True))
+    for arguments, subject in (
+        ([tmp_path / "best.yaml"], "The config"),
+        ([config, *best], "With the overrides that you gave, the config"),
+    ):
+        printed = megalm("plan", *arguments, *hardware).stdout
+        assert printed.endswith(f"\n\n{subject} already has the first layout. Nothing needs to change.\n")
+        assert "Overrides for" not in printed
 
 
 @pytest.mark.parametrize(
