@@ -35,7 +35,7 @@ class BucketLayout:
 
     @property
     def shard_size(self) -> int:
-        return -(-self.end // (self.shards * self.granule)) * self.granule
+        return math.ceil(self.end / (self.shards * self.granule)) * self.granule
 
     @property
     def size(self) -> int:
@@ -51,7 +51,7 @@ class BucketLayout:
 
     def add(self, index: int, shape: Sequence[int]) -> None:
         own = self._granule_of(shape)
-        self.offsets[index] = -(-self.end // own) * own
+        self.offsets[index] = math.ceil(self.end / own) * own
         self.end = self.offsets[index] + math.prod(shape)
         self.granule = math.lcm(self.granule, own)
 

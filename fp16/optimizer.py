@@ -41,10 +41,9 @@ class FP16_Optimizer:
             raise ValueError("dynamic_loss_args has no effect without dynamic_loss_scale=True")
         self.optimizer = init_optimizer
         self.dynamic_loss_scale = dynamic_loss_scale
+        scaling = dynamic_loss_args or {}
         self.loss_scaler = (
-            DynamicLossScaler(**dynamic_loss_args or {})
-            if dynamic_loss_scale
-            else LossScaler(static_loss_scale)
+            DynamicLossScaler(**scaling) if dynamic_loss_scale else LossScaler(static_loss_scale)
         )
         self.verbose = verbose
         self.overflow = False

@@ -41,11 +41,8 @@ def _onednn_beats_mkl(at_logits: bool) -> bool:
 
 
 def _is_large(weight: Tensor) -> bool:
-    return (
-        weight.numel() >= _LARGE_WEIGHT
-        and weight.dtype == torch.float32
-        and not torch.compiler.is_compiling()
-    )
+    is_large = weight.numel() >= _LARGE_WEIGHT
+    return is_large and weight.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
 def _suits_onednn(tokens: int, weight: Tensor, at_logits: bool = False) -> bool:

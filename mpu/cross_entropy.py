@@ -152,11 +152,9 @@ class _TritonRows(_Rows):
 
 def runs_triton(device: torch.device) -> bool:
     """Whether Triton kernels can run on `device`, which needs Triton and a GPU from the A100 on."""
-    return (
-        device.type == "cuda"
-        and importlib.util.find_spec("triton") is not None
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+    if device.type != "cuda" or importlib.util.find_spec("triton") is None:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Embedding tables that are sharded by token or by feature."""
 
+import math
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class VocabParallelEmbedding(ShardedModule):
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
         granule = get_model_parallel_world_size() * pad_to_multiple_of
-        rows = -(-num_embeddings // granule) * pad_to_multiple_of
+        rows = math.ceil(num_embeddings / granule) * pad_to_multiple_of
         self.num_embeddings_per_partition = rows
         self.vocab_start_index = min(get_model_parallel_rank() * rows, num_embeddings)
         self.vocab_end_index = min(self.vocab_start_index + rows, num_embeddings)

@@ -85,11 +85,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
         ctx.main_grad, ctx.rows = main_grad, rows
         ctx.lift = _FP16_LIFT if dtype == torch.float16 else 1.0
-        keeps_logits = (
-            for_weight
-            and main_grad is not None
-            and loss_keeps_logits(len(hidden), hidden.shape[1], rows, dtype)
-        )
+        accumulates = for_weight and main_grad is not None
+        keeps_logits = accumulates and loss_keeps_logits(len(hidden), hidden.shape[1], rows, dtype)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         counted = (target != loss.ignore_index).unsqueeze(1)
         center = _center_of(weight, loss.real_columns) if trains and dtype != wide else None

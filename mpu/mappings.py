@@ -133,17 +133,13 @@ def gather_from_sequence_parallel_region(x: Tensor, *, sum_gradient: bool = Fals
 
 def context_all_to_all(parts: Tensor) -> Tensor:
     """An all-to-all over the context-parallel group, which sends slice i of the first axis to rank i."""
-    return (
-        parts
-        if get_context_parallel_group() is None
-        else _map(parts, "context all-to-all", "context all-to-all")
-    )
+    if get_context_parallel_group() is None:
+        return parts
+    return _map(parts, "context all-to-all", "context all-to-all")
 
 
 def expert_all_to_all(parts: Tensor) -> Tensor:
     """An all-to-all over the expert-parallel group, which sends slice i of the first axis to rank i."""
-    return (
-        parts
-        if get_expert_parallel_group() is None
-        else _map(parts, "expert all-to-all", "expert all-to-all")
-    )
+    if get_expert_parallel_group() is None:
+        return parts
+    return _map(parts, "expert all-to-all", "expert all-to-all")

@@ -148,11 +148,9 @@ class Lines:
             # In a shuffled order, so that the first few examples of a part are a fair sample of it.
             return self._chosen.locate(permute(numbers, len(self), shuffle_key("split")))[0]
         places = numbers + self._numbers.start
-        return (
-            permute(places, len(self._all_numbers), shuffle_key("split"))
-            if self.rule == "shuffled"
-            else places
-        )
+        if self.rule != "shuffled":
+            return places
+        return permute(places, len(self._all_numbers), shuffle_key("split"))
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
         """Return the lengths [examples, sides] in subwords, after truncation and before noise and tags."""

@@ -38,11 +38,8 @@ def is_checkpoint(path: Path) -> bool:
     """
     if (path / MANIFEST).exists():
         return True
-    return (
-        path.name.startswith(("step_", "checkpoint-"))
-        and path.is_dir()
-        and not (path / "config.json").exists()
-    )
+    is_named_so = path.name.startswith(("step_", "checkpoint-"))
+    return is_named_so and path.is_dir() and not (path / "config.json").exists()
 
 
 def run_of(checkpoint: Path) -> Path | None:

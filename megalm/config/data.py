@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from megalm.config.changed_defaults import ChangedDefault
-from megalm.config.values import Amount, Count, Positive, Section, Share, Size, Text, listed
+from megalm.config.values import Amount, Count, ListOf, Positive, Section, Share, Size, Text, listed
 
 Paths = Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
 
@@ -43,8 +43,8 @@ class PairConfig(Section):
     """Target-side plain text files, folders or glob patterns. Several files are concatenated."""
 
 
-Sources = Annotated[list[SourceConfig], BeforeValidator(listed)]
-Pairs = Annotated[list[PairConfig], BeforeValidator(listed)]
+Sources = ListOf[SourceConfig]
+Pairs = ListOf[PairConfig]
 
 # The keys that only one kind of model reads.
 DECODER_KEYS = (
@@ -61,22 +61,22 @@ SEQ2SEQ_KEYS = (
 class DataConfig(Section):
     """The datasets, the tokenizer, and how text is turned into training samples."""
 
-    train: Sources = Field(default_factory=list)
+    train: Sources = []
     """Training datasets. If there are none, the job only evaluates `model.init_from` on `data.test`."""
-    valid: Sources = Field(default_factory=list)
+    valid: Sources = []
     """Validation datasets. The loss of each is reported separately."""
-    test: Sources = Field(default_factory=list)
+    test: Sources = []
     """Test datasets, evaluated once after the last step."""
     mono: dict[Text, Paths] = Field(default_factory=dict)
     (
         "Encoder-decoder only: monolingual text for denoising, by language, as in `{en: a.en}`. To add a "
         "second corpus of a language, use a key such as `en/news`."
     )
-    parallel: Pairs = Field(default_factory=list)
+    parallel: Pairs = []
     """Encoder-decoder only: parallel corpora for translation or summarisation."""
     valid_mono: dict[Text, Paths] = Field(default_factory=dict)
     """Monolingual validation text, by language. Its denoising loss is reported."""
-    valid_parallel: Pairs = Field(default_factory=list)
+    valid_parallel: Pairs = []
     """Parallel validation corpora. Loss, BLEU and chrF are reported for each direction."""
     parallel_share: Share = 0.5
     """Fraction of the steps that train on `data.parallel`, when `data.mono` is given too."""
@@ -87,9 +87,7 @@ class DataConfig(Section):
     )
     order: Literal["shuffled", "sorted", "bucketed"] = "shuffled"
     """How encoder-decoder examples are batched. `sorted` and `bucketed` group them by length to save padding."""
-    buckets: Annotated[list[Size], BeforeValidator(listed)] = Field(
-        default_factory=lambda: [20, 40, 60, 80, 100]
-    )
+    buckets: ListOf[Size] = [20, 40, 60, 80, 100]
     """Bucket boundaries for `order: bucketed`, as lengths in tokens."""
     max_words: Size | None = None
     """Truncate monolingual examples to this many words."""
@@ -119,7 +117,7 @@ class DataConfig(Section):
         "`byte`, `char`, a path or a Hugging Face Hub name. The default is the tokenizer of the checkpoint "
         "or of the prepared corpus, and otherwise `byte`."
     )
-    langs: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    langs: ListOf[Text] = []
     """Languages that get a tag token in the `byte` and `char` tokenizers, besides those named in the data."""
     seq_len: Size = 1024
     """Sequence length in tokens. For an encoder-decoder, the maximum length of a source or a target."""

@@ -1,6 +1,7 @@
 """Reading a DeepSpeed JSON. Settings that megalm has a key for go into the config, and the rest to the engine."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -242,7 +243,7 @@ class DeepSpeedJson:
             yield steps_key if steps else micro_key, "train.global_batch", micro * (steps or 1) * data_ranks
         elif steps and not micro:
             batch = self._count("train_batch_size") if "train_batch_size" in values else config.global_batch
-            yield steps_key, "train.micro_batch", -(-batch // (steps * data_ranks))
+            yield steps_key, "train.micro_batch", math.ceil(batch / (steps * data_ranks))
 
     def _implied(self, config: Config | ScriptConfig) -> Iterator[tuple[str, str, Any]]:
         """DeepSpeed's defaults, where they differ from megalm's and a section calls for them."""
@@ -298,6 +299,7 @@ class DeepSpeedJson:
         block = max(12 * hidden**2, 2**20)
         # An encoder-decoder's number of micro-batches varies. The engine only has to expect more than one.
         min_steps = 2 if config.model.has_encoder and config.micro_batch() else 1
+        micro_batch = config.micro_batch() or math.ceil(config.global_batch / data_ranks)
         flat = {
             "communication_data_type": "fp32",
             "data_types.grad_accum_dtype": "fp32",
@@ -310,7 +312,7 @@ class DeepSpeedJson:
             "zero_optimization.offload_optimizer.device": "none" if offload == "none" else "cpu",
             "zero_optimization.offload_param.device": "cpu" if offload == "all" else "none",
             "zero_force_ds_cpu_optimizer": False,
-            "train_micro_batch_size_per_gpu": config.micro_batch() or -(-config.global_batch // data_ranks),
+            "train_micro_batch_size_per_gpu": micro_batch,
             "gradient_accumulation_steps": max(_accumulation_steps(config, data_ranks), min_steps),
         }
         return nested(flat)
@@ -330,8 +332,8 @@ def _is_for_the_engine(key: str) -> bool:
 
 
 def _accumulation_steps(config: Config | ScriptConfig, data_ranks: int) -> int:
-    share = -(-config.global_batch // data_ranks)
-    return -(-share // (config.micro_batch() or share))
+    share = math.ceil(config.global_batch / data_ranks)
+    return math.ceil(share / (config.micro_batch() or share))
 
 
 def _read(path: str) -> dict[str, Any]:

@@ -229,12 +229,9 @@ def _unknown(key: KeyPath) -> str:
     near = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.8)
     elsewhere = [known for known in _KEYS if known.endswith(f".{last}")]
     distant = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.5)
-    hint = (
-        f"Did you mean {(near or elsewhere or distant)[0]}?"
-        if distant or elsewhere
-        else "See docs/config.md."
-    )
-    return f"{name} is not a key. {hint}"
+    if candidates := near or elsewhere or distant:
+        return f"{name} is not a key. Did you mean {candidates[0]}?"
+    return f"{name} is not a key. See docs/config.md."
 
 
 def _dotted(key: KeyPath) -> str:

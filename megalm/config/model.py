@@ -1,5 +1,6 @@
 """The model section of the config."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -12,12 +13,8 @@ from megalm.config.values import Count, Options, Positive, Rate, Section, Size, 
 if TYPE_CHECKING:
     from megalm.families import Family
 
-_PART_KINDS = {
-    "arch": "family",
-    "attention": "attention",
-    "mlp": "mlp",
-    "norm": "norm",
-}  # By the key that names one.
+# The kind of part that each of these keys names.
+_PART_KINDS = {"arch": "family", "attention": "attention", "mlp": "mlp", "norm": "norm"}
 _KEYS_OF_SCHEMES = {
     **dict.fromkeys(("rotary_base", "rotary_stretch", "rotary_original_positions"), "rotary"),
     **dict.fromkeys(("memory", "attention_span"), "relative"),
@@ -339,7 +336,7 @@ class ModelConfig(_Keys):
 
     @property
     def ffn_size(self) -> int:
-        gated = -(-8 * self.hidden // (3 * _FFN_MULTIPLE)) * _FFN_MULTIPLE
+        gated = math.ceil(8 * self.hidden / (3 * _FFN_MULTIPLE)) * _FFN_MULTIPLE
         return self.ffn_hidden or (gated if self.gated else 4 * self.hidden)
 
     @property

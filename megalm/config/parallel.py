@@ -3,9 +3,9 @@
 from itertools import accumulate, pairwise
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from megalm.config.values import Count, Section, Size, Switch, Text, listed
+from megalm.config.values import Count, ListOf, Section, Size, Switch, Text
 
 
 class ParallelConfig(Section):
@@ -19,7 +19,7 @@ class ParallelConfig(Section):
     """The pipeline-parallel size: how many ranks each run some of the layers."""
     interleave: Size = 1
     """The number of virtual stages on each pipeline rank. More stages make a smaller bubble, but send more."""
-    stage_layers: Annotated[list[Size], BeforeValidator(listed)] = Field(default_factory=list)
+    stage_layers: ListOf[Size] = []
     """The number of layers in each pipeline stage, counting the encoder's first. By default they are split evenly."""
     context: Size = 1
     """The context-parallel size: how many ranks each take a shard of every sequence."""
@@ -107,7 +107,7 @@ class DeepSpeedConfig(Section):
 
     config: Text | None = None
     """A DeepSpeed JSON file. It supplies the values that this config leaves out, and may not contradict the others."""
-    ignore: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    ignore: ListOf[Text] = []
     """The keys of that file to treat as "auto", such as `gradient_accumulation_steps`."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What to offload to the CPU, where DeepSpeed's CPU Adam then runs. `all` adds the weights, and needs ZeRO-3."""

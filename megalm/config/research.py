@@ -4,13 +4,11 @@ The options themselves are in `megalm.research`. Their keys are here so that a c
 """
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator
+from megalm.config.values import Count, ListOf, Positive, Rate, Section, Size, Text
 
-from megalm.config.values import Count, Positive, Rate, Section, Size, Text, listed
-
-Numbers = Annotated[list[Size], BeforeValidator(listed)]
+Numbers = ListOf[Size]
 Activation = Literal["gelu_tanh", "gelu", "relu", "relu2", "silu", "tanh", "identity"]
 
 
@@ -47,7 +45,7 @@ class ResearchKeys(Section):
 
 
 class TuningKeys(Section):
-    train_only: Annotated[list[Text], BeforeValidator(listed)] = []
+    train_only: ListOf[Text] = []
     """Train only the tensors whose names contain one of these, such as `[lora_adapter, norm]`, and freeze the rest."""
     lora_rank: Count = 0
     """Add LoRA of this rank to the query, key, value and output projections of every attention."""

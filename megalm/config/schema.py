@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, WrapValidator, model_validator
+from pydantic import Field, WrapValidator, model_validator
 
 from megalm.config.changed_defaults import ChangedDefault
 from megalm.config.data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
@@ -16,6 +16,7 @@ from megalm.config.training_options import LoadingConfig, LossConfig
 from megalm.config.values import (
     Amount,
     Count,
+    ListOf,
     NamedParts,
     Positive,
     Rate,
@@ -24,7 +25,6 @@ from megalm.config.values import (
     Size,
     Switch,
     Text,
-    listed,
     or_else,
 )
 
@@ -40,7 +40,7 @@ class RunConfig(Section):
     """Start a new run from this checkpoint or run folder, with its optimizer state and its position in the data."""
     start_step: Count = 0
     """With `model.init_from`, begin the step count, the learning-rate schedule and the data at this step."""
-    allow_changes: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    allow_changes: ListOf[Text] = []
     """The keys or sections that may differ from the saved run on a resume, such as `[optim.lr]`."""
     time_limit: Seconds | None = None
     """Save a checkpoint and exit after this long, such as `3h50m`."""
@@ -48,7 +48,7 @@ class RunConfig(Section):
     """End the job if a rank makes no progress for this long."""
     lock_timeout: Seconds = 5
     """How long to wait for a run folder that another job has locked."""
-    imports: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    imports: ListOf[Text] = []
     """Python files or modules that [register your own parts](extending.md). Every rank imports them. They are never
     taken from a checkpoint, a run folder or a model folder."""
     callbacks: NamedParts = Field(default_factory=dict)
@@ -96,9 +96,7 @@ class TrainConfig(Section):
     exact: bool = False
     """In half precision on GPUs, use deterministic kernels and attention dropout that does not depend on the layout.
     fp32 always does. It is slower."""
-    apex: Annotated[list[Literal["adam", "layer_norm"]], BeforeValidator(listed)] = Field(
-        default_factory=list
-    )
+    apex: ListOf[Literal["adam", "layer_norm"]] = []
     """The kernels to take from NVIDIA's apex and not from torch."""
     log_every: Count = 1
     """Log the training metrics every this many steps."""
@@ -120,7 +118,7 @@ class TrainConfig(Section):
     """Profile this many steps, after a job's first three, into the run's `profile` folder. `--profile` sets 3."""
     tf32: bool = False
     """Let a GPU run fp32 matmuls in TF32."""
-    skip_steps: Annotated[list[Size], BeforeValidator(listed)] = Field(default_factory=list)
+    skip_steps: ListOf[Size] = []
     """The steps whose batches are skipped. A rollback adds to this list in the run's `config.yaml`."""
     peak_tflops: Positive | None = None
     """The peak TFLOP/s of one device, against which MFU is computed. By default it is the rating of a known GPU, or
@@ -182,19 +180,17 @@ class CheckpointConfig(Section):
     """Save asynchronously: copy the state to host memory, and write it while training continues."""
     load_in_turn: bool = False
     """Have the ranks of a host read one after another, to bound host memory."""
-    skip_saving: Annotated[list[Literal["optimizer", "generators"]], BeforeValidator(listed)] = Field(
-        default_factory=list
-    )
+    skip_saving: ListOf[Literal["optimizer", "generators"]] = []
     """State to leave out of checkpoints. A run that resumes without it no longer gives the same losses."""
-    skip_loading: Annotated[list[Literal["optimizer", "schedule", "generators"]], BeforeValidator(listed)] = (
-        Field(default_factory=list)
-    )
+    skip_loading: ListOf[Literal["optimizer", "schedule", "generators"]] = []
     """State that this job initializes afresh, although the checkpoint has it."""
 
     def badness(self, metrics: Mapping[str, Any]) -> float | None:
         """The metric that ranks checkpoints, negated unless it is a loss."""
         key = self.best_by or "valid_loss"
-        return None if metrics.get(key) is None else metrics[key] * (1 if "loss" in key.split("/")[0] else -1)
+        if metrics.get(key) is None:
+            return None
+        return metrics[key] if "loss" in key.split("/")[0] else -metrics[key]
 
 
 class GuardConfig(Section):
@@ -274,10 +270,10 @@ class Config(_Sections):
             wanted = "data.mono or data.parallel" if self.model.has_encoder else "data.train"
             raise ValueError(f"{wanted} is missing, and has no default")
         if not self.model.init_from:
-            for key in filter(
-                self.is_changed, ["run.start_step", *(f"loading.{k}" for k in self.loading.changed())]
-            ):
-                raise ValueError(f"{key} means nothing without model.init_from")
+            if self.run.start_step:
+                raise ValueError("run.start_step means nothing without model.init_from")
+            for key in self.loading.changed():
+                raise ValueError(f"loading.{key} means nothing without model.init_from")
         return self
 
     def check_model(self) -> None:
@@ -297,35 +293,31 @@ class Config(_Sections):
             "noise": self.noise.changed(),
             "translate": self.translate.changed(),
             "loss": self.loss.changed("contrastive", "unify_encoder"),
-            "loading": self.loading.changed("encoder_layers")
-            + ["fresh=encoder"] * ("encoder" in self.loading.fresh),
+            "loading": ["fresh=encoder"]
+            if "encoder" in self.loading.fresh
+            else self.loading.changed("encoder_layers"),
         }
         for key in (f"{section}.{key}" for section, keys in stated.items() for key in keys):
             raise ValueError(f"{key} is for an encoder-decoder such as mbart, and {arch}")
 
     def _check_loss(self) -> None:
         model, loss, labels = self.model, self.loss, len(set(self.loss.domains.values()))
-        problems = {
-            "model.learned_temperature takes the place of loss.temperature; remove one": (
-                model.learned_temperature and loss.temperature != 1
-            ),
-            f"loss.domains has {labels} domain(s), so model.domains must be at least that, and at least 2": (
-                labels and model.domains < max(2, labels)
-            ),
-            f"loss.softmax_layers must lie from 0 to the {model.layers} layers of the decoder": (
-                max(loss.softmax_layers, default=0) > model.layers
-            ),
-            "loss.balance_weight means nothing without experts": (
-                loss.changed("balance_weight") and not (model.experts or model.adaptor_experts)
-            ),
-            "loss.gate_weight means nothing without gates": (
-                loss.changed("gate_weight") and not (model.head_gates or model.ffn_gates)
-            ),
-            "loss.unify_encoder needs data.parallel": loss.unify_encoder and not self.data.parallel,
-        }
-        for problem, holds in problems.items():
-            if holds:
-                raise ValueError(problem)
+        if model.learned_temperature and loss.temperature != 1:
+            raise ValueError("model.learned_temperature takes the place of loss.temperature; remove one")
+        if labels and model.domains < max(2, labels):
+            raise ValueError(
+                f"loss.domains has {labels} domain(s), so model.domains must be at least {max(2, labels)}"
+            )
+        if max(loss.softmax_layers, default=0) > model.layers:
+            raise ValueError(
+                f"loss.softmax_layers must lie from 0 to the {model.layers} layers of the decoder"
+            )
+        if loss.changed("balance_weight") and not (model.experts or model.adaptor_experts):
+            raise ValueError("loss.balance_weight means nothing without experts")
+        if loss.changed("gate_weight") and not (model.head_gates or model.ffn_gates):
+            raise ValueError("loss.gate_weight means nothing without gates")
+        if loss.unify_encoder and not self.data.parallel:
+            raise ValueError("loss.unify_encoder needs data.parallel")
 
     @property
     def batch_varies(self) -> bool:
@@ -334,17 +326,15 @@ class Config(_Sections):
     @property
     def global_batch(self) -> int:
         """Samples in a step, whichever key gives them. Where `batch_varies`, the fewest."""
-        budget = self.train.global_tokens
-        return (
-            max(budget // self.data.seq_len, int(self.batch_varies))
-            if budget
-            else self.train.global_batch or 16
-        )
+        if not self.train.global_tokens:
+            return self.train.global_batch or 16
+        return max(self.train.global_tokens // self.data.seq_len, 1 if self.batch_varies else 0)
 
     def micro_batch(self, length: int | None = None) -> int | None:
         """Samples of that length in a forward pass, whichever key gives them."""
-        budget, size = self.train.micro_tokens, self.train.micro_batch
-        return max(1, budget // (length or self.data.seq_len)) if budget else None if size == "auto" else size
+        if self.train.micro_tokens:
+            return max(1, self.train.micro_tokens // (length or self.data.seq_len))
+        return None if self.train.micro_batch == "auto" else self.train.micro_batch
 
     @property
     def samples(self) -> str:

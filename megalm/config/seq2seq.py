@@ -22,9 +22,7 @@ class NoiseConfig(Section):
         "as in BART. `span_prediction` predicts only the masked spans, and `span_to_sentence` predicts the "
         "text from those spans. `ul2` is UL2's mixture of denoisers."
     )
-    ratio: Annotated[list[Share], _Listed, Field(min_length=1, max_length=2)] = Field(
-        default_factory=lambda: [0.3]
-    )
+    ratio: Annotated[list[Share], _Listed, Field(min_length=1, max_length=2)] = [0.3]
     """Fraction of the words to mask. Given two values, each example draws its ratio uniformly between them."""
     span_mean: Annotated[Positive, Field(le=1e4)] = 3.5
     """Mean length of a masked span, in words. Lengths follow a Poisson distribution."""

@@ -1,13 +1,12 @@
 """The sections for further loss terms, and for starting from a model of another shape."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import model_validator
 
 from megalm.config.data import Paths
-from megalm.config.values import Amount, Count, NamedParts, Positive, Rate, Section, Share, Size, Text, listed
+from megalm.config.values import Amount, Count, ListOf, NamedParts, Positive, Rate, Section, Share, Size, Text
 
-_Listed = BeforeValidator(listed)
 _DISTILLATION = ("distill_weight", "distill", "distill_temperature", "distill_layers")
 _NEEDS = {
     **dict.fromkeys(
@@ -41,7 +40,7 @@ class LossConfig(Section):
     """The domain classifier's share of the loss."""
     reverse_domain_gradient: bool = False
     """Reverse the gradient below the domain classifier, so that the model learns to hide the domain."""
-    softmax_layers: Annotated[list[Count], _Listed] = []
+    softmax_layers: ListOf[Count] = []
     """The decoder layers whose outputs also go through the output head, each for a loss. 0 is the embedding."""
     entropy_weight: Share = 0.0
     """The share of the loss that rewards a high entropy of the predictions."""
@@ -60,7 +59,7 @@ class LossConfig(Section):
     """The teacher's attention dropout. By default it is `parent_dropout`."""
     parent_activation_dropout: Rate | None = None
     """The teacher's dropout inside the MLP. Its default follows the same rule as `model.activation_dropout`."""
-    distill: Annotated[list[Literal["cross_entropy", "hidden", "attention"]], _Listed] = ["cross_entropy"]
+    distill: ListOf[Literal["cross_entropy", "hidden", "attention"]] = ["cross_entropy"]
     """What the student learns from the teacher: its output distribution, its hidden states or its attention. The
     distillation loss is the mean of those that are listed."""
     distill_weight: Share = 0.7
@@ -103,7 +102,7 @@ class LoadingConfig(Section):
     loads no others. Tied layers count once."""
     encoder_layers: dict[Size, Size] = {}
     """Map the encoder's layers to saved ones, as `layers` does."""
-    fresh: Annotated[list[Literal["encoder", "decoder", "embeddings"]], _Listed] = []
+    fresh: ListOf[Literal["encoder", "decoder", "embeddings"]] = []
     """The parts of the model that are not loaded."""
     new_tokenizer: bool = False
     """Switch to `data.tokenizer`, and keep the embeddings of the tokens that both tokenizers have."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -26,11 +26,8 @@ class Section(BaseModel):
     def changed(self, *keys: str) -> list[str]:
         """Those of `keys`, or of all keys, that are not at their default."""
         fields = type(self).model_fields
-        return [
-            key
-            for key in keys or fields
-            if getattr(self, key) != fields[key].get_default(call_default_factory=True)
-        ]
+        defaults = {key: fields[key].get_default(call_default_factory=True) for key in keys or fields}
+        return [key for key, default in defaults.items() if getattr(self, key) != default]
 
 
 def why_refused(error: Mapping[str, Any]) -> str:
@@ -62,7 +59,9 @@ def _seconds(value: Any) -> Any:
 
 def listed(value: Any) -> Any:
     """One value stands for a list of one, and none for an empty list."""
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 Count = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**63)]
@@ -74,6 +73,8 @@ Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
+Item = TypeVar("Item")
+ListOf = Annotated[list[Item], BeforeValidator(listed)]
 Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 # Registered parts by name, each with its options. A name, or a list of names, stands for parts with no options.
 NamedParts = Annotated[

@@ -219,7 +219,7 @@ class LinePosition:
             return labels
         kept = whole = 0  # A span list is only a part of its text.
         for lines in plan.corpora:
-            numbers = np.arange(0, len(lines), -(-len(lines) // _MEASURED_EXAMPLES))
+            numbers = np.arange(0, len(lines), math.ceil(len(lines) / _MEASURED_EXAMPLES))
             for key, texts in enumerate(lines.read(numbers)):
                 kept += len(self._maker.make(texts, lines.langs, key, batch_key=key).target) - 1
             whole += int(lines.lengths(numbers).sum()) + len(numbers)

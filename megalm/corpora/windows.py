@@ -1,5 +1,6 @@
 """A decoder's samples, and the position that a run has reached in them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -181,5 +182,5 @@ class DataPosition:
             self._begin(state["origin"], state["starts"])
         else:
             tokens = [self._used_tokens.get(content, 0) for content in self._contents]
-            self._begin(state["step"], [-(-count // self._seq_len) for count in tokens])
+            self._begin(state["step"], [math.ceil(count / self._seq_len) for count in tokens])
         return state["recipe"] == self._recipe

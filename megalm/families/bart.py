@@ -99,7 +99,7 @@ class Bart(TransformersFamily):
         if name == "embedding.projection.weight":  # YANMTT's name, since transformers has none.
             return Place("model.shared_proj.weight")
         place = super().place(f"model.{name}" if name.startswith("encoder.") else f"model.decoder.{name}")
-        return replace(place, unused=_UNUSED_POSITIONS * ("embed_positions" in place.name))
+        return replace(place, unused=_UNUSED_POSITIONS if "embed_positions" in place.name else 0)
 
 
 @register("family", "mbart")

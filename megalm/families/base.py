@@ -53,7 +53,9 @@ class Place:
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if not shape:
             return ()
-        whole = (*[1] * self.as_row, self.unused + self.parts * shape[0], *shape[1:])
+        whole = (self.unused + self.parts * shape[0], *shape[1:])
+        if self.as_row:
+            return (1, *whole)
         return whole[::-1] if self.transposed else whole
 
     def slices(self, box: "Box") -> tuple[slice, ...]:
@@ -61,14 +63,15 @@ class Place:
         if not box.shape:
             return ()
         corner = (self.unused + self.part * box.shape[0] + box.offset[0], *box.offset[1:])
-        own = (
-            *[slice(0, 1)] * self.as_row,
-            *(slice(at, at + n) for at, n in zip(corner, box.size, strict=True)),
-        )
+        own = tuple(slice(start, start + size) for start, size in zip(corner, box.size, strict=True))
+        if self.as_row:
+            return (slice(0, 1), *own)
         return own[::-1] if self.transposed else own
 
     def as_ours(self, sliced: "Tensor") -> "Tensor":
-        return sliced.t() if self.transposed else sliced[0] if self.as_row else sliced
+        if self.as_row:
+            return sliced[0]
+        return sliced.t() if self.transposed else sliced
 
 
 class Inexpressible(ValueError):

@@ -64,10 +64,8 @@ class InitialValues:
             owner, _, leaf = name.rpartition(".")
             for box in placement.boxes:
                 full_name = f"{path}.{box.name}"
-                if not (
-                    full_name in self._declared
-                    and still_follows_declaration(module.get_submodule(owner), leaf)
-                ):
+                is_declared = full_name in self._declared
+                if not (is_declared and still_follows_declaration(module.get_submodule(owner), leaf)):
                     values[full_name] = box.of_local(module.get_parameter(name).detach())
         return values
 

@@ -48,11 +48,8 @@ def layers_by_parameter(model: Decoder) -> dict[str, set[int]]:
         for module, layers in stack.modules_by_layer():
             for parameter in module.parameters():
                 users[parameter] = {stack.first_layer + layer for layer in layers}
-    embedding, first_layers, last_layer = (
-        model.embedding,
-        {0, model.first_layer},
-        {model.config.total_layers - 1},
-    )
+    embedding = model.embedding
+    first_layers, last_layer = {0, model.first_layer}, {model.config.total_layers - 1}
     users[embedding.tokens.weight] = first_layers | last_layer if embedding.head is None else first_layers
     if embedding.projection is not None:
         users[embedding.projection.weight] = first_layers | last_layer

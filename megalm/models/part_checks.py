@@ -178,10 +178,8 @@ class _Trial:
         x = self._x.clone().requires_grad_()
         y = self._run(block, x, self._context(mask))
 
-        if any(
-            not state.nan_to_num().equal(rng_states[n].nan_to_num())
-            for n, state in generators.all_states().items()
-        ):
+        states_after = generators.all_states().items()
+        if any(not state.nan_to_num().equal(rng_states[name].nan_to_num()) for name, state in states_after):
             self._refuse(
                 "draws from a global random generator, so its results would depend on the layout. For dropout, use "
                 "megalm.nn.hidden_dropout with ctx.keys."

@@ -111,7 +111,7 @@ def _groups(local_shards: Sequence[LocalShard], config: OptimConfig) -> list[Gro
         matrix = len(local_shard.boxes[0].shape) > 1
         in_block = "blocks" in local_shard.name.split(".")
         hidden = config.name == "muon" and in_block and len(local_shard.boxes[0].shape) == 2
-        settings = {"params": [], "weight_decay": config.weight_decay * matrix, "hidden": hidden}
+        settings = {"params": [], "weight_decay": config.weight_decay if matrix else 0.0, "hidden": hidden}
         groups.setdefault((matrix, hidden), settings)["params"].append(local_shard.tensor)
     return list(groups.values())
 

@@ -33,11 +33,9 @@ class Muon(ShardAwareOptimizer):
     """For groups with `hidden` set. Each matrix is orthogonalized once, by one of the ranks that train it."""
 
     def first_state(self, parameter: Tensor, group: Group) -> dict[str, Any]:
-        return (
-            {"momentum_buffer": torch.zeros_like(parameter)}
-            if group["hidden"]
-            else adam_state(parameter, parameter.device)
-        )
+        if group["hidden"]:
+            return {"momentum_buffer": torch.zeros_like(parameter)}
+        return adam_state(parameter, parameter.device)
 
     @cached_property
     def _matrices(self) -> list[tuple[Tensor, Box, Group]]:

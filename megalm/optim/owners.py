@@ -49,9 +49,8 @@ class MatrixOwners:
 
     def __init__(self, boxes: Sequence[Box], copies: Sequence[int], device: torch.device) -> None:
         self._device = device
-        self._rank, self._ranks = (
-            (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        )
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        self._ranks = dist.get_world_size() if dist.is_initialized() else 1
         rows = [
             [mpu.make_key(box.name), *box.shape, *box.offset, *box.size, copy]
             for box, copy in zip(boxes, copies, strict=True)

@@ -40,9 +40,8 @@ class AnnealingLR:
         self.decay_style = (decay_style or "constant").lower()
         if self.decay_style not in _STYLES:
             raise ValueError(f"decay_style is {decay_style!r}; use one of {', '.join(_STYLES)}")
-        if min(start_lr, warmup_iter, num_iters, cycles, waves, cooldown_iters) < 0 or not (
-            0 <= decay_ratio <= 1 and 0 <= linear_ratio <= 1
-        ):
+        ratios_fit = 0 <= decay_ratio <= 1 and 0 <= linear_ratio <= 1
+        if min(start_lr, warmup_iter, num_iters, cycles, waves, cooldown_iters) < 0 or not ratios_fit:
             raise ValueError(
                 "The rate and the step counts must not be negative, and a ratio lies from 0 to 1"
             )

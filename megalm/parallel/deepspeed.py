@@ -101,9 +101,8 @@ class DeepSpeedBackend(BaseBackend):
         super().__init__(model, NamedState(optimizer, entries), recipe, device, timers)
         self._watched: dict[str, Tensor | None] = {}
         self._sizes = {name: shape.numel() for name, shape in shapes.items()}
-        self._must_check_reduction = (
-            config.zero_optimization_stage == 3 and mpu.get_data_parallel_world_size() > 1
-        )
+        has_replicas = mpu.get_data_parallel_world_size() > 1
+        self._must_check_reduction = has_replicas and config.zero_optimization_stage == 3
 
     def step(
         self,

@@ -1,5 +1,6 @@
 """FSDP2: each rank holds some rows of every parameter, and a block's weights are all-gathered only while it runs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -80,7 +81,7 @@ class FSDPBackend(TorchBackend):
         if placement.expert:
             return describe_shard(name, parameter, placement, replica_group(placement), reduced=False)
         local = parameter.detach().to_local().detach().requires_grad_(parameter.requires_grad)
-        rows = -(-len(parameter) // group.size())
+        rows = math.ceil(len(parameter) / group.size())
         corner = (group.rank() * rows, *[0] * (local.dim() - 1))
         return describe_shard(name, local, placement, mpu.get_replica_group(), corner, sharded_over=group)
 

@@ -45,11 +45,8 @@ def share_replicated_gradients(local_shards: Sequence[LocalShard]) -> None:
 
     They are equal in theory. On GPUs, ranks may pick different kernels, and the copies would then drift apart.
     """
-    if grads := [
-        shard.tensor.grad
-        for shard in local_shards
-        if shard.tensor.grad is not None and _computed_by_each(shard)
-    ]:
+    replicated = [shard.tensor for shard in local_shards if _computed_by_each(shard)]
+    if grads := [tensor.grad for tensor in replicated if tensor.grad is not None]:
         torch._foreach_div_(grads, mpu.get_model_parallel_world_size())
         _sum(grads, mpu.get_model_parallel_group())
 

@@ -92,9 +92,9 @@ class Stored:
     def view(self, values: Tensor) -> Tensor:
         """The local shard's part of `values`, which has the layout of `owner`."""
         like = self.local_shard.tensor
-        return (
-            values if self.start is None else values[self.start : self.start + like.numel()].view(like.shape)
-        )
+        if self.start is None:
+            return values
+        return values[self.start : self.start + like.numel()].view(like.shape)
 
 
 class NamedState:
@@ -119,11 +119,10 @@ class NamedState:
                     moments += local_shard.shards(entry.view(value), f".{kind}")
                     continue
                 # The same on all its ranks: one for each box, a scalar, or what no box describes.
-                values = (
-                    value
-                    if isinstance(value, list)
-                    else [value] * (1 if value.dim() else len(local_shard.boxes))
-                )
+                if isinstance(value, list):
+                    values = value
+                else:  # A scalar, such as the step count, is stored once for each box.
+                    values = [value] if value.dim() else [value] * len(local_shard.boxes)
                 place = _place(local_shard.copied_over + local_shard.groups)
                 for box, own in zip(local_shard.boxes, values, strict=False):
                     name = f"{box.name}.{kind}"

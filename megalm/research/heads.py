@@ -87,11 +87,9 @@ class DomainLoss(Loss):
             self.unsupported = {"parallel.context": "it takes the mean over a whole sequence"}
 
     def check(self, tokenizer: object) -> list[str]:
-        return (
-            []
-            if self.config.loss.domains
-            else ["The model's domain classifier learns nothing without loss.domains."]
-        )
+        if self.config.loss.domains:
+            return []
+        return ["The model's domain classifier learns nothing without loss.domains."]
 
     def counts(self, batch: Batch) -> list[Tensor]:
         return [real_rows(batch).sum()]

@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import math
 import os
 import weakref
 from collections.abc import Callable
@@ -59,7 +60,7 @@ class BatchLimits:
                 raise RunFailed(
                     f"{cause}, which is the least. Use a smaller model, or split it over more ranks."
                 )
-            self._limits[name] = max(smallest, -(-size // 2))
+            self._limits[name] = max(smallest, math.ceil(size / 2))
             message = f"{cause}. Going on with {self._limits[name]}."
             if self._world.size > 1:
                 raise StartAgain(message, {_LIMITS: json.dumps(self._limits)})

@@ -63,11 +63,8 @@ class TokenTask(Task):
 
     def _slice_of(self, batch: int, micro_batch: int | None = None, length: int | None = None) -> RankSlice:
         rank, config = mpu.get_data_parallel_rank() // mpu.get_context_parallel_world_size(), self._config
-        size = (
-            micro_batch
-            or config.micro_batch(length)
-            or default_micro_batch(batch, self._replicas, config.parallel.pipeline)
-        )
+        size = micro_batch or config.micro_batch(length)
+        size = size or default_micro_batch(batch, self._replicas, config.parallel.pipeline)
         return rank_slice(batch, size, rank, self._replicas)
 
     @staticmethod
@@ -125,18 +122,14 @@ class TokenTask(Task):
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
         """A validation or test batch has no RNG keys, and gets only the plain cross entropy."""
-        return (
-            self.objective.sums(self._run, model, batch)
-            if "keys" in batch
-            else self._run(model, batch).view(1)
-        )
+        if "keys" in batch:
+            return self.objective.sums(self._run, model, batch)
+        return self._run(model, batch).view(1)
 
     def counts(self, batch: Batch) -> Tensor:
-        return torch.stack(
-            self.objective.counts(batch)
-            if "keys" in batch
-            else [(self.objective.context_shard(batch)["labels"] != IGNORE_INDEX).sum()]
-        )
+        if "keys" in batch:
+            return torch.stack(self.objective.counts(batch))
+        return (self.objective.context_shard(batch)["labels"] != IGNORE_INDEX).sum().view(1)
 
     def finish_step(self, ran: bool) -> None:
         pass

@@ -61,7 +61,7 @@ class CausalLMTask(TokenTask):
         return SegmentMemory(self._config.model, part, self._device) if self._config.model.memory else None
 
     def micro_batches(self, step: int) -> list[Batch]:
-        fields = [*self._fields, "keys", "step_keys", *["domains"] * bool(self._classes)]
+        fields = [*self._fields, "keys", "step_keys", *(["domains"] if self._classes else [])]
         batches = self._before_step(self._hand_on(fields, self._prefetched(step), self._slice))
         return self._memory.lend(batches) if self._memory else batches
 
@@ -70,10 +70,8 @@ class CausalLMTask(TokenTask):
         indices = range(first, first + self._config.global_batch)
         rows = self._read(self._position.blend, indices, self._slice) | self._keys(step, self._slice)
         if self._classes:
-            names, own = (
-                list(self._corpora.train),
-                [indices[row] for row in self._slice.rows] + [0] * self._slice.filler,
-            )
+            names = list(self._corpora.train)
+            own = [indices[row] for row in self._slice.rows] + [0] * self._slice.filler
             rows["domains"] = torch.tensor(
                 [self._classes[names[self._position.blend.locate(i)[0]]] for i in own], device="cpu"
             )
@@ -90,17 +88,14 @@ class CausalLMTask(TokenTask):
         rows = self._config.global_batch
         if train.eval_batch and not self._config.model.memory:  # With memory, the rows decide the result.
             rows = train.eval_batch * self._replicas
-        turns = -(-count // rows)
+        turns = math.ceil(count / rows)
         firsts = range(0, count, turns)
         part = self._slice_of(len(firsts), train.eval_batch)
         memory = self._new_memory(part)
         for turn in range(turns):
             indices = [first + turn if first + turn < count else None for first in firsts]
-            own = (
-                self._split(self._read(windows, indices, part), part)
-                if mpu.get_model_parallel_rank() == 0
-                else None
-            )
+            reads = mpu.get_model_parallel_rank() == 0
+            own = self._split(self._read(windows, indices, part), part) if reads else None
             batches = self._hand_on(self._fields, own, part)
             yield from memory.lend(batches) if memory else batches
             if memory:
@@ -127,9 +122,8 @@ class CausalLMTask(TokenTask):
         """On the host, where the message can name the id and its corpus."""
         ids = np.hstack([rows["tokens"], np.where(rows["labels"] == IGNORE_INDEX, 0, rows["labels"])])
         for row, column in np.argwhere((ids < 0) | (ids >= self._vocab_size))[:1]:
-            source = (
-                samples.sources[samples.locate(indices[row])[0]] if isinstance(samples, Blend) else samples
-            )
+            index = indices[row]
+            source = samples.sources[samples.locate(index)[0]] if isinstance(samples, Blend) else samples
             raise UserError(
                 f"{source.name} holds the token id {ids[row, column]}, outside the vocabulary of "
                 f"{self._vocab_size} tokens. Set data.tokenizer to the one that it was made with."
@@ -164,9 +158,8 @@ class CausalLMTask(TokenTask):
             self._memory.clear()
 
     def shards(self) -> list[Shard]:
-        remembered = (
-            [self._memory.shard(self._config.global_batch)] if self._memory and self._memory.filled else []
-        )
+        memory = self._memory
+        remembered = [memory.shard(self._config.global_batch)] if memory and memory.filled else []
         return remembered + super().shards()
 
     def state_dict(self, step: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Denoising and translation: a target, given a source."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -42,7 +43,7 @@ class Seq2SeqTask(TokenTask):
 
     def micro_batches(self, step: int) -> list[Batch]:
         (corpora, batch), loss = self._position.batch(step), self._config.loss
-        fields = [*_FIELDS, "keys", "step_keys", *["domains"] * bool(self._classes)]
+        fields = [*_FIELDS, "keys", "step_keys", *(["domains"] if self._classes else [])]
         fields += ["other_tokens", "other_labels"] * loss.contrastive + ["twin"] * self._unifies(corpora)
         return self._before_step(self._hand_on(fields, self._prefetched(step), self._part_of(batch)))
 
@@ -250,7 +251,7 @@ class Seq2SeqTask(TokenTask):
 
 
 def _padded(rows: Sequence[Sequence[int]], fill: int, multiple: int) -> np.ndarray:
-    table = np.full((len(rows), -(-max(map(len, rows)) // multiple) * multiple), fill, np.int64)
+    table = np.full((len(rows), math.ceil(max(map(len, rows)) / multiple) * multiple), fill, np.int64)
     for line, row in zip(table, rows, strict=True):
         line[: len(row)] = row
     return table

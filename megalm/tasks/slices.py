@@ -1,5 +1,6 @@
 """Which rows of a global batch a data-parallel rank takes."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -18,13 +19,13 @@ class RankSlice:
 
 def rank_slice(batch: int, micro_batch: int | None, rank: int, ranks: int) -> RankSlice:
     rows = range(batch * rank // ranks, batch * (rank + 1) // ranks)
-    largest = -(-batch // ranks)
+    largest = math.ceil(batch / ranks)
     size = micro_batch or largest
     sizes = [min(size, len(rows) - start) for start in range(0, len(rows), size)]
-    filler = len(sizes) < -(-largest // size)
+    filler = len(sizes) < math.ceil(largest / size)
     return RankSlice(rows, sizes + [1] * filler, filler)
 
 
 def default_micro_batch(batch: int, replicas: int, pipeline: int) -> int:
     """A replica's share or, so that a pipeline is seldom idle, four micro-batches for each of its ranks."""
-    return -(-batch // (replicas * (4 * pipeline if pipeline > 1 else 1)))
+    return math.ceil(batch / (replicas * (4 * pipeline if pipeline > 1 else 1)))

@@ -50,6 +50,7 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
     }
     del whole["fp16"]["initial_scale"]  # The checkpoint has the present scale.
     weights = data["weights"] and [round(weight / sum(data["weights"]), 12) for weight in data["weights"]]
+    batch = f"{config.train.global_tokens} tokens" if config.batch_varies else config.global_batch
     return {
         "run.seed": config.run.seed,
         "model.attention_dropout": config.model.attention_dropout_p,
@@ -67,9 +68,7 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
         "data.mask_eod_loss": config.data.mask_eod_loss,
         "data.reset_positions": config.data.reset_positions,
         "data.reset_attention": config.data.reset_attention,
-        "train.global_batch": config.global_batch
-        if not config.batch_varies
-        else f"{config.train.global_tokens} tokens",
+        "train.global_batch": batch,
         "train.precision": config.train.precision,
         "train.clip_grad": config.train.clip_grad,
         "train.label_smoothing": config.train.label_smoothing,
@@ -92,10 +91,8 @@ def check_changes(
     shown = {"data.train": (_show_data(corpora.identity()), _show_data(state["data"]))}
     notices = []
 
-    decay_end, saved_decay_end = (
-        config.optim.decay_steps or steps,
-        saved.optim.decay_steps or state["last_step"],
-    )
+    decay_end = config.optim.decay_steps or steps
+    saved_decay_end = saved.optim.decay_steps or state["last_step"]
     if decay_end == saved_decay_end:
         now["optim.decay_steps"] = then["optim.decay_steps"]
     elif config.optim.decay_steps is saved.optim.decay_steps is None and config.optim.has_an_end:
@@ -108,10 +105,8 @@ def check_changes(
         if config.train.steps or not same_length or same_batch:
             notice += f" Set optim.decay_steps={saved_decay_end} to keep the old schedule."
         notices.append(notice)
-    if config.model.init_from and (config.model.init_from, config.loading) != (
-        saved.model.init_from,
-        saved.loading,
-    ):
+    same_start = (config.model.init_from, config.loading) == (saved.model.init_from, saved.loading)
+    if config.model.init_from and not same_start:
         notices.append(
             f"model.init_from and the loading section are not read: the run has checkpoints, and began from "
             f"{saved.model.init_from or 'new weights'}. To start from {config.model.init_from}, choose another run.dir."
@@ -177,9 +172,8 @@ def describe_continuation(config: Config, steps: int, saved: Config, checkpoint:
     now, then = rate_at(config.optim, steps, start), rate_at(saved.optim, state["last_step"], position)
     if not math.isclose(now, then, rel_tol=0.05):
         notices.append(f"The learning rate jumps from {then:.3g} to {now:.3g} at step {checkpoint.step + 1}.")
-    if ahead := sorted(
-        s for s in set(saved.train.skip_steps) - set(config.train.skip_steps) if s > checkpoint.step
-    ):
+    unlisted = set(saved.train.skip_steps) - set(config.train.skip_steps)
+    if ahead := sorted(step for step in unlisted if step > checkpoint.step):
         notices.append(f"The steps {ahead} stay left out, as in the saved run's train.skip_steps.")
     return notices
 
@@ -187,11 +181,8 @@ def describe_continuation(config: Config, steps: int, saved: Config, checkpoint:
 def _as_written(key: str, config: Config) -> str:
     if key == "data.train" and config.model.has_encoder:
         return "data.parallel" if config.data.parallel else "data.mono"
-    if (
-        key.startswith("model.")
-        and key.endswith("_dropout")
-        and getattr(config.model, key.removeprefix("model.")) is None
-    ):
+    section, _, name = key.partition(".")
+    if section == "model" and name.endswith("_dropout") and getattr(config.model, name) is None:
         return "model.dropout"
     return "train.global_tokens" if key == "train.global_batch" and config.train.global_tokens else key
 

@@ -1,5 +1,6 @@
 """Which optional fast paths a job uses: compiled blocks, CUDA graphs and fused kernels."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -92,7 +93,7 @@ def _automatic_choice(config: Config, model: Decoder, steps: int, world: World) 
     parallel, layers = config.parallel, config.model.total_layers
     replicas = world.size // parallel.replica_size
     rows = config.micro_batch() or default_micro_batch(config.global_batch, replicas, parallel.pipeline)
-    micro_batches = -(-config.global_batch // (replicas * rows))
+    micro_batches = math.ceil(config.global_batch / (replicas * rows))
     flops = model.flops_per_token(config.data.seq_len) * config.data.seq_len * config.global_batch
     computing = flops / world.size / (_USUAL_UTILISATION * (rated_flops(world.device) or _UNRATED_FLOPS))
     launching = micro_batches * layers / parallel.pipeline * _LAUNCH_SECONDS_PER_BLOCK

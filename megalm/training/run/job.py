@@ -52,10 +52,9 @@ _log = logging.getLogger(__name__)
 
 
 def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
-    """Raise the errors that a job on `ranks` would raise before its first step, and prepare its data. It starts no
-    rank.
+    """Raise the errors that a job on `ranks` would raise before its first step, and prepare its data.
 
-    Without `prepare`, it writes nothing and finds only the mistakes that need no data.
+    It starts no rank. Without `prepare`, it writes nothing and finds only the mistakes that need no data.
     """
     world, config = World(alone=True), _check_quickly(config, ranks)
     if prepare:

@@ -45,6 +45,10 @@ def check_split(config: Config) -> None:
         raise UserError(f"train.cuda_graphs cannot be used with {obstacle}. Set it to auto.")
 
 
+def _has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX", "c++")) is not None
+
+
 def _check_deepspeed(config: Config) -> None:
     name, offload, zero = config.optim.name, config.deepspeed.offload, config.parallel.zero
     if name in _NEED_WHOLE_TENSORS:
@@ -60,12 +64,7 @@ def _check_deepspeed(config: Config) -> None:
         raise UserError(
             "train.compile does not work with parallel.zero=3. Use stage 2, or parallel.backend=fsdp."
         )
-    if (
-        offload != "none"
-        and name == "adamw"
-        and not config.deepspeed.torch_adam
-        and not shutil.which(os.environ.get("CXX", "c++"))
-    ):
+    if offload != "none" and name == "adamw" and not config.deepspeed.torch_adam and not _has_compiler():
         raise UserError(
             "deepspeed.offload builds DeepSpeed's CPU Adam, which needs a C++ compiler. Install g++, or "
             "set deepspeed.torch_adam=true."
@@ -92,7 +91,7 @@ def _check_extras(config: Config) -> None:
         raise UserError(
             "apex's FusedLayerNorm is a LayerNorm, and always has a bias. Remove layer_norm from train.apex."
         )
-    if config.train.compile is True and not shutil.which(os.environ.get("CXX", "c++")):
+    if config.train.compile is True and not _has_compiler():
         raise UserError("train.compile needs a C++ compiler. Install g++, or turn it off.")
     for package, wanted_by, wanted in (
         ("bitsandbytes", "optim.name=adamw_8bit", name == "adamw_8bit"),

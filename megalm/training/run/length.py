@@ -79,10 +79,8 @@ def check_schedule(config: Config, steps: int, saved: Config | None) -> list[str
     """
     optim = config.optim
     end = optim.decay_steps or steps
-    stated = {"warmup_steps", "decay_steps", "cooldown_steps", "schedule"}
-    is_stored = saved is not None and saved.optim.model_dump(include=stated) == optim.model_dump(
-        include=stated
-    )
+    keys = ("warmup_steps", "decay_steps", "cooldown_steps", "schedule")
+    is_stored = saved is not None and all(getattr(saved.optim, key) == getattr(optim, key) for key in keys)
     # pretrain-gpt2 lays a whole number of decay steps after a warm-up that may be a fraction of a step.
     decay_is_shifted = end % 1 != 0 and end > 1
     for key, value in (("warmup_steps", optim.warmup_steps), ("decay_steps", optim.decay_steps or 0)):

@@ -1,106 +1,89 @@
 """Settings that a run will not act on, which the user is told at its start."""
 
+from collections.abc import Iterator
+
 import torch
 
 from megalm.config import Config
 from megalm.corpora import Corpora
 
 
-def unused_settings(config: Config, corpora: Corpora, steps: int) -> list[str]:
-    train, scaling = config.train, config.fp16.model_dump(exclude_defaults=True)
-    backend, data, policy = config.parallel.backend, config.data, config.noise.parallel_sources
-    valid = "valid_mono or data.valid_parallel" if config.model.has_encoder else "valid"
+def unused_settings(config: Config, corpora: Corpora, steps: int) -> Iterator[str]:
+    if config.train.eval_every and not corpora.valid:
+        valid = "valid_mono or data.valid_parallel" if config.model.has_encoder else "valid"
+        yield f"There is no data.{valid}, and no share for it in data.split, so nothing is validated."
+    for needed, (is_present, keys) in _requirements(config).items():
+        for key in keys.split():
+            if config.is_changed(key) and not is_present:
+                yield f"{key} has no effect without {needed}."
+    yield from _overridden_settings(config)
+    if not config.train.save_every:
+        yield "train.save_every is 0, so the trained model is saved only if the job is stopped early."
+    if config.optim.warmup_steps > steps:
+        yield f"The run ends at step {steps}, before its warm-up does."
+
+
+def _requirements(config: Config) -> dict[str, tuple[object, str]]:
+    """For each thing that some keys need: whether the config has it, and those keys."""
+    data, optim, policy = config.data, config.optim, config.noise.parallel_sources
+    has_mono = data.mono or data.valid_mono
     masked_pairs = [p for p in data.parallel if policy == "always" or (policy != "never" and p.from_ == p.to)]
-    parallel, model, optim = config.parallel, config.model, config.optim
-    masks = data.mono or data.valid_mono or masked_pairs
-    conditions = {
-        f"There is no data.{valid}, and no share for it in data.split, so nothing is validated.": (
-            train.eval_every and not corpora.valid
-        ),
-        **{
-            f"{key} has no effect without {needed}.": config.is_changed(key) and not present
-            for keys, needed, present in (
-                ("data.parallel_share", "both data.mono and data.parallel", data.mono and data.parallel),
-                ("data.buckets", "data.order=bucketed", data.order == "bucketed"),
-                ("optim.warmup", "optim.warmup_steps", optim.warmup_steps),
-                (
-                    "optim.warmup_from",
-                    "a linear warm-up that reaches it",
-                    optim.warmup_steps and optim.warmup == "linear" and optim.warmup_from <= optim.lr,
-                ),
-                ("model.rotary_original_positions", "model.rotary_stretch", model.rotary_stretch != 1),
-                ("guard.spike_window", "guard.spike", config.guard.spike),
-                (
-                    "data.reset_positions data.reset_attention",
-                    "several documents in a sample",
-                    config.samples != "document",
-                ),
-                ("data.window_delimiter", "data.windows", data.windows),
-                (
-                    "data.max_words data.windows noise.documents"
-                    + " data.skip_bad_records data.document data.format data.text_key data.delimiter data.quotes"
-                    * model.has_encoder,
-                    "monolingual data",
-                    data.mono or data.valid_mono,
-                ),
-                ("noise.objective noise.ratio noise.span_mean noise.future", "text to mask", masks),
-                (
-                    "data.max_source_words data.max_target_words noise.parallel_sources"
-                    " translate.metrics translate.batch translate.bleu_tokenizer translate.lowercase",
-                    "parallel data",
-                    data.parallel or data.valid_parallel,
-                ),
-            )
-            for key in keys.split()
-        },
-        f"model.init_std reaches only the modules that options add, since model.init is {model.init}.": (
-            config.is_changed("model.init_std") and model.init not in ("scaled", "normal")
-        ),
-        f"The fp16 section has no effect, since train.precision is {train.precision}.": (
-            scaling and train.precision != "fp16"
-        ),
-        "fp16.loss_scale fixes the scale, so the other fp16 keys have no effect.": (
-            config.fp16.loss_scale and len(scaling) > 1
-        ),
-        "data.split_by has no effect without data.split.": config.data.split_by != "tokens"
-        and not config.data.split,
-        f"The fsdp section has no effect, since parallel.backend is {backend}.": (
-            backend != "fsdp" and config.fsdp.model_dump(exclude_defaults=True)
-        ),
-        f"parallel.zero and the deepspeed section have no effect, since parallel.backend is {backend}.": (
-            backend != "deepspeed"
-            and (config.parallel.zero != 2 or config.deepspeed.model_dump(exclude_defaults=True))
-        ),
-        f"data.shuffle_stream has no effect on {config.samples} samples, which are always shuffled.": (
-            config.data.shuffle_stream and config.samples != "stream"
-        ),
-        f"data.reset_positions changes only the loss mask, since model.positions is {config.model.positions}.": (
-            config.data.reset_positions
-            and config.model.positions.startswith(("alibi", "buckets", "relative", "none"))
-        ),
-        "train.recompute_layers has no effect without full recomputation.": (
-            train.recompute_layers > 1 and not (train.recompute is True or config.deepspeed.recompute)
-        ),
-        "parallel.sequence has no effect, since parallel.tensor is 1.": parallel.sequence
-        and parallel.tensor == 1,
-        "parallel.interleave and parallel.stage_layers have no effect, since parallel.pipeline is 1.": (
-            parallel.pipeline == 1 and parallel.changed("interleave", "stage_layers")
-        ),
-        "deepspeed.torch_adam has no effect without deepspeed.offload.": (
-            config.deepspeed.torch_adam and not config.offloads
-        ),
-        "train.tf32 has no effect, since train.precision is not fp32 or there is no GPU.": (
-            train.tf32 and not (train.precision == "fp32" and torch.cuda.is_available())
-        ),
-        "train.cuda_graphs has no effect, since there is no GPU.": (
-            train.cuda_graphs is True and not torch.cuda.is_available()
-        ),
-        f"parallel.shard_optimizer has no effect, since parallel.backend={backend} always shards the optimizer.": (
-            parallel.shard_optimizer is False and backend != "ddp"
-        ),
-        "DeepSpeed keeps no gradients, so the histograms are of the weights alone.": train.histogram_every
-        and backend == "deepspeed",
-        "train.save_every is 0, so the trained model is saved only if the job is stopped early.": not train.save_every,
-        f"The run ends at step {steps}, before its warm-up does.": config.optim.warmup_steps > steps,
+    mono_keys = "data.max_words data.windows noise.documents "
+    if config.model.has_encoder:
+        mono_keys += (
+            "data.skip_bad_records data.document data.format data.text_key data.delimiter data.quotes"
+        )
+    pair_keys = "data.max_source_words data.max_target_words noise.parallel_sources "
+    pair_keys += "translate.metrics translate.batch translate.bleu_tokenizer translate.lowercase"
+    noise_keys = "noise.objective noise.ratio noise.span_mean noise.future"
+    packs_documents = config.samples != "document"
+    ramps_up = optim.warmup_steps and optim.warmup == "linear" and optim.warmup_from <= optim.lr
+    recomputes = config.train.recompute is True or config.deepspeed.recompute
+    return {
+        "both data.mono and data.parallel": (data.mono and data.parallel, "data.parallel_share"),
+        "data.order=bucketed": (data.order == "bucketed", "data.buckets"),
+        "data.split": (data.split, "data.split_by"),
+        "data.windows": (data.windows, "data.window_delimiter"),
+        "several documents in a sample": (packs_documents, "data.reset_positions data.reset_attention"),
+        "monolingual data": (has_mono, mono_keys),
+        "text to mask": (has_mono or masked_pairs, noise_keys),
+        "parallel data": (data.parallel or data.valid_parallel, pair_keys),
+        "optim.warmup_steps": (optim.warmup_steps, "optim.warmup"),
+        "a linear warm-up that reaches it": (ramps_up, "optim.warmup_from"),
+        "model.rotary_stretch": (config.model.rotary_stretch != 1, "model.rotary_original_positions"),
+        "guard.spike": (config.guard.spike, "guard.spike_window"),
+        "full recomputation": (recomputes, "train.recompute_layers"),
+        "deepspeed.offload": (config.offloads, "deepspeed.torch_adam"),
     }
-    return [notice for notice, holds in conditions.items() if holds]
+
+
+def _overridden_settings(config: Config) -> Iterator[str]:
+    """The settings that another key's value, or the lack of a GPU, makes pointless."""
+    train, parallel, model, data = config.train, config.parallel, config.model, config.data
+    backend, scaling = parallel.backend, config.fp16.changed()
+    if config.is_changed("model.init_std") and model.init not in ("scaled", "normal"):
+        yield f"model.init_std reaches only the modules that options add, since model.init is {model.init}."
+    if scaling and train.precision != "fp16":
+        yield f"The fp16 section has no effect, since train.precision is {train.precision}."
+    if config.fp16.loss_scale and len(scaling) > 1:
+        yield "fp16.loss_scale fixes the scale, so the other fp16 keys have no effect."
+    if backend != "fsdp" and config.fsdp.changed():
+        yield f"The fsdp section has no effect, since parallel.backend is {backend}."
+    if backend != "deepspeed" and (parallel.zero != 2 or config.deepspeed.changed()):
+        yield f"parallel.zero and the deepspeed section have no effect, since parallel.backend is {backend}."
+    if backend != "ddp" and parallel.shard_optimizer is False:
+        yield f"parallel.shard_optimizer has no effect, since parallel.backend={backend} always shards the optimizer."
+    if backend == "deepspeed" and train.histogram_every:
+        yield "DeepSpeed keeps no gradients, so the histograms are of the weights alone."
+    if data.shuffle_stream and config.samples != "stream":
+        yield f"data.shuffle_stream has no effect on {config.samples} samples, which are always shuffled."
+    if data.reset_positions and model.positions.startswith(("alibi", "buckets", "relative", "none")):
+        yield f"data.reset_positions changes only the loss mask, since model.positions is {model.positions}."
+    if parallel.sequence and parallel.tensor == 1:
+        yield "parallel.sequence has no effect, since parallel.tensor is 1."
+    if parallel.pipeline == 1 and parallel.changed("interleave", "stage_layers"):
+        yield "parallel.interleave and parallel.stage_layers have no effect, since parallel.pipeline is 1."
+    if train.tf32 and not (train.precision == "fp32" and torch.cuda.is_available()):
+        yield "train.tf32 has no effect, since train.precision is not fp32 or there is no GPU."
+    if train.cuda_graphs is True and not torch.cuda.is_available():
+        yield "train.cuda_graphs has no effect, since there is no GPU."

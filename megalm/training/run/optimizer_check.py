@@ -84,13 +84,10 @@ def _is_elementwise(
     optim: OptimConfig, weight: Tensor, gradients: Sequence[Tensor], unbroken: _Trial
 ) -> bool:
     """Whether a block of the matrix, and a flat slice as ZeRO would cut it, get the updates of the whole."""
-    for value in unbroken.optimizer.state[unbroken.weight].values():
-        if (
-            isinstance(value, Tensor)
-            and value.dim()
-            and (value.shape, value.dtype) != (weight.shape, weight.dtype)
-        ):
-            return False
+    state = unbroken.optimizer.state[unbroken.weight].values()
+    tensors = [value for value in state if isinstance(value, Tensor) and value.dim()]
+    if any((tensor.shape, tensor.dtype) != (weight.shape, weight.dtype) for tensor in tensors):
+        return False
     for cut in (lambda x: x[:2, :3], lambda x: x.flatten()[3:10]):
         try:
             found = _Trial(optim, cut(weight), [cut(gradient) for gradient in gradients]).run(range(_STEPS))

@@ -63,8 +63,7 @@ def resolve(
     steps = run_length(config, corpora, origin)
     check_held_out_targets(config, corpora)
     _check_best_by(config, make_task(config, corpora, torch.device("cpu")))
-    notices = unused_settings(config, corpora, steps) + DeepSpeedJson(config).notices(config)
-    notices += hints
+    notices = [*unused_settings(config, corpora, steps), *DeepSpeedJson(config).notices(config), *hints]
     if config.data.trains:
         notices += budget_notices(config) + check_schedule(config, steps, origin.config if origin else None)
     validation = identify_validation(config, corpora, origin)
@@ -75,12 +74,8 @@ def resolve(
         )
     if origin is not None and origin.checkpoint and (saved := origin.config):
         if not origin.takes("optimizer", config) and (config.optim.name != "sgd" or config.optim.momentum):
-            has = (
-                f"has {saved.optim.name}'s"
-                if "optimizer" in origin.checkpoint.manifest.tensors
-                else "has none"
-            )
-            notices.append(f"{config.optim.name} starts with no state: the checkpoint {has}.")
+            whose = f"{saved.optim.name}'s" if "optimizer" in origin.checkpoint.manifest.tensors else "none"
+            notices.append(f"{config.optim.name} starts with no state: the checkpoint has {whose}.")
         if origin.kind == "resume":
             notices += check_changes(config, corpora, steps, saved, origin.checkpoint)
         if config.run.resume_from:
@@ -124,9 +119,8 @@ def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
     pinned = saved.run.resume_from
     asked = Path(config.run.resume_from or "").expanduser().resolve()
     # Where the saved path is gone, the runs were moved, and nothing can be told.
-    if not pinned or (
-        Path(pinned).parent.exists() and asked.exists() and not Path(pinned).is_relative_to(asked)
-    ):
+    can_tell = pinned and Path(pinned).parent.exists() and asked.exists()
+    if not pinned or (can_tell and not Path(pinned).is_relative_to(asked)):
         raise UserError(
             f"{config.run.dir} has checkpoints of its own, which did not start from {config.run.resume_from}. "
             "Give the branch a new run.dir, or remove run.resume_from."

@@ -91,11 +91,8 @@ def _initialize(backend: Backend, model: Decoder, setup: Setup) -> None:
     model.initialize(shards, setup.config.run.seed)
     if model.config.has_encoder and tokenizer.pad_id != tokenizer.eod_id:  # The padding token starts at zero.
         for shard in shards:
-            if (
-                shard.box.name == _TABLE
-                and 0 <= (row := tokenizer.pad_id - shard.box.offset[0]) < shard.box.size[0]
-            ):
-                shard.tensor[row] = 0
+            if shard.box.name == _TABLE and 0 <= tokenizer.pad_id - shard.box.offset[0] < shard.box.size[0]:
+                shard.tensor[tokenizer.pad_id - shard.box.offset[0]] = 0
     backend.adopt()
 
 
@@ -116,7 +113,8 @@ def _restore(loop: Loop, model: Decoder, origin: Origin, setup: Setup) -> None:
             load_section(checkpoint, "optimizer", moments, world.tick)
 
     hosts = world.gather(socket.gethostname())
-    turns = [hosts[:rank].count(host) * config.checkpoint.load_in_turn for rank, host in enumerate(hosts)]
+    in_turn = config.checkpoint.load_in_turn  # Then the ranks of each host load one after another.
+    turns = [hosts[:rank].count(host) if in_turn else 0 for rank, host in enumerate(hosts)]
     for turn in range(max(turns) + 1):
         world.each(load if turn == turns[world.rank] else lambda: None)
     loop.backend.adopt()

@@ -74,10 +74,11 @@ def check_held_out_targets(config: Config, corpora: Corpora) -> None:
         for name, samples in sources.items():
             count = min(len(samples), limit or len(samples))
             if not _has_targets(samples, count):
-                fixes = ["train.eval_samples"] * (count < len(samples)) + ["data.eval_seq_len"]
+                more_samples = "train.eval_samples or " if count < len(samples) else ""
                 raise UserError(
                     f"The {count:,} {kind} sample(s) of {name} have no target tokens, so they have no loss. Prompts "
-                    f"are not targets, and may fill a whole sample. Raise {' or '.join(fixes)}, or give other data."
+                    f"are not targets, and may fill a whole sample. Raise {more_samples}data.eval_seq_len, "
+                    "or give other data."
                 )
 
 
