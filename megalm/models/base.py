@@ -65,11 +65,7 @@ class Transformer(nn.Module):
         self.buffer_dtypes = {name: buffer.dtype for name, buffer in saved_buffers(self).items()}
         self.shapes = {box.name: box.shape for at in mpu.shard_map(self).values() for box in at.boxes}
         self.shapes |= {name: tuple(buffer.shape) for name, buffer in saved_buffers(self).items()}
-        self._weights_per_token = sum(
-            _weights_per_token(stack.blocks[number])
-            for stack in self.stacks()
-            for number in stack.block_numbers
-        )
+        self._weights_per_token = sum(map(_weights_per_token, self._layers()))
 
     def _add_layers(self) -> None:
         raise NotImplementedError
@@ -78,11 +74,13 @@ class Transformer(nn.Module):
         """The decoder, and then any encoder."""
         return [module for module in self.modules() if isinstance(module, Stack)]
 
+    def _layers(self) -> list[Block]:
+        """The block of each layer. Tied layers repeat theirs."""
+        return [stack.own_blocks()[number] for stack in self.stacks() for number in stack.block_numbers]
+
     def all_blocks(self) -> list[Block]:
         """This pipeline rank's blocks, in the order in which they run. They are the units of compile and FSDP."""
-        return [
-            module for module in self.modules() if isinstance(module, Block) and list(module.parameters())
-        ]
+        return [block for block in self.modules() if isinstance(block, Block) and list(block.parameters())]
 
     def all_sublayers(self) -> Iterator[tuple[ModelConfig, str, Sublayer]]:
         """Each attention and feed-forward layer, with its stack's config and its name in the block."""

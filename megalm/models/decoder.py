@@ -94,9 +94,8 @@ class Decoder(Transformer, Stack):
         elif labels is None:
             output = self.embedding.logits(hidden)
         else:
-            output = self.embedding.loss_sum(
-                hidden, ctx.sharding.context_shard(labels)[select], label_smoothing
-            )
+            local_labels = ctx.sharding.context_shard(labels)[select]
+            output = self.embedding.loss_sum(hidden, local_labels, label_smoothing)
         return output if recorder is None else (output, recorder.for_next_segment(x))
 
     def _context(
@@ -134,13 +133,10 @@ class Decoder(Transformer, Stack):
             described = mask_for_documents(mask, x, self.config.head_width)
         else:
             described = AttentionMask(mask)
-        ctx = ctx._replace(
-            attention=self.embedding.positions.metadata(positions, key_count, described, ctx.step_key)
-        )
-        if "source" in stage.received:
-            ctx = ctx.with_attention(
-                encoder_states=stage.received["source"], encoder_mask=stage.received["mask"]
-            )
+        metadata = self.embedding.positions.metadata(positions, key_count, described, ctx.step_key)
+        ctx = ctx._replace(attention=metadata)
+        if (source := stage.received.get("source")) is not None:
+            ctx = ctx.with_attention(encoder_states=source, encoder_mask=stage.received["mask"])
         for hook in self.hooks:
             ctx = hook.before_stack(positions, ctx)
         return ctx
@@ -177,10 +173,8 @@ class Decoder(Transformer, Stack):
         """The matmul FLOPs of a forward and backward pass, counted as in the PaLM paper."""
         config = self.config
         keys = seq_len + (config.memory or 0)
-        blocks = [stack.own_blocks()[number] for stack in self.stacks() for number in stack.block_numbers]
-        attention = sum(
-            sublayer.extra_flops(keys) for block in blocks for sublayer in block.sublayers().values()
-        )
+        sublayers = [sublayer for block in self._layers() for sublayer in block.sublayers().values()]
+        attention = sum(sublayer.extra_flops(keys) for sublayer in sublayers)
         head = (config.embedding_rank or config.hidden) * self.embedding.vocab_size
         return 6 * round(self._weights_per_token + head) + 3 * attention
 

@@ -36,9 +36,8 @@ def lay_out(model: Decoder, parallel: ParallelConfig) -> None:
 
 def pipeline_ranks(layers: set[int], stages: Sequence[range], ranks: int) -> tuple[int, ...]:
     """The pipeline ranks that run any of `layers`."""
-    return tuple(
-        sorted({number % ranks for number, stage in enumerate(stages) if not layers.isdisjoint(stage)})
-    )
+    found = {number % ranks for number, stage in enumerate(stages) if not layers.isdisjoint(stage)}
+    return tuple(sorted(found))
 
 
 def layers_by_parameter(model: Decoder) -> dict[str, set[int]]:

@@ -33,17 +33,15 @@ class Stack(nn.Module):
         self.is_causal = name == "decoder" or config.causal_encoder
         self.specs = layer_specs(model_config, name)
         self.block_numbers = shared_numbers(config.tying, config.layers)
-        first_users = [
-            self.specs[self.block_numbers.index(number)] for number in sorted(set(self.block_numbers))
-        ]
-        self.blocks = nn.ModuleList(build_part(spec.block, config, spec) for spec in first_users)
+        # Tied layers share one block, which is built from the spec of the first of them.
+        specs = [self.specs[self.block_numbers.index(number)] for number in sorted(set(self.block_numbers))]
+        self.blocks = nn.ModuleList(build_part(spec.block, config, spec) for spec in specs)
         if not all(isinstance(block, Block) for block in self.blocks):
             raise UserError("The block of a LayerSpec must be a subclass of megalm.nn.Block.")
         self.final_norm = nn.Identity() if config.post_norm else build_part(norm_class(config), config)
         self.hooks: list[StackHook] = []
-        self.layer_modules: list[
-            tuple[nn.Module, set[int]]
-        ] = []  # What converters add, with the layers that use it.
+        # The modules that converters add, each with the layers that use it.
+        self.layer_modules: list[tuple[nn.Module, set[int]]] = []
         self.layers_use_step_key = config.has_registered_parts  # Deriving one for each layer takes time.
 
     def own_blocks(self) -> list[Block]:
@@ -108,7 +106,9 @@ class Stack(nn.Module):
         )
 
     def _collect(self, number: int, own: LayerContext, ctx: LayerContext) -> None:
-        for kind, values in own.aux.kinds.items() if own.aux is not None else ():
+        if own.aux is None:
+            return
+        for kind, values in own.aux.kinds.items():
             for name, value in values.items():
                 ctx.report(kind, (self.stack_name, number, name), value)
 

@@ -25,12 +25,7 @@ _STEPS_AHEAD = 2
 class TokenTask(Task):
     """The base of tasks whose loss is a sum over the tokens that have labels."""
 
-    def __init__(
-        self,
-        config: Config,
-        device: torch.device,
-        timers: PhaseTimers | None = None,
-    ) -> None:
+    def __init__(self, config: Config, device: torch.device, timers: PhaseTimers | None = None) -> None:
         self.objective = Objective(config)
         self.terms = self.objective.terms
         self._config = config
@@ -72,7 +67,7 @@ class TokenTask(Task):
         pieces = zip(*(values.split(part.sizes) for values in rows.values()), strict=True)
         return [dict(zip(rows, piece, strict=True)) for piece in pieces]
 
-    def _hand_on(self, fields: Sequence[str], own: Sequence[Rows] | None, part: RankSlice) -> list[Batch]:
+    def _broadcast(self, fields: Sequence[str], own: Sequence[Rows] | None, part: RankSlice) -> list[Batch]:
         """Broadcast the micro-batches of the tensor group's first rank to all its ranks' devices."""
         names = [{name: f"{number}.{name}" for name in fields} for number in range(len(part.sizes))]
         flat = {
@@ -144,5 +139,6 @@ class TokenTask(Task):
 
 
 def metric_names(metric: str, sources: Collection[str]) -> list[str]:
-    """One over all sources and, if there are several, one for each."""
-    return [metric] * bool(sources) + [f"{metric}/{name}" for name in sources if len(sources) > 1]
+    """The name of the metric over all sources and, if there are several, its name for each."""
+    by_source = [f"{metric}/{name}" for name in sources if len(sources) > 1]
+    return [metric, *by_source] if sources else []

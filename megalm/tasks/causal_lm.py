@@ -62,7 +62,7 @@ class CausalLMTask(TokenTask):
 
     def micro_batches(self, step: int) -> list[Batch]:
         fields = [*self._fields, "keys", "step_keys", *(["domains"] if self._classes else [])]
-        batches = self._before_step(self._hand_on(fields, self._prefetched(step), self._slice))
+        batches = self._before_step(self._broadcast(fields, self._prefetched(step), self._slice))
         return self._memory.lend(batches) if self._memory else batches
 
     def _read_step(self, step: int) -> list[Rows]:
@@ -96,7 +96,7 @@ class CausalLMTask(TokenTask):
             indices = [first + turn if first + turn < count else None for first in firsts]
             reads = mpu.get_model_parallel_rank() == 0
             own = self._split(self._read(windows, indices, part), part) if reads else None
-            batches = self._hand_on(self._fields, own, part)
+            batches = self._broadcast(self._fields, own, part)
             yield from memory.lend(batches) if memory else batches
             if memory:
                 memory.advance(windows.seq_len)

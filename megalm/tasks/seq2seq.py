@@ -27,7 +27,7 @@ _PADDING = -1  # Of a source, since the padding token may be the end token too.
 
 
 class Seq2SeqTask(TokenTask):
-    """A `Task`. The global batch is cut by the examples' stored lengths, and a rank noises only its own rows."""
+    """The global batch is cut by the examples' stored lengths, and a rank noises only its own rows."""
 
     def __init__(
         self,
@@ -44,8 +44,9 @@ class Seq2SeqTask(TokenTask):
     def micro_batches(self, step: int) -> list[Batch]:
         (corpora, batch), loss = self._position.batch(step), self._config.loss
         fields = [*_FIELDS, "keys", "step_keys", *(["domains"] if self._classes else [])]
-        fields += ["other_tokens", "other_labels"] * loss.contrastive + ["twin"] * self._unifies(corpora)
-        return self._before_step(self._hand_on(fields, self._prefetched(step), self._part_of(batch)))
+        fields += ["other_tokens", "other_labels"] if loss.contrastive else []
+        fields += ["twin"] if self._unifies(corpora) else []
+        return self._before_step(self._broadcast(fields, self._prefetched(step), self._part_of(batch)))
 
     def _unifies(self, corpora: Sequence[Lines]) -> bool:
         return self._config.loss.unify_encoder and len(corpora[0].langs) == 2
@@ -97,7 +98,7 @@ class Seq2SeqTask(TokenTask):
     def _examples(
         self, corpora: Sequence[Lines], batch: PlannedBatch, keys: Mapping[int, int], **options: Any
     ) -> list[Example]:
-        """Those of the rows that have `keys`."""
+        """Read and noise the rows of `batch` that have an RNG key in `keys`."""
         made = {}
         for number, lines in enumerate(corpora):
             own = [row for row in keys if batch.corpora[row] == number]
@@ -106,7 +107,7 @@ class Seq2SeqTask(TokenTask):
         return [made[row] for row in keys]
 
     def _collate(self, examples: Sequence[Example], part: RankSlice) -> list[Rows]:
-        """Micro-batches, each padded to its own longest."""
+        """Cut the examples into micro-batches, each padded to its own longest example."""
         rows, pieces = [*examples, *[Example([0], [0, IGNORE_INDEX])] * part.filler], []
         multiple = self._config.parallel.sequence_shards
         for size in part.sizes:
@@ -140,10 +141,10 @@ class Seq2SeqTask(TokenTask):
             part = self._part_of(batch, train.eval_batch)
             keys = {row: mpu.make_key("held out", own[row]) for row in part.rows}
             reads = mpu.get_model_parallel_rank() == 0
-            pieces = (
-                self._collate(self._examples([lines], batch, keys, training=False), part) if reads else None
+            examples = self._examples([lines], batch, keys, training=False) if reads else None
+            yield from self._broadcast(
+                _FIELDS, None if examples is None else self._collate(examples, part), part
             )
-            yield from self._hand_on(_FIELDS, pieces, part)
 
     def counts(self, batch: Batch) -> Tensor:
         scored, read = batch["labels"] != IGNORE_INDEX, batch["source"] != _PADDING
@@ -241,7 +242,7 @@ class Seq2SeqTask(TokenTask):
         return [f"{steps:,} steps of about {examples:,.0f} examples and {labels:,.0f} target tokens.", *table]
 
     def preview(self, count: int) -> list[dict[str, str]]:
-        """One of each step, since those of a step are alike."""
+        """The first example of each step, since a step's examples resemble one another."""
         decode = self._corpora.tokenizer.decode
         examples = [self._step_examples(step, range(1))[0] for step in range(1, count + 1)]
         return [

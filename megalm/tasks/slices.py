@@ -23,7 +23,7 @@ def rank_slice(batch: int, micro_batch: int | None, rank: int, ranks: int) -> Ra
     size = micro_batch or largest
     sizes = [min(size, len(rows) - start) for start in range(0, len(rows), size)]
     filler = len(sizes) < math.ceil(largest / size)
-    return RankSlice(rows, sizes + [1] * filler, filler)
+    return RankSlice(rows, [*sizes, 1] if filler else sizes, filler)
 
 
 def default_micro_batch(batch: int, replicas: int, pipeline: int) -> int:
