@@ -56,6 +56,8 @@ class Pipeline:
 
     def _post(self, operation: Callable[..., Any], message: Message, stage: int) -> list[dist.Work]:
         """Start sending to, or receiving from, the rank that has `stage`."""
+        if not message:  # While generating, a stage of the encoder has nothing to pass on.
+            return []
         peer = dist.get_global_rank(self._group, stage % self._group.size())
         tensors = [message[name].detach().contiguous() for name in sorted(message)]
         return dist.batch_isend_irecv(

@@ -76,14 +76,14 @@ def _core_limits(config: Config) -> Iterator[Limit]:
     model = config.model
     if model.experts:
         yield Limit("parallel.context", "model.experts", "routing ranks the tokens of a whole sequence")
-    if model.positions.startswith("relative"):
-        key = f"model.positions={model.positions}"
-        yield Limit("parallel.context", key, "its weights are sharded by the tensor ranks' heads alone")
     if model.positions == "relative" and model.memory != 0:
         key, off = "Transformer-XL's memory", "(model.memory=0 turns it off)"
         yield Limit("parallel.sequence", key, f"it is kept unsharded {off}")
         yield Limit("parallel.pipeline", key, f"it is one tensor for all layers {off}")
         yield Limit("train.cuda_graphs", key, "it moves from step to step")
+    if model.positions.startswith("relative"):
+        key = f"model.positions={model.positions}"
+        yield Limit("parallel.context", key, "its weights are sharded by the tensor ranks' heads alone")
     if model.train_only:
         yield Limit(
             "parallel.backend=deepspeed", "model.train_only", "DeepSpeed keeps the weights' shards to itself"

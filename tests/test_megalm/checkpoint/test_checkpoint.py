@@ -206,7 +206,7 @@ def _train_with(config, target, options, rank):
             "be written: Read-only",
         ),
         ("pathlib.Path.exists", {"return_value": False}, 1, "does not see the run folder"),
-        ("shutil.disk_usage", {"return_value.free": 1000}, 0, "MiB free, and this job needs"),
+        ("shutil.disk_usage", {"return_value.free": 1000}, 0, "1000 B free, and this job needs"),
     ],
 )
 def test_an_unusable_folder_is_found_before_step_1(tmp_path, target, options, rank, words):

@@ -1,4 +1,4 @@
-"""Faults of tests/known_faults.md that concern models, their data and their saves."""
+"""Faults that users of similar frameworks report in models, their data and their saves."""
 
 import math
 import shutil
