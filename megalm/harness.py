@@ -20,7 +20,7 @@ if not TYPE_CHECKING:
 import lm_eval.models  # noqa: F401  It registers its own models only if none is registered yet.
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 _MAX_NEW_TOKENS = 256  # The harness's default.
@@ -31,9 +31,7 @@ _BEAMS_ONLY = ("length_penalty", "early_stopping")
 
 @register_model("megalm")
 class MegalmLM(LM):
-    """A megalm model for the harness. `pretrained` and `options` go to `megalm.load`. `batch_size` is for
-    generation.
-    """
+    """A model for the harness. `pretrained` and `options` go to `megalm.load`. `batch_size` is for generation."""
 
     def __init__(
         self, pretrained: str, batch_size: int | str = 16, max_batch_size: int | None = None, **options: Any
@@ -87,7 +85,7 @@ class MegalmLM(LM):
             _refuse_unknown(search, BEAM_KEYS, "gen_kwargs")
             search["num_beams"] = beams
             texts = [continue_by_beams(self.model, prompt, new_tokens, **search) for prompt in prompts]
-            return [_before_stops(text, stops) for text in texts]
+            return [postprocess_generated_text(text, stops, think_end_token=None) for text in texts]
         settings = {key: value for key, value in requested.items() if key not in _BEAMS_ONLY}
         _refuse_unknown(settings, (*_SAMPLING_ONLY, "repetition_penalty", "seed"), "gen_kwargs")
         settings.setdefault("seed", random.getrandbits(62))
@@ -99,12 +97,6 @@ class MegalmLM(LM):
         window, ids = self.model.window, self.model.tokenizer.encode(prompt, parse_special=True)
         max_tokens = max(window - new_tokens, window // 2) - len(self.model.usage.prefix)
         return prompt if len(ids) <= max_tokens else self.model.tokenizer.decode(ids[-max_tokens:])
-
-
-def _before_stops(text: str, stops: list[str]) -> str:
-    for stop in stops:
-        text = text.partition(stop)[0]
-    return text
 
 
 def _refuse_unknown(given: Iterable[str], known: Sequence[str], option: str) -> None:

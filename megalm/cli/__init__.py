@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -10,24 +11,6 @@ import typer
 
 from data_utils.errors import Spelling, no_options, options_spelled_by
 from megalm import __version__
-from megalm.cli import (
-    doctor,
-    eval,
-    experiment,
-    export,
-    generate,
-    import_,
-    inspect,
-    plan,
-    plot,
-    prepare,
-    pretrain_gpt2,
-    pretrain_nmt,
-    tokenizer,
-    train,
-    translate,
-    verify,
-)
 from megalm.cli.config_options import with_import_option
 from megalm.cli.spelling import older_program_spelling, typer_spelling
 from megalm.runtime.environment import rank_environment, skip_in_collections, take_local_rank
@@ -44,37 +27,13 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_TAKE_IMPORTS = (eval, generate, translate, export, import_, inspect, plan)  # train and verify declare it.
-for _module in (
-    train,
-    prepare,
-    tokenizer,
-    eval,
-    generate,
-    translate,
-    export,
-    import_,
-    inspect,
-    plot,
-    doctor,
-    verify,
-    plan,
-    pretrain_gpt2,
-    pretrain_nmt,
-    experiment,
-):
-    _name = _module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-")
-    # The first sentence, which typer would cut short.
-    _summary = (_module.command.__doc__ or "").partition("\n")[0].partition(". ")[0].rstrip(".") + "."
-    _command = with_import_option(_module.command) if _module in _TAKE_IMPORTS else _module.command
-    _app.command(_name, short_help=_summary)(_command)
-# They keep the forms of other programs, which typer cannot read. It only lists them.
-_OWN_PARSERS = {
-    "pretrain-gpt2": pretrain_gpt2.main,
-    "pretrain-nmt": pretrain_nmt.main,
-    "experiment": experiment.main,
-}
-# How those spell the options that messages suggest.
+# In the order in which --help lists them. Each is a module of this package, with a function `command`.
+_MODULES = """train prepare tokenizer eval generate translate export import_ inspect plot doctor verify plan
+    pretrain_gpt2 pretrain_nmt experiment""".split()
+# These get the option --import. train and verify declare it themselves, to pass it on to their ranks.
+_TAKE_IMPORTS = ("eval", "generate", "translate", "export", "import", "inspect", "plan")
+# These keep the command lines of other programs, which typer cannot parse. typer only lists them, and their
+# module's `main` parses the arguments. The value says how that program spells the options that messages suggest.
 _OWN_SPELLINGS: dict[str, Spelling] = {
     "pretrain-gpt2": older_program_spelling(
         {"text_key": "--text-key", "delimiter": "--delim", "nproc": "--nproc"}
@@ -82,6 +41,17 @@ _OWN_SPELLINGS: dict[str, Spelling] = {
     "pretrain-nmt": older_program_spelling({"nproc": "--gpus"}),
     "experiment": no_options,
 }
+_OWN_PARSERS = {}
+
+for _module_name in _MODULES:
+    _module = importlib.import_module(f"megalm.cli.{_module_name}")
+    _name = _module_name.rstrip("_").replace("_", "-")
+    # The first sentence, which typer would cut short.
+    _summary = _module.command.__doc__.partition("\n")[0].partition(". ")[0].rstrip(".") + "."
+    _command = with_import_option(_module.command) if _name in _TAKE_IMPORTS else _module.command
+    _app.command(_name, short_help=_summary)(_command)
+    if _name in _OWN_SPELLINGS:
+        _OWN_PARSERS[_name] = _module.main
 
 
 def _print_version(asked: bool) -> None:
@@ -103,7 +73,7 @@ def _options(
 
 
 def _collect_less() -> None:
-    """Importing torch makes a million objects that all stay. Looking through them takes a second, and again at exit."""
+    """Run the garbage collector less often. Scanning the million objects that torch imports takes a second."""
     gc.set_threshold(50_000)
     atexit.register(skip_in_collections)
 

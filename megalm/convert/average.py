@@ -7,7 +7,7 @@ from megalm.runtime.errors import UserError
 
 
 def earlier_saves(last: Checkpoint, count: int) -> list[str]:
-    """The paths of the `count - 1` checkpoints that the run saved just before `last`, oldest first."""
+    """Return the paths of the `count - 1` checkpoints that the run saved just before `last`, oldest first."""
     if count < 1:
         raise UserError(f"{option_name('average')} is {count}, but it must be at least 1.")
     folder = CheckpointFolder(last.path.resolve().parent)

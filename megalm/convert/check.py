@@ -1,4 +1,4 @@
-"""The proof of a conversion: transformers, on whichever side it can read, gives megalm's logits of the other."""
+"""Checking a conversion: transformers runs the source or the result, megalm runs the other, and the logits match."""
 
 import importlib.util
 import logging
@@ -10,6 +10,7 @@ import torch
 from megalm.convert.folder import CONFIG, FolderModel, transformers_families
 from megalm.convert.published import GENERATION
 from megalm.convert.stored import StoredModel
+from megalm.families.base import TransformersFamily
 from megalm.models import layer_specs
 from megalm.runtime.errors import RunFailed, UserError
 from megalm.runtime.files import read_json
@@ -17,14 +18,14 @@ from megalm.runtime.files import read_json
 _log = logging.getLogger(__name__)
 
 _TOKENS = 48
-_TOLERANCE = 1e-3  # Of the largest logit. The order of fp32 sums gives about 1e-6.
+_TOLERANCE = 1e-3  # Relative to the largest logit. A different order of fp32 sums gives about 1e-6.
 _MERGED_ROUNDINGS = 10
 _TEXT = "The quick brown fox, 12 years old,\n  jumps."
 
 
 @torch.no_grad()
 def compare_with_transformers(source: StoredModel, written: StoredModel) -> float | None:
-    """The largest error of a logit, over the largest logit. None if there was nothing to compare with."""
+    """Return the largest logit error, relative to the largest logit, or None if transformers can run neither side."""
     families = transformers_families()
     readable = [
         side for side in (written, source) if read_json(side.path / CONFIG).get("model_type") in families
@@ -43,7 +44,7 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
     tokens = torch.randint(config.vocab_size or 0, (2, length), generator=torch.Generator().manual_seed(0))
     # One model in memory at a time.
     ours = (source if theirs is written else written).build()
-    if ours.shapes.keys() - written.outline().shapes.keys():  # They were merged first, and rounded then.
+    if ours.shapes.keys() - written.outline().shapes.keys():  # Adapters were merged before the rounding.
         tolerance = max(_TOLERANCE, _MERGED_ROUNDINGS * torch.finfo(written.dtype).eps)
     actual = _rounded(ours, written.dtype)(tokens, *[tokens.flip(1)] * config.has_encoder)
     del ours
@@ -61,15 +62,15 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
 
 
 def _load_in_transformers(stored: StoredModel, source: StoredModel, transformers: Any) -> Any:
-    assert isinstance(stored, FolderModel)
-    model_class = getattr(transformers, stored.architecture)
+    assert isinstance(stored, FolderModel) and isinstance(stored.family, TransformersFamily)
+    model_class = getattr(transformers, stored.family.architecture)
     # The comparison is of the weights. Nothing here may depend on the source's kernels or generation settings.
     options = {"dtype": torch.float32, "generation_config": transformers.GenerationConfig()}
     try:
         config = model_class.config_class.from_pretrained(
             stored.path, attn_implementation="eager", return_dict=True
         )
-        if (weights := stored.renamed_weights()) is not None:
+        if (weights := stored.files.renamed_weights()) is not None:
             return model_class.from_pretrained(None, config=config, state_dict=weights, **options)
         return model_class.from_pretrained(stored.path, config=config, **options)
     except Exception as error:  # Each check of transformers raises a class of its own.
@@ -126,7 +127,7 @@ def _compare_tokenizers(stored: StoredModel, transformers: Any) -> None:
     if ids and stored.config.has_encoder:  # The layout's tokens depend on the languages.
         special = set(stored.tokenizer.special_tokens.values())
         ids, expected = ([token for token in own if token not in special] for own in (ids, expected))
-    elif ids and ids[-1] == stored.tokenizer.eod_id:  # Fine-tuners often have it end each text.
+    elif ids and ids[-1] == stored.tokenizer.eod_id:  # Fine-tuned tokenizers often append it.
         ids.pop()
     if ids != expected:
         _log.warning(

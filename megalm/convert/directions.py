@@ -1,4 +1,4 @@
-"""What makes transformers, given raw text, use an exported encoder-decoder as `megalm translate` does."""
+"""The settings that make transformers translate with an exported encoder-decoder as `megalm translate` does."""
 
 from pathlib import Path
 from typing import Any
@@ -8,24 +8,27 @@ from megalm.config import ModelConfig, Search
 from megalm.convert.published import Usage
 from megalm.runtime.files import read_json, write_json
 
+# The fields of `Search`, by their names in transformers' generation config. The lengths need a conversion.
+SEARCH_KEYS = {
+    "num_beams": "beam",
+    "length_penalty": "length_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    "encoder_no_repeat_ngram_size": "no_source_ngram",
+    "early_stopping": "early_stopping",
+}
 # The keys of a generation config that the `translate` section and the token layout decide.
 _REPLACED_BY_A_RUN = {
-    *("num_beams", "early_stopping", "length_penalty", "repetition_penalty"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences"),
-    *(
-        "min_length",
-        "max_length",
-        "min_new_tokens",
-        "max_new_tokens",
-        "megalm_min_length",
-        "megalm_max_length",
-    ),
+    *SEARCH_KEYS,
+    "num_return_sequences",
+    *("min_length", "min_new_tokens", "megalm_min_length"),
+    *("max_length", "max_new_tokens", "megalm_max_length"),
     *("decoder_start_token_id", "forced_bos_token_id", "eos_token_id", "pad_token_id"),
 }
 
 
 def decoder_prompt(layout: TokenLayout, usage: Usage, target: str | None) -> list[int]:
-    """A published BART is given its <s> only if its generation config says so."""
+    """Return the decoder's first tokens. A published BART gets its <s> only if its generation config forces it."""
     published = not (layout.has_tags or usage.direction)
     return layout.prompt(target)[
         : 1 if published and usage.generation.get("forced_bos_token_id") is None else None
@@ -33,13 +36,13 @@ def decoder_prompt(layout: TokenLayout, usage: Usage, target: str | None) -> lis
 
 
 def lasting_generation(usage: Usage) -> dict[str, Any]:
-    """A run replaces an encoder-decoder's search with that of its validation. The other published keys stay."""
+    """Return the generation config to export: the published one, with a run's own beam search settings over it."""
     published = usage.published_generation.items()
     return {key: value for key, value in published if key not in _REPLACED_BY_A_RUN} | usage.generation
 
 
 def search_settings(config: ModelConfig, usage: Usage, layout: TokenLayout) -> dict[str, Any]:
-    """For generation_config.json. transformers has no length relative to the source's."""
+    """Return an encoder-decoder's generation config. Its lengths are absolute, as transformers has no others."""
     search, tokenizer = Search(), layout.tokenizer
     settings: dict[str, Any] = {
         "num_beams": search.beam,
@@ -62,7 +65,7 @@ def search_settings(config: ModelConfig, usage: Usage, layout: TokenLayout) -> d
 
 
 def frame_sources(folder: Path, usage: Usage, layout: TokenLayout, config: ModelConfig) -> None:
-    """Have the tokenizer in `folder` put the layout's tokens around a text."""
+    """Make the tokenizer in `folder` add the token layout's special tokens around each source text."""
     positions = config.max_positions
     published_limit = usage.tokenizer_config.get("model_max_length")
     is_lower = isinstance(published_limit, int) and published_limit < (positions or 0)

@@ -50,12 +50,12 @@ def export_model(
     direction: tuple[str, str] | None = None,
     merge: bool = False,
 ) -> dict[str, Any]:
-    """Write `model` to the new folder `out`, in this process alone, and return facts about it.
+    """Write `model` to the new folder `out`, and return a description of it. It runs in this process alone.
 
-    `dtype` is by default the stored one. With `check`, transformers must give megalm's logits for whichever
-    side it can read. Nothing is left at `out` unless all went well. `direction` holds the languages that an
-    encoder-decoder will translate between where none are named. `merge` folds LoRA and IA3 into the weights,
-    as the format "hf" always does.
+    `dtype` defaults to that of the stored weights. With `check`, the logits are compared with those of
+    transformers, if it can load the source or the result. If anything fails, nothing is left at `out`. `direction`
+    is an encoder-decoder's default (source, target) pair of languages. `merge` merges LoRA and IA3 into the
+    weights, which the format "hf" always does.
     """
     out = Path(out).expanduser()
     if format not in ("hf", "megalm"):
@@ -105,8 +105,8 @@ def _refuse_output_among_checkpoints(out: Path, checkpoint: Path) -> None:
         raise UserError(f"{out} lies inside {managed}, which a run may prune. Choose a folder outside it.")
 
 
-def _losses(family: Family, config: ModelConfig) -> list[str]:
-    """The settings that do not survive the family's config.json. Missing biases can be written as zeros."""
+def _lost_settings(family: Family, config: ModelConfig) -> list[str]:
+    """List the settings that the family's config.json cannot express. Missing biases can be written as zeros."""
     try:
         kept = family.read_config(family.write_config(config), Path(CONFIG)).shape()
     except UserError:
@@ -118,7 +118,7 @@ def _losses(family: Family, config: ModelConfig) -> list[str]:
 
 
 def transformers_can_express(config: ModelConfig) -> bool:
-    return not all(_losses(family, merged_config(config)) for family in _alike(config).values())
+    return not all(_lost_settings(family, merged_config(config)) for family in _alike(config).values())
 
 
 def _alike(config: ModelConfig) -> dict[str, Family]:
@@ -127,11 +127,11 @@ def _alike(config: ModelConfig) -> dict[str, Family]:
 
 
 def _family_for(stored: StoredModel) -> Family:
-    losses = {name: _losses(family, stored.config) for name, family in _alike(stored.config).items()}
-    nearest = min(losses, key=lambda name: (bool(losses[name]), name != stored.config.arch))
-    if losses[nearest]:
+    lost = {name: _lost_settings(family, stored.config) for name, family in _alike(stored.config).items()}
+    nearest = min(lost, key=lambda name: (bool(lost[name]), name != stored.config.arch))
+    if lost[nearest]:
         raise UserError(
-            f"{stored.path} has {', '.join(losses[nearest])}, which transformers' {nearest} cannot express. "
+            f"{stored.path} has {', '.join(lost[nearest])}, which transformers' {nearest} cannot express. "
             "Hand it over with --format megalm."
         )
     return transformers_families()[nearest]
@@ -169,7 +169,7 @@ def _write(
 def _generation_config(
     config: ModelConfig, usage: Usage, tokenizer: Tokenizer | None, layout: TokenLayout | None
 ) -> dict[str, Any]:
-    """The published settings, and what transformers needs beyond them to generate as megalm does."""
+    """Return the published generation config, plus what transformers needs to generate as megalm does."""
     generation: dict[str, Any] = {}
     for key in ("bos_token_id", "eos_token_id"):
         generation[key] = usage.transformers_config.get(key, tokenizer and tokenizer.eod_id)
@@ -185,7 +185,7 @@ def _generation_config(
             generation.setdefault("pad_token_id", tokenizer.pad_id)
         if tokenizer.vocab_size < rows:  # The other rows only pad the table.
             generation.setdefault("suppress_tokens", list(range(tokenizer.vocab_size, rows)))
-    generation.pop("_from_model_config", None)  # Or transformers may make it anew from config.json.
+    generation.pop("_from_model_config", None)  # With it, transformers may rebuild all from config.json.
     return generation
 
 

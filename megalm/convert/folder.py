@@ -1,4 +1,4 @@
-"""A folder with a config.json and weights: transformers', or megalm's own."""
+"""Reading a model folder, which has a config.json and weights in transformers' format or in megalm's."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ _ADAPTER_TENSOR = re.compile(r"\.(base_layer|lora_A)\.")
 
 
 def transformers_families() -> dict[str, TransformersFamily]:
-    """The registered families that transformers has too, by their `model_type`."""
+    """Return the registered model families that transformers has too, by their `model_type`."""
     classes: list[Any] = [part.factory for part in registered("family").values()]
     return {kind.model_type: kind() for kind in classes if issubclass(kind, TransformersFamily)}
 
@@ -58,9 +58,9 @@ class FolderModel(StoredModel):
         self, path: Path, settings: Mapping[str, Any] | None = None, files: TensorFiles | None = None
     ) -> None:
         self.path, settings = path, settings or read_json(path / CONFIG)
-        self._family = family = family_of(settings, path / CONFIG)
+        self.family = family = family_of(settings, path / CONFIG)
         config = family.read_config(settings, path / CONFIG)
-        self._files = files = files or TensorFiles(path)
+        self.files = files = files or TensorFiles(path)
         if any(_ADAPTER_TENSOR.search(name) for name in files.shapes):
             refuse_adapter(path)
         if (layers := max(config.layers, config.encoder.layers)) > len(files.shapes):
@@ -74,7 +74,7 @@ class FolderModel(StoredModel):
 
     def _read_usage(self, settings: Mapping[str, Any], config: ModelConfig) -> Usage:
         published = settings.get(PUBLISHED_CONFIG, {})
-        if self._family.model_type:
+        if self.family.model_type:
             published = lasting_settings(settings, self.path / CONFIG)
             published.pop(DIRECTION, None)
         generation = read_generation(self.path, settings)
@@ -82,7 +82,7 @@ class FolderModel(StoredModel):
         tokenizer_config = of_tokenizer["tokenizer_config"]
         tokenizer_class = tokenizer_config.get("tokenizer_class")
         if not tokenizer_class:  # transformers then takes the family's class, with its special tokens.
-            of_tokenizer["tokenizer_config"] = {**self._family.special_tokens, **tokenizer_config}
+            of_tokenizer["tokenizer_config"] = {**self.family.special_tokens, **tokenizer_config}
         try:
             return Usage(
                 generation=generation,
@@ -98,33 +98,21 @@ class FolderModel(StoredModel):
             key = {"prefix": "start token", "direction": DIRECTION}.get(str(field), field)
             raise UserError(f"The {key} of {self.path} is not valid. Copy the folder again.") from None
 
-    @property
-    def architecture(self) -> str:
-        """The name of the class that loads this folder in transformers."""
-        assert isinstance(self._family, TransformersFamily)
-        return self._family.architecture
-
-    def renamed_weights(self) -> dict[str, torch.Tensor] | None:
-        """All tensors under their plain names, if a wrapper has left names that transformers cannot load."""
-        if not self._files.were_renamed:
-            return None
-        return {name: self._files.read(name, ()) for name in self._files.shapes}
-
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.path.absolute()) if is_tokenizer(self.path) else None
 
     def _stored_name(self, name: str) -> str | None:
         others = [
-            other for other, tied in self._family.ties.items() if tied == name and self.config.tie_embeddings
+            other for other, tied in self.family.ties.items() if tied == name and self.config.tie_embeddings
         ]
         spellings = [
-            spelt for own in (name, *others) for spelt in (own, own.removeprefix(self._family.prefix))
+            spelt for own in (name, *others) for spelt in (own, own.removeprefix(self.family.prefix))
         ]
-        return next((spelt for spelt in spellings if spelt in self._files.shapes), None)
+        return next((spelt for spelt in spellings if spelt in self.files.shapes), None)
 
     def check(self, shapes: Shapes) -> None:
-        files, family, used = self._files, self._family, set()
+        files, family, used = self.files, self.family, set()
         for ours, shape in shapes.items():
             place = family.place(ours)
             if (name := self._stored_name(place.name)) is None:
@@ -155,8 +143,8 @@ class FolderModel(StoredModel):
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         for shard in shards:
             if shard.tensor.numel():
-                box, place = shard.box, self._family.place(shard.box.name)
+                box, place = shard.box, self.family.place(shard.box.name)
                 shard.tensor.copy_(
-                    place.as_ours(self._files.read(self._stored_name(place.name) or "", place.slices(box)))
+                    place.as_ours(self.files.read(self._stored_name(place.name) or "", place.slices(box)))
                 )
                 tick()

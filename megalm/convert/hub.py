@@ -30,7 +30,7 @@ _CHOICES = "Give a run folder, a checkpoint, a model folder, or a hub name such 
 
 
 def hub_model(name: str, world: World) -> Path:
-    """A local folder with the repository's config, tokenizer and one copy of its weights."""
+    """Download a model's config, tokenizer and one copy of its weights, and return their local folder."""
     with pinned_snapshots():
         fetch_for_all_ranks(world, lambda: _fetch_model(name))
         return world.each(lambda: _fetch_model(name))
@@ -91,7 +91,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _choose_files(listing: Snapshot) -> list[str]:
-    """A model that megalm cannot read is refused here, before any gigabytes are downloaded."""
+    """List the files to download. A model that megalm cannot read is refused before its weights are fetched."""
     if ADAPTER_CONFIG in listing.files:
         refuse_adapter(listing.repository)
     if CONFIG not in listing.files:
@@ -113,7 +113,7 @@ def _weight_files(listing: Snapshot) -> list[str]:
 
 
 def transformers_folder(name: str, *, weights: bool = False) -> str:
-    """What to give transformers' `from_pretrained` in place of `name`, so that it does not ask the hub itself.
+    """Return a local folder for transformers' `from_pretrained`, so that it does not contact the hub for `name`.
 
     The model may be of any architecture. Without `weights`, only its config and tokenizer are fetched.
     """

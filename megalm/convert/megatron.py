@@ -38,7 +38,7 @@ _NAMES = {
 _SPLIT_BY_ROW = re.compile(r"word_embeddings|r_[wr]_bias|query_key_value|relative|h_to_4h")
 _SPLIT_BY_COLUMN = re.compile(r"(dense|4h_to_h)\.weight")
 _DEFAULT_LENGTH = 512
-_DRIFT = 0.01  # Of a tensor's largest value.
+_DRIFT = 0.01  # How far the ranks' copies of a tensor may differ, relative to its largest value.
 
 
 def _rank_files(folder: Path) -> list[Path]:
@@ -46,7 +46,7 @@ def _rank_files(folder: Path) -> list[Path]:
 
 
 def find_iteration(path: Path) -> Path | None:
-    """The folder of the mp_rank files: `path` itself, or the one that its tracker names."""
+    """Return the folder of the mp_rank files, which is `path` or the one that its tracker file names, or None."""
     if _rank_files(path):
         return path
     if not (path / TRACKER).is_file() or is_run(path):
@@ -61,14 +61,14 @@ def find_iteration(path: Path) -> Path | None:
 
 
 def saved_iteration(folder: Path) -> int:
-    """Of a folder of mp_rank files. That of a release is 0."""
+    """Return the iteration at which a folder of mp_rank files was saved. A release counts as iteration 0."""
     content = {} if folder.name == "release" else load_tensors(min(_rank_files(folder)))
     iteration = content.get("iteration", content.get("total_iters")) if isinstance(content, dict) else None
     return iteration if isinstance(iteration, int) else 0
 
 
 class MegatronModel(StoredModel):
-    """The tensors show most of the shape, and `stated` gives the rest."""
+    """A folder of mp_rank files. Its config is inferred from the tensors, and `stated` has the keys that cannot be."""
 
     def __init__(self, path: Path, stated: Mapping[str, Any]) -> None:
         self.path = path
@@ -94,13 +94,10 @@ class MegatronModel(StoredModel):
 
     def _infer_config(self, stated: Mapping[str, Any]) -> ModelConfig:
         ranks, names = len(self._ranks), self._ranks[0]
-        table, up = (
-            self._parts(f"{name}.weight")[0]
-            for name in ("word_embeddings", "transformer.layers.0.mlp.dense_h_to_4h")
-        )
-        if (
-            width := self._parts("transformer.layers.0.attention.dense.weight")[0].shape[-1]
-        ) * ranks != table.shape[-1]:
+        table = self._parts("word_embeddings.weight")[0]
+        up = self._parts("transformer.layers.0.mlp.dense_h_to_4h.weight")[0]
+        width = self._parts("transformer.layers.0.attention.dense.weight")[0].shape[-1]
+        if width * ranks != table.shape[-1]:
             raise UserError(
                 f"{self.path} has the files of {ranks} model-parallel rank(s), and its tensors were split over "
                 f"{table.shape[-1] // max(width, 1)}. Copy the missing ones."
@@ -113,15 +110,12 @@ class MegatronModel(StoredModel):
         }
         if "transformer.r_w_bias" in names:
             length = stated.get("attention_span", _DEFAULT_LENGTH)
-            context = {
-                "max_positions": length,
-                "attention_span": length,
-                "memory": stated.get("memory", length),
-            }
             shape |= {
                 "arch": "transformer_xl",
                 "heads": len(self._parts("transformer.r_w_bias")[0]) * ranks,
-                **context,
+                "max_positions": length,
+                "attention_span": length,
+                "memory": stated.get("memory", length),
             }
         elif "heads" in shape:
             shape["max_positions"] = len(self._parts("transformer.position_embeddings.weight")[0])
@@ -142,14 +136,14 @@ class MegatronModel(StoredModel):
         return config
 
     def _pieces(self, ours: str) -> tuple[str, list[Tensor], int]:
-        """Their name of a tensor, the views that make it up, and the axis along which they lie."""
-        name, thirds = ours, [number for number, part in enumerate(_FUSED) if f"{part}." in ours]
-        for old, new in {
-            **_NAMES,
-            **{_FUSED[third]: "attention.query_key_value" for third in thirds},
-        }.items():
+        """Return a tensor's name in Megatron-LM, the ranks' shards of it, and the axis along which they are joined."""
+        name = re.sub(r"attention\.(query|key|value)\.", "attention.query_key_value.", ours)
+        for old, new in _NAMES.items():
             name = name.replace(old, new)
-        parts = [part.tensor_split(3)[thirds[0]] if thirds else part for part in self._parts(name)]
+        parts = self._parts(name)
+        for third, projection in enumerate(_FUSED):
+            if f"{projection}." in ours:
+                parts = [part.tensor_split(3)[third] for part in parts]
         if _SPLIT_BY_COLUMN.search(name):
             return name, parts, -1
         parts = [part.flatten() for part in parts] if name.endswith("_bias") else parts
@@ -166,19 +160,16 @@ class MegatronModel(StoredModel):
                     f"In {self.path}, {name} gives the shape {whole}, where {list(shape)} belongs."
                 )
             unused.discard(name)
-            self._compare_copies(name, self._parts(name) if len(parts) == 1 else [])
+            # Rounding may let the copies of a replicated tensor drift a little. The first rank's is loaded.
+            first, *copies = self._parts(name)
+            drifted = ((copy.float() - first).abs().max() > _DRIFT * first.abs().max() for copy in copies)
+            if len(parts) == 1 and any(drifted):
+                raise UserError(
+                    f"In {self.path}, the ranks hold different values of {name}, which should be equal."
+                )
         if unused:
             raise UserError(
                 f"In {self.path}, the tensor {min(unused)} has no place in a GPT-2 or Transformer-XL."
-            )
-
-    def _compare_copies(self, name: str, copies: Sequence[Tensor]) -> None:
-        """Rounding may let them drift a little. The first rank's is taken."""
-        if any(
-            (copy.float() - copies[0]).abs().max() > _DRIFT * copies[0].abs().max() for copy in copies[1:]
-        ):
-            raise UserError(
-                f"In {self.path}, the ranks hold different values of {name}, which should be equal."
             )
 
     @torch.no_grad()

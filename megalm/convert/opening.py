@@ -1,4 +1,4 @@
-"""From the name of a model to the model on disk."""
+"""Finding a model by its path or hub name, and recognising its format."""
 
 import logging
 import os
@@ -32,11 +32,11 @@ def open_model(
     shape: Mapping[str, Any] | None = None,
     average: int = 1,
 ) -> Iterator[StoredModel]:
-    """A run folder's newest checkpoint, a checkpoint, a model folder or a hub name. See `open_checkpoint`.
+    """Open a run folder's newest checkpoint, a checkpoint, a model folder or a hub name[@revision].
 
-    Older formats take from `shape` the model keys that they do not store. `average` takes the mean of so
-    many consecutive saves of a run, which end with the named one. All ranks of `world` get the same commit of
-    a hub name, which may end in `@revision`.
+    `quick` is as for `open_checkpoint`. `shape` has the model keys that older formats do not store. `average` is how
+    many consecutive checkpoints to average, ending with the named one. All ranks of `world` get the same commit of
+    a hub model.
     """
     path, world = Path(name).expanduser(), world or World(alone=True)
     with world.taking_its_time():
@@ -86,7 +86,7 @@ def _unless_checkpoint(path: Path, shape: Mapping[str, Any]) -> StoredModel | No
 
 
 def _refuse_trainer_folder(path: Path) -> None:
-    """transformers' Trainer leaves whole models in checkpoint-N, and none above them unless it is asked to."""
+    """Refuse the output folder of transformers' Trainer, whose models are in its checkpoint-N subfolders."""
     steps = CheckpointFolder(path, EXPERIMENT_NAMES).steps()
     newest = path / EXPERIMENT_NAMES.format(max(steps, default=0))
     if is_model_folder(newest) or (newest / ADAPTER_CONFIG).exists():

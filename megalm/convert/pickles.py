@@ -1,4 +1,4 @@
-"""Tensors from files that `torch.save` wrote, without running anything that they name."""
+"""Reading tensors from `torch.save` files without running any pickled code."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ _OLD_FORMAT_PICKLES = 4  # A magic number, a version and facts of the system com
 
 
 class _Inert:
-    """Stands in for every class and function that is not torch's way to make a tensor or a container."""
+    """A harmless stand-in for each pickled class or function that torch's restricted loader does not allow."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -46,7 +46,7 @@ def _named_globals(path: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _only_allowing(stand_ins: list[Any]) -> Iterator[None]:
-    """Other libraries allow names for the whole process, and torch picks by chance between two for one name."""
+    """Suspend the safe globals of other libraries. Given two objects for one name, torch may pick either."""
     others = torch.serialization.get_safe_globals()
     torch.serialization.clear_safe_globals()
     try:
@@ -57,7 +57,7 @@ def _only_allowing(stand_ins: list[Any]) -> Iterator[None]:
 
 
 def load_tensors(path: Path) -> Any:
-    """The file's containers, numbers, texts and tensors, through torch's restricted loader. All else is inert."""
+    """Load a file's containers, numbers, strings and tensors. Any other object becomes an inert stand-in."""
     from torch._weights_only_unpickler import _get_allowed_globals
 
     try:

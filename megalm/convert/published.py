@@ -48,14 +48,14 @@ _TemplateName = Annotated[str, Field(pattern=r"^\w[\w .-]*$")]  # It becomes the
 
 
 class Usage(BaseModel):
-    """How a published model's makers want it used. It travels with the weights."""
+    """A model's generation config, chat templates and tokenizer settings. Checkpoints and exports keep them."""
 
     generation: dict[str, Any] = {}  # The generation config that megalm follows.
     chat_template: str | None = None
     named_chat_templates: dict[_TemplateName, str] = {}  # Such as "tool_use".
     prefix: list[NonNegativeInt] = []  # The tokens before every prompt.
     direction: tuple[str, str] | None = None  # The languages to translate from and to, where none are named.
-    tokenizer_class: str | None = None  # Of transformers, where that adds the language tags.
+    tokenizer_class: str | None = None  # transformers' class, if that class adds the language tags.
     # These are only written back.
     transformers_config: dict[str, Any] = {}  # Their config.json.
     published_generation: dict[str, Any] = {}  # An encoder-decoder's, since a run replaces `generation`.
@@ -63,15 +63,15 @@ class Usage(BaseModel):
     tokenizer_options: dict[str, Any] = {}  # The truncation, padding and BPE dropout of their tokenizer.json.
 
     def with_tokenizer(self, name: str | None) -> Self:
-        """With the settings and chat templates that lie beside the tokenizer `name`, in place of the model's."""
+        """Return a copy with the settings and chat templates of the tokenizer `name` in place of the model's."""
         folder = _folder_of_tokenizer(name) if name else None
         stated = read_tokenizer_settings(folder) if folder else {}
         return self.model_copy(update={"tokenizer_config": {}, "tokenizer_options": {}} | stated)
 
     def with_borrowed_tokenizer(self, name: str | None) -> Self:
-        """`with_tokenizer`, for one that was published for another model.
+        """Like `with_tokenizer`, for a tokenizer that was published with another model.
 
-        What it says about that model's inputs is left out. So are this model's ids, which meant other tokens.
+        Its settings about that model's inputs are dropped. So are this model's token ids, which meant other tokens.
         """
         usage = self.with_tokenizer(name)
         own_settings = {
@@ -90,7 +90,7 @@ def _holds_ids(key: str) -> bool:
 
 
 def _folder_of_tokenizer(name: str) -> Path | None:
-    """None for the built-in tokenizers and for lone vocabulary files, which have no settings."""
+    """Return the folder of a tokenizer's settings. Built-in tokenizers and lone vocabulary files have none."""
     path = Path(name).expanduser()
     if name in ("byte", "char", "CharacterLevelTokenizer"):
         return None
@@ -102,7 +102,7 @@ def _folder_of_tokenizer(name: str) -> Path | None:
 
 
 def lasting_settings(settings: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The keys of a config.json or a tokenizer_config.json that are still true of an export."""
+    """Return the keys of a config.json or a tokenizer_config.json that are still true of an export."""
     if settings.get("auto_map"):
         _log.warning("%s names custom code in auto_map. megalm neither runs it nor exports it.", path)
     return {
@@ -113,7 +113,7 @@ def lasting_settings(settings: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def read_generation(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The folder's generation_config.json or, as in transformers, what its config.json `settings` say instead."""
+    """Read generation_config.json. Without one, take its keys from config.json's `settings`, as transformers does."""
     if generation := read_json(folder / GENERATION):
         return generation
     generation = {
@@ -127,7 +127,7 @@ def read_generation(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]
 
 
 def read_tokenizer_settings(folder: Path) -> dict[str, Any]:
-    """The fields of `Usage` that come from a tokenizer's files."""
+    """Read the fields of `Usage` that come from a tokenizer's files."""
     config = read_json(folder / TOKENIZER_CONFIG)
     # Like transformers, we read the older file only where the newer one does not list the added tokens.
     if "added_tokens_decoder" not in config:
@@ -164,7 +164,7 @@ def _token_text(token: Any) -> Any:
 
 
 def _read_chat_templates(folder: Path, in_config: Any) -> dict[str, Any]:
-    """By name. Files go before the config's entry, which is a text, a list of named ones, or a mapping."""
+    """Return the templates by name. Files override the config's entry, which may be a string, a list or a dict."""
     files = {path.stem: path for path in sorted((folder / _NAMED_TEMPLATES).glob("*.jinja"))}
     if (folder / _CHAT_TEMPLATE).exists():
         files["default"] = folder / _CHAT_TEMPLATE

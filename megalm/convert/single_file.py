@@ -15,7 +15,7 @@ from megalm.runtime.errors import UserError
 
 
 class SingleFileModel(FolderModel):
-    """The tensors show most of the shape, and `stated` gives the rest."""
+    """One file of weights. Its config is inferred from the tensors, and `stated` has the keys that cannot be."""
 
     def __init__(self, path: Path, stated: Mapping[str, Any]) -> None:
         try:

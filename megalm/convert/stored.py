@@ -16,17 +16,24 @@ from megalm.checkpoint import Checkpoint, load_section
 from megalm.config import ModelConfig, stored_config
 from megalm.contracts import Shard
 from megalm.convert.published import Usage
-from megalm.convert.summary import summarize_model
 from megalm.models import Decoder, outline
 from megalm.runtime.errors import UserError
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _MOST_PADDING_ROWS = 4096  # Megatron pads a vocabulary to a multiple of 128 x the tensor-parallel size.
+_ALWAYS_SHOWN = ("arch", "layers", "hidden", "heads", "ffn_hidden", "vocab_size", "max_positions")
+
+
+def summarize_model(config: ModelConfig) -> dict[str, Any]:
+    """Summarize a config for a command's JSON: the main sizes, and any other key that is not at its default."""
+    shape = config.shape()
+    implied = ModelConfig(**{key: shape[key] for key in _ALWAYS_SHOWN}).shape()
+    return {key: value for key, value in shape.items() if key in _ALWAYS_SHOWN or value != implied[key]}
 
 
 class StoredModel(ABC):
-    """`open_model` makes one. `dtype` is that of the stored weights."""
+    """A model on disk, as `open_model` returns it. `dtype` is the dtype of the stored weights."""
 
     def __init__(self, path: Path, config: ModelConfig, dtype: torch.dtype, usage: Usage) -> None:
         self.path = path
@@ -39,7 +46,7 @@ class StoredModel(ABC):
         return None
 
     def choose_tokenizer(self, name: str | None = None) -> Tokenizer | None:
-        """The model's own tokenizer. `name` supplies one where it has none, and must otherwise be the same."""
+        """Return the model's tokenizer. `name` supplies one if the model has none, and must otherwise match it."""
         if name is None:
             return self.tokenizer
         named, own = load_tokenizer(name), self._readable_tokenizer()
@@ -60,7 +67,7 @@ class StoredModel(ABC):
         return named
 
     def adopt_tokenizer(self, name: str | None = None) -> Tokenizer | None:
-        """`choose_tokenizer`, after which `usage` has the named tokenizer's settings and chat templates."""
+        """Like `choose_tokenizer`, and copy the named tokenizer's settings and chat templates into `usage`."""
         tokenizer = self.choose_tokenizer(name)
         if name is None or tokenizer is None or self._readable_tokenizer() is not None:
             return tokenizer
@@ -72,7 +79,7 @@ class StoredModel(ABC):
         return tokenizer
 
     def _readable_tokenizer(self) -> Tokenizer | None:
-        """Naming a tokenizer is the way past tokenizer files that megalm cannot read."""
+        """Treat tokenizer files that megalm cannot read as missing, so that the user can name another tokenizer."""
         try:
             return self.tokenizer
         except DataError:
@@ -83,16 +90,16 @@ class StoredModel(ABC):
         """Fill each shard, reading no more than it needs."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        """One whole tensor, in fp32 on the host."""
+        """Read one unsharded tensor, in fp32 on the CPU."""
         whole = torch.empty(shape, dtype=torch.float32, device="cpu")
         self.load([Shard(mpu.Box.whole(name, shape), whole)])
         return whole
 
     def check(self, shapes: Shapes) -> None:  # noqa: B027
-        """Raise unless the files hold just these tensors. It reads none of them."""
+        """Raise UserError unless the files hold exactly these tensors, with these shapes."""
 
     def outline(self, config: ModelConfig | None = None) -> Decoder:
-        """The model on the meta device, once the files are known to fit it."""
+        """Build the model on the meta device, and check that the files match it."""
         model = outline(config or self.config)
         self.check(model.shapes)
         return model
@@ -103,13 +110,13 @@ class StoredModel(ABC):
         dtype: torch.dtype = torch.float32,
         config: ModelConfig | None = None,
     ) -> Decoder:
-        """This rank's shard of the model, for inference. `config` may give it another context."""
+        """Load this rank's shard of the model for inference. `config` may set another context length."""
         model = self.outline(config).to(dtype).eval().requires_grad_(False)
         self.load(model.allocate(device, seed=0))
         return model
 
     def describe(self) -> dict[str, Any]:
-        """Facts, fit for JSON."""
+        """Describe the model as JSON data."""
         return {
             "kind": "model",
             "path": str(self.path),
@@ -142,7 +149,7 @@ class CheckpointModel(StoredModel):
 
 
 class AveragedModel(CheckpointModel):
-    """The mean of the weights of some checkpoints. All else is that of the last."""
+    """The mean of several checkpoints' weights, with the config and tokenizer of the last checkpoint."""
 
     def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
         super().__init__(checkpoints[-1])

@@ -24,9 +24,9 @@ _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF
 
 
 class TensorFiles:
-    """Those of a folder, or one file. In `dtypes`, a type that is not plain floating point is None.
+    """The tensors of a model folder or of one file. In `dtypes`, None marks a quantized or integer tensor.
 
-    Tensors go by the names that they have in the bare model, without the parts that wrappers have added.
+    Names are those of the bare model: prefixes that DDP, FSDP and other wrappers have added are removed.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -48,9 +48,10 @@ class TensorFiles:
                         dtype = tensor.dtype if tensor.dtype in _DTYPES.values() else None
                         self._add(str(name), tensor.shape, dtype, tensor)
 
-    @property
-    def were_renamed(self) -> bool:
-        return any(name != stored for name, stored in self._stored_names.items())
+    def renamed_weights(self) -> dict[str, Tensor] | None:
+        """Return all tensors by their plain names, if a wrapper left names that transformers cannot load."""
+        were_renamed = any(name != stored for name, stored in self._stored_names.items())
+        return {name: self.read(name) for name in self.shapes} if were_renamed else None
 
     def _add(self, stored_name: str, shape: Any, dtype: torch.dtype | None, where: Path | Tensor) -> None:
         name = _WRAPPERS.sub("", stored_name)
@@ -60,10 +61,10 @@ class TensorFiles:
             )
         self.shapes[name], self.dtypes[name], self._where[name] = tuple(shape), dtype, where
 
-    def read(self, name: str, slices: tuple[slice, ...] = (slice(None),)) -> Tensor:
+    def read(self, name: str, slices: tuple[slice, ...] = ()) -> Tensor:
         if isinstance(where := self._where[name], Tensor):
             return where[slices]
-        with _opened(where) as file:  # Anew each time, or the pages that were read would stay resident.
+        with _opened(where) as file:  # Reopen it each time, or the pages that were read stay resident.
             stored_name = self._stored_names[name]
             return file.get_slice(stored_name)[slices] if slices else file.get_tensor(stored_name)
 
@@ -92,7 +93,7 @@ def _weight_files(folder: Path) -> list[Path]:
 def write_tensors(
     folder: Path, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, make: Callable[[str], Tensor]
 ) -> None:
-    """Write `make(name)` for each name, holding one file's worth at a time."""
+    """Write the tensor `make(name)` for each name. Only one file's tensors are in memory at a time."""
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     groups: list[list[str]] = []
     for name, size in sizes.items():
@@ -106,7 +107,7 @@ def write_tensors(
             save_file({name: make(name) for name in group}, folder / file, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from None
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # It is made private, whatever the umask.
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
         files |= dict.fromkeys(group, file)
     if groups[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}

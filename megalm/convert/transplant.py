@@ -23,7 +23,10 @@ def _listed(names: Iterable[str]) -> str:
 
 
 class Transplant:
-    """`tokenizers`, the old and the new, carry the rows of tokens across. `notices` say what was not taken."""
+    """Loads a stored model's tensors into a model with other `shapes`. `notices` tell the user what was left out.
+
+    Given the (old, new) `tokenizers`, each token that both have keeps its embedding.
+    """
 
     def __init__(
         self,
@@ -38,16 +41,12 @@ class Transplant:
         self._old_ids: torch.Tensor | None = None  # By new id, and -1 for a new token.
         if tokenizers is not None:
             (old, new), rows = tokenizers, self._theirs["embedding.tokens.weight"][0]
-            pairs = [
-                (number, old.vocab[token])
-                for token, number in new.vocab.items()
-                if old.vocab.get(token, rows) < rows
-            ]
+            kept = {
+                n: old.vocab[token] for token, n in new.vocab.items() if old.vocab.get(token, rows) < rows
+            }
             self._old_ids = torch.full(shapes["embedding.tokens.weight"][:1], -1, device="cpu")
-            self._old_ids[[own for own, _ in pairs]] = self._old_ids.new_tensor(
-                [theirs for _, theirs in pairs]
-            )
-            self.notices.append(f"{len(pairs):,} of the {new.vocab_size:,} tokens keep their rows.")
+            self._old_ids[list(kept)] = self._old_ids.new_tensor(list(kept.values()))
+            self.notices.append(f"{len(kept):,} of the {new.vocab_size:,} tokens keep their rows.")
         wanted = {name: source for name in shapes if (source := self._source(name)) in self._theirs}
         misfits = [name for name, source in wanted.items() if not self._fits(name, shapes[name], source)]
         unused = [name for name in self._theirs if name not in wanted.values()]
@@ -77,7 +76,7 @@ class Transplant:
                         )
 
     def _source(self, name: str) -> str:
-        """The stored tensor's name, or "" for one that starts fresh."""
+        """Return the name of the stored tensor that fills `name`, or "" if it keeps its initial values."""
         parts = {
             "embeddings": "embedding." in name,
             "encoder": name.startswith("encoder."),

@@ -147,9 +147,3 @@ def _options(flag: Flag) -> dict[str, Any]:
     metavar = None if flag.choices else {int: "N", float: "X"}.get(kind, "TEXT")  # type: ignore[arg-type]
     several = {"nargs": "+", "action": "extend" if flag.name == "--set" else "store"} if flag.many else {}
     return {**options, **several, "type": kind, "choices": flag.choices, "metavar": metavar}
-
-
-def dotted(sections: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    return {
-        f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()
-    }

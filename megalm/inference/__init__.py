@@ -1,37 +1,11 @@
 """Using a trained model: generating, translating and scoring. See docs/inference.md."""
 
 from megalm.inference.beam import Rules, beam_search
-from megalm.inference.decoder_beams import BEAM_KEYS, continue_by_beams
 from megalm.inference.decoding import Draft, decode_steps, padded
-from megalm.inference.language_model import LanguageModel
+from megalm.inference.language_model import BEAM_KEYS, LanguageModel, continue_by_beams
 from megalm.inference.loading import check_usable, load
 from megalm.inference.metrics import translation_scores
 from megalm.inference.output_file import check_output, write_output
 from megalm.inference.sampling import Sampling, resolve_sampling
 from megalm.inference.terminal import notices_held_back, read_prompts, show, typed_prompts
 from megalm.inference.translator import Translator, as_published, make_search
-
-__all__ = [
-    "BEAM_KEYS",
-    "Draft",
-    "LanguageModel",
-    "Rules",
-    "Sampling",
-    "Translator",
-    "as_published",
-    "beam_search",
-    "check_output",
-    "check_usable",
-    "continue_by_beams",
-    "decode_steps",
-    "load",
-    "make_search",
-    "notices_held_back",
-    "padded",
-    "read_prompts",
-    "resolve_sampling",
-    "show",
-    "translation_scores",
-    "typed_prompts",
-    "write_output",
-]

@@ -77,24 +77,27 @@ class LoadedModel:
             )
         return [ids.tolist() for ids in encoded]
 
-    def _banned_ids(self, end_ids: Sequence[int]) -> list[int]:
-        """Return the ids never to generate: those that only pad the vocabulary, and the padding token."""
-        size, pad = self.config.vocab_size or 0, self.tokenizer.pad_id
-        unused = list(range(self.tokenizer.vocab_size, size))
-        return [*unused, pad] if pad not in end_ids and pad < size else unused
+    @property
+    def _unused_ids(self) -> range:
+        """The ids that only pad the model's vocabulary. They must never be generated."""
+        return range(self.tokenizer.vocab_size, self.config.vocab_size or 0)
 
     def _global_batch_size(self, batch_size: int) -> int:
         if batch_size < 1:
             raise UserError(f"The batch size is {batch_size}, but it must be at least 1.")
         return batch_size * self._replicas
 
-    def _map_over_replicas(self, items: Sequence[_T], work: Callable[[Sequence[_T]], list[Any]]) -> list[Any]:
-        """Return `work(items)`, one JSON value per item. Each replica does a share, and all get every result."""
+    def _on_each_replica(self, items: Sequence[_T], work: Callable[[Sequence[_T]], Any]) -> list[Any]:
+        """Deal `items` out to the data-parallel replicas, and return the JSON result of each one's `work(share)`."""
         if self._world is None or self._replicas == 1:
-            return work(items)
+            return [work(items)]
         share = items[mpu.get_data_parallel_rank() :: self._replicas]
         by_rank = self._world.gather(self._world.each(lambda: work(share)))
-        shares = by_rank[:: mpu.get_model_parallel_world_size()]
+        return by_rank[:: mpu.get_model_parallel_world_size()]
+
+    def _map_over_replicas(self, items: Sequence[_T], work: Callable[[Sequence[_T]], list[Any]]) -> list[Any]:
+        """Return `work(items)`, one JSON value per item. Each replica does a share, and all get every result."""
+        shares = self._on_each_replica(items, work)
         return [shares[number % self._replicas][number // self._replicas] for number in range(len(items))]
 
     def _log_progress(self, done: int, total: int) -> None:

@@ -1,4 +1,4 @@
-"""Beam search through the key-value cache. It finds what transformers' finds, and drops each line once it is done."""
+"""Beam search with a KV cache. Its results match transformers', and a finished line leaves the batch."""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +13,13 @@ import mpu
 from megalm.config import Search
 from megalm.inference.decoding import anyone, padded
 from megalm.inference.sampling import penalize_repeats_
+from megalm.inference.stepper import LAST
 from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import RunFailed
 
-_LAST = (slice(None), -1)
-
 
 class Hypothesis(NamedTuple):
-    """`ids` are those between the prompt and the end token. One that is `cut` has run into the limit."""
+    """A finished beam. `ids` exclude the prompt and the end token. `cut` means that it hit the length limit."""
 
     score: float
     ids: list[int]
@@ -29,11 +28,11 @@ class Hypothesis(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
-    """What the model decides.
+    """The settings of a beam search that come from the model, and not from the user.
 
-    prompt: the decoder's first tokens. All but the first count as written, with a probability of 1.
-    ends_by_force: the last token that the length allows is the end token, with a probability of 1.
-    unscored: tokens of the prompt that the length penalty does not count, as for a decoder's prompt.
+    prompt: the decoder's first tokens. All but the first count as generated, with a probability of 1.
+    ends_by_force: at the maximum length, the end token is forced, with a probability of 1.
+    unscored: how many of the prompt's tokens the length penalty ignores, as it does for a decoder-only model.
     """
 
     layers: int
@@ -47,7 +46,7 @@ class Rules:
 
 @dataclass
 class _Line:
-    """The lengths count the prompt, but for its first token."""
+    """The search for one source. Its length limits include the prompt, except for the prompt's first token."""
 
     fewest: int
     most: int
@@ -67,7 +66,7 @@ def beam_search(
     device: torch.device,
     in_step_with: dist.ProcessGroup | None = None,
 ) -> list[list[Hypothesis]]:
-    """Each source's hypotheses, best first. `in_step_with` is as in `decode_steps`."""
+    """Return each source's hypotheses, best first. `in_step_with` is as in `decode_steps`."""
     shortest = len(rules.prompt)
     lines = [
         _Line(
@@ -86,9 +85,9 @@ def beam_search(
     scores = torch.zeros(len(source), 1, device=device)  # [lines, beams]. There is one beam at first.
     while anyone(bool(live), in_step_with, device):
         if not live:
-            model(*idle[0], encoded=idle[1], select=_LAST)
+            model(*idle[0], encoded=idle[1], select=LAST)
             continue
-        logits = model(inputs, tokens, real, encoded=encoded, cache=cache, select=_LAST).float()
+        logits = model(inputs, tokens, real, encoded=encoded, cache=cache, select=LAST).float()
         totals = _log_probabilities(logits, written, source, live, search, rules).add_(scores.view(-1, 1))
         totals = totals.view(len(live), -1)
         best, places = totals.topk(min(2 * search.beam, totals.shape[1]))
@@ -100,7 +99,7 @@ def beam_search(
             places // logits.shape[1] + torch.arange(len(live), device=device).unsqueeze(1) * scores.shape[1]
         )
         candidates = places % logits.shape[1]
-        # At most one candidate of each beam ends, so enough go on.
+        # At most one candidate of each beam is the end token, so at least `beam` candidates continue.
         going_on = (candidates == rules.end).int().argsort(dim=1, stable=True)[:, : search.beam]
         scores = best.masked_fill(candidates == rules.end, -math.inf).gather(1, going_on)
         kept = _settle(live, best, rows, candidates, scores, written, search, rules)
@@ -121,7 +120,7 @@ def _log_probabilities(
     logits: Tensor, written: Tensor, source: Tensor, live: Sequence[_Line], search: Search, rules: Rules
 ) -> Tensor:
     beams, length = len(logits) // len(live), written.shape[1]
-    if search.repetition_penalty != 1 and search.beam == 1:  # As transformers' greedy search has it.
+    if search.repetition_penalty != 1 and search.beam == 1:  # Greedy search penalizes the raw logits.
         penalize_repeats_(logits, written, search.repetition_penalty)
     scores = logits.log_softmax(1)
     if search.repetition_penalty != 1 and search.beam > 1:
@@ -141,7 +140,7 @@ def _log_probabilities(
 
 
 def _ban_ngrams_(scores: Tensor, written: Tensor, seen: Tensor, size: int) -> None:
-    """Rule out the tokens that would end a run of `size` that `seen` has. It is padded with -1."""
+    """Ban each token that would complete an n-gram of this `size` that occurs in `seen`, which is padded with -1."""
     if not 0 < size <= min(seen.shape[1], written.shape[1] + 1):
         return
     runs = seen.unfold(1, size, 1)  # [rows, places, size]
@@ -161,7 +160,7 @@ def _settle(
     search: Search,
     rules: Rules,
 ) -> list[int]:
-    """Note the hypotheses that end among each line's best. Returns the numbers of the lines that go on."""
+    """Record the hypotheses that finish in this step, and return the indices of the lines that continue."""
     length, texts, kept = written.shape[1], None, []
     norm = (length - rules.unscored) ** search.length_penalty
     tables = (table[:, : search.beam].tolist() for table in (best, rows, candidates))

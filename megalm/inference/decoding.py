@@ -1,4 +1,4 @@
-"""Continuing a batch of prompts, token by token, through the key-value cache."""
+"""Continuing a batch of prompts, token by token, with a KV cache."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -15,12 +15,12 @@ from megalm.inference.stepper import LAST, Stepper
 from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import RunFailed
 
-_READ_AT_ONCE = 2048  # Of a long prompt, since a mask grows with the square.
+_PREFILL_TOKENS = 2048  # A long prompt is prefilled in chunks, since an attention mask grows quadratically.
 
 
 @dataclass(eq=False)
 class Draft:
-    """A prompt's ids and the `new` ones so far. `key` decides its draws. Set `done` to end it early."""
+    """A text that is being generated. `key` is the RNG key of its samples. Set `done` to end it early."""
 
     prompt: list[int]
     key: int = 0
@@ -36,7 +36,7 @@ class Draft:
 def padded(
     rows: Sequence[Sequence[int]], fill: int | None, device: torch.device, left: bool = False
 ) -> Tensor:
-    """With no `fill`, each row is padded with its own first element."""
+    """Pad rows of ids to one length. If `fill` is None, each row is padded with its own first element."""
     longest = max(map(len, rows))
     pads = [[row[0] if fill is None else fill] * (longest - len(row)) for row in rows]
     lines = [[*pad, *row] if left else [*row, *pad] for row, pad in zip(rows, pads, strict=True)]
@@ -64,10 +64,10 @@ def decode_steps(
     window: int | None = None,
     in_step_with: dist.ProcessGroup | None = None,
 ) -> Iterator[list[Draft]]:
-    """Add a token to each draft that is not done, and yield those. An end token ends a draft, and is left out.
+    """In each step, add a token to every unfinished draft, and yield those drafts. End tokens are not added.
 
-    A draft that outgrows `window` forgets the older half of it. Where FSDP or ZeRO-3 shards the model, give
-    that group as `in_step_with`: its ranks then run the model equally often.
+    A draft that outgrows `window` continues from the last half window of its context. If FSDP or ZeRO-3 shards the
+    model, give its process group as `in_step_with`, so that all its ranks run the same number of forward passes.
     """
     live: list[Draft] = []
     stepper, tokens = Stepper(model, device, window, may_capture=in_step_with is None), None
@@ -87,14 +87,17 @@ def decode_steps(
         if len(live) < len(before):
             kept = torch.tensor([before.index(draft) for draft in live], device=device)
         if tokens is None:
-            cache, tokens = _start(model, [draft.context for draft in live], device)
-            stepper.restart(cache, kept)
+            contexts = [draft.context for draft in live]
+            tokens = padded(contexts, 0, device, left=True)
+            pad_counts = [tokens.shape[1] - len(context) for context in contexts]
+            padding = torch.tensor(pad_counts, device=device) if any(pad_counts) else None
+            stepper.restart(KVCache(model.config.layers, padding), kept)
         elif kept is not None:
             stepper.select(kept)
             tokens = tokens[kept]
-        if tokens.shape[1] > _READ_AT_ONCE:
-            stepper.prefill(tokens[:, :_READ_AT_ONCE])
-            tokens = tokens[:, _READ_AT_ONCE:]
+        if tokens.shape[1] > _PREFILL_TOKENS:
+            stepper.prefill(tokens[:, :_PREFILL_TOKENS])
+            tokens = tokens[:, _PREFILL_TOKENS:]
             continue
         longest = max(len(draft.prompt) + len(draft.new) - draft.forgotten for draft in live)
         remaining = sampling.max_new_tokens - min(len(draft.new) for draft in live)
@@ -111,11 +114,3 @@ def decode_steps(
             draft.done = token in end_ids
             draft.new += [] if draft.done else [token]
         yield live
-
-
-def _start(model: Any, contexts: list[list[int]], device: torch.device) -> tuple[KVCache, Tensor]:
-    tokens = padded(contexts, 0, device, left=True)
-    padding = [tokens.shape[1] - len(context) for context in contexts]
-    return KVCache(
-        model.config.layers, torch.tensor(padding, device=device) if any(padding) else None
-    ), tokens

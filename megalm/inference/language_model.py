@@ -9,16 +9,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
+from torch import Tensor
+
 import mpu
 from data_utils.tokenization import encode_continuations
 from megalm.inference.base import LoadedModel, as_list, checked_pairs
+from megalm.inference.beam import Rules, beam_search
 from megalm.inference.decoding import Draft, decode_steps
 from megalm.inference.sampling import Sampling, resolve_sampling
 from megalm.inference.scoring import Passage, batch_losses, passage_scores, segment_losses, strided_passages
+from megalm.inference.translator import make_search
 from megalm.runtime.errors import UserError
 
 _log = logging.getLogger(__name__)
 
+# The keys of a generation config that steer beam search, beside its lengths.
+BEAM_KEYS = ("num_beams", "length_penalty", "repetition_penalty", "no_repeat_ngram_size", "early_stopping")
 _LEAD_IN = 8  # Prompt tokens to decode along with the new ones, since some tokenizers drop a leading space.
 
 
@@ -31,6 +37,11 @@ class LanguageModel(LoadedModel):
     def _max_tokens(self) -> int | None:
         """The context length, or None with relative positions, whose attention span slides along any text."""
         return None if self.config.positions == "relative" else self.window
+
+    @property
+    def _end_ids(self) -> list[int]:
+        eos = self.usage.generation.get("eos_token_id")
+        return eos if isinstance(eos, list) else [self.tokenizer.eod_id if eos is None else eos]
 
     @overload
     def generate(self, prompts: str, *, batch_size: int = ..., **settings: Any) -> str: ...
@@ -115,9 +126,10 @@ class LanguageModel(LoadedModel):
 
     def _steps(self, drafts: Sequence[Draft], sampling: Sampling) -> Iterator[None]:
         """Add a token to each unfinished draft, and yield, until all are done."""
-        eos = self.usage.generation.get("eos_token_id")
-        end_ids = eos if isinstance(eos, list) else [self.tokenizer.eod_id if eos is None else eos]
-        options: Any = {"window": self._max_tokens, "end_ids": end_ids, "banned": self._banned_ids(end_ids)}
+        end_ids, pad, banned = self._end_ids, self.tokenizer.pad_id, list(self._unused_ids)
+        if pad not in end_ids and pad < (self.config.vocab_size or 0):
+            banned.append(pad)
+        options: Any = {"window": self._max_tokens, "end_ids": end_ids, "banned": banned}
         for active in decode_steps(self.module, drafts, sampling, self.device, **options):
             for draft in active:
                 if sampling.stop:
@@ -130,10 +142,13 @@ class LanguageModel(LoadedModel):
 
     def _decode_new(self, draft: Draft, stops: Sequence[str] = ()) -> str:
         """Return the generated text, up to the first of the `stops`."""
-        lead = draft.prompt[-_LEAD_IN:]
-        both = self.tokenizer.decode(lead + draft.new)
-        text = both[len(os.path.commonprefix([both, self.tokenizer.decode(lead)])) :]  # noqa: RUF071
+        text = self._decode_after(draft.prompt[-_LEAD_IN:], draft.new)
         return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+
+    def _decode_after(self, context: list[int], new: list[int]) -> str:
+        """Return the text that the `new` tokens add to that of their `context`."""
+        both = self.tokenizer.decode(context + new)
+        return both[len(os.path.commonprefix([both, self.tokenizer.decode(context)])) :]  # noqa: RUF071
 
     def perplexity(
         self, texts: str | Sequence[str | tuple[str, str]], stride: int | None = None
@@ -164,8 +179,7 @@ class LanguageModel(LoadedModel):
             raise UserError(
                 "There is nothing to score: a text needs two tokens, since its first has no context."
             )
-        losses = partial(self._losses_with_memory, stride) if has_memory else self._passage_losses
-        total = sum(self._map_over_replicas(passages, losses))
+        total = sum(self._on_each_replica(passages, partial(self._summed_loss, stride=stride)))
         return {
             "perplexity": _perplexity_of(total / count),
             "loss": total / count,
@@ -176,21 +190,16 @@ class LanguageModel(LoadedModel):
             "stride": stride,
         }
 
-    def _passage_losses(self, passages: Sequence[Passage]) -> list[float]:
-        """Return one number per passage. Only their sum is meaningful, since each is its batch's mean."""
-        shares: list[float] = []
-        for count, loss in batch_losses(self.module, passages, self.device):
-            shares += [loss / count] * count
-            self._log_progress(len(shares), len(passages))
-        return shares
-
-    def _losses_with_memory(self, length: int, passages: Sequence[Passage]) -> list[float]:
-        losses, done, total = [0.0] * len(passages), 0, sum(len(passage.ids) for passage in passages)
-        for number, passage in enumerate(passages):
-            for count, loss in segment_losses(self.module, passage, length, self.device):
-                losses[number], done = losses[number] + loss, done + count
-                self._log_progress(done, total)
-        return losses
+    def _summed_loss(self, passages: Sequence[Passage], stride: int) -> float:
+        if self.config.memory:
+            losses = segment_losses(self.module, passages, stride, self.device)
+        else:
+            losses = batch_losses(self.module, passages, self.device)
+        total, done, size = 0.0, 0, sum(len(passage.ids) - 1 for passage in passages)
+        for count, loss in losses:
+            total, done = total + loss, done + count
+            self._log_progress(done, size)
+        return total
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
         """For each (context, continuation), return the continuation's log-probability and whether it is the greedy
@@ -238,6 +247,28 @@ class LanguageModel(LoadedModel):
         log_probabilities, is_greedy = zip(*self.score(pairs), strict=True)
         perplexity = _perplexity_of(-sum(log_probabilities) / len(pairs))
         return {"accuracy": sum(is_greedy) / len(pairs), "perplexity": perplexity, "examples": len(pairs)}
+
+
+def continue_by_beams(model: LanguageModel, prompt: str, max_new_tokens: int, **settings: Any) -> str:
+    """Continue `prompt` as transformers' beam search does. The names of `settings` are among the `BEAM_KEYS`."""
+    if len(set(end_ids := model._end_ids)) != 1:
+        raise UserError(f"Beam search needs one end token, and this model has {end_ids}. Set num_beams=1.")
+    (ids,) = model.check_prompts([prompt])
+    published = {key: value for key, value in model.usage.generation.items() if key in BEAM_KEYS}
+    # The search counts its lengths from the prompt's second token.
+    lengths = {"min_length": 0, "max_length": -(len(ids) - 1 + max_new_tokens)}
+    search = make_search(lengths, {"early_stopping": False, **published, **settings})
+    rules = Rules(
+        model.config.layers, ids, end_ids[0], model.window, model._unused_ids, unscored=len(ids) - 1
+    )
+
+    def without_encoder(source: Tensor, tokens: Tensor | None, real: Tensor, **options: Any) -> Tensor:
+        if tokens is None:  # The search asks for the encoded source, which nothing reads here.
+            return source
+        return model.module(tokens, cache=options["cache"], select=options["select"])
+
+    best = beam_search(without_encoder, [[0]], search, rules, model.device)[0][0]
+    return model._decode_after(ids, best.ids)
 
 
 def _perplexity_of(loss: float) -> float:

@@ -49,9 +49,10 @@ def _batches(passages: Sequence[Passage], device: torch.device) -> Iterator[tupl
 def batch_losses(
     model: Any, passages: Sequence[Passage], device: torch.device
 ) -> Iterator[tuple[int, float]]:
-    """Yield each batch's passage count and summed loss. No rank ever holds logits for the whole vocabulary."""
+    """Yield each batch's token count and summed loss. No rank ever holds logits for the whole vocabulary."""
     for indices, tokens, labels in _batches(passages, device):
-        yield len(indices), float(model(tokens, labels=labels, select=labels != IGNORE_INDEX))
+        count = sum(len(passages[index].ids) - 1 for index in indices)
+        yield count, float(model(tokens, labels=labels, select=labels != IGNORE_INDEX))
 
 
 @torch.no_grad()
@@ -72,11 +73,12 @@ def passage_scores(
 
 @torch.no_grad()
 def segment_losses(
-    model: Any, passage: Passage, length: int, device: torch.device
+    model: Any, passages: Sequence[Passage], length: int, device: torch.device
 ) -> Iterator[tuple[int, float]]:
     """Yield the token count and summed loss of each segment, read with the memory of the segments before it."""
-    ((_, tokens, labels),) = _batches([passage], device)
-    memory = model.empty_memory(1, device)
-    for inputs, targets in zip(tokens.split(length, 1), labels.split(length, 1), strict=True):
-        loss, memory = model(inputs, labels=targets, memory=memory)
-        yield inputs.shape[1], float(loss)
+    for passage in passages:
+        ((_, tokens, labels),) = _batches([passage], device)
+        memory = model.empty_memory(1, device)
+        for inputs, targets in zip(tokens.split(length, 1), labels.split(length, 1), strict=True):
+            loss, memory = model(inputs, labels=targets, memory=memory)
+            yield inputs.shape[1], float(loss)

@@ -1,4 +1,4 @@
-"""The model's pass in a decoding step: eager on a dynamic KV cache, or a CUDA graph on a static one."""
+"""The forward pass of a decoding step: eager on a dynamic KV cache, or a CUDA graph on a static one."""
 
 import math
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ _FP32_TOLERANCE = 0.005
 
 @dataclass
 class _Verdict:
-    """What is known of one model's replays. It outlasts the graphs, which belong to one batch."""
+    """Whether a model's CUDA graphs have been checked, or have failed. It is kept from one batch to the next."""
 
     switch: mpu.FastPath = field(default_factory=lambda: mpu.FastPath("CUDA graphs for decoding"))
     checked: bool = False
@@ -38,7 +38,7 @@ _verdicts: WeakKeyDictionary[Decoder, _Verdict] = WeakKeyDictionary()
 
 
 def _is_capturable(model: Any, device: torch.device) -> bool:
-    """Whether the model's pass is the same kernels in each step, with no collective among them."""
+    """Whether the forward pass launches the same kernels in each step, and no collectives."""
     return (
         cuda_graphs.can_capture(device)
         and isinstance(model, Decoder)
@@ -58,7 +58,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 def _capacity(needed_now: int, needed_at_most: int) -> int:
-    """Half as much again as is needed now, or all that will be needed if another capture would not pay."""
+    """Size a static cache at 1.5 times the present need, or at the final need if another capture would not pay."""
     capacity = _round_up(needed_now * 3 // 2, _CAPACITY_MULTIPLE)
     return (
         _round_up(needed_at_most, _MASK_ALIGNMENT) if needed_at_most < capacity + _STEPS_TO_PAY else capacity
@@ -66,7 +66,7 @@ def _capacity(needed_now: int, needed_at_most: int) -> int:
 
 
 def _relative_error(logits: Tensor, expected: Tensor) -> float:
-    """That of the worst row. Each row is centred first, since the softmax ignores a shift."""
+    """Return the largest relative error of any row. Rows are centred first, since softmax ignores a shift."""
     error = (logits.float() - expected.float()).std(1) / expected.float().std(1).clamp(min=1e-6)
     return float(error.nan_to_num(math.inf, math.inf).max())
 
@@ -110,13 +110,13 @@ class Stepper:
             self._most_keys = min(window or math.inf, model.config.attention_span or math.inf)
 
     def restart(self, cache: KVCache, kept: Tensor | None) -> None:
-        """Go on with this empty cache. If rows have finished since the last step, `kept` are the others."""
+        """Switch to this empty cache. If rows have finished since the last step, `kept` indexes the remaining ones."""
         self._dynamic, self._restarted = cache, True
         if self._graphed is not None and kept is not None:
             self._graphed.rows = self._graphed.rows[kept]
 
     def select(self, kept: Tensor) -> None:
-        """Go on with these rows of the last step, in ascending order."""
+        """Keep only these rows of the last step. The indices must be in ascending order."""
         if self._dynamic is not None:
             self._dynamic.select(kept)
         if self._graphed is not None:
@@ -129,7 +129,7 @@ class Stepper:
         return self._model(tokens, cache=self._dynamic, select=LAST)
 
     def step(self, tokens: Tensor, longest: int, remaining: int) -> Tensor:
-        """The logits [rows, vocab] that follow `tokens` [rows, any].
+        """Return the logits [rows, vocab] that follow `tokens` [rows, any].
 
         longest: the length of the longest row's context, with `tokens`.
         remaining: the most steps that are still to run, this one included.
@@ -152,7 +152,7 @@ class Stepper:
     def _prepare(
         self, tokens: Tensor, longest: int, remaining: int, verdict: _Verdict
     ) -> _GraphedStep | None:
-        """Bring the static cache up to date, with room for this step. Only the check keeps the dynamic one."""
+        """Update the static cache, with room for this step. The dynamic one is kept until the graph is checked."""
         graphed, source = self._graphed, self._dynamic
         needed = int(min(longest, self._most_keys))
         if graphed is None or graphed.cache.length < needed:

@@ -13,32 +13,22 @@ from pydantic import ValidationError
 from data_utils.errors import suggest
 from data_utils.sampling import IGNORE_INDEX
 from data_utils.seq2seq import RESERVED, TokenLayout
-from data_utils.tokenization import Tokenizer
-from megalm.config import ModelConfig, Search, why_refused
-from megalm.convert import Usage, decoder_prompt
+from megalm.config import Search, why_refused
+from megalm.convert import SEARCH_KEYS, decoder_prompt
 from megalm.inference.base import LoadedModel, as_list, checked_pairs
 from megalm.inference.beam import Rules, beam_search
 from megalm.inference.decoding import padded
 from megalm.runtime.errors import UserError
-from megalm.runtime.world import World
 
 _log = logging.getLogger(__name__)
 
 _SORTED_BATCHES = 64  # Lines are sorted by length within this many batches, to save padding.
-_KEY_OF_HF_NAME = {
-    "num_beams": "beam",
-    "length_penalty": "length_penalty",
-    "repetition_penalty": "repetition_penalty",
-    "no_repeat_ngram_size": "no_repeat_ngram",
-    "encoder_no_repeat_ngram_size": "no_source_ngram",
-    "early_stopping": "early_stopping",
-}
 
 
 def make_search(settings: Mapping[str, Any], generation: Mapping[str, Any] | None = None) -> Search:
     """Apply `settings` over those of a generation_config.json, whose lengths count the decoder's first token."""
     stated = {key: value for key, value in (generation or {}).items() if isinstance(value, int | float)}
-    published = {ours: stated[theirs] for theirs, ours in _KEY_OF_HF_NAME.items() if theirs in stated}
+    published = {ours: stated[theirs] for theirs, ours in SEARCH_KEYS.items() if theirs in stated}
     for end in ("min", "max"):
         new_tokens = stated.get(f"{end}_new_tokens", stated.get(f"{end}_length", -math.inf) - 1)
         if new_tokens >= -1:
@@ -55,7 +45,7 @@ def make_search(settings: Mapping[str, Any], generation: Mapping[str, Any] | Non
 
 def as_published(search: Search) -> dict[str, Any]:
     """Return the settings that are not at their default, for a generation_config.json. `make_search` reads them."""
-    names = {ours: theirs for theirs, ours in _KEY_OF_HF_NAME.items()}
+    names = {ours: theirs for theirs, ours in SEARCH_KEYS.items()}
     found = {}
     for key in search.changed(*Search.model_fields):
         value = getattr(search, key)
@@ -76,19 +66,10 @@ class Translator(LoadedModel):
     """
 
     def __init__(
-        self,
-        module: Any,
-        tokenizer: Tokenizer,
-        usage: Usage | None = None,
-        world: World | None = None,
-        window: int | None = None,
-        *,
-        config: ModelConfig | None = None,
-        device: torch.device | None = None,
-        in_step_with: dist.ProcessGroup | None = None,
+        self, *arguments: Any, in_step_with: dist.ProcessGroup | None = None, **options: Any
     ) -> None:
-        super().__init__(module, tokenizer, usage, world, window, config=config, device=device)
-        self._layout = TokenLayout(self.config.token_layout or "mbart", tokenizer)
+        super().__init__(*arguments, **options)
+        self._layout = TokenLayout(self.config.token_layout or "mbart", self.tokenizer)
         self._in_step_with = in_step_with
 
     @overload
@@ -130,7 +111,7 @@ class Translator(LoadedModel):
             decoder_prompt(self._layout, self.usage, target),
             self._layout.end_id,
             (self.config.max_positions or 0) if self.config.has_position_table else math.inf,
-            range(self.tokenizer.vocab_size, self.config.vocab_size or 0),
+            self._unused_ids,
             self.usage.generation.get("forced_eos_token_id") is not None,
         )
 

@@ -1,13 +1,14 @@
 """Running one analyzer, unless its results stand already."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from megalm.frontends.experiment.analyzers import Analyzer
-from megalm.frontends.experiment.combining import refresh_report
 from megalm.frontends.experiment.data import digest
 from megalm.frontends.experiment.loaded import LoadedTrainer
-from megalm.frontends.experiment.registry import Key, Lazy, under
+from megalm.frontends.experiment.predictions import refresh_report
+from megalm.frontends.experiment.registry import Lazy
 from megalm.frontends.experiment.trained import Trained
 from megalm.runtime.files import read_json, write_json
 
@@ -15,9 +16,9 @@ _log = logging.getLogger(__name__)
 
 
 def run_analyzer(
-    trained: Trained, lazy: Lazy[Analyzer], place: Key, name: str, split: str, load_best: bool, force: bool
+    trained: Trained, lazy: Lazy[Analyzer], name: str, split: str, load_best: bool, force: bool
 ) -> dict[str, Any]:
-    """`place` is its key in the config, and `name` that of its folder. It runs on rank 0, with the whole model."""
+    """Run an analyzer on rank 0, with the unsharded model. Its files go into the folder analysis/`name`."""
     setup = trained.setup
     world, folder, root = setup.world, setup.folder, setup.folder.path / "analysis" / name
     with trained.checkpoint(load_best) as checkpoint:
@@ -32,10 +33,7 @@ def run_analyzer(
         def run(trainer: LoadedTrainer) -> dict[str, Any]:
             given = {"model": trainer.model, "tokenizer": trainer.tokenizer, "dl_factory": trainer.dl_factory}
             places = {"exp_root": folder.path, "analysis_root": root, "split": split}
-            with under(*place):
-                analyzer = lazy.construct(
-                    **given, **places, logger=lambda values: setup.tracker.log(checkpoint.step, values)
-                )
+            analyzer = lazy.construct(**given, **places, logger=partial(setup.tracker.log, checkpoint.step))
             analyzer.split = split
             analyzer.analyze()
             for file in ("log.json", f"log_{name}.json"):

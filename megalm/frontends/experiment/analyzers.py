@@ -117,13 +117,8 @@ class Seq2SeqAnalyzer(Analyzer):
         }
         for name, values in measures.items():
             for category, places in {**self.categories, "overall": range(len(rows))}.items():
-                self.log(
-                    {
-                        f"pred/{self.split}_{name}_{category}": round(
-                            statistics.fmean(values[n] for n in places), 4
-                        )
-                    }
-                )
+                mean = statistics.fmean(values[place] for place in places)
+                self.log({f"pred/{self.split}_{name}_{category}": round(mean, 4)})
         figure = _figure(7, 3.2)
         axes = figure.add_subplot(
             ylim=(0, 1.02), ylabel="accuracy", title=f"Accuracy by category: {self.split}", axisbelow=True
@@ -231,11 +226,8 @@ class RuntimeAnalyzer(Analyzer):
 
         @torch.no_grad()
         def generate() -> int:
-            return sum(
-                map(
-                    len, model.generate([item.prompt for item in items], [len(item.labels) for item in items])
-                )
-            )
+            texts = model.generate([item.prompt for item in items], [len(item.labels) for item in items])
+            return sum(map(len, texts))
 
         found: dict[tuple[str, str], float] = {}
         for name, work in (("training", train), ("generation", generate)):

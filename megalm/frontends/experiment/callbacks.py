@@ -1,6 +1,7 @@
 """The callbacks that a config may name."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -11,26 +12,22 @@ from megalm.frontends.experiment.loaded import LoadedTrainer, Predictions
 from megalm.frontends.experiment.registry import Registrable
 
 
+@dataclass(eq=False)
 class Evaluation:
-    """One during training, at `step` and `epoch`: the `number`th from 0. `metrics` have the prefix `eval_`.
+    """An evaluation during training, at `step` and `epoch`. `number` counts evaluations from 0.
 
-    `trainer` holds the model as it is now. Let only `rank` 0 write into the experiment's folder, `exp_root`.
+    `trainer` holds the model as it is now, and the names of `metrics` start with `eval_`. Only `rank` 0 should write
+    into the experiment's folder, `exp_root`.
     """
 
-    def __init__(
-        self,
-        trainer: LoadedTrainer,
-        split: str,
-        found: Predictions,
-        number: int,
-        epoch: float,
-        exp_root: Path,
-        rank: int,
-    ) -> None:
-        self.trainer, self.step, self.number, self.epoch = trainer, trainer.step, number, epoch
-        self.exp_root, self.rank = exp_root, rank
-        self.metrics: Mapping[str, float] = {f"eval_{name}": value for name, value in found.metrics.items()}
-        self._known = {split: found} if found.texts else {}
+    trainer: LoadedTrainer
+    step: int
+    number: int
+    epoch: float
+    metrics: Mapping[str, float]
+    exp_root: Path
+    rank: int
+    _known: dict[str, Predictions]
 
     def predictions(self, split: str) -> Predictions:
         """All ranks must call it."""

@@ -112,12 +112,8 @@ class Layers:
     """`values` are those of all `files`, left to right, and then of the patches."""
 
     def __init__(self, files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
-        names = (
-            os.fspath(files).split(",")
-            if isinstance(files, str | os.PathLike)
-            else [os.fspath(file) for file in files]
-        )
-        self.files = [name.strip() for name in names if name.strip()]
+        names = os.fspath(files).split(",") if isinstance(files, str | os.PathLike) else files
+        self.files = [name for path in names if (name := os.fspath(path).strip())]
         if not self.files:
             raise UserError("No config file was given.")
         for name in self.files:

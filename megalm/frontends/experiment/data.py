@@ -179,11 +179,9 @@ class Seq2SeqData(DataLoaderFactory):
 
     def _framed(self, ids: list[int]) -> list[int]:
         ids = ids[: self._limits[0]]
-        return (
-            ids + self.tokenizer.encode(self._separator)
-            if self.is_decoder_only
-            else self.tokenizer.frame(ids)
-        )
+        if self.is_decoder_only:
+            return ids + self.tokenizer.encode(self._separator)
+        return self.tokenizer.frame(ids)
 
     def encoded(self, split: str) -> list[Encoded]:
         if split not in self._encoded:
@@ -213,9 +211,8 @@ class Seq2SeqData(DataLoaderFactory):
         """The input and its labels. Those of a block are whole already."""
         if not self.is_decoder_only or isinstance(item, _Block):
             return item.prompt, item.labels
-        return item.prompt + item.labels, (
-            [IGNORE_INDEX] * len(item.prompt) if self._masks_inputs else item.prompt
-        ) + item.labels
+        prompt_labels = [IGNORE_INDEX] * len(item.prompt) if self._masks_inputs else item.prompt
+        return item.prompt + item.labels, prompt_labels + item.labels
 
     def training_items(self, split: str) -> Sequence[Encoded]:
         if (size := self._block) is None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megalm.convert import transformers_folder
 from megalm.frontends.experiment.model import Model
 from megalm.frontends.experiment.registry import ConfigError, under, unknown_key
+from megalm.frontends.modules import enable_transformers_recompute
 from megalm.inference import padded
 from megalm.runtime.errors import UserError
 from megalm.runtime.extras import import_extra
@@ -51,10 +52,8 @@ class HuggingFaceModel(Model):
         super().__init__(**options)
         self._library = import_extra("transformers", "A Hugging Face model")
         fields = dict(config or {})
-        self._name, kind = (
-            fields.pop("hf_model_name", hf_model_name),
-            fields.pop("model_type", self._model_type),
-        )
+        self._name = fields.pop("hf_model_name", hf_model_name)
+        kind = fields.pop("model_type", self._model_type)
         if not self._name and (from_pretrained or not kind):
             raise ConfigError(("hf_model_name",), "is missing" + ", and so is config.model_type" * (not kind))
         base = published_config(self._name) if self._name else self._configured(kind, {})
@@ -69,11 +68,7 @@ class HuggingFaceModel(Model):
             transformers_folder(self._name, weights=True) if from_pretrained and self.needs.fresh else None
         )
         self._rows = max(len(self.tokenizer), self._config.vocab_size if from_pretrained else 0)
-        if self._config.is_encoder_decoder == self.needs.is_decoder_only:
-            has = "has an encoder" if self._config.is_encoder_decoder else "is decoder-only"
-            raise ConfigError(
-                (), f"{has}, so dataset.is_decoder_only must be {str(not self.needs.is_decoder_only).lower()}"
-            )
+        self._check_fits_dataset(self._config.is_encoder_decoder, ())
         if not from_pretrained:
             self._take_special_ids()
 
@@ -103,14 +98,10 @@ class HuggingFaceModel(Model):
             else:
                 config.vocab_size = self._rows
                 module = auto.from_config(config, **options)
-        module.generation_config = (
-            library.GenerationConfig()
-        )  # Published settings would change greedy search.
+        # The published generation settings would change greedy search.
+        module.generation_config = library.GenerationConfig()
         if self.needs.recompute:
-            (
-                getattr(module, "activation_checkpointing_enable", None)
-                or module.gradient_checkpointing_enable
-            )()
+            enable_transformers_recompute(module)
         return module
 
     def _call(self, module: Any, batch: Mapping[str, Tensor], **options: Any) -> Mapping[str, Any]:
@@ -133,9 +124,8 @@ class HuggingFaceModel(Model):
         ]
         ids = padded(prompts, -1, self.device, left=continues)
         first = ids.shape[1] if continues else 1
-        if len(set(limits)) > 1 and (
-            self.needs.beams > 1 or first + max(limits) > room
-        ):  # Each needs its own end.
+        if len(set(limits)) > 1 and (self.needs.beams > 1 or first + max(limits) > room):
+            # A batch has one length limit, and here each prompt needs its own.
             return [
                 self.generate([prompt], [limit])[0] for prompt, limit in zip(prompts, limits, strict=True)
             ]

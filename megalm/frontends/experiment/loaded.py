@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -97,12 +98,8 @@ class LoadedTrainer:
             size, share = (
                 setup.limits.fit(name, wanted, work) if trainer.auto_compute_batch_size else work(wanted)
             )
-        batches = [
-            batch
-            for own in setup.world.gather(share)[:: mpu.get_model_parallel_world_size()]
-            for batch in own
-        ]
-        batches.sort(key=lambda batch: batch["numbers"])
+        of_replicas = setup.world.gather(share)[:: mpu.get_model_parallel_world_size()]
+        batches = sorted(chain(*of_replicas), key=lambda batch: batch["numbers"])
         if not (labels := sum(batch["labels"] for batch in batches)):
             raise UserError(f"The split {split} has no targets: every label of its batches is -100.")
         metrics = {"loss": sum(batch["loss"] for batch in batches if batch["labels"]) / labels}

@@ -1,9 +1,7 @@
 """What an experiment asks of a model. The base class serves any module that is called as transformers' are."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -11,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_utils.sampling import IGNORE_INDEX
-from megalm.frontends.experiment.registry import Registrable
+from megalm.frontends.experiment.registry import ConfigError, Key, Registrable
 from megalm.frontends.experiment.tokenizers import Tokenizer
+from megalm.frontends.modules import forward_takes
 from megalm.runtime.errors import UserError
 
 
@@ -30,11 +29,6 @@ class Needs:
     fresh: bool
     recompute: bool = False
     beams: int = 1
-
-
-@cache
-def _takes_positions(kind: Any) -> bool:
-    return "position_ids" in inspect.signature(kind.forward).parameters
 
 
 class Model(Registrable):
@@ -63,8 +57,13 @@ class Model(Registrable):
         """The device of the module's parameters."""
         return next(self.module.parameters()).device
 
+    def _check_fits_dataset(self, has_encoder: bool, key: Key) -> None:
+        if has_encoder == self.needs.is_decoder_only:
+            kind, needed = ("has an encoder", "false") if has_encoder else ("is decoder-only", "true")
+            raise ConfigError(key, f"{kind}, so dataset.is_decoder_only must be {needed}")
+
     def _call(self, module: Any, batch: Mapping[str, Tensor], **options: Any) -> Mapping[str, Any]:
-        takes = _takes_positions(self.module.__class__)
+        takes = forward_takes(self.module.__class__, "position_ids")
         return module(
             **{name: value for name, value in batch.items() if takes or name != "position_ids"}, **options
         )

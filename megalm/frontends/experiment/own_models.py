@@ -110,12 +110,7 @@ class OwnModel(Model):
         if self._arch == "mbart" and values.get("positions") == "buckets":
             values["encoder_positions"] = "buckets_both"
         self._config = self._shape(values, fields)
-        if self._config.has_encoder == self.needs.is_decoder_only:
-            has = "has an encoder" if self._config.has_encoder else "is decoder-only"
-            raise ConfigError(
-                ("type",),
-                f"{has}, so dataset.is_decoder_only must be {str(not self._config.has_encoder).lower()}",
-            )
+        self._check_fits_dataset(self._config.has_encoder, ("type",))
         if self.needs.beams > 1 and not self._config.has_encoder:
             raise ConfigError(("type",), "has no beam search, so trainer.generation_num_beams must be 1")
         if self._config.has_position_table and (self._config.max_positions or 0) < self.needs.positions:
@@ -183,27 +178,23 @@ class OwnModel(Model):
         module = model_class(self._config).build(self._config, self.needs.seed, recompute=recompute)
         if self._loads:
             with open_model(self._name) as stored:
-                shapes, shards = stored.outline().shapes, weight_shards(module)
-                for box in (shard.box for shard in shards if shard.box.name in shapes):
-                    if shapes[box.name] != box.shape and (box.shape[0], box.shape[1:]) != (
-                        self.vocab_size,
-                        shapes[box.name][1:],
-                    ):
+                shapes = stored.outline().shapes
+                shards = [shard for shard in weight_shards(module) if shard.box.name in shapes]
+                for box in (shard.box for shard in shards):
+                    # Only the vocabulary may have another size.
+                    if box.shape not in (shapes[box.name], (self.vocab_size, *shapes[box.name][1:])):
                         raise ConfigError(
                             ("config",), f"changes the shape of {box.name}, so from_pretrained cannot fill it"
                         )
-                stored.load([first_rows(s, shapes[s.box.name]) for s in shards if s.box.name in shapes])
+                stored.load([first_rows(shard, shapes[shard.box.name]) for shard in shards])
         return module
 
     def _inputs(self, batch: Mapping[str, Tensor]) -> tuple[tuple[Tensor, ...], Tensor]:
         """The module's leading arguments, and the label of each of its outputs."""
         ids, real, labels = batch["input_ids"], batch["attention_mask"], batch["labels"]
         if self._config.has_encoder:
-            return (
-                ids,
-                F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self.tokenizer.eos_id),
-                real,
-            ), labels
+            decoder_ids = F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self.tokenizer.eos_id)
+            return (ids, decoder_ids, real), labels
         # With all padding on the right, the causal mask is enough.
         order = (torch.arange(ids.shape[1], device=ids.device) + real.argmax(1, keepdim=True)) % ids.shape[1]
         return (ids.gather(1, order),), F.pad(labels.gather(1, order)[:, 1:], (0, 1), value=IGNORE_INDEX)
@@ -214,9 +205,8 @@ class OwnModel(Model):
     def loss(self, batch: Mapping[str, Tensor], module: Any, smoothing: float = 0.0) -> Tensor:
         inputs, labels = self._inputs(batch)
         keys = {name: batch[name] for name in ("keys", "step_key") if name in batch}
-        return module(*inputs, labels=labels, label_smoothing=smoothing, **keys) / (
-            labels != IGNORE_INDEX
-        ).sum().clamp(min=1)
+        total = module(*inputs, labels=labels, label_smoothing=smoothing, **keys)
+        return total / (labels != IGNORE_INDEX).sum().clamp(min=1)
 
     def generate(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:
         end, banned = self.tokenizer.eos_id, range(len(self.tokenizer), self.vocab_size)

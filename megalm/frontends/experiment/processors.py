@@ -36,10 +36,8 @@ class DataInstanceProcessor(Registrable):
 
     def is_prediction_correct(self, prediction: str, data_instance: Mapping[str, Any]) -> bool:
         """Whether the answer in `prediction` equals the example's, apart from the spacing between words."""
-        return (
-            str(self.extract_answer_from_prediction(prediction)).split()
-            == str(data_instance["answer"]).split()
-        )
+        answer = self.extract_answer_from_prediction(prediction)
+        return str(answer).split() == str(data_instance["answer"]).split()
 
 
 @DataInstanceProcessor.register("identity")
@@ -52,11 +50,8 @@ class Identity(DataInstanceProcessor):
 class Scan(DataInstanceProcessor):
     def parse_line(self, line: str) -> tuple[str, str] | None:
         source, found, target = line.partition("OUT:")
-        return (
-            (source.strip().removeprefix("IN:"), target)
-            if found and source.lstrip().startswith("IN:")
-            else None
-        )
+        source = source.strip()
+        return (source.removeprefix("IN:"), target) if found and source.startswith("IN:") else None
 
 
 class Lengths(Section):

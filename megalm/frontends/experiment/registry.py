@@ -127,10 +127,8 @@ def _parameters(kind: type) -> dict[str, tuple[Any, Any]]:
     """The annotation and default of each, with those that `**kwargs` hands to a base class."""
     found: dict[str, tuple[Any, Any]] = {}
     for constructor in (vars(base)["__init__"] for base in kind.__mro__[:-1] if "__init__" in vars(base)):
-        hints, parameters = (
-            typing.get_type_hints(constructor, include_extras=True),
-            inspect.signature(constructor).parameters,
-        )
+        hints = typing.get_type_hints(constructor, include_extras=True)
+        parameters = inspect.signature(constructor).parameters
         for name, own in list(parameters.items())[1:]:
             if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL):
                 found.setdefault(name, (hints.get(name, Any), own.default))
@@ -149,18 +147,16 @@ class Lazy(Generic[_T]):
         self.params, self.kind = dict(self._values), base
         if issubclass(base, Registrable):
             is_base = Registrable in base.__bases__
-            if (
-                name := self._values.pop("type", base.default_implementation if is_base else None)
-            ) is not None:
+            name = self._values.pop("type", base.default_implementation if is_base else None)
+            if name is not None:
                 self.kind = base.by_name(name)
             elif is_base:
                 raise ConfigError(("type",), f"is missing. There are: {', '.join(sorted(base._registry))}")
         self._parameters = _parameters(self.kind)
         for key in self._values:
             if key not in self._parameters:
-                raise unknown_key(
-                    key, self._parameters.keys() - {"needs", "tokenizer"}
-                )  # The runtime gives those.
+                # The runtime supplies `needs` and `tokenizer`, so the message does not suggest them.
+                raise unknown_key(key, self._parameters.keys() - {"needs", "tokenizer"})
         self._arguments(None)
 
     def _arguments(self, extras: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -178,6 +174,19 @@ class Lazy(Generic[_T]):
             if name not in arguments and default is inspect.Parameter.empty:
                 raise ConfigError((name,), "is missing")
         return self.kind(**arguments)
+
+
+class Entry(Lazy[_T]):
+    """A Lazy at a known `key` of the config. The errors of checking and of building it name that key."""
+
+    def __init__(self, base: type[_T], params: Mapping[str, Any] | str, *key: str | int) -> None:
+        self._key = key
+        with under(*key):
+            super().__init__(base, params)
+
+    def construct(self, **extras: Any) -> _T:
+        with under(*self._key):
+            return super().construct(**extras)
 
 
 def _holds_objects(annotation: Any) -> bool:

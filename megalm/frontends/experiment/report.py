@@ -32,15 +32,13 @@ def diff(prediction: str, gold: str) -> str:
     written, wanted, parts = prediction.split(), gold.split(), []
     if written == wanted:
         return escape(" ".join(wanted))
-    for kind, first, last, start, stop in SequenceMatcher(
-        None, written, wanted, autojunk=False
-    ).get_opcodes():
+    matcher = SequenceMatcher(None, written, wanted, autojunk=False)
+    for kind, first, last, start, stop in matcher.get_opcodes():
         ours, theirs = escape(" ".join(written[first:last])), escape(" ".join(wanted[start:stop]))
-        parts += (
-            [ours]
-            if kind == "equal"
-            else [_EXTRA.format(ours)] * bool(ours) + [_MISSING.format(theirs)] * bool(theirs)
-        )
+        if kind == "equal":
+            parts.append(ours)
+        else:
+            parts += [markup.format(words) for markup, words in ((_EXTRA, ours), (_MISSING, theirs)) if words]
     return " ".join(parts)
 
 
@@ -49,21 +47,18 @@ def _embedded(picture: Path) -> str:
 
 
 def _figures(folder: Path) -> str:
-    pictures = sorted(folder.glob("*.png"))
-    shown = pictures[:: -(-len(pictures) // _MOST_PICTURES) or 1]
+    if not (pictures := sorted(folder.glob("*.png"))):
+        return ""
+    shown = pictures[:: -(-len(pictures) // _MOST_PICTURES)]
     figures = "".join(
         f'<figure><img alt="{escape(path.stem)}" src="{_embedded(path)}">'
         f"<figcaption>{escape(path.stem)}</figcaption></figure>"
         for path in shown
     )
-    title = escape(folder.name.rpartition("__")[0]) + f" ({len(shown)} of {len(pictures)})" * (
-        shown != pictures
-    )
-    return (
-        f"<details{' open' * (len(shown) == 1)}><summary>{title}</summary>{figures}</details>"
-        if shown
-        else ""
-    )
+    title = escape(folder.name.rpartition("__")[0])
+    if shown != pictures:
+        title += f" ({len(shown)} of {len(pictures)})"
+    return f"<details{' open' if len(shown) == 1 else ''}><summary>{title}</summary>{figures}</details>"
 
 
 def render(

@@ -3,22 +3,21 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from functools import wraps
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial, wraps
 from itertools import takewhile
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 import mpu
 from megalm.checkpoint import Checkpoint
 from megalm.frontends.experiment.analysis import run_analyzer
 from megalm.frontends.experiment.analyzers import Analyzer
-from megalm.frontends.experiment.combining import combine
 from megalm.frontends.experiment.config import Layers
 from megalm.frontends.experiment.data import canonical_split
-from megalm.frontends.experiment.loaded import LoadedTrainer
-from megalm.frontends.experiment.predictions import predictions_file, write_predictions
-from megalm.frontends.experiment.registry import Lazy, under
+from megalm.frontends.experiment.loaded import LoadedTrainer, Predictions
+from megalm.frontends.experiment.predictions import combine, predictions_file, write_predictions
+from megalm.frontends.experiment.registry import Entry, Lazy
 from megalm.frontends.experiment.search import HPSearchSpace, Study
 from megalm.frontends.experiment.secrets import RedactingFormatter
 from megalm.frontends.experiment.setup import Setup, with_sweep
@@ -32,19 +31,26 @@ from megalm.runtime.world import PATIENCE, World
 
 _log = logging.getLogger(__name__)
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Results = dict[str, Any]
 
 
-def _verb(method: Callable[Concatenate["Experiment", _P], _T]) -> Callable[Concatenate["Experiment", _P], _T]:
+def _verb(method: _Method) -> _Method:
+    """Give a verb its log file and tracker, and name the config files in its errors, unless another verb calls it."""
+
     @wraps(method)
-    def run(self: "Experiment", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with self._working(method.__name__):
+    def run(self: "Experiment", /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if not self._in_verb:
+                self._in_verb = True
+                stack.callback(setattr, self, "_in_verb", False)
+                stack.enter_context(self._setup.layers.explained())
+                stack.enter_context(closing(self._setup))
+                self._world.first(lambda: self._open_log(method.__name__, stack))
             return method(self, *args, **kwargs)
 
-    return run
+    return cast(_Method, run)
 
 
 class Experiment:
@@ -65,32 +71,17 @@ class Experiment:
         with layers.explained():
             self._setup = setup = Setup(layers, self._world, suffix)
             lazy_callbacks(setup)
-            self._analyzers = []
-            for number, params in enumerate(setup.settings.analyzers):
-                with under("analyzers", number):
-                    self._analyzers.append(Lazy(Analyzer, params))
-            with under("hp_search_space"):
-                Lazy(HPSearchSpace, setup.settings.hp_search_space or {})
+            listed = enumerate(setup.settings.analyzers)
+            self._analyzers = [Entry(Analyzer, params, "analyzers", number) for number, params in listed]
+            Entry(HPSearchSpace, setup.settings.hp_search_space or {}, "hp_search_space")
         self.config, self.exp_root = layers.values, setup.folder.path
-        self._folder, self._depth = setup.folder, 0
+        self._folder, self._in_verb = setup.folder, False
         self._trained = Trained(setup)
 
     def check(self, ranks: int) -> None:
         """Refuse early what cannot run on so many."""
         with self._setup.layers.explained():
             self._setup.check_ranks(ranks)
-
-    @contextmanager
-    def _working(self, verb: str) -> Iterator[None]:
-        """Around a verb that no other has called: its log file, its tracker and the names of its config files."""
-        with ExitStack() as stack:
-            self._depth += 1
-            stack.callback(setattr, self, "_depth", self._depth - 1)
-            if self._depth == 1:
-                stack.enter_context(self._setup.layers.explained())
-                stack.enter_context(closing(self._setup))
-                self._world.first(lambda: self._open_log(verb, stack))
-            yield
 
     def _open_log(self, verb: str, stack: ExitStack) -> None:
         self._folder.check_is_own()
@@ -112,8 +103,11 @@ class Experiment:
             self._setup.check_ranks(self._world.size)
             if self._world.size > 1 and not mpu.model_parallel_is_initialized():
                 mpu.initialize_model_parallel(self._setup.trainer.parallel.tensor, timeout=PATIENCE)
-            with self._trained.checkpoint(load_best, checkpoint_name) as checkpoint:
-                return self._trained.load(checkpoint)
+            return self._load(load_best, checkpoint_name)
+
+    def _load(self, load_best: bool, name: str | None) -> LoadedTrainer:
+        with self._trained.checkpoint(load_best, name) as checkpoint:
+            return self._trained.load(checkpoint)
 
     @_verb
     def train(self, eval_split: str = "valid", train_split: str = "train") -> Results:
@@ -136,14 +130,13 @@ class Experiment:
             with setup.groups():
                 found = self._trained.load(checkpoint).predict(split, generate=generate, purpose="evaluation")
         results = {f"{prefix}_{name}": value for name, value in found.metrics.items()}
-        sizes = (
-            {"auto_computed_eval_batch_size": found.batch_size}
-            if setup.trainer.auto_compute_batch_size
-            else {}
-        )
-        self._publish(prefix, checkpoint, results, sizes)
+        self._publish(prefix, checkpoint, results, self._batch_size("auto_computed_eval_batch_size", found))
         self._world.first(lambda: self._folder.finish(prefix, key, output, results))
         return results
+
+    def _batch_size(self, name: str, found: Predictions) -> Results:
+        """The batch size is a result only if it was computed automatically."""
+        return {name: found.batch_size} if self._setup.trainer.auto_compute_batch_size else {}
 
     def _publish(self, prefix: str, checkpoint: Checkpoint, results: Results, sizes: Results) -> None:
         facts = sizes | {f"{prefix}_checkpoint": checkpoint.path.name}
@@ -167,14 +160,9 @@ class Experiment:
                 with setup.groups():
                     found = self._trained.load(checkpoint).predict(split)
                 self._world.first(lambda: write_predictions(self.exp_root, split, found.texts))
-                sizes = (
-                    {"auto_computed_batch_size_predict": found.batch_size}
-                    if setup.trainer.auto_compute_batch_size
-                    else {}
-                )
                 made = {
                     "metrics": found.metrics,
-                    "sizes": sizes,
+                    "sizes": self._batch_size("auto_computed_batch_size_predict", found),
                     "data": self._trained.data_key(split),
                     "step": checkpoint.step,
                 }
@@ -207,18 +195,16 @@ class Experiment:
             lazy = Lazy(Analyzer, layers.values)
             # It is numbered after the config's own, or as the one that it repeats, and so overwrites no other.
             before = takewhile(lambda own: own.params != lazy.params, self._analyzers)
-            return self._analyze({(): lazy}, load_best, split, force, before)
+            return self._analyze([lazy], load_best, split, force, before)
 
     @_verb
     def analyze_all(self, load_best: bool = True, split: str = "test", force: bool = False) -> Results:
         """Run every analyzer of the config."""
-        return self._analyze(
-            {("analyzers", n): lazy for n, lazy in enumerate(self._analyzers)}, load_best, split, force
-        )
+        return self._analyze(self._analyzers, load_best, split, force)
 
     def _analyze(
         self,
-        analyzers: Mapping[tuple[Any, ...], Lazy[Analyzer]],
+        analyzers: Iterable[Lazy[Analyzer]],
         load_best: bool,
         split: str,
         force: bool,
@@ -229,7 +215,7 @@ class Experiment:
 
         results: Results = {}
         seen = Counter(map(subject, before))
-        for key, lazy in analyzers.items():
+        for lazy in analyzers:
             kind, own = subject(lazy)
             seen[kind, own] += 1
             name = f"{kind}{seen[kind, own] if seen[kind, own] > 1 else ''}__{own}"
@@ -240,7 +226,7 @@ class Experiment:
                 )
             if lazy.kind.reads_predictions:
                 self.predict(own, load_best=load_best or needs_best)
-            results |= run_analyzer(self._trained, lazy, key, name, own, load_best or needs_best, force)
+            results |= run_analyzer(self._trained, lazy, name, own, load_best or needs_best, force)
         return results
 
     def _examine(self, split: str, load_best: bool, force: bool) -> Results:
@@ -285,11 +271,7 @@ class Experiment:
         """Try the model in a shell."""
         if self._world.size > 1:
             raise UserError("The shell runs in one process, which loads any model whole. Leave out --nproc.")
-
-        def load(name: str | None) -> LoadedTrainer:
-            with self._trained.checkpoint(load_best, name) as checkpoint:
-                return self._trained.load(checkpoint)
-
+        load = partial(self._load, load_best)
         Shell(load(ckpt_name), self._folder, load).run()
 
     @_verb

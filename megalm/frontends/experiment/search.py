@@ -192,8 +192,8 @@ class Study:
         own = {
             "metric_for_best_model": self.space.metric,
             "greater_is_better": self.space.direction == "maximize",
+            "save_total_limit": 1,
         }
-        own |= {"save_total_limit": 1}
         for sampled, overruling in (
             ("num_train_epochs", "max_steps"),
             ("per_device_train_batch_size", "target_batch_size"),

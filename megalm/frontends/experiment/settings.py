@@ -81,9 +81,8 @@ class TrainerSettings(Section):
     @property
     def sign(self) -> int:
         """What makes the metric greater where it is better."""
-        return (
-            1 if (self.metric != "loss" if self.greater_is_better is None else self.greater_is_better) else -1
-        )
+        greater = self.metric != "loss" if self.greater_is_better is None else self.greater_is_better
+        return 1 if greater else -1
 
     @property
     def evaluates(self) -> Strategy:

@@ -20,7 +20,7 @@ from megalm.frontends.experiment.config import Layers, read_plain, variables
 from megalm.frontends.experiment.data import DataLoaderFactory, digest
 from megalm.frontends.experiment.folder import Folder
 from megalm.frontends.experiment.model import Model, Needs
-from megalm.frontends.experiment.registry import ConfigError, Lazy, under, validated
+from megalm.frontends.experiment.registry import ConfigError, Entry, Lazy, under, validated
 from megalm.frontends.experiment.secrets import same_setting, without_credentials
 from megalm.frontends.experiment.settings import Settings
 from megalm.frontends.experiment.tokenizers import Tokenizer
@@ -68,16 +68,14 @@ class Setup:
         self.seed = int(seed)
         debugs = own.debug_mode if own.dataset_debug_mode is None else own.dataset_debug_mode
         name = os.environ.get("APP_EXPERIMENT_NAME") or "_".join(Path(f).stem for f in layers.files)
-        self.name = (
-            name + suffix + "_debug" * debugs
-        )  # A run on a few examples must not pass for the real one.
+        # A run on a few examples must not pass for the real one.
+        self.name = name + suffix + ("_debug" if debugs else "")
         root = os.environ.get("APP_DIRECTORY") or settings.directory or own.dirs.experiments or "experiments"
         self.folder = Folder(path or Path(root).expanduser() / self.name)
         self.tracker = Tracker(is_tracked(settings) and world.rank == 0, self.folder.path, settings, layers)
         self.told: set[object] = set()  # Notices that each evaluation would give again.
         self.limits = BatchLimits(world)
-        with under("model"):
-            self._model = Lazy(Model, settings.model)
+        self._model = Entry(Model, settings.model, "model")
         with under("tokenizer"):
             self._tokenizer = Lazy(Tokenizer, settings.tokenizer)
         with under("dataset"):
@@ -167,9 +165,8 @@ class Setup:
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
         }
         with self.folder.turn():
-            write_json(
-                self.folder.path / "metadata.json", facts
-            )  # First, since it marks the folder as megalm's.
+            # This file comes first, since it marks the folder as megalm's.
+            write_json(self.folder.path / "metadata.json", facts)
             write_json(self.folder.path / "config.json", self.secrets.redact(self.layers.values))
             write_text(self.folder.path / "dotenv.txt", self.secrets.dotenv())
 
@@ -183,27 +180,21 @@ class Setup:
         with process_groups(self.world, parallel.backend, 1 if whole else parallel.tensor):
             yield
 
-    def plan_model(self, fresh: bool) -> Model:
-        """Without its module, which takes the time."""
-        data, trainer = self.data, self.trainer
-        positions = max(data.longest_input, trainer.generation_max_length)
-        needs = Needs(
-            data.is_decoder_only,
-            positions,
-            self.seed,
-            fresh,
-            trainer.gradient_checkpointing,
-            trainer.generation_num_beams,
-        )
-        with under("model"):
-            return self._model.construct(tokenizer=data.tokenizer, needs=needs)
-
     def build_model(self, checkpoint: Checkpoint | None) -> Model:
-        """On the host, with the weights of `checkpoint` or else with its first."""
-        tokenizer = self.data.tokenizer
+        """Build the model on the host, with the weights of `checkpoint` or else with its initial ones."""
+        data, trainer, tokenizer = self.data, self.trainer, self.data.tokenizer
 
         def plan() -> Model:
-            return self.plan_model(fresh=checkpoint is None and self._parent is None)
+            """Construct the Model without its module, which is the slow part."""
+            needs = Needs(
+                is_decoder_only=data.is_decoder_only,
+                positions=max(data.longest_input, trainer.generation_max_length),
+                seed=self.seed,
+                fresh=checkpoint is None and self._parent is None,
+                recompute=trainer.gradient_checkpointing,
+                beams=trainer.generation_num_beams,
+            )
+            return self._model.construct(tokenizer=tokenizer, needs=needs)
 
         def build() -> Model:
             model = plan()

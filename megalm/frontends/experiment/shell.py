@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -94,20 +94,19 @@ class Shell(cmd.Cmd):
         trainer, text = self._trainer, _text(argument)
         prompt, ids = trainer.dl_factory.prompt(text), trainer.tokenizer.encode(text)
         continues = trainer.dl_factory.is_decoder_only and prompt[-1] in ids
-        probabilities, order = (
-            trainer.model.next_logits(ids if continues else prompt).softmax(0).sort(descending=True)
-        )
+        logits = trainer.model.next_logits(ids if continues else prompt)
+        probabilities, order = logits.softmax(0).sort(descending=True)
         ranked = order.tolist()
-        for title, ranks in (
-            ("", range(min(_TOP, len(ranked)))),
-            ("Target tokens:", sorted(map(ranked.index, self._targets))),
-        ):
-            if title and ranks:
-                self._say(title)
+
+        def show(ranks: Iterable[int]) -> None:
             for rank in ranks:
-                self._say(
-                    f"{rank + 1:6d}  {float(probabilities[rank]):.4f}  {trainer.tokenizer.spell([ranked[rank]])[0]}"
-                )
+                (token,) = trainer.tokenizer.spell([ranked[rank]])
+                self._say(f"{rank + 1:6d}  {float(probabilities[rank]):.4f}  {token}")
+
+        show(range(min(_TOP, len(ranked))))
+        if self._targets:
+            self._say("Target tokens:")
+            show(sorted(map(ranked.index, self._targets)))
 
     def do_tokenize(self, argument: str) -> None:
         """tokenize "text": its tokens and their ids."""

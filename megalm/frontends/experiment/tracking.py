@@ -20,7 +20,7 @@ _STEP = "train/global_step"
 
 
 def tracker_key(key: str) -> str:
-    if "/" in key and key.startswith("pred/"):
+    if key.startswith("pred/"):
         return key
     group, _, rest = key.partition("_")
     return f"{group}/{rest}" if group in ("eval", "test", "pred") else f"train/{key.removeprefix('train_')}"

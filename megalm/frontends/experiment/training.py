@@ -17,7 +17,7 @@ from megalm.frontends.experiment.callbacks import Callback, Evaluation
 from megalm.frontends.experiment.data import digest
 from megalm.frontends.experiment.loaded import LoadedTrainer
 from megalm.frontends.experiment.model import Model
-from megalm.frontends.experiment.registry import ConfigError, Lazy, under
+from megalm.frontends.experiment.registry import ConfigError, Entry
 from megalm.frontends.experiment.settings import Strategy, TrainerSettings
 from megalm.frontends.experiment.setup import Setup
 from megalm.frontends.modules import (
@@ -27,6 +27,7 @@ from megalm.frontends.modules import (
     get_optimizer,
     get_optimizer_param_groups,
     parameter_counts,
+    precision_of,
 )
 from megalm.optim import AnnealingLR
 from megalm.runtime import generators
@@ -58,12 +59,9 @@ _COURSE = """optim learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon
 _FREE = tuple(key for key in TrainerSettings.model_fields if key not in _COURSE.split())
 
 
-def lazy_callbacks(setup: Setup) -> list[Lazy[Callback]]:
-    found = []
-    for number, params in enumerate(setup.trainer.callbacks):
-        with under("trainer", "callbacks", number):
-            found.append(Lazy(Callback, params))
-    return found
+def lazy_callbacks(setup: Setup) -> list[Entry[Callback]]:
+    listed = enumerate(setup.trainer.callbacks)
+    return [Entry(Callback, params, "trainer", "callbacks", number) for number, params in listed]
 
 
 def make_schedule(optimizer: Any, trainer: TrainerSettings, steps: int) -> AnnealingLR:
@@ -97,11 +95,13 @@ class _Evaluate(LoopCallback):
             job.eval_split, generate=setup.trainer.predict_with_generate, purpose="evaluation"
         )
         epoch, number = step / job.steps_per_epoch, (step - 1) // every
+        metrics = {f"eval_{name}": value for name, value in found.metrics.items()}
+        known = {job.eval_split: found} if found.texts else {}
         evaluation = Evaluation(
-            trainer, job.eval_split, found, number, epoch, setup.folder.path, setup.world.rank
+            trainer, step, number, epoch, metrics, setup.folder.path, setup.world.rank, known
         )
         job.computed["auto_computed_eval_batch_size"] = found.batch_size
-        loop.record({**evaluation.metrics, "epoch": round(epoch, 2)})
+        loop.record({**metrics, "epoch": round(epoch, 2)})
         if math.isfinite(score := setup.trainer.sign * found.metrics[setup.trainer.metric]):
             loop.step_metrics[_SCORE] = score
         for callback in self._callbacks:
@@ -109,7 +109,7 @@ class _Evaluate(LoopCallback):
         module.to(home).train()
 
 
-class _NoteState(LoopCallback):
+class _WriteState(LoopCallback):
     def __init__(self, job: "TrainingJob") -> None:
         self._job = job
 
@@ -201,16 +201,14 @@ class TrainingJob:
         if finished := bool(stale or state["experiment"]["cut_short"] or checkpoint.step >= self._steps):
             with open_checkpoint(path, setup.world):  # No resume will read it, and so find damage.
                 _log.info("Training is finished already, at step %d.", checkpoint.step)
-        elif state["callbacks"]["Best"]["best"] and self._validation not in (
-            None,
-            state["experiment"]["validation"],
-        ):
-            raise ConfigError(
-                ("dataset",),
-                f"gives other data for the split {self.eval_split} than {path} was validated on, so their scores "
-                "cannot be compared. Restore it and eval_split, or go on in a new experiment by model.pretrained_path",
-            )
         elif (best := state["callbacks"]["Best"]["best"]) and self._validation:
+            if self._validation != state["experiment"]["validation"]:
+                raise ConfigError(
+                    ("dataset",),
+                    f"gives other data for the split {self.eval_split} than {path} was validated on, so their "
+                    "scores cannot be compared. Restore it and eval_split, or go on in a new experiment by "
+                    "model.pretrained_path",
+                )
             self._check_same_generation(best["step"])
         return finished
 
@@ -235,13 +233,11 @@ class TrainingJob:
         self.setup.data.tokenizer.save(folder.path)
 
     def _tell_of_uneven_batches(self) -> None:
-        for key in ("target_batch_size", "target_eval_batch_size"):
+        for key, effect in (
+            ("target_batch_size", "they take uneven shares of exactly that"),
+            ("target_eval_batch_size", "each rounds up"),
+        ):
             if (size := getattr(self.setup.trainer, key) or 0) % self._ranks:
-                effect = (
-                    "they take uneven shares of exactly that"
-                    if key == "target_batch_size"
-                    else "each rounds up"
-                )
                 _log.warning(
                     "%d processes do not divide trainer.%s=%d, so %s.", self._ranks, key, size, effect
                 )
@@ -252,7 +248,7 @@ class TrainingJob:
             "steps": max(1, self._steps),
             "global_batch": self._batch,
             "micro_batch": micro_batch,
-            "precision": "fp16" if trainer.fp16 else "bf16" if trainer.bf16 else "fp32",
+            "precision": precision_of(trainer),
             "clip_grad": trainer.max_grad_norm,
         }
         config = validate(ScriptConfig, {"train": train, "parallel": trainer.parallel.model_dump()})
@@ -307,10 +303,10 @@ class TrainingJob:
         feed = DatasetFeed(
             self._items, data.collate, self._batch, micro_batch, setup.seed, trainer.dataloader_num_workers
         )
+        stack.callback(feed.close)
         spec = self._loop_spec(hosted, model, checkpoint)
         loop = hosted.build_loop(spec, forward, feed, setup.seed, shift=int(data.is_decoder_only))
-        step = checkpoint.step if checkpoint else 0
-        generators.seed_replica(setup.seed, step)
+        generators.seed_replica(setup.seed, checkpoint.step if checkpoint else 0)
         if checkpoint is not None:
             loop.load_values(checkpoint.manifest.state)
             restore_generators(checkpoint, world)
@@ -318,34 +314,23 @@ class TrainingJob:
 
     def _loop_spec(self, hosted: Hosted, model: Model, checkpoint: Checkpoint | None) -> LoopSpec:
         setup, trainer, folder = self.setup, self.setup.trainer, self.setup.folder
-        own = []
-        for number, lazy in enumerate(lazy_callbacks(setup)):
-            with under("trainer", "callbacks", number):
-                own.append(lazy.construct())
-        own += self._more
-        trackers = [MetricsFile(folder.path / "metrics.jsonl"), _NoteState(self)]
+        own = [*(lazy.construct() for lazy in lazy_callbacks(setup)), *self._more]
+        trackers = [MetricsFile(folder.path / "metrics.jsonl"), _WriteState(self)]
         if trainer.report_to is None or "tensorboard" in trainer.report_to:
             trackers.append(TensorBoard(folder.path / "tensorboard"))
         keeping = CheckpointConfig(keep_last=self._keep_last(checkpoint), best_by=_SCORE)
-        began = time.perf_counter() - (
-            checkpoint.manifest.state["experiment"]["runtime"] if checkpoint else 0
-        )
         best = Best(keeping, trainer.early_stopping or 0, "trainer.early_stopping")
-
-        validation = self._validation or (
-            checkpoint and checkpoint.manifest.state["experiment"]["validation"]
-        )
+        saved = checkpoint.manifest.state["experiment"] if checkpoint else {}
+        began = time.perf_counter() - saved.get("runtime", 0)
 
         def state(loop: Loop) -> State:
             whole = hosted.state(loop)
-            # By a callback. Early stopping is judged anew by each job, whose patience may differ.
+            # Only a callback cuts a run short. Each job judges early stopping anew, since its patience may differ.
             stale = best.state_dict()["since"] >= (trainer.early_stopping or math.inf)
-            facts = {
+            whole.values["experiment"] = {
                 "data": self._fingerprint,
-                "validation": validation,
+                "validation": self._validation or saved.get("validation"),
                 "cut_short": loop.last_step < self._steps and not stale,
-            }
-            whole.values["experiment"] = facts | {
                 "runtime": time.perf_counter() - began,
                 "sizes": self._counts | self.computed,
             }

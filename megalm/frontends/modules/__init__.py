@@ -4,7 +4,6 @@ from megalm.frontends.modules.feeds import (
     DatasetFeed,
     Feed,
     LoaderFeed,
-    Piece,
     dealt_batches,
     default_workers,
     whole_set,
@@ -17,8 +16,16 @@ from megalm.frontends.modules.optimizers import (
     get_optimizer_param_groups,
     optimizer_over,
 )
-from megalm.frontends.modules.passes import Forward, call_model, label_shift, shift_of, with_no_mems
-from megalm.frontends.modules.task import ModuleTask, Outcome, evaluate_batches
+from megalm.frontends.modules.passes import (
+    call_model,
+    enable_transformers_recompute,
+    forward_takes,
+    label_shift,
+    precision_of,
+    shift_of,
+    with_no_mems,
+)
+from megalm.frontends.modules.task import ModuleTask, evaluate_batches
 from megalm.frontends.modules.weights import (
     first_rows,
     load_weights,

@@ -4,7 +4,6 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -77,7 +76,6 @@ class Hosted:
         training.check(spec.name)
         self.module, self.half = module, HALF_TYPES.get(spec.precision)
         self._world, self._timers = world, timers
-        self._cleanup = ExitStack()
         self._placements = mpu.shard_map(module)
         self._set_aside = set(self._placements) - training.trained if spec.name == "deepspeed" else set()
         self.backend = self._build(spec)
@@ -122,7 +120,6 @@ class Hosted:
             return output
 
         task = ModuleTask(self.module, checked_forward, self._world.device, feed, seed, self.half, shift)
-        self._cleanup.callback(task.close)
         spec = replace(
             spec,
             bookkeeping=[*spec.bookkeeping, _UndoStatistics()],
@@ -181,7 +178,6 @@ class Hosted:
         return State(sections, {**state.values, "layout": describe_layout(self._world)})
 
     def close(self) -> None:
-        self._cleanup.close()
         self.backend.close()
         if self._in_place:
             self.module.zero_grad()

@@ -103,13 +103,10 @@ class UserOptimizer:
         self.optimizer, self.scheduler = optimizer, scheduler
         self._parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._running, self._position = optimizer, 0
-        own, stepped = (
-            set(self._parameters.values()),
-            {p for g in optimizer.param_groups for p in g["params"]},
-        )
-        if stepped - own:
+        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if foreign := stepped - set(self._parameters.values()):
             raise UserError(
-                f"The optimizer holds {len(stepped - own)} tensor(s) that are no parameters of the model. Build it "
+                f"The optimizer holds {len(foreign)} tensor(s) that are no parameters of the model. Build it "
                 "from this model's own fp32 parameters."
             )
         self.trained = {name for name, p in self._parameters.items() if p in stepped and p.requires_grad}

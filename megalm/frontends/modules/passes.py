@@ -21,10 +21,19 @@ _WITHHELD = ("uid", "meta", "mode")
 
 def unwrapped(model: nn.Module) -> Any:
     """The module inside DeepSpeed's engine, or inside a DistributedDataParallel of the script's own."""
-    wraps = isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(
-        model, "zero_optimization_stage"
-    )
-    return model.module if wraps else model
+    is_engine = hasattr(model, "zero_optimization_stage")
+    return model.module if is_engine or isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def precision_of(settings: Any) -> str:
+    """Return the precision that the switches `fp16` and `bf16` of `settings` choose."""
+    return "fp16" if settings.fp16 else "bf16" if settings.bf16 else "fp32"
+
+
+def enable_transformers_recompute(model: Any) -> None:
+    """Turn on a transformers model's activation checkpointing, under either of the method's names."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable()
 
 
 def takes_keys(model: nn.Module) -> bool:
@@ -43,8 +52,9 @@ def model_inputs(data: Any, device: torch.device) -> dict[str, Any]:
 
 
 @cache
-def _takes_mems(kind: Any) -> bool:
-    parameter = inspect.signature(kind.forward).parameters.get("mems")
+def forward_takes(kind: Any, name: str) -> bool:
+    """Whether the `forward` of the module class `kind` has an argument of that name."""
+    parameter = inspect.signature(kind.forward).parameters.get(name)
     return parameter is not None and parameter.kind is not parameter.VAR_POSITIONAL
 
 
@@ -53,7 +63,7 @@ def call_model(data: Mapping[str, Any], model: Any, mems: Any = None) -> dict[st
     inner = unwrapped(model)
     if takes_keys(inner):
         return _call_own(data, model)
-    output = model(**{"mems": mems, **data} if _takes_mems(inner.__class__) else data)
+    output = model(**{"mems": mems, **data} if forward_takes(inner.__class__, "mems") else data)
     mean_loss(output)
     logits = output.get("logits")
     states = next((output[key] for key in ("hidden_states", "encoder_hidden_states") if key in output), None)

@@ -1,7 +1,7 @@
 """A user's module and data as a Task. Its mean losses are weighted, so that their sum is the global batch's."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from megalm.frontends.modules.passes import (
     takes_keys,
 )
 from megalm.runtime import generators
+from megalm.runtime.errors import UserError
 from megalm.runtime.world import World
 
 
@@ -97,19 +98,6 @@ class ModuleTask(Task):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass  # The step alone is the position.
 
-    def close(self) -> None:
-        if self._feed is not None:
-            self._feed.close()
-
-
-class Outcome(NamedTuple):
-    """`kept` has an entry for each batch of the set, in its order. Only rank 0 gets them."""
-
-    loss: float
-    targets: float
-    batches: int
-    kept: list[Any]
-
 
 def evaluate_batches(
     task: ModuleTask,
@@ -117,8 +105,11 @@ def evaluate_batches(
     run: RunModel,
     world: World,
     keep: Callable[[Mapping[str, Any], Mapping[str, Any]], Any] | None = None,
-) -> Outcome:
-    """The mean loss of `dealt_batches`, and what `keep` takes of each one's data and output."""
+) -> tuple[float, list[Any]]:
+    """Return the mean loss over `pieces` on all ranks, and what `keep` takes of each batch's data and output.
+
+    Only rank 0 gets the kept values, in the order of the set's batches.
+    """
     totals, kept = torch.zeros(3, dtype=torch.float64, device=world.device), []
     with generators.preserved():
         for piece in pieces:
@@ -136,4 +127,12 @@ def evaluate_batches(
         shares: list[Any] = [[] for _ in range(world.size)]
         dist.gather_object(kept, shares if world.rank == 0 else None, dst=0, group=world.group)
         kept = [share[turn] for turn in range(len(shares[0])) for share in shares if turn < len(share)]
-    return Outcome(float(totals[0] / totals[1]), float(totals[1]), int(totals[2]), kept)
+    loss_sum, targets, batches = totals.tolist()
+    if not batches:
+        raise UserError("data_loader is empty.")
+    if not targets:
+        raise UserError(
+            "The validation data has no targets: every label is -100, or every num_items is 0. "
+            "Check the dataset and collate_fn."
+        )
+    return loss_sum / targets, kept

@@ -102,9 +102,8 @@ def load_weights(checkpoint: Checkpoint, model: nn.Module, *, vocab_size: int | 
 
 def report_fit(where: str, missing: Collection[str], unexpected: Collection[str], total: int) -> None:
     def listed(names: Collection[str]) -> str:
-        return ", ".join(sorted(names)[:_LISTED]) + f" and {len(names) - _LISTED} more" * (
-            len(names) > _LISTED
-        )
+        rest = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+        return ", ".join(sorted(names)[:_LISTED]) + rest
 
     if len(missing) >= total:
         raise UserError(

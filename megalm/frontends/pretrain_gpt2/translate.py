@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, nested
 from megalm.convert import find_iteration, open_model
-from megalm.frontends.flags import Flags, Keys, dotted
+from megalm.frontends.flags import Flags, Keys
 from megalm.frontends.pretrain_gpt2.data import data_keys, tokenizer_name
 from megalm.frontends.pretrain_gpt2.runs import Start, find_model, find_start
 from megalm.runtime.errors import UserError
@@ -211,7 +211,10 @@ def _from_json(keys: Keys, flags: Flags, replicas: int) -> Keys:
 
     def stated(more: Keys) -> Keys:
         bare = config_from_dict(nested(minimal | more))
-        found = dotted(DeepSpeedJson(bare).merged(bare, replicas).model_dump(exclude_unset=True))
+        sections = DeepSpeedJson(bare).merged(bare, replicas).model_dump(exclude_unset=True)
+        found = {
+            f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()
+        }
         return {key: value for key, value in found.items() if key not in minimal}
 
     found = stated({})

@@ -9,7 +9,7 @@ from megalm.checkpoint import CheckpointFolder
 from megalm.config import Config
 from megalm.runtime.files import replace_file
 from megalm.runtime.hardware import memory_in_use, peak_memory
-from megalm.training import Callback, Histogram, Loop, TensorBoard
+from megalm.training import Loop, TensorBoard
 
 _log = logging.getLogger(__name__)
 
@@ -25,18 +25,18 @@ _TAGS = {
 }
 
 
-class NmtLog(Callback):
+class NmtLog(TensorBoard):
     """Logs in YANMTT's format, on rank 0. `extra_files` maps file names to text for the deploy folder."""
 
     def __init__(self, config: Config, extra_files: Mapping[str, str]) -> None:
+        resumes = bool(CheckpointFolder.of_run(Path(config.run.dir)).steps())
+        super().__init__(Path(f"{config.run.dir}.tflogs"), resumed=resumes)
         self._config, self._extra_files = config, extra_files
         self._after_forward = 0
-        self._resumes = bool(CheckpointFolder.of_run(Path(config.run.dir)).steps())
 
     def start(self, loop: Loop) -> None:
         self._loop, self._logged = loop, loop.progress.step
-        self._tensorboard = TensorBoard(Path(f"{self._config.run.dir}.tflogs"), resumed=self._resumes)
-        self._tensorboard.start(loop)
+        super().start(loop)
         loop.backend.model.register_forward_hook(self._note_memory)
 
     def _note_memory(self, *_: Any) -> None:
@@ -58,7 +58,7 @@ class NmtLog(Callback):
             flush=True,
         )
         self._logged, self._after_forward = step, 0
-        self._tensorboard.on_metrics({"step": step, **self._tags(row)})
+        super().on_metrics({"step": step, **self._tags(row)})
 
     def _tags(self, row: Mapping[str, Any]) -> dict[str, float]:
         if len(self._loop.task.terms) == 1:
@@ -72,9 +72,6 @@ class NmtLog(Callback):
             tags["distillation loss"] = sum(distilled) / loss.distill_weight
         return tags | {"final loss": row["loss"]}
 
-    def on_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
-        self._tensorboard.on_histograms(step, histograms)
-
     def after_save(self, step: int) -> None:
         try:
             if self._config.checkpoint.deploy:
@@ -82,6 +79,3 @@ class NmtLog(Callback):
                     replace_file(Path(self._config.checkpoint.deploy, name), text)
         except OSError as error:
             _log.warning("%s could not be written: %s.", error.filename, error.strerror)
-
-    def close(self) -> None:
-        self._tensorboard.close()

@@ -117,11 +117,8 @@ def check_arguments(arguments: Arguments) -> None:
     for name, allowed in choices.items():
         demand(name, str(getattr(arguments, name)) in allowed, f"one of {', '.join(allowed)}")
     for name in _SIZES.split():
-        demand(
-            name,
-            isinstance(value := getattr(arguments, name), numbers.Integral) and int(value) > 0,
-            "a whole number above 0",
-        )
+        value = getattr(arguments, name)
+        demand(name, isinstance(value, numbers.Integral) and int(value) > 0, "a whole number above 0")
     for name in (*_COUNTS, "clip_grad", "lr", "weight_decay", "warm_up"):
         whole, value = name in _COUNTS, getattr(arguments, name)
         fits = (
@@ -142,20 +139,18 @@ def check_arguments(arguments: Arguments) -> None:
 
 def warn_of_idle_arguments(arguments: Arguments) -> None:
     """No error, since one script serves several values of env_type."""
-    needs = {
-        **{
-            name: (f"under env_type={arguments.env_type}", arguments.env_type in users)
-            for name, users in _USED_ONLY_BY.items()
-        },
-        **dict.fromkeys(
-            ("load_type", "load_optim", "load_rng", "resume"), ("without load_dir", arguments.load_dir)
-        ),
-        **dict.fromkeys(("save_optim", "save_rng"), ("without save_dir", arguments.save_dir)),
-        "num_checkpoints": (
-            "without deepspeed_activation_checkpointing",
-            arguments.deepspeed_activation_checkpointing,
-        ),
-    }
-    for name, (where, used) in needs.items():
-        if is_stated(arguments, name) and not used:
-            _log.warning("%s has no effect %s.", name, where)
+
+    def warn(where: str, *names: str) -> None:
+        for name in names:
+            if is_stated(arguments, name):
+                _log.warning("%s has no effect %s.", name, where)
+
+    for name, users in _USED_ONLY_BY.items():
+        if arguments.env_type not in users:
+            warn(f"under env_type={arguments.env_type}", name)
+    if not arguments.load_dir:
+        warn("without load_dir", "load_type", "load_optim", "load_rng", "resume")
+    if not arguments.save_dir:
+        warn("without save_dir", "save_optim", "save_rng")
+    if not arguments.deepspeed_activation_checkpointing:
+        warn("without deepspeed_activation_checkpointing", "num_checkpoints")

@@ -15,10 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import mpu
 from megalm.checkpoint import GENERATORS, Checkpoint, restore_generators
 from megalm.contracts import State
-from megalm.frontends.modules import (
-    Hosted,
-    with_no_mems,
-)
+from megalm.frontends.modules import Hosted, with_no_mems
 from megalm.frontends.trainer.arguments import lowest_loss
 from megalm.frontends.trainer.log import Clock, LogLines
 from megalm.frontends.trainer.position import find_position
@@ -33,12 +30,12 @@ from megalm.training.builder import LoopSpec, RunResult
 
 _log = logging.getLogger(__name__)
 
-_FINAL = "final evaluate"
+FINAL = "final evaluate"
 
 
 @dataclass(frozen=True)
 class Given:
-    """What `train` was called with. `validate` evaluates and logs under a prefix."""
+    """What `train` was called with."""
 
     model: nn.Module
     optimizer: Any
@@ -47,8 +44,11 @@ class Given:
     collate: Any
     find_unused: bool
     callbacks: Sequence[Callback]
-    validate: Callable[[str], dict[str, Any]] | None
     valid_loader: DataLoader[Any] | None
+
+
+def is_indexable(data: Any) -> bool:
+    return hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
 
 
 def check_data(name: str, data: Any, *, needs_length: bool) -> None:
@@ -63,54 +63,20 @@ def check_data(name: str, data: Any, *, needs_length: bool) -> None:
             raise UserError(
                 f"{name} has no len(), which the schedule needs. Give its dataset a __len__."
             ) from None
-    if (
-        needs_length
-        and not is_loader
-        and (isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"))
-    ):
+    if needs_length and not (is_loader or is_indexable(data)):
         raise UserError(
             f"{name} cannot be read by index, so it cannot be shuffled. Give a DataLoader over it."
         )
 
 
-class _Validate(Callback):
-    """At an interval or, without one, after the last update unless that was just done. It follows the best."""
+class _AfterStep(Callback):
+    """Calls a function after each step."""
 
-    def __init__(
-        self, trainer: Any, given: Given, clock: Clock, failures: list[Exception], *, final: bool
-    ) -> None:
-        self._failures = failures
-        self._trainer, self._validate, self._clock, self._final = trainer, given.validate, clock, final
+    def __init__(self, action: Callable[[Loop], None]) -> None:
+        self._action = action
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
-        trainer = self._trainer
-        if self._final:
-            due = loop.progress.step == loop.last_step and "eval/loss" not in loop.step_metrics
-        else:
-            due, loop.new_best = self._clock.has_passed(trainer.eval_interval), False
-        if not due or self._failures:
-            return
-        try:
-            self._run(loop)
-        except Exception as error:
-            if loop.world.size > 1 and exit_status(error) is None:
-                raise
-            self._failures.append(error)  # It is raised once the weights are saved.
-            loop.stopping = True
-
-    def _run(self, loop: Loop) -> None:
-        if self._validate is None:
-            return
-        trainer = self._trainer
-        results = self._validate(_FINAL if self._final else f"epoch {trainer.epoch}")
-        tags = {"eval/loss" if name == "loss" else f"eval_metrics/{name}": v for name, v in results.items()}
-        loop.record({"step": trainer.iteration, **tags})
-        if trainer.save_best is None:
-            return
-        score = trainer.save_best(trainer.best_score, dict(results))
-        score = loop.world.first(lambda: score.item() if hasattr(score, "item") else score)
-        if score != trainer.best_score and score == score:  # NaN is never the best.
-            trainer.best_score, trainer.best_iteration, loop.new_best = score, trainer.iteration, True
+        self._action(loop)
 
 
 class Fit:
@@ -118,9 +84,9 @@ class Fit:
 
     def __init__(self, trainer: Any, given: Given, loaded: Loaded, world: World, stack: ExitStack) -> None:
         self._trainer, self._given, self._world = trainer, given, world
-        self._failures: list[Exception] = []
+        self._failure: Exception | None = None
         position = find_position(trainer, given.dataset, given.collate, loaded.checkpoint, world)
-        self._feed, self._resumed, self._loader_sizes = position.feed, position.resumed, position.loader_sizes
+        self._feed, self._resumed, self._loader_sizes = position
         self._steps = trainer.epochs * self._feed.steps_per_epoch
         ranks = mpu.get_data_parallel_world_size()
         accumulation = self._feed.identity.get("accumulation", trainer.gradient_accumulation_steps)
@@ -133,6 +99,7 @@ class Fit:
             optimizer_from = None  # Plain SGD has no state.
         self.hosted = Hosted(given.model, make_optimizer, backend, world, trainer.timers, optimizer_from)
         stack.callback(self.hosted.close)
+        stack.callback(self._feed.close)
         self._set_position(loaded)
         forward = with_no_mems(trainer.forward_step)
         self._loop = self.hosted.build_loop(self._loop_spec(stack, loaded), forward, self._feed, trainer.seed)
@@ -185,7 +152,8 @@ class Fit:
     def _loop_spec(self, stack: ExitStack, loaded: Loaded) -> LoopSpec:
         trainer, given = self._trainer, self._given
         step = self._resumed.manifest.state["progress"]["step"] if self._resumed else 0
-        clock, trackers = Clock(trainer, self._feed, step, self._steps), []
+        self._clock = clock = Clock(trainer, self._feed, step, self._steps)
+        trackers = []
         if trainer.tensorboard_dir:
             events = Path(trainer.tensorboard_dir).expanduser() / trainer.experiment_name
             trackers.append(TensorBoard(events, trainer.iteration))
@@ -195,8 +163,8 @@ class Fit:
             console=Console("items", lines=False),
             trackers=trackers,
             report=LogLines(clock, trainer.log_interval),
-            validation=_Validate(trainer, given, clock, self._failures, final=False),
-            callbacks=[*given.callbacks, _Validate(trainer, given, clock, self._failures, final=True)],
+            validation=_AfterStep(self._validate_at_interval),
+            callbacks=[*given.callbacks, _AfterStep(self._validate_at_end)],
         )
         if not trainer.save_dir:
             return spec
@@ -204,6 +172,43 @@ class Fit:
         folder.hold(stack, self._world, loaded)
         save = SaveByIteration(folder, self._world, trainer, clock, self._state)
         return replace(spec, folder=folder.path, lock=folder.lock, save=save)
+
+    def _validate_at_interval(self, loop: Loop) -> None:
+        loop.new_best = False
+        if self._clock.has_passed(self._trainer.eval_interval):
+            self._validate(loop, f"epoch {self._trainer.epoch}")
+
+    def _validate_at_end(self, loop: Loop) -> None:
+        if loop.progress.step == loop.last_step and "eval/loss" not in loop.step_metrics:
+            self._validate(loop, FINAL)
+
+    def _validate(self, loop: Loop, prefix: str) -> None:
+        """Evaluate, record the results and follow the best score. An error is raised once the weights are saved."""
+        if self._given.valid_loader is None or self._failure is not None:
+            return
+        try:
+            self._record(loop, self._evaluate(prefix))
+        except Exception as error:
+            if loop.world.size > 1 and exit_status(error) is None:
+                raise
+            self._failure, loop.stopping = error, True
+
+    def _evaluate(self, prefix: str) -> dict[str, Any]:
+        trainer, given = self._trainer, self._given
+        return trainer.evaluate_and_print_results(
+            prefix, trainer.forward_step, given.valid_loader, given.model
+        )
+
+    def _record(self, loop: Loop, results: dict[str, Any]) -> None:
+        trainer = self._trainer
+        tags = {"eval/loss" if name == "loss" else f"eval_metrics/{name}": v for name, v in results.items()}
+        loop.record({"step": trainer.iteration, **tags})
+        if trainer.save_best is None:
+            return
+        score = trainer.save_best(trainer.best_score, dict(results))
+        score = loop.world.first(lambda: score.item() if hasattr(score, "item") else score)
+        if score != trainer.best_score and score == score:  # NaN is never the best.
+            trainer.best_score, trainer.best_iteration, loop.new_best = score, trainer.iteration, True
 
     def _state(self, loop: Loop) -> State:
         trainer = self._trainer
@@ -226,13 +231,13 @@ class Fit:
                 "set resume=False to start a new run from its weights.",
                 trainer.epochs,
             )
-            if self._given.validate:
-                self._given.validate(_FINAL)
+            if self._given.valid_loader is not None:
+                self._evaluate(FINAL)
             return
         loop.run()
         self.hosted.write_back()
-        if self._failures:
-            raise self._failures[0]
+        if self._failure is not None:
+            raise self._failure
         if RunResult.of(loop, "updates").status != "finished":
             _log.info("To go on from iteration %d, give %s as load_dir.", trainer.iteration, trainer.save_dir)
             raise SystemExit(EXIT_INTERRUPTED)

@@ -1,5 +1,6 @@
 """A script that starts its own ranks, and how each of them finds its place."""
 
+import argparse
 import logging
 import math
 import os
@@ -129,9 +130,7 @@ def _hosts(arguments: Arguments) -> list[Host]:
     return [replace(host, ranks=range(n * each, (n + 1) * each)) for n, host in enumerate(listed[:nodes])]
 
 
-def parse_extra(arguments: Arguments) -> object:
-    """What `extra_args` makes of the command line. Flags that it does not know are no error."""
-    parser = arguments.extra_args
-    return (
-        parser and parser.parse_known_args([a for a in take_local_rank(sys.argv[1:]) if a != _WORKER_FLAG])[0]
-    )
+def parse_extra(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Parse the command line with the script's own parser. Flags that it does not know are no error."""
+    flags = [flag for flag in take_local_rank(sys.argv[1:]) if flag != _WORKER_FLAG]
+    return parser.parse_known_args(flags)[0]

@@ -4,8 +4,7 @@ import logging
 import math
 import secrets
 from collections.abc import Mapping, Sized
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
@@ -19,8 +18,7 @@ from megalm.runtime.world import World
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """`resumed` is the checkpoint whose place in the data the run goes on from.
 
     For a DataLoader, `loader_sizes` has the examples in its dataset and in an update. Checkpoints store them, since
@@ -29,7 +27,7 @@ class Position:
 
     feed: Feed
     resumed: Checkpoint | None
-    loader_sizes: dict[str, int | None] | None = None
+    loader_sizes: dict[str, int | None] | None
 
 
 def find_position(

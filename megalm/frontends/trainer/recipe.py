@@ -3,18 +3,20 @@
 import logging
 import math
 import os
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 
 import mpu
 from fp16 import DynamicLossScaler, FP16_Optimizer
-from megalm.config import DeepSpeedJson, Fp16Config, OptimConfig, ScriptConfig, validate
+from megalm.config import DeepSpeedJson, Fp16Config, ScriptConfig, validate
 from megalm.frontends.modules import (
     OPTIMIZER_TYPES,
     UserOptimizer,
     get_optimizer_param_groups,
     optimizer_over,
+    precision_of,
 )
 from megalm.frontends.trainer.arguments import BACKENDS, Arguments, is_stated
 from megalm.optim import AdamKernel, AnnealingLR, build_schedule
@@ -28,20 +30,14 @@ _BMTRAIN_LOSS_SCALE = 1024
 _BETAS = (0.9, 0.999)
 
 
-class _Scaled:
-    """A schedule whose rate is that of the first group. The others keep their proportion to it."""
+class _Proportional:
+    """A scheduler that gives the first group the rate of `schedule`. The other groups keep their ratio to it."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._groups = optimizer.param_groups
-        rates = [float(group.setdefault("initial_lr", group["lr"])) for group in self._groups]
-        self.peak = rates[0]
-        self._shares = [rate / self.peak if self.peak else 1.0 for rate in rates]
-        self.param_groups: list[dict[str, Any]] = [{}]
-
-    def follow(self, schedule: AnnealingLR) -> "_Scaled":
-        self._schedule = schedule
+    def __init__(self, optimizer: Any, schedule: AnnealingLR) -> None:
+        self._groups, self._schedule = optimizer.param_groups, schedule
+        rates = [float(group["initial_lr"]) for group in self._groups]
+        self._shares = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
         self._apply()
-        return self
 
     def step(self) -> None:
         self._schedule.step()
@@ -77,8 +73,8 @@ class TrainerRecipe:
             },
         }
         self._file = DeepSpeedJson(validate(ScriptConfig, values))
-        self._stated = stated = self._merged(values)
-        precision = "fp16" if arguments.fp16 else "bf16" if arguments.bf16 else "fp32"
+        stated = self._merged(values)
+        precision = precision_of(arguments)
         fallbacks: dict[str, dict[str, Any]] = {
             "train": {"precision": precision, "clip_grad": arguments.clip_grad or 0},
             "optim": {
@@ -145,15 +141,16 @@ class TrainerRecipe:
             _log.warning("lr has no effect, since the optimizer is given and there is no default schedule.")
         if scheduler is not None:
             return UserOptimizer(model, own, scheduler)
-        scaled = _Scaled(own)
+        rates = [float(group.setdefault("initial_lr", group["lr"])) for group in own.param_groups]
         stated = optimizer is None or is_stated(arguments, "lr")
-        schedule = self._schedule(scaled, config.optim, config.optim.lr if stated else scaled.peak)
-        return UserOptimizer(model, own, schedule and scaled.follow(schedule))
+        schedule = self._schedule(config.optim.lr if stated else rates[0])
+        return UserOptimizer(model, own, schedule and _Proportional(own, schedule))
 
-    def _schedule(self, groups: _Scaled, config: OptimConfig, peak: float) -> AnnealingLR | None:
+    def _schedule(self, peak: float) -> AnnealingLR | None:
+        groups = SimpleNamespace(param_groups=[])  # The schedule only computes the rate, and sets none.
         warm_up = int(self._arguments.warm_up * self._steps)
         if self._file.value("scheduler.type"):
-            return build_schedule(groups, config, self._steps)
+            return build_schedule(groups, self._config.optim, self._steps)
         if not self._arguments.warm_up:
             return None
         if self._backend == "fsdp":  # Noam's.

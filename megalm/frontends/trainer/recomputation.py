@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import mpu
+from megalm.frontends.modules import enable_transformers_recompute
 from megalm.models import Transformer
 from megalm.parallel import deepspeed_recompute
 from megalm.runtime.errors import UserError
@@ -16,10 +17,7 @@ def turn_on(model: Any) -> None:
     if isinstance(model, Transformer):
         model.recompute = lambda *args: mpu.checkpoint(*args)  # Looked up late, for `by_deepspeed`.
     elif getattr(model, "supports_gradient_checkpointing", False):
-        enable = (
-            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        )
-        enable()
+        enable_transformers_recompute(model)
     elif hasattr(model, "config"):
         _set(model.config, True)
     else:

@@ -34,13 +34,10 @@ class Scoring:
 
     def keep(self, data: Mapping[str, Any], output: Mapping[str, Any]) -> dict[str, Any]:
         logits, labels = output.get("logits"), data.get("labels", data.get("target_ids"))
-        if logits is None or labels is None:
-            lacking = (
-                "`logits` in the model's output"
-                if logits is None
-                else "`labels` or `target_ids` in the batch"
-            )
-            raise UserError(f"Metrics need {lacking}.")
+        if logits is None:
+            raise UserError("Metrics need `logits` in the model's output.")
+        if labels is None:
+            raise UserError("Metrics need `labels` or `target_ids` in the batch.")
         if shift := shift_of(data, self._shift):
             logits, labels = logits[:, :-shift], labels[:, shift:]
         # Copies, since a view would keep a worker's shared memory open.
@@ -81,23 +78,17 @@ def _joined(parts: Sequence[Any]) -> Any:
         return {key: _joined([part[key] for part in parts]) for key in first}
     if not isinstance(first, Tensor):
         return [item for part in parts for item in (part if isinstance(part, list | tuple) else [part])]
-    if (
-        len({max(1, part.dim()) for part in parts}) > 1
-    ):  # A model that squeezes loses the axis of a batch of one.
-        axes = max(part.dim() for part in parts)
-        parts = [part[(None,) * (axes - part.dim())] for part in parts]
-    parts = [torch.atleast_1d(part) for part in parts]
+    # A model that squeezes its output loses the batch axis of a batch of one.
+    axes = max(1, *(part.dim() for part in parts))
+    parts = [part[(None,) * (axes - part.dim())] for part in parts]
     sizes = [max(axis) for axis in zip(*(part.shape[1:] for part in parts), strict=True)]
 
     def padded(part: Tensor) -> Tensor:
         pads = [
             pad for size, own in zip(sizes[::-1], part.shape[:0:-1], strict=True) for pad in (0, size - own)
         ]
-        return (
-            F.pad(part, pads, value=torch.finfo(part.dtype).min if part.is_floating_point() else IGNORE_INDEX)
-            if any(pads)
-            else part
-        )
+        filler = torch.finfo(part.dtype).min if part.is_floating_point() else IGNORE_INDEX
+        return F.pad(part, pads, value=filler) if any(pads) else part
 
     return torch.cat([padded(part) for part in parts])
 

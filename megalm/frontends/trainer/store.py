@@ -134,13 +134,9 @@ def _load_older(folder: Path, model: nn.Module) -> int:
     report_fit(str(files[rank]), own.keys() - weights.keys(), weights.keys() - own.keys(), len(own))
     model.load_state_dict(weights, strict=False)
     stated = content.get("iteration")
-    return (
-        stated
-        if isinstance(stated, int) and stated >= 0
-        else int(folder.name)
-        if folder.name.isdecimal()
-        else 0
-    )
+    if isinstance(stated, int) and stated >= 0:
+        return stated
+    return int(folder.name) if folder.name.isdecimal() else 0
 
 
 class SaveDir:
@@ -241,9 +237,8 @@ class SaveDir:
         """Once that checkpoint is committed."""
         folder = self.checkpoints.of_step(iteration)
         with suppress(OSError):  # Not every file system has links, and the name may be a user's.
-            if self._is_own_link(
-                iteration
-            ):  # It may lead to the best of a run that this folder once followed.
+            # An existing link may lead to the best of a run that this folder once followed.
+            if self._is_own_link(iteration):
                 (self.path / str(iteration)).unlink()
             (self.path / str(iteration)).symlink_to(folder.relative_to(self.path))
         best = Checkpoint(folder).manifest.state["trainer"]["best_iteration"]
@@ -291,12 +286,7 @@ class SaveByIteration(Save):
             for name in Arguments.__annotations__
             if isinstance(v := getattr(arguments, name, None), plain)
         }
-        super().__init__(
-            _Writer(folder, world),
-            0,
-            {"trainer": stated},
-            state,
-        )
+        super().__init__(_Writer(folder, world), 0, {"trainer": stated}, state)
         self._folder, self._clock, self._interval = folder, clock, arguments.save_interval
 
     def is_news(self, loop: Loop, result: StepResult) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import mpu
 from megalm.contracts import RunModel
@@ -25,6 +25,7 @@ from megalm.frontends.modules import (
     evaluate_batches,
     label_shift,
     parameter_counts,
+    precision_of,
     take_from_first,
     with_no_mems,
 )
@@ -36,7 +37,7 @@ from megalm.frontends.trainer.arguments import (
     tensor_size,
     warn_of_idle_arguments,
 )
-from megalm.frontends.trainer.fit import Fit, Given, check_data
+from megalm.frontends.trainer.fit import FINAL, Fit, Given, check_data, is_indexable
 from megalm.frontends.trainer.log import log_evaluation
 from megalm.frontends.trainer.scoring import MetricMethods, Scoring
 from megalm.parallel import process_groups
@@ -70,15 +71,14 @@ class Trainer(Arguments):
             not (dist.get_rank() if dist.is_initialized() else place and place.rank), unless_configured=True
         )
         if self.extra_args is not None:
-            self.args = launching.parse_extra(self)
+            self.args = launching.parse_extra(self.extra_args)
         os.environ.update(ENV_TYPE=self.env_type, MODEL_PARALLEL_SIZE=str(tensor_size(self)))
         self._world = launching.take_place(self)
         warn_of_idle_arguments(self)
         self.rank, self.world_size, self.device = self._world.rank, self._world.size, self._world.device
         self.timers = self.timers or PhaseTimers(self.device)
-        if (self.seed or 0) <= 0 and tensor_size(
-            self
-        ) > 1:  # A tensor group needs equal draws, seeded or not.
+        if (self.seed or 0) <= 0 and tensor_size(self) > 1:
+            # The ranks of a tensor-parallel group need equal random draws, even without a seed.
             generators.seed_all(self._world.first(torch.seed) % 2**62)
         self.set_seed(self.seed)
         self.iteration = self.epoch = 0
@@ -127,10 +127,6 @@ class Trainer(Arguments):
         elif valid_dataset is None and not self.load_dir:
             raise UserError("epochs is 0, which only evaluates, and there is no valid_dataset.")
         valid = None if valid_dataset is None else self._loader("valid_dataset", valid_dataset)
-
-        def validate(prefix: str) -> dict[str, Any]:
-            return self.evaluate_and_print_results(prefix, self.forward_step, valid, module)
-
         _log.info("Trainable parameters: %s.", f"{parameter_counts(module)[0]:,}")
         with ExitStack() as stack:
             stack.enter_context(self._groups())
@@ -139,7 +135,7 @@ class Trainer(Arguments):
             if not self.epochs:
                 self.iteration = loaded.iteration
                 if valid is not None:
-                    validate("final evaluate")
+                    self.evaluate_and_print_results(FINAL, self.forward_step, valid, module)
                 return
             if self.checkpoint_activations:
                 recomputation.turn_on(module)
@@ -153,7 +149,6 @@ class Trainer(Arguments):
                 collate_fn,
                 find_unused_parameters,
                 callbacks,
-                None if valid is None else validate,
                 valid,
             )
             self._fit = Fit(self, given, loaded, self._world, stack)
@@ -167,19 +162,17 @@ class Trainer(Arguments):
         """Several ranks have had theirs since the constructor, for the script's mpu layers."""
         if self.world_size == 1 and mpu.model_parallel_is_initialized() and not dist.is_initialized():
             mpu.destroy_model_parallel()  # Those hold no group, and FSDP and DeepSpeed need one.
-        return (
-            nullcontext()
-            if mpu.model_parallel_is_initialized()
-            else process_groups(self._world, BACKENDS[self.env_type])
-        )
+        if mpu.model_parallel_is_initialized():
+            return nullcontext()
+        return process_groups(self._world, BACKENDS[self.env_type])
 
     def _loader(self, name: str, data: Any) -> Any:
         self._world.each(lambda: check_data(name, data, needs_length=False))
         if isinstance(data, DataLoader):
             return data
         workers = default_workers(self.device) if self.num_workers is None else self.num_workers
-        by_number = hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
-        return DataLoader(data, self.batch_size, collate_fn=self.collate_fn, num_workers=workers * by_number)
+        workers = workers if is_indexable(data) else 0
+        return DataLoader(data, self.batch_size, collate_fn=self.collate_fn, num_workers=workers)
 
     def evaluate(
         self,
@@ -200,15 +193,10 @@ class Trainer(Arguments):
                 module, with_no_mems(forward_step_func or self.forward_step), self.device, half=half
             )
             keep = scoring.keep if self.metric_methods else None
-            outcome = evaluate_batches(task, self._counted(pieces) if verbose else pieces, run, world, keep)
-        if not outcome.batches:
-            raise UserError("data_loader is empty.")
-        if not outcome.targets:
-            raise UserError(
-                "The validation data has no targets: every label is -100, or every num_items is 0. "
-                "Check the dataset and collate_fn."
+            loss, kept = evaluate_batches(
+                task, self._counted(pieces) if verbose else pieces, run, world, keep
             )
-        return {"loss": outcome.loss, **(self._scores(scoring, outcome.kept) if keep else {})}
+        return {"loss": loss, **(self._scores(scoring, kept) if keep else {})}
 
     def _scores(self, scoring: Scoring, kept: Sequence[Any]) -> dict[str, Any]:
         def compute() -> dict[str, Any]:
@@ -251,7 +239,7 @@ class Trainer(Arguments):
             return
         with _mode_restored(module), recomputation.turned_off(module), torch.no_grad():
             module.to(self.device).eval()
-            half = HALF_TYPES.get("fp16" if self.fp16 else "bf16" if self.bf16 else "")
+            half = HALF_TYPES.get(precision_of(self))
             yield lambda batch, function: function(module, batch), half
 
 

@@ -45,7 +45,7 @@ class FellBack(Exception):
 
 
 def kernels(device: torch.device) -> list[Kernel]:
-    """Those that are compared on this kind of device, available or not."""
+    """List the kernels to compare on this kind of device, including those that it may lack."""
 
     def in_types(name: str, compare: Callable[..., float], *precisions: str) -> list[Kernel]:
         return [
@@ -99,7 +99,7 @@ def _dtype(precision: str, device: torch.device) -> torch.dtype:
 def _normal(
     device: torch.device, dtype: torch.dtype, *shapes: Sequence[int], std: float = 1.0
 ) -> list[Tensor]:
-    """A tensor of each shape. They are the same on every rank, and torch's global generator is left alone."""
+    """Return a random tensor of each shape, the same on every rank, without using torch's global generator."""
     generator = torch.Generator().manual_seed(mpu.make_key(str(shapes)) % 2**32)
     return [(torch.randn(*shape, generator=generator) * std).to(device, dtype) for shape in shapes]
 
@@ -126,7 +126,7 @@ def _error_against_fp64(
 
 
 def _under_switch(switch: mpu.FastPath, compare: Callable[[], float], enabled: bool = True) -> float:
-    """A switch hides its path's failure by running the reference, so its `error` must be read afterwards."""
+    """Compare with a fast path turned on or off. Raise FellBack if the path failed and its reference ran instead."""
     before, switch.enabled = switch.enabled, enabled
     try:
         error = compare()
@@ -138,7 +138,7 @@ def _under_switch(switch: mpu.FastPath, compare: Callable[[], float], enabled: b
 
 
 def _loss(device: torch.device, precision: str, triton: bool) -> float:
-    """With label smoothing, a padded vocabulary, ignored tokens and a last chunk that is shorter."""
+    """Check the loss with label smoothing, a padded vocabulary, ignored tokens and a shorter last chunk."""
     if triton and not mpu.runs_triton(device):
         raise NotAvailable("It needs Triton, and a GPU from the A100 on.")
     dtype, smoothing = _dtype(precision, device), 0.1
@@ -170,7 +170,7 @@ def _loss(device: torch.device, precision: str, triton: bool) -> float:
 
 
 def _accumulation(device: torch.device, precision: str) -> float:
-    """The total is so large that rounding it to a half type would lose much of the matmul's result."""
+    """Add a matmul to a total so large that accumulating in half precision would lose much of the result."""
     size = 1024 if device.type == "cuda" else 64
     grad, x = _normal(device, _dtype(precision, device), (size, 2 * size), (size, size))
     (start,) = _normal(device, torch.float32, (2 * size, size), std=100 * size**0.5)
@@ -184,7 +184,7 @@ def _accumulation(device: torch.device, precision: str) -> float:
 
 
 def _fp8_matmuls(device: torch.device) -> float:
-    """A linear layer's three matmuls, for a number of tokens that must be padded."""
+    """Check a linear layer's three matmuls, for a number of tokens that must be padded."""
     if not has_fp8(device):
         raise NotAvailable("It needs a GPU of compute capability 8.9 or more.")
     tokens, inputs, outputs = (1000, 1024, 2048) if device.type == "cuda" else (40, 32, 64)
@@ -270,7 +270,7 @@ def _attention_by_document(device: torch.device, precision: str) -> float:
 
 
 def _keyed_dropout(device: torch.device) -> float:
-    """The share of a mask that differs from the CPU's eager one. The hash needs integers that wrap around."""
+    """Return the fraction of a dropout mask that differs from the CPU's eager one. Its hash must wrap integers."""
     if reason := why_not_compiled(device):
         raise NotAvailable(reason)
 
@@ -285,7 +285,7 @@ def _keyed_dropout(device: torch.device) -> float:
 
 
 def _compiled_block(device: torch.device) -> float:
-    """A Llama block, in bf16 on a GPU, against the same block run eagerly in fp32."""
+    """Compare a compiled Llama block, in bf16 on a GPU, with the same block run eagerly in fp32."""
     if reason := why_not_compiled(device):
         raise NotAvailable(reason)
     dtype, hidden, length = (torch.bfloat16, 256, 256) if device.type == "cuda" else (torch.float32, 32, 16)
@@ -313,7 +313,7 @@ def _compiled_block(device: torch.device) -> float:
 
 
 def _graph_replay(device: torch.device) -> float:
-    """A forward and backward pass that adds to a gradient, on other inputs each time. Three calls are replays."""
+    """Capture a forward and backward pass that accumulates a gradient, and replay it on three new inputs."""
     if not cuda_graphs.can_capture(device):
         raise NotAvailable("It needs a GPU.")
     weight, *batches = _normal(device, torch.float32, (96, 64), *[(32, 64)] * 4)

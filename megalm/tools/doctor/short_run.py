@@ -1,8 +1,7 @@
 """A short real training run on all ranks, for its speed and the fast paths that it keeps."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from megalm.config import Config
 from megalm.runtime.world import World
 from megalm.tools.doctor.kernels import has_bf16, why_not_compiled
 from megalm.tools.doctor.workspace import Workspace
+from megalm.tools.verify import only_errors_from
 from megalm.training import Callback, Loop
 from megalm.training.run import train
 
@@ -25,7 +25,7 @@ def time_short_run(world: World, workspace: Workspace) -> tuple[dict[str, Any], 
     """Train briefly, and report the speed of the run's second half, which excludes compiling and graph capture."""
     config, recorder = _config(world, workspace), _Recorder()
     _log.info("Timing a run of %d steps.", config.train.steps)
-    with _silence_run_log():
+    with only_errors_from("megalm.training.run"):  # Its messages are about a temporary folder.
         result = train(config, world, callbacks=[recorder], console=False)
     row = world.first(lambda: recorder.last)
     paths = recorder.fast_paths
@@ -81,15 +81,3 @@ class _Recorder(Callback):
     def on_metrics(self, row: Mapping[str, Any]) -> None:
         if "tokens_per_s" in row:
             self.last = dict(row)
-
-
-@contextmanager
-def _silence_run_log() -> Iterator[None]:
-    """Hide the run's messages, which are about a temporary folder."""
-    logger = logging.getLogger("megalm.training.run")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

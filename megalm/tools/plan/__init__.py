@@ -3,5 +3,3 @@
 from megalm.tools.plan.estimates import Estimate, Hardware, estimate
 from megalm.tools.plan.job import Job, Layout
 from megalm.tools.plan.search import plan
-
-__all__ = ["Estimate", "Hardware", "Job", "Layout", "estimate", "plan"]

@@ -1,4 +1,4 @@
-"""The memory of users' layers and optimizers, which no formula knows. It is measured on tensors with no storage."""
+"""Measuring the memory of users' own layers and optimizers, for which the planner has no formula."""
 
 import logging
 
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def extra_activations(config: Config) -> float:
-    """How many more numbers the average layer saves for each token than one of megalm's own. It may be negative."""
+    """Return how many more activations per token the average layer saves than a built-in one. It may be negative."""
     model, length = config.model, config.data.seq_len
     if not model.has_registered_parts:
         return 0.0
@@ -57,7 +57,7 @@ def _saved_numbers(config: ModelConfig, spec: LayerSpec, length: int) -> int:
 
 
 def optimizer_bytes(config: OptimConfig) -> float:
-    """The bytes of state that a registered optimizer keeps for each weight."""
+    """Return the bytes of state that a registered optimizer keeps for each weight."""
     weight = torch.ones(256, 256, requires_grad=True)
     weight.grad = torch.ones_like(weight)
     optimizer = build_optimizer(

@@ -1,10 +1,10 @@
-"""What is to be planned, a layout for it, and the part of the model that each rank then has."""
+"""The job to plan, a parallel layout for it, and the part of the model that each rank holds under that layout."""
 
 import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mpu
@@ -12,7 +12,6 @@ from megalm.config import Config, ModelConfig, ParallelConfig
 from megalm.models import layers_by_parameter, outline, pipeline_ranks, sequence_parallel_parameters
 from megalm.nn.embedding import VOCAB_MULTIPLE
 from megalm.nn.moe import expert_capacity
-from megalm.tasks import default_micro_batch
 from megalm.tools.plan.buckets import Buckets, Member, lay_out_buckets
 from megalm.tools.plan.custom_parts import extra_activations, optimizer_bytes
 from megalm.training.run import frozen_names
@@ -29,24 +28,13 @@ class Layout:
     micro_batch: int
     recompute: bool | str
 
-    @classmethod
-    def of(cls, config: Config, devices: int) -> "Layout":
-        parallel = config.parallel
-        sharding = config.fsdp.sharding if parallel.backend == "fsdp" else None
-        holders = devices // parallel.tensor // parallel.pipeline
-        size = config.micro_batch() or default_micro_batch(
-            config.global_batch, holders // parallel.context, parallel.pipeline
-        )
-        shard_size = (config.fsdp.shard_size or holders) if sharding else 1
-        return cls(devices, parallel, sharding, shard_size, size, config.train.recompute)
-
     @property
     def replicas(self) -> int:
         return self.devices // self.parallel.replica_size
 
     @property
     def holders(self) -> int:
-        """The ranks that train the same tensors."""
+        """How many ranks train the same tensors: the data-parallel degree times the context-parallel degree."""
         return self.replicas * self.parallel.context
 
     @property
@@ -54,7 +42,7 @@ class Layout:
         return (self.sharding or "").endswith("grad_op")
 
     def settings(self, config: Config) -> dict[str, Any]:
-        """All that `config` needs for it. A batch that is a budget of tokens gets such micro-batches too."""
+        """Return the config keys that select this layout. If the batch is sized in tokens, so is the micro-batch."""
         parallel = self.parallel.model_dump(exclude={"zero", "shard_optimizer"})
         return {
             **{f"parallel.{key}": value for key, value in parallel.items()},
@@ -68,7 +56,7 @@ class Layout:
 
 
 class Tensors(NamedTuple):
-    """A kind of parameter on one rank. `shared` counts the pipeline's ranks that have it."""
+    """A kind of parameter on one rank. `shared` is how many pipeline ranks hold it."""
 
     block: bool
     last_block: bool
@@ -79,7 +67,7 @@ class Tensors(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """Weights are counted on one rank. A token meets those that are `active`."""
+    """A kind of layer. `weights` counts its elements on one rank, and `active` those that one token uses."""
 
     config: ModelConfig
     cross: bool
@@ -87,36 +75,30 @@ class Layer(NamedTuple):
     active: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rank:
-    """The first of the ranks of a pipeline that are alike. `stages` are its own, by number."""
+    """A pipeline rank, which also stands for later ones with the same contents. `stages` has its stages' layers."""
 
     number: int
     stages: dict[int, range]
     layers: list[tuple[Layer, int]]
     elements: dict[Tensors, int]
     table: int  # Elements of its shard of the token table.
-    embeds: int  # How many stacks begin here.
+    embeds: int  # How many stacks, of the encoder and the decoder, begin on this rank.
     has_head: bool
-    members: list[Member]  # Of the default backend's buckets.
-    _counts: dict[tuple[Any, ...], int] = field(default_factory=dict)
-    _buckets: dict[tuple[int, int], Buckets] = field(default_factory=dict)
+    members: list[Member]  # The parameters in its DDP buckets.
 
-    def buckets(self, shards: int, expert_shards: int) -> Buckets:
-        if (key := (shards, expert_shards)) not in self._buckets:
-            self._buckets[key] = lay_out_buckets(self.members, *key)
-        return self._buckets[key]
+    def __post_init__(self) -> None:
+        self.buckets = functools.cache(functools.partial(lay_out_buckets, self.members))
+        self.count = functools.cache(self._count)
 
-    def count(self, **kinds: bool) -> int:
-        """The elements of the parameters whose `Tensors` have these values."""
-        if (key := tuple(kinds.items())) not in self._counts:
-            wanted = [own for own in self.elements if all(getattr(own, name) == value for name, value in key)]
-            self._counts[key] = sum(self.elements[own] for own in wanted)
-        return self._counts[key]
+    def _count(self, **kinds: bool) -> int:
+        """Count the elements of the parameters whose `Tensors` have these values."""
+        return sum(count for own, count in self.elements.items() if kinds.items() <= own._asdict().items())
 
 
 class Job:
-    """A config whose model has its whole shape."""
+    """What the planner knows about a config before it chooses a layout. The model's sizes must be resolved."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -236,22 +218,22 @@ class Step:
         return rank.buckets(self.optimizer_shards, self.expert_shards)
 
     def head_widths(self, config: ModelConfig) -> tuple[int, int]:
-        """Of this tensor rank's queries and keys. A context group repeats keys that are too few for it."""
+        """Return the widths of a rank's queries and keys. Context parallelism repeats KV heads if it has too few."""
         keys = math.lcm(config.kv_head_count // self.tensor, self.context)
         return config.heads // self.tensor * config.head_width, keys * config.head_width
 
     def slots(self, config: ModelConfig) -> int:
-        """The places for tokens in all experts."""
+        """Return how many tokens all the experts together have capacity for."""
         return self.rows * config.experts * expert_capacity(self.length, config.experts, training=True)
 
     def handed(self, first_layer: int) -> float:
-        """The bytes that the stage which begins with that layer receives."""
+        """Return the bytes that a pipeline stage receives, if it begins with `first_layer`."""
         decoder = self.job.model.first_layer
         tokens = self.local_tokens * (first_layer != decoder) + self.tokens * (0 < decoder <= first_layer)
         return tokens * self.hidden * self.number_bytes
 
     def messages(self, rank: Rank) -> float:
-        """The bytes that a rank sends along the pipeline for one micro-batch."""
+        """Return the bytes that a rank sends along the pipeline for one micro-batch."""
         return sum(
             self.handed(layers.start) * (number > 0)
             + self.handed(layers.stop) * (number + 1 < self.stage_count)

@@ -1,4 +1,4 @@
-"""The bytes that a rank's tensors hold at the fullest moment of a step."""
+"""Estimating a rank's peak memory in a training step."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from megalm.config import ModelConfig
 from megalm.runtime.hardware import working_dtype
 from megalm.tools.plan.job import Layer, Rank, Step
 
-# For each trained weight.
+# The optimizer's state for each trained weight.
 _OPTIMIZER_BYTES = {"sgd": 4, "lion": 4, "muon": 4, "adafactor": 0, "adamw_8bit": 2}
 _ADAM_BYTES = 8
 
@@ -26,30 +26,26 @@ class Memory(NamedTuple):
 
 
 def _norm(step: Step, config: ModelConfig) -> float:
-    """For a token: its input. The CPU's RMSNorm keeps that in fp32, and also its result before the weight."""
+    """Return the bytes per token that a norm saves: its input, or for the CPU's RMSNorm two fp32 tensors."""
     return step.hidden * (2 * 4 if config.norm == "rms" and not step.on_gpu else step.number_bytes)
 
 
 def _keeps_scores(step: Step, config: ModelConfig) -> bool:
-    by_hand = config.attention_dropout_p > 0 and (not step.on_gpu or step.job.config.is_exact)
-    return by_hand or config.positions.startswith(("relative", "buckets", "alibi_learned"))
+    unfused = config.attention_dropout_p > 0 and (not step.on_gpu or step.job.config.is_exact)
+    return unfused or config.positions.startswith(("relative", "buckets", "alibi_learned"))
 
 
 def _scores(step: Step, config: ModelConfig) -> float:
-    """How many one attention has."""
-    return (
-        step.tokens
-        * (step.length + (config.memory or 0))
-        * config.heads
-        / step.tensor
-        * _keeps_scores(step, config)
-    )
+    """Return how many attention scores one attention layer saves."""
+    if not _keeps_scores(step, config):
+        return 0
+    return step.tokens * (step.length + (config.memory or 0)) * config.heads / step.tensor
 
 
 def _attention(step: Step, config: ModelConfig, selective: bool) -> float:
     queries, keys = step.head_widths(config)
-    turned = config.positions.startswith(("rotary", "xpos"))
-    widths = 2 * queries + 2 * keys + (queries + keys) * (turned + 2 * config.qk_norm)
+    rotary = config.positions.startswith(("rotary", "xpos"))
+    widths = 2 * queries + 2 * keys + (queries + keys) * (rotary + 2 * config.qk_norm)
     if not _keeps_scores(step, config):
         return step.tokens * (widths + queries * (step.context > 1)) * step.number_bytes
     if selective:
@@ -66,19 +62,14 @@ def _feed_forward(step: Step, config: ModelConfig, selective: bool) -> float:
         gathered = (step.tokens - step.local_tokens) * step.hidden
         return (step.slots(config) * each + 2 * step.tokens * step.hidden + gathered) * step.number_bytes
     copies = inputs if selective else 2 * inputs
-    if (
-        config.activation == "relu" and not config.activation_dropout_p
-    ):  # Its backward pass needs only its result.
-        copies = 1
-    return (
-        step.tokens
-        * inner
-        * (copies * step.number_bytes + (config.activation_dropout_p > 0 and not selective))
-    )
+    if config.activation == "relu" and not config.activation_dropout_p:
+        copies = 1  # ReLU's backward pass needs only its result.
+    mask_bytes = config.activation_dropout_p > 0 and not selective
+    return step.tokens * inner * (copies * step.number_bytes + mask_bytes)
 
 
 def layer_activations(step: Step, layer: Layer, selective: bool = False) -> float:
-    """What a layer keeps of one micro-batch for the backward pass."""
+    """Return the bytes that a layer saves for the backward pass of one micro-batch."""
     config, attentions = layer.config, 1 + layer.cross
     around = _norm(step, config) + step.hidden * (step.number_bytes + (config.hidden_dropout_p > 0))
     inside = attentions * _attention(step, config, selective) + _feed_forward(step, config, selective)
@@ -87,7 +78,7 @@ def layer_activations(step: Step, layer: Layer, selective: bool = False) -> floa
 
 
 def _in_flight(step: Step, rank: Rank) -> float:
-    """How many micro-batches a rank has begun and not finished, on average over its stages."""
+    """Return how many micro-batches a rank has in flight, on average over its stages."""
     ranks, stages = step.layout.parallel.pipeline, len(rank.stages)
     if stages == 1:
         return min(step.passes, ranks - rank.number)
@@ -95,12 +86,12 @@ def _in_flight(step: Step, rank: Rank) -> float:
 
 
 def peak(step: Step) -> Memory:
-    """That of the rank which needs the most."""
+    """Return the peak memory of the rank that needs the most."""
     return max((_memory(step, rank) for rank in step.ranks), key=sum)
 
 
 def _state(step: Step, rank: Rank) -> tuple[float, float, float]:
-    """The bytes of the weights, the gradients, and the optimizer with any master weights."""
+    """Return the bytes of the weights, the gradients, and the optimizer with any master weights."""
     name, shards = step.job.config.optim.name, step.optimizer_shards
     updated = rank.count(expert=False, trained=True) / shards
     updated += rank.count(expert=True, trained=True) / step.expert_shards
@@ -117,7 +108,7 @@ def _state(step: Step, rank: Rank) -> tuple[float, float, float]:
 
 
 def _in_loss(step: Step, rank: Rank) -> float:
-    """A chunk of logits, the head's gradient or the other chunks, and the states' gradient."""
+    """Return the loss's scratch space: a logit chunk, the head's gradient or the other chunks, and hidden states."""
     rows, is_half = step.job.vocabulary_rows(step.tensor), step.number_bytes == 2
     chunk = min(step.tokens, mpu.loss_chunk_size(rows, step.hidden, step.gpu_memory))
     for_each_logit = step.number_bytes + 4 * (is_half and not step.on_gpu)  # The CPU sums in an fp32 copy.
@@ -134,10 +125,8 @@ def _memory(step: Step, rank: Rank) -> Memory:
     config, layout = step.job.config, step.layout
     model, recompute = config.model, layout.recompute
     weights, gradients, optimizer = _state(step, rank)
-    states, layers = (
-        step.local_tokens * step.hidden * step.number_bytes,
-        sum(count for _, count in rank.layers),
-    )
+    states = step.local_tokens * step.hidden * step.number_bytes
+    layers = sum(count for _, count in rank.layers)
 
     kept = [(layer_activations(step, layer, recompute == "selective"), count) for layer, count in rank.layers]
     redone = max(own for own, _ in kept) * min(layers, config.train.recompute_layers) * (recompute is True)
@@ -147,15 +136,8 @@ def _memory(step: Step, rank: Rank) -> Memory:
         else sum(own * n for own, n in kept)
     )
     activations = _in_flight(step, rank) * (of_layers + states * (not rank.has_head or len(rank.stages) > 1))
-    activations += (
-        2
-        * step.number_bytes
-        * (model.memory or 0)
-        * model.layers
-        * step.hidden
-        * step.rows
-        * step.full_passes
-    )
+    memory_tokens = (model.memory or 0) * model.layers * step.rows  # Transformer-XL's segment memory.
+    activations += 2 * step.number_bytes * memory_tokens * step.hidden * step.full_passes
 
     # The scratch space in the loss, and in the last layer's backward pass.
     in_loss = _in_loss(step, rank)
@@ -165,12 +147,10 @@ def _memory(step: Step, rank: Rank) -> Memory:
     in_layer = redone + max(in_attention, step.tokens * widest * step.number_bytes) + 2 * states
     # An interleaved schedule keeps what it sends.
     messages = step.messages(rank) * step.full_passes * (len(rank.stages) > 1)
-    if (
-        not layout.sharding
-    ):  # The buckets always exist, and the layers and the embedding add straight to them.
-        return Memory(
-            weights, gradients, optimizer, activations, max(in_loss * rank.has_head, in_layer) + messages
-        )
+    if not layout.sharding:
+        # DDP's buckets always exist, and the layers and the embedding accumulate straight into them.
+        scratch = max(in_loss * rank.has_head, in_layer)
+        return Memory(weights, gradients, optimizer, activations, scratch + messages)
 
     # FSDP gathers weights and makes whole gradients, so the embedding's backward pass is a third such moment.
     table = 4.0 * rank.table

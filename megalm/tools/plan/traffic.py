@@ -1,4 +1,4 @@
-"""The bytes that a rank sends in a step, if each collective is a ring."""
+"""Estimating the bytes that a rank sends in a step, assuming ring collectives."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from megalm.tools.plan.job import Layer, Rank, Step
 
 
 class Traffic(NamedTuple):
-    """By the group in which they travel. `replica` is between the shard groups of hybrid FSDP."""
+    """The bytes sent in each process group. `replica` is the traffic between the shard groups of hybrid FSDP."""
 
     tensor: float
     context: float
@@ -19,12 +19,12 @@ class Traffic(NamedTuple):
 
 
 def _gathered(size: float, ranks: int) -> float:
-    """By an all-gather, a reduce-scatter or an all-to-all of `size` bytes in all. An all-reduce is two."""
+    """Return what a rank sends to all-gather, reduce-scatter or all-to-all `size` bytes. An all-reduce sends double."""
     return size * (ranks - 1) / ranks
 
 
 def _tensor_moves(step: Step, layer: Layer) -> int:
-    """How many such collectives a layer makes of its states."""
+    """Count a layer's tensor-parallel collectives on its hidden states. An all-reduce counts as two."""
     config, attentions = layer.config, 1 + layer.cross
     forward, backward = 2 * attentions, (2 + step.sequence) * attentions + 2 * layer.cross
     if config.experts:  # Each token has two results.
@@ -74,7 +74,7 @@ def traffic(step: Step, rank: Rank) -> Traffic:
 
 
 def _of_buckets(step: Step, rank: Rank) -> tuple[float, float, Iterable[Summed]]:
-    """The default backend's `data` and `replica` traffic, and the gradients that other groups sum afterwards."""
+    """Return DDP's `data` and `replica` traffic, and the gradients that other groups all-reduce afterwards."""
     buckets, holders = step.buckets(rank), step.layout.holders
     for_each_element = 2 * 4  # An all-reduce of the fp32 gradients.
     if step.optimizer_shards > 1:
@@ -85,7 +85,7 @@ def _of_buckets(step: Step, rank: Rank) -> tuple[float, float, Iterable[Summed]]
 
 
 def _of_fsdp(step: Step, rank: Rank) -> tuple[float, float, Iterable[Summed]]:
-    """The same for FSDP."""
+    """Like `_of_buckets`, for FSDP."""
     layout, shards = step.layout, step.layout.shard_size
     gradients = 4 * rank.count(trained=True, expert=False)
     root, blocks = rank.count(block=False), rank.count(block=True, expert=False)

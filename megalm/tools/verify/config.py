@@ -1,4 +1,4 @@
-"""Verifying a config: one process, the layout, and then a checkpoint's way from one to the other and back."""
+"""Verifying a config: it runs in one process and on its layout, and each then resumes the other's checkpoint."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -21,13 +21,13 @@ from megalm.runtime.files import becomes_visible, disk_errors
 from megalm.runtime.hardware import default_device
 from megalm.runtime.world import World
 from megalm.tools.verify.alone import run_trial
-from megalm.tools.verify.record import Record, Verdict
+from megalm.tools.verify.record import RESUMED_ALONE, Record, Verdict
 from megalm.tools.verify.trial import in_one_process, resumed, trial_config
 from megalm.training import Callback
 
 _log = logging.getLogger(__name__)
 
-_TALKATIVE = ("megalm.checkpoint", "megalm.training")
+_ALONE_PROGRAM = "from megalm.tools.verify.alone import main; main()"
 
 
 def verify_config(
@@ -53,13 +53,13 @@ def verify_configs(
     shrink: bool = False,
     callbacks: Sequence[Callback] = (),
 ) -> list[Verdict]:
-    """`verify_config` for each config. Those that differ only in their layout share one reference run."""
+    """Verify each config. Configs that differ only in their layout share one single-process reference run."""
     if steps < 2:
         raise UserError(f"It takes at least 2 steps to save and resume, not {steps}.")
     with ExitStack() as stack:
         job = world or stack.enter_context(closing(World(default_device())))
         folder = stack.enter_context(scratch_folder(Path(configs[0].run.dir).expanduser().parent, job))
-        stack.enter_context(_quiet())
+        stack.enter_context(only_errors_from("megalm.checkpoint", "megalm.training"))
         references: dict[str, _Run] = {}  # By the text of their config.
         trials = []
         for number, config in enumerate(configs):
@@ -80,7 +80,7 @@ def verify_configs(
             )
             verdicts = _run_alone([trial.resume_in_one_process() for trial in agreeing], "compare", job)
             for trial, verdict in zip(agreeing, verdicts, strict=True):
-                trial.add(verdict, ", resumed in one process")
+                trial.verdict = trial.verdict.followed_by(verdict, RESUMED_ALONE)
         return [trial.verdict for trial in trials]
 
 
@@ -126,14 +126,6 @@ class _Trial:
         self._resumed = _Run(resumed(config, reference.checkpoint), reference.record, f"{name}-there")
         self.verdict = Verdict()
 
-    def add(self, verdict: Verdict, suffix: str) -> None:
-        agreed = {subject + suffix: error for subject, error in verdict.agreed.items()}
-        difference = verdict.difference
-        self.verdict = Verdict(
-            self.verdict.agreed | agreed,
-            difference and replace(difference, subject=difference.subject + suffix),
-        )
-
     def run_on_the_layout(self, world: World, callbacks: Sequence[Callback]) -> None:
         parallel = self._fresh.config.parallel
         for run, doing, suffix in (
@@ -143,7 +135,8 @@ class _Trial:
             if self.verdict:
                 _log.info("%s.", doing)
                 record = Record(run.record, world, writing=False)
-                self.add(run_trial(run.placed_config, record, world, callbacks), suffix)
+                verdict = run_trial(run.placed_config, record, world, callbacks)
+                self.verdict = self.verdict.followed_by(verdict, suffix)
 
     def resume_in_one_process(self) -> _Run:
         config = resumed(self._reference.config, self._resumed.checkpoint)
@@ -152,7 +145,7 @@ class _Trial:
 
 @contextmanager
 def scratch_folder(parent: Path, world: World) -> Iterator[Path]:
-    """A new one that all ranks see, and that is gone afterwards."""
+    """Create a temporary folder in `parent` that all ranks can see, and remove it afterwards."""
 
     @disk_errors(UserError, f"A scratch folder cannot be made in {parent}")
     def make() -> str:
@@ -175,9 +168,9 @@ def scratch_folder(parent: Path, world: World) -> Iterator[Path]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """What four short runs say of their scratch folders is of no use."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, _TALKATIVE)}
+def only_errors_from(*names: str) -> Iterator[None]:
+    """Silence these loggers, except for errors. A trial run's messages about its scratch folder help nobody."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
     for logger in levels:
         logger.setLevel(logging.ERROR)
     try:
@@ -188,7 +181,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _run_alone(runs: Sequence[_Run], verb: str, world: World) -> list[Verdict]:
-    """One after another, in a process of their own, which knows of no process group."""
+    """Do the runs one after another in a new process, which has no process group."""
     paths = [run.record / f"{run.name}.yaml" for run in runs]
 
     def start() -> list[dict[str, object]]:
@@ -196,13 +189,7 @@ def _run_alone(runs: Sequence[_Run], verb: str, world: World) -> list[Verdict]:
             path.parent.mkdir(exist_ok=True)
             path.write_text(dump_config(run.placed_config, stated_only=True))
         torch.cuda.empty_cache()
-        command = [
-            sys.executable,
-            "-c",
-            "from megalm.tools.verify.alone import main; main()",
-            verb,
-            *map(str, paths),
-        ]
+        command = [sys.executable, "-c", _ALONE_PROGRAM, verb, *map(str, paths)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         cause = (done.stderr.strip().splitlines() or [f"It ended with status {done.returncode}."])[-1]
         if done.returncode == EXIT_MISTAKE:

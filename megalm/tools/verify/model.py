@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,9 @@ from megalm.runtime.errors import UserError
 from megalm.runtime.world import PATIENCE, World, stay_on_loopback
 from megalm.tools.verify.config import scratch_folder
 from megalm.tools.verify.probe import BACKWARD_HINT, FORWARD_HINT
-from megalm.tools.verify.record import Difference, Differs, Record, Verdict
+from megalm.tools.verify.record import RESUMED_ALONE, Difference, Differs, Record, Verdict
 
 _LEARNING_RATE = 0.01
-_RESUMED = ", resumed in one process"
 
 
 @dataclass(frozen=True)
@@ -102,13 +101,12 @@ def _verify(subject: _ModelUnderTest) -> Verdict:
             with _tensor_parallel(1, world):
                 model = subject.build()
                 load_section(Checkpoint(saved.of_step(subject.steps)), "model", _shards(model))
-                before, record.agreed = record.agreed, {}
+                trained, record.agreed = Verdict(record.agreed), {}
                 try:
                     _record_end(subject, model, record)
                 except Differs as differs:
-                    found = differs.difference
-                    return Verdict(before, replace(found, subject=found.subject + _RESUMED))
-                return Verdict(before | {key + _RESUMED: error for key, error in record.agreed.items()})
+                    return trained.followed_by(Verdict({}, differs.difference), RESUMED_ALONE)
+                return trained.followed_by(Verdict(record.agreed), RESUMED_ALONE)
         except Differs as differs:
             return Verdict(record.agreed, differs.difference)
         finally:

@@ -1,4 +1,4 @@
-"""The callback that shows a run to a Record, in the order in which a fault would spread."""
+"""The callback that passes a run's tensors and metrics to a Record, in the order in which a bug would spread."""
 
 from collections import Counter
 from functools import partial
@@ -47,7 +47,7 @@ class Probe(Callback):
         if self._outputs is not None:
             record.numbers("outputs of step 1", self._outputs.collect(), FORWARD_HINT)
             self._outputs = None
-        # Not their sum, in which they may cancel.
+        # Each loss term on its own, since errors may cancel in their sum.
         record.numbers(f"losses of step {step}", {"tokens": result.tokens, **result.terms})
         if step == 1 and not result.skipped:
             self._show_gradients(loop, result.grad_norm)
@@ -59,7 +59,7 @@ class Probe(Callback):
             self._show_state(loop)
 
     def _show_gradients(self, loop: Loop, norm: float) -> None:
-        """As they were before clipping. DeepSpeed keeps none, but an optimizer's first moment is a multiple of them."""
+        """Record the unclipped gradients. DeepSpeed keeps none, so there the optimizer's first moments stand in."""
         limit = self._config.train.clip_grad
         show = partial(
             self._record.tensors, scale=max(1, (norm + 1e-6) / limit) if limit else 1, hint=BACKWARD_HINT
@@ -74,7 +74,7 @@ class Probe(Callback):
 
 
 class _Outputs:
-    """The norm, over the real tokens of a step, of what each embedding and sublayer gives."""
+    """Collects the norm of each embedding's and sublayer's output in one step, without the padding tokens."""
 
     def __init__(self, loop: Loop, config: Config) -> None:
         self._loop, self._loss_sums = loop, loop.task.loss_sums

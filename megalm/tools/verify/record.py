@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from megalm.runtime.errors import RunFailed
 from megalm.runtime.world import World
 
 TOLERANCE = 1e-4
+RESUMED_ALONE = ", resumed in one process"  # It follows the subjects of that comparison.
 # A gradient that is 0 in theory, such as that of a key bias, is pure rounding noise. So an error is relative to at
 # least this fraction of the norm that a typical tensor of the same size has.
 _NOISE_FLOOR = 0.1
@@ -48,6 +49,12 @@ class Verdict:
 
     def __str__(self) -> str:
         return "The run matches a single-process run." if self else str(self.difference)
+
+    def followed_by(self, later: "Verdict", suffix: str) -> "Verdict":
+        """Add the verdict of a `later` comparison, with `suffix` after each of its subjects."""
+        agreed = self.agreed | {subject + suffix: error for subject, error in later.agreed.items()}
+        found = later.difference
+        return Verdict(agreed, found and replace(found, subject=found.subject + suffix))
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Verdict":

@@ -1,4 +1,4 @@
-"""The short run that stands for a user's, and its twin in one process."""
+"""The configs of verify's short runs: on the user's layout, in one process, and resumed."""
 
 import math
 from pathlib import Path
@@ -19,7 +19,7 @@ _COUNT_LAYERS = (
 
 
 def changed(config: Config, without: tuple[str, ...] = (), **sections: dict[str, Any]) -> Config:
-    """With other values for some keys, and some sections at their defaults."""
+    """Return `config` with the keys in `sections` replaced, and the sections in `without` reset to their defaults."""
     values = {
         name: keys for name, keys in config.model_dump(exclude_unset=True).items() if name not in without
     }
@@ -29,9 +29,9 @@ def changed(config: Config, without: tuple[str, ...] = (), **sections: dict[str,
 
 
 def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokenizer: Path) -> Config:
-    """The first `steps` of `config` in fp32, with nothing that writes outside its folder. It prepares the data.
+    """Prepare the data, and return a config for the first `steps` in fp32 that writes only to its run folder.
 
-    To `shrink` a stored model drops its weights, so its tokenizer is then saved as `tokenizer`.
+    With `shrink`, a pretrained model is no longer loaded, so its tokenizer is saved in the folder `tokenizer`.
     """
     if not config.data.trains:
         raise UserError("The config has no training data, so there is no run to verify.")
@@ -79,13 +79,11 @@ def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokeni
 
 
 def _shrunk(config: Config, ranks: int) -> Config:
-    """With the same heads, experts and options, so that the layout splits it as it does the real one."""
+    """Return a small model with the same heads, experts and options, so that the layout shards it the same way."""
     model, parallel = config.model, config.parallel
     width = _HEAD_SIZE * math.lcm(model.heads, model.encoder.heads, model.adaptor_kronecker or 1)
-    inner, length = (
-        math.lcm(width, model.ffn_gates or 1),
-        min(config.data.seq_len, math.lcm(_SEQ_LEN, parallel.sequence_shards)),
-    )
+    inner = math.lcm(width, model.ffn_gates or 1)
+    length = min(config.data.seq_len, math.lcm(_SEQ_LEN, parallel.sequence_shards))
     depth = model.total_layers if any(map(config.is_changed, _COUNT_LAYERS)) else max(2, parallel.stage_count)
     sizes: dict[str, Any] = {
         "hidden": width,
@@ -123,14 +121,14 @@ def _shrunk(config: Config, ranks: int) -> Config:
 
 
 def in_one_process(config: Config, ranks: int) -> Config:
-    """Its micro-batches are no larger than a rank's."""
+    """Return the config of the single-process reference run. Its micro-batches are no larger than a rank's."""
     share = -(-config.global_batch * config.parallel.replica_size // ranks)
     size = {} if config.micro_batch() or config.batch_varies else {"micro_batch": share}
     return changed(config, ("parallel", "fsdp", "deepspeed"), train={"compile": False, **size})
 
 
 def resumed(config: Config, checkpoint: Path) -> Config:
-    """It saves again before its first step."""
+    """Return a config that resumes from `checkpoint`, and saves again before its first step."""
     return changed(
         config,
         ("loading",),

@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 class Best(Callback):
-    """It runs after validation and before saving. A `patience` of 0 turns early stopping off."""
+    """Marks each new best validation, and stops after `patience` others, unless that is 0. It must precede `Save`."""
 
     def __init__(self, config: CheckpointConfig, patience: int, key: str = "train.patience") -> None:
         self._config, self._patience, self._key = config, patience, key

@@ -28,12 +28,12 @@ _SMOOTHING = 0.05
 
 
 class Console(Callback):
-    """Without `lines`, it shows only the bar."""
+    """Shows a progress bar on a terminal, and logs each row of metrics unless `lines` is false."""
 
     def __init__(self, unit: str = "tokens", *, lines: bool = True) -> None:
         self._unit, self._lines = unit, lines
         self._bar: Any = None
-        self._pace: float | None = None  # Seconds a step, with evaluation and saving.
+        self._pace: float | None = None  # Smoothed seconds per step, including evaluation and saving.
         self._last_time: float | None = None
 
     def start(self, loop: Loop) -> None:

@@ -15,11 +15,11 @@ from megalm.training.step import Request, StepResult
 
 _log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.2  # On a network file system, a look at the folder can cost as much as a small step.
+LOOK_SECONDS = 0.2  # On a network file system, checking the folder can cost as much as a small step.
 
 
 class Controls(Callback):
-    """`deadline` is a `time.time()`. A file is removed once it has been obeyed.
+    """Turns signals, a `deadline` in Unix time, and control files into requests. A file is removed once it is read.
 
     Once the folder's `lock` is lost, the files at that path are meant for another job, and are left alone.
     """

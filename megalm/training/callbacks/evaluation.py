@@ -15,9 +15,9 @@ from megalm.training.step import StepResult
 
 
 def evaluate(task: Task, forward: RunModel, world: World, split: str) -> dict[str, float]:
-    """The task's first loss term on "valid" or "test", over all sources and, if there are several, for each.
+    """Return the task's first loss term on the `split` "valid" or "test", and the task's own scores, such as BLEU.
 
-    The task's own scores follow.
+    With several data sources, there is also a loss for each source.
     """
     sets = task.evaluation_sets(split)
     if not sets:

@@ -14,7 +14,7 @@ _LIMITS = [*(-limit for limit in reversed(_POSITIVE)), 0.0, *_POSITIVE, torch.fi
 
 
 class Histograms(Callback):
-    """The gradients are those that were applied, after clipping."""
+    """Logs histograms of the weights, and of the gradients after clipping, every few steps."""
 
     def __init__(self, every: int) -> None:
         self._every = every

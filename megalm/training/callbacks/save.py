@@ -88,6 +88,7 @@ class Save(Callback):
         self._updated = False
 
     def is_news(self, loop: Loop, result: StepResult) -> bool:
+        """Whether this step changed anything that is worth a checkpoint."""
         return result.skipped is None
 
     def is_due(self, loop: Loop) -> bool:
@@ -96,7 +97,7 @@ class Save(Callback):
         )
 
     def checkpoint_number(self, loop: Loop) -> int:
-        """That of the checkpoint's folder."""
+        """Return the number in the name of the checkpoint's folder."""
         return loop.progress.step
 
     def close(self) -> None:

@@ -1,6 +1,4 @@
-"""metrics.jsonl and TensorBoard. On a resume, each drops the steps after the checkpoint, so that no step is there
-twice.
-"""
+"""Logging to metrics.jsonl and TensorBoard. A resume drops the steps after its checkpoint, so none repeats."""
 
 import itertools
 import json
@@ -21,7 +19,8 @@ from megalm.training.loop import Callback, Histogram, Loop
 _log = logging.getLogger(__name__)
 
 
-def _parse_row(line: bytes) -> dict[str, Any] | None:
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """Parse a line of metrics.jsonl. A damaged line gives None."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
@@ -30,16 +29,16 @@ def _parse_row(line: bytes) -> dict[str, Any] | None:
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """The rows of a metrics.jsonl, without any that a kill cut short."""
+    """Yield the rows of a metrics.jsonl, skipping any that were cut short when a job was killed."""
     with path.open("rb") as file:
-        yield from (row for line in file if (row := _parse_row(line)) is not None)
+        yield from (row for line in file if (row := parse_row(line)) is not None)
 
 
 class MetricsFile(Callback):
-    """One JSON object a line. A number that is not finite is written as null.
+    """Writes each row of metrics as a line of JSON. A number that is not finite is written as null.
 
-    Unless the job has `resumed` from a checkpoint of this folder, rows that are there may be of quite another run,
-    and are kept under another name.
+    Unless the job has `resumed` from a checkpoint in this folder, an existing file may belong to another run, so it
+    is renamed.
     """
 
     def __init__(self, path: Path, *, resumed: bool = True) -> None:
@@ -57,7 +56,7 @@ class MetricsFile(Callback):
         with self._path.open("r+b") as file:
             kept = 0
             while line := file.readline():
-                if (row := _parse_row(line)) is not None:
+                if (row := parse_row(line)) is not None:
                     if row["step"] > step:
                         break
                     kept = file.tell()
@@ -78,11 +77,11 @@ class MetricsFile(Callback):
 
 
 class TensorBoard(Callback):
-    """Every finite number of a row, under its key. A failure to write costs a warning, and never the run.
+    """Logs each finite number of a row under its key. A failure to write gives a warning, and the run continues.
 
-    It cuts megalm's own event files back to the step that a job has `resumed` from. If the job has not resumed, it
-    moves them to a subfolder. Other programs' files are never touched. In a folder that other runs may share, give
-    the step that this job goes on `after`: no file is then touched at all.
+    If the job has `resumed`, megalm's own event files are truncated to the checkpoint's step. Otherwise they are moved
+    to a subfolder. Other programs' files are never touched. For a folder that other runs may share, give the step
+    `after` which this job continues. Then no existing file is touched.
     """
 
     def __init__(self, folder: Path, after: int | None = None, *, resumed: bool = True) -> None:
@@ -90,7 +89,7 @@ class TensorBoard(Callback):
         self._writer: Any = None
 
     def start(self, loop: Loop) -> None:
-        # Its lowest writer: the higher ones queue events in a thread, where a save cannot flush them.
+        # tensorboardX's higher-level writers queue events in a thread, where a save cannot flush them.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto import event_pb2
 
@@ -101,7 +100,7 @@ class TensorBoard(Callback):
             if self._after is None:
                 self._drop_later_steps(step)
             self._writer = EventsWriter(str(self._folder.absolute() / "events"), f".{uuid.uuid4().hex[:8]}")
-        # For a TensorBoard that is open, and has read the dropped steps already.
+        # This tells a running TensorBoard to forget the dropped steps that it has read already.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._write(self._event(step=step + 1, session_log=restart))
 
@@ -135,7 +134,7 @@ class TensorBoard(Callback):
         return len(first_two) == 2 and first_two[1].HasField("session_log")
 
     def _records(self, file: BinaryIO) -> Iterator[tuple[Any, int]]:
-        """Each intact event, and the offset at which its record ends."""
+        """Yield each intact event, and the offset at which its record ends."""
         from google.protobuf.message import DecodeError
 
         size = os.fstat(file.fileno()).st_size
@@ -189,6 +188,6 @@ class TensorBoard(Callback):
 
 
 def _unused_path(path: Path) -> Path:
-    """`path` or, if that is taken, the first free one with -2, -3 and so on after its stem."""
+    """Return `path` or, if that exists, the first free path with -2, -3 and so on after its stem."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())

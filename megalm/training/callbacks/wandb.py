@@ -17,7 +17,7 @@ def _log_row(run: Any, row: Row) -> None:
 
 
 class WeightsAndBiases(Callback):
-    """Mirrors the metrics.jsonl of `folder`. It must follow the callbacks that record."""
+    """Copies the metrics.jsonl of `folder` to W&B. It must come after the callbacks that record metrics."""
 
     def __init__(self, folder: Path, config: WandbConfig, settings: Mapping[str, Any], identity: str) -> None:
         self._folder = folder.absolute()

@@ -1,4 +1,4 @@
-"""What a run folder remembers of its run in Weights & Biases, a service that cannot drop or change a row."""
+"""A run folder's record of what it sent to Weights & Biases, where a row cannot be deleted or changed."""
 
 import json
 import math
@@ -12,12 +12,13 @@ from typing import Any
 from megalm.runtime.errors import UserError
 from megalm.runtime.extras import import_extra
 from megalm.runtime.files import replace_file
+from megalm.training.callbacks.trackers import read_metrics
 
-_TOLERANCE = 1e-4  # Within which two layouts give the same run.
+_TOLERANCE = 1e-4  # Two layouts of one run agree to within this.
 
 
 def results_of(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a row that a repeated step gives again. Speeds and memory differ each time."""
+    """Return the metrics that a repeated step reproduces. Speed and memory differ each time."""
     return {
         key: value
         for key, value in row.items()
@@ -34,9 +35,9 @@ def same_results(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 
 class WandbMark:
-    """A folder's run: its `id`, and the last `step` that is known to have arrived.
+    """The `id` of a folder's W&B run, and the last `step` that is known to have arrived. It is kept in wandb.json.
 
-    A folder whose mark has another `identity` gets a new run, unless the job has `resumed`.
+    If that file has another `identity`, the folder gets a new W&B run, unless the job has `resumed`.
     """
 
     def __init__(self, folder: Path, identity: str = "", *, resumed: bool = True) -> None:
@@ -51,7 +52,7 @@ class WandbMark:
                 self._unfinished_logs = set(saved.get("unfinished_logs", []))
 
     def note(self, step: int) -> None:
-        """All rows up to `step` have arrived."""
+        """Record that all rows up to `step` have arrived."""
         self.step, self._unfinished_logs = step, set()
         self._save()
 
@@ -65,7 +66,7 @@ class WandbMark:
         replace_file(self._folder / "wandb.json", text, durable=False)
 
     def open_run(self, settings: Mapping[str, Any], if_unreachable: str, **options: Any) -> Any:
-        """`options` are those of `wandb.init`."""
+        """Start or resume the W&B run. `options` go to `wandb.init`, and `if_unreachable` is advice for its errors."""
         wandb = import_extra("wandb", "Logging to Weights & Biases")
         self._save()
         try:
@@ -82,13 +83,13 @@ class WandbMark:
         return run
 
     def offline_logs(self) -> dict[str, Path]:
-        """The files that `wandb sync` would upload to this run, by the names of their folders."""
+        """Return the files that `wandb sync` would upload to this run, by the names of their folders."""
         return {
             log.parent.name: log for log in self._wandb_dir.glob(f"wandb/offline-run-*/run-{self.id}.wandb")
         }
 
     def begin_logs(self, names: set[str]) -> None:
-        """These offline logs get all rows after `step`, so they replace one that a killed service left unfinished."""
+        """Record these new offline logs. They get all rows after `step`, so an unfinished older log is set aside."""
         for name, log in self.offline_logs().items():
             if name in self._unfinished_logs - names:
                 log.rename(log.with_suffix(".unfinished"))
@@ -100,11 +101,9 @@ class WandbMark:
         return self._folder / "wandb" / f"sent-{self.id}.jsonl"
 
     def sent_results(self) -> Iterator[dict[str, Any]]:
-        """The `results_of` each row that was handed to this run, whether or not it arrived."""
-        with suppress(FileNotFoundError), self._journal.open("rb") as journal:
-            for line in journal:
-                with suppress(ValueError):  # A kill may have cut it short.
-                    yield json.loads(line)
+        """Yield the `results_of` each row that was sent to this run, whether or not it arrived."""
+        with suppress(FileNotFoundError):
+            yield from read_metrics(self._journal)
 
     def note_sent(self, results: Mapping[str, Any]) -> None:
         self._journal.parent.mkdir(exist_ok=True)

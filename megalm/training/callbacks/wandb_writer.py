@@ -1,7 +1,6 @@
 """A thread that copies metrics.jsonl to Weights & Biases, so that no failure or hang there reaches the run."""
 
 import importlib
-import json
 import logging
 import math
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from megalm.runtime.signals import run_at_exit
+from megalm.training.callbacks.trackers import parse_row
 from megalm.training.callbacks.wandb_mark import WandbMark, results_of, same_results
 
 _log = logging.getLogger(__name__)
@@ -33,13 +33,10 @@ def _stop_service() -> None:
 
 
 def _read_steps(file: BinaryIO, last_step: float) -> Iterator[Row]:
-    """From the file's position, one row for each step up to `last_step`, with all of its finite numbers."""
+    """Read on from the file's position, and yield one row with all finite numbers of each step up to `last_step`."""
     merged: Row = {}
     while line := file.readline():
-        try:
-            row = json.loads(line)
-        except ValueError:
-            row = None
+        row = parse_row(line)
         if not line.endswith(b"\n") or (row and row["step"] > last_step):
             file.seek(-len(line), os.SEEK_CUR)
             break
@@ -54,10 +51,10 @@ def _read_steps(file: BinaryIO, last_step: float) -> Iterator[Row]:
 
 
 class WandbWriter:
-    """Only `finish` waits, and not for long. Rows that do not arrive are sent by the folder's next job.
+    """Sends rows to W&B in a thread. Only `finish` waits, briefly. The folder's next job resends what was lost.
 
-    `open_run(mark)` starts the run, and `log_row(run, row)` sends a step. A job that trains gives the step that it
-    goes on `after`. Otherwise only what is submitted is sent.
+    `open_run(mark)` starts the run, and `log_row(run, row)` sends a step. A training job gives the step `after` which
+    it continues. If that is None, only the actions given to `submit` are sent.
 
     A resume repeats the steps after its checkpoint. If they differ from those that were sent, as after a rollback,
     the run is renamed, and a new one gets all of metrics.jsonl.
@@ -88,7 +85,7 @@ class WandbWriter:
         self._thread.start()
 
     def advance(self, step: int) -> None:
-        """metrics.jsonl now has all rows up to `step`."""
+        """Tell the thread that metrics.jsonl now has all rows up to `step`."""
         self._complete_step = step
 
     def submit(self, action: Callable[[Any], None]) -> None:
@@ -144,7 +141,7 @@ class WandbWriter:
             pass  # Again, to the new run.
 
     def _send_metrics(self, metrics: BinaryIO) -> bool:
-        """False if the run had rows that metrics.jsonl lacks, and the mark now names a new one."""
+        """Send metrics.jsonl. If the W&B run has rows that the file lacks, switch to a new run and return False."""
         self._check_folder(metrics)
         metrics.seek(0)
         mark = self._mark
@@ -170,7 +167,7 @@ class WandbWriter:
         return True
 
     def _send_rows(self, run: Any, metrics: BinaryIO) -> int | None:
-        """Until the job finishes. Returns the last step, or None as soon as the run is found to have other rows."""
+        """Send rows until the job finishes, and return the last step. Return None if the W&B run has other rows."""
         sent_before, step = self._mark.sent_results(), 0
         for complete_step in self._polls():
             for row in _read_steps(metrics, complete_step):
@@ -178,10 +175,8 @@ class WandbWriter:
                 if (earlier := next(sent_before, None)) is not None:
                     if not same_results(earlier, results):
                         return None
-                elif (
-                    self._first_step < step <= self._mark.step
-                ):  # Version 0.1.0 sent it, and kept no journal.
-                    return None
+                elif self._first_step < step <= self._mark.step:
+                    return None  # Version 0.1.0 sent this step, and kept no journal to compare it with.
                 else:
                     self._check_folder(metrics)
                     self._mark.note_sent(results)
@@ -192,7 +187,7 @@ class WandbWriter:
         return None if has_later_rows else step
 
     def _polls(self) -> Iterator[float]:
-        """The last step that may be read, at intervals, and no limit once the job finishes."""
+        """Yield the last step that may be read, at intervals. Once the job finishes, yield infinity and stop."""
         while not self._finishing.is_set():
             yield self._complete_step
             self._finishing.wait(_POLL_SECONDS)
@@ -203,6 +198,6 @@ class WandbWriter:
             self._actions.popleft()(run)
 
     def _check_folder(self, metrics: BinaryIO) -> None:
-        """Before each write, since a thread that hung may wake when the folder is another job's."""
+        """Check before each write that the folder is still this job's. A thread that hung may wake much later."""
         if self._abandoned or not os.path.samestat(os.fstat(metrics.fileno()), self._metrics_path.stat()):
             raise OSError(f"{self._metrics_path} is no longer this job's.")

@@ -10,6 +10,7 @@ import pytest
 from megalm.cli.plan import _parse_memory
 from megalm.config import dump_config, load_config
 from megalm.runtime.errors import UserError
+from megalm.tasks import default_micro_batch
 from megalm.tools.plan import Hardware, Job, Layout, estimate
 from megalm.training.run import check_run, check_split, fit_layout, with_whole_shape
 from tests.jobs import assert_one_message, write_config
@@ -27,6 +28,18 @@ DROPOUT = {"model": {"dropout": 0.1}}
 LLAMA = {"model": {"arch": "llama", "kv_heads": 2, "ffn_hidden": 256}}
 EXPERTS = {"model": {"experts": 4, "expert_hidden": 192}}
 SEQUENCE, FSDP = {"tensor": 2, "sequence": True}, {"backend": "fsdp"}
+
+
+def layout_of(config, devices):
+    """The layout that `megalm train` gives this config."""
+    parallel = config.parallel
+    sharding = config.fsdp.sharding if parallel.backend == "fsdp" else None
+    holders = devices // parallel.tensor // parallel.pipeline
+    size = config.micro_batch() or default_micro_batch(
+        config.global_batch, holders // parallel.context, parallel.pipeline
+    )
+    shard_size = (config.fsdp.shard_size or holders) if sharding else 1
+    return Layout(devices, parallel, sharding, shard_size, size, config.train.recompute)
 
 
 def layout(micro=None, recompute=False, sharding=None, precision="fp32", **parallel):
@@ -62,7 +75,7 @@ MEASURED = {
 
 def planned_and_measured(config, ranks):
     peaks, sent = zip(*on_ranks(ranks, measure, config), strict=True)
-    found = estimate(Job(with_whole_shape(config)), Layout.of(config, ranks), Hardware(gpu_memory=None))
+    found = estimate(Job(with_whole_shape(config)), layout_of(config, ranks), Hardware(gpu_memory=None))
     return found, max(peaks), max(sent)
 
 
@@ -84,7 +97,7 @@ def _measure_with_nccls_collectives(config):
 
 def _planned(ranks, *sections):
     config = tiny("unused", **merged(BASE, *sections))
-    return estimate(Job(with_whole_shape(config)), Layout.of(config, ranks), Hardware())
+    return estimate(Job(with_whole_shape(config)), layout_of(config, ranks), Hardware())
 
 
 def test_gpus_reduce_scatter_the_gradients_and_all_gather_the_weights(tmp_path):
@@ -138,7 +151,7 @@ def test_memory_and_traffic_of_an_encoder_decoder(tmp_path):
 )
 def test_interleaving_gains_nothing_for_one_micro_batch(interleave, micro_batch, idle):
     config = tiny("unused", **merged(BASE, layout(micro_batch, pipeline=2, interleave=interleave)))
-    assert estimate(Job(with_whole_shape(config)), Layout.of(config, 2), Hardware()).bubble == pytest.approx(
+    assert estimate(Job(with_whole_shape(config)), layout_of(config, 2), Hardware()).bubble == pytest.approx(
         idle
     )
 
@@ -165,7 +178,7 @@ def test_every_planned_layout_fits_and_can_be_trained(megalm):
         assert sum(own["memory"].values()) < 40 * 2**30
         config = load_config(LLAMA_7B[0], own["overrides"])
         check_split(fit_layout(config, 24))
-        assert Layout.of(config, 24).settings(config) == own["layout"]
+        assert layout_of(config, 24).settings(config) == own["layout"]
 
 
 def test_the_table_ends_with_overrides_and_keeps_what_is_given(megalm, tmp_path):
