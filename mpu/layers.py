@@ -128,11 +128,8 @@ class RowParallelLinear(ShardedModule):
             return linear(x, self.weight, self.bias, fp8=fp8)
         if not self.input_is_parallel:
             x = scatter_to_model_parallel_region(x.unflatten(-1, (self._stride, -1))).flatten(-2)
-        reduce = (
-            reduce_scatter_to_sequence_parallel_region
-            if sequence_parallel
-            else reduce_from_model_parallel_region
-        )
+        scatter, all_reduce = reduce_scatter_to_sequence_parallel_region, reduce_from_model_parallel_region
+        reduce = scatter if sequence_parallel else all_reduce
         y = reduce(linear(x, self.weight, fp8=fp8))
         return y if self.bias is None else y + self.bias.to(y.dtype)
 

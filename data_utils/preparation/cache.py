@@ -165,9 +165,8 @@ def _memoized(memo: Path, inputs: Sequence[Input], compute: Callable[[], str]) -
 
 def _read_memo(memo: Path) -> str | None:
     try:
-        value = json.loads(
-            memo.read_bytes()
-        )  # Half a JSON string is not valid, so a partial write is ignored.
+        # Half a JSON string is not valid, so a partial write is ignored.
+        value = json.loads(memo.read_bytes())
     except (FileNotFoundError, ValueError):
         return None
     return value if isinstance(value, str) else None

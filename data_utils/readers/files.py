@@ -83,9 +83,8 @@ def _parts_match(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     if pattern[0] == "**":
         descends = not _is_skipped_name(parts[0]) and _parts_match(pattern, parts[1:])
         return descends or _parts_match(pattern[1:], parts)
-    matches = parts[0] == pattern[0] or (
-        fnmatch.fnmatchcase(parts[0], pattern[0]) and not _is_skipped_name(parts[0])
-    )
+    matches_wildcard = fnmatch.fnmatchcase(parts[0], pattern[0]) and not _is_skipped_name(parts[0])
+    matches = parts[0] == pattern[0] or matches_wildcard
     return matches and _parts_match(pattern[1:], parts[1:])
 
 

@@ -61,9 +61,8 @@ class Manifest(BaseModel):
                 raise ValueError(f"the file {path!r} lies outside the checkpoint")
             for name, box in file.boxes.items():
                 whole = self.tensors.get(parts[0], {}).get(name)
-                if whole is None or any(
-                    o + s > n for o, s, n in zip(box.offset, box.size, whole.shape, strict=True)
-                ):
+                ends = map(sum, zip(box.offset, box.size, strict=True))
+                if whole is None or any(end > size for end, size in zip(ends, whole.shape, strict=True)):
                     raise ValueError(f"{path} holds a part of {name} that lies outside that tensor")
                 covered[parts[0], name] += math.prod(box.size)
         for section, tensors in self.tensors.items():

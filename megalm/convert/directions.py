@@ -30,9 +30,8 @@ _REPLACED_BY_A_RUN = {
 def decoder_prompt(layout: TokenLayout, usage: Usage, target: str | None) -> list[int]:
     """Return the decoder's first tokens. A published BART gets its <s> only if its generation config forces it."""
     published = not (layout.has_tags or usage.direction)
-    return layout.prompt(target)[
-        : 1 if published and usage.generation.get("forced_bos_token_id") is None else None
-    ]
+    prompt = layout.prompt(target)
+    return prompt[:1] if published and usage.generation.get("forced_bos_token_id") is None else prompt
 
 
 def lasting_generation(usage: Usage) -> dict[str, Any]:

@@ -130,11 +130,8 @@ class FolderModel(StoredModel):
             if tied and files.read(name).equal(files.read(tied)):
                 continue
             if not re.fullmatch(family.leftovers, name):
-                why = (
-                    f"is tied to {tied} by tie_word_embeddings in {CONFIG}, but differs"
-                    if tied
-                    else f"has no place in the model of {CONFIG}"
-                )
+                differs = f"is tied to {tied} by tie_word_embeddings in {CONFIG}, but differs"
+                why = differs if tied else f"has no place in the model of {CONFIG}"
                 raise UserError(
                     f"In {self.path}, the tensor {name} {why}. Dropping it would change the model."
                 )

@@ -5,5 +5,3 @@ A config takes its defaults from here before torch is imported, so this package 
 
 from megalm.families import bart, gpt2, llama, t5_decoder, transformer_xl
 from megalm.families.base import Family, TransformersFamily
-
-__all__ = ["Family", "TransformersFamily", "bart", "gpt2", "llama", "t5_decoder", "transformer_xl"]

@@ -95,9 +95,8 @@ def beam_search(
             both = torch.stack([best.double(), places.double()])
             dist.broadcast(both, mpu.get_model_parallel_src_rank(), group=mpu.get_model_parallel_group())
             best, places = both[0].float(), both[1].long()
-        rows = (
-            places // logits.shape[1] + torch.arange(len(live), device=device).unsqueeze(1) * scores.shape[1]
-        )
+        first_rows = torch.arange(len(live), device=device).unsqueeze(1) * scores.shape[1]
+        rows = first_rows + places // logits.shape[1]
         candidates = places % logits.shape[1]
         # At most one candidate of each beam is the end token, so at least `beam` candidates continue.
         going_on = (candidates == rules.end).int().argsort(dim=1, stable=True)[:, : search.beam]
@@ -144,9 +143,8 @@ def _ban_ngrams_(scores: Tensor, written: Tensor, seen: Tensor, size: int) -> No
     if not 0 < size <= min(seen.shape[1], written.shape[1] + 1):
         return
     runs = seen.unfold(1, size, 1)  # [rows, places, size]
-    repeats = (runs[..., :-1] == written[:, None, written.shape[1] + 1 - size :]).all(2) & (
-        runs[..., -1] >= 0
-    )
+    last_tokens = written[:, None, written.shape[1] + 1 - size :]
+    repeats = (runs[..., :-1] == last_tokens).all(2) & (runs[..., -1] >= 0)
     scores.scatter_add_(1, runs[..., -1].clamp(min=0), torch.where(repeats, -math.inf, 0.0))
 
 

@@ -60,9 +60,8 @@ def _round_up(count: int, multiple: int) -> int:
 def _capacity(needed_now: int, needed_at_most: int) -> int:
     """Size a static cache at 1.5 times the present need, or at the final need if another capture would not pay."""
     capacity = _round_up(needed_now * 3 // 2, _CAPACITY_MULTIPLE)
-    return (
-        _round_up(needed_at_most, _MASK_ALIGNMENT) if needed_at_most < capacity + _STEPS_TO_PAY else capacity
-    )
+    nearly_enough = needed_at_most < capacity + _STEPS_TO_PAY
+    return _round_up(needed_at_most, _MASK_ALIGNMENT) if nearly_enough else capacity
 
 
 def _relative_error(logits: Tensor, expected: Tensor) -> float:
@@ -138,9 +137,8 @@ class Stepper:
         if verdict is None or tokens.shape[1] > 1 or (self._dynamic is not None and not self._dynamic.length):
             return self.prefill(tokens)
         self._steps += 1
-        if self._graphed is None and (
-            self._steps <= _EAGER_STEPS or remaining < _STEPS_TO_PAY or verdict.switch.error is not None
-        ):
+        worth_capturing = self._steps > _EAGER_STEPS and remaining >= _STEPS_TO_PAY
+        if self._graphed is None and (not worth_capturing or verdict.switch.error is not None):
             return self.prefill(tokens)
         graphed = self._prepare(tokens, longest, remaining, verdict)
         if graphed is None:

@@ -119,9 +119,8 @@ class _Trial:
         with mpu.unsharded():
             self._whole = self._build()
         for parameter in self._whole.parameters():
-            noise = torch.randn(parameter.shape) * (
-                parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.1
-            )
+            std = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.1
+            noise = torch.randn(parameter.shape) * std
             parameter.detach().add_(noise.to(parameter))
         self._x, self._grad = torch.randn(2, 2, length, config.hidden).to(device, dtype)
 

@@ -128,9 +128,8 @@ class Distillation(Loss):
     def _soft_cross_entropy(self, logits: Tensor, teacher_hidden: Tensor) -> Tensor:
         temperature = self.config.loss.distill_temperature
         with torch.no_grad():  # The base class gives the logits without any learned temperature.
-            targets = (
-                Embedding.logits(self.teacher.embedding, teacher_hidden).float() / temperature
-            ).softmax(1)
+            teacher_logits = Embedding.logits(self.teacher.embedding, teacher_hidden).float()
+            targets = (teacher_logits / temperature).softmax(1)
         return -(temperature**2) * (targets * (logits / temperature).log_softmax(1)).sum(1)
 
 

@@ -37,9 +37,8 @@ def all_states() -> dict[str, Tensor]:
     _, words, normal = random.getstate()
     legacy: Any = np.random.get_state()
     numbers = {"python": [*words, np.nan if normal is None else normal], "numpy": [*legacy[1], *legacy[2:]]}
-    return torch_states() | {
-        name: torch.from_numpy(np.array(values, np.float64)) for name, values in numbers.items()
-    }
+    tensors = {name: torch.from_numpy(np.array(values, np.float64)) for name, values in numbers.items()}
+    return torch_states() | tensors
 
 
 def set_states(states: Mapping[str, Tensor]) -> None:

@@ -140,7 +140,6 @@ class RunResult:
         """The result of a loop that has run. It raises RunFailed if every step was skipped."""
         loop.check_something_was_trained(unit)
         step = loop.progress.step
-        status: Any = (
-            "finished" if step == loop.last_step else "stopped" if step == loop.stop_at else "interrupted"
-        )
+        early = "stopped" if step == loop.stop_at else "interrupted"
+        status: Any = "finished" if step == loop.last_step else early
         return cls(status, step, loop.step_metrics, loop.progress.skipped_steps)

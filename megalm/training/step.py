@@ -86,9 +86,8 @@ def read_step(
     sums, counts, grad_norm, overflow = launched
     own_sums = sums.double() * (mpu.get_model_parallel_rank() == 0)  # The group's other ranks hold copies.
     totals, agreed = share(own_sums, requests)
-    norm, overflowed, *sizes = torch.cat(
-        [torch.stack([grad_norm, overflow.float()]).double(), counts]
-    ).tolist()
+    gradient_facts = torch.stack([grad_norm, overflow.float()]).double()
+    norm, overflowed, *sizes = torch.cat([gradient_facts, counts]).tolist()
     terms = {
         term.name: total / (size or 1) for term, total, size in zip(task.terms, totals, sizes, strict=False)
     }

@@ -140,11 +140,8 @@ class AttentionAnalyzer(Analyzer):
     def analyze(self) -> None:
         examples, items, names = self.dl_factory.examples(self.split), self.dl_factory.encoded(self.split), []
         for category, places in self.categories.items():
-            label = (
-                f"{category:03d}"
-                if isinstance(category, int)
-                else re.sub(r"[^\w.-]", "_", str(category))[:40]
-            )
+            file_safe = re.sub(r"[^\w.-]", "_", str(category))[:40]
+            label = f"{category:03d}" if isinstance(category, int) else file_safe
             for place in places[: self._count]:
                 maps = {
                     kind: own.float().cpu().contiguous()

@@ -23,9 +23,8 @@ _ABSENT = object()
 
 
 def variables() -> dict[str, str]:
-    return {"APP_SEED": "12345"} | {
-        name: value for name, value in os.environ.items() if name.startswith("APP_")
-    }
+    stated = {name: value for name, value in os.environ.items() if name.startswith("APP_")}
+    return {"APP_SEED": "12345"} | stated
 
 
 def merge_patch(base: Any, patch: Any) -> Any:

@@ -64,9 +64,8 @@ class HuggingFaceModel(Model):
         fields = {base.attribute_map.get(key, key): value for key, value in fields.items()}
         # Through the constructor, since some fields follow from others.
         self._config = self._configured(base.model_type, (base.to_dict() if self._name else {}) | fields)
-        self._weights = (
-            transformers_folder(self._name, weights=True) if from_pretrained and self.needs.fresh else None
-        )
+        loads = from_pretrained and self.needs.fresh
+        self._weights = transformers_folder(self._name, weights=True) if loads else None
         self._rows = max(len(self.tokenizer), self._config.vocab_size if from_pretrained else 0)
         self._check_fits_dataset(self._config.is_encoder_decoder, ())
         if not from_pretrained:
@@ -131,11 +130,8 @@ class HuggingFaceModel(Model):
             ]
         if max(limits) < 1:
             return [[] for _ in prompts]
-        start = (
-            tokenizer.eos_id
-            if config.model_type == "mbart"
-            else getattr(config, "decoder_start_token_id", None)
-        )
+        is_mbart = config.model_type == "mbart"
+        start = tokenizer.eos_id if is_mbart else getattr(config, "decoder_start_token_id", None)
         rows = self.module.generate(
             input_ids=ids.where(ids >= 0, tokenizer.pad_id),
             attention_mask=(ids >= 0).long(),

@@ -95,9 +95,8 @@ class LoadedTrainer:
 
         with generators.preserved():
             name = f"batch size for {purpose}"
-            size, share = (
-                setup.limits.fit(name, wanted, work) if trainer.auto_compute_batch_size else work(wanted)
-            )
+            searches = trainer.auto_compute_batch_size
+            size, share = setup.limits.fit(name, wanted, work) if searches else work(wanted)
         of_replicas = setup.world.gather(share)[:: mpu.get_model_parallel_world_size()]
         batches = sorted(chain(*of_replicas), key=lambda batch: batch["numbers"])
         if not (labels := sum(batch["labels"] for batch in batches)):

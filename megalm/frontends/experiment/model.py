@@ -97,10 +97,9 @@ class Model(Registrable):
             )
         texts: list[list[int]] = [[] for _ in prompts]
         for prompt, limit, new in zip(prompts, limits, texts, strict=True):
-            while (
-                len(new) < limit
-                and (token := int(self.next_logits(prompt, new).argmax())) != self.tokenizer.eos_id
-            ):
+            while len(new) < limit:
+                if (token := int(self.next_logits(prompt, new).argmax())) == self.tokenizer.eos_id:
+                    break
                 new.append(token)
         return texts
 

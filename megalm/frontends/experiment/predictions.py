@@ -118,8 +118,7 @@ def _write_report(setup: Setup, split: str, made: dict[str, Any]) -> list[dict[s
         for analysis in sorted(root.glob(f"analysis/*__{split}"))
         if setup.folder.finished_for(analysis.name).startswith(made["key"])
     ]
-    facts = {"step": made["step"]} | {
-        name: value for name, value in made["metrics"].items() if name != "runtime"
-    }
+    facts = {"step": made["step"], **made["metrics"]}
+    facts.pop("runtime", None)
     write_text(report_file(root, split), report.render(f"{setup.name}: {split}", facts, rows, analyses))
     return rows

@@ -231,9 +231,8 @@ class Experiment:
 
     def _examine(self, split: str, load_best: bool, force: bool) -> Results:
         results = self.predict(split, True, load_best, force) | self.combine_pred(split, force)
-        return results | {
-            key: v for key, v in self.analyze_all(load_best, split, force).items() if key.endswith("_overall")
-        }
+        analyses = self.analyze_all(load_best, split, force)
+        return results | {key: value for key, value in analyses.items() if key.endswith("_overall")}
 
     def _check_splits(self, *splits: str) -> None:
         """So that no training ends in a missing file."""
@@ -260,11 +259,8 @@ class Experiment:
     ) -> Results:
         """train; then predict, combine_pred and analyze_all on the test split, and on the validation split."""
         self._check_splits(eval_split, test_split)
-        return (
-            self.train(eval_split)
-            | self._examine(test_split, load_best, force)
-            | self._examine(eval_split, load_best, force)
-        )
+        results = self.train(eval_split) | self._examine(test_split, load_best, force)
+        return results | self._examine(eval_split, load_best, force)
 
     @_verb
     def console_inference(self, load_best: bool = False, ckpt_name: str | None = None) -> None:

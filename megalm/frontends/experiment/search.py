@@ -144,9 +144,8 @@ class _Prune(Callback):
 
     def on_evaluate(self, evaluation: Evaluation, loop: Loop) -> None:
         value = evaluation.metrics[f"eval_{self._search.space.metric}"]
-        if loop.world.first(
-            lambda: self._search.report(evaluation.number, value, loop.progress.step < loop.last_step)
-        ):
+        steps_remain = loop.progress.step < loop.last_step
+        if loop.world.first(lambda: self._search.report(evaluation.number, value, steps_remain)):
             loop.end_early()
 
 
@@ -277,11 +276,8 @@ class Study:
     def _suggest(self, name: str, own: Any) -> Any:
         if hasattr(own, "choices"):
             return self._trial.suggest_categorical(name, own.choices)
-        suggest = (
-            self._trial.suggest_int
-            if isinstance(own, self._optuna.distributions.IntDistribution)
-            else self._trial.suggest_float
-        )
+        is_int = isinstance(own, self._optuna.distributions.IntDistribution)
+        suggest = self._trial.suggest_int if is_int else self._trial.suggest_float
         return suggest(name, own.low, own.high, step=own.step, log=own.log)
 
     def report(self, number: int, value: float, may_prune: bool) -> bool:

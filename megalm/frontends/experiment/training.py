@@ -67,9 +67,8 @@ def lazy_callbacks(setup: Setup) -> list[Entry[Callback]]:
 def make_schedule(optimizer: Any, trainer: TrainerSettings, steps: int) -> AnnealingLR:
     """The rates of transformers' schedule of that name."""
     kind, peak = trainer.lr_scheduler_type, trainer.learning_rate
-    warm_up = (
-        0 if kind == "constant" else trainer.warmup_steps or math.ceil(round(steps * trainer.warmup_ratio, 6))
-    )
+    stated = trainer.warmup_steps or math.ceil(round(steps * trainer.warmup_ratio, 6))
+    warm_up = 0 if kind == "constant" else stated
     style = {"polynomial": "linear", "constant_with_warmup": "constant"}.get(kind, kind)
     floor = min(1.0, _POLYNOMIAL_END / peak) if kind == "polynomial" and peak else 0.0
     return AnnealingLR(
@@ -133,10 +132,8 @@ class TrainingJob:
         setup.check_ranks(setup.world.size)
         self._ranks = setup.world.size // trainer.parallel.tensor
         self._accumulation = trainer.gradient_accumulation_steps
-        self._batch = (
-            trainer.target_batch_size
-            or trainer.per_device_train_batch_size * self._accumulation * self._ranks
-        )
+        per_rank = trainer.per_device_train_batch_size * self._accumulation
+        self._batch = trainer.target_batch_size or per_rank * self._ranks
         self.computed: dict[str, int] = {}
 
     @property

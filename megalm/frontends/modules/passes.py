@@ -103,11 +103,9 @@ def _call_own(data: Mapping[str, Any], model: Any) -> dict[str, Any]:
 
 def mean_loss(output: Any) -> Tensor:
     if not isinstance(output, Mapping) or output.get("loss") is None:
-        has = (
-            f"has only {', '.join(map(str, output))}"
-            if isinstance(output, Mapping)
-            else f"is a {type(output).__name__}"
-        )
+        has = f"is a {type(output).__name__}"
+        if isinstance(output, Mapping):
+            has = f"has only {', '.join(map(str, output))}"
         raise UserError(
             f"The model's output has no `loss`: it {has}. Return a dict with `loss` and `logits`, put `labels` "
             "in the batch, or override forward_step."

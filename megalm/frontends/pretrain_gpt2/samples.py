@@ -52,9 +52,8 @@ def write_samples(flags: Flags, world: World) -> None:
         raise UserError(
             f"Generation needs just the {flags.model_parallel_size} rank(s) of --model-parallel-size."
         )
-    prompts: Iterable[str] = (
-        read_prompts(flags.test_data_path) if flags.test_data_path else typed_prompts(world)
-    )
+    path = flags.test_data_path
+    prompts: Iterable[str] = read_prompts(path) if path else typed_prompts(world)
     mpu.initialize_model_parallel(world.size, timeout=PATIENCE)
     dtype = "fp16" if flags.fp16 else "fp32"
     model = load(name, dtype=dtype, tokenizer=tokenizer, world=world, shape=translate.stated_shape(flags))
@@ -70,9 +69,8 @@ def write_samples(flags: Flags, world: World) -> None:
             _log.warning("Prompt %d is left out. %s", number + 1, error)
             continue
         continued += 1
-        text = prompt + "".join(
-            model.stream(prompt, number=number, max_new_tokens=flags.out_seq_length - len(ids), **settings)
-        )
+        room = flags.out_seq_length - len(ids)
+        text = prompt + "".join(model.stream(prompt, number=number, max_new_tokens=room, **settings))
         if world.rank == 0:
             show(text)
             with disk_errors(UserError, f"{path or _SAMPLES} cannot be written"):

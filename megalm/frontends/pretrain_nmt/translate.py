@@ -119,9 +119,8 @@ def _start(flags: Flags, keys: Keys) -> Keys:
     if "tokenizer_name_or_path" in flags.given:
         found["data.tokenizer"] = flags.tokenizer_name_or_path
     loading = _loading(flags)
-    resumes = _is_resumable(Path(source)) and not (
-        flags.use_official_pretrained or loading or flags.no_reload_optimizer_ctr_and_scheduler
-    )
+    weights_only = flags.use_official_pretrained or loading or flags.no_reload_optimizer_ctr_and_scheduler
+    resumes = _is_resumable(Path(source)) and not weights_only
     if Path(source).resolve() == Path(model_path(flags)).resolve():
         if not resumes:
             raise UserError(

@@ -121,11 +121,8 @@ def check_arguments(arguments: Arguments) -> None:
         demand(name, isinstance(value, numbers.Integral) and int(value) > 0, "a whole number above 0")
     for name in (*_COUNTS, "clip_grad", "lr", "weight_decay", "warm_up"):
         whole, value = name in _COUNTS, getattr(arguments, name)
-        fits = (
-            isinstance(value, numbers.Real)
-            and 0 <= float(value) < math.inf
-            and not (whole and float(value) % 1)
-        )
+        in_range = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+        fits = in_range and not (whole and float(value) % 1)
         is_off = value is None and name in _MAY_BE_NONE
         demand(name, fits or is_off, f"a {'whole ' * whole}number of 0 or more")
         if whole and fits:

@@ -43,9 +43,8 @@ def take_place(arguments: Arguments) -> World:
                 f"env_type=pytorch is one process, and this job has {size} ranks. Use pytorchDDP."
             )
         return World(_device(arguments.pytorch_device), alone=True)
-    if not (
-        _adopted or dist.is_initialized() or place or _WORKER_FLAG in flags or "LOCAL_RANK" in os.environ
-    ):
+    launched = place or _WORKER_FLAG in flags or "LOCAL_RANK" in os.environ
+    if not (_adopted or dist.is_initialized() or launched):
         _launch(arguments, flags)
     world = _adopted[0] if _adopted else _join()
     _check_size(arguments, world.size)

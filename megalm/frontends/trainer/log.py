@@ -57,9 +57,8 @@ class LogLines(Callback):
         clock = self._clock
         self._seconds += loop.step_seconds
         if result.skipped:
-            cause = (
-                "the gradient is not finite" if math.isfinite(result.loss) else f"the loss is {result.loss}"
-            )
+            loss = result.loss
+            cause = "the gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
             cause = "the batch has no labels" if result.skipped == "no_targets" else cause
             scale = f" at loss scale {result.loss_scale:g}" if result.loss_scale else ""
             _log.warning("Skipping the update at iteration %d: %s%s.", clock.iteration, cause, scale)

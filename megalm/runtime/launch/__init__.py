@@ -5,17 +5,3 @@ from megalm.runtime.launch.hostfile import Host, read_hostfile
 from megalm.runtime.launch.jobs import launch_cluster, launch_local, launch_node
 from megalm.runtime.launch.rank import SetHangTimeout, Work, join_job, run_as_rank
 from megalm.runtime.launch.ssh import Cluster
-
-__all__ = [
-    "Cluster",
-    "Host",
-    "SetHangTimeout",
-    "Work",
-    "hidden_gpus",
-    "join_job",
-    "launch_cluster",
-    "launch_local",
-    "launch_node",
-    "read_hostfile",
-    "run_as_rank",
-]

@@ -69,11 +69,8 @@ class Cluster:
 
     def variables(self) -> dict[str, str]:
         names = {"PATH", *self.export}
-        return tuning_variables() | {
-            name: value
-            for name, value in os.environ.items()
-            if name in names or name.startswith(_FORWARDED_PREFIXES)
-        }
+        forwarded = [name for name in os.environ if name in names or name.startswith(_FORWARDED_PREFIXES)]
+        return tuning_variables() | {name: os.environ[name] for name in forwarded}
 
 
 class _Connection:

@@ -142,9 +142,8 @@ def _loss(device: torch.device, precision: str, triton: bool) -> float:
     if triton and not mpu.runs_triton(device):
         raise NotAvailable("It needs Triton, and a GPU from the A100 on.")
     dtype, smoothing = _dtype(precision, device), 0.1
-    tokens, features, vocabulary, rows = (
-        (600, 256, 50257, 50304) if device.type == "cuda" else (60, 32, 301, 384)
-    )
+    on_gpu = device.type == "cuda"
+    tokens, features, vocabulary, rows = (600, 256, 50257, 50304) if on_gpu else (60, 32, 301, 384)
     (hidden,) = _normal(device, dtype, (tokens, features))
     (weight,) = _normal(device, dtype, (rows, features), std=features**-0.5)
     target = torch.arange(tokens, device=device) * 7919 % vocabulary

@@ -64,7 +64,5 @@ def optimizer_bytes(config: OptimConfig) -> float:
         [LocalShard("weight", weight, (mpu.Box.whole("weight", weight.shape),))], config
     )
     optimizer.step()
-    return (
-        sum(value.nbytes for value in optimizer.state[weight].values() if isinstance(value, Tensor))
-        / weight.numel()
-    )
+    state = [value for value in optimizer.state[weight].values() if isinstance(value, Tensor)]
+    return sum(tensor.nbytes for tensor in state) / weight.numel()

@@ -130,11 +130,9 @@ def _memory(step: Step, rank: Rank) -> Memory:
 
     kept = [(layer_activations(step, layer, recompute == "selective"), count) for layer, count in rank.layers]
     redone = max(own for own, _ in kept) * min(layers, config.train.recompute_layers) * (recompute is True)
-    of_layers = (
-        layers * states / config.train.recompute_layers
-        if recompute is True
-        else sum(own * n for own, n in kept)
-    )
+    of_layers = sum(each * count for each, count in kept)
+    if recompute is True:
+        of_layers = layers * states / config.train.recompute_layers
     activations = _in_flight(step, rank) * (of_layers + states * (not rank.has_head or len(rank.stages) > 1))
     memory_tokens = (model.memory or 0) * model.layers * step.rows  # Transformer-XL's segment memory.
     activations += 2 * step.number_bytes * memory_tokens * step.hidden * step.full_passes
@@ -154,9 +152,8 @@ def _memory(step: Step, rank: Rank) -> Memory:
 
     # FSDP gathers weights and makes whole gradients, so the embedding's backward pass is a third such moment.
     table = 4.0 * rank.table
-    tied = table * (
-        rank.has_head and rank.embeds > 0 and model.tie_embeddings and layout.parallel.pipeline == 1
-    )
+    is_tied = rank.has_head and rank.embeds > 0 and model.tie_embeddings and layout.parallel.pipeline == 1
+    tied = table if is_tied else 0
     block, root = max(layer.weights for layer, _ in rank.layers), rank.count(block=False)
     lasting = step.number_bytes * (rank.count(expert=False) if layout.keeps_weights else root)
     passing = step.number_bytes * block * (not layout.keeps_weights)

@@ -48,12 +48,10 @@ def traffic(step: Step, rank: Rank) -> Traffic:
             mask = layer.config.inner_size / step.tensor * (layer.config.activation_dropout_p > 0)
             sent = (2 * runs * step.hidden + (runs - 1) * mask) * step.number_bytes
             expert += count * step.slots(layer.config) * sent
-    ends_encoder = step.sequence and any(
-        step.job.model.first_layer - 1 in layers for layers in rank.stages.values()
-    )
-    tensor += (
-        ((rank.embeds + rank.has_head) * (2 + step.sequence) + ends_encoder) * states * step.number_bytes
-    )
+    last_encoder_layer = step.job.model.first_layer - 1
+    ends_encoder = step.sequence and any(last_encoder_layer in layers for layers in rank.stages.values())
+    collectives = (rank.embeds + rank.has_head) * (2 + step.sequence) + ends_encoder
+    tensor += collectives * states * step.number_bytes
     tensor += rank.has_head * step.tokens * 8 * step.tensor  # Two numbers of the loss, from each rank.
 
     data, replica, summed = (_of_fsdp if step.layout.sharding else _of_buckets)(step, rank)

@@ -107,9 +107,8 @@ class _Outputs:
         if name.startswith("encoder."):
             real = (batch["source"] >= 0) & real[:, :1]
         copies = mpu.get_model_parallel_world_size() // sharding.tensor
-        self._of_this_pass[name] = (
-            float(output.detach()[sharding.local_shard(real)].square().sum(dtype=torch.float64)) / copies
-        )
+        squares = output.detach()[sharding.local_shard(real)].square().sum(dtype=torch.float64)
+        self._of_this_pass[name] = float(squares) / copies
 
     def collect(self) -> dict[str, float]:
         for hook in self._hooks:

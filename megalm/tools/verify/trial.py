@@ -105,11 +105,8 @@ def _shrunk(config: Config, ranks: int) -> Config:
         "init_from": None,
     }
     batch = min(config.global_batch, 2 * ranks // parallel.tensor // parallel.context)
-    train = (
-        {"global_tokens": batch * length}
-        if config.batch_varies
-        else {"global_batch": batch, "global_tokens": None}
-    )
+    by_samples = {"global_batch": batch, "global_tokens": None}
+    train = {"global_tokens": batch * length} if config.batch_varies else by_samples
     return changed(
         config,
         ("loading",),

@@ -53,9 +53,8 @@ class Evaluate(Callback):
         self._every = every
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
-        if loop.is_due(self._every) and (
-            losses := evaluate(loop.task, loop.backend.evaluate, loop.world, "valid")
-        ):
+        due = loop.is_due(self._every)
+        if due and (losses := evaluate(loop.task, loop.backend.evaluate, loop.world, "valid")):
             if not math.isfinite(losses["valid_loss"]):
                 raise Diverged(loop.progress.step, f"valid_loss is {losses['valid_loss']}")
             loop.record(losses)
@@ -65,7 +64,6 @@ class FinalTest(Callback):
     """Scores the test data after the last step. It follows the save, so that it cannot cost the weights."""
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
-        if loop.progress.step == loop.last_step and (
-            losses := evaluate(loop.task, loop.backend.evaluate, loop.world, "test")
-        ):
+        due = loop.progress.step == loop.last_step
+        if due and (losses := evaluate(loop.task, loop.backend.evaluate, loop.world, "test")):
             loop.record(losses)

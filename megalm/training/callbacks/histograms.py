@@ -34,9 +34,8 @@ class Histograms(Callback):
             if shard.copy == 0:
                 values = shard.tensor.flatten().float().nan_to_num()
                 counts = torch.bucketize(values, values.new_tensor(_LIMITS)).bincount(minlength=len(_LIMITS))
-                rows[shard.box.name] += torch.cat(
-                    [counts.double(), values.sum().view(1), values.square().sum().view(1)]
-                ).cpu()
+                moments = torch.stack([values.sum(), values.square().sum()])
+                rows[shard.box.name] += torch.cat([counts.double(), moments]).cpu()
         if names and loop.world.size > 1:
             dist.all_reduce(table, group=loop.world.group)
         found = {}

@@ -60,6 +60,5 @@ class Report(Callback):
             row["mfu"] = round(rate / self._peak_tokens_per_s, 4)
         row["peak_memory_mib"] = round(peak_memory(loop.world.device) / 2**20)
         phases = {"step": self._seconds, **loop.timers.collect()}
-        return row | {
-            f"time_ms/{name}": round(1000 * total / self._steps, 3) for name, total in phases.items()
-        }
+        times = {f"time_ms/{name}": round(1000 * total / self._steps, 3) for name, total in phases.items()}
+        return row | times

@@ -92,9 +92,8 @@ class Save(Callback):
         return result.skipped is None
 
     def is_due(self, loop: Loop) -> bool:
-        return loop.is_due(self._every) or (
-            self._every > 0 and (loop.new_best or loop.is_due(self._also_every))
-        )
+        extra_save = self._every > 0 and (loop.new_best or loop.is_due(self._also_every))
+        return loop.is_due(self._every) or extra_save
 
     def checkpoint_number(self, loop: Loop) -> int:
         """Return the number in the name of the checkpoint's folder."""

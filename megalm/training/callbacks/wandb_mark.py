@@ -27,11 +27,8 @@ def results_of(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def same_results(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    return (
-        first.keys() == second.keys()
-        and first["step"] == second["step"]
-        and all(math.isclose(first[key], second[key], rel_tol=_TOLERANCE) for key in first)
-    )
+    same_row = first.keys() == second.keys() and first["step"] == second["step"]
+    return same_row and all(math.isclose(first[key], second[key], rel_tol=_TOLERANCE) for key in first)
 
 
 class WandbMark:

@@ -136,9 +136,8 @@ def run_usage(config: Config, origin: Origin | None) -> Usage:
         usage = usage.with_borrowed_tokenizer(config.data.tokenizer)
     elif origin.model.tokenizer is None:
         usage = usage.with_tokenizer(config.data.tokenizer)
-    directions = [(pair.from_, pair.to) for pair in config.data.parallel] + [
-        (lang, lang) for lang in map(language_of, config.data.mono)
-    ]
+    directions = [(pair.from_, pair.to) for pair in config.data.parallel]
+    directions += [(language, language) for language in map(language_of, config.data.mono)]
     # A prompt must begin as the training documents did.
     prefix = run_tokenizer(config, origin).published_prefix if config.data.prepend_bos else []
     changes: dict[str, Any] = {"prefix": prefix, "direction": directions[0] if directions else None}
