@@ -52,8 +52,8 @@ def write_samples(flags: Flags, world: World) -> None:
         raise UserError(
             f"Generation needs just the {flags.model_parallel_size} rank(s) of --model-parallel-size."
         )
-    path = flags.test_data_path
-    prompts: Iterable[str] = read_prompts(path) if path else typed_prompts(world)
+    prompts_file = flags.test_data_path
+    prompts: Iterable[str] = read_prompts(prompts_file) if prompts_file else typed_prompts(world)
     mpu.initialize_model_parallel(world.size, timeout=PATIENCE)
     dtype = "fp16" if flags.fp16 else "fp32"
     model = load(name, dtype=dtype, tokenizer=tokenizer, world=world, shape=translate.stated_shape(flags))
