@@ -49,7 +49,7 @@ def main():
         }
     )
     planned = Job(config).ranks(TENSOR, 1, PIPELINE, tuple(config.parallel.stages(96)))
-    dist.init_process_group("fake", store=FakeStore(), rank=options.rank, world_size=RANKS)
+    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=options.rank, world_size=RANKS)
     mpu.initialize_model_parallel(TENSOR, pipeline_size=PIPELINE)
     mpu.model_parallel_seed(0)
     model = build_model(config, meta)

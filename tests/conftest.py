@@ -85,7 +85,11 @@ def pytest_collection_modifyitems(config, items):
         if entries and not (item.get_closest_marker("slow") or item.get_closest_marker("gpu")):
             item.add_marker(pytest.mark.quick)
             unused -= entries
-    if unused and config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+    if (
+        unused
+        and config.args_source == pytest.Config.ArgsSource.TESTPATHS
+        and not config.getoption("lf", False)
+    ):
         warnings.warn(
             f"These entries of QUICK in tests/conftest.py select no test: {sorted(unused)}", stacklevel=1
         )

@@ -293,9 +293,9 @@ def test_nothing_that_a_run_has_stored_imports_code(tmp_path):
     parts.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     for arguments in (
         ["generate", "run", "--prompt=a"],
-        ["eval", "out", runs.TEXT],
+        ["eval", "out", "--data", runs.TEXT],
         ["train", "run"],
-        ["plan", "run/config.yaml"],
+        ["plan", "run/config.yaml", "--devices=2"],
     ):
         done = command(arguments[0], tmp_path / arguments[1], *arguments[2:])
         assert done.returncode == 2 and "'poly', which is not registered" in done.stderr, done.stderr

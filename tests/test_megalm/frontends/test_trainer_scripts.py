@@ -60,7 +60,7 @@ def test_ctrl_c_saves_and_ends_all_ranks(tmp_path):
 
 def test_the_examples_are_short():
     lengths = [len(path.read_text().splitlines()) for path in REPO.glob("examples/*.py")]
-    assert len(lengths) == 3 and max(lengths) < 60
+    assert len(lengths) == 5 and max(lengths) < 60
 
 
 def test_the_classifier_example(tmp_path):

@@ -101,7 +101,8 @@ def test_doctor_sees_both_hosts_and_a_missing_path(hosts, tmp_path):
         hosts, tmp_path, "doctor", "--quick", "--path", tmp_path, "--path", tmp_path / "absent"
     ) as job:
         assert job.wait() == 1, job.log
-    findings, _ = json.JSONDecoder().raw_decode(job.log, job.log.index("{\n"))
+    # The log mixes stdout with stderr, whose lines may arrive in the middle of the JSON.
+    findings = json.loads("\n".join(line for line in job.log.splitlines() if line[:1] in "{ }"))
     assert [(host["host"], host["ranks"]) for host in findings["hosts"]] == [("node0", [0]), ("node1", [1])]
     assert findings["problems"] == [f"node{n} cannot read {tmp_path / 'absent'}." for n in (0, 1)]
     assert findings["all_reduce"][-1]["bus_gb_per_s"] > 0

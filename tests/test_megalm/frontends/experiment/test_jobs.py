@@ -4,11 +4,12 @@ import json
 import sys
 
 import pytest
+import torch
 
 from megalm.nn import Block
 from megalm.runtime.errors import RunFailed
 from megalm.training.run import train
-from tests import jobs, memory_cap
+from tests import jobs
 from tests.experiments import experiment, write_config
 from tests.jobs import MEGALM, Job, assert_one_message, free_port, megalm
 from tests.runs import assert_same_run, curve, tiny
@@ -85,8 +86,15 @@ def test_micro_batch_auto_under_another_launcher(tmp_path):
 def test_alone_it_starts_from_the_first_weights_and_ends_at_a_batch_of_one(tmp_path, monkeypatch):
     small = experiment(tmp_path, {"trainer": AUTO | {"per_device_train_batch_size": 4}}, name="small")
     small.train()
-    monkeypatch.setenv("CAP_AFTER", str(tmp_path / "small/checkpoints"))
-    monkeypatch.setattr(Block, "forward", memory_cap.greedy_forward)
+    forward, rows_that_fit = Block.forward, 4
+
+    def greedy_forward(self, x, *arguments):
+        # A cap on the address space would not do here: this process may have gigabytes free inside its heap.
+        if len(x) > rows_that_fit:
+            torch.empty(2**60, dtype=torch.uint8)
+        return forward(self, x, *arguments)
+
+    monkeypatch.setattr(Block, "forward", greedy_forward)
     own = experiment(tmp_path, {"trainer": AUTO})
     own.hp_step()
     assert curve(own.exp_root) == curve(small.exp_root)
@@ -95,7 +103,7 @@ def test_alone_it_starts_from_the_first_weights_and_ends_at_a_batch_of_one(tmp_p
         results[f"auto_computed_{key}"]
         for key in ("batch_size", "eval_batch_size", "grad_acc_steps", "batch_size_predict")
     ] == [4] * 4
-    monkeypatch.setattr(memory_cap, "ROW_BYTES", 2**33)
+    rows_that_fit = 0
     with pytest.raises(RunFailed, match="of 1, which is the least"):
         experiment(tmp_path, {"trainer": AUTO}, name="hopeless").train()
 
