@@ -295,7 +295,7 @@ def test_nothing_that_a_run_has_stored_imports_code(tmp_path):
         ["generate", "run", "--prompt=a"],
         ["eval", "out", "--data", runs.TEXT],
         ["train", "run"],
-        ["plan", "run/config.yaml", "--devices=2"],
+        ["plan", "run/config.yaml", "--devices=2", "--memory=80GiB"],
     ):
         done = command(arguments[0], tmp_path / arguments[1], *arguments[2:])
         assert done.returncode == 2 and "'poly', which is not registered" in done.stderr, done.stderr
