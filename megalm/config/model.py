@@ -1,153 +1,60 @@
 """The model section of the config."""
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError, model_validator
 
+from megalm.config.model_keys import ArchitectureKeys
 from megalm.config.registry import NORM_NAMES, Part, find_part
 from megalm.config.research import ADDITIONS, DRAWING_KEYS, NEEDS, ResearchKeys, TuningKeys, research_problems
-from megalm.config.values import Count, Options, Positive, Rate, Section, Size, Text, why_refused
+from megalm.config.values import why_refused
 
 if TYPE_CHECKING:
     from megalm.families import Family
 
 # The kind of part that each of these keys names.
 _PART_KINDS = {"arch": "family", "attention": "attention", "mlp": "mlp", "norm": "norm"}
+_YARN_KEYS = ("yarn_beta_fast", "yarn_beta_slow", "yarn_attention_factor", "yarn_truncate")
 _KEYS_OF_SCHEMES = {
-    **dict.fromkeys(("rotary_base", "rotary_stretch", "rotary_original_positions"), "rotary"),
+    **dict.fromkeys(
+        ("rotary_base", "rotary_stretch", "rotary_original_positions", "rotary_fraction"), "rotary"
+    ),
+    **dict.fromkeys(("window_rotary_base", "no_rope_every", "yarn", *_YARN_KEYS), "rotary"),
     **dict.fromkeys(("memory", "attention_span"), "relative"),
     "rotary_width": "rotary_pairs",
 }
+# Each key means something only if the other is set.
+_NEEDS = {
+    **NEEDS,
+    **dict.fromkeys(
+        ("full_attention_every", "full_attention_layers", "window_rotary_base"), "sliding_window"
+    ),
+    **dict.fromkeys(_YARN_KEYS, "yarn"),
+    "yarn": "rotary_original_positions",
+    "attention_scale": "scale_attention",
+}
+# For these keys, a null turns off the family's default. For the others, it asks for that default.
+_NULL_MEANS_OFF = ("sliding_window", "full_attention_every", "window_rotary_base", "no_rope_every")
 _ENCODER_KEYS = ("layers", "heads", "ffn_hidden", "positions", "post_norm")
 _FFN_MULTIPLE = 256
 
-Positions = Literal[
-    "learned",
-    "sinusoidal",
-    "rotary",
-    "rotary_pairs",
-    "xpos",
-    "alibi",
-    "alibi_learned",
-    "alibi_halves",
-    "buckets",
-    "buckets_both",
-    "relative",
-    "relative_capped",
-    "none",
-]
 
-
-class _PlainKeys(Section):
-    arch: Text = "gpt2"
-    """The model family, which sets the defaults of the other keys: `gpt2`, `llama`, `transformer_xl`, `t5_decoder`,
-    the encoder-decoders `mbart` and `bart`, or a [registered](extending.md) family."""
-    layers: Size = 12
-    """The number of transformer blocks in the decoder."""
-    hidden: Size = 768
-    """The hidden size, which is the width of the residual stream."""
-    heads: Size = 12
-    """The number of attention heads."""
-    kv_heads: Size | None = None
-    """The number of key-value heads, for grouped-query attention (GQA). By default it equals `heads`."""
-    head_size: Size | None = None
-    """The dimension of each attention head. By default it is `hidden / heads`."""
-    ffn_hidden: Size | None = None
-    """The intermediate size of the MLP. By default it is 4 x `hidden`, or for a gated activation 8/3 x `hidden`,
-    rounded up to a multiple of 256."""
-    vocab_size: Size | None = None
-    """The size of the vocabulary. By default it is the tokenizer's."""
-    max_positions: Size | None = None
-    """The context length, which is the longest sequence that the model reads. By default it is `data.seq_len`."""
-    activation: Literal["gelu_tanh", "gelu", "relu", "relu2", "silu", "swiglu", "geglu"] = "gelu_tanh"
-    """The activation function of the MLP. `relu2` is the squared ReLU, and `swiglu` and `geglu` are gated."""
-    norm: Text = "layer"
-    """`layer` for LayerNorm, `rms` for RMSNorm, or the name of a [registered](extending.md) norm."""
-    norm_eps: Positive = 1e-5
-    """The epsilon of the norms."""
-    post_norm: bool = False
-    """Normalize after each residual sum, and not before each sublayer. The model then has no final norm."""
-    embedding_norm: bool = False
-    """Add a norm after the embeddings."""
-    scale_attention: bool = True
-    """Divide the attention scores by the square root of the head size."""
-    qk_norm: bool = False
-    """Apply an RMSNorm to each head's queries and keys (QK-norm)."""
-    sliding_window: Size | None = None
-    """Limit the decoder's attention to this many tokens, counting the query's own. By default there is no window."""
-    full_attention_every: Size | None = None
-    """With `sliding_window`, every n-th layer has no window: 4 means layers 4, 8, 12 and so on."""
-    bias: bool = True
-    """Whether linear layers and LayerNorms have biases."""
-    tie_embeddings: bool = True
-    """Whether the output head shares its weights with the token embedding."""
-    output_bias: bool = False
-    """Give the output head a bias."""
-    scale_embedding: bool = False
-    """Multiply the token embeddings by sqrt(`hidden`). Without that, sinusoidal positions drown them out."""
-    scale_output: bool = False
-    """Divide the final hidden states by sqrt(`hidden`) before the output head, as T5 does for a tied head."""
-    positions: Positions = "learned"
-    """The position encoding. `rotary` is RoPE as in Llama. [models.md](models.md) describes the others."""
-    rotary_base: Positive = 10000.0
-    """The base of RoPE's frequencies, which transformers calls `rope_theta`."""
-    rotary_stretch: Positive = 1.0
-    """The RoPE scaling factor. It divides the frequencies, to extend the context."""
-    rotary_original_positions: Size | None = None
-    """The context length before RoPE scaling. If it is set, only the low frequencies are scaled, as in Llama 3.1."""
-    rotary_width: Size | None = None
-    """How many features of each head `positions: rotary_pairs` rotates. By default it is a quarter of them."""
-    memory: Count | None = None
-    """Transformer-XL's memory: how many earlier tokens' hidden states each layer keeps. It needs `positions:
-    relative`. By default it is `data.seq_len`."""
-    attention_span: Size | None = None
-    """With `positions: relative`, how many tokens a query sees, counting its own. By default it is `data.seq_len`."""
-    encoder_layers: Size | None = None
-    """The number of blocks in the encoder. By default this and the next four keys have the decoder's values."""
-    encoder_heads: Size | None = None
-    """The number of attention heads in the encoder."""
-    encoder_ffn_hidden: Size | None = None
-    """The intermediate size of the encoder's MLPs."""
-    encoder_positions: Positions | None = None
-    """The encoder's position encoding."""
-    encoder_post_norm: bool | None = None
-    """Whether the encoder normalizes after each residual sum."""
-    token_layout: Literal["mbart", "mbart25", "mbart50", "bart"] | None = None
-    """Where an encoder-decoder puts its [language tags and end tokens](translation.md#token-layouts)."""
-    init: Literal["scaled", "normal", "xavier", "kaiming", "depth_scaled_xavier", "t5"] = "scaled"
-    """The scheme of the initial weights. `scaled` is GPT-2's: it is `normal`, with the std of the output projections
-    divided by sqrt(2 x `layers`)."""
-    init_std: Positive = 0.02
-    """The std of the initial weights under `scaled` and `normal`. Added modules such as adaptors always use it."""
-    dropout: Rate = 0.1
-    """The dropout probability, wherever one of the next three keys does not set another."""
-    attention_dropout: Rate | None = None
-    """The dropout probability of the attention weights."""
-    hidden_dropout: Rate | None = None
-    """The dropout probability of the embeddings and of each sublayer's output."""
-    activation_dropout: Rate | None = None
-    """The dropout probability inside the MLP. By default it is `dropout` in mBART, BART and T5, and otherwise 0."""
-    init_from: Text | None = None
-    """Start from the weights of a run folder, a checkpoint, a model folder or a Hugging Face Hub name. The model's
-    shape and tokenizer come from there too."""
-    attention: Text | None = None
-    """The name of a [registered](extending.md) attention, which replaces self-attention in every layer."""
-    mlp: Text | None = None
-    """The name of a [registered](extending.md) MLP, which replaces the feed-forward layer in every layer."""
-    arch_options: Options = {}
-    """The values of a registered family's own keys."""
-    attention_options: Options = {}
-    """The values of a registered attention's own keys."""
-    mlp_options: Options = {}
-    """The values of a registered MLP's own keys."""
-    norm_options: Options = {}
-    """The values of a registered norm's own keys."""
-
-
-class _Keys(TuningKeys, ResearchKeys, _PlainKeys):
+class _Keys(TuningKeys, ResearchKeys, ArchitectureKeys):
     """All keys, with their types and no other check."""
+
+
+def window_keys(windows: Sequence[int | None]) -> dict[str, Any]:
+    """The shortest way to say in a config that the layers have these windows, which are all of one size or None."""
+    window = max((window for window in windows if window is not None), default=None)
+    full = [number for number, own in enumerate(windows, 1) if own != window]
+    is_periodic = bool(full) and full == list(range(full[0], len(windows) + 1, full[0]))
+    return {
+        "sliding_window": window,
+        "full_attention_every": full[0] if is_periodic else None,
+        "full_attention_layers": [] if is_periodic else full,
+    }
 
 
 def _checked_defaults(family: "Family") -> dict[str, Any]:
@@ -166,9 +73,15 @@ class ModelConfig(_Keys):
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:
         # These writes go past the frozen model's guard, so that the keys still count as not set.
-        for key, value in _checked_defaults(self.family).items():
-            if key not in self.model_fields_set or getattr(self, key) is None:
-                vars(self)[key] = value
+        unset = {
+            key: value
+            for key, value in _checked_defaults(self.family).items()
+            if key not in self.model_fields_set or (getattr(self, key) is None and key not in _NULL_MEANS_OFF)
+        }
+        vars(self).update(unset)
+        # Whoever turns off a family's RoPE or window need not turn off each of their settings too.
+        for key in filter(self._why_meaningless, list(unset)):
+            vars(self)[key] = type(self).model_fields[key].get_default()
         for prefix in ("", "encoder_"):
             if tying := getattr(self, f"{prefix}tying"):
                 vars(self)[f"{prefix}layers"] = len(tying)
@@ -179,6 +92,15 @@ class ModelConfig(_Keys):
             elif getattr(self, name):
                 raise ValueError(f"model.{name} means nothing unless model.{key} names a registered part")
         return self
+
+    def _why_meaningless(self, key: str) -> str | None:
+        """What the value of `key` would need in order to have an effect, if the config lacks that."""
+        if key in _NEEDS and not getattr(self, _NEEDS[key]):
+            return f"without model.{_NEEDS[key]}"
+        schemes = (self.positions, self.encoder_positions)
+        if key in _KEYS_OF_SCHEMES and _KEYS_OF_SCHEMES[key] not in schemes:
+            return f"where model.positions is {self.positions}"
+        return None
 
     def _part(self, key: str) -> Part | None:
         name = getattr(self, key)
@@ -212,6 +134,7 @@ class ModelConfig(_Keys):
         """A copy of this section with the encoder's values under the decoder's keys."""
         own = {key: getattr(self, f"encoder_{key}") for key in _ENCODER_KEYS}
         update = {key: value for key, value in own.items() if value is not None}
+        update |= window_keys([])  # An encoder has no sliding window.
         update |= {"tying": self.encoder_tying, "adaptor_tying": self.encoder_adaptor_tying}
         return self.model_copy(update=update)
 
@@ -231,8 +154,9 @@ class ModelConfig(_Keys):
                 raise ValueError(f"{heads} must divide model.hidden ({self.hidden})")
             if stack.heads % stack.kv_head_count:
                 raise ValueError(f"model.kv_heads ({self.kv_heads}) must divide {heads}")
-            if stack.positions == "rotary" and stack.head_width % 2:
-                raise ValueError(f"RoPE rotates pairs of features, and a head has {stack.head_width}")
+            if stack.positions == "rotary" and (stack.rope_width % 2 or not stack.rope_width):
+                share = f", of which {stack.rope_width} would be rotated" * (self.rotary_fraction != 1)
+                raise ValueError(f"RoPE rotates pairs of features, and a head has {stack.head_width}{share}")
             if stack.positions == "xpos" and stack.head_width % 4:
                 raise ValueError(
                     f"xpos rotates pairs in half of a head's features, and a head has {stack.head_width}"
@@ -246,25 +170,29 @@ class ModelConfig(_Keys):
                 raise ValueError(
                     f"rotary_pairs rotates pairs, in {rotated} of a head's {stack.head_width} features"
                 )
-            if not self.scale_attention and stack.positions.startswith("relative"):
+            if stack.score_scale != stack.head_width**-0.5 and stack.positions.startswith("relative"):
                 raise ValueError(
-                    "Relative positions are scaled with the scores, so they need model.scale_attention"
+                    "Relative positions are scaled with the scores, so they need model.scale_attention, and no "
+                    "model.attention_scale"
+                )
+            if len(placements := stack.changed("post_norm", "norm_placement", "parallel_residual")) > 1:
+                raise ValueError(
+                    f"model.{placements[0]} and model.{placements[1]} each choose a kind of block. Set only one"
                 )
             for problem in research_problems(stack, prefix):
                 raise ValueError(problem)
-        for key in self.changed(*NEEDS):
-            if not getattr(self, NEEDS[key]):
-                raise ValueError(f"model.{key} means nothing without model.{NEEDS[key]}")
-        if self.full_attention_every and not self.sliding_window:
-            raise ValueError("model.full_attention_every means nothing without model.sliding_window")
+        for key in self.changed(*_NEEDS, *_KEYS_OF_SCHEMES):
+            if (reason := self._why_meaningless(key)) and (key, self.memory) != ("memory", 0):
+                raise ValueError(f"model.{key} means nothing {reason}")
+        if (last := max(self.full_attention_layers, default=0)) > self.layers:
+            raise ValueError(f"model.full_attention_layers names layer {last}, and there are {self.layers}")
+        if self.yarn_beta_fast <= self.yarn_beta_slow:
+            raise ValueError("model.yarn_beta_fast must be above model.yarn_beta_slow")
         if self.mlp and self.experts:
             raise ValueError("model.mlp and model.experts each replace the MLP. Remove one of them")
         schemes = {stack.positions for stack in self._stacks().values()}
         if self.has_encoder and schemes & {"relative", "relative_capped"}:
             raise ValueError(f"Relative positions only look back, so model.arch={self.arch} cannot have them")
-        for key, scheme in _KEYS_OF_SCHEMES.items():
-            if scheme not in schemes and (getattr(self, key) or None) != type(self).model_fields[key].default:
-                raise ValueError(f"model.{key} means nothing where model.positions is {self.positions}")
         for key in () if self.has_encoder else self.changed(*_NEED_AN_ENCODER):
             raise ValueError(f"model.{key} means nothing where model.arch is {self.arch}, with no encoder")
 
@@ -285,12 +213,40 @@ class ModelConfig(_Keys):
         return None
 
     def shape(self) -> dict[str, Any]:
-        """The keys that saved weights depend on, with the default sizes filled in."""
-        sizes = {"kv_heads": self.kv_head_count, "head_size": self.head_width, "ffn_hidden": self.ffn_size}
+        """The keys that saved weights depend on. Configs that spell one model in different ways give equal shapes."""
+        sizes: dict[str, Any] = {
+            "kv_heads": self.kv_head_count,
+            "head_size": self.head_width,
+            "ffn_hidden": self.ffn_size,
+        }
         if self.has_encoder:
             sizes |= {f"encoder_{key}": getattr(self.encoder, key) for key in _ENCODER_KEYS}
             sizes["encoder_ffn_hidden"] = self.encoder.ffn_size
-        return {key: getattr(self, key) for key in SHAPE_KEYS} | sizes
+        shape = {key: getattr(self, key) for key in SHAPE_KEYS} | sizes | window_keys(self.windows)
+        is_scaled = self.rotary_stretch != 1 or self.yarn
+        changes_nothing = {
+            "attention_bias": self.has_attention_bias == self.bias,
+            "qkv_bias": self.has_qkv_bias == self.has_attention_bias,
+            "attention_scale": self.score_scale == self.head_width**-0.5,
+            "no_rope_every": (self.no_rope_every or 0) > max(self.layers, self.encoder.layers),
+            "window_rotary_base": not any(self.windows)
+            or (self.window_rotary_base == self.rotary_base and not is_scaled),
+        }
+        return shape | {key: None for key, is_idle in changes_nothing.items() if is_idle}
+
+    def stated_shape(self) -> dict[str, Any]:
+        """Enough of the shape's keys to describe this model again."""
+        keys = {*self.changed(), *self.family.defaults}
+        return {key: getattr(self, key) for key in SHAPE_KEYS if key in keys}
+
+    @property
+    def windows(self) -> list[int | None]:
+        """The sliding window of each of the decoder's layers, or None where it has full attention."""
+        every, listed = self.full_attention_every, self.full_attention_layers
+        return [
+            None if number in listed or (every and number % every == 0) else self.sliding_window
+            for number in range(1, self.layers + 1)
+        ]
 
     @property
     def has_position_table(self) -> bool:
@@ -304,7 +260,7 @@ class ModelConfig(_Keys):
         return {
             *_KEYS_OF_SCHEMES,
             *streaming,
-            *("token_layout", "sliding_window", "full_attention_every"),
+            *("token_layout", "sliding_window", "full_attention_every", "full_attention_layers"),
             *([] if self.has_position_table else ["max_positions"]),
         }
 
@@ -328,7 +284,22 @@ class ModelConfig(_Keys):
 
     @property
     def rope_width(self) -> int:
+        """How many of a head's features RoPE rotates."""
+        if self.positions == "rotary":
+            return int(self.head_width * self.rotary_fraction)
         return self.rotary_width or self.head_width // 8 * 2
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or (self.head_width**-0.5 if self.scale_attention else 1.0)
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return self.bias if self.attention_bias is None else self.attention_bias
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.has_attention_bias if self.qkv_bias is None else self.qkv_bias
 
     @property
     def gated(self) -> bool:

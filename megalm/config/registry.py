@@ -28,7 +28,7 @@ _ARGUMENTS = {
 }
 # megalm's own parts register themselves when these packages are imported. They lie above this one.
 _BUILT_IN = {"family": "megalm.families", "converter": "megalm.research", "loss": "megalm.research"}
-NORM_NAMES = ("layer", "rms")
+NORM_NAMES = ("layer", "rms", "rms_zero_centered")
 OPTIMIZER_NAMES = ("adamw", "sgd", "adafactor", "lion", "lamb", "adamw_8bit", "adamw_rms", "muon")
 _RESERVED = {"norm": NORM_NAMES, "optimizer": OPTIMIZER_NAMES}
 

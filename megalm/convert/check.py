@@ -42,13 +42,22 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
     windows = [spec.window or 0 for spec in layer_specs(config)]
     length = min(_TOKENS + max(windows), config.max_positions or 0)  # A wrong window shows only beyond it.
     tokens = torch.randint(config.vocab_size or 0, (2, length), generator=torch.Generator().manual_seed(0))
+    # RoPE scaling shows only far apart, so the positions are spread to beyond the original context.
+    reach = min(2 * (config.rotary_original_positions or 0), config.max_positions or 0)
+    positions = torch.arange(length).unsqueeze(0) * max(1, reach // length)
+    if config.has_encoder:
+        arguments, inputs = (tokens.flip(1),), {"decoder_input_ids": tokens.flip(1)}
+    else:  # Without a mask, transformers takes each jump in the positions for the start of a document.
+        arguments, inputs = (
+            (positions,),
+            {"position_ids": positions, "attention_mask": torch.ones_like(tokens)},
+        )
     # One model in memory at a time.
     ours = (source if theirs is written else written).build()
     if ours.shapes.keys() - written.outline().shapes.keys():  # Adapters were merged before the rounding.
         tolerance = max(_TOLERANCE, _MERGED_ROUNDINGS * torch.finfo(written.dtype).eps)
-    actual = _rounded(ours, written.dtype)(tokens, *[tokens.flip(1)] * config.has_encoder)
+    actual = _rounded(ours, written.dtype)(tokens, *arguments)
     del ours
-    inputs = {"decoder_input_ids": tokens.flip(1)} if config.has_encoder else {}
     reference = _rounded(_load_in_transformers(theirs, source, transformers), written.dtype)
     expected = reference(tokens, **inputs).logits
     error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))

@@ -17,9 +17,10 @@ from megalm.checkpoint import run_of
 from megalm.config import ModelConfig
 from megalm.contracts import Shard
 from megalm.convert.check import check_settings_load, compare_with_transformers
+from megalm.convert.choice import nearest_family
 from megalm.convert.directions import frame_sources, lasting_generation, search_settings
-from megalm.convert.folder import CONFIG, DIRECTION, FolderModel, transformers_families
-from megalm.convert.merge import MergedModel, merged_config
+from megalm.convert.folder import CONFIG, DIRECTION, FolderModel
+from megalm.convert.merge import MergedModel
 from megalm.convert.opening import open_model
 from megalm.convert.published import (
     GENERATION,
@@ -105,36 +106,11 @@ def _refuse_output_among_checkpoints(out: Path, checkpoint: Path) -> None:
         raise UserError(f"{out} lies inside {managed}, which a run may prune. Choose a folder outside it.")
 
 
-def _lost_settings(family: Family, config: ModelConfig) -> list[str]:
-    """List the settings that the family's config.json cannot express. Missing biases can be written as zeros."""
-    try:
-        kept = family.read_config(family.write_config(config), Path(CONFIG)).shape()
-    except UserError:
-        return [f"model.head_size={config.head_width}"]
-    kept |= {key: kept[key] and getattr(config, key) for key in ("bias", "output_bias")}
-    if type(config.family).layer is type(family).layer:  # Then the families differ only in their defaults.
-        kept["arch"] = config.arch
-    return [f"model.{key}={value}" for key, value in config.shape().items() if kept[key] != value]
-
-
-def transformers_can_express(config: ModelConfig) -> bool:
-    return not all(_lost_settings(family, merged_config(config)) for family in _alike(config).values())
-
-
-def _alike(config: ModelConfig) -> dict[str, Family]:
-    families = transformers_families().items()
-    return {name: family for name, family in families if family.has_encoder == config.has_encoder}
-
-
 def _family_for(stored: StoredModel) -> Family:
-    lost = {name: _lost_settings(family, stored.config) for name, family in _alike(stored.config).items()}
-    nearest = min(lost, key=lambda name: (bool(lost[name]), name != stored.config.arch))
-    if lost[nearest]:
-        raise UserError(
-            f"{stored.path} has {', '.join(lost[nearest])}, which transformers' {nearest} cannot express. "
-            "Hand it over with --format megalm."
-        )
-    return transformers_families()[nearest]
+    choice = nearest_family(stored.config)
+    if choice.lost:
+        raise UserError(f"{stored.path} has {choice.why_not()}. Hand it over with --format megalm.")
+    return choice.family
 
 
 def _write(
@@ -220,9 +196,12 @@ def _write_weights(
         for name in members[theirs]:
             if name in model.shapes:
                 place, box = family.place(name), Box.whole(name, shapes[name])
-                part = place.as_ours(whole[place.slices(box)])
-                stored.load([Shard(box, part)])
-                if name not in model.buffer_dtypes and not part.isfinite().all():
+                pieces = place.pieces(box, stored.config.head_width)
+                shards = [Shard(piece, place.as_ours(whole[slices])) for piece, slices in pieces]
+                stored.load(shards)
+                if name not in model.buffer_dtypes and not all(
+                    shard.tensor.isfinite().all() for shard in shards
+                ):
                     raise UserError(
                         f"{name} of {stored.path} is not finite as {dtype}. If it is too large, use bf16."
                     )

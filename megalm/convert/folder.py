@@ -140,8 +140,8 @@ class FolderModel(StoredModel):
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         for shard in shards:
             if shard.tensor.numel():
-                box, place = shard.box, self.family.place(shard.box.name)
-                shard.tensor.copy_(
-                    place.as_ours(self.files.read(self._stored_name(place.name) or "", place.slices(box)))
-                )
+                place = self.family.place(shard.box.name)
+                name = self._stored_name(place.name) or ""
+                for piece, slices in place.pieces(shard.box, self.config.head_width):
+                    piece.of_local(shard.tensor).copy_(place.as_ours(self.files.read(name, slices)))
                 tick()

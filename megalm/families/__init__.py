@@ -3,5 +3,19 @@
 A config takes its defaults from here before torch is imported, so this package imports torch only for type checking.
 """
 
-from megalm.families import bart, gpt2, llama, t5_decoder, transformer_xl
+from megalm.families import (
+    bart,
+    gemma3,
+    gpt2,
+    gpt_neox,
+    llama,
+    mistral,
+    olmo2,
+    olmo3,
+    qwen2,
+    qwen3,
+    smollm3,
+    t5_decoder,
+    transformer_xl,
+)
 from megalm.families.base import Family, TransformersFamily

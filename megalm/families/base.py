@@ -1,9 +1,9 @@
 """The base classes of model families."""
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -40,7 +40,7 @@ class Place:
     """Where one of megalm's tensors lies in the stored tensor `name`.
 
     The stored tensor may fuse `parts` equal blocks of rows, of which this is number `part`, after `unused` rows.
-    With `as_row`, a vector is stored as a matrix of one row.
+    With `by_head`, the parts alternate head by head. With `as_row`, a vector is stored as a matrix of one row.
     """
 
     name: str
@@ -49,6 +49,7 @@ class Place:
     parts: int = 1
     unused: int = 0
     as_row: bool = False
+    by_head: bool = False
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if not shape:
@@ -58,11 +59,31 @@ class Place:
             return (1, *whole)
         return whole[::-1] if self.transposed else whole
 
-    def slices(self, box: "Box") -> tuple[slice, ...]:
-        """The slices of the stored tensor that hold `box`."""
+    def pieces(self, box: "Box", head_size: int) -> Iterator[tuple["Box", tuple[slice, ...]]]:
+        """Cut `box` into boxes that are contiguous in the stored tensor, and yield each with its slices there.
+
+        A piece's `of_local` selects it from a tensor that holds just `box`.
+        """
+        box = replace(box, local_offset=(0,) * len(box.size))
         if not box.shape:
-            return ()
-        corner = (self.unused + self.part * box.shape[0] + box.offset[0], *box.offset[1:])
+            yield box, ()
+            return
+        block = head_size if self.by_head else box.shape[0]  # The rows after which the next part begins.
+        row, stop = box.offset[0], box.offset[0] + box.size[0]
+        while row < stop:
+            number, within = divmod(row, block)
+            rows = min(block - within, stop - row)
+            piece = replace(
+                box,
+                offset=(row, *box.offset[1:]),
+                size=(rows, *box.size[1:]),
+                local_offset=(row - box.offset[0], *box.local_offset[1:]),
+            )
+            yield piece, self._slices(piece, self.unused + (number * self.parts + self.part) * block + within)
+            row += rows
+
+    def _slices(self, box: "Box", first_row: int) -> tuple[slice, ...]:
+        corner = (first_row, *box.offset[1:])
         own = tuple(slice(start, start + size) for start, size in zip(corner, box.size, strict=True))
         if self.as_row:
             return (slice(0, 1), *own)
@@ -166,7 +187,10 @@ class TransformersFamily(Family):
         for key, only in self.fixed.items():
             if settings.get(key, only) != only:
                 raise Inexpressible(key, settings[key])
-        return {ours: settings.get(*theirs) for ours, theirs in self.keys.items()}
+        keys = {ours: settings.get(*theirs) for ours, theirs in self.keys.items()}
+        if "bias" in keys and keys.get("attention_bias") == keys["bias"]:
+            del keys["attention_bias"]  # It then follows any later change of `bias`.
+        return keys
 
     def _their_key(self, key: str) -> str:
         return self.keys.get(key, (key,))[0]
@@ -175,6 +199,7 @@ class TransformersFamily(Family):
         values = config.model_dump() | config.shape()
         values |= {"dropout": config.hidden_dropout_p, "attention_dropout": config.attention_dropout_p}
         values["activation_dropout"] = config.activation_dropout_p
+        values["attention_bias"] = config.has_attention_bias or config.has_qkv_bias
         settings = {theirs: values[ours] for ours, (theirs, _) in self.keys.items()}
         return {"architectures": [self.architecture], "model_type": self.model_type, **settings}
 

@@ -1,6 +1,7 @@
 """The decoder-only transformer."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from megalm.models.part_checks import check_decoding
 from megalm.models.stack import Stack
 from megalm.models.transformer_xl import Memory
 from megalm.nn import AttentionMask, AuxOutputs, LayerContext
-from megalm.nn.attention_kernels import mask_for_documents
+from megalm.nn.attention_kernels import mask_for_documents, rows_as_documents
 from megalm.nn.embedding import Embedding
 from megalm.nn.kv_cache import KVCache
 from megalm.nn.masks import Documents
@@ -36,6 +37,7 @@ class Decoder(Transformer, Stack):
         self.embedding = Embedding(self.config)
         self._add_stack(self.config, "decoder")
         self._must_check_decoding = self.config.has_registered_parts
+        self._shortest_window = min(spec.window or math.inf for spec in self.specs)
 
     def forward(
         self,
@@ -134,6 +136,9 @@ class Decoder(Transformer, Stack):
         else:
             described = AttentionMask(mask)
         metadata = self.embedding.positions.metadata(positions, key_count, described, ctx.step_key)
+        if self._shortest_window < key_count == positions.shape[1] and metadata.mask.uses_only():
+            documents = rows_as_documents(x, key_count, self.config.head_width)
+            metadata = metadata._replace(window_documents=documents)
         ctx = ctx._replace(attention=metadata)
         if (source := stage.received.get("source")) is not None:
             ctx = ctx.with_attention(encoder_states=source, encoder_mask=stage.received["mask"])
@@ -173,8 +178,12 @@ class Decoder(Transformer, Stack):
         """The matmul FLOPs of a forward and backward pass, counted as in the PaLM paper."""
         config = self.config
         keys = seq_len + (config.memory or 0)
-        sublayers = [sublayer for block in self._layers() for sublayer in block.sublayers().values()]
-        attention = sum(sublayer.extra_flops(keys) for sublayer in sublayers)
+        attention = 0
+        for stack in self.stacks():
+            for spec, number in zip(stack.specs, stack.block_numbers, strict=True):
+                for name, sublayer in stack.own_blocks()[number].sublayers().items():
+                    window = spec.window if name == "attention" else None
+                    attention += sublayer.extra_flops(min(keys, window or keys))
         head = (config.embedding_rank or config.hidden) * self.embedding.vocab_size
         return 6 * round(self._weights_per_token + head) + 3 * attention
 

@@ -2,13 +2,30 @@
 
 from megalm.config import ModelConfig
 from megalm.config.registry import explaining_errors
-from megalm.models.transformer_xl import MemoryAttention, MemoryBlock
-from megalm.nn import MLP, Block, LayerSpec, PostNormBlock, SelfAttention
+from megalm.models.transformer_xl import MEMORY_BLOCKS, MemoryAttention
+from megalm.nn import (
+    MLP,
+    Block,
+    LayerSpec,
+    OutputNormBlock,
+    ParallelBlock,
+    PostNormBlock,
+    SandwichNormBlock,
+    SelfAttention,
+)
 from megalm.nn.attention import CrossAttention
 from megalm.nn.block import SublayerFactory
 from megalm.nn.moe import MoE
 from megalm.nn.norms import norm_class
 from megalm.runtime.errors import UserError
+
+
+def _block_class(config: ModelConfig) -> type[Block]:
+    if config.post_norm:
+        return PostNormBlock
+    if config.parallel_residual:
+        return ParallelBlock
+    return {"input": Block, "output": OutputNormBlock, "both": SandwichNormBlock}[config.norm_placement]
 
 
 def layer_specs(config: ModelConfig, stack: str = "decoder") -> list[LayerSpec]:
@@ -17,20 +34,20 @@ def layer_specs(config: ModelConfig, stack: str = "decoder") -> list[LayerSpec]:
     has_memory = config.positions == "relative"
     attention: SublayerFactory = MemoryAttention if has_memory else SelfAttention
     feed_forward: SublayerFactory = MoE if config.experts else MLP
+    block = _block_class(config)
     common = LayerSpec(
         number=0,
-        block=PostNormBlock if config.post_norm else MemoryBlock if has_memory else Block,
+        block=MEMORY_BLOCKS.get(block, block) if has_memory else block,
         attention=config.registered_part("attention") if config.attention else attention,
         feed_forward=config.registered_part("mlp") if config.mlp else feed_forward,
         norm=norm_class(config),
         cross_attention=CrossAttention if config.has_encoder and stack == "decoder" else None,
     )
     specs = []
-    for number in range(config.layers):
-        is_full = config.full_attention_every and (number + 1) % config.full_attention_every == 0
-        window = None if is_full or stack == "encoder" else config.sliding_window
+    for number, window in enumerate(config.windows):
+        skips_rope = config.no_rope_every and (number + 1) % config.no_rope_every == 0
         with explaining_errors(type(family), "cannot describe its layers"):
-            spec = family.layer(config, common._replace(number=number, window=window))
+            spec = family.layer(config, common._replace(number=number, window=window, rope=not skips_rope))
         if not isinstance(spec, LayerSpec):
             raise UserError(
                 f"{type(family).__name__}.layer must return a LayerSpec, and it returned {spec!r}."

@@ -95,8 +95,9 @@ class Stack(nn.Module):
 
     def _layer_context(self, layer: int, ctx: LayerContext, cache: KVCache | None = None) -> LayerContext:
         """The layer's own keys, cache and window. Its aux outputs start empty, so that all blocks compile alike."""
-        if layer < len(self.specs) and (window := self.specs[layer].window):
-            ctx = ctx.with_attention(mask=ctx.attention.mask._replace(window=window))
+        if layer < len(self.specs):
+            spec, has_rope = self.specs[layer], self.stack_config.positions == "rotary"
+            ctx = ctx._replace(attention=ctx.attention.for_layer(spec.window, spec.rope or not has_rope))
         step_key = ctx.step_key if self.layers_use_step_key else None
         return ctx._replace(
             keys=None if ctx.keys is None else mpu.fold_keys(ctx.keys, layer + 1),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megalm.models.hooks import StackHook
-from megalm.nn import Block, LayerContext, SelfAttention
+from megalm.nn import Block, LayerContext, ParallelBlock, SandwichNormBlock, SelfAttention
 
 
 class MemoryBlock(Block):
@@ -16,6 +16,22 @@ class MemoryBlock(Block):
         if ctx.attention.memory is not None:
             ctx = ctx.with_attention(memory=self.attention_norm(ctx.attention.memory.to(x.dtype)))
         return super().forward(x, ctx)
+
+
+class _SandwichNormMemoryBlock(MemoryBlock, SandwichNormBlock):
+    pass
+
+
+class _ParallelMemoryBlock(MemoryBlock, ParallelBlock):
+    pass
+
+
+# What takes the place of each block that normalizes its attention's input. The other blocks need no change.
+MEMORY_BLOCKS: dict[type[Block], type[Block]] = {
+    Block: MemoryBlock,
+    SandwichNormBlock: _SandwichNormMemoryBlock,
+    ParallelBlock: _ParallelMemoryBlock,
+}
 
 
 class MemoryAttention(SelfAttention):

@@ -5,7 +5,7 @@ The names in `__all__` are public: docs/extending.md shows how to write a layer 
 
 from megalm.nn.attention import SelfAttention
 from megalm.nn.attention_kernels import fused_attention
-from megalm.nn.block import Block, LayerSpec, PostNormBlock
+from megalm.nn.block import Block, LayerSpec, OutputNormBlock, ParallelBlock, PostNormBlock, SandwichNormBlock
 from megalm.nn.context import AuxOutputs, LayerContext
 from megalm.nn.dropout import RngStream, hidden_dropout
 from megalm.nn.masks import AttentionMask
@@ -20,8 +20,11 @@ __all__ = [
     "Block",
     "LayerContext",
     "LayerSpec",
+    "OutputNormBlock",
+    "ParallelBlock",
     "PostNormBlock",
     "RngStream",
+    "SandwichNormBlock",
     "SelfAttention",
     "Sublayer",
     "fused_attention",

@@ -13,11 +13,15 @@ from megalm.nn.block import LayerSpec
 from megalm.nn.context import LayerContext
 from megalm.nn.dropout import RngStream
 from megalm.nn.masks import AttentionMask
-from megalm.nn.norms import HeadNorm
+from megalm.nn.norms import HeadNorm, ProjectionNorm
 from megalm.nn.position_schemes import POSITION_SCHEMES
 from megalm.nn.projections import input_projection, output_projection
 from megalm.nn.sequence_sharding import SequenceSharding
 from megalm.nn.sublayer import Sublayer
+
+
+def _projection_norm(config: ModelConfig, **widths: int) -> nn.Module:
+    return ProjectionNorm(config, widths) if config.qk_norm == "projection" else nn.Identity()
 
 
 class Attention(Sublayer):
@@ -38,11 +42,11 @@ class Attention(Sublayer):
         self.local_kv_heads = mpu.divide(config.kv_head_count, tensor_ranks)
         self.first_head = mpu.get_model_parallel_rank() * self.local_heads
         self.dropout_p = config.attention_dropout_p
-        self.scale = self.head_size**-0.5 if config.scale_attention else 1.0
+        self.scale = config.score_scale
         self._add_input_projections(config)
-        self.query_norm = HeadNorm(self.head_size, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.key_norm = HeadNorm(self.head_size, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.output = output_projection(config, self.query_width)
+        self.query_norm = HeadNorm(config) if config.qk_norm is True else nn.Identity()
+        self.key_norm = HeadNorm(config) if config.qk_norm is True else nn.Identity()
+        self.output = output_projection(config, self.query_width, config.has_attention_bias)
 
     def _add_input_projections(self, config: ModelConfig) -> None:
         raise NotImplementedError
@@ -134,14 +138,15 @@ class SelfAttention(Attention):
 
     def _add_input_projections(self, config: ModelConfig) -> None:
         widths = {"query": self.query_width, "key": self.kv_width, "value": self.kv_width}
-        self.qkv = input_projection(config, widths)
+        self.qkv = input_projection(config, widths, config.has_qkv_bias)
+        self.qkv_norm = _projection_norm(config, query_norm=self.query_width, key_norm=self.kv_width)
         self.positions = POSITION_SCHEMES[config.positions].attention_module(config)
 
     def project_qkv(self, x: Tensor, ctx: LayerContext) -> list[Tensor]:
-        """This rank's query, key and value, each [batch, heads, seq, head size], before QK-norm and RoPE."""
+        """This rank's query, key and value, each [batch, heads, seq, head size], before per-head QK-norm and RoPE."""
         projected = self._project(self.qkv, ("query", "key", "value"), x, ctx.sharding)
         counts = [self.local_heads, self.local_kv_heads, self.local_kv_heads]
-        return self._split_heads(projected, counts, ctx.sharding)
+        return self._split_heads(self.qkv_norm(projected), counts, ctx.sharding)
 
     def heads(self, x: Tensor, ctx: LayerContext) -> Tensor:
         """The result before the output projection, as [batch, seq, local heads x head size]."""
@@ -160,12 +165,16 @@ class CrossAttention(Attention):
     dropout_stream = RngStream.CROSS_ATTENTION_PROBABILITIES
 
     def _add_input_projections(self, config: ModelConfig) -> None:
-        self.query = input_projection(config, {"query": self.query_width})
-        self.key_value = input_projection(config, {"key": self.kv_width, "value": self.kv_width})
+        self.query = input_projection(config, {"query": self.query_width}, config.has_qkv_bias)
+        self.key_value = input_projection(
+            config, {"key": self.kv_width, "value": self.kv_width}, config.has_qkv_bias
+        )
+        self.query_projection_norm = _projection_norm(config, query_norm=self.query_width)
+        self.key_projection_norm = _projection_norm(config, key_norm=self.kv_width)
 
     def heads(self, x: Tensor, ctx: LayerContext) -> Tensor:
         key, value = self._encoder_keys_and_values(ctx)
-        projected = self._project(self.query, ("query",), x, ctx.sharding)
+        projected = self.query_projection_norm(self._project(self.query, ("query",), x, ctx.sharding))
         by_source_row = projected.reshape(len(key), -1, projected.shape[2])
         (query,) = self._split_heads(by_source_row, [self.local_heads], ctx.sharding)
         return self.attend(self.query_norm(query), key, value, AttentionMask(ctx.attention.encoder_mask), ctx)
@@ -175,7 +184,9 @@ class CrossAttention(Attention):
             return ctx.cache.source
         states, sharding = ctx.attention.encoder_states, ctx.gathered().sharding
         assert states is not None
-        projected = self._project(self.key_value, ("key", "value"), states, sharding)
+        projected = self.key_projection_norm(
+            self._project(self.key_value, ("key", "value"), states, sharding)
+        )
         key, value = self._split_heads(projected, [self.local_kv_heads] * 2, sharding)
         key = self.key_norm(key)
         if ctx.cache is not None:

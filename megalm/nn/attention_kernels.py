@@ -19,6 +19,7 @@ CUDNN_ATTENTION = FastPath("cuDNN's attention")
 FLASH_BY_DOCUMENT = FastPath("flash attention by document")
 
 _LARGEST_HEAD = 128  # Beyond it, some GPUs have flash attention's forward kernel and not its backward one.
+_SMALLEST_BLOCK = 128  # Of the queries that attend together under a sliding window.
 # torch 2.11 takes GQA without being told, and later versions need the flag.
 _GQA_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
@@ -51,6 +52,8 @@ def fused_attention(
     documents = mask.documents
     if documents is not None and documents.cu_seqlens is not None and mask.uses_only("documents", "window"):
         return flash_by_document(query, key, value, documents.cu_seqlens, dropout_p, scale, mask.window)
+    if mask.window and query.shape[2] == key.shape[2] > max(mask.window, _SMALLEST_BLOCK):
+        return _windowed_by_blocks(query, key, value, mask, mask.window, dropout_p, scale)
     dense = mask.to_dense(query.shape[2], key.shape[2], query.device)
     group = query.shape[1] // key.shape[1]
     if group > 1 and query.shape[2] == 1 and dense is not None and not dropout_p:
@@ -60,6 +63,40 @@ def fused_attention(
         grouped = query.unflatten(1, (-1, group)).squeeze(3)
         return _sdpa(grouped, key, value, dense, 0.0, scale, False).reshape(query.shape)
     return _sdpa(query, key, value, dense, dropout_p, scale, prefer_cudnn)
+
+
+def _windowed_by_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: AttentionMask,
+    window: int,
+    dropout_p: float,
+    scale: float,
+) -> Tensor:
+    """Each block of queries attends to its own keys and the `window` before them, so the cost is linear in length."""
+    size, length = max(window, _SMALLEST_BLOCK), query.shape[2]
+    dense = mask._replace(window=None).to_dense(length, length, query.device)
+    band = AttentionMask(window=window).apply(query.new_zeros(size, window + size))
+    queries, keys, values = (x.split(size, 2) for x in (query, key, value))
+    results = []
+    for number, block in enumerate(queries):
+        start, rows = number * size, block.shape[2]
+        own_keys, own_values = (
+            torch.cat([blocks[number - 1][:, :, -window:], blocks[number]], 2) if number else blocks[0]
+            for blocks in (keys, values)
+        )
+        columns = own_keys.shape[2]
+        if dense is not None:
+            whole = dense.expand(*dense.shape[:-2], length, length)
+            own = AttentionMask(
+                whole[..., start : start + rows, start + rows - columns : start + rows], None, window
+            )
+        else:
+            own = AttentionMask(band[:rows, :columns]) if number else AttentionMask(window=window)
+        visible = own.to_dense(rows, columns, query.device)
+        results.append(_sdpa(block, own_keys, own_values, visible, dropout_p, scale, False).transpose(1, 2))
+    return torch.cat(results, 1).transpose(1, 2)  # In the memory order that the output projection reads.
 
 
 def cudnn_is_fastest(device: torch.device) -> bool:
@@ -124,11 +161,22 @@ def flash_by_document(
 
 def mask_for_documents(documents: Documents, x: Tensor, head_size: int) -> AttentionMask:
     """The mask of packed documents in its fastest form for hidden states like `x`. All layers of a pass share it."""
-    autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
-    dtype = torch.get_autocast_dtype("cuda") if autocast else x.dtype
-    if FLASH_BY_DOCUMENT.enabled and has_flash_by_document(x.device, dtype, head_size):
+    if _can_use_flash(x, head_size):
         return AttentionMask(documents=documents.with_cu_seqlens())
     return AttentionMask(documents.to_dense())
+
+
+def rows_as_documents(x: Tensor, length: int, head_size: int) -> Documents | None:
+    """One document for each row of `x`, if flash attention can run. It takes a sliding window only in that form."""
+    if not _can_use_flash(x, head_size):
+        return None
+    return Documents(x.new_zeros(len(x), 1, dtype=torch.int64), length).with_cu_seqlens()
+
+
+def _can_use_flash(x: Tensor, head_size: int) -> bool:
+    autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
+    dtype = torch.get_autocast_dtype("cuda") if autocast else x.dtype
+    return FLASH_BY_DOCUMENT.enabled and has_flash_by_document(x.device, dtype, head_size)
 
 
 @functools.cache

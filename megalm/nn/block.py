@@ -1,4 +1,4 @@
-"""The transformer block, and the spec from which each one is built."""
+"""The transformer blocks, and the spec from which each one is built."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class LayerSpec(NamedTuple):
     number: int
     """The layer's index in its stack, from 0."""
     block: type["Block"]
-    """`Block`, `PostNormBlock` or a subclass. It decides where the norms stand."""
+    """`Block` or a subclass, such as `PostNormBlock`. It decides where the norms stand."""
     attention: SublayerFactory
     """The class of the self-attention, which is called with (config, spec)."""
     feed_forward: SublayerFactory
@@ -32,6 +32,8 @@ class LayerSpec(NamedTuple):
     """The sliding window of the self-attention, or None for full attention."""
     cross_attention: SublayerFactory | None = None
     """In an encoder-decoder's decoder, the class of the attention over the encoder's states."""
+    rope: bool = True
+    """Whether the self-attention applies RoPE, in a model that has it."""
 
 
 class Block(nn.Module):
@@ -56,20 +58,23 @@ class Block(nn.Module):
             x = x + self.cross_attend(self.cross_attention_norm(x), ctx)
         return x + self.feed(self.feed_forward_norm(x), ctx)
 
-    def attend(self, x: Tensor, ctx: LayerContext) -> Tensor:
-        """Self-attention, and dropout of its result."""
-        return self._branch(self.attention, x, ctx, RngStream.ATTENTION_OUTPUT)
+    def attend(self, x: Tensor, ctx: LayerContext, norm: nn.Module | None = None) -> Tensor:
+        """Self-attention, then any `norm`, and dropout."""
+        return self._branch(self.attention, x, ctx, norm, RngStream.ATTENTION_OUTPUT)
 
-    def cross_attend(self, x: Tensor, ctx: LayerContext) -> Tensor:
-        """Attention over the encoder's states, and dropout of its result."""
-        return self._branch(self.cross_attention, x, ctx, RngStream.CROSS_ATTENTION_OUTPUT)
+    def cross_attend(self, x: Tensor, ctx: LayerContext, norm: nn.Module | None = None) -> Tensor:
+        """Attention over the encoder's states, then any `norm`, and dropout."""
+        return self._branch(self.cross_attention, x, ctx, norm, RngStream.CROSS_ATTENTION_OUTPUT)
 
-    def feed(self, x: Tensor, ctx: LayerContext) -> Tensor:
-        """The feed-forward layer, and dropout of its result."""
-        return self._branch(self.feed_forward, x, ctx, RngStream.FEED_FORWARD_OUTPUT)
+    def feed(self, x: Tensor, ctx: LayerContext, norm: nn.Module | None = None) -> Tensor:
+        """The feed-forward layer, then any `norm`, and dropout."""
+        return self._branch(self.feed_forward, x, ctx, norm, RngStream.FEED_FORWARD_OUTPUT)
 
-    def _branch(self, sublayer: Sublayer, x: Tensor, ctx: LayerContext, stream: int) -> Tensor:
+    def _branch(
+        self, sublayer: Sublayer, x: Tensor, ctx: LayerContext, norm: nn.Module | None, stream: int
+    ) -> Tensor:
         y = call_sublayer(sublayer, x, ctx)
+        y = y if norm is None else norm(y)
         return hidden_dropout(y, self.dropout_p, ctx.keys, stream, ctx.sharding.shard_index)
 
     def sublayers(self) -> dict[str, Sublayer]:
@@ -94,6 +99,43 @@ class PostNormBlock(Block):
         if self.has_cross_attention:
             x = self.cross_attention_norm(x + self.cross_attend(x, ctx))
         return self.feed_forward_norm(x + self.feed(x, ctx))
+
+
+class OutputNormBlock(Block):
+    """A block that normalizes each sublayer's output, and not its input, as OLMo 2 does."""
+
+    def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        x = x + self.attend(x, ctx, self.attention_norm)
+        if self.has_cross_attention:
+            x = x + self.cross_attend(x, ctx, self.cross_attention_norm)
+        return x + self.feed(x, ctx, self.feed_forward_norm)
+
+
+class SandwichNormBlock(Block):
+    """A block that normalizes both the input and the output of each sublayer, as Gemma 3 does."""
+
+    def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
+        super().__init__(config, spec)
+        self.attention_output_norm = build_part(spec.norm, config)
+        if self.has_cross_attention:
+            self.cross_attention_output_norm = build_part(spec.norm, config)
+        self.feed_forward_output_norm = build_part(spec.norm, config)
+
+    def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        x = x + self.attend(self.attention_norm(x), ctx, self.attention_output_norm)
+        if self.has_cross_attention:
+            x = x + self.cross_attend(self.cross_attention_norm(x), ctx, self.cross_attention_output_norm)
+        return x + self.feed(self.feed_forward_norm(x), ctx, self.feed_forward_output_norm)
+
+
+class ParallelBlock(Block):
+    """A pre-norm block whose sublayers all read the block's input, as in GPT-NeoX."""
+
+    def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        y = x + self.attend(self.attention_norm(x), ctx)
+        if self.has_cross_attention:
+            y = y + self.cross_attend(self.cross_attention_norm(x), ctx)
+        return y + self.feed(self.feed_forward_norm(x), ctx)
 
 
 def _build_sublayer(factory: SublayerFactory, config: ModelConfig, spec: LayerSpec) -> Sublayer:

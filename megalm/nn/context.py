@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from megalm.nn.kv_cache import LayerCache
-from megalm.nn.masks import AttentionMask
+from megalm.nn.masks import AttentionMask, Documents
 from megalm.nn.sequence_sharding import SequenceSharding
 
 
@@ -36,6 +36,20 @@ class AttentionMetadata(NamedTuple):
     memory: Tensor | None = None  # [batch, length, hidden] of the segments before, for Transformer-XL.
     encoder_states: Tensor | None = None  # [batch, source length, hidden], for cross-attention.
     encoder_mask: Tensor | None = None
+    window_position_tables: tuple[Tensor, ...] = ()  # If the layers with a sliding window have their own.
+    window_documents: Documents | None = (
+        None  # If set, those layers add it to their mask, to get flash attention.
+    )
+
+    def for_layer(self, window: int | None, rope: bool) -> "AttentionMetadata":
+        """Give a layer its own sliding window and position tables. One without RoPE gets no tables."""
+        tables = (
+            self.window_position_tables if window and self.window_position_tables else self.position_tables
+        )
+        mask = self.mask
+        if window:
+            mask = mask._replace(window=window, documents=mask.documents or self.window_documents)
+        return self._replace(mask=mask, position_tables=tables if rope else ())
 
 
 class RoutingMetadata(NamedTuple):

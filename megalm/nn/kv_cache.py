@@ -6,6 +6,8 @@ moves its counters to the device, so that a CUDA graph can replay a one-token st
 Position schemes assume that the queries are the last keys, and a static cache keeps that true for them. They see
 `capacity` keys, oldest first, of which the unused ones are masked like left padding. `LayerCache.extend` then
 reorders the finished mask, with any bias in it, to match the slots of the buffer.
+
+A layer with a sliding window keeps only the keys that it can still see, and `extend` cuts the mask to fit them.
 """
 
 from collections.abc import Callable, Hashable
@@ -15,22 +17,44 @@ from torch import Tensor
 
 from megalm.nn.masks import AttentionMask, distances, history_mask
 
+_ALIGNMENT = (
+    16  # Of the number of keys, for which the GPU's attention kernel takes a mask without copying it.
+)
+
+
+class _Slots:
+    """The order of the tokens in the ring buffers of one capacity."""
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.capacity = capacity
+        self.newest = torch.full((1,), capacity - 1, device=device)  # The slot of the newest token.
+        self.columns = torch.arange(capacity, device=device)  # Each slot's index among the keys by age.
+
+    def advance(self) -> None:
+        self.newest.add_(1).remainder_(self.capacity)
+        self.columns.sub_(1).remainder_(self.capacity)
+
+    def reset(self) -> None:
+        self.newest.fill_(self.capacity - 1)
+        torch.arange(self.capacity, out=self.columns)
+
 
 class _Ring:
     """The counters of a static cache, whose buffers are ring buffers. They are only ever updated in place."""
 
     def __init__(self, batch: int, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
-        self.slot = torch.full((1,), capacity - 1, device=device)  # Where the newest token is stored.
-        self.columns = torch.arange(capacity, device=device)  # Each slot's index among the keys by age.
+        self.slots: dict[
+            int, _Slots
+        ] = {}  # By capacity, which is smaller in the layers with a sliding window.
         self.positions = torch.zeros(batch, 1, dtype=torch.int64, device=device)  # Of each row's next token.
         self.live = torch.zeros_like(self.positions)  # 1, or 0 for a dead row, which stays at position 0.
 
     def advance(self, span: int | None) -> tuple[Tensor, Tensor]:
         positions = self.positions.clone()
         self.positions.add_(self.live)
-        self.slot.add_(1).remainder_(self.capacity)
-        self.columns.sub_(1).remainder_(self.capacity)
+        for slots in self.slots.values():
+            slots.advance()
         history = positions if span is None else positions.clamp(max=span - 1)
         return positions, history_mask(history, self.capacity)
 
@@ -41,28 +65,50 @@ class LayerCache:
     def __init__(self) -> None:
         self._buffer: Tensor | None = None  # [2, batch, heads, capacity, head size]
         self._start = self._stop = 0
-        self._ring: _Ring | None = None
+        self._window: int | None = None
+        self._slots: _Slots | None = None  # Only in a static cache.
         self._constants: dict[Hashable, Tensor] = {}
         self.source: tuple[Tensor, Tensor] | None = None  # The keys and values of the cross-attention.
 
     def extend(self, key: Tensor, value: Tensor, mask: AttentionMask) -> tuple[Tensor, Tensor, AttentionMask]:
-        """Append [batch, heads, new, head size], and return all keys and values, with `mask` in their order."""
-        if (ring := self._ring) is not None:
-            dense = mask.to_dense(1, ring.capacity, key.device)
-            assert self._buffer is not None and dense is not None
-            keys = self._buffer[0].index_copy_(2, ring.slot, key)
-            values = self._buffer[1].index_copy_(2, ring.slot, value)
-            return keys, values, AttentionMask(dense.index_select(-1, ring.columns))
-        new, filled = key.shape[2], self._stop - self._start
+        """Append [batch, heads, new, head size]. Return the keys and values in sight, with `mask` in their order."""
+        if (slots := self._slots) is not None:
+            assert self._buffer is not None and mask.dense is not None
+            dense = mask._replace(dense=mask.dense[..., -slots.capacity :]).to_dense(
+                1, slots.capacity, key.device
+            )
+            assert dense is not None
+            keys = self._buffer[0].index_copy_(2, slots.newest, key)
+            values = self._buffer[1].index_copy_(2, slots.newest, value)
+            return keys, values, AttentionMask(dense.index_select(-1, slots.columns))
+        new, self._window = key.shape[2], mask.window
+        if self._window is not None:
+            self.keep_last(self._window - 1)
         if self._buffer is None or self._stop + new > self._buffer.shape[3]:
-            buffer = key.new_empty(2, *key.shape[:2], (filled + new) * 5 // 4 + 16, key.shape[3])
-            if self._buffer is not None:
-                buffer[:, :, :, :filled] = self._buffer[:, :, :, self._start : self._stop]
-            self._buffer, self._start, self._stop = buffer, 0, filled
-        keys, values = self._buffer[:, :, :, self._start : self._stop + new]
-        keys[:, :, filled:], values[:, :, filled:] = key, value
+            self._reallocate(key, new)
+        assert self._buffer is not None
+        self._buffer[0, :, :, self._stop : self._stop + new] = key
+        self._buffer[1, :, :, self._stop : self._stop + new] = value
         self._stop += new
-        return keys, values, mask
+        keys, values = self._buffer[:, :, :, self._start : self._stop]
+        if self._window is None:
+            return keys, values, mask
+        if new > self._window:  # Let go of a long prompt's buffer at once.
+            self.keep_last(self._window)
+            self._reallocate(key, 0)
+        return (
+            keys,
+            values,
+            mask if mask.dense is None else mask._replace(dense=mask.dense[..., -keys.shape[2] :]),
+        )
+
+    def _reallocate(self, key: Tensor, new: int) -> None:
+        """Move what is kept to the start of a new buffer, with room for `new` more tokens and some to spare."""
+        filled = self._stop - self._start
+        buffer = key.new_empty(2, *key.shape[:2], (filled + new) * 5 // 4 + 16, key.shape[3])
+        if self._buffer is not None:
+            buffer[:, :, :, :filled] = self._buffer[:, :, :, self._start : self._stop]
+        self._buffer, self._start, self._stop = buffer, 0, filled
 
     def constant(self, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """Compute a tensor that is the same for every row and step only once."""
@@ -92,16 +138,19 @@ class LayerCache:
         """Allocate a static buffer for the heads of `source`, and take over its constants."""
         assert source._buffer is not None
         _, batch, heads, _, head_size = source._buffer.shape
-        self._buffer = source._buffer.new_empty(2, batch, heads, ring.capacity, head_size)
-        self._ring, self._stop = ring, ring.capacity
+        in_sight = -(-(source._window or ring.capacity) // _ALIGNMENT) * _ALIGNMENT
+        capacity = min(ring.capacity, in_sight)
+        self._buffer = source._buffer.new_empty(2, batch, heads, capacity, head_size)
+        self._slots = ring.slots.setdefault(capacity, _Slots(capacity, self._buffer.device))
+        self._window, self._stop = source._window, capacity
         self._constants, self.source = dict(source._constants), source.source
 
     def load(self, source: "LayerCache", rows: Tensor) -> None:
         """Copy as many of the newest keys and values of `source` as fit into the last slots of these rows."""
         assert self._buffer is not None and source._buffer is not None
         filled = source._buffer[:, :, :, source._start : source._stop]
-        if source._ring is not None:
-            filled = filled.index_select(3, source._ring.columns.argsort())
+        if source._slots is not None:
+            filled = filled.index_select(3, source._slots.columns.argsort())
         count = min(filled.shape[3], self._buffer.shape[3])
         self._buffer.zero_()  # Attention reads the masked slots too, and no mask hides a NaN.
         self._buffer[:, rows, :, -count:] = filled[:, :, :, -count:]
@@ -178,8 +227,8 @@ class KVCache:
     def _load_counters(self, source: "KVCache", rows: Tensor) -> None:
         ring = self._ring
         assert ring is not None
-        ring.slot.fill_(ring.capacity - 1)
-        torch.arange(ring.capacity, out=ring.columns)
+        for slots in ring.slots.values():
+            slots.reset()
         if source._ring is not None:
             ring.positions[rows] = source._ring.positions
         else:

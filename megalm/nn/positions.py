@@ -70,32 +70,73 @@ class Sinusoidal(PositionScheme):
 
 
 class RoPE(PositionScheme):
-    """RoPE as in transformers' Llama, where feature i of a head pairs with feature i of its second half."""
+    """RoPE as in transformers' Llama, where feature i of the rotated ones pairs with feature i of their second half."""
 
     def metadata(
         self, positions: Tensor, keys: int, mask: AttentionMask, step_key: Tensor | None
     ) -> AttentionMetadata:
         config = self.config
-        frequencies = _frequencies(config.head_width, config.rotary_base, positions.device)
+        frequencies = _frequencies(config.rope_width, config.rotary_base, positions.device)
         scaled = frequencies / config.rotary_stretch
-        if config.rotary_original_positions:
-            # Llama 3.1's scaling fades out between 1 and 4 rotations within the original context.
-            rotations = frequencies * (config.rotary_original_positions / (2 * math.pi))
-            scaled = scaled.lerp(frequencies, ((rotations - 1) / 3).clamp(0, 1))
-        angles = positions[:, None, :, None] * scaled
-        cos, sin = angles.cos(), angles.sin()
-        return AttentionMetadata(mask, (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)))
+        if original := config.rotary_original_positions:
+            scaled = scaled.lerp(frequencies, self._unscaled_share(frequencies, original))
+        tables = _rope_tables(positions, scaled, _yarn_attention_factor(config) if config.yarn else 1.0)
+        if config.window_rotary_base is None:
+            return AttentionMetadata(mask, tables)
+        in_windows = _frequencies(config.rope_width, config.window_rotary_base, positions.device)
+        return AttentionMetadata(mask, tables, window_position_tables=_rope_tables(positions, in_windows))
+
+    def _unscaled_share(self, frequencies: Tensor, original: int) -> Tensor:
+        """For each frequency, 0 if RoPE scaling applies to it in full, and 1 if it is left as it is."""
+        config = self.config
+        if (
+            not config.yarn
+        ):  # Llama 3.1's scaling fades out between 1 and 4 rotations within the original context.
+            rotations = frequencies * (original / (2 * math.pi))
+            return ((rotations - 1) / 3).clamp(0, 1)
+        # YaRN fades it in over the indices of the frequencies, from `beta_fast` rotations down to `beta_slow`.
+        first, last = (
+            len(frequencies) * math.log(original / (2 * math.pi * rotations), config.rotary_base)
+            for rotations in (config.yarn_beta_fast, config.yarn_beta_slow)
+        )
+        if config.yarn_truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, config.rope_width - 1)
+        indices = torch.arange(len(frequencies), device=frequencies.device)
+        return 1 - ((indices - first) / (last - first or 0.001)).clamp(0, 1)
 
     @staticmethod
     def attention_module(config: ModelConfig) -> nn.Module:
         return _ApplyRoPE()
 
 
+def _yarn_attention_factor(config: ModelConfig) -> float:
+    return config.yarn_attention_factor or 1 + math.log(max(1.0, config.rotary_stretch)) / 10
+
+
+def _rope_tables(positions: Tensor, frequencies: Tensor, factor: float = 1.0) -> tuple[Tensor, Tensor]:
+    """The cosines and the signed sines, times `factor`, each as [batch or 1, 1, queries, rotated features]."""
+    angles = positions[:, None, :, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    if factor != 1:
+        cos, sin = cos * factor, sin * factor
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
 class _ApplyRoPE(nn.Module):
     def forward(self, query: Tensor, key: Tensor, ctx: LayerContext) -> QueryKeyMask:
+        if not ctx.attention.position_tables:  # This layer has no RoPE.
+            return query, key, ctx.attention.mask
         cos, sin = (table.to(query.dtype) for table in ctx.attention.position_tables)
-        query, key = (torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin) for x in (query, key))
-        return query, key, ctx.attention.mask
+        width = cos.shape[-1]
+
+        def rotate(x: Tensor) -> Tensor:
+            if width < x.shape[-1]:  # Partial RoPE.
+                rotated, rest = x.split([width, x.shape[-1] - width], -1)
+                return torch.cat([rotate(rotated), rest], -1)
+            return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)
+
+        return rotate(query), rotate(key), ctx.attention.mask
 
 
 class InterleavedRoPE(PositionScheme):

@@ -119,7 +119,7 @@ def _fit_model(keys: Keys, flags: Flags, start: Start) -> None:
         flags.unused("without --transformer-xl", "mem_length")
         del keys["model.memory"]
     if start.saved:
-        saved = start.saved.model.model_dump(include=set(SHAPE_KEYS), exclude_defaults=True)
+        saved = start.saved.model.stated_shape()
         keys.update({f"model.{key}": value for key, value in saved.items()} | keys)
     elif older:
         check_older(flags, start.init_from or "")

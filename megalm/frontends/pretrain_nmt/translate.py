@@ -146,7 +146,7 @@ def _is_resumable(path: Path) -> bool:
 def _saved_shape(source: str, keys: Keys) -> Keys:
     """Return the saved model's shape keys that the flags leave unset, for a run that resumes in its own folder."""
     with open_model(source, quick=True) as stored:
-        saved = {f"model.{key}": getattr(stored.config, key) for key in stored.config.changed(*SHAPE_KEYS)}
+        saved = {f"model.{key}": value for key, value in stored.config.stated_shape().items()}
     return {key: value for key, value in saved.items() if keys.get(key) is None}
 
 

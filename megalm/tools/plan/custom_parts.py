@@ -12,6 +12,7 @@ from megalm.config import Config, ModelConfig, OptimConfig
 from megalm.contracts import LocalShard
 from megalm.models import layer_specs
 from megalm.nn import AttentionMask, LayerContext, LayerSpec
+from megalm.nn.norms import NORMS
 from megalm.nn.position_schemes import POSITION_SCHEMES
 from megalm.optim import build_optimizer
 from megalm.runtime.errors import UserError
@@ -28,7 +29,7 @@ def extra_activations(config: Config) -> float:
         "arch": "gpt2",
         "attention": None,
         "mlp": None,
-        "norm": "rms" if model.norm == "rms" else "layer",
+        "norm": model.norm if model.norm in NORMS else "layer",
     }
     stock = model.model_copy(update=stock_keys | {"arch_options": {}})
     try:

@@ -1,5 +1,6 @@
 """Estimating a layout's memory, communication volume and step time."""
 
+import statistics
 from dataclasses import dataclass
 
 from megalm.tools.plan.job import Job, Layout, Rank, Step
@@ -67,7 +68,8 @@ def _seconds(step: Step, rank: Rank, sent: Traffic, hardware: Hardware) -> tuple
     accesses = _ACCESSES_PER_ACTIVATION + {True: 2, "selective": 1, False: 0}[layout.recompute]
     flops, bytes_moved, layers = 6.0 * step.tokens * rank.table * rank.has_head, 0.0, 0
     for layer, count in rank.layers:
-        attention = 2 * (1 + layer.cross) * step.length * step.head_widths(layer.config)[0]
+        keys = statistics.fmean(min(step.length, window or step.length) for window in layer.config.windows)
+        attention = 2 * (keys + layer.cross * step.length) * step.head_widths(layer.config)[0]
         flops += count * 6 * step.tokens * (layer.active + attention) * recompute_factor
         bytes_moved += count * accesses * layer_activations(step, layer)
         layers += count

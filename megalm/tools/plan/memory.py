@@ -27,7 +27,7 @@ class Memory(NamedTuple):
 
 def _norm(step: Step, config: ModelConfig) -> float:
     """Return the bytes per token that a norm saves: its input, or for the CPU's RMSNorm two fp32 tensors."""
-    return step.hidden * (2 * 4 if config.norm == "rms" and not step.on_gpu else step.number_bytes)
+    return step.hidden * (2 * 4 if config.norm.startswith("rms") and not step.on_gpu else step.number_bytes)
 
 
 def _keeps_scores(step: Step, config: ModelConfig) -> bool:
@@ -45,13 +45,13 @@ def _scores(step: Step, config: ModelConfig) -> float:
 def _attention(step: Step, config: ModelConfig, selective: bool) -> float:
     queries, keys = step.head_widths(config)
     rotary = config.positions.startswith(("rotary", "xpos"))
-    widths = 2 * queries + 2 * keys + (queries + keys) * (rotary + 2 * config.qk_norm)
+    widths = 2 * queries + 2 * keys + (queries + keys) * (rotary + 2 * bool(config.qk_norm))
     if not _keeps_scores(step, config):
         return step.tokens * (widths + queries * (step.context > 1)) * step.number_bytes
     if selective:
         return step.tokens * widths * step.number_bytes
     for_each_score = step.number_bytes + (1 + step.number_bytes) * (config.attention_dropout_p > 0)
-    widths = 4 * queries + (2 * queries + 3 * keys + queries) * config.qk_norm
+    widths = 4 * queries + (2 * queries + 3 * keys + queries) * bool(config.qk_norm)
     return step.tokens * widths * step.number_bytes + _scores(step, config) * for_each_score
 
 
@@ -71,7 +71,8 @@ def _feed_forward(step: Step, config: ModelConfig, selective: bool) -> float:
 def layer_activations(step: Step, layer: Layer, selective: bool = False) -> float:
     """Return the bytes that a layer saves for the backward pass of one micro-batch."""
     config, attentions = layer.config, 1 + layer.cross
-    around = _norm(step, config) + step.hidden * (step.number_bytes + (config.hidden_dropout_p > 0))
+    norms = 2 if config.norm_placement == "both" else 1
+    around = norms * _norm(step, config) + step.hidden * (step.number_bytes + (config.hidden_dropout_p > 0))
     inside = attentions * _attention(step, config, selective) + _feed_forward(step, config, selective)
     inside += step.job.extra_activations * step.tokens / step.tensor * step.number_bytes
     return (attentions + 1) * step.local_tokens * around + inside

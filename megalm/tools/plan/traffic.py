@@ -33,7 +33,8 @@ def _tensor_moves(step: Step, layer: Layer) -> int:
     else:
         forward, backward = forward + 2, backward + 2 + step.sequence
         # Recomputation stops at the last tensor that the backward pass needs.
-        unneeded = 0 if config.hidden_dropout_p or config.post_norm else 2 - step.sequence
+        needs_output = config.hidden_dropout_p or config.post_norm or config.norm_placement != "input"
+        unneeded = 0 if needs_output else 2 - step.sequence
     return forward + backward + (forward - unneeded) * (step.layout.recompute is True)
 
 
@@ -43,6 +44,10 @@ def traffic(step: Step, rank: Rank) -> Traffic:
     for layer, count in rank.layers:
         queries, keys = step.head_widths(layer.config)
         tensor += count * _tensor_moves(step, layer) * states * step.number_bytes
+        if (
+            layer.config.qk_norm == "projection"
+        ):  # An all-reduce of two fp32 sums for each token, in each run.
+            tensor += count * (1 + layer.cross) * runs * 2 * step.tokens * 2 * 4
         context += count * (1 + layer.cross) * runs * step.tokens * 2 * (queries + keys) * step.number_bytes
         if layer.config.experts:
             mask = layer.config.inner_size / step.tensor * (layer.config.activation_dropout_p > 0)

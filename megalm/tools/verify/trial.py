@@ -14,7 +14,13 @@ _HEAD_SIZE = 8
 _SEQ_LEN = 64
 _COUNT_LAYERS = (
     *(f"model.{prefix}{key}" for prefix in ("", "encoder_") for key in ("tying", "adaptor_tying")),
-    *("parallel.stage_layers", "loss.softmax_layers", "loss.parent", "model.train_only"),
+    *(
+        "parallel.stage_layers",
+        "loss.softmax_layers",
+        "loss.parent",
+        "model.train_only",
+        "model.full_attention_layers",
+    ),
 )
 
 
@@ -98,6 +104,14 @@ def _shrunk(config: Config, ranks: int) -> Config:
     sizes |= {
         key: min(getattr(model, key), length) for key in ("memory", "attention_span") if getattr(model, key)
     }
+    # The small model keeps a window that matters, a layer without one, and a layer without RoPE.
+    if model.sliding_window:
+        sizes["sliding_window"] = min(model.sliding_window, max(1, length // 2))
+    for key in ("full_attention_every", "no_rope_every"):
+        if 0 < (getattr(model, key) or 0) <= model.layers:
+            sizes[key] = min(getattr(model, key), sizes["layers"])
+    if model.positions == "rotary":
+        sizes["rotary_fraction"] = 1.0 if model.rotary_fraction == 1 else 0.5
     sizes |= {
         "embedding_rank": min(model.embedding_rank, width),
         "rotary_width": None,

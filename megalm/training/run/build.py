@@ -13,6 +13,7 @@ from megalm.checkpoint import CheckpointWriter
 from megalm.config import Config
 from megalm.config.registry import explaining_errors, find_part
 from megalm.contracts import Backend
+from megalm.convert import describe_export
 from megalm.models import Decoder, compile_blocks, lay_out, outline
 from megalm.models.part_checks import check_parts
 from megalm.nn import SelfAttention
@@ -220,6 +221,7 @@ def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World, fast:
     if model.frozen:
         trained = model.parameter_count - sum(math.prod(model.shapes[name]) for name in model.frozen)
         _log.info("%s of them are trained.", f"{trained:,}")
+    _log.info("%s", describe_export(config.model))
     for line in task.describe(setup.steps):
         _log.info("%s", line)
     if fast.in_use():

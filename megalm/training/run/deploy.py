@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megalm.checkpoint import CheckpointFolder, is_run, open_checkpoint
 from megalm.config import Config, stored_config
-from megalm.convert import export_model, transformers_can_express
+from megalm.convert import export_model, nearest_family
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import disk_errors, read_json, write_json
 from megalm.training import Callback, Loop
@@ -67,7 +67,7 @@ class Deploy(Callback):
     def __init__(self, config: Config, run: RunFolder) -> None:
         self._folder = Path(config.checkpoint.deploy or "").expanduser()
         self._run = run
-        self._for_transformers = transformers_can_express(config.model)
+        self._for_transformers = not nearest_family(config.model).lost
 
     def start(self, loop: Loop) -> None:
         self._world = loop.world

@@ -4,14 +4,17 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import megalm
 from megalm.config import ModelConfig, registry
 from megalm.families.llama import Llama
 from megalm.models import layer_specs
-from megalm.nn import AttentionMask
+from megalm.nn import AttentionMask, fused_attention
+from megalm.nn.attention_kernels import attention_probabilities
 from megalm.nn.kv_cache import KVCache
+from megalm.nn.masks import Documents
 from megalm.runtime.errors import RunFailed
 from tests.models import random_model, random_tokens, random_transformers, whole_weights
 
@@ -61,3 +64,53 @@ def test_the_export_check_reads_past_a_wrong_window(tmp_path):
         pytest.raises(RunFailed, match="differ"),
     ):
         megalm.export_model(tmp_path / "theirs", tmp_path / "ours", format="megalm")
+
+
+@pytest.mark.parametrize("window", [1, 7, 128, 150])
+@pytest.mark.parametrize("kind", ["causal", "documents", "bias"])
+def test_attention_by_blocks_is_the_dense_formula(window, kind):
+    torch.manual_seed(0)
+    for length in (151, 257, 400):
+        qkv = [torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, 2, 2)]
+        documents = Documents(torch.tensor([[0, 40, 140], [0, 129, length]]), length)
+        bias = AttentionMask().apply(torch.randn(1, 4, length, length)).requires_grad_()
+        mask = AttentionMask(
+            bias if kind == "bias" else None, documents if kind == "documents" else None, window
+        )
+        found = fused_attention(*qkv, mask, 0.0, 0.3)
+        expected = attention_probabilities(*qkv[:2], mask, 0.3) @ qkv[2].repeat_interleave(2, 1)
+        inputs, weights = qkv + [bias] * (kind == "bias"), torch.randn_like(found)
+        results = [(y, *torch.autograd.grad(y, inputs, weights)) for y in (found, expected)]
+        assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_the_work_of_a_window_is_linear_in_the_length():
+    def scores(length):
+        x = torch.zeros(1, 1, length, 8)
+        with mock.patch.object(
+            F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention
+        ) as kernel:
+            fused_attention(x, x, x, AttentionMask(window=256), 0.0, 1.0)
+        return sum(call.args[0].shape[2] * call.args[1].shape[2] for call in kernel.call_args_list)
+
+    assert scores(1024) <= 2 * 256 * 1024 and scores(8192) <= 2 * 256 * 8192
+
+
+@torch.no_grad()
+def test_a_layer_with_a_window_caches_little_more_than_that():
+    model, tokens = random_model(arch="llama", **WINDOWED), random_tokens(2, 260)
+    padding, cache = torch.tensor([0, 3]), KVCache(2, torch.tensor([0, 3]))
+    logits = [model(piece, cache=cache) for piece in tokens[:, :240].split([200] + [1] * 40, 1)]
+    assert cache.layers[0]._buffer.shape[3] < 30 and cache.layers[1]._buffer.shape[3] >= 240
+    for piece in tokens[:, 240:].split(10, 1):  # The second static cache is made from the first.
+        cache = cache.to_static(272)
+        logits += [model(token, cache=cache) for token in piece.split(1, 1)]
+    assert [layer._buffer.shape[3] for layer in cache.layers] == [16, 272]
+    for row, skipped in enumerate(padding):
+        expected = model(tokens[row : row + 1, skipped:])[0]
+        assert_close(torch.cat(logits, 1)[row, skipped:], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_flops_count_the_keys_in_a_window():
+    full, windowed = (random_model(**keys).flops_per_token(24) for keys in ({}, WINDOWED))
+    assert full - windowed == 3 * 4 * 32 * (24 - 5)

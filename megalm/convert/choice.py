@@ -1,0 +1,67 @@
+"""Choosing the family of transformers as which a model is exported."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megalm.config import ModelConfig
+from megalm.convert.folder import CONFIG, transformers_families
+from megalm.convert.merge import merged_config
+from megalm.convert.stored import summarize_model
+from megalm.families import TransformersFamily
+from megalm.runtime.errors import UserError
+
+
+class Choice(NamedTuple):
+    """A family, with the settings that it cannot express, and the number of kinds of bias that it adds as zeros."""
+
+    family: TransformersFamily
+    lost: list[str]
+    added_biases: int
+
+    def why_not(self) -> str:
+        return f"{', '.join(self.lost)}, which transformers' {self.family.model_type} cannot express"
+
+
+def nearest_family(config: ModelConfig) -> Choice:
+    """The family that loses the fewest settings. Among equals, the model's own comes first."""
+    config = merged_config(config)
+    families = [
+        family for family in transformers_families().values() if family.has_encoder == config.has_encoder
+    ]
+    choices = []
+    for family in sorted(families, key=lambda family: family.model_type != config.arch):
+        choices.append(choice := _try(family, config))
+        if family.model_type == config.arch and not choice.lost:
+            return choice
+    return min(choices, key=lambda choice: (len(choice.lost), 0 if choice.lost else choice.added_biases))
+
+
+def describe_export(config: ModelConfig) -> str:
+    """A sentence for the start of a job, so that its end holds no surprise."""
+    choice = nearest_family(config)
+    if choice.lost:
+        return f"The model will export only in megalm's own format, since it has {choice.why_not()}."
+    return f"The model will export as transformers' {choice.family.model_type}."
+
+
+def _biases(config: ModelConfig) -> dict[str, bool]:
+    attention = {"attention_bias": config.has_attention_bias, "qkv_bias": config.has_qkv_bias}
+    return {"bias": config.bias, **attention, "output_bias": config.output_bias}
+
+
+def _try(family: TransformersFamily, config: ModelConfig) -> Choice:
+    """Write the family's config.json and read it back, to see what is left of the model."""
+    ours = config.shape()
+    try:
+        written = family.read_config(family.write_config(config), Path(CONFIG))
+    except UserError:  # Such as a head size that the family derives from sizes that do not divide.
+        return Choice(family, [f"model.{key}={value}" for key, value in summarize_model(config).items()], 0)
+    kept: dict[str, Any] = written.shape()
+    had, has = _biases(config), _biases(written)
+    lost = {key: value for key, value in ours.items() if kept[key] != value and key not in had}
+    missing = [key for key in had if had[key] and not has[key]]
+    lost |= {key: True for key in missing if getattr(config, key) or key == missing[0]}
+    if type(config.family).layer is type(family).layer:  # Then the families differ only in their defaults.
+        lost.pop("arch", None)
+    settings = [f"model.{key}={value}" for key, value in lost.items()]
+    return Choice(family, settings, sum(has[key] and not had[key] for key in had))

@@ -1,0 +1,303 @@
+"""Each open family is the model that transformers has, and is the same run on any layout."""
+
+import dataclasses
+import json
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import mpu
+from megalm.config import ModelConfig
+from megalm.convert import describe_export, export_model, open_model
+from megalm.convert.folder import transformers_families
+from megalm.families.base import Place
+from megalm.nn.kv_cache import KVCache
+from megalm.runtime.errors import RunFailed, UserError
+from tests.models import SIZES, random_model, random_tokens, random_transformers
+from tests.runs import assert_same_run, run, short_documents
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+COMMON = {
+    "num_hidden_layers": 3,
+    "intermediate_size": 48,
+    "max_position_embeddings": 64,
+    "pad_token_id": None,
+}
+GQA = {"num_key_value_heads": 2, "rms_norm_eps": 1e-2}
+# Settings of transformers, as far from each family's defaults as it allows. Older spellings are among them.
+PUBLISHED = {
+    "llama": {**GQA, "attention_bias": True, "rope_theta": 30.0, "rope_scaling": YARN | {"truncate": False}},
+    "qwen2": {**GQA, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {**GQA, "head_dim": 12, "attention_bias": True, "rope_scaling": YARN | {"beta_fast": 2}},
+    "mistral": {**GQA, "sliding_window": 5, "head_dim": 6},
+    "ministral": {**GQA, "sliding_window": 5, "head_dim": 6, "layer_types": [FULL, SLIDING, FULL]},
+    "gemma3_text": {
+        **GQA,
+        "head_dim": 12,
+        "query_pre_attn_scalar": 7,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "rope_theta": 90.0,
+        "rope_local_base_freq": 20.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "olmo2": {**GQA, "attention_bias": True, "tie_word_embeddings": True},
+    "olmo3": {
+        **GQA,
+        "sliding_window": 5,
+        "layer_types": [SLIDING, SLIDING, FULL],
+        "rope_scaling": YARN | {"attention_factor": 1.3},
+    },
+    "smollm3": {
+        **GQA,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "mlp_bias": True,
+    },
+    "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 50, "layer_norm_eps": 1e-2},
+}
+OTHERS = {
+    "sequential gpt_neox": {"use_parallel_residual": False, "attention_bias": False, "rope_scaling": YARN},
+    "unwindowed mistral": {**GQA, "sliding_window": None},
+    "unwindowed gemma3_text": {**GQA, "head_dim": 8, "layer_types": [FULL] * 3},
+    "plain smollm3": {**GQA, "no_rope_layers": [1, 1, 1]},
+}
+
+
+def _saved(folder, case, **changes):
+    """The config.json has the settings as they were given, and leaves out those at their defaults."""
+    kind, settings = case.split()[-1], COMMON | (PUBLISHED | OTHERS)[case] | changes
+    model = random_transformers(kind, **json.loads(json.dumps(settings)))
+    model.save_pretrained(folder)
+    sizes = {
+        "vocab_size": 271,
+        "hidden_size": 32,
+        "num_attention_heads": 4,
+        "bos_token_id": 256,
+        "eos_token_id": 256,
+    }
+    (folder / "config.json").write_text(json.dumps({"model_type": kind, **sizes, **settings}))
+    return model
+
+
+def _opened(folder):
+    with open_model(folder) as stored:
+        return stored.build()
+
+
+def _close(actual, expected):
+    assert (actual - expected).abs().max() <= 1e-5 * max(1.0, expected.abs().max())
+
+
+@pytest.mark.parametrize("case", PUBLISHED | OTHERS)
+def test_logits_loss_and_every_gradient_are_those_of_transformers(tmp_path, case):
+    theirs, tokens = _saved(tmp_path, case), random_tokens(2, 41)
+    ours = _opened(tmp_path).requires_grad_()
+    logits = theirs(tokens[:, :-1]).logits
+    _close(ours(tokens[:, :-1]), logits)
+    loss = ours(tokens[:, :-1], labels=tokens[:, 1:]) / 80
+    expected = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+    _close(loss, expected)
+
+    (loss + expected).backward()
+    with torch.no_grad():  # Stored in the place of the weights, the gradients load under megalm's names.
+        for parameter in theirs.parameters():
+            parameter.copy_(parameter.grad)
+    theirs.save_pretrained(tmp_path / "gradients")
+    gradients = _opened(tmp_path / "gradients")
+    assert gradients.config.shape() == ours.config.shape()  # transformers saves its newer spelling.
+    for name, parameter in ours.named_parameters():
+        _close(parameter.grad, gradients.get_parameter(name))
+
+
+@pytest.mark.parametrize("case", PUBLISHED)
+@torch.no_grad()
+def test_cached_generation_gives_the_tokens_of_transformers(tmp_path, case):
+    theirs, tokens = _saved(tmp_path, case), random_tokens(2, 9)
+    expected = theirs.generate(
+        tokens, attention_mask=torch.ones_like(tokens), do_sample=False, max_new_tokens=30, eos_token_id=None
+    )
+    ours, cache, new = _opened(tmp_path), KVCache(3), tokens
+    for step in range(30):
+        cache = cache.to_static(40) if step == 8 else cache
+        new = ours(new, cache=cache)[:, -1:].argmax(-1)
+        tokens = torch.cat([tokens, new], 1)
+    assert tokens.equal(expected)
+
+
+@pytest.mark.parametrize("case", PUBLISHED | OTHERS)
+def test_import_and_then_export_gives_back_the_same_tensors(tmp_path, case):
+    _saved(tmp_path / "theirs", case)
+    assert export_model(tmp_path / "theirs", tmp_path / "ours", format="megalm")["logit_error"] < 1e-5
+    assert export_model(tmp_path / "ours", tmp_path / "back")["logit_error"] < 1e-5
+    back, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("back", "theirs"))
+    assert_close(back, theirs, rtol=0, atol=0)
+    assert json.loads((tmp_path / "back/config.json").read_text())["model_type"] == case.split()[-1]
+
+
+# These change neither the weights nor what the model computes.
+IDLE_FIELDS = {"initializer_range", "use_cache", "pretraining_tp", "classifier_dropout", "is_decoder"}
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_each_field_of_transformers_config_is_read_and_has_its_default(tmp_path, kind):
+    import transformers
+
+    class Watched(dict):
+        def get(self, key, default=None):
+            read.add(key)
+            return super().get(key, default)
+
+    family, theirs, read = transformers_families()[kind], transformers.AutoConfig.for_model(kind), set()
+    from_nothing = family.read_config(Watched(), tmp_path)
+    assert from_nothing.shape() == family.read_config(theirs.to_dict(), tmp_path).shape()
+    family.read_config(Watched(use_sliding_window=True), tmp_path)
+    inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
+    own = {field.name for field in dataclasses.fields(theirs) if not field.name.endswith("_token_id")}
+    assert own - inherited - IDLE_FIELDS <= read
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ("gemma3_text", {"query_pre_attn_scalar": "x"}, "query_pre_attn_scalar is 'x'"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters is"),
+        ("olmo3", {"layer_types": [FULL]}, "an entry for each of the 3 layers"),
+        ("olmo3", {"layer_types": [FULL, FULL, "linear_attention"]}, "layer_types is linear_attention"),
+        ("olmo3", {"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
+        ("qwen2", {"use_sliding_window": False, "layer_types": [SLIDING] * 3}, "sliding_window is not set"),
+        ("qwen3", {"rope_scaling": YARN | {"mscale": 0.7}}, "rope_scaling.mscale is 0.7"),
+        ("qwen3", {"rope_scaling": {"type": "longrope"}}, "rope_scaling.type is longrope"),
+        ("mistral", {"layer_types": [FULL] * 3}, "layer_types is"),
+        ("smollm3", {"no_rope_layers": [0, 1, 1]}, "no_rope_layers is"),
+        ("smollm3", {"no_rope_layers": 4}, "no_rope_layers is 4"),
+        ("gpt_neox", {"rotary_pct": 0.4}, "of which 3 would be rotated"),
+    ],
+)
+def test_a_setting_that_megalm_cannot_follow_is_refused_by_name(tmp_path, case, changes, message):
+    sizes = {"hidden_size": 32, "num_attention_heads": 4}
+    with pytest.raises(UserError, match=message):
+        transformers_families()[case].read_config(sizes | COMMON | PUBLISHED[case] | changes, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("keys", "outcome"),
+    [
+        *(({"arch": kind}, f"as transformers' {kind}.") for kind in PUBLISHED),
+        ({"arch": "llama", "qk_norm": True}, "as transformers' qwen3."),
+        ({"arch": "llama", "qkv_bias": True}, "as transformers' llama."),
+        ({"arch": "llama", "sliding_window": 8}, "as transformers' mistral."),
+        ({"arch": "llama", "sliding_window": 8, "full_attention_every": 2}, "as transformers' ministral."),
+        ({"arch": "qwen3", "lora_rank": 2}, "as transformers' qwen3."),
+        (
+            {"arch": "qwen3", "bias": True},
+            "it has model.bias=True, which transformers' qwen3 cannot express.",
+        ),
+        ({"arch": "olmo2", "positions": "alibi"}, "it has model.positions=alibi, which transformers' olmo2"),
+        ({"arch": "gemma3_text", "attention_scale": 0.3}, "it has model.attention_scale=0.3, which"),
+    ],
+    ids=str,
+)
+def test_the_family_of_an_export_is_known_from_the_config(keys, outcome):
+    assert outcome in describe_export(ModelConfig(**SIZES | keys))
+
+
+def test_the_export_check_reads_past_the_original_context(tmp_path, monkeypatch):
+    scaling = YARN | {"original_max_position_embeddings": 2**15, "attention_factor": 1.0}
+    _saved(tmp_path / "theirs", "qwen3", rope_scaling=scaling, max_position_embeddings=2**17, rope_theta=1e6)
+    assert export_model(tmp_path / "theirs", tmp_path / "right", format="megalm")["logit_error"] < 1e-4
+    monkeypatch.setattr("megalm.nn.positions.RoPE._unscaled_share", lambda self, x, _: (x > 1e-4).float())
+    with pytest.raises(RunFailed, match="differ"):
+        export_model(tmp_path / "theirs", tmp_path / "wrong", format="megalm")
+
+
+def test_turning_off_a_familys_part_turns_off_its_settings():
+    config = ModelConfig(arch="gemma3_text", sliding_window=None, positions="alibi", **SIZES)
+    config.check_shape()
+    assert config.windows == [None, None] and not config.changed("rotary_base", "window_rotary_base")
+    assert (
+        ModelConfig(**config.model_dump()).shape()
+        == config.shape()
+        == ModelConfig(**config.stated_shape()).shape()
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"arch": "llama", "yarn": True}, "yarn means nothing without model.rotary_original_positions"),
+        ({"arch": "llama", "yarn_beta_fast": 8}, "yarn_beta_fast means nothing without model.yarn"),
+        ({"no_rope_every": 2}, "no_rope_every means nothing where model.positions is learned"),
+        (
+            {"arch": "llama", "window_rotary_base": 5},
+            "window_rotary_base means nothing without model.sliding_window",
+        ),
+        ({"sliding_window": 4, "full_attention_layers": [3]}, "names layer 3, and there are 2"),
+        ({"arch": "olmo2", "parallel_residual": True}, "each choose a kind of block"),
+    ],
+)
+def test_keys_that_do_not_fit_together_are_refused(keys, message):
+    with pytest.raises(ValueError, match=message):
+        ModelConfig(**SIZES | keys).check_shape()
+
+
+def test_any_box_of_a_tensor_that_is_fused_by_head_is_read_from_its_rows():
+    draw, stored = random.Random(0), torch.arange(5 * 3 * 4 * 2).view(-1, 2)
+    for _ in range(100):
+        part, first = draw.randrange(3), draw.randrange(20)
+        box = mpu.Box("w", (20, 2), (first, 1), (draw.randint(0, 20 - first), 1), (7, 0))
+        found = torch.full(box.size, -1)
+        for piece, slices in Place("w", part=part, parts=3, by_head=True).pieces(box, 4):
+            piece.of_local(found).copy_(stored[slices])
+        assert found.equal(box.of_whole(stored.view(5, 3, 4, 2)[:, part].flatten(0, 1)))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"norm_placement": "output"}, {"norm_placement": "both"}, {"parallel_residual": True}], ids=str
+)
+@torch.no_grad()
+def test_transformer_xl_reads_a_text_alike_in_one_segment_and_in_two_with_any_block(keys):
+    model = random_model(arch="transformer_xl", memory=12, attention_span=12, qk_norm="projection", **keys)
+    tokens, empty = random_tokens(2, 12), model.empty_memory(2, "cpu")
+    _, memory = model(tokens[:, :7], memory=empty)
+    assert_close(model(tokens[:, 7:], memory=memory)[0], model(tokens)[:, 7:], atol=1e-4, rtol=1e-4)
+
+
+WINDOWED = {"sliding_window": 5, "full_attention_every": 2}
+FROM_SCRATCH = {
+    "qwen2": {"kv_heads": 2},
+    "qwen3": {"kv_heads": 2, "yarn": True, "rotary_stretch": 2, "rotary_original_positions": 8},
+    "mistral": {"sliding_window": 5},
+    "gemma3_text": {"kv_heads": 2, **WINDOWED},
+    "olmo2": {},
+    "olmo3": {"kv_heads": 2, **WINDOWED},
+    "smollm3": {"no_rope_every": 2},
+    "gpt_neox": {},
+}
+LEGS = [
+    {"tensor": 2, "sequence": True, "pipeline": 2},
+    {"tensor": 2, "context": 2, "backend": "fsdp"},
+    {"tensor": 2},
+]
+
+
+@pytest.mark.parametrize("kind", FROM_SCRATCH)
+def test_a_run_with_packed_documents_moves_through_every_axis_and_exports(tmp_path, kind):
+    sections = {
+        "model": {"arch": kind, "ffn_hidden": 48, **FROM_SCRATCH[kind]},
+        "data": short_documents(tmp_path),
+    }
+    train = {"steps": 6, "eval_every": 6, "eval_samples": 3, "micro_batch": 2}
+    run(tmp_path / "one", train=train, **sections)
+    for number, parallel in enumerate(LEGS, 1):
+        run(tmp_path / "many", 4, 2, parallel=parallel, train=train | {"stop_at": 2 * number}, **sections)
+    assert_same_run(tmp_path / "many", tmp_path / "one")
+    assert export_model(tmp_path / "many", tmp_path / "out")["logit_error"] < 1e-5
