@@ -232,6 +232,7 @@ def test_the_worked_example_adds_a_model(tmp_path):
     blocks = dict(_blocks(REPO / "docs/architecture.md"))
     _python(tmp_path, blocks["python"])
     for command in _commands(blocks["sh"]):
-        printed = megalm(*_scaled_down(command), cwd=tmp_path, check=True).stdout
-    assert json.loads(printed)["logit_error"] < 1e-4
-    assert json.loads((tmp_path / "qwen3-hf/config.json").read_text())["model_type"] == "qwen3"
+        done = megalm(*_scaled_down(command), cwd=tmp_path, check=True)
+        assert command[0] != "train" or "will export as transformers' arcee." in done.stderr
+    assert json.loads(done.stdout)["logit_error"] < 1e-4
+    assert json.loads((tmp_path / "arcee-hf/config.json").read_text())["model_type"] == "arcee"

@@ -133,7 +133,11 @@ class Preparation:
         parts = parts_folder(prefix)
         raw = [shard for shard in self._plan(inputs, parts) if not shard.inputs[0].prepared]
         if len(raw) < count:
-            _log.warning("There are %d jobs for %d shards: a file is never divided.", count, len(raw))
+            _log.warning(
+                "Only %d of the %d jobs have work, since small files share a shard and a file is never divided.",
+                len(raw),
+                count,
+            )
         share, name = raw[index::count], f"job-{index}-of-{count}"
         with locked(parts / f"{name}.lock"):
             self._make_parts(share, _emptied(parts / name))

@@ -72,7 +72,8 @@ def command(
     if (best := _overrides(estimates[0], loaded, overrides)) != overrides:
         print(f"\nOverrides for the first:\n{shlex.join(best)}")
     else:
-        subject = "With the overrides that you gave, the config" if overrides else "The config"
+        sets_layout = any(override.startswith(("parallel", "fsdp", "train")) for override in overrides)
+        subject = "With the overrides that you gave, the config" if sets_layout else "The config"
         print(f"\n{subject} already has the first layout. Nothing needs to change.")
 
 

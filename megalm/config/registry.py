@@ -2,14 +2,15 @@
 
 import importlib
 import inspect
+import json
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WrapValidator, create_model
 
 from megalm.config.values import why_refused
 from megalm.runtime.errors import UserError
@@ -59,7 +60,10 @@ class Part:
             annotation = parameter.annotation
             if annotation is parameter.empty:
                 annotation = Any if default in (..., None) else _type_of(default)
-            fields[parameter.name] = (annotation, default)
+            reader = (
+                BeforeValidator(_with_numbers) if annotation is Any else WrapValidator(_as_text_or_numbers)
+            )
+            fields[parameter.name] = (Annotated[annotation, reader], default)
         return create_model(self.name, __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
 
     def validate(self, options: Mapping[str, Any], key: str) -> BaseModel:
@@ -169,6 +173,29 @@ def describe_error(error: BaseException, path: str | None) -> str:
 
 def _is_megalms(factory: Any) -> bool:
     return factory.__module__.startswith("megalm.")
+
+
+def _with_numbers(value: Any) -> Any:
+    """A config's scalars arrive as text. Turn those that spell a number, true or false into that."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(_with_numbers, value))
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(value.lower(), parse_constant=str)
+            return parsed if isinstance(parsed, int | float) else value
+    return value
+
+
+def _as_text_or_numbers(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """pydantic reads most types from text, but not a number in a Literal."""
+    try:
+        return validate(value)
+    except ValidationError:
+        with suppress(ValidationError):
+            return validate(_with_numbers(value))
+        raise
 
 
 def _type_of(default: Any) -> Any:

@@ -109,7 +109,7 @@ def _refuse_output_among_checkpoints(out: Path, checkpoint: Path) -> None:
 def _family_for(stored: StoredModel) -> Family:
     choice = nearest_family(stored.config)
     if choice.lost:
-        raise UserError(f"{stored.path} has {choice.why_not()}. Hand it over with --format megalm.")
+        raise UserError(f"{stored.path} has {choice.why_not()}. Export it with --format megalm.")
     return choice.family
 
 

@@ -8,7 +8,6 @@ from megalm.config.registry import register
 from megalm.families.base import TransformersFamily, our_choice, their_choice
 from megalm.families.rope import read_rope, write_scaling
 
-_GATES = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"}
 _KEYS = {
     "layers": ("num_hidden_layers", 32),
     "hidden": ("hidden_size", 4096),
@@ -52,6 +51,7 @@ class Llama(TransformersFamily):
     ties = {"lm_head.weight": "model.embed_tokens.weight"}
     keys = llama_keys()
     activation_key = ("hidden_act", "silu")
+    activations = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"}
     fixed = {"partial_rotary_factor": 1.0}
     names = {
         "embedding.tokens": "model.embed_tokens",
@@ -74,7 +74,7 @@ class Llama(TransformersFamily):
         return {
             **keys,
             "arch": self.model_type,
-            "activation": our_choice(settings, *self.activation_key, _GATES),
+            "activation": our_choice(settings, *self.activation_key, self.activations),
         }
 
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Llama(TransformersFamily):
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         return {
             **super().write_config(config),
-            self.activation_key[0]: their_choice(config.activation, _GATES),
+            self.activation_key[0]: their_choice(config.activation, self.activations),
             "rope_theta": config.rotary_base,
             "rope_scaling": write_scaling(config),
         }

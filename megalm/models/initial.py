@@ -5,7 +5,8 @@ that its constructor gives it: that module is built again on the CPU, unsharded,
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +74,7 @@ class InitialValues:
         for path in self._custom:
             part = model.get_submodule(path)
             if any(True for _ in part.buffers()):
-                for name, buffer in self._construct(path, seed).named_buffers(remove_duplicate=False):
+                for name, buffer in initial_buffers(partial(self._construct, path), seed).items():
                     owner, _, leaf = name.rpartition(".")
                     setattr(part.get_submodule(owner), leaf, buffer.to(device).contiguous())
 
@@ -105,6 +106,24 @@ class InitialValues:
         if matrix.role in ("table", "head"):
             return fan_in**-0.5
         return math.sqrt(2 / fan_in) if config.init == "kaiming" else None
+
+
+def initial_buffers(construct: Callable[[int], nn.Module], seed: int) -> dict[str, Tensor]:
+    """The buffers that `construct(seed)` makes on this rank. The random ones are those of the unsharded module.
+
+    A constructor that fills a weight shard draws fewer numbers than in one process, which shifts all later draws.
+    """
+    buffers = dict(construct(seed).named_buffers(remove_duplicate=False))
+    if not buffers or mpu.get_model_parallel_world_size() == 1:
+        return buffers
+    redrawn = construct(seed + 1)
+    if random := [name for name, buffer in buffers.items() if not buffer.equal(redrawn.get_buffer(name))]:
+        with mpu.unsharded():
+            unsharded = construct(seed)
+        for name in random:
+            if (whole := unsharded.get_buffer(name)).shape == buffers[name].shape:
+                buffers[name] = whole
+    return buffers
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import mpu
 from megalm.config import ModelConfig
 from megalm.config.registry import explaining_errors
-from megalm.models.initial import saved_buffers
+from megalm.models.initial import initial_buffers, saved_buffers
 from megalm.nn import MLP, AttentionMask, Block, LayerContext
 from megalm.nn.custom import custom_parts
 from megalm.nn.kv_cache import KVCache
@@ -113,9 +113,8 @@ class _Trial:
     ) -> None:
         self._config, self._original, self._needs_mask = config, block, needs_mask
         self._length, self._device, self._dtype = length, device, dtype
-        classes = [type(part) for _, part in custom_parts(block)]
-        self._blamed = classes[0]
-        self._names = " or ".join(dict.fromkeys(kind.__name__ for kind in classes))
+        self._classes = {path: type(part) for path, part in custom_parts(block)}
+        self._blamed = next(iter(self._classes.values()))
         with mpu.unsharded():
             self._whole = self._build()
         for parameter in self._whole.parameters():
@@ -124,20 +123,23 @@ class _Trial:
             parameter.detach().add_(noise.to(parameter))
         self._x, self._grad = torch.randn(2, 2, length, config.hidden).to(device, dtype)
 
-    def _build(self) -> Block:
+    def _build(self, seed: int = 0) -> Block:
         spec = self._original.spec
         # An MoE with a capacity is not causal in training, and it may be large.
         spec = spec._replace(
             cross_attention=None, feed_forward=MLP if spec.feed_forward is MoE else spec.feed_forward
         )
-        generators.seed_host(0)
+        generators.seed_host(seed)
         block = spec.block(self._config, spec).to(self._device)
         for parameter in block.parameters():  # Buffers keep their dtype, as they do in training.
             parameter.data = parameter.data.to(self._dtype)
         return block
 
     def _refuse(self, reason: str) -> NoReturn:
-        raise UserError(f"{self._names} {reason}")
+        """If the reason names a tensor, only the part that owns it is blamed."""
+        owners = [kind for path, kind in self._classes.items() if f" {path}." in reason]
+        names = dict.fromkeys(kind.__name__ for kind in owners or self._classes.values())
+        raise UserError(f"{' or '.join(names)} {reason}")
 
     def _context(self, mask: AttentionMask, positions: Tensor | None = None, keys: int = 0) -> LayerContext:
         positions = torch.arange(self._length, device=self._device)[None] if positions is None else positions
@@ -227,6 +229,9 @@ class _Trial:
 
     def check_sharded(self, sharding: SequenceSharding) -> None:
         whole, shard = self._whole, self._build()
+        if any(True for _ in shard.buffers()):
+            for name, buffer in initial_buffers(self._build, 0).items():
+                shard.get_buffer(name).copy_(buffer)
         whole_boxes = {box.name: (name, box) for name, at in mpu.shard_map(whole).items() for box in at.boxes}
         placements = mpu.shard_map(shard)
 

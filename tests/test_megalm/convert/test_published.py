@@ -45,6 +45,18 @@ def test_logits_and_greedy_text(name, tensor):
         assert text == expected
 
 
+def _perplexity(folder, text):
+    return package.load(folder).perplexity(text)["perplexity"]
+
+
+def test_pythia_has_the_perplexity_that_it_has_in_transformers():
+    folder, model, tokenizer = _theirs("EleutherAI/pythia-70m")
+    text = shared_file("wikitext-2-raw/wiki.test.raw").read_text()[:1500]
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    expected = model(ids, labels=ids).loss.exp().item()
+    assert on_ranks(2, _perplexity, folder, text, tensor=2)[0] == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_tensor_size_that_cannot_work_is_explained(megalm):
     done = megalm("generate", hub_model(SMOL), "--prompt", "a", "--nproc", 9)
     assert_one_message(done, "kv_heads (3)", "splits over 1, 3 rank(s)", "--tensor")

@@ -171,9 +171,9 @@ def test_settings_that_cannot_be_kept_are_refused_by_name(tmp_path):
     with pytest.raises(UserError, match=r"generation_config\.json .*num_return_sequences"):
         export_model(tmp_path / "imported", tmp_path / "out", check=False)
     yarn = {"factor": 4.0, "original_max_position_embeddings": 32768, "beta_fast": 32, "beta_slow": 1}
-    _edit(source / "config.json", rope_scaling={**yarn, "rope_type": "yarn"})
+    _edit(source / "config.json", rope_scaling={**yarn, "rope_type": "dynamic"})
     with pytest.raises(
-        UserError, match=r"rope_scaling\.rope_type is yarn, .* It has default, linear, llama3"
+        UserError, match=r"rope_scaling\.rope_type is dynamic, .* It has default, linear, llama3"
     ):
         export_model(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -104,6 +104,14 @@ def test_every_kind_of_part_gives_one_run_across_a_resharded_resume(tmp_path, al
     assert curve(tmp_path, "count") == [2, 4, 6, 8, 10, 12]
 
 
+def test_random_buffers_and_numbers_in_options_survive_sharding_and_the_config_file(tmp_path):
+    model = {"mlp": "signs", "mlp_options": {"power": 2, "scale": 0.5}}
+    run(tmp_path / "one", 1, model=model)
+    assert run(tmp_path / "two", 2, model=model, parallel={"tensor": 2}) == "finished"
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+    assert megalm.load_config(tmp_path / "two").model.mlp_options == model["mlp_options"]
+
+
 def _compiled(config):
     with traced_only() as graphs:
         return _train(config), len(graphs)

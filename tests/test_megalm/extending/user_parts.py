@@ -1,5 +1,7 @@
 """Parts as a user would write them: some that work, and one for each way in which a part can be wrong."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -40,6 +42,21 @@ class PlainTorch(Sublayer):
         y = self.layers(x[..., self.order] + self.offsets.to(x.dtype)) * self.gain * self.mixing.to(x.dtype)
         ctx.report("activity", "mlp", y.float().square().mean(2).sum(1))
         return hidden_dropout(y, 0.1, ctx.keys, self.stream, ctx.sharding.shard_index)
+
+
+@megalm.register("mlp", "signs")
+class RandomSigns(MLP):
+    """It draws its buffers after a weight whose size depends on the layout."""
+
+    def __init__(self, config, spec, power: Literal[1, 2] = 1, scale=None):
+        super().__init__(config, spec)
+        nn.init.normal_(self.up.weight, std=0.1)
+        self.power, self.scale = power, scale or 1
+        self.register_buffer("signs", torch.randn(config.hidden).sign())
+        self.register_buffer("gains", torch.rand(config.hidden), persistent=False)
+
+    def forward(self, x, ctx):
+        return super().forward(x * self.signs * self.gains**self.power, ctx) * self.scale
 
 
 @megalm.register("norm", "dyt")

@@ -147,3 +147,18 @@ def test_a_gpus_kernel_tracks_the_mask(tmp_path, compiled):
     run(tmp_path / "cpu", **sections)
     run(tmp_path / "gpu", backend="nccl", train={"precision": "bf16", "compile": compiled}, **sections)
     assert curve(tmp_path / "gpu") == pytest.approx(curve(tmp_path / "cpu"), rel=0.02)
+
+
+def test_only_the_layers_with_a_window_take_flash_attention_without_documents():
+    model = random_model(**VARIANTS["llama"], sliding_window=5, full_attention_every=2).train()
+
+    def loss_and_gradients():
+        loss = model(random_tokens(2, 12), labels=random_tokens(2, 12))
+        return loss, *torch.autograd.grad(loss, model.parameters())
+
+    expected = loss_and_gradients()
+    with _plain_kernel() as calls:
+        assert has_flash_by_document(torch.device("cpu"), torch.float32, 8)
+        calls.clear()
+        assert_close(loss_and_gradients(), expected, atol=1e-4, rtol=1e-4)
+    assert calls == [24]
