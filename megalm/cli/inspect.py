@@ -71,7 +71,10 @@ def _describe_checkpoint(path: Path, tensors: bool) -> dict[str, Any]:
     with open_checkpoint(path) as checkpoint:
         description = {**describe_checkpoint(checkpoint, tensors=tensors), "intact": True}
         if "run" in checkpoint.manifest.config:  # Otherwise a script built the module, and it has no config.
-            description["model"] = summarize_model(CheckpointModel(checkpoint).config)
+            try:
+                description["model"] = summarize_model(CheckpointModel(checkpoint).config)
+            except UserError as error:  # A part that is not imported is no damage.
+                description["model"] = str(error)
         return description
 
 

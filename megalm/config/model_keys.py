@@ -25,8 +25,9 @@ Positions = Literal[
 
 class ArchitectureKeys(Section):
     arch: Text = "gpt2"
-    """The [model family](models.md#families), such as `gpt2`, `llama`, `qwen3` or `mbart`, or a
-    [registered](extending.md) one. It sets the defaults of the other keys."""
+    """The [model family](models.md#families), which sets the defaults of the other keys: `gpt2`, `llama`, `qwen2`,
+    `qwen3`, `mistral`, `ministral`, `gemma3_text`, `olmo2`, `olmo3`, `smollm3`, `gpt_neox`, `transformer_xl`,
+    `t5_decoder`, the encoder-decoders `mbart` and `bart`, or a [registered](extending.md) family."""
     layers: Size = 12
     """The number of transformer blocks in the decoder."""
     hidden: Size = 768

@@ -6,6 +6,7 @@ that its constructor gives it: that module is built again on the CPU, unsharded,
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,7 +16,15 @@ import mpu
 from megalm.config import ModelConfig
 from megalm.contracts import Shard
 from megalm.nn.custom import custom_parts, rebuild
-from megalm.nn.initializers import ByRole, Constant, Initializer, Normal, declared, still_follows_declaration
+from megalm.nn.initializers import (
+    ByRole,
+    Constant,
+    Initializer,
+    Normal,
+    declared,
+    fill_at_once,
+    still_follows_declaration,
+)
 from megalm.runtime import generators
 from megalm.runtime.errors import UserError
 
@@ -38,6 +47,7 @@ class InitialValues:
                     self._declared[box.name] = initializer
         for module in self._custom.values():
             _refuse_loose_tensors(module)
+            _refuse_tied_parameters(module)
 
     def fill(self, shards: Iterable[Shard], seed: int) -> None:
         built_path, constructed = None, {}
@@ -49,12 +59,30 @@ class InitialValues:
             if box.name in constructed:
                 shard.tensor.copy_(box.of_whole(constructed[box.name]))
             else:
-                self._draw(shard.tensor, box, seed)
+                own = replace(box, local_offset=(0,) * len(box.size))
+                normal_ = partial(mpu.keyed_normal_, shard.tensor, own, seed)
+                self._draw(shard.tensor, box.shape, self._declared[box.name], self._depths[box.name], normal_)
 
     def _construct(self, path: str, seed: int) -> nn.Module:
-        with generators.preserved(), torch.device("cpu"):
-            generators.seed_host(mpu.make_key(seed, path) % 2**62)
-            return rebuild(self._custom[path])
+        key = mpu.make_key(seed, path) % 2**62
+        depth = next((depth for name, depth in self._depths.items() if name.startswith(f"{path}.")), 1)
+        generator = torch.Generator().manual_seed(key + 1)
+
+        def fill(module: nn.Module) -> None:
+            for name, placement in mpu.shard_map(module).items():
+                for box in placement.boxes:
+                    if initializer := declared(module, name, box.name.rpartition(".")[0]):
+                        values = box.of_local(module.get_parameter(name).detach())
+                        normal_ = partial(values.normal_, 0.0, generator=generator)
+                        self._draw(values, box.shape, initializer, depth, normal_)
+
+        token = fill_at_once.set(fill)
+        try:
+            with generators.preserved(), torch.device("cpu"):
+                generators.seed_host(key)
+                return rebuild(self._custom[path])
+        finally:
+            fill_at_once.reset(token)
 
     def _constructed_values(self, path: str, seed: int) -> dict[str, Tensor]:
         """The unsharded parameters of a user's module, except those that still follow a declared initializer."""
@@ -73,24 +101,36 @@ class InitialValues:
     def set_buffers(self, model: nn.Module, device: torch.device | str, seed: int) -> None:
         for path in self._custom:
             part = model.get_submodule(path)
-            if any(True for _ in part.buffers()):
-                for name, buffer in initial_buffers(partial(self._construct, path), seed).items():
-                    owner, _, leaf = name.rpartition(".")
-                    setattr(part.get_submodule(owner), leaf, buffer.to(device).contiguous())
+            if not any(True for _ in part.buffers()):
+                continue
+            buffers = dict(self._construct(path, seed).named_buffers(remove_duplicate=False))
+            if mpu.get_model_parallel_world_size() > 1:
+                # Filling a weight shard takes fewer random numbers than in one process, which shifts all later ones.
+                with mpu.unsharded():
+                    buffers |= saved_buffers(self._construct(path, seed))
+            for name, buffer in buffers.items():
+                owner, _, leaf = name.rpartition(".")
+                setattr(part.get_submodule(owner), leaf, buffer.to(device).contiguous())
 
-    def _draw(self, shard: Tensor, box: mpu.Box, seed: int) -> None:
-        box = mpu.Box(box.name, box.shape, box.offset, box.size, (0,) * len(box.size))
-        initializer = self._declared[box.name]
+    def _draw(
+        self,
+        values: Tensor,
+        shape: tuple[int, ...],
+        initializer: Initializer,
+        depth: int,
+        normal_: Callable[[float], object],
+    ) -> None:
+        """Fill `values`, a part of a tensor of `shape`. `normal_(std)` fills them from a normal distribution."""
         if isinstance(initializer, Constant):
-            shard.fill_(initializer.value)
+            values.fill_(initializer.value)
         elif isinstance(initializer, Normal):
-            mpu.keyed_normal_(shard, box, seed, initializer.std)
-        elif (std := self._std(initializer, box.shape)) is not None:
-            mpu.keyed_normal_(shard, box, seed, std)
+            normal_(initializer.std)
+        elif (std := self._std(initializer, shape)) is not None:
+            normal_(std)
         else:  # Xavier's uniform distribution, as the erf of a normal one.
-            depth = self._depths[box.name] if self._config.init == "depth_scaled_xavier" else 1
-            mpu.keyed_normal_(shard, box, seed, math.sqrt(0.5))
-            shard.erf_().mul_(math.sqrt(6 / sum(box.shape) / depth))
+            normal_(math.sqrt(0.5))
+            divisor = depth if self._config.init == "depth_scaled_xavier" else 1
+            values.erf_().mul_(math.sqrt(6 / sum(shape) / divisor))
 
     def _std(self, matrix: ByRole, shape: tuple[int, ...]) -> float | None:
         """The std under `model.init`, or None where the distribution is uniform."""
@@ -106,24 +146,6 @@ class InitialValues:
         if matrix.role in ("table", "head"):
             return fan_in**-0.5
         return math.sqrt(2 / fan_in) if config.init == "kaiming" else None
-
-
-def initial_buffers(construct: Callable[[int], nn.Module], seed: int) -> dict[str, Tensor]:
-    """The buffers that `construct(seed)` makes on this rank. The random ones are those of the unsharded module.
-
-    A constructor that fills a weight shard draws fewer numbers than in one process, which shifts all later draws.
-    """
-    buffers = dict(construct(seed).named_buffers(remove_duplicate=False))
-    if not buffers or mpu.get_model_parallel_world_size() == 1:
-        return buffers
-    redrawn = construct(seed + 1)
-    if random := [name for name, buffer in buffers.items() if not buffer.equal(redrawn.get_buffer(name))]:
-        with mpu.unsharded():
-            unsharded = construct(seed)
-        for name in random:
-            if (whole := unsharded.get_buffer(name)).shape == buffers[name].shape:
-                buffers[name] = whole
-    return buffers
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -143,4 +165,15 @@ def _refuse_loose_tensors(part: nn.Module) -> None:
                 raise UserError(
                     f"{type(module).__name__}.{name} is a plain tensor, which would never reach the device. Make it "
                     "an nn.Parameter, or register it with register_buffer."
+                )
+
+
+def _refuse_tied_parameters(part: nn.Module) -> None:
+    names: dict[nn.Parameter, str] = {}
+    for path, module in part.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False):
+            if (first := names.setdefault(parameter, name)) != name:
+                raise UserError(
+                    f"{type(part).__name__} has one parameter under the two names {first} and {name}, and sharding "
+                    "would untie them. Keep it under one name, and use that twice in `forward`."
                 )

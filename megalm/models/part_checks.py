@@ -17,9 +17,9 @@ from torch import Tensor, nn
 import mpu
 from megalm.config import ModelConfig
 from megalm.config.registry import explaining_errors
-from megalm.models.initial import initial_buffers, saved_buffers
+from megalm.models.initial import saved_buffers
 from megalm.nn import MLP, AttentionMask, Block, LayerContext
-from megalm.nn.custom import custom_parts
+from megalm.nn.custom import custom_parts, is_custom
 from megalm.nn.kv_cache import KVCache
 from megalm.nn.masks import Documents
 from megalm.nn.moe import MoE
@@ -81,11 +81,24 @@ def _trials(
         multiple, min(math.lcm(_LENGTH, multiple), model.config.max_positions or 0) // multiple * multiple
     )
     for stack in model.stacks()[: 1 if decoder_only else None]:
-        kinds = {tuple(map(type, block.modules())): block for block in stack.own_blocks()[::-1]}
+        kinds = {_kind(block): block for block in stack.own_blocks()[::-1]}
         for block in kinds.values():
             if any(custom_parts(block)):
                 needs_mask = not stack.is_causal or any(spec.window for spec in stack.specs)
                 yield partial(_Trial, stack.stack_config, block, needs_mask, length, device)
+
+
+def _kind(block: Block) -> str:
+    """Equal for blocks whose modules have the same classes and attributes, so that one trial stands for them all."""
+    ignored = {*vars(nn.Module()), "_rebuild"}
+    facts = []
+    for module in block.modules():
+        own = {name: value for name, value in vars(module).items() if name not in ignored}
+        if module is block and not is_custom(block):
+            del own["spec"]  # megalm's own blocks do not read their number from it.
+        shapes = [tensor.shape for tensor in (*module.parameters(False), *module.buffers(False))]
+        facts.append((type(module), own, shapes))
+    return repr(facts)
 
 
 class _HookSpy(SublayerHook):
@@ -117,6 +130,9 @@ class _Trial:
         self._blamed = next(iter(self._classes.values()))
         with mpu.unsharded():
             self._whole = self._build()
+            buffers = dict(self._whole.named_buffers())
+            redrawn = dict(self._build(seed=1).named_buffers()) if buffers else {}
+        self._random_buffers = {name for name, buffer in buffers.items() if not buffer.equal(redrawn[name])}
         for parameter in self._whole.parameters():
             std = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.1
             noise = torch.randn(parameter.shape) * std
@@ -166,6 +182,11 @@ class _Trial:
 
     def check_alone(self, by_document: bool) -> None:
         block, half = self._whole, self._length // 2
+        for name in sorted(self._random_buffers - saved_buffers(block).keys()):
+            self._refuse(
+                f"draws its buffer {name} at random and does not save it, so a loaded model would get other values. "
+                "Remove persistent=False."
+            )
         spies = {name: _HookSpy() for name in block.sublayers()}
         for name, spy in spies.items():
             block.sublayers()[name].hooks.append(spy)
@@ -179,8 +200,7 @@ class _Trial:
         x = self._x.clone().requires_grad_()
         y = self._run(block, x, self._context(mask))
 
-        states_after = generators.all_states().items()
-        if any(not state.nan_to_num().equal(rng_states[name].nan_to_num()) for name, state in states_after):
+        if generators.have_drawn(rng_states):
             self._refuse(
                 "draws from a global random generator, so its results would depend on the layout. For dropout, use "
                 "megalm.nn.hidden_dropout with ctx.keys."
@@ -192,6 +212,7 @@ class _Trial:
                     "value. Update it from a callback."
                 )
         self._check_hooks(spies)
+        self._check_counters()
 
         # The gradient of one output shows which inputs it depends on.
         (grad,) = torch.autograd.grad(y[0, half], x, self._grad[0, half], retain_graph=True)
@@ -216,6 +237,27 @@ class _Trial:
                 )
         block.zero_grad()
 
+    def _check_counters(self) -> None:
+        """The first pass may have cached a number, and a second pass of the same shape must change none."""
+
+        def numbers() -> dict[str, float]:
+            return {
+                f"{path}.{name}".lstrip("."): value
+                for path, module in self._whole.named_modules()
+                for name, value in vars(module).items()
+                if isinstance(value, int | float) and not math.isnan(value)
+            }
+
+        self.run_unsharded()
+        before = numbers()
+        self.run_unsharded()
+        for name, value in numbers().items():
+            if value != before.get(name):
+                self._refuse(
+                    f"changes its attribute {name} in each forward pass, so its results would depend on the number of "
+                    "micro-batches. Make it a buffer, and update that from a callback."
+                )
+
     def _check_hooks(self, spies: dict[str, _HookSpy]) -> None:
         for name, spy in spies.items():
             for hook in self._original.sublayers()[name].hooks:
@@ -229,9 +271,6 @@ class _Trial:
 
     def check_sharded(self, sharding: SequenceSharding) -> None:
         whole, shard = self._whole, self._build()
-        if any(True for _ in shard.buffers()):
-            for name, buffer in initial_buffers(self._build, 0).items():
-                shard.get_buffer(name).copy_(buffer)
         whole_boxes = {box.name: (name, box) for name, at in mpu.shard_map(whole).items() for box in at.boxes}
         placements = mpu.shard_map(shard)
 
@@ -248,7 +287,9 @@ class _Trial:
             for box in placement.boxes:
                 box.of_local(shard.get_parameter(name).data).copy_(matching(box, "data"))
         for name, buffer in saved_buffers(shard).items():
-            if not buffer.equal(whole.get_buffer(name)):
+            if name in self._random_buffers and buffer.shape == whole.get_buffer(name).shape:
+                buffer.copy_(whole.get_buffer(name))  # As in a run, which takes it from the unsharded layer.
+            elif not buffer.equal(whole.get_buffer(name)):
                 self._refuse(
                     f"has a buffer {name} that depends on parallel.tensor. Register it with persistent=False."
                 )
@@ -281,19 +322,34 @@ class _Trial:
                 )
 
     def check_decoding(self) -> None:
-        block, cache, outputs = self._whole.eval(), KVCache(1), []
-        expected = self._run(
-            block, self._x, self._context(AttentionMask())._replace(keys=None, step_key=None)
-        )
-        for x in self._x.tensor_split([self._length - 2, self._length - 1], 1):
-            positions, dense = cache.advance(x.shape[1], self._device)
-            ctx = self._context(AttentionMask(dense), positions, cache.length)
-            outputs.append(self._run(block, x, ctx._replace(keys=None, step_key=None, cache=cache.layers[0])))
-        if self._differs(torch.cat(outputs[1:], 1), expected[:, -2:]):
+        self._whole.eval()
+        if self._differs(self._decode(self._x, KVCache(1))[:, -2:], self._without_cache(self._x)[:, -2:]):
             self._refuse(
                 "cannot generate: with a KV cache it is given one token at a time, and its output then differs. A "
                 "layer that reads earlier tokens must keep them with ctx.cache.extend."
             )
+        padding = max(0, self._length - 4)
+        padded = self._decode(self._x, KVCache(1, torch.tensor([0, padding], device=self._device)))
+        if self._differs(padded[1, -2:], self._without_cache(self._x[:, padding:])[1, -2:]):
+            self._refuse(
+                "cannot generate: it ignores the attention mask, so a short prompt would see the padding of its batch. "
+                "Pass the mask on, as megalm.nn.fused_attention does."
+            )
+
+    def _without_cache(self, x: Tensor) -> Tensor:
+        ctx = self._context(AttentionMask(), torch.arange(x.shape[1], device=self._device)[None], x.shape[1])
+        return self._run(self._whole, x, ctx._replace(keys=None, step_key=None))
+
+    def _decode(self, states: Tensor, cache: KVCache) -> Tensor:
+        """Read all but the last two tokens at once, and then those one by one."""
+        outputs = []
+        for x in states.tensor_split([self._length - 2, self._length - 1], 1):
+            positions, dense = cache.advance(x.shape[1], self._device)
+            ctx = self._context(AttentionMask(dense), positions, cache.length)
+            outputs.append(
+                self._run(self._whole, x, ctx._replace(keys=None, step_key=None, cache=cache.layers[0]))
+            )
+        return torch.cat(outputs, 1)
 
 
 def _hint(sharding: SequenceSharding) -> str:

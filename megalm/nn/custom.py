@@ -15,7 +15,8 @@ def build_part(factory: Callable[..., Module], *args: Any) -> Module:
     """Call `factory(*args)`. A user's module remembers that call, so that its initial values can be made later."""
     with explaining_errors(factory, "cannot be built"):
         module = factory(*args)
-    if not type(module).__module__.startswith(("megalm.", "torch.nn.modules.normalization")):
+    maker = factory.func if isinstance(factory, partial) else factory
+    if not maker.__module__.startswith("megalm."):  # A user's function counts too, whatever class it returns.
         vars(module)["_rebuild"] = partial(factory, *args)
     return module
 

@@ -1,5 +1,7 @@
 """How a module declares its initial values. `megalm.models.initial` draws them, one shard at a time."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -30,6 +32,9 @@ class ByRole:
 Initializer = Constant | Normal | ByRole
 ZEROS, ONES = Constant(0), Constant(1)
 
+# While a user's constructor runs, this gives each module its declared values at once, so that it can edit them.
+fill_at_once: ContextVar[Callable[[nn.Module], None] | None] = ContextVar("fill_at_once", default=None)
+
 
 def initialize_with(module: Module, **by_name: Initializer) -> Module:
     """Declare the initializers of the module's own parameters, and return the module.
@@ -37,6 +42,8 @@ def initialize_with(module: Module, **by_name: Initializer) -> Module:
     For one part of a fused linear layer, the name is such as "query.weight".
     """
     vars(module).setdefault("_initializers", {}).update(by_name)
+    if (fill := fill_at_once.get()) is not None:
+        fill(module)
     parameters = module.named_parameters(recurse=False)
     vars(module)["_checksums"] = {name: _checksum(own) for name, own in parameters if not own.is_meta}
     return module

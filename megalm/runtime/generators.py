@@ -74,3 +74,10 @@ def dropout_keys(seed: int, step: int, first_row: int, rows: int) -> tuple[Tenso
     """Return, on the CPU, the dropout key of each of these rows of the global batch, and one shared by all rows."""
     key = torch.tensor(mpu.make_key(seed, "dropout", step), device="cpu")
     return mpu.index_keys(key, rows, first_row), mpu.fold_keys(key, 0)
+
+
+def have_drawn(earlier: Mapping[str, Tensor]) -> bool:
+    """Whether any generator has been used since `all_states` returned `earlier`."""
+    return any(
+        not state.nan_to_num().equal(earlier[name].nan_to_num()) for name, state in all_states().items()
+    )

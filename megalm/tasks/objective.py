@@ -14,7 +14,9 @@ from megalm.contracts import Batch, LossTerm
 from megalm.models import Decoder
 from megalm.nn import AuxOutputs
 from megalm.nn.sequence_sharding import SequenceSharding
+from megalm.runtime import generators
 from megalm.runtime.errors import UserError
+from megalm.tasks.loss_checks import check_term, refuse_parameters
 from megalm.tasks.losses import Loss, ModelOutputs, has_label, real_rows
 
 
@@ -50,11 +52,13 @@ def active_losses(config: Config) -> list[Loss]:
     losses = [loss for loss in (*built_in, LoadBalance(config)) if loss.key]
     for name, options in config.loss.terms.items():
         factory = find_part("loss", name, "loss.terms").bind(options, f"loss.terms.{name}")
-        with explaining_errors(factory, "cannot be built"):
+        with explaining_errors(factory, "cannot be built"), generators.preserved():
+            generators.seed_host(mpu.make_key(config.run.seed, name) % 2**62)  # Every rank builds the same.
             loss = factory(config)
         if not (isinstance(loss, Loss) and getattr(loss, "terms", None)):
             raise UserError(f"The loss {name} must be a subclass of megalm.Loss that sets its `terms`.")
         loss.key = f"loss.terms.{name}"
+        refuse_parameters(loss)
         losses.append(loss)
     return losses
 
@@ -97,7 +101,7 @@ class Objective:
         def head(inner: Decoder, hidden: Tensor) -> Tensor:
             outputs = ModelOutputs(inner, self.context_shard(batch), hidden, aux, run, self._config)
             while self._unchecked and has_label(outputs.batch).any():
-                _check_is_a_sum(self._unchecked.pop(), outputs)
+                check_term(self._unchecked.pop(), outputs)
             sums = self._joined(batch, [loss.sums(outputs) for loss in self.losses])
             return torch.stack([torch.zeros_like(sums[0]), *sums] if self._only_counts else sums)
 
@@ -112,33 +116,3 @@ class Objective:
             for loss, own in pairs
             for value in own
         ]
-
-
-@torch.no_grad()
-def _check_is_a_sum(loss: Loss, outputs: ModelOutputs) -> None:
-    """Refuse a user's term whose value would depend on how the batch is split over micro-batches and ranks."""
-
-    def mean(*pieces: Callable[[Tensor], Tensor]) -> Tensor:
-        """Each term's value if the batch were made of these pieces of it."""
-        total = torch.zeros(2, len(loss.terms), device=outputs.hidden.device)
-        for piece in pieces:
-            batch = {name: piece(values) for name, values in outputs.batch.items()}
-            with explaining_errors(type(loss), "fails"):
-                sums = loss.sums(replace(outputs, batch=batch, hidden=piece(outputs.hidden)))
-                total += torch.stack([torch.stack(sums).float(), torch.stack(loss.counts(batch)).float()])
-        return total[0] / total[1].clamp(min=1)
-
-    whole, half = mean(lambda x: x), outputs.hidden.shape[1] // 2
-    if loss.aux_kinds:  # Aux outputs have no fixed shape, so they cannot be cut or doubled.
-        return
-    if not torch.allclose(mean(lambda x: torch.cat([x, x])), whole, rtol=0.02, atol=1e-6, equal_nan=True):
-        raise UserError(
-            f"{loss.key} depends on the micro-batch size. `sums` must return sums and not means, and `counts` what "
-            "they are divided by."
-        )
-    if mpu.get_context_parallel_world_size() > 1:
-        halves = mean(
-            lambda x: x[:, :half] if x.dim() > 1 else x, lambda x: x[:, half:] if x.dim() > 1 else x
-        )
-        if not torch.allclose(halves, whole, rtol=0.02, atol=1e-6, equal_nan=True):
-            raise UserError(f"parallel.context cannot be used with {loss.key}, which needs whole sequences.")

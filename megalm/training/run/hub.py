@@ -15,13 +15,13 @@ from megalm.training.run.tokenizer import run_tokenizer
 
 def fetch_from_hub(config: Config, origin: Origin | None, world: World) -> None:
     """Download what the config names on the hub, so that no rank needs the hub later. Call it in `pinned_snapshots`."""
-    parent = config.loss.parent
-    if parent and not world.first(lambda: os.path.exists(os.path.expanduser(parent))):
+    teacher = config.loss.parent
+    if teacher and not world.first(lambda: os.path.exists(os.path.expanduser(teacher))):
         stored = origin.checkpoint.manifest.state.get("hub", {}) if origin and origin.checkpoint else {}
-        if (key := snapshot_key("model", parent)) in stored:
+        if (key := snapshot_key("model", teacher)) in stored:
             with pinned_snapshots() as snapshots:
                 snapshots[key] = Snapshot(**stored[key])
-        hub_model(parent, world)
+        hub_model(teacher, world)
 
     def load_tokenizers() -> None:
         if config.data.tokenizer not in (None, "byte", "char"):

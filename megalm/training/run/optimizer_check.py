@@ -1,4 +1,4 @@
-"""Trying a user's optimizer on a small matrix, to learn whether it can be sharded and whether its state is saved."""
+"""Trying a user's optimizer on one matrix, to learn whether it can be sharded and whether its state is saved."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,7 @@ from megalm.runtime import generators
 from megalm.runtime.errors import UserError
 
 _STEPS = 4
+_SHAPE = (256, 320)  # Optimizers often factor or quantize their state only above some size.
 
 
 class _Trial:
@@ -42,7 +43,7 @@ def fit_optimizer(config: Config, device: torch.device) -> Config:
         return config
     with generators.preserved():
         generators.seed_host(0)
-        weight, *gradients = (torch.randn(_STEPS + 1, 4, 6) * torch.arange(1, 7)).to(device)
+        weight, *gradients = (torch.randn(_STEPS + 1, *_SHAPE) * torch.linspace(1, 6, _SHAPE[1])).to(device)
         unbroken = _Trial(optim, weight, gradients)
         expected = unbroken.run(range(_STEPS))
         if not _after_a_resume(optim, weight, gradients).allclose(expected, atol=1e-6):

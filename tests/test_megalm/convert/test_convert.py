@@ -101,7 +101,7 @@ def test_a_fine_tuned_export_scores_in_transformers_what_eval_scored(megalm, tmp
 
 
 def test_what_transformers_cannot_express_is_refused_and_handed_over_in_our_format(megalm, tmp_path):
-    run(tmp_path / "run", model=VARIANTS["llama"], train={"steps": 1})
+    run(tmp_path / "run", model=VARIANTS["llama"] | {"bias": True}, train={"steps": 1})
     assert_one_message(
         megalm("export", tmp_path / "run", tmp_path / "out"), "qk_norm=True", "--format megalm"
     )

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 import megalm
 from megalm.config import config_from_dict, dump_config
-from megalm.models import Decoder
+from megalm.models import Decoder, outline
+from megalm.models.part_checks import _trials
 from megalm.runtime.errors import UserError
 from megalm.tools.plan.custom_parts import extra_activations, optimizer_bytes
 from megalm.training.run import with_whole_shape
@@ -163,6 +164,10 @@ def test_a_resume_takes_a_buffer_from_the_checkpoint(tmp_path):
     assert tensors(tmp_path)[name].equal(-tensors(runs.step_folder(tmp_path, 0))[name])
 
 
+def faulty_loss(fault, **parallel):
+    return {"loss": {"terms": {"faulty": {"fault": fault}}}, "parallel": parallel}
+
+
 def faulty(fault, **parallel):
     return {"model": {"mlp": "faulty", "mlp_options": {"fault": fault}}, "parallel": parallel}
 
@@ -173,6 +178,14 @@ def faulty(fault, **parallel):
         (1, faulty("dropout"), "Faulty draws from a global random generator"),
         (1, faulty("batch norm"), "mixes the samples"),
         (1, faulty("future"), "see the tokens after it"),
+        (1, faulty("future in odd layers"), "see the tokens after it"),
+        (1, faulty("counts in Python"), "changes its attribute feed_forward.passes"),
+        (1, faulty("unsaved noise"), "draws its buffer feed_forward.noise at random"),
+        (1, faulty("tied"), "under the two names gain and same_gain"),
+        (1, faulty_loss("parameters"), "has parameters in `probe`"),
+        (1, faulty_loss("noise"), "loss.terms.faulty draws from a global random generator"),
+        (2, faulty_loss("shard", tensor=2), "differs between the tensor-parallel ranks"),
+        (2, {"optim": {"name": "normalized_if_large"}, "parallel": {"tensor": 2}}, "each element on its own"),
         (1, faulty("counts"), "changes its buffer feed_forward.calls"),
         (1, faulty("unused"), "never uses its parameter feed_forward.gain"),
         (1, faulty("loose tensor"), "Faulty.table is a plain tensor"),
@@ -214,6 +227,35 @@ def test_a_layer_that_mixes_tokens_trains_where_it_can_and_is_refused_elsewhere(
     assert "data.reset_attention" in run(tmp_path / "documents", 1, sections, data=short_documents(tmp_path))
     with pytest.raises(UserError, match="TokenShift cannot generate"):
         megalm.load(tmp_path / "one").generate(["def"], max_new_tokens=2)
+
+
+def test_an_attention_that_would_see_padding_does_not_generate(tmp_path):
+    run(tmp_path, 1, model={"attention": "maskless"}, train={"steps": 1})
+    with pytest.raises(UserError, match="Maskless cannot generate: it ignores the attention mask"):
+        megalm.load(tmp_path).generate(["def", "a longer prompt"], max_new_tokens=2)
+
+
+def test_a_function_may_edit_the_initial_values_that_the_config_gives(tmp_path):
+    config = with_whole_shape(tiny(tmp_path, model={"mlp": "edited", "norm": "quarter"}))
+    start = whole_weights(Decoder.build(config.model, 0))
+    up, output = (start[f"blocks.1.feed_forward.{name}.weight"] for name in ("up", "output"))
+    assert not up[:8].any() and up[8:].std() == pytest.approx(0.02, rel=0.1)
+    assert output.std() == pytest.approx(0.5 * 0.02 / 2, rel=0.1)
+    assert (
+        start["final_norm.weight"].eq(0.25).all() and start["blocks.0.attention_norm.weight"].eq(0.25).all()
+    )
+
+
+def test_a_loss_term_is_built_alike_on_every_rank(tmp_path):
+    run(tmp_path / "one", 1, faulty_loss("nothing"))
+    run(tmp_path / "two", 2, faulty_loss("nothing"))
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+def test_blocks_that_are_alike_share_one_trial(tmp_path):
+    for keys, count in (({"mlp": "poly", "attention": "gated"}, 1), ({"arch": "striped"}, 2)):
+        model = outline(with_whole_shape(tiny(tmp_path, model={"layers": 4, **keys})).model)
+        assert len(list(_trials(model, torch.device("cpu")))) == count
 
 
 def test_an_optimizer_that_needs_whole_tensors_is_left_unsharded(tmp_path):
@@ -307,6 +349,8 @@ def test_nothing_that_a_run_has_stored_imports_code(tmp_path):
     ):
         done = command(arguments[0], tmp_path / arguments[1], *arguments[2:])
         assert done.returncode == 2 and "'poly', which is not registered" in done.stderr, done.stderr
+    (checkpoint,) = json.loads(command("inspect", tmp_path / "run", check=True).stdout)["checkpoints"]
+    assert checkpoint["intact"] and "'poly', which is not registered" in checkpoint["model"]
     assert not (tmp_path / "ran").exists()
 
 

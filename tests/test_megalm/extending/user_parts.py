@@ -46,14 +46,14 @@ class PlainTorch(Sublayer):
 
 @megalm.register("mlp", "signs")
 class RandomSigns(MLP):
-    """It draws its buffers after a weight whose size depends on the layout."""
+    """It draws a buffer after a weight whose size depends on the layout."""
 
     def __init__(self, config, spec, power: Literal[1, 2] = 1, scale=None):
         super().__init__(config, spec)
         nn.init.normal_(self.up.weight, std=0.1)
         self.power, self.scale = power, scale or 1
         self.register_buffer("signs", torch.randn(config.hidden).sign())
-        self.register_buffer("gains", torch.rand(config.hidden), persistent=False)
+        self.register_buffer("gains", torch.linspace(1, 2, config.hidden), persistent=False)
 
     def forward(self, x, ctx):
         return super().forward(x * self.signs * self.gains**self.power, ctx) * self.scale
@@ -166,6 +166,13 @@ class Faulty(MLP):
             self.gain = nn.Parameter(torch.ones(config.hidden // mpu.get_model_parallel_world_size()))
         if fault == "rank's buffer":
             self.calls += mpu.get_model_parallel_world_size()
+        if fault == "unsaved noise":
+            self.register_buffer("noise", torch.randn(3), persistent=False)
+        if fault == "tied":
+            self.same_gain = self.gain
+        if fault == "future in odd layers":
+            self.fault = "future" if spec.number % 2 else "nothing"
+        self.passes = 0
         if fault == "refuses":
             raise ValueError("the width must be odd")
 
@@ -173,6 +180,7 @@ class Faulty(MLP):
         if self.fault == "no all-reduce":
             return self.output(self.up(x) * self.gain)
         y = super().forward(x, ctx)
+        self.passes += self.fault == "counts in Python"
         if self.fault == "counts":
             self.calls += 1
         changed = {
@@ -189,6 +197,45 @@ class AlwaysCausal(SelfAttention):
     def heads(self, x, ctx):
         attended = F.scaled_dot_product_attention(*self.project_qkv(x, ctx), is_causal=True)
         return ctx.sharding.to_tokens(attended.transpose(1, 2).flatten(2))
+
+
+@megalm.register("attention", "maskless")
+class Maskless(SelfAttention):
+    def attend(self, query, key, value, mask, ctx):
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=query.shape[2] > 1)
+        return ctx.sharding.to_tokens(attended.transpose(1, 2).flatten(2))
+
+
+@megalm.register("mlp", "edited")
+def edited_mlp(config, spec):
+    mlp = MLP(config, spec)
+    mlp.output.weight.detach().mul_(0.5)
+    mlp.up.weight.detach()[:8].zero_()
+    return mlp
+
+
+@megalm.register("norm", "quarter")
+def quarter_norm(config):
+    norm = nn.LayerNorm(config.hidden)
+    nn.init.constant_(norm.weight, 0.25)
+    return norm
+
+
+@megalm.register("loss", "faulty")
+class FaultyLoss(megalm.Loss):
+    terms = (megalm.LossTerm("faulty"),)
+
+    def __init__(self, config, fault: str):
+        super().__init__(config)
+        self.fault, self.probe = (
+            fault,
+            nn.Linear(config.model.hidden, 1).requires_grad_(fault == "parameters"),
+        )
+
+    def sums(self, outputs):
+        noise = torch.rand(()) if self.fault == "noise" else 1
+        shard = outputs.model.embedding.tokens.weight.square().sum() if self.fault == "shard" else 1
+        return [self.probe(outputs.hidden).square().sum() * noise * shard]
 
 
 @megalm.register("loss", "mean")
@@ -211,6 +258,12 @@ class BySequence(megalm.Loss):
 class Normalized(SoftSignum):
     def direction(self, average):
         return average / (average.norm() + 1e-6)
+
+
+@megalm.register("optimizer", "normalized_if_large")
+class NormalizedIfLarge(Normalized):
+    def direction(self, average):
+        return super().direction(average) if average.numel() >= 4096 else average
 
 
 @megalm.register("optimizer", "forgetful")

@@ -115,12 +115,15 @@ def test_an_architecture_only_changes_defaults():
         ("gpt2_1.5b", 1.558),
         ("llama_1b", 1.2),
         ("llama_7b", 6.88),
+        ("llama3_8b", 8.03),
+        ("qwen3_0.6b", 0.596),
     ],
 )
 def test_the_shipped_configs_have_their_sizes(name, billions):
     config = load_config(REPO / f"configs/{name}.yaml")
+    vocabularies = {"gpt2": 50257, "llama": 49152, "llama3": 128256, "qwen3": 151936}
     config = config.replace(
-        "model", vocab_size=50257 if "gpt2" in name else 49152, max_positions=config.data.seq_len
+        "model", vocab_size=vocabularies[name.split("_")[0]], max_positions=config.data.seq_len
     )
     with torch.device("meta"):
         assert Decoder(config.model).parameter_count / 1e9 == pytest.approx(billions, rel=0.01)
