@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
@@ -18,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import mpu
 from megalm.config import Config
 from megalm.corpora import choose_tokenizer, open_corpora
+from megalm.nn import AttentionMask
 from megalm.nn.attention_kernels import cudnn_is_fastest
 from megalm.runtime.hardware import keep_freed_memory
 from megalm.tasks import make_task
@@ -91,6 +93,28 @@ def transformers_gpt2(stepped: Stepped, config: Config, compiled: bool = False) 
     shape = config.model
     vocab_size = -(-(shape.vocab_size or 0) // 64) * 64  # Padded, as megalm's is, for faster products.
     model = _gpt2(vocab_size, shape.layers, shape.heads, shape.hidden, config.data.seq_len, shape.dropout)
+    forward = torch.compile(model) if compiled else model
+    plain_loop(
+        stepped,
+        config,
+        model.parameters(),
+        lambda batch: forward(batch["tokens"], labels=batch["tokens"]).loss,
+    )
+
+
+def transformers_family(stepped: Stepped, config: Config, compiled: bool) -> None:
+    """The config's model as transformers builds it from the config.json that an export would write."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = AutoConfig.for_model(**config.model.family.write_config(config.model), use_cache=False)
+    model = AutoModelForCausalLM.from_config(settings, attn_implementation="sdpa").to(device())
+    # Ready masks spare it the search for packed rows, and let the layers with no window use the causal kernel.
+    length, window = config.data.seq_len, config.model.sliding_window
+    band = AttentionMask(window=window).to_dense(length, length, device())
+    masks = {"full_attention": None, "sliding_attention": None if band is None else band[None, None]}
+    module = sys.modules[type(model).__module__]
+    vars(module)["create_causal_mask"] = lambda *_, **__: masks["full_attention"]
+    vars(module)["create_sliding_window_causal_mask"] = lambda *_, **__: masks["sliding_attention"]
     forward = torch.compile(model) if compiled else model
     plain_loop(
         stepped,

@@ -16,7 +16,7 @@ import torch
 from measuring import TEXT, in_fresh_process
 from racing import Record, Runner, race
 
-from megalm.config import Config, config_from_dict, dump_config, load_config
+from megalm.config import Config, ModelConfig, config_from_dict, dump_config, load_config
 from megalm.models import Decoder
 from megalm.training import read_metrics
 
@@ -25,7 +25,9 @@ SHAPES = {
     "S": (4, 4, 256, 256, 8),
     "M": (12, 12, 768, 512, 2),
     "100M": (9, 12, 768, 64, 1),
+    "family": (6, 4, 256, 1024, 2),
 }
+_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "olmo2", "olmo3", "smollm3", "gpt_neox")
 _ENDLESS = {"steps": 10**6, "eval_every": 0, "save_every": 0}
 _CONFIGS = Path(__file__).parents[1] / "configs"
 _MEGALM = [sys.executable, "-m", "megalm"]
@@ -138,6 +140,25 @@ def in_bf16(shape: str, options: Options) -> Iterator[Row]:
     }
     records = race(runners, options.turns, steps=1)
     yield _rates(f"{shape} in bf16, against transformers compiled under autocast", *records.values())
+
+
+def families(options: Options) -> Iterator[Row]:
+    """Each family with its own parts, beside the faster of eager and compiled transformers."""
+    for arch in _FAMILIES:
+        base = gpt2_config(options.shape or SHAPES["family"])
+        sizes = base.model.model_dump(include={"layers", "heads", "hidden", "max_positions"})
+        window = base.data.seq_len // 4 if ModelConfig(arch=arch).sliding_window else None
+        model = ModelConfig(arch=arch, vocab_size=32000, sliding_window=window, **sizes)
+        config = base.model_copy(update={"model": model})
+        runners = {
+            "megalm": Runner(loops.megalm, [config]),
+            "transformers": Runner(loops.transformers_family, [config, False]),
+            "transformers, compiled": Runner(loops.transformers_family, [config, True]),
+        }
+        records = race(runners, options.turns, steps=1)
+        ours = records.pop("megalm")
+        peer = max(records, key=lambda name: records[name].rate)
+        yield _rates(f"{arch}, against {peer}", ours, records[peer])
 
 
 def against_megatron(options: Options) -> Iterator[Row]:
@@ -310,6 +331,7 @@ WORKS: dict[str, Work] = {
     "M-dropout": partial(medium, 0.1),
     "S-bf16": partial(in_bf16, "S"),
     "M-bf16": partial(in_bf16, "M"),
+    "families": families,
     "megatron": against_megatron,
     "scaling": scaling,
     "rank-memory": rank_memory,

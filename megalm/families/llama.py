@@ -87,4 +87,5 @@ class Llama(TransformersFamily):
             self.activation_key[0]: their_choice(config.activation, self.activations),
             "rope_theta": config.rotary_base,
             "rope_scaling": write_scaling(config),
+            "pad_token_id": None,  # Some families default to an id of their own tokenizer. An export sets the real one.
         }

@@ -210,6 +210,14 @@ def test_the_family_of_an_export_is_known_from_the_config(keys, outcome):
     assert outcome in describe_export(ModelConfig(**SIZES | keys))
 
 
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_a_model_with_no_padding_token_gets_none_of_its_familys(kind):
+    import transformers
+
+    config = ModelConfig(arch=kind, **SIZES)
+    assert transformers.AutoConfig.for_model(**config.family.write_config(config)).pad_token_id is None
+
+
 def test_the_export_check_reads_past_the_original_context(tmp_path, monkeypatch):
     scaling = YARN | {"original_max_position_embeddings": 2**15, "attention_factor": 1.0}
     _saved(tmp_path / "theirs", "qwen3", rope_scaling=scaling, max_position_embeddings=2**17, rope_theta=1e6)
