@@ -1,6 +1,6 @@
 """megalm beside its peers on the CPU: prints the table of docs/performance.md.
 
-    python benchmarks/speed.py --data DIR      # about 50 minutes of two cores
+    python benchmarks/speed.py --data DIR      # about an hour of two cores
 
 It needs `pip install -e '.[test]'`. DIR holds tinyshakespeare/input.txt and multi30k/tok/, for the works that read
 them. The output folder keeps each work's rows, so `--only` measures some again and prints all. gpu.py is the
