@@ -17,8 +17,10 @@ from megalm.convert.folder import transformers_families
 from megalm.families.base import Place
 from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import RunFailed, UserError
+from megalm.training.run import train
 from tests.models import SIZES, random_model, random_tokens, random_transformers
-from tests.runs import assert_same_run, run, short_documents
+from tests.ranks import on_ranks
+from tests.runs import assert_same_run, run, short_documents, tiny, traced_only
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -303,9 +305,33 @@ def test_a_run_with_packed_documents_moves_through_every_axis_and_exports(tmp_pa
         "model": {"arch": kind, "ffn_hidden": 48, **FROM_SCRATCH[kind]},
         "data": short_documents(tmp_path),
     }
-    train = {"steps": 6, "eval_every": 6, "eval_samples": 3, "micro_batch": 2}
-    run(tmp_path / "one", train=train, **sections)
+    steps = {"steps": 6, "eval_every": 6, "eval_samples": 3, "micro_batch": 2}
+    run(tmp_path / "one", train=steps, **sections)
     for number, parallel in enumerate(LEGS, 1):
-        run(tmp_path / "many", 4, 2, parallel=parallel, train=train | {"stop_at": 2 * number}, **sections)
+        run(tmp_path / "many", 4, 2, parallel=parallel, train=steps | {"stop_at": 2 * number}, **sections)
     assert_same_run(tmp_path / "many", tmp_path / "one")
     assert export_model(tmp_path / "many", tmp_path / "out")["logit_error"] < 1e-5
+
+
+def _train_compiled(config):
+    with traced_only() as graphs:
+        train(config)
+        return len(graphs)
+
+
+@pytest.mark.slow
+def test_the_parts_compile_once_for_each_kind_of_layer(tmp_path):
+    """The sequences are long enough that the window's attention runs block by block."""
+    model = {
+        "arch": "gemma3_text",
+        "layers": 4,
+        "qk_norm": "projection",
+        "rotary_fraction": 0.5,
+        "no_rope_every": 2,
+    }
+    sections = {"model": model | WINDOWED | {"dropout": 0}, "data": {"seq_len": 160}}
+    steps = {"steps": 3, "global_batch": 2, "eval_every": 0}
+    run(tmp_path / "eager", train=steps, **sections)
+    config = tiny(tmp_path / "compiled", train=steps | {"compile": True}, parallel={"tensor": 2}, **sections)
+    assert on_ranks(2, _train_compiled, config) == [2, 2]
+    assert_same_run(tmp_path / "compiled", tmp_path / "eager")
