@@ -46,7 +46,7 @@ class _Keys(TuningKeys, ResearchKeys, ArchitectureKeys):
 
 
 def window_keys(windows: Sequence[int | None]) -> dict[str, Any]:
-    """The shortest way to say in a config that the layers have these windows, which are all of one size or None."""
+    """Return the config keys that give each layer its entry of `windows`. Those that are not None must be equal."""
     window = max((window for window in windows if window is not None), default=None)
     full = [number for number, own in enumerate(windows, 1) if own != window]
     is_periodic = bool(full) and full == list(range(full[0], len(windows) + 1, full[0]))
@@ -94,7 +94,7 @@ class ModelConfig(_Keys):
         return self
 
     def _why_meaningless(self, key: str) -> str | None:
-        """What the value of `key` would need in order to have an effect, if the config lacks that."""
+        """If `key` has no effect in this config, the words that finish the message "KEY means nothing ..."."""
         if key in _NEEDS and not getattr(self, _NEEDS[key]):
             return f"without model.{_NEEDS[key]}"
         schemes = (self.positions, self.encoder_positions)
@@ -235,7 +235,7 @@ class ModelConfig(_Keys):
         return shape | {key: None for key, is_idle in changes_nothing.items() if is_idle}
 
     def stated_shape(self) -> dict[str, Any]:
-        """Enough of the shape's keys to describe this model again."""
+        """The shape keys that differ from their defaults or that the family sets. They rebuild the same model."""
         keys = {*self.changed(), *self.family.defaults}
         return {key: getattr(self, key) for key in SHAPE_KEYS if key in keys}
 

@@ -37,7 +37,7 @@ def nearest_family(config: ModelConfig) -> Choice:
 
 
 def describe_export(config: ModelConfig) -> str:
-    """A sentence for the start of a job, so that its end holds no surprise."""
+    """Say which family the model will export as, or which keys prevent that. A job logs this at its start."""
     choice = nearest_family(config)
     if choice.lost:
         return f"The model will export only in megalm's own format, since it has {choice.why_not()}."

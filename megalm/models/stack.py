@@ -13,6 +13,7 @@ from megalm.nn.custom import build_part
 from megalm.nn.embedding import StackInput
 from megalm.nn.kv_cache import KVCache
 from megalm.nn.norms import norm_class
+from megalm.nn.positions import InterleavedRoPE, RoPE
 from megalm.runtime.errors import UserError
 
 
@@ -96,7 +97,7 @@ class Stack(nn.Module):
     def _layer_context(self, layer: int, ctx: LayerContext, cache: KVCache | None = None) -> LayerContext:
         """The layer's own keys, cache and window. Its aux outputs start empty, so that all blocks compile alike."""
         if layer < len(self.specs):
-            spec, has_rope = self.specs[layer], self.stack_config.positions == "rotary"
+            spec, has_rope = self.specs[layer], isinstance(self.embedding.positions, RoPE | InterleavedRoPE)
             ctx = ctx._replace(attention=ctx.attention.for_layer(spec.window, spec.rope or not has_rope))
         step_key = ctx.step_key if self.layers_use_step_key else None
         return ctx._replace(

@@ -32,7 +32,8 @@ class ByRole:
 Initializer = Constant | Normal | ByRole
 ZEROS, ONES = Constant(0), Constant(1)
 
-# While a user's constructor runs, this gives each module its declared values at once, so that it can edit them.
+# Set while a user's constructor runs. `initialize_with` then fills the parameters at once, so that the
+# constructor can edit their initial values.
 fill_at_once: ContextVar[Callable[[nn.Module], None] | None] = ContextVar("fill_at_once", default=None)
 
 

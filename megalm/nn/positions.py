@@ -168,6 +168,8 @@ class XPos(InterleavedRoPE):
 
 class _ApplyInterleavedRoPE(nn.Module):
     def forward(self, query: Tensor, key: Tensor, ctx: LayerContext) -> QueryKeyMask:
+        if not ctx.attention.position_tables:  # This layer has no RoPE.
+            return query, key, ctx.attention.mask
         cos, sin, decay = ctx.attention.position_tables
 
         def rotate(x: Tensor, scale: Tensor) -> Tensor:

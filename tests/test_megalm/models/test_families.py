@@ -229,6 +229,14 @@ def test_the_export_check_reads_past_the_original_context(tmp_path, monkeypatch)
         export_model(tmp_path / "theirs", tmp_path / "wrong", format="megalm")
 
 
+@pytest.mark.parametrize("positions", ["rotary", "rotary_pairs", "xpos"])
+@torch.no_grad()
+def test_a_spec_turns_off_any_kind_of_rope(positions):
+    model, tokens = random_model(positions=positions), random_tokens(2, 12)
+    model.specs = [spec._replace(rope=False) for spec in model.specs]
+    assert_close(model(tokens), random_model(positions="none")(tokens))
+
+
 def test_turning_off_a_familys_part_turns_off_its_settings():
     config = ModelConfig(arch="gemma3_text", sliding_window=None, positions="alibi", **SIZES)
     config.check_shape()
