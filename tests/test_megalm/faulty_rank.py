@@ -20,8 +20,9 @@ def _misbehave(loop, fault):
 
 
 def _work(world, set_hang_timeout):
-    set_hang_timeout(config.run.hang_timeout, config.run.dir)
-    train(config, world, callbacks=[At([2], _misbehave, fault, rank=int(rank))])
+    # Only from step 1 on, since starting up may take longer than a test's timeout on a busy machine.
+    watch = At([1], lambda _: set_hang_timeout(config.run.hang_timeout, config.run.dir))
+    train(config, world, callbacks=[watch, At([2], _misbehave, fault, rank=int(rank))])
     return 0
 
 

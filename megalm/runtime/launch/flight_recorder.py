@@ -33,15 +33,20 @@ def _recorders() -> dict[str, str]:
 
 def count_collectives() -> Collectives:
     """Read this rank's sequence numbers. It makes no CUDA call, so it returns even if the GPU is stuck."""
-    groups = []
-    for function in _recorders().values():
-        trace = json.loads(getattr(c10d, f"{function}_json")(includeCollectives=False))
-        groups += trace["pg_status"].values()
+    by_backend = [_count(backend, function) for backend, function in _recorders().items()]
+    return Collectives(*map(sum, zip(*by_backend, strict=True)))
 
-    def total(state: str) -> int:
-        return sum(max(0, int(group[f"last_{state}_collective"])) for group in groups)  # -1 stands for none.
 
-    return Collectives(total("enqueued"), total("started"), total("completed"))
+def _count(backend: str, function: str) -> tuple[int, int, int]:
+    trace = json.loads(getattr(c10d, f"{function}_json")(includeCollectives=backend == "gloo"))
+    enqueued, started, completed = (
+        sum(max(0, int(group[f"last_{state}_collective"])) for group in trace["pg_status"].values())
+        for state in ("enqueued", "started", "completed")  # -1 stands for none.
+    )
+    # gloo's threads finish out of order, so the collective that completed last need not be the latest one.
+    if entries := trace.get("entries"):
+        completed = enqueued - sum(not entry["retired"] for entry in entries)
+    return enqueued, started, completed
 
 
 def write_dumps(folder: Path, rank: int) -> None:

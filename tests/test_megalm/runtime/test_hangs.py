@@ -69,6 +69,23 @@ def test_torchs_recorder_tells_enqueued_from_completed(tmp_path):
     assert "_leave_one_in_flight" in (tmp_path / "stacks_rank_0.txt").read_text()
 
 
+def _unfinished_after_overlapping_collectives():
+    def unfinished():
+        counts = count_collectives()
+        return counts.enqueued - counts.completed
+
+    of_earlier_tests, large, small = unfinished(), torch.zeros(2**21), torch.zeros(1)
+    for _ in range(3):
+        for work in [dist.all_reduce(values, async_op=True) for values in (large, small)]:
+            work.wait()
+        wait_until(lambda: unfinished() <= of_earlier_tests, 5)
+    return True
+
+
+def test_a_rank_whose_collectives_finished_out_of_order_waits_for_nobody():
+    assert all(on_ranks(2, _unfinished_after_overlapping_collectives))
+
+
 def test_nccls_recorder_is_read_and_dumped(tmp_path):
     """The stand-in gives what FlightRecorderDetail.hpp writes for both backends."""
     counts = {"enqueued": "9", "started": "-1", "completed": "4"}

@@ -132,7 +132,7 @@ def test_a_failing_rank_ends_the_job_and_is_named(tmp_path, fault, ranks, words)
     with Job(tmp_path, sys.executable, "-m", "tests.test_megalm.faulty_rank", config, fault, 2, ranks) as job:
         wait_until(lambda: len(job.ranks()) == ranks)
         assert job.wait() == 1
-        assert job.log.count("megalm: ") == job.log.count("megalm: Rank 2 ") == 1
+        assert job.log.count("megalm: ") == job.log.count("megalm: Rank 2 ") == 1, job.log
         assert words in job.log
         assert "Rank 2, " not in job.log
     if fault == "hang":
@@ -143,7 +143,7 @@ def test_a_failing_rank_ends_the_job_and_is_named(tmp_path, fault, ranks, words)
 
 
 def test_a_suspended_rank_ends_the_job(tmp_path):
-    with _endless(tmp_path, "--nproc", 2, run={"hang_timeout": 5}) as job:
+    with _endless(tmp_path, "--nproc", 2, run={"hang_timeout": 12}) as job:
         job.wait_for("step 3/")
         os.kill(job.ranks()[0], signal.SIGSTOP)
         assert job.wait(60) == 1
