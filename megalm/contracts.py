@@ -84,10 +84,17 @@ class Task(Protocol):
         return {}
 
     def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Run the forward pass and return each term's sum, as [terms]. It has no side effects outside `batch`."""
+        """Run the forward pass and return each term's sum, as [terms].
+
+        Outside `batch`, it changes only the sums of the present step's statistics.
+        """
 
     def finish_step(self, ran: bool) -> None:
         """Carry over what the step's passes left for the next step. `ran` is false if the step was skipped."""
+
+    def after_update(self) -> None:
+        """Act on the statistics of a step that was applied, such as the loads of an MoE's experts."""
+        return
 
     def shards(self) -> "list[Shard]":
         """The tensors that carry over between steps, such as Transformer-XL's memory. Loading writes to them."""

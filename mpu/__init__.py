@@ -9,9 +9,10 @@ from mpu.broadcast import broadcast_data
 from mpu.collectives import start_all_gather, start_reduce_scatter
 from mpu.cross_entropy import runs_triton, vocab_parallel_cross_entropy
 from mpu.embeddings import ParallelEmbedding, VocabParallelEmbedding
-from mpu.fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, FastPath
+from mpu.fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, GROUPED_MATMUL, FastPath
 from mpu.fused_loss import linear_cross_entropy, loss_chunk_size, loss_keeps_logits
 from mpu.gradients import clip_grad_norm, grad_norm
+from mpu.grouped import grouped_linear, has_grouped_kernel
 from mpu.groups import (
     destroy_model_parallel,
     get_context_parallel_group,
@@ -24,6 +25,7 @@ from mpu.groups import (
     get_expert_parallel_rank,
     get_expert_parallel_world_size,
     get_expert_replica_group,
+    get_expert_shard_group,
     get_model_parallel_group,
     get_model_parallel_rank,
     get_model_parallel_src_rank,
@@ -45,6 +47,7 @@ from mpu.mappings import (
     context_all_to_all,
     copy_to_model_parallel_region,
     expert_all_to_all,
+    expert_exchange,
     gather_from_model_parallel_region,
     gather_from_sequence_parallel_region,
     reduce_from_model_parallel_region,
@@ -72,6 +75,7 @@ model_parallel_cuda_manual_seed = model_parallel_seed
 __all__ = [
     "FUSED_ACCUMULATION",
     "FUSED_LOSS",
+    "GROUPED_MATMUL",
     "Box",
     "ColumnParallelLinear",
     "FastPath",
@@ -90,6 +94,7 @@ __all__ = [
     "destroy_model_parallel",
     "divide",
     "expert_all_to_all",
+    "expert_exchange",
     "fold_keys",
     "gather_from_model_parallel_region",
     "gather_from_sequence_parallel_region",
@@ -104,6 +109,7 @@ __all__ = [
     "get_expert_parallel_rank",
     "get_expert_parallel_world_size",
     "get_expert_replica_group",
+    "get_expert_shard_group",
     "get_model_parallel_group",
     "get_model_parallel_rank",
     "get_model_parallel_src_rank",
@@ -116,6 +122,8 @@ __all__ = [
     "get_rng_tracker",
     "get_shard_group",
     "grad_norm",
+    "grouped_linear",
+    "has_grouped_kernel",
     "index_keys",
     "initialize_model_parallel",
     "keyed_dropout",

@@ -94,3 +94,12 @@ def all_to_all(parts: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     received = parts.new_empty(parts.shape)
     dist.all_to_all_single(received, parts.contiguous(), group=group)
     return received
+
+
+def exchange_rows(
+    rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None
+) -> Tensor:
+    """An uneven all-to-all: rank i gets the next `sent[i]` rows, and sends `received[i]` rows to this rank."""
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
+    return result

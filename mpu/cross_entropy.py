@@ -20,12 +20,16 @@ _PADDING_LOGIT = -1e30
 
 @dataclass(frozen=True)
 class ShardLoss:
-    """The loss and its gradient for one rank's `width` columns of logits."""
+    """The loss and its gradient for one rank's `width` columns of logits.
+
+    With a `softcap`, the loss is that of softcap * tanh(logits / softcap).
+    """
 
     width: int
     vocab_size: int
     label_smoothing: float
     ignore_index: int
+    softcap: float = 0.0
 
     def check(self, target: Tensor) -> None:
         ranks = get_model_parallel_world_size()
@@ -62,7 +66,7 @@ class ShardLoss:
         real, columns = self.real_columns, target - self.first_id if self.first_id else target
         peak, uniform = 1 - self.label_smoothing, self.label_smoothing / self.vocab_size
         rows_of = (_fused_rows(logits.device, logits.dtype) if FUSED_LOSS.enabled else None) or _ReferenceRows
-        rows = rows_of(logits, columns, real, peak, uniform, lift)
+        rows = rows_of(logits, columns, real, peak, uniform, lift, self.softcap)
         if get_model_parallel_world_size() == 1:
             log_total, expected = rows.measure(overwrite=gradient)
         else:
@@ -91,6 +95,7 @@ class _Rows:
     peak: float
     uniform: float
     lift: float
+    softcap: float = 0.0
 
     def measure(self, overwrite: bool) -> tuple[Tensor, Tensor]:
         """Return each row's log-sum-exp, and this rank's part of the expected logit under the smoothed target.
@@ -107,6 +112,10 @@ class _Rows:
 class _ReferenceRows(_Rows):
     def measure(self, overwrite: bool) -> tuple[Tensor, Tensor]:
         logits = self.logits.to(sum_dtype(self.logits))
+        if self.softcap:
+            squashed = torch.div(logits, self.softcap).tanh_()
+            torch.mul(squashed, self.softcap, out=logits)
+            self._slopes = squashed.square_().neg_().add_(1)
         self._owned = ((self.columns >= 0) & (self.columns < self.real)).unsqueeze(1)
         self._index = self.columns.clamp(0, logits.shape[1] - 1).unsqueeze(1)
         expected = torch.where(self._owned, logits.gather(1, self._index), 0).squeeze(1) * self.peak
@@ -129,6 +138,8 @@ class _ReferenceRows(_Rows):
         if self.uniform:
             grad[:, : self.real].sub_(self.uniform)
         grad.scatter_add_(1, self._index, self._owned.to(grad.dtype) * -self.peak)
+        if self.softcap:
+            grad.mul_(self._slopes)
         if self.lift != 1:
             grad.mul_(self.lift)
         if grad is not self.logits:
@@ -140,7 +151,7 @@ class _TritonRows(_Rows):
         from mpu.loss_kernels import cross_entropy_rows
 
         return cross_entropy_rows(
-            self.logits, self.columns, self.real, self.peak, self.uniform, self.lift, **options
+            self.logits, self.columns, self.real, self.peak, self.uniform, self.lift, self.softcap, **options
         )
 
     def measure(self, overwrite: bool) -> tuple[Tensor, Tensor]:

@@ -50,3 +50,6 @@ FUSED_LOSS = FastPath("the fused loss kernel")
 
 FUSED_ACCUMULATION = FastPath("the matmul that accumulates in fp32")
 """The switch for the cuBLAS matmul that adds a weight gradient straight to its fp32 buffer."""
+
+GROUPED_MATMUL = FastPath("the grouped matmul")
+"""The switch for torch's kernel that multiplies the tokens of all experts at once."""

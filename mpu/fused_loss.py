@@ -89,7 +89,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         keeps_logits = accumulates and loss_keeps_logits(len(hidden), hidden.shape[1], rows, dtype)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         counted = (target != loss.ignore_index).unsqueeze(1)
-        center = _center_of(weight, loss.real_columns) if trains and dtype != wide else None
+        is_centered = trains and dtype != wide and not loss.softcap  # A shift would change capped logits.
+        center = _center_of(weight, loss.real_columns) if is_centered else None
         head = weight if center is None else weight - center
         losses, grads_of_hidden, grads_of_logits = [], [], []
         grad_weight: Tensor | None = None
@@ -160,21 +161,23 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     ignore_index: int = -100,
     chunk_size: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Return the summed cross entropy of `hidden @ weight.T + bias`, where `weight` is sharded by vocabulary.
 
     `hidden` [..., features] and `target` [...] are the same on all tensor ranks, and so is the result. The gradients
     are computed in the same pass, so the result can be differentiated only once. In half precision, the logits are
     half too and are overwritten by their gradient. If no gradient is needed, they are fp32.
+
+    With a `softcap`, each logit x is first replaced by softcap * tanh(x / softcap).
     """
     if hidden.shape[:-1] != target.shape:
         raise ValueError(
             f"Hidden states of shape {tuple(hidden.shape)} do not fit targets {tuple(target.shape)}"
         )
     width = len(weight)
-    loss = ShardLoss(
-        width, vocab_size or width * get_model_parallel_world_size(), label_smoothing, ignore_index
-    )
+    vocab_size = vocab_size or width * get_model_parallel_world_size()
+    loss = ShardLoss(width, vocab_size, label_smoothing, ignore_index, softcap or 0.0)
     loss.check(target)
     if chunk_size is None:
         memory = _least_memory(hidden.device, get_model_parallel_group()) if hidden.is_cuda else None

@@ -66,6 +66,7 @@ def initialize_model_parallel(
         "expert": (expert_size, size),
         "expert replica": (data // expert_size, expert_size * size),
         "shard": (shard_size, size),
+        "expert shard": (1 if shard_size % expert_size else shard_size // expert_size, expert_size * size),
         "replica": (data // shard_size, shard_size * size),
     }
     for name, (count, stride) in further.items():
@@ -231,6 +232,11 @@ def get_expert_parallel_world_size() -> int:
 def get_expert_replica_group() -> dist.ProcessGroup | None:
     """The data-parallel ranks that hold the same experts. It is None if no other rank does."""
     return _known("expert replica").group
+
+
+def get_expert_shard_group() -> dist.ProcessGroup | None:
+    """The ranks of this FSDP shard group that hold the same experts. It is None if there are no others."""
+    return _known("expert shard").group
 
 
 def get_pipeline_parallel_group(among: Sequence[int] | None = None) -> dist.ProcessGroup | None:

@@ -13,6 +13,11 @@ _WIDEST_BLOCK, _COLUMNS_PER_WARP = 16384, 512
 
 
 @triton.jit
+def _tanh(x):  # type: ignore[no-untyped-def]
+    return 1 - 2 / (tl.exp(2 * x) + 1)
+
+
+@triton.jit
 def cross_entropy_kernel(  # type: ignore[no-untyped-def]
     logits,
     columns_of_targets,
@@ -23,6 +28,7 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
     peak,
     uniform,
     lift,
+    SOFTCAP: tl.constexpr,
     MEASURE: tl.constexpr,
     OVERWRITE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -38,6 +44,8 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             x = tl.load(logits + columns, columns < width, other=0.0).to(tl.float32)
+            if SOFTCAP > 0:
+                x = SOFTCAP * _tanh(x / SOFTCAP)
             shares = tl.where(columns == target, peak + uniform, uniform).to(tl.float32)
             expected += tl.sum(tl.where((columns < real) & (shares > 0), x * shares, 0.0))
             x = tl.where(columns < real, x, -1e30)
@@ -53,7 +61,12 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             x = tl.load(logits + columns, columns < width, other=0.0).to(tl.float32)
+            if SOFTCAP > 0:
+                squashed = _tanh(x / SOFTCAP)
+                x = SOFTCAP * squashed
             grad = tl.exp(x - log_sum) - tl.where(columns == target, peak + uniform, uniform)
+            if SOFTCAP > 0:
+                grad *= 1 - squashed * squashed
             grad = tl.where(columns < real, grad * lift, 0.0)
             tl.store(logits + columns, grad.to(logits.dtype.element_ty), columns < width)
 
@@ -70,6 +83,7 @@ def cross_entropy_rows(
     peak: float,
     uniform: float,
     lift: float,
+    softcap: float = 0.0,
     *,
     log_sums: Tensor | None = None,
     overwrite: bool,
@@ -93,6 +107,7 @@ def cross_entropy_rows(
         float(peak),
         float(uniform),
         float(lift),
+        SOFTCAP=float(softcap),
         MEASURE=measure,
         OVERWRITE=overwrite,
         **launch_options(width),

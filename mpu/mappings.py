@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mpu.collectives import (
     all_to_all,
+    exchange_rows,
     local_shard_of,
     start_all_reduce,
     start_concatenation,
@@ -143,3 +144,20 @@ def expert_all_to_all(parts: Tensor) -> Tensor:
     if get_expert_parallel_group() is None:
         return parts
     return _map(parts, "expert all-to-all", "expert all-to-all")
+
+
+class _ExchangeRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        ctx.way_back = received, sent
+        return exchange_rows(rows, sent, received, get_expert_parallel_group())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        sent, received = ctx.way_back
+        return exchange_rows(grad, sent, received, get_expert_parallel_group()), None, None
+
+
+def expert_exchange(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """An uneven all-to-all in the expert group. Rank i gets the next `sent[i]` rows, and sends `received[i]`."""
+    return rows if get_expert_parallel_group() is None else _ExchangeRows.apply(rows, sent, received)

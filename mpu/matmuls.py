@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mpu.cpu_matmul import cpu_accumulate, cpu_matmul
+from mpu.cpu_matmul import NATIVE_TYPES, cpu_accumulate, cpu_matmul
 from mpu.fast_paths import FUSED_ACCUMULATION
 from mpu.fp8 import scaled_matmul
 
@@ -16,6 +16,7 @@ def matmul(
     scales: tuple[Tensor, Tensor] | None = None,
     out_dtype: torch.dtype | None = None,
     add_to: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`a @ b + bias` for two matrices. It is not meant to be differentiated.
 
@@ -24,11 +25,17 @@ def matmul(
     scales: those of `a` and `b`, if they are fp8.
     out_dtype: by default that of `a`. With fp32, the result of half operands is never rounded to their type.
     add_to: a tensor to which the result is added in place, such as an fp32 gradient. It is returned.
+    out: a tensor into which the result is written. It is returned.
     """
     # Autocast would narrow what the CPU has widened. The compiler would leave it off for the rest of the graph.
     if a.is_cpu and torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling():
         with torch.autocast("cpu", enabled=False):
-            return matmul(a, b, bias=bias, scales=scales, out_dtype=out_dtype, add_to=add_to)
+            return matmul(a, b, bias=bias, scales=scales, out_dtype=out_dtype, add_to=add_to, out=out)
+    if out is not None:
+        is_plain = bias is None and scales is None and a.dtype == out.dtype
+        if is_plain and (not a.is_cpu or a.dtype in NATIVE_TYPES):
+            return torch.mm(a, b, out=out)
+        return out.copy_(_multiply(a, b, bias, scales, out.dtype))
     if add_to is None:
         return _multiply(a, b, bias, scales, out_dtype or a.dtype)
     if scales is not None or bias is not None:

@@ -42,17 +42,23 @@ def weight_gradients_are_deferred() -> bool:
     return _deferred is not None
 
 
+def add_now_or_later(add: Callable[..., Tensor], *operands: Tensor, borrowed: bool) -> None:
+    """Call `add(*operands)`, or defer that. Compiled code reuses its buffers, so `borrowed` operands are copied."""
+    if _deferred is None:
+        add(*operands)
+    else:
+        _deferred.append(partial(add, *(x.detach().clone() if borrowed else x.detach() for x in operands)))
+
+
 def add_weight_gradient(
     main_grad: Tensor, grad_t: Tensor, x: Tensor, scales: tuple[Tensor, Tensor] | None, *, borrowed: bool
 ) -> None:
-    """`main_grad += grad_t @ x`. Compiled code reuses its buffers, so operands that are `borrowed` cannot be kept."""
+    """`main_grad += grad_t @ x`."""
     # Compiled code saves `main_grad` for backward. An alias with its own version counter lets one micro-batch add
     # to it while a pipeline has others in flight.
     total = main_grad.data
-    if _deferred is None:
-        matmul(grad_t, x, scales=scales, add_to=total)
-        return
-    if borrowed:
-        grad_t, x = grad_t.clone(), x.clone()
-        scales = scales and (scales[0].clone(), scales[1].clone())
-    _deferred.append(partial(matmul, grad_t.detach(), x.detach(), scales=scales, add_to=total))
+
+    def add(grad_t: Tensor, x: Tensor, *scales: Tensor) -> Tensor:
+        return matmul(grad_t, x, scales=(scales[0], scales[1]) if scales else None, add_to=total)
+
+    add_now_or_later(add, grad_t, x, *(scales or ()), borrowed=borrowed)

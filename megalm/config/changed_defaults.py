@@ -4,31 +4,32 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
-
 
 @dataclass(frozen=True)
 class ChangedDefault:
     """Marks a key whose default has changed, as in `Annotated[bool, ChangedDefault(False)] = True`.
 
-    `earlier` is the value that describes a run which was stored before the key existed.
+    `earlier` is the value that describes a run which was stored before the key existed. If `only_with` names
+    another key of the section, it applies only to the runs that set that one.
     """
 
     earlier: Any
+    only_with: str | None = None
 
 
-def changed_defaults(schema: type[BaseModel]) -> Iterator[tuple[str, str, Any]]:
-    """The section, the key and the earlier value of each key that is marked with `ChangedDefault`."""
-    for section, section_field in schema.model_fields.items():
-        for key, field in getattr(section_field.annotation, "model_fields", {}).items():
-            for mark in field.metadata:
-                if isinstance(mark, ChangedDefault):
-                    yield section, key, mark.earlier
+def changed_defaults(section: Any) -> Iterator[tuple[str, ChangedDefault]]:
+    """Each key of a section's class that is marked with `ChangedDefault`, with its mark."""
+    for key, field in getattr(section, "model_fields", {}).items():
+        for mark in field.metadata:
+            if isinstance(mark, ChangedDefault):
+                yield key, mark
 
 
-def with_earlier_defaults(stored: Mapping[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
-    """A stored config, with the earlier value for each marked key that its release did not have."""
-    values = {section: dict(keys) for section, keys in stored.items()}
-    for section, key, earlier in changed_defaults(schema):
-        values.setdefault(section, {}).setdefault(key, earlier)
-    return values
+def with_earlier_defaults(stored: Mapping[str, Any], section: Any) -> dict[str, Any]:
+    """A stored section, with the earlier value for each marked key that its release did not have."""
+    earlier = {
+        key: mark.earlier
+        for key, mark in changed_defaults(section)
+        if mark.only_with is None or stored.get(mark.only_with)
+    }
+    return earlier | dict(stored)

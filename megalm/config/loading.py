@@ -88,7 +88,8 @@ def config_from_dict(values: Mapping[str, Any], overrides: Sequence[str] = ()) -
 
 def stored_config(values: Mapping[str, Any]) -> Config:
     """The config in a checkpoint's manifest, with the meaning that it had in the release that wrote it."""
-    return validate(Config, _without_imports(with_earlier_defaults(values, Config)))
+    sections = {name: with_earlier_defaults(values.get(name, {}), kind) for name, kind in _SECTIONS.items()}
+    return validate(Config, _without_imports({**values, **sections}))
 
 
 def _without_imports(values: dict[str, Any]) -> dict[str, Any]:
@@ -100,9 +101,10 @@ def _without_imports(values: dict[str, Any]) -> dict[str, Any]:
 
 def keep_stored_defaults(config: Config, stored: Config) -> Config:
     """Give each key that `config` leaves out, and whose default has changed, the stored run's value."""
-    for section, key, _ in changed_defaults(Config):
-        if key not in getattr(config, section).model_fields_set:
-            config = config.replace(section, **{key: getattr(getattr(stored, section), key)})
+    for section, kind in _SECTIONS.items():
+        for key, _ in changed_defaults(kind):
+            if key not in getattr(config, section).model_fields_set:
+                config = config.replace(section, **{key: getattr(getattr(stored, section), key)})
     return config
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError, model_validator
 
+from megalm.config import attention_keys, expert_keys
 from megalm.config.model_keys import ArchitectureKeys
 from megalm.config.registry import NORM_NAMES, Part, find_part
 from megalm.config.research import ADDITIONS, DRAWING_KEYS, NEEDS, ResearchKeys, TuningKeys, research_problems
@@ -17,44 +18,58 @@ if TYPE_CHECKING:
 # The kind of part that each of these keys names.
 _PART_KINDS = {"arch": "family", "attention": "attention", "mlp": "mlp", "norm": "norm"}
 _YARN_KEYS = ("yarn_beta_fast", "yarn_beta_slow", "yarn_attention_factor", "yarn_truncate")
+_ROPE_KEYS = (
+    *("rotary_base", "rotary_stretch", "rotary_original_positions", "rotary_fraction", "rotary_interleaved"),
+    *("window_rotary_base", "no_rope_every", "yarn", *_YARN_KEYS),
+)
 _KEYS_OF_SCHEMES = {
-    **dict.fromkeys(
-        ("rotary_base", "rotary_stretch", "rotary_original_positions", "rotary_fraction"), "rotary"
-    ),
-    **dict.fromkeys(("window_rotary_base", "no_rope_every", "yarn", *_YARN_KEYS), "rotary"),
+    **dict.fromkeys(_ROPE_KEYS, "rotary"),
     **dict.fromkeys(("memory", "attention_span"), "relative"),
     "rotary_width": "rotary_pairs",
 }
+_FULL_ATTENTION_KEYS = ("full_attention_every", "full_attention_layers")
 # Each key means something only if the other is set.
 _NEEDS = {
     **NEEDS,
-    **dict.fromkeys(
-        ("full_attention_every", "full_attention_layers", "window_rotary_base"), "sliding_window"
-    ),
+    **attention_keys.NEEDS,
+    **expert_keys.NEEDS,
     **dict.fromkeys(_YARN_KEYS, "yarn"),
+    "window_rotary_base": "sliding_window",
     "yarn": "rotary_original_positions",
     "attention_scale": "scale_attention",
 }
 # For these keys, a null turns off the family's default. For the others, it asks for that default.
-_NULL_MEANS_OFF = ("sliding_window", "full_attention_every", "window_rotary_base", "no_rope_every")
+_NULL_MEANS_OFF = (
+    *("sliding_window", "full_attention_every", "window_rotary_base", "no_rope_every"),
+    *("kv_lora_rank", "q_lora_rank", "attention_softcap", "logit_softcap"),
+)
+# No tensor depends on these, so a fine-tuning run may change them.
+_FREE_KEYS = (
+    *("causal_encoder", "wait_k", "token_layout", "sliding_window", "attention_softcap", "logit_softcap"),
+    *("top_k", "capacity_factor", "router_scale", "expert_groups", "top_groups"),
+)
 _ENCODER_KEYS = ("layers", "heads", "ffn_hidden", "positions", "post_norm")
 _FFN_MULTIPLE = 256
 
 
-class _Keys(TuningKeys, ResearchKeys, ArchitectureKeys):
+class _Keys(TuningKeys, ResearchKeys, expert_keys.ExpertKeys, attention_keys.AttentionKeys, ArchitectureKeys):
     """All keys, with their types and no other check."""
+
+
+def full_attention_keys(is_full: Sequence[bool]) -> dict[str, Any]:
+    """Return the config keys that name these layers as the ones with full attention. If all have it, none is named."""
+    full = [] if all(is_full) else [number for number, own in enumerate(is_full, 1) if own]
+    is_periodic = bool(full) and full == list(range(full[0], len(is_full) + 1, full[0]))
+    return {
+        "full_attention_every": full[0] if is_periodic else None,
+        "full_attention_layers": [] if is_periodic else full,
+    }
 
 
 def window_keys(windows: Sequence[int | None]) -> dict[str, Any]:
     """Return the config keys that give each layer its entry of `windows`. Those that are not None must be equal."""
     window = max((window for window in windows if window is not None), default=None)
-    full = [number for number, own in enumerate(windows, 1) if own != window]
-    is_periodic = bool(full) and full == list(range(full[0], len(windows) + 1, full[0]))
-    return {
-        "sliding_window": window,
-        "full_attention_every": full[0] if is_periodic else None,
-        "full_attention_layers": [] if is_periodic else full,
-    }
+    return {"sliding_window": window, **full_attention_keys([own is None for own in windows])}
 
 
 def _checked_defaults(family: "Family") -> dict[str, Any]:
@@ -68,7 +83,7 @@ def _checked_defaults(family: "Family") -> dict[str, Any]:
 
 
 class ModelConfig(_Keys):
-    """The model, by default GPT-2. See [models.md](models.md), and [options.md](options.md) from `experts` on."""
+    """The model, by default GPT-2. See [models.md](models.md), and [options.md](options.md) from `tying` on."""
 
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:
@@ -97,6 +112,10 @@ class ModelConfig(_Keys):
         """If `key` has no effect in this config, the words that finish the message "KEY means nothing ..."."""
         if key in _NEEDS and not getattr(self, _NEEDS[key]):
             return f"without model.{_NEEDS[key]}"
+        if key in _FULL_ATTENTION_KEYS and not (self.sliding_window or self.linear_attention):
+            return "without model.sliding_window or model.linear_attention"
+        if key == "swiglu_limit" and self.activation != "clamped_swiglu":
+            return f"where model.activation is {self.activation}"
         schemes = (self.positions, self.encoder_positions)
         if key in _KEYS_OF_SCHEMES and _KEYS_OF_SCHEMES[key] not in schemes:
             return f"where model.positions is {self.positions}"
@@ -181,15 +200,26 @@ class ModelConfig(_Keys):
                 )
             for problem in research_problems(stack, prefix):
                 raise ValueError(problem)
-        for key in self.changed(*_NEEDS, *_KEYS_OF_SCHEMES):
+        for key in self.changed():
             if (reason := self._why_meaningless(key)) and (key, self.memory) != ("memory", 0):
                 raise ValueError(f"model.{key} means nothing {reason}")
         if (last := max(self.full_attention_layers, default=0)) > self.layers:
             raise ValueError(f"model.full_attention_layers names layer {last}, and there are {self.layers}")
         if self.yarn_beta_fast <= self.yarn_beta_slow:
             raise ValueError("model.yarn_beta_fast must be above model.yarn_beta_slow")
-        if self.mlp and self.experts:
-            raise ValueError("model.mlp and model.experts each replace the MLP. Remove one of them")
+        for problem in (*attention_keys.attention_problems(self), *expert_keys.expert_problems(self)):
+            raise ValueError(problem)
+        if self.logit_softcap and self.learned_temperature:
+            raise ValueError(
+                "model.logit_softcap bounds the logits, so model.learned_temperature cannot scale them"
+            )
+        for key in self.changed("tying", "adaptors", "memory") if self.mtp_layers else ():
+            if getattr(self, key):
+                raise ValueError(
+                    f"model.{key} describes only the main layers, so it cannot have model.mtp_layers"
+                )
+        for key in self.changed(*_DECODER_ONLY) if self.has_encoder else ():
+            raise ValueError(f"model.{key} is for decoder-only models, and model.arch is {self.arch}")
         schemes = {stack.positions for stack in self._stacks().values()}
         if self.has_encoder and schemes & {"relative", "relative_capped"}:
             raise ValueError(f"Relative positions only look back, so model.arch={self.arch} cannot have them")
@@ -198,9 +228,15 @@ class ModelConfig(_Keys):
 
     def split_problem(self, tensor: int) -> str | None:
         """Why `tensor` ranks cannot split this model, with the sizes that can."""
-        sizes = {"heads": self.heads, "kv_heads": self.kv_head_count, "ffn_hidden": self.ffn_size}
+        sizes = {"heads": self.heads, "kv_heads": self.kv_head_count}
+        if self.linear_attention:
+            sizes["linear_key_heads"] = self.linear_sizes.key_heads
+        if not all(self.has_experts):
+            sizes["ffn_hidden"] = self.ffn_size
         if self.experts:
-            sizes["expert_hidden"] = self.expert_hidden
+            sizes |= {"expert_hidden": self.expert_hidden, "shared_expert_hidden": self.shared_size}
+        if self.expert_bias:
+            sizes["hidden"] = self.hidden
         if self.has_encoder:
             sizes |= {"encoder_heads": self.encoder.heads, "encoder_ffn_hidden": self.encoder.ffn_size}
         fits = [str(n) for n in range(1, self.heads + 1) if not any(size % n for size in sizes.values())]
@@ -223,8 +259,12 @@ class ModelConfig(_Keys):
             sizes |= {f"encoder_{key}": getattr(self.encoder, key) for key in _ENCODER_KEYS}
             sizes["encoder_ffn_hidden"] = self.encoder.ffn_size
         shape = {key: getattr(self, key) for key in SHAPE_KEYS} | sizes | window_keys(self.windows)
+        shape |= attention_keys.canonical(self) | expert_keys.canonical(self)
+        if any(self.has_linear_attention):
+            shape |= full_attention_keys([not is_linear for is_linear in self.has_linear_attention])
         is_scaled = self.rotary_stretch != 1 or self.yarn
         changes_nothing = {
+            "ffn_hidden": all(self.has_experts),
             "attention_bias": self.has_attention_bias == self.bias,
             "qkv_bias": self.has_qkv_bias == self.has_attention_bias,
             "attention_scale": self.score_scale == self.head_width**-0.5,
@@ -242,11 +282,34 @@ class ModelConfig(_Keys):
     @property
     def windows(self) -> list[int | None]:
         """The sliding window of each of the decoder's layers, or None where it has full attention."""
+        return [None if is_full else self.sliding_window for is_full in self._is_named_as_full]
+
+    @property
+    def has_linear_attention(self) -> list[bool]:
+        """Whether each of the decoder's layers has linear attention."""
+        return [self.linear_attention and not is_full for is_full in self._is_named_as_full]
+
+    @property
+    def _is_named_as_full(self) -> list[bool]:
         every, listed = self.full_attention_every, self.full_attention_layers
         return [
-            None if number in listed or (every and number % every == 0) else self.sliding_window
+            number in listed or bool(every and number % every == 0) for number in range(1, self.layers + 1)
+        ]
+
+    @property
+    def has_experts(self) -> list[bool]:
+        """Whether each of the decoder's layers has an MoE in place of its MLP."""
+        return [
+            self.experts > 0 and number > self.first_dense_layers and number not in self.dense_layers
             for number in range(1, self.layers + 1)
         ]
+
+    @property
+    def linear_sizes(self) -> attention_keys.LinearSizes:
+        key_heads, key_size = self.linear_key_heads or self.heads, self.linear_key_size or self.head_width
+        return attention_keys.LinearSizes(
+            key_heads, self.linear_value_heads or key_heads, key_size, self.linear_value_size or key_size
+        )
 
     @property
     def has_position_table(self) -> bool:
@@ -256,23 +319,17 @@ class ModelConfig(_Keys):
     @property
     def context_keys(self) -> set[str]:
         """The keys of the shape that no tensor depends on, so that a fine-tuning run may change them."""
-        streaming = ("causal_encoder", "wait_k")
         return {
             *_KEYS_OF_SCHEMES,
-            *streaming,
-            *("token_layout", "sliding_window", "full_attention_every", "full_attention_layers"),
+            *_FREE_KEYS,
+            *([] if self.linear_attention else _FULL_ATTENTION_KEYS),
             *([] if self.has_position_table else ["max_positions"]),
         }
 
     @property
     def addition_keys(self) -> set[str]:
         """The keys of the shape that only add tensors, so that a fine-tuning run may turn them on."""
-        return set(ADDITIONS)
-
-    @property
-    def inner_size(self) -> int:
-        """The width inside a feed-forward layer or one of its experts."""
-        return self.expert_hidden if self.experts else self.ffn_size
+        return {*ADDITIONS, "mtp_layers"}
 
     @property
     def kv_head_count(self) -> int:
@@ -285,9 +342,16 @@ class ModelConfig(_Keys):
     @property
     def rope_width(self) -> int:
         """How many of a head's features RoPE rotates."""
+        if self.kv_lora_rank:
+            return self.rope_head_size or self.head_width // 6 * 2
         if self.positions == "rotary":
             return int(self.head_width * self.rotary_fraction)
         return self.rotary_width or self.head_width // 8 * 2
+
+    @property
+    def value_width(self) -> int:
+        """The size of each head's values."""
+        return self.value_head_size or self.head_width - (self.rope_width if self.kv_lora_rank else 0)
 
     @property
     def score_scale(self) -> float:
@@ -331,6 +395,7 @@ class ModelConfig(_Keys):
         return self.dropout if self.family.drops_activations else 0.0
 
 
+_DECODER_ONLY = ("linear_attention", "kv_lora_rank", "mtp_layers", "first_dense_layers", "dense_layers")
 _NEED_AN_ENCODER = ("token_layout", "wait_k", *(key for key in ModelConfig.model_fields if "encoder" in key))
 # A resumed run follows these, but saved weights do not depend on them.
 TRAINING_KEYS = ("layer_drop", "mixed_wait_k", "adaptor_dropout", "prompt_dropout", "train_only")

@@ -25,9 +25,9 @@ Positions = Literal[
 
 class ArchitectureKeys(Section):
     arch: Text = "gpt2"
-    """The [model family](models.md#families), which sets the defaults of the other keys: `gpt2`, `llama`, `qwen2`,
-    `qwen3`, `mistral`, `ministral`, `gemma3_text`, `olmo2`, `olmo3`, `smollm3`, `gpt_neox`, `transformer_xl`,
-    `t5_decoder`, the encoder-decoders `mbart` and `bart`, or a [registered](extending.md) family."""
+    """The model family, which sets the defaults of the other keys. It is one of the [table of
+    families](models.md#families), such as `gpt2`, `llama`, `qwen3_moe`, `transformer_xl`, `t5_decoder`, `mbart` or
+    `bart`, or a [registered](extending.md) family."""
     layers: Size = 12
     """The number of transformer blocks in the decoder."""
     hidden: Size = 768
@@ -45,8 +45,13 @@ class ArchitectureKeys(Section):
     """The size of the vocabulary. By default it is the tokenizer's."""
     max_positions: Size | None = None
     """The context length, which is the longest sequence that the model reads. By default it is `data.seq_len`."""
-    activation: Literal["gelu_tanh", "gelu", "relu", "relu2", "silu", "swiglu", "geglu"] = "gelu_tanh"
-    """The activation function of the MLP. `relu2` is the squared ReLU, and `swiglu` and `geglu` are gated."""
+    activation: Literal["gelu_tanh", "gelu", "relu", "relu2", "silu", "swiglu", "geglu", "clamped_swiglu"] = (
+        "gelu_tanh"
+    )
+    """The activation function of the MLP. `relu2` is the squared ReLU, and the last three are gated.
+    `clamped_swiglu` is gpt-oss's: (up + 1) x gate x sigmoid(1.702 x gate), with both inputs clamped."""
+    swiglu_limit: Positive = 7.0
+    """The value at which `clamped_swiglu` clamps its inputs."""
     norm: Text = "layer"
     """`layer` for LayerNorm, `rms` for RMSNorm, `rms_zero_centered` for an RMSNorm that multiplies by 1 + its weight,
     or the name of a [registered](extending.md) norm."""
@@ -73,9 +78,10 @@ class ArchitectureKeys(Section):
     sliding_window: Size | None = None
     """Limit the decoder's attention to this many tokens, counting the query's own. `null` means no window."""
     full_attention_every: Size | None = None
-    """With `sliding_window`, every n-th layer has no window: 4 means layers 4, 8, 12 and so on."""
+    """With `sliding_window` or `linear_attention`, every n-th layer has full attention: 4 means layers 4, 8, 12 and
+    so on."""
     full_attention_layers: ListOf[Size] = []
-    """With `sliding_window`, more layers that have no window, numbered from 1."""
+    """More layers that have full attention, numbered from 1."""
     bias: bool = True
     """Whether linear layers and LayerNorms have biases."""
     attention_bias: bool | None = None
@@ -90,6 +96,11 @@ class ArchitectureKeys(Section):
     """Multiply the token embeddings by sqrt(`hidden`). Without that, sinusoidal positions drown them out."""
     scale_output: bool = False
     """Divide the final hidden states by sqrt(`hidden`) before the output head, as T5 does for a tied head."""
+    logit_softcap: Positive | None = None
+    """Replace each logit x by cap x tanh(x / cap), as Gemma 2 does."""
+    mtp_layers: Count = 0
+    """Multi-token prediction, as in DeepSeek-V3: this many extra blocks each learn to predict one token further ahead.
+    They run only in training."""
     positions: Positions = "learned"
     """The position encoding. `rotary` is RoPE as in Llama. [models.md](models.md) describes the others."""
     rotary_base: Positive = 10000.0
@@ -101,6 +112,8 @@ class ArchitectureKeys(Section):
     by `yarn`."""
     rotary_fraction: Annotated[Positive, Field(le=1)] = 1.0
     """The share of each head's features that `positions: rotary` rotates (partial RoPE)."""
+    rotary_interleaved: bool = False
+    """Have `positions: rotary` pair adjacent features, as DeepSeek does, and not the two halves of a head."""
     window_rotary_base: Positive | None = None
     """Give the layers with a sliding window their own RoPE, with this base and no scaling."""
     no_rope_every: Size | None = None

@@ -12,6 +12,7 @@ _USED_ONLY_BY = {
     "betas": ("name", ("adamw", "adamw_8bit", "adamw_rms", "lamb", "lion", "muon")),
     "eps": ("name", ("adamw", "adamw_8bit", "adamw_rms", "lamb", "muon")),
     "momentum": ("name", ("sgd", "muon")),
+    "qk_clip": ("name", ("muon",)),
     "decay_steps": ("schedule", _ENDING),
     "min_lr": ("schedule", (*_ENDING, "inverse_sqrt")),
     "cycles": ("schedule", ("cosine_restarts",)),
@@ -36,6 +37,9 @@ class OptimConfig(Section):
     """The epsilon of AdamW and LAMB."""
     momentum: Rate = 0.95
     """The momentum of SGD and Muon."""
+    qk_clip: Positive | None = None
+    """Muon's QK-clip: after each step, scale down the query and key weights of every head whose largest attention
+    logit was above this. Kimi K2 uses 100."""
     weight_decay: Amount = 0.1
     """The weight decay of matrices. Biases and norms are not decayed."""
     schedule: Literal[

@@ -13,10 +13,6 @@ Activation = Literal["gelu_tanh", "gelu", "relu", "relu2", "silu", "tanh", "iden
 
 
 class ResearchKeys(Section):
-    experts: Count = 0
-    """Replace each MLP with a mixture of this many experts (MoE). Each token is routed to two of them."""
-    expert_hidden: Size = 128
-    """The intermediate size of each expert."""
     tying: Numbers = []
     """Share weights between layers: `[1, 1, 2, 2]` makes four layers from two blocks. It overrides `layers`."""
     encoder_tying: Numbers = []
@@ -101,7 +97,6 @@ class TuningKeys(Section):
 
 # Each key that means nothing without another.
 NEEDS = {
-    "expert_hidden": "experts",
     "mixed_wait_k": "wait_k",
     "lora_scale": "lora_rank",
     **{key: "adaptors" for key in TuningKeys.model_fields if "adaptor_" in key},
@@ -113,15 +108,24 @@ ADDITIONS = (
     *("head_gates", "ffn_gates", "gate_temperature", "learned_temperature", "domains", "output_bias"),
 )
 # Those that draw random numbers in training.
-DRAWING_KEYS = ("layer_drop", "mixed_wait_k", "experts", "head_gates", "ffn_gates", "adaptors", "prompts")
+DRAWING_KEYS = (
+    "layer_drop",
+    "mixed_wait_k",
+    "capacity_factor",
+    "head_gates",
+    "ffn_gates",
+    "adaptors",
+    "prompts",
+)
 
 
 def research_problems(stack: Any, prefix: str) -> Iterator[str]:
     """The contradictions among these keys in the `ModelConfig` of one stack, whose own keys begin with `prefix`."""
     if 1 in (stack.experts, stack.adaptor_experts):
         yield "model.experts and model.adaptor_experts must each be 0, or at least 2"
-    if stack.inner_size % (stack.ffn_gates or 1):
-        yield f"model.ffn_gates ({stack.ffn_gates}) must divide the feed-forward width ({stack.inner_size})"
+    for width in (stack.expert_hidden if sparse else stack.ffn_size for sparse in stack.has_experts):
+        if width % (stack.ffn_gates or 1):
+            yield f"model.ffn_gates ({stack.ffn_gates}) must divide the feed-forward width ({width})"
     if stack.changed("gate_temperature") and not (stack.head_gates or stack.ffn_gates):
         yield "model.gate_temperature means nothing without gates"
     if (stack.adaptor_parallel or stack.adaptor_tying) and stack.adaptors not in ("deep", "ffn"):

@@ -28,6 +28,14 @@ from megalm.config.values import (
     or_else,
 )
 
+# The keys of the loss section that mean nothing without a key of the model section.
+_LOSS_NEEDS = {
+    "balance": "experts",
+    "balance_bias_rate": "balance_bias",
+    "router_z_loss": "experts",
+    "mtp_weight": "mtp_layers",
+}
+
 
 class RunConfig(Section):
     """Where the run lives, and how it starts and ends."""
@@ -314,10 +322,31 @@ class Config(_Sections):
             )
         if loss.changed("balance_weight") and not (model.experts or model.adaptor_experts):
             raise ValueError("loss.balance_weight means nothing without experts")
+        for key, needed in _LOSS_NEEDS.items():
+            if loss.changed(key) and not getattr(model, needed):
+                raise ValueError(f"loss.{key} means nothing without model.{needed}")
+        if model.capacity_factor and loss.balance == "global":
+            raise ValueError(
+                "model.capacity_factor routes each sequence on its own, so loss.balance cannot be global"
+            )
+        if loss.changed("balance_weight") and self.balance == "none" and not model.adaptor_experts:
+            raise ValueError("loss.balance_weight means nothing unless loss.balance is global or sequence")
+        for key in model.changed("qk_norm", "attention") if self.optim.qk_clip else ():
+            raise ValueError(
+                f"optim.qk_clip rescales the query and key weights, which model.{key} would undo or hide"
+            )
         if loss.changed("gate_weight") and not (model.head_gates or model.ffn_gates):
             raise ValueError("loss.gate_weight means nothing without gates")
         if loss.unify_encoder and not self.data.parallel:
             raise ValueError("loss.unify_encoder needs data.parallel")
+
+    @property
+    def balance(self) -> str:
+        """`loss.balance`, or its default for this model."""
+        default = (
+            "sequence" if self.model.capacity_factor else "none" if self.model.balance_bias else "global"
+        )
+        return self.loss.balance or default
 
     @property
     def batch_varies(self) -> bool:

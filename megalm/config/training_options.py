@@ -69,8 +69,17 @@ class LossConfig(Section):
     distill_layers: list[tuple[Size, Size]] = []
     """The pairs of a teacher's layer and a student's that are compared, counted from 1. By default each layer is
     paired with the one of the same number."""
+    balance: Literal["global", "sequence", "none"] | None = None
+    """The MoE's [load-balancing loss](experts.md#balancing). `global` uses the experts' loads in the whole batch of the
+    last step, and `sequence` those in each sequence. By default it is `global`, or `none` with `model.balance_bias`."""
     balance_weight: Amount = 0.01
     """The weight of the MoE's load-balancing loss."""
+    balance_bias_rate: Amount = 0.001
+    """How far each step moves an expert's `model.balance_bias`. With 0, the biases stay as they are."""
+    router_z_loss: Amount = 0.0
+    """The weight of the routers' z-loss, which is the squared log-sum-exp of their logits."""
+    mtp_weight: Amount = 0.3
+    """The weight of the multi-token prediction loss, which is the mean over the `model.mtp_layers`."""
     gate_weight: Amount = 0.5
     """The weight of the L0 penalty on open gates."""
     contrastive: bool = False

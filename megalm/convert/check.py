@@ -1,5 +1,6 @@
 """Checking a conversion: transformers runs the source or the result, megalm runs the other, and the logits match."""
 
+import copy
 import importlib.util
 import logging
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any
 
 import torch
 
-from megalm.convert.folder import CONFIG, FolderModel, transformers_families
+from megalm.convert.expert_check import ExpertComparison
+from megalm.convert.folder import CONFIG, FolderModel
 from megalm.convert.published import GENERATION
 from megalm.convert.stored import StoredModel
 from megalm.families.base import TransformersFamily
@@ -26,9 +28,8 @@ _TEXT = "The quick brown fox, 12 years old,\n  jumps."
 @torch.no_grad()
 def compare_with_transformers(source: StoredModel, written: StoredModel) -> float | None:
     """Return the largest logit error, relative to the largest logit, or None if transformers can run neither side."""
-    families = transformers_families()
     readable = [
-        side for side in (written, source) if read_json(side.path / CONFIG).get("model_type") in families
+        side for side in (written, source) if isinstance(side, FolderModel) and side.family.model_type
     ]
     if not readable:
         return None
@@ -53,14 +54,23 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
             {"position_ids": positions, "attention_mask": torch.ones_like(tokens)},
         )
     # One model in memory at a time.
-    ours = (source if theirs is written else written).build()
-    if ours.shapes.keys() - written.outline().shapes.keys():  # Adapters were merged before the rounding.
-        tolerance = max(_TOLERANCE, _MERGED_ROUNDINGS * torch.finfo(written.dtype).eps)
-    actual = _rounded(ours, written.dtype)(tokens, *arguments)
-    del ours
     reference = _rounded(_load_in_transformers(theirs, source, transformers), written.dtype)
+    experts = ExpertComparison(config.hidden, config.experts)
+    experts.watch(reference)
     expected = reference(tokens, **inputs).logits
-    error = float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    del reference
+    ours = _rounded((source if theirs is written else written).build(), written.dtype)
+    if (config.lora_rank or config.ia3) and not (written.config.lora_rank or written.config.ia3):
+        tolerance = max(
+            _TOLERANCE, _MERGED_ROUNDINGS * torch.finfo(written.dtype).eps
+        )  # They were merged first.
+    experts.settle_ties(ours)
+    error = float((ours(tokens, *arguments) - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    if config.experts and not (expert_error := experts.largest_error(ours)) <= tolerance:
+        raise RunFailed(
+            f"In {source.path}, an expert's output differs between megalm and transformers {transformers.__version__} "
+            f"by {expert_error:.2g} of its size, so nothing was written."
+        )
     if not error <= tolerance:
         raise RunFailed(
             f"megalm and transformers {transformers.__version__} differ on {source.path} by {error:.2g} of the "
@@ -76,8 +86,10 @@ def _load_in_transformers(stored: StoredModel, source: StoredModel, transformers
     # The comparison is of the weights. Nothing here may depend on the source's kernels or generation settings.
     options = {"dtype": torch.float32, "generation_config": transformers.GenerationConfig()}
     try:
-        config = model_class.config_class.from_pretrained(
-            stored.path, attn_implementation="eager", return_dict=True
+        # megalm has unpacked any quantized weights.
+        settings = {key: value for key, value in stored.settings.items() if key != "quantization_config"}
+        config = model_class.config_class.from_dict(
+            copy.deepcopy(settings), attn_implementation="eager", return_dict=True
         )
         if (weights := stored.files.renamed_weights()) is not None:
             return model_class.from_pretrained(None, config=config, state_dict=weights, **options)

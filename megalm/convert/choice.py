@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 def nearest_family(config: ModelConfig) -> Choice:
     """The family that loses the fewest settings. Among equals, the model's own comes first."""
-    config = merged_config(config)
+    config = merged_config(config).model_copy(update={"mtp_layers": 0})  # They serve only the training.
     families = [
         family for family in transformers_families().values() if family.has_encoder == config.has_encoder
     ]
@@ -41,7 +41,8 @@ def describe_export(config: ModelConfig) -> str:
     choice = nearest_family(config)
     if choice.lost:
         return f"The model will export only in megalm's own format, since it has {choice.why_not()}."
-    return f"The model will export as transformers' {choice.family.model_type}."
+    without = ", without its layers for multi-token prediction" if config.mtp_layers else ""
+    return f"The model will export as transformers' {choice.family.model_type}{without}."
 
 
 def _biases(config: ModelConfig) -> dict[str, bool]:

@@ -185,26 +185,29 @@ def _write_weights(
     folder: Path, stored: StoredModel, family: Family, shapes: Shapes, dtype: torch.dtype
 ) -> None:
     model, members = stored.outline(), defaultdict(list)
-    for name in shapes:
-        members[family.place(name).name].append(name)
+    places = {name: family.place(name, stored.config) for name in shapes}
+    for name, place in places.items():
+        members[place.name].append(name)
     stored_shapes = {
-        theirs: family.place(ours[0]).stored_shape(shapes[ours[0]]) for theirs, ours in members.items()
+        theirs: places[first].stored_shape(shapes[first]) for theirs, (first, *_) in members.items()
     }
 
     def make(theirs: str) -> Tensor:
-        whole = torch.zeros(stored_shapes[theirs], dtype=model.buffer_dtypes.get(members[theirs][0], dtype))
-        for name in members[theirs]:
-            if name in model.shapes:
-                place, box = family.place(name), Box.whole(name, shapes[name])
-                pieces = place.pieces(box, stored.config.head_width)
-                shards = [Shard(piece, place.as_ours(whole[slices])) for piece, slices in pieces]
-                stored.load(shards)
-                if name not in model.buffer_dtypes and not all(
-                    shard.tensor.isfinite().all() for shard in shards
-                ):
-                    raise UserError(
-                        f"{name} of {stored.path} is not finite as {dtype}. If it is too large, use bf16."
-                    )
+        own_dtype = model.buffer_dtypes.get(members[theirs][0], dtype)
+        is_fused = (
+            stored_shapes[theirs] != shapes[members[theirs][0]] or places[members[theirs][0]].transposed
+        )
+        whole = torch.zeros(stored_shapes[theirs], dtype=own_dtype)
+        for name in filter(model.shapes.__contains__, members[theirs]):
+            box = Box.whole(name, shapes[name])
+            values = torch.empty(box.shape, dtype=own_dtype) if is_fused else whole
+            stored.load([Shard(box, values)])
+            if name not in model.buffer_dtypes and not values.isfinite().all():
+                raise UserError(
+                    f"{name} of {stored.path} is not finite as {dtype}. If it is too large, use bf16."
+                )
+            if is_fused:
+                places[name].write(box, values, whole)
         return whole
 
     write_tensors(folder, stored_shapes, dtype, make)

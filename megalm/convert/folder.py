@@ -1,8 +1,9 @@
 """Reading a model folder, which has a config.json and weights in transformers' format or in megalm's."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,16 +15,21 @@ from megalm.config import ModelConfig
 from megalm.config.registry import registered
 from megalm.contracts import Shard
 from megalm.convert.published import Usage, lasting_settings, read_generation, read_tokenizer_settings
+from megalm.convert.quantized import open_tensor_files
 from megalm.convert.stored import Shapes, StoredModel
 from megalm.convert.tensor_files import TensorFiles
 from megalm.families.base import FORMAT, PUBLISHED_CONFIG, Family, TransformersFamily
+from megalm.families.place import Place
 from megalm.models import outline
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import read_json
 
+_log = logging.getLogger(__name__)
+
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 DIRECTION = "megalm_direction"
+_SHARED_WITH_TEXT = ("tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id")
 _ADAPTER_TENSOR = re.compile(r"\.(base_layer|lora_A)\.")
 
 
@@ -44,6 +50,16 @@ def refuse_adapter(name: str | Path) -> NoReturn:
     )
 
 
+def text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The settings of a multimodal model's text model. Those of any other model are returned as they are."""
+    for family in transformers_families().values():
+        is_multimodal = family.multimodal and family.multimodal[0] == settings.get("model_type")
+        if is_multimodal and isinstance(text := settings.get("text_config", {}), dict):
+            shared = {key: settings[key] for key in _SHARED_WITH_TEXT if key in settings}
+            return shared | text | {"model_type": family.model_type}
+    return settings
+
+
 def family_of(settings: Mapping[str, Any], path: Path) -> Family:
     if settings.get("format") == FORMAT:
         return Family()
@@ -57,17 +73,27 @@ class FolderModel(StoredModel):
     def __init__(
         self, path: Path, settings: Mapping[str, Any] | None = None, files: TensorFiles | None = None
     ) -> None:
-        self.path, settings = path, settings or read_json(path / CONFIG)
+        self.path, settings = path, text_settings(settings or read_json(path / CONFIG))
         self.family = family = family_of(settings, path / CONFIG)
         config = family.read_config(settings, path / CONFIG)
-        self.files = files = files or TensorFiles(path)
+        family.check_fields(settings, path / CONFIG)
+        self.settings = settings
+        self.files = files = files or open_tensor_files(path, settings)
         if any(_ADAPTER_TENSOR.search(name) for name in files.shapes):
             refuse_adapter(path)
         if (layers := max(config.layers, config.encoder.layers)) > len(files.shapes):
             raise UserError(f"{path} holds {len(files.shapes)} tensors, too few for {layers:,} layers.")
         config = family.refine(config, settings, path, files)
-        self._buffers = outline(config).buffer_dtypes if config.has_registered_parts else {}
-        weights = files.dtypes.keys() - {family.place(name).name for name in self._buffers}
+        self._buffers = (
+            outline(config).buffer_dtypes if config.has_registered_parts or config.balance_bias else {}
+        )
+        weights = files.dtypes.keys() - {family.place(name, config).name for name in self._buffers}
+        self._skipped: set[str] = set()
+        for pattern, what in family.skipped(config).items():
+            if names := {name for name in weights if re.fullmatch(pattern, name)}:
+                _log.warning("%s also holds %s, which is left out (%d tensors).", path, what, len(names))
+                self._skipped |= names
+        weights -= self._skipped
         kinds = {files.dtypes[name] for name in weights if not re.fullmatch(family.leftovers, name)}
         dtype = kinds.pop() if len(kinds) == 1 else None
         super().__init__(path, config, dtype or torch.float32, self._read_usage(settings, config))
@@ -106,17 +132,28 @@ class FolderModel(StoredModel):
         others = [
             other for other, tied in self.family.ties.items() if tied == name and self.config.tie_embeddings
         ]
+        prefixes = [""]
+        if isinstance(self.family, TransformersFamily) and self.family.multimodal:
+            prefixes.append(self.family.multimodal[1])
         spellings = [
-            spelt for own in (name, *others) for spelt in (own, own.removeprefix(self.family.prefix))
+            spelt
+            for own in (name, *others)
+            for spelt in (own, *(prefix + own.removeprefix(self.family.prefix) for prefix in prefixes))
         ]
         return next((spelt for spelt in spellings if spelt in self.files.shapes), None)
+
+    def _find(self, ours: str) -> tuple[Place, str]:
+        """The place of one of megalm's tensors, and the name under which the files hold it."""
+        places = self.family.places(ours, self.config)
+        for place in places:
+            if (name := self._stored_name(place.name)) is not None:
+                return place, name
+        raise UserError(f"{self.path} lacks the tensor {places[0].name}, which its {CONFIG} calls for.")
 
     def check(self, shapes: Shapes) -> None:
         files, family, used = self.files, self.family, set()
         for ours, shape in shapes.items():
-            place = family.place(ours)
-            if (name := self._stored_name(place.name)) is None:
-                raise UserError(f"{self.path} lacks the tensor {place.name}, which its {CONFIG} calls for.")
+            place, name = self._find(ours)
             if files.shapes[name] != place.stored_shape(shape):
                 raise UserError(
                     f"In {self.path}, {name} has the shape {list(files.shapes[name])}, where {CONFIG} calls for "
@@ -125,7 +162,7 @@ class FolderModel(StoredModel):
             if files.dtypes[name] is None and ours not in self._buffers:
                 raise UserError(f"In {self.path}, {name} is quantized. megalm reads floating-point weights.")
             used.add(name)
-        for name in sorted(files.shapes.keys() - used):
+        for name in sorted(files.shapes.keys() - used - self._skipped):
             tied = self._stored_name(family.ties.get(name) or family.ties.get(family.prefix + name, ""))
             if tied and files.read(name).equal(files.read(tied)):
                 continue
@@ -140,8 +177,6 @@ class FolderModel(StoredModel):
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         for shard in shards:
             if shard.tensor.numel():
-                place = self.family.place(shard.box.name)
-                name = self._stored_name(place.name) or ""
-                for piece, slices in place.pieces(shard.box, self.config.head_width):
-                    piece.of_local(shard.tensor).copy_(place.as_ours(self.files.read(name, slices)))
+                place, name = self._find(shard.box.name)
+                shard.tensor.copy_(place.read(shard.box, partial(self.files.read, name)))
                 tick()

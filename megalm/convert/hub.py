@@ -15,7 +15,7 @@ from data_utils.hub import (
     pinned_snapshots,
     split_revision,
 )
-from megalm.convert.folder import ADAPTER_CONFIG, CONFIG, family_of, refuse_adapter
+from megalm.convert.folder import ADAPTER_CONFIG, CONFIG, family_of, refuse_adapter, text_settings
 from megalm.convert.tensor_files import WEIGHT_FILES, TensorFiles
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import read_json
@@ -96,7 +96,7 @@ def _choose_files(listing: Snapshot) -> list[str]:
         refuse_adapter(listing.repository)
     if CONFIG not in listing.files:
         raise HubError(FileNotFoundError(f"the repository has no {CONFIG}"))
-    settings = read_json(replace(listing, files=[CONFIG]).download() / CONFIG)
+    settings = text_settings(read_json(replace(listing, files=[CONFIG]).download() / CONFIG))
     shown_path = Path(listing.repository, CONFIG)
     family_of(settings, shown_path).read_config(settings, shown_path)
 

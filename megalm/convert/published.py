@@ -16,6 +16,7 @@ from data_utils.hub import is_hub_name
 from data_utils.readers import read_text_file
 from data_utils.tokenization import Tokenizer
 from data_utils.tokenization.hub import hub_folder
+from megalm.families.fields import GENERATION_KEYS_OF_OLDER_CONFIGS, KEYS_ABOUT_THE_SOURCE
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import read_json, write_json
 
@@ -27,21 +28,6 @@ _TOKENIZER = "tokenizer.json"
 _CHAT_TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
 
-# Models from before generation_config.json have these in their config.json, beside the token ids.
-_GENERATION_KEYS_OF_OLDER_CONFIGS = {
-    *("max_length", "min_length", "do_sample", "temperature", "top_k", "top_p", "typical_p"),
-    *("num_beams", "num_beam_groups", "diversity_penalty", "early_stopping", "length_penalty"),
-    *("repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences"),
-    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "exponential_decay_length_penalty"),
-    "remove_invalid_values",
-}
-# Keys that describe the source's files or the machine that saved them. They would be false of an export.
-_KEYS_ABOUT_THE_SOURCE = {
-    *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "transformers_weights"),
-    *("attn_implementation", "name_or_path", "is_local", "local_files_only", "fast_tokenizer_files"),
-    *("_attn_implementation", "_name_or_path", "_commit_hash", "_from_model_config"),
-    "return_dict",  # With false, transformers 5 cannot run the model.
-}
 _KEYS_ABOUT_THE_MODEL = {"tokenizer_class", "model_max_length", "model_input_names", "add_eos_token"}
 
 _TemplateName = Annotated[str, Field(pattern=r"^\w[\w .-]*$")]  # It becomes the name of a file.
@@ -108,7 +94,7 @@ def lasting_settings(settings: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return {
         key: value
         for key, value in settings.items()
-        if key not in _KEYS_ABOUT_THE_SOURCE and not key.endswith("_file")
+        if key not in KEYS_ABOUT_THE_SOURCE and not key.endswith("_file")
     }
 
 
@@ -119,7 +105,7 @@ def read_generation(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]
     generation = {
         key: value
         for key, value in settings.items()
-        if key.endswith("_token_id") or key in _GENERATION_KEYS_OF_OLDER_CONFIGS
+        if key.endswith("_token_id") or key in GENERATION_KEYS_OF_OLDER_CONFIGS
     }
     if settings.get("force_bos_token_to_be_generated"):
         generation["forced_bos_token_id"] = settings.get("bos_token_id", 0)

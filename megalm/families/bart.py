@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from megalm.config import ModelConfig
 from megalm.config.registry import register
-from megalm.families.base import ACTIVATIONS, Place, TransformersFamily, our_choice, their_choice
+from megalm.families.base import ACTIVATIONS, TransformersFamily, our_choice, their_choice
+from megalm.families.place import Place
 from megalm.runtime.files import read_json
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Bart(TransformersFamily):
         "model.shared.weight",
     )
     special_tokens = {"sep_token": "</s>", "cls_token": "<s>"}
+    keeps_unknown_fields = True
     keys = {
         "layers": ("decoder_layers", 12),
         "heads": ("decoder_attention_heads", 16),
@@ -93,12 +95,14 @@ class Bart(TransformersFamily):
             changes["token_layout"] = "mbart" if of_yanmtt else "mbart50" if "MBart50" in kind else "mbart25"
         return config.model_copy(update=changes)
 
-    def place(self, name: str) -> Place:
+    def place(self, name: str, config: ModelConfig) -> Place:
         if name.startswith("embedding.tokens"):
             return Place("model.shared.weight") if name.endswith("weight") else Place(_BIAS, as_row=True)
         if name == "embedding.projection.weight":  # YANMTT's name, since transformers has none.
             return Place("model.shared_proj.weight")
-        place = super().place(f"model.{name}" if name.startswith("encoder.") else f"model.decoder.{name}")
+        place = super().place(
+            f"model.{name}" if name.startswith("encoder.") else f"model.decoder.{name}", config
+        )
         return replace(place, unused=_UNUSED_POSITIONS if "embed_positions" in place.name else 0)
 
 

@@ -1,23 +1,25 @@
 """The base classes of model families."""
 
+import logging
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ValidationError
 
 from megalm.config import ModelConfig, why_refused
+from megalm.config.changed_defaults import with_earlier_defaults
+from megalm.families.fields import WatchedSettings, is_idle
+from megalm.families.place import Place
 from megalm.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from megalm.convert.tensor_files import TensorFiles
     from megalm.nn import LayerSpec
-    from mpu import Box
+
+_log = logging.getLogger(__name__)
 
 FORMAT = "megalm-model"
 FORMAT_VERSION = 1
@@ -33,66 +35,6 @@ ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where one of megalm's tensors lies in the stored tensor `name`.
-
-    The stored tensor may fuse `parts` equal blocks of rows, of which this is number `part`, after `unused` rows.
-    With `by_head`, the parts alternate head by head. With `as_row`, a vector is stored as a matrix of one row.
-    """
-
-    name: str
-    transposed: bool = False
-    part: int = 0
-    parts: int = 1
-    unused: int = 0
-    as_row: bool = False
-    by_head: bool = False
-
-    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if not shape:
-            return ()
-        whole = (self.unused + self.parts * shape[0], *shape[1:])
-        if self.as_row:
-            return (1, *whole)
-        return whole[::-1] if self.transposed else whole
-
-    def pieces(self, box: "Box", head_size: int) -> Iterator[tuple["Box", tuple[slice, ...]]]:
-        """Cut `box` into boxes that are contiguous in the stored tensor, and yield each with its slices there.
-
-        A piece's `of_local` selects it from a tensor that holds just `box`.
-        """
-        box = replace(box, local_offset=(0,) * len(box.size))
-        if not box.shape:
-            yield box, ()
-            return
-        block = head_size if self.by_head else box.shape[0]  # The rows after which the next part begins.
-        row, stop = box.offset[0], box.offset[0] + box.size[0]
-        while row < stop:
-            number, within = divmod(row, block)
-            rows = min(block - within, stop - row)
-            piece = replace(
-                box,
-                offset=(row, *box.offset[1:]),
-                size=(rows, *box.size[1:]),
-                local_offset=(row - box.offset[0], *box.local_offset[1:]),
-            )
-            yield piece, self._slices(piece, self.unused + (number * self.parts + self.part) * block + within)
-            row += rows
-
-    def _slices(self, box: "Box", first_row: int) -> tuple[slice, ...]:
-        corner = (first_row, *box.offset[1:])
-        own = tuple(slice(start, start + size) for start, size in zip(corner, box.size, strict=True))
-        if self.as_row:
-            return (slice(0, 1), *own)
-        return own[::-1] if self.transposed else own
-
-    def as_ours(self, sliced: "Tensor") -> "Tensor":
-        if self.as_row:
-            return sliced[0]
-        return sliced.t() if self.transposed else sliced
 
 
 class Inexpressible(ValueError):
@@ -145,7 +87,8 @@ class Family:
             raise ValueError(
                 f"the format version is {version}, and this megalm reads {FORMAT_VERSION}. Upgrade it"
             )
-        return settings.get("model")
+        model = settings.get("model")
+        return with_earlier_defaults(model, ModelConfig) if isinstance(model, dict) else model
 
     def _their_key(self, key: str) -> str:
         return f"model.{key}"
@@ -165,8 +108,20 @@ class Family:
         """Add to the result of `write_config` what transformers' config.json held when the model was imported."""
         return {**settings, PUBLISHED_CONFIG: published} if published else dict(settings)
 
-    def place(self, name: str) -> Place:
+    def check_fields(self, settings: Mapping[str, Any], path: Path) -> None:
+        """Refuse the fields of a config.json that megalm does not understand."""
+
+    def place(self, name: str, config: ModelConfig) -> Place:
+        """Where the tensor `name` is written."""
         return Place(name)
+
+    def places(self, name: str, config: ModelConfig) -> list[Place]:
+        """Where the tensor `name` may be read from."""
+        return [self.place(name, config)]
+
+    def skipped(self, config: ModelConfig) -> dict[str, str]:
+        """Patterns for the published tensors that are no part of the language model, each with what they are."""
+        return {}
 
 
 class TransformersFamily(Family):
@@ -176,14 +131,19 @@ class TransformersFamily(Family):
     keys: ClassVar[Mapping[str, tuple[str, Any]]]  # For each of megalm's keys, transformers' key and default.
     fixed: ClassVar[Mapping[str, Any]] = {}  # transformers' keys of which megalm supports only this value.
     names: ClassVar[Mapping[str, str]]  # Pieces of tensor names, replaced in this order.
+    idle: ClassVar[tuple[str, ...]] = ()  # transformers' keys that do not change what the model computes.
+    # If it is also published as the text model of a multimodal one: that model_type, and the prefix of its tensors.
+    multimodal: tuple[str, str] | None = None
+    keeps_unknown_fields = False  # If true, they get a warning and not a refusal.
 
     def _our_keys(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         if quantization := settings.get("quantization_config"):
             method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-            raise ValueError(
-                f"quantization_config says that the weights are quantized ({method or 'by an unnamed method'}). "
-                "Give the floating-point model"
-            )
+            if method not in ("fp8", "mxfp4"):
+                raise ValueError(
+                    f"quantization_config says that the weights are quantized ({method or 'by an unnamed method'}), "
+                    "and megalm unpacks only fp8 and mxfp4. Give the floating-point model"
+                )
         for key, only in self.fixed.items():
             if settings.get(key, only) != only:
                 raise Inexpressible(key, settings[key])
@@ -222,10 +182,29 @@ class TransformersFamily(Family):
         """What megalm reads in a config.json, in one spelling."""
         return self.write_config(self.read_config(settings, Path()))
 
-    def place(self, name: str) -> Place:
+    def check_fields(self, settings: Mapping[str, Any], path: Path) -> None:
+        watched = WatchedSettings(settings)
+        known = {*self.write_config(self.read_config(watched, path)), *watched.asked_for, *self.idle}
+        if not (
+            unknown := [
+                key for key, value in settings.items() if key not in known and not is_idle(key, value)
+            ]
+        ):
+            return
+        message = f"{path} has {', '.join(unknown):.200}, which megalm does not know for {self.model_type}."
+        if not self.keeps_unknown_fields:
+            raise UserError(
+                f"{message} If that does not change the model, remove it from a local copy of the file."
+            )
+        _log.warning("%s It is kept for the export, and has no effect on the model.", message)
+
+    def renamed(self, name: str, config: ModelConfig) -> str:
         for ours, theirs in self.names.items():
             name = name.replace(ours, theirs)
-        return Place(name)
+        return name
+
+    def place(self, name: str, config: ModelConfig) -> Place:
+        return Place(self.renamed(name, config))
 
 
 def our_choice(settings: Mapping[str, Any], key: str, default: str, choices: Mapping[str, str]) -> str:

@@ -39,12 +39,11 @@ class Gemma3(Llama):
         vocab_size=262208,
         max_positions=131072,
         tie_embeddings=True,
-    )
+    ) | {"logit_softcap": ("final_logit_softcapping", None)}
     activation_key = ("hidden_activation", "gelu_pytorch_tanh")
     fixed = {
         **Llama.fixed,
-        "attn_logit_softcapping": None,
-        "final_logit_softcapping": None,
+        "attn_logit_softcapping": None,  # transformers reads it, and does not apply it.
         "use_bidirectional_attention": False,
     }
     names = {

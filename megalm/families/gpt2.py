@@ -5,7 +5,8 @@ from typing import Any
 
 from megalm.config import ModelConfig
 from megalm.config.registry import register
-from megalm.families.base import ACTIVATIONS, Place, TransformersFamily, our_choice, their_choice
+from megalm.families.base import ACTIVATIONS, TransformersFamily, our_choice, their_choice
+from megalm.families.place import Place
 
 _FUSED = ("attention.query", "attention.key", "attention.value")
 
@@ -18,6 +19,7 @@ class GPT2(TransformersFamily):
     leftovers = r".*\.attn\.(masked_)?bias"
     ties = {"lm_head.weight": "transformer.wte.weight"}
     special_tokens = {"bos_token": "<|endoftext|>", "unk_token": "<|endoftext|>"}
+    keeps_unknown_fields = True
     keys = {
         "layers": ("n_layer", 12),
         "hidden": ("n_embd", 768),
@@ -69,7 +71,7 @@ class GPT2(TransformersFamily):
             merged["embd_pdrop"] = merged["resid_pdrop"] if embedding == residual else embedding
         return merged
 
-    def place(self, name: str) -> Place:
-        theirs = super().place(name).name
+    def place(self, name: str, config: ModelConfig) -> Place:
+        theirs = self.renamed(name, config)
         parts = [number for number, part in enumerate(_FUSED) if part in name]
         return Place(theirs, ".c_" in theirs, sum(parts), len(_FUSED) if parts else 1)

@@ -5,7 +5,8 @@ from typing import Any
 
 from megalm.config import ModelConfig
 from megalm.config.registry import register
-from megalm.families.base import ACTIVATIONS, Place, TransformersFamily, our_choice, their_choice
+from megalm.families.base import ACTIVATIONS, TransformersFamily, our_choice, their_choice
+from megalm.families.place import Place
 from megalm.families.rope import read_rope, write_scaling
 
 _FUSED = ("attention.query", "attention.key", "attention.value")
@@ -67,9 +68,9 @@ class GPTNeoX(TransformersFamily):
             "rope_scaling": write_scaling(config),
         }
 
-    def place(self, name: str) -> Place:
-        theirs = super().place(name).name
+    def place(self, name: str, config: ModelConfig) -> Place:
+        theirs = self.renamed(name, config)
         for number, part in enumerate(_FUSED):
             if f"{part}." in name:
-                return Place(theirs, part=number, parts=len(_FUSED), by_head=True)
+                return Place(theirs, part=number, sizes=(config.head_width,) * len(_FUSED))
         return Place(theirs)

@@ -7,7 +7,7 @@ from megalm.config import ModelConfig
 from megalm.config.model import window_keys
 from megalm.families.base import Inexpressible
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING, FULL = "sliding_attention", "full_attention"
 _MOST_LAYERS = 100_000
 
 
@@ -28,12 +28,12 @@ def read_windows(
     """megalm's keys for the windows. If `layer_types` is missing, layer n, from 1, has a window if `slides(n)`."""
     numbers, kinds = layer_numbers(layers), settings.get("layer_types")
     if kinds is None:
-        kinds = [_SLIDING if window is not None and slides(number) else _FULL for number in numbers]
+        kinds = [_SLIDING if window is not None and slides(number) else FULL for number in numbers]
     if not isinstance(kinds, list) or len(kinds) != len(numbers):
         raise ValueError(f"layer_types must be a list with an entry for each of the {len(numbers)} layers")
     for kind in kinds:
-        if kind not in (_SLIDING, _FULL):
-            raise Inexpressible("an entry of layer_types", kind, (_SLIDING, _FULL))
+        if kind not in (_SLIDING, FULL):
+            raise Inexpressible("an entry of layer_types", kind, (_SLIDING, FULL))
     if _SLIDING in kinds and window is None:
         raise ValueError(f"layer_types has {_SLIDING}, but sliding_window is not set or not in use")
     return window_keys(
@@ -43,7 +43,7 @@ def read_windows(
 
 def write_windows(config: ModelConfig) -> dict[str, Any]:
     """Some families need a `sliding_window` even where no layer uses it."""
-    kinds = [_FULL if window is None else _SLIDING for window in config.windows]
+    kinds = [FULL if window is None else _SLIDING for window in config.windows]
     return {"layer_types": kinds, "sliding_window": config.sliding_window or config.max_positions}
 
 

@@ -50,6 +50,7 @@ class Llama(TransformersFamily):
     leftovers = r".*\.rotary_emb\.inv_freq"
     ties = {"lm_head.weight": "model.embed_tokens.weight"}
     keys = llama_keys()
+    rope_theta = 10000.0  # transformers' default.
     activation_key = ("hidden_act", "silu")
     activations = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"}
     fixed = {"partial_rotary_factor": 1.0}
@@ -68,6 +69,10 @@ class Llama(TransformersFamily):
         "feed_forward.output": "mlp.down_proj",
     }
 
+    @property
+    def keeps_unknown_fields(self) -> bool:  # type: ignore[override]
+        return self.model_type == "llama"
+
     def _our_keys(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         keys = super()._our_keys(settings)
         keys |= self._attention_keys(settings, keys["layers"])
@@ -79,7 +84,7 @@ class Llama(TransformersFamily):
 
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
         """megalm's keys for RoPE and for any sliding windows."""
-        return read_rope(settings, settings.get("rope_theta", 10000.0))
+        return read_rope(settings, settings.get("rope_theta", self.rope_theta))
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         return {

@@ -22,6 +22,8 @@ class Qwen2(Llama):
         max_positions=32768,
     )
 
+    idle = ("max_window_layers",)  # Unless it is read below.
+
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
         window = settings.get("sliding_window", 4096) if settings.get("use_sliding_window") else None
 

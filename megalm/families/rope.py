@@ -4,7 +4,7 @@ transformers 5 keeps them in `rope_parameters`. Older files have `rope_theta` an
 there. An export uses the older spelling wherever it can, since every version reads that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from megalm.config import ModelConfig
@@ -22,10 +22,17 @@ _COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def read_rope(settings: Mapping[str, Any], base: Any, fraction: Any = None) -> dict[str, Any]:
-    """megalm's keys for a model with one RoPE. Partial RoPE is refused unless a default `fraction` is given."""
+def read_rope(
+    settings: Mapping[str, Any], base: Any, fraction: Any = None, own_keys: Collection[str] = ()
+) -> dict[str, Any]:
+    """megalm's keys for a model with one RoPE. Partial RoPE is refused unless a default `fraction` is given.
+
+    `own_keys` are settings that the family reads itself. Those that are present are returned as they are.
+    """
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    return _our_keys(settings, key, {"rope_theta": base} | _section(settings, key), fraction)
+    rope = {"rope_theta": base} | _section(settings, key)
+    own = {name: rope.pop(name) for name in own_keys if name in rope}
+    return _our_keys(settings, key, rope, fraction) | own
 
 
 def read_two_ropes(

@@ -31,6 +31,7 @@ class SmolLM3(Llama):
         max_positions=32768,
         tie_embeddings=True,
     )
+    idle = ("no_rope_layer_interval", "max_window_layers")  # Unless the first is read below.
 
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
         # Despite its name, no_rope_layers holds a 1 for each layer that has RoPE.

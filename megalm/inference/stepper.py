@@ -11,6 +11,7 @@ from torch import Tensor
 import mpu
 from megalm.models import Decoder
 from megalm.nn.kv_cache import KVCache
+from megalm.nn.moe import experts_wait_for_host
 from megalm.runtime import cuda_graphs
 
 LAST = (slice(None), -1)
@@ -46,6 +47,7 @@ def _is_capturable(model: Any, device: torch.device) -> bool:
         and mpu.get_model_parallel_world_size() == 1
         and len(model.stages) == 1
         and not model.is_expert_parallel
+        and not experts_wait_for_host(model.config, device, next(model.parameters()).dtype)
         # Autocast frees its copies of the weights when its context ends, which may be between two steps.
         and not torch.is_autocast_enabled(device.type)
         # A replay runs no hook. FSDP and ZeRO-3 gather their parameters in hooks.

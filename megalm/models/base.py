@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 import mpu
@@ -18,9 +17,8 @@ from megalm.models.initial import InitialValues, saved_buffers
 from megalm.models.stack import Stack
 from megalm.nn import AuxOutputs, Block, Sublayer
 from megalm.nn.attention import Attention
-from megalm.nn.context import RoutingMetadata
+from megalm.nn.routing import routers
 from megalm.nn.sequence_sharding import SequenceSharding
-from megalm.runtime.world import device_for_sizes
 
 
 class Transformer(nn.Module):
@@ -135,6 +133,8 @@ class Transformer(nn.Module):
     def initialize_buffers(self, device: torch.device | str, seed: int) -> None:
         """Give every buffer the value and the dtype that its module's constructor gives it."""
         self._initial.set_buffers(self, device, seed)
+        for router in routers(self).values():
+            router.reset_buffers(device)
 
     def buffer_shards(self, rank: int = 0, ranks: int = 1) -> list[Shard]:
         """The buffers that are saved. Each of the job's `ranks` holds all of them."""
@@ -159,14 +159,6 @@ class Transformer(nn.Module):
     def _sharding_of_pass(self, labels: Tensor | None) -> SequenceSharding:
         """Generation reads a few tokens at a time, which cannot be sharded."""
         return self.sharding if labels is not None or torch.is_grad_enabled() else SequenceSharding()
-
-    def _routing(self, tokens: Tensor, is_token: Tensor | None, dropless: bool) -> RoutingMetadata:
-        if not self.is_expert_parallel:
-            return RoutingMetadata(is_token, dropless)
-        group = mpu.get_expert_parallel_group()
-        largest = torch.tensor(tokens.shape, device=device_for_sizes(group, tokens.device))
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
-        return RoutingMetadata(is_token, dropless, (int(largest[0]), int(largest[1])))
 
     def _aux_totals(self, aux: AuxOutputs | None, tokens: Tensor) -> dict[str, Tensor]:
         """The sums so far of the aux outputs that one pipeline stage sends to the next."""

@@ -7,20 +7,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import mpu
 from data_utils.sampling import IGNORE_INDEX
 from megalm.contracts import Stage
 from megalm.models.base import Transformer
+from megalm.models.multi_token import PredictionDepth, shifted
 from megalm.models.part_checks import check_decoding
 from megalm.models.stack import Stack
 from megalm.models.transformer_xl import Memory
 from megalm.nn import AttentionMask, AuxOutputs, LayerContext
 from megalm.nn.attention_kernels import mask_for_documents, rows_as_documents
+from megalm.nn.context import RoutingMetadata
 from megalm.nn.embedding import Embedding
 from megalm.nn.kv_cache import KVCache
-from megalm.nn.masks import Documents
+from megalm.nn.masks import Documents, history_of
 
 
 def not_padding(labels: Tensor) -> Tensor:
@@ -36,6 +38,7 @@ class Decoder(Transformer, Stack):
     def _add_layers(self) -> None:
         self.embedding = Embedding(self.config)
         self._add_stack(self.config, "decoder")
+        self.mtp = nn.ModuleList(PredictionDepth(self.config) for _ in range(self.config.mtp_layers))
         self._must_check_decoding = self.config.has_registered_parts
         self._shortest_window = min(spec.window or math.inf for spec in self.specs)
 
@@ -89,6 +92,8 @@ class Decoder(Transformer, Stack):
         if layers.stop < self.config.layers:
             return {"states": x, **self._aux_totals(aux, tokens)}
 
+        if aux is not None and "mtp" in aux.kinds:
+            self._predict_further(tokens, x, ctx)
         sharded = ctx.sharding.tensor > 1
         hidden = ctx.sharding.gather(self.final_norm(x))[select] if sharded else self.final_norm(x[select])
         if head is not None:
@@ -99,6 +104,15 @@ class Decoder(Transformer, Stack):
             local_labels = ctx.sharding.context_shard(labels)[select]
             output = self.embedding.loss_sum(hidden, local_labels, label_smoothing)
         return output if recorder is None else (output, recorder.for_next_segment(x))
+
+    def _predict_further(self, tokens: Tensor, x: Tensor, ctx: LayerContext) -> None:
+        """Report the final states of each depth of multi-token prediction, from 1, as the aux output "mtp"."""
+        sharding = ctx.sharding
+        for depth, joiner in enumerate(self.mtp.children(), 1):
+            ahead = self.embedding.look_up(sharding.context_shard(shifted(tokens, depth, 0)))
+            x = joiner(sharding.scatter(ahead), x)
+            x = self.run_extra_layer(self._run_blocks, self.config.layers + depth - 1, x, ctx)
+            ctx.report("mtp", depth, sharding.gather(joiner.get_submodule("output_norm")(x)))
 
     def _context(
         self,
@@ -116,10 +130,10 @@ class Decoder(Transformer, Stack):
             step_key=self._dropout_keys(step_key, (), tokens.device),
             aux=aux,
         )
-        if not self.routes_tokens:
+        if not (self.routes_tokens or (aux is not None and "largest_scores" in aux.kinds)):
             return ctx
         is_token = None if labels is None else not_padding(labels)
-        return ctx._replace(routing=self._routing(tokens, is_token, dropless=not self.training))
+        return ctx._replace(routing=RoutingMetadata(is_token, dropless=not self.training))
 
     def _with_attention(
         self,
@@ -132,13 +146,16 @@ class Decoder(Transformer, Stack):
     ) -> LayerContext:
         """Add what all layers' attention shares: the mask, the position tables and any encoder's states."""
         if isinstance(mask, Documents):
-            described = mask_for_documents(mask, x, self.config.head_width)
+            is_plain = not (self.config.attention_sinks or self.config.attention_softcap)
+            described = mask_for_documents(mask, x, self.config.head_width, is_plain)
         else:
             described = AttentionMask(mask)
         metadata = self.embedding.positions.metadata(positions, key_count, described, ctx.step_key)
         if self._shortest_window < key_count == positions.shape[1] and metadata.mask.uses_only():
             documents = rows_as_documents(x, key_count, self.config.head_width)
             metadata = metadata._replace(window_documents=documents)
+        if self.config.linear_attention:
+            metadata = metadata._replace(history=history_of(mask))
         ctx = ctx._replace(attention=metadata)
         if (source := stage.received.get("source")) is not None:
             ctx = ctx.with_attention(encoder_states=source, encoder_mask=stage.received["mask"])
@@ -185,7 +202,8 @@ class Decoder(Transformer, Stack):
                     window = spec.window if name == "attention" else None
                     attention += sublayer.extra_flops(min(keys, window or keys))
         head = (config.embedding_rank or config.hidden) * self.embedding.vocab_size
-        return 6 * round(self._weights_per_token + head) + 3 * attention
+        further = config.mtp_layers * (head + 2 * config.hidden**2)
+        return 6 * round(self._weights_per_token + head + further) + 3 * attention
 
 
 class GPT2Model(Decoder):

@@ -11,6 +11,7 @@ from megalm.contracts import Stage
 from megalm.models.decoder import Decoder
 from megalm.models.stack import Stack
 from megalm.nn import AttentionMask, AuxOutputs, LayerContext
+from megalm.nn.context import RoutingMetadata
 from megalm.nn.embedding import StackInput
 from megalm.nn.masks import causal_mask
 
@@ -88,7 +89,7 @@ class EncoderDecoder(Decoder):
             x = encoder.embedding(self.embedding.look_up(ctx.sharding.context_shard(source)), positions, ctx)
         ctx = ctx._replace(
             attention=encoder.embedding.positions.metadata(positions, length, AttentionMask(mask), None),
-            routing=self._routing(source, is_token, dropless=encoder.is_causal and not self.training),
+            routing=RoutingMetadata(is_token, dropless=encoder.is_causal and not self.training),
         )
         x = encoder.run_layers(self._run_blocks, layers, x, ctx, encoder.hooks)
         return x if layers.stop < self.first_layer else ctx.sharding.gather(encoder.final_norm(x))

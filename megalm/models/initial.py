@@ -19,6 +19,7 @@ from megalm.nn.custom import custom_parts, rebuild
 from megalm.nn.initializers import (
     ByRole,
     Constant,
+    FromUniform,
     Initializer,
     Normal,
     declared,
@@ -125,6 +126,9 @@ class InitialValues:
             values.fill_(initializer.value)
         elif isinstance(initializer, Normal):
             normal_(initializer.std)
+        elif isinstance(initializer, FromUniform):
+            normal_(1.0)
+            values.copy_(initializer.transform(torch.special.ndtr(values.float())))
         elif (std := self._std(initializer, shape)) is not None:
             normal_(std)
         else:  # Xavier's uniform distribution, as the erf of a normal one.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 import mpu
 from megalm.config import ParallelConfig
@@ -49,7 +49,8 @@ def layers_by_parameter(model: Decoder) -> dict[str, set[int]]:
                 users[parameter] = {stack.first_layer + layer for layer in layers}
     embedding = model.embedding
     first_layers, last_layer = {0, model.first_layer}, {model.config.total_layers - 1}
-    users[embedding.tokens.weight] = first_layers | last_layer if embedding.head is None else first_layers
+    is_used_last = embedding.head is None or model.config.mtp_layers
+    users[embedding.tokens.weight] = first_layers | last_layer if is_used_last else first_layers
     if embedding.projection is not None:
         users[embedding.projection.weight] = first_layers | last_layer
     return {name: users[parameter] for name, parameter in model.named_parameters()}
@@ -57,7 +58,7 @@ def layers_by_parameter(model: Decoder) -> dict[str, set[int]]:
 
 def sequence_parallel_parameters(model: Decoder) -> list[str]:
     """The parameters that meet only the local sequence shard, so that the tensor ranks must sum their gradients."""
-    found: set[nn.Parameter] = set()
+    found = set(model.mtp.parameters())
     for stack in model.stacks():
         found.update(stack.embedding.norm.parameters(), stack.final_norm.parameters())
         if not stack.embedding.positions.used_by_every_layer:

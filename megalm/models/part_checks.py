@@ -19,8 +19,10 @@ from megalm.config import ModelConfig
 from megalm.config.registry import explaining_errors
 from megalm.models.initial import saved_buffers
 from megalm.nn import MLP, AttentionMask, Block, LayerContext
+from megalm.nn.attention import SelfAttention
 from megalm.nn.custom import custom_parts, is_custom
 from megalm.nn.kv_cache import KVCache
+from megalm.nn.linear_attention import GatedDeltaNet
 from megalm.nn.masks import Documents
 from megalm.nn.moe import MoE
 from megalm.nn.position_schemes import POSITION_SCHEMES
@@ -141,9 +143,11 @@ class _Trial:
 
     def _build(self, seed: int = 0) -> Block:
         spec = self._original.spec
-        # An MoE with a capacity is not causal in training, and it may be large.
+        # An MoE may be large, and linear attention does not read the masks that a trial makes.
         spec = spec._replace(
-            cross_attention=None, feed_forward=MLP if spec.feed_forward is MoE else spec.feed_forward
+            attention=SelfAttention if spec.attention is GatedDeltaNet else spec.attention,
+            feed_forward=MLP if spec.feed_forward is MoE else spec.feed_forward,
+            cross_attention=None,
         )
         generators.seed_host(seed)
         block = spec.block(self._config, spec).to(self._device)

@@ -15,6 +15,8 @@ from megalm.nn import (
 )
 from megalm.nn.attention import CrossAttention
 from megalm.nn.block import SublayerFactory
+from megalm.nn.latent_attention import LatentAttention
+from megalm.nn.linear_attention import GatedDeltaNet
 from megalm.nn.moe import MoE
 from megalm.nn.norms import norm_class
 from megalm.runtime.errors import UserError
@@ -29,25 +31,37 @@ def _block_class(config: ModelConfig) -> type[Block]:
 
 
 def layer_specs(config: ModelConfig, stack: str = "decoder") -> list[LayerSpec]:
-    """The specs of the "decoder" or the "encoder". The family has the last word on each."""
+    """The specs of the "decoder" or the "encoder". The family has the last word on each.
+
+    The blocks for multi-token prediction come after the main layers. They have full attention, and experts if any
+    layer has.
+    """
     config, family = config.encoder if stack == "encoder" else config, config.family
     has_memory = config.positions == "relative"
     attention: SublayerFactory = MemoryAttention if has_memory else SelfAttention
-    feed_forward: SublayerFactory = MoE if config.experts else MLP
+    attention = LatentAttention if config.kv_lora_rank else attention
     block = _block_class(config)
     common = LayerSpec(
         number=0,
         block=MEMORY_BLOCKS.get(block, block) if has_memory else block,
         attention=config.registered_part("attention") if config.attention else attention,
-        feed_forward=config.registered_part("mlp") if config.mlp else feed_forward,
+        feed_forward=config.registered_part("mlp") if config.mlp else MLP,
         norm=norm_class(config),
         cross_attention=CrossAttention if config.has_encoder and stack == "decoder" else None,
     )
+    kinds = list(zip(config.windows, config.has_linear_attention, config.has_experts, strict=True))
+    kinds += [(None, False, config.experts > 0)] * config.mtp_layers
     specs = []
-    for number, window in enumerate(config.windows):
-        skips_rope = config.no_rope_every and (number + 1) % config.no_rope_every == 0
+    for number, (window, is_linear, has_experts) in enumerate(kinds):
+        spec = common._replace(
+            number=number,
+            attention=GatedDeltaNet if is_linear else common.attention,
+            feed_forward=MoE if has_experts else common.feed_forward,
+            window=window,
+            rope=not (config.no_rope_every and (number + 1) % config.no_rope_every == 0),
+        )
         with explaining_errors(type(family), "cannot describe its layers"):
-            spec = family.layer(config, common._replace(number=number, window=window, rope=not skips_rope))
+            spec = family.layer(config, spec)
         if not isinstance(spec, LayerSpec):
             raise UserError(
                 f"{type(family).__name__}.layer must return a LayerSpec, and it returned {spec!r}."

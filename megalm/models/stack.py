@@ -33,7 +33,7 @@ class Stack(nn.Module):
         self.first_layer = config.total_layers - config.layers if name == "decoder" else 0
         self.is_causal = name == "decoder" or config.causal_encoder
         self.specs = layer_specs(model_config, name)
-        self.block_numbers = shared_numbers(config.tying, config.layers)
+        self.block_numbers = shared_numbers(config.tying, len(self.specs))
         # Tied layers share one block, which is built from the spec of the first of them.
         specs = [self.specs[self.block_numbers.index(number)] for number in sorted(set(self.block_numbers))]
         self.blocks = nn.ModuleList(build_part(spec.block, config, spec) for spec in specs)
@@ -60,7 +60,11 @@ class Stack(nn.Module):
         yield self.embedding.norm, {0}
         yield positions, set(range(count)) if positions.used_by_every_layer else {0}
         for number, block in enumerate(self.blocks):
-            yield block, {layer for layer, used in enumerate(self.block_numbers) if used == number}
+            # The blocks for multi-token prediction run with the last layer.
+            yield (
+                block,
+                {min(layer, count - 1) for layer, used in enumerate(self.block_numbers) if used == number},
+            )
         yield from self.layer_modules
 
     def run_layers(
@@ -93,6 +97,19 @@ class Stack(nn.Module):
                 x = hook.after_stack(x, own)
             self._collect(layers.stop + 1, own, ctx)
         return x
+
+    def run_extra_layer(
+        self, run_blocks: Callable[..., Tensor], layer: int, x: Tensor, ctx: LayerContext
+    ) -> Tensor:
+        """Run a layer that lies beyond the main ones, without the stack's hooks."""
+
+        def run_layer(layer: int, x: Tensor, ctx: LayerContext) -> Tensor:
+            own = self._layer_context(layer, ctx)
+            y = self.blocks[layer](x, own)
+            self._collect(layer + 1, own, ctx)
+            return y
+
+        return run_blocks(range(layer, layer + 1), run_layer, x, ctx)
 
     def _layer_context(self, layer: int, ctx: LayerContext, cache: KVCache | None = None) -> LayerContext:
         """The layer's own keys, cache and window. Its aux outputs start empty, so that all blocks compile alike."""

@@ -4,18 +4,21 @@ import math
 import operator
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mpu
 from megalm.config import ModelConfig
-from megalm.nn.attention_kernels import attention_probabilities, fused_attention
+from megalm.nn.attention_kernels import fused_attention
 from megalm.nn.block import LayerSpec
 from megalm.nn.context import LayerContext
 from megalm.nn.dropout import RngStream
+from megalm.nn.initializers import ZEROS
 from megalm.nn.masks import AttentionMask
 from megalm.nn.norms import HeadNorm, ProjectionNorm
 from megalm.nn.position_schemes import POSITION_SCHEMES
-from megalm.nn.projections import input_projection, output_projection
+from megalm.nn.projections import ShardedTensor, input_projection, output_projection
+from megalm.nn.score_kernels import Softmax, attention_probabilities, largest_scores
 from megalm.nn.sequence_sharding import SequenceSharding
 from megalm.nn.sublayer import Sublayer
 
@@ -35,7 +38,8 @@ class Attention(Sublayer):
     def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
         super().__init__()
         tensor_ranks = mpu.get_model_parallel_world_size()
-        self.head_size = config.head_width
+        self.head_size, self.value_size = config.head_width, config.value_width
+        self.output_width = config.heads * self.value_size
         self.query_width = config.heads * self.head_size
         self.kv_width = config.kv_head_count * self.head_size
         self.local_heads = mpu.divide(config.heads, tensor_ranks)
@@ -46,7 +50,7 @@ class Attention(Sublayer):
         self._add_input_projections(config)
         self.query_norm = HeadNorm(config) if config.qk_norm is True else nn.Identity()
         self.key_norm = HeadNorm(config) if config.qk_norm is True else nn.Identity()
-        self.output = output_projection(config, self.query_width, config.has_attention_bias)
+        self.output = output_projection(config, self.output_width, config.has_attention_bias)
 
     def _add_input_projections(self, config: ModelConfig) -> None:
         raise NotImplementedError
@@ -61,7 +65,13 @@ class Attention(Sublayer):
 
     def extra_flops(self, keys: int) -> int:
         """One token's forward FLOPs for its scores over `keys` keys, and for the weighted sum of the values."""
-        return 4 * self.query_width * keys
+        return 2 * (self.query_width + self.output_width) * keys
+
+    def _softmax(self, ctx: LayerContext) -> Softmax:
+        return Softmax()
+
+    def _before_softmax(self, query: Tensor, key: Tensor, mask: AttentionMask, ctx: LayerContext) -> None:
+        pass
 
     def _project(
         self, linear: nn.Module, parts: tuple[str, ...], x: Tensor, sharding: SequenceSharding
@@ -95,12 +105,15 @@ class Attention(Sublayer):
         if dense is not None and dense.dim() == 4 and dense.shape[1] > 1:  # It has a bias for each head.
             mask = mask._replace(dense=ctx.sharding.local_heads(dense, 1))
 
+        self._before_softmax(query, key, mask, ctx)
+
         def run(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return self._softmax_attention(query, key, value, mask, ctx).transpose(1, 2).flatten(2)
 
         # Only these cases save the scores for the backward pass. The fused kernels recompute them anyway.
         has_keyed_dropout = ctx.keys is not None and self.dropout_p and self.keyed_dropout
-        if has_keyed_dropout or (dense is not None and dense.requires_grad):
+        is_unfused = has_keyed_dropout or (query.is_cpu and not self._softmax(ctx).is_plain)
+        if is_unfused or (dense is not None and dense.requires_grad):
             attended = self.recomputed(run, query, key, value, draws=not self.keyed_dropout)
         else:
             attended = run(query, key, value)
@@ -115,10 +128,12 @@ class Attention(Sublayer):
         unfused = self.keyed_dropout if dropout_p else is_short and mask.documents is None
         if not unfused:
             prefers_cudnn = self.prefers_cudnn and self.training
-            return fused_attention(query, key, value, mask, dropout_p, self.scale, prefers_cudnn)
+            return fused_attention(
+                query, key, value, mask, dropout_p, self.scale, prefers_cudnn, self._softmax(ctx)
+            )
 
         heads = query.shape[1]
-        probabilities = attention_probabilities(query, key, mask, self.scale)
+        probabilities = attention_probabilities(query, key, mask, self.scale, self._softmax(ctx))
         if ctx.keys is not None and dropout_p:
             first_head = self.first_head + ctx.sharding.context_rank * heads
             head_keys = mpu.index_keys(mpu.fold_keys(ctx.keys, self.dropout_stream), heads, first_head)
@@ -136,6 +151,14 @@ class SelfAttention(Attention):
 
     dropout_stream = RngStream.ATTENTION_PROBABILITIES
 
+    def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
+        super().__init__(config, spec)
+        self.softcap = config.attention_softcap
+        self.sinks = ShardedTensor(config.heads, ZEROS) if config.attention_sinks else None
+        self.output_gate = None
+        if config.attention_gate:
+            self.output_gate = input_projection(config, self.output_width, config.has_qkv_bias)
+
     def _add_input_projections(self, config: ModelConfig) -> None:
         widths = {"query": self.query_width, "key": self.kv_width, "value": self.kv_width}
         self.qkv = input_projection(config, widths, config.has_qkv_bias)
@@ -150,6 +173,12 @@ class SelfAttention(Attention):
 
     def heads(self, x: Tensor, ctx: LayerContext) -> Tensor:
         """The result before the output projection, as [batch, seq, local heads x head size]."""
+        heads = self._ungated_heads(x, ctx)
+        if self.output_gate is None:
+            return heads
+        return heads * self.output_gate(x, sequence_parallel=ctx.sharding.tensor > 1).sigmoid()
+
+    def _ungated_heads(self, x: Tensor, ctx: LayerContext) -> Tensor:
         query, key, value = self.project_qkv(x, ctx)
         query, key, mask = self.query_norm(query), self.key_norm(key), ctx.attention.mask
         if self.positions is not None:
@@ -157,6 +186,25 @@ class SelfAttention(Attention):
         if ctx.cache is not None:
             key, value, mask = ctx.cache.extend(key, value, mask)
         return self.attend(query, key, value, mask, ctx)
+
+    def _softmax(self, ctx: LayerContext) -> Softmax:
+        return Softmax(
+            self.softcap, None if self.sinks is None else ctx.sharding.local_heads(self.sinks(), 0)
+        )
+
+    def _before_softmax(self, query: Tensor, key: Tensor, mask: AttentionMask, ctx: LayerContext) -> None:
+        """Report each head's largest logit as [batch, all heads], with -inf for the heads of other ranks."""
+        if ctx.aux is not None and "largest_scores" in ctx.aux.kinds:
+            largest = largest_scores(query, key, mask, self.scale, ctx.routing.is_token)
+            before = self.first_head + ctx.sharding.context_rank * query.shape[1]
+            after = self.query_width // self.head_size - before - query.shape[1]
+            ctx.report("largest_scores", "attention", F.pad(largest, (before, after), value=-math.inf))
+
+    def row_factors(self, score_factors: Tensor) -> dict[str, Tensor]:
+        """For QK-clip: the factors for the rows of each projection that multiply each head's scores by its factor."""
+        if self.kv_width < self.query_width:  # Other heads use the same keys.
+            return {"query": score_factors.repeat_interleave(self.head_size)}
+        return dict.fromkeys(("query", "key"), score_factors.sqrt().repeat_interleave(self.head_size))
 
 
 class CrossAttention(Attention):

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from megalm.nn.masks import AttentionMask, Documents
+from megalm.nn.score_kernels import Softmax, attention_with_softmax, can_use_flex
 from mpu import FastPath
 
 _log = logging.getLogger(__name__)
@@ -24,17 +25,6 @@ _SMALLEST_BLOCK = 128  # Of the queries that attend together under a sliding win
 _GQA_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def attention_probabilities(query: Tensor, key: Tensor, mask: AttentionMask, scale: float) -> Tensor:
-    """The softmax of the scores, [batch, heads, queries, keys], in plain PyTorch."""
-    if (group := query.shape[1] // key.shape[1]) > 1:
-        key = key.repeat_interleave(group, 1)
-    scores = mask.apply((query * scale) @ key.transpose(2, 3))
-    if mask.dense is None:
-        return scores.softmax(-1)
-    # As in the fused kernels, a query that sees no key, such as left padding, gets zeros and not NaN.
-    return torch.ops.aten._safe_softmax(scores, -1)
-
-
 def fused_attention(
     query: Tensor,
     key: Tensor,
@@ -43,12 +33,15 @@ def fused_attention(
     dropout_p: float,
     scale: float,
     prefer_cudnn: bool = False,
+    softmax: Softmax = Softmax(),  # noqa: B008
 ) -> Tensor:
     """Attention over [batch, heads, seq, head size] by the fastest kernel that honours all of `mask`.
 
     `key` and `value` may have fewer heads (GQA). The kernel draws any dropout from torch's generator. It is chosen by
-    a rule and not by timing, so that a resumed run gets the same one.
+    a rule and not by timing, so that a resumed run gets the same one. `softmax` holds any soft-capping and sinks.
     """
+    if not softmax.is_plain:
+        return attention_with_softmax(query, key, value, mask, dropout_p, scale, softmax)
     documents = mask.documents
     if documents is not None and documents.cu_seqlens is not None and mask.uses_only("documents", "window"):
         return flash_by_document(query, key, value, documents.cu_seqlens, dropout_p, scale, mask.window)
@@ -159,8 +152,12 @@ def flash_by_document(
     return attended.unflatten(0, (batch, length)).transpose(1, 2)
 
 
-def mask_for_documents(documents: Documents, x: Tensor, head_size: int) -> AttentionMask:
+def mask_for_documents(
+    documents: Documents, x: Tensor, head_size: int, plain_softmax: bool = True
+) -> AttentionMask:
     """The mask of packed documents in its fastest form for hidden states like `x`. All layers of a pass share it."""
+    if not plain_softmax and can_use_flex(x, head_size):
+        return AttentionMask(documents=documents)
     if _can_use_flash(x, head_size):
         return AttentionMask(documents=documents.with_cu_seqlens())
     return AttentionMask(documents.to_dense())

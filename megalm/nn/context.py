@@ -37,9 +37,10 @@ class AttentionMetadata(NamedTuple):
     encoder_states: Tensor | None = None  # [batch, source length, hidden], for cross-attention.
     encoder_mask: Tensor | None = None
     window_position_tables: tuple[Tensor, ...] = ()  # If the layers with a sliding window have their own.
-    window_documents: Documents | None = (
-        None  # If set, those layers add it to their mask, to get flash attention.
-    )
+    # If set, those layers add it to their mask, to get flash attention.
+    window_documents: Documents | None = None
+    # For linear attention: how many earlier tokens each token sees [batch or 1, seq]. None if it sees them all.
+    history: Tensor | None = None
 
     def for_layer(self, window: int | None, rope: bool) -> "AttentionMetadata":
         """Give a layer its own sliding window and position tables. One without RoPE gets no tables."""
@@ -57,7 +58,6 @@ class RoutingMetadata(NamedTuple):
 
     is_token: Tensor | None = None  # [batch, seq], false for padding. None if there is no padding.
     dropless: bool = False  # Otherwise experts have a capacity, and tokens can displace one another.
-    padded_shape: tuple[int, int] | None = None  # The largest (batch, seq) in the expert-parallel group.
 
 
 class LayerContext(NamedTuple):

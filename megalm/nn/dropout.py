@@ -22,6 +22,11 @@ class RngStream:
         return 2**8 + mpu.make_key(name) % 2**30
 
 
+def token_keys(keys: Tensor, stream: int, length: int, shard_index: int = 0) -> Tensor:
+    """From the RNG key of each sample [batch], those of the tokens in one sequence shard [batch, length]."""
+    return mpu.index_keys(mpu.fold_keys(keys, stream), length, shard_index * length)
+
+
 def hidden_dropout(
     x: Tensor, p: float, keys: Tensor | None, stream: int, shard_index: int = 0, *, split: bool = False
 ) -> Tensor:
@@ -32,7 +37,5 @@ def hidden_dropout(
     """
     if keys is None or not p:
         return x
-    first_token = shard_index * x.shape[1]
     first_feature = mpu.get_model_parallel_rank() * x.shape[-1] if split else 0
-    token_keys = mpu.index_keys(mpu.fold_keys(keys, stream), x.shape[1], first_token)
-    return mpu.keyed_dropout(x, p, token_keys, first_feature)
+    return mpu.keyed_dropout(x, p, token_keys(keys, stream, x.shape[1], shard_index), first_feature)

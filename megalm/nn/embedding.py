@@ -54,6 +54,7 @@ class Embedding(StackInput):
             projection = nn.Linear(config.embedding_rank, config.hidden, bias=False)
             self.projection = initialize_with(projection, weight=ByRole("input"))
         self.output_scale = config.hidden**-0.5 if config.scale_output else 1
+        self.softcap = config.logit_softcap
 
     def _table(self, config: ModelConfig, bias: bool, role: ByRole) -> mpu.VocabParallelEmbedding:
         width = config.embedding_rank or config.hidden
@@ -72,7 +73,8 @@ class Embedding(StackInput):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits [..., vocab], unsharded and without the table's padding."""
-        return (self.head or self.tokens).logits(self._head_input(hidden))
+        logits = (self.head or self.tokens).logits(self._head_input(hidden))
+        return logits if self.softcap is None else self.softcap * (logits / self.softcap).tanh()
 
     def loss_sum(
         self, hidden: Tensor, labels: Tensor, label_smoothing: float, temperature: float = 1.0
@@ -87,6 +89,7 @@ class Embedding(StackInput):
             bias=bias,
             vocab_size=self.vocab_size,
             label_smoothing=label_smoothing,
+            softcap=self.softcap and self.softcap / temperature,
         )
 
     def _scale_logits(

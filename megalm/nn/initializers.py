@@ -29,7 +29,14 @@ class ByRole:
     transposed: bool = False  # It is stored as [inputs, outputs].
 
 
-Initializer = Constant | Normal | ByRole
+@dataclass(frozen=True)
+class FromUniform:
+    """The values of `transform` for numbers that are uniform from 0 to 1."""
+
+    transform: Callable[[Tensor], Tensor]
+
+
+Initializer = Constant | Normal | ByRole | FromUniform
 ZEROS, ONES = Constant(0), Constant(1)
 
 # Set while a user's constructor runs. `initialize_with` then fills the parameters at once, so that the

@@ -7,10 +7,11 @@ Position schemes assume that the queries are the last keys, and a static cache k
 `capacity` keys, oldest first, of which the unused ones are masked like left padding. `LayerCache.extend` then
 reorders the finished mask, with any bias in it, to match the slots of the buffer.
 
-A layer with a sliding window keeps only the keys that it can still see, and `extend` cuts the mask to fit them.
+A layer with a sliding window keeps only the keys that it can still see, and `extend` cuts the mask to fit them. A
+layer with linear attention keeps only its `states`, whose size is fixed.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -63,52 +64,62 @@ class LayerCache:
     """One layer's keys and values. The buffer has spare capacity, so that a step copies only the new tokens."""
 
     def __init__(self) -> None:
-        self._buffer: Tensor | None = None  # [2, batch, heads, capacity, head size]
+        self._buffer: Tensor | None = None  # [keys and values, batch, heads, capacity, head size]
         self._start = self._stop = 0
         self._window: int | None = None
         self._slots: _Slots | None = None  # Only in a static cache.
         self._constants: dict[Hashable, Tensor] = {}
         self.source: tuple[Tensor, Tensor] | None = None  # The keys and values of the cross-attention.
+        self.states: list[Tensor] = []  # Those of a recurrent layer, each [batch, ...].
 
     def extend(self, key: Tensor, value: Tensor, mask: AttentionMask) -> tuple[Tensor, Tensor, AttentionMask]:
         """Append [batch, heads, new, head size]. Return the keys and values in sight, with `mask` in their order."""
+        (keys, values), mask = self.extend_all([key, value], mask)
+        return keys, values, mask
+
+    def extend_all(self, parts: Sequence[Tensor], mask: AttentionMask) -> tuple[list[Tensor], AttentionMask]:
+        """The same for any number of tensors of one shape, such as the single latent of MLA."""
         if (slots := self._slots) is not None:
             assert self._buffer is not None and mask.dense is not None
-            dense = mask._replace(dense=mask.dense[..., -slots.capacity :]).to_dense(
-                1, slots.capacity, key.device
-            )
+            in_sight = mask._replace(dense=mask.dense[..., -slots.capacity :])
+            dense = in_sight.to_dense(1, slots.capacity, parts[0].device)
             assert dense is not None
-            keys = self._buffer[0].index_copy_(2, slots.newest, key)
-            values = self._buffer[1].index_copy_(2, slots.newest, value)
-            return keys, values, AttentionMask(dense.index_select(-1, slots.columns))
-        new, self._window = key.shape[2], mask.window
+            kept = [
+                self._buffer[number].index_copy_(2, slots.newest, part) for number, part in enumerate(parts)
+            ]
+            return kept, AttentionMask(dense.index_select(-1, slots.columns))
+        new, self._window = parts[0].shape[2], mask.window
         if self._window is not None:
             self.keep_last(self._window - 1)
         if self._buffer is None or self._stop + new > self._buffer.shape[3]:
-            self._reallocate(key, new)
+            self._reallocate(parts, new)
         assert self._buffer is not None
-        self._buffer[0, :, :, self._stop : self._stop + new] = key
-        self._buffer[1, :, :, self._stop : self._stop + new] = value
+        for number, part in enumerate(parts):
+            self._buffer[number, :, :, self._stop : self._stop + new] = part
         self._stop += new
-        keys, values = self._buffer[:, :, :, self._start : self._stop]
+        kept = list(self._buffer[:, :, :, self._start : self._stop])
         if self._window is None:
-            return keys, values, mask
+            return kept, mask
         if new > self._window:  # Let go of a long prompt's buffer at once.
             self.keep_last(self._window)
-            self._reallocate(key, 0)
-        return (
-            keys,
-            values,
-            mask if mask.dense is None else mask._replace(dense=mask.dense[..., -keys.shape[2] :]),
-        )
+            self._reallocate(parts, 0)
+        return kept, mask if mask.dense is None else mask._replace(dense=mask.dense[..., -kept[0].shape[2] :])
 
-    def _reallocate(self, key: Tensor, new: int) -> None:
+    def _reallocate(self, parts: Sequence[Tensor], new: int) -> None:
         """Move what is kept to the start of a new buffer, with room for `new` more tokens and some to spare."""
-        filled = self._stop - self._start
-        buffer = key.new_empty(2, *key.shape[:2], (filled + new) * 5 // 4 + 16, key.shape[3])
+        filled, (batch, heads, _, size) = self._stop - self._start, parts[0].shape
+        buffer = parts[0].new_empty(len(parts), batch, heads, (filled + new) * 5 // 4 + 16, size)
         if self._buffer is not None:
             buffer[:, :, :, :filled] = self._buffer[:, :, :, self._start : self._stop]
         self._buffer, self._start, self._stop = buffer, 0, filled
+
+    def keep_states(self, *states: Tensor) -> None:
+        """Replace `states`. They are overwritten in place, as a CUDA graph needs."""
+        if not self.states:
+            self.states = [state.clone() for state in states]
+            return
+        for old, new in zip(self.states, states, strict=True):
+            old.copy_(new)
 
     def constant(self, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """Compute a tensor that is the same for every row and step only once."""
@@ -117,11 +128,12 @@ class LayerCache:
         return self._constants[name]
 
     def select(self, rows: Tensor, sources: Tensor | None) -> None:
+        self.states = [state[rows] for state in self.states]
         if self._buffer is not None:
             filled = slice(self._start, self._stop)
             kept = self._buffer[:, :, :, filled].index_select(1, rows)
             if len(rows) > self._buffer.shape[1]:
-                self._buffer = self._buffer.new_empty(2, len(rows), *self._buffer.shape[2:])
+                self._buffer = self._buffer.new_empty(len(self._buffer), len(rows), *self._buffer.shape[2:])
             self._buffer = self._buffer[:, : len(rows)]
             self._buffer[:, :, :, filled] = kept
         if self.source is not None and sources is not None:
@@ -131,23 +143,28 @@ class LayerCache:
         self._start = max(self._start, self._stop - count)
 
     def all_rows(self) -> Tensor:
-        assert self._buffer is not None
-        return torch.arange(self._buffer.shape[1], device=self._buffer.device)
+        by_row = self.states[0] if self._buffer is None else self._buffer[0]
+        return torch.arange(len(by_row), device=by_row.device)
 
     def allocate_like(self, source: "LayerCache", ring: _Ring) -> None:
         """Allocate a static buffer for the heads of `source`, and take over its constants."""
-        assert source._buffer is not None
-        _, batch, heads, _, head_size = source._buffer.shape
+        self.states = [torch.empty_like(state) for state in source.states]
+        if source._buffer is None:
+            return
+        parts, batch, heads, _, head_size = source._buffer.shape
         in_sight = -(-(source._window or ring.capacity) // _ALIGNMENT) * _ALIGNMENT
         capacity = min(ring.capacity, in_sight)
-        self._buffer = source._buffer.new_empty(2, batch, heads, capacity, head_size)
+        self._buffer = source._buffer.new_empty(parts, batch, heads, capacity, head_size)
         self._slots = ring.slots.setdefault(capacity, _Slots(capacity, self._buffer.device))
         self._window, self._stop = source._window, capacity
         self._constants, self.source = dict(source._constants), source.source
 
     def load(self, source: "LayerCache", rows: Tensor) -> None:
         """Copy as many of the newest keys and values of `source` as fit into the last slots of these rows."""
-        assert self._buffer is not None and source._buffer is not None
+        for own, state in zip(self.states, source.states, strict=True):
+            own.zero_()[rows] = state
+        if self._buffer is None or source._buffer is None:
+            return
         filled = source._buffer[:, :, :, source._start : source._stop]
         if source._slots is not None:
             filled = filled.index_select(3, source._slots.columns.argsort())

@@ -25,6 +25,11 @@ class Documents(NamedTuple):
         document_ids = torch.searchsorted(self.starts, positions, right=True)
         return (document_ids.unsqueeze(2) == document_ids.unsqueeze(1)).tril().unsqueeze(1)
 
+    def history(self) -> Tensor:
+        """How many tokens of its document come before each token, as [batch, seq]."""
+        positions = torch.arange(self.length, device=self.starts.device).repeat(len(self.starts), 1)
+        return positions - self.starts.gather(1, torch.searchsorted(self.starts, positions, right=True) - 1)
+
     def with_cu_seqlens(self) -> "Documents":
         batch = len(self.starts)
         row_offsets = torch.arange(batch, device=self.starts.device).unsqueeze(1) * self.length
@@ -92,3 +97,10 @@ def history_mask(history: Tensor, keys: int) -> Tensor:
     """A mask [batch, 1, seq, keys] in which each token sees itself and the `history` [batch, seq] keys before it."""
     distance = distances(history.shape[1], keys, history.device)
     return ((distance >= 0) & (distance <= history.unsqueeze(2))).unsqueeze(1)
+
+
+def history_of(mask: Tensor | Documents | None) -> Tensor | None:
+    """How many earlier tokens each token sees under a causal mask, as [batch or 1, seq]. None stays None."""
+    if isinstance(mask, Tensor):
+        return mask.sum(-1).reshape(-1, mask.shape[-2]) - 1
+    return None if mask is None else mask.history()

@@ -23,14 +23,18 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
 }
 _GATE_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_tanh"}
+_GELU_SLOPE = 1.702  # With it, x * sigmoid(slope * x) is close to GELU.
 
 
-def activate(x: Tensor, activation: str) -> Tensor:
-    """For SwiGLU and GeGLU, the first half of the last axis is the gate."""
-    if activation not in _GATE_ACTIVATIONS:
-        return ACTIVATIONS[activation](x)
+def activate(x: Tensor, config: ModelConfig) -> Tensor:
+    """Apply `model.activation`. For a gated one, the first half of the last axis is the gate."""
+    if not config.gated:
+        return ACTIVATIONS[config.activation](x)
     gate, up = x.chunk(2, -1)
-    return ACTIVATIONS[_GATE_ACTIVATIONS[activation]](gate) * up
+    if config.activation == "clamped_swiglu":
+        gate, up = gate.clamp(max=config.swiglu_limit), up.clamp(-config.swiglu_limit, config.swiglu_limit)
+        return gate * (gate * _GELU_SLOPE).sigmoid() * (up + 1)
+    return ACTIVATIONS[_GATE_ACTIVATIONS[config.activation]](gate) * up
 
 
 class MLP(Sublayer):
@@ -38,20 +42,20 @@ class MLP(Sublayer):
 
     takes_sequence_shards = True
 
-    def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
+    def __init__(self, config: ModelConfig, spec: LayerSpec, inner_size: int | None = None) -> None:
         super().__init__()
-        self.activation = config.activation
+        self.config, inner_size = config, inner_size or config.ffn_size
         self.dropout_p = config.activation_dropout_p
         matrices = ("gate", "up") if config.gated else ("up",)
-        self.up = input_projection(config, dict.fromkeys(matrices, config.ffn_size))
-        self.output = output_projection(config, config.ffn_size)
+        self.up = input_projection(config, dict.fromkeys(matrices, inner_size))
+        self.output = output_projection(config, inner_size)
 
     def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
         up = self.up(x, sequence_parallel=ctx.sharding.tensor > 1)
         return self.recomputed(lambda up: self._activate_and_project(up, ctx), up)
 
     def _activate_and_project(self, up: Tensor, ctx: LayerContext) -> Tensor:
-        inner = self._before_output(activate(up, self.activation), ctx)
+        inner = self._before_output(activate(up, self.config), ctx)
         inner = hidden_dropout(
             inner, self.dropout_p, ctx.keys, RngStream.ACTIVATION, ctx.sharding.context_rank, split=True
         )

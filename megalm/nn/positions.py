@@ -107,7 +107,7 @@ class RoPE(PositionScheme):
 
     @staticmethod
     def attention_module(config: ModelConfig) -> nn.Module:
-        return _ApplyRoPE()
+        return _ApplyRoPE(config.rotary_interleaved)
 
 
 def _yarn_attention_factor(config: ModelConfig) -> float:
@@ -124,6 +124,12 @@ def _rope_tables(positions: Tensor, frequencies: Tensor, factor: float = 1.0) ->
 
 
 class _ApplyRoPE(nn.Module):
+    """Interleaved pairs are first moved to the two halves. Queries and keys move alike, so their scores stay."""
+
+    def __init__(self, is_interleaved: bool) -> None:
+        super().__init__()
+        self.is_interleaved = is_interleaved
+
     def forward(self, query: Tensor, key: Tensor, ctx: LayerContext) -> QueryKeyMask:
         if not ctx.attention.position_tables:  # This layer has no RoPE.
             return query, key, ctx.attention.mask
@@ -134,6 +140,8 @@ class _ApplyRoPE(nn.Module):
             if width < x.shape[-1]:  # Partial RoPE.
                 rotated, rest = x.split([width, x.shape[-1] - width], -1)
                 return torch.cat([rotate(rotated), rest], -1)
+            if self.is_interleaved:
+                x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
             return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)
 
         return rotate(query), rotate(key), ctx.attention.mask

@@ -47,6 +47,7 @@ class Sublayer(nn.Module):
     # layers all-gather and reduce-scatter. Otherwise the block does that around the sublayer.
     takes_sequence_shards = False
     selective_recompute = False
+    is_traceable = True  # If false, torch.compile gets only the block's other sublayers.
 
     def __init__(self) -> None:
         super().__init__()

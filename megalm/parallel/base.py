@@ -69,6 +69,10 @@ class BaseBackend:
     def model(self) -> nn.Module:
         return self._model
 
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._state.optimizer
+
     def _set_training(self, training: bool) -> None:
         if self._model.training != training:
             self._model.train(training)

@@ -23,7 +23,8 @@ class FSDPBackend(TorchBackend):
     """Each of `blocks` is an FSDP unit. The rest of the model is one more, so a tied head stays with its embedding.
 
     It shards over mpu's shard group, and replicates over its replica group. Without `casts`, half precision is left
-    to the caller's autocast. Under expert parallelism, FSDP does not shard the experts further.
+    to the caller's autocast. Under expert parallelism, a layer's experts are a unit of their own, which is sharded
+    over the ranks of the shard group that hold the same experts.
     """
 
     def __init__(
@@ -42,9 +43,8 @@ class FSDPBackend(TorchBackend):
         self._root: Any = model
         self._units: list[Any] = [*blocks, model]
         half = HALF_TYPES.get(recipe.precision) if casts else None
-        self._shard(
-            config, half, device, {model.get_parameter(name) for name, at in placements.items() if at.expert}
-        )
+        experts = {model.get_parameter(name) for name, at in placements.items() if at.expert}
+        self._shard(config, half, device, experts)
         materialize(model, torch.device("cpu") if config.offload else device)
         self._sharded: dict[str, Any] = dict(model.named_parameters())
         local_shards = [self._local_shard(name, placement) for name, placement in placements.items()]
@@ -56,17 +56,26 @@ class FSDPBackend(TorchBackend):
         from torch.distributed import fsdp
 
         options: dict[str, Any] = {
-            "mesh": _mesh(device),
             "mp_policy": fsdp.MixedPrecisionPolicy(half, torch.float32),
-            "ignored_params": experts or None,
         }
         if config.offload:
             options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
         *blocks, root = self._units
-        for unit in self._units:
+        units, expert_units = self._units, []
+        if experts and (shards := mpu.get_expert_shard_group()) is not None:
+            mesh = _mesh(device, shards, mpu.get_expert_replica_group())
+            expert_units = _holders(root, experts)
+            for unit in expert_units:
+                fsdp.fully_shard(unit, mesh=mesh, reshard_after_forward=not self._keeps_weights, **options)
+        elif experts:
+            options["ignored_params"] = experts
+        mesh = _mesh(device, mpu.get_shard_group(), mpu.get_data_parallel_group())
+        for unit in units:
             # The backward pass starts where the forward one ends, so the last units would be gathered again.
-            reshard = not self._keeps_weights and unit not in self._units[-2:]
-            fsdp.fully_shard(unit, reshard_after_forward=reshard, **options)
+            reshard = not self._keeps_weights and unit not in units[-2:]
+            fsdp.fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, **options)
+        self._units = [*expert_units, *units]
+        for unit in self._units:
             unit.set_gradient_divide_factor(1.0)  # The loss is divided by its global count already.
             unit.set_force_sum_reduction_for_comms(True)
         if config.prefetch > 1:  # FSDP itself looks one ahead.
@@ -76,9 +85,9 @@ class FSDPBackend(TorchBackend):
                 block.set_modules_to_backward_prefetch(blocks[:number][::-1][: config.prefetch])
 
     def _local_shard(self, name: str, placement: mpu.Placement) -> LocalShard:
-        parameter, group = self._sharded[name], mpu.get_shard_group()
-        assert group is not None
-        if placement.expert:
+        parameter = self._sharded[name]
+        group = mpu.get_expert_shard_group() if placement.expert else mpu.get_shard_group()
+        if group is None:  # FSDP leaves these experts alone.
             return describe_shard(name, parameter, placement, replica_group(placement), reduced=False)
         local = parameter.detach().to_local().detach().requires_grad_(parameter.requires_grad)
         rows = math.ceil(len(parameter) / group.size())
@@ -112,13 +121,22 @@ class FSDPBackend(TorchBackend):
         return sums
 
 
-def _mesh(device: torch.device) -> Any:
+def _holders(module: nn.Module, parameters: set[nn.Parameter]) -> list[Any]:
+    """The outermost modules that have some of `parameters`, and no others."""
+    own = set(module.parameters())
+    if own <= parameters:
+        return [module] if own else []
+    return [holder for child in module.children() for holder in _holders(child, parameters)]
+
+
+def _mesh(device: torch.device, shards: dist.ProcessGroup | None, holders: dist.ProcessGroup | None) -> Any:
+    """`holders` are all ranks that train the same parameters, and `shards` those of them that shard one copy."""
     from torch.distributed.device_mesh import DeviceMesh
 
-    shards, replicas = mpu.get_shard_group(), mpu.get_replica_group()
-    assert shards is not None
-    if replicas is None:
+    assert shards is not None and holders is not None
+    if (replicas := mpu.get_replica_group()) is None:
         return DeviceMesh.from_group(shards, device.type)
-    ranks = dist.get_process_group_ranks(mpu.get_data_parallel_group())
-    grid = torch.tensor(ranks, device="cpu").view(replicas.size(), shards.size())
+    grid = torch.tensor(dist.get_process_group_ranks(holders), device="cpu").view(
+        replicas.size(), shards.size()
+    )
     return DeviceMesh.from_group([replicas, shards], device.type, grid, mesh_dim_names=("replica", "shard"))

@@ -38,9 +38,7 @@ def describe_shard(
     boxes = tuple(box if corner is None else box.within(corner, tensor.shape) for box in placement.boxes)
     norm_group = sharded_over
     if placement.expert:  # The expert group has the other experts, and the replicas of each may shard it.
-        norm_group = (
-            mpu.get_expert_parallel_group() if sharded_over is None else mpu.get_data_parallel_group()
-        )
+        norm_group = mpu.get_expert_parallel_group() if sharded_over is None else mpu.get_shard_group()
     layers, stages = mpu.get_model_parallel_group(), mpu.get_pipeline_parallel_group(placement.pipeline_ranks)
     copied_over = _in_use(stages, replicas, None if placement.split else layers)
     summed_over = _in_use(layers if placement.partial else None, None if reduced else replicas, stages)

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+import mpu
 from megalm.config import ModelConfig
 from megalm.models import Converter, Decoder, Stack, StackHook
 from megalm.models.stack import shared_numbers
 from megalm.nn import LayerContext, RngStream, hidden_dropout
+from megalm.nn.dispatch import through_experts
+from megalm.nn.dropout import token_keys
 from megalm.nn.initializers import Normal, initialize_all_with
 from megalm.nn.mlp import ACTIVATIONS
-from megalm.nn.moe import Routing
+from megalm.nn.routing import first_choice_loss, route_with_capacity
 from megalm.nn.sublayer import SublayerHook
+
+_CAPACITY_FACTOR = 1.25
 
 
 class AddAdaptors(Converter):
@@ -92,11 +97,17 @@ class Adaptor(nn.Module):
             inner = activation(normed @ down[0])
             result = hidden_dropout(inner, dropout_p, ctx.keys, self.stream, ctx.sharding.shard_index) @ up[0]
         else:
-            routing = Routing(self.router(normed), ctx, self.name, self.stream + 1, self.training)
-            inner = activation(routing.dispatch(normed) @ down)
-            if ctx.keys is not None and dropout_p:
-                inner = inner * routing.dropout_factors(inner, dropout_p, ctx.keys, self.stream)
-            result = routing.combine(routing.collect(inner @ up))
+
+            def run_experts(rows: Tensor, ends: Tensor, weights: Tensor, keys: Tensor | None) -> Tensor:
+                inner = activation(mpu.grouped_linear(rows, down.flatten(0, 1), ends, transposed=True))
+                inner = inner if keys is None else mpu.keyed_dropout(inner, dropout_p, keys)
+                return mpu.grouped_linear(inner * weights, up.flatten(0, 1), ends, transposed=True)
+
+            probabilities = self.router(normed).float().softmax(-1)
+            routes = route_with_capacity(probabilities, ctx, self.stream + 1, _CAPACITY_FACTOR, self.training)
+            ctx.report("balance", self.name, first_choice_loss(probabilities, routes, ctx))
+            keys = None if ctx.keys is None else token_keys(ctx.keys, self.stream, x.shape[1])
+            result = through_experts(run_experts, normed, routes, len(down), keys)
         return config.adaptor_scale * result + x if config.adaptor_residual else config.adaptor_scale * result
 
 

@@ -16,16 +16,16 @@ def report_attention_maps(model: Transformer) -> None:
             continue
         if not isinstance(sublayer, Attention):
             raise UserError(f"{type(sublayer).__name__} is no SelfAttention, so it has no attention maps.")
-        sublayer.add_hook(AttentionMaps(name, sublayer.scale))
+        sublayer.add_hook(AttentionMaps(name, sublayer.scale, getattr(sublayer, "softcap", None)))
         sublayer.hooks.insert(0, sublayer.hooks.pop())  # It runs before any hook that adds keys.
 
 
 class AttentionMaps(SublayerHook):
-    """Reports [batch, local heads, queries, keys], without any prefix or dropout."""
+    """Reports [batch, local heads, queries, keys], without any prefix, sink or dropout."""
 
-    def __init__(self, sublayer: str, scale: float) -> None:
+    def __init__(self, sublayer: str, scale: float, softcap: float | None) -> None:
         super().__init__()
-        self.sublayer, self.scale = sublayer, scale
+        self.sublayer, self.scale, self.softcap = sublayer, scale, softcap
 
     def before_scores(
         self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, ctx: LayerContext
@@ -33,5 +33,7 @@ class AttentionMaps(SublayerHook):
         if ctx.aux is not None and "attention" in ctx.aux.kinds:
             keys = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
             scores = ((query * self.scale) @ keys.transpose(2, 3)).float()
+            if self.softcap is not None:
+                scores = self.softcap * (scores / self.softcap).tanh()
             ctx.report("attention", self.sublayer, mask.apply(scores).log_softmax(-1))
         return key, value, mask

@@ -8,6 +8,8 @@ from megalm.config import ModelConfig
 from megalm.models import Converter, Decoder
 from megalm.nn import LayerContext
 from megalm.nn.initializers import ONES, ZEROS, Normal, initialize_all_with
+from megalm.nn.linear_attention import GatedDeltaNet
+from megalm.nn.moe import MoE
 from megalm.nn.sublayer import SublayerHook
 
 
@@ -16,7 +18,7 @@ class AddLoRA(Converter):
 
     def convert(self, model: Decoder) -> None:
         for config, name, sublayer in model.all_sublayers():
-            if name != "feed_forward":
+            if name != "feed_forward" and not isinstance(sublayer, GatedDeltaNet):
                 sublayer.add_hook(LoRA(config), "lora_adapter")
 
 
@@ -47,8 +49,10 @@ class AddIA3(Converter):
 
     def convert(self, model: Decoder) -> None:
         for config, name, sublayer in model.all_sublayers():
-            hook = IA3Features(config) if name == "feed_forward" else IA3KeysAndValues(config)
-            sublayer.add_hook(initialize_all_with(hook, ONES), "ia3_adaptor")
+            inner_size = config.expert_hidden if isinstance(sublayer, MoE) else config.ffn_size
+            hook = IA3Features(inner_size) if name == "feed_forward" else IA3KeysAndValues(config)
+            if not isinstance(sublayer, GatedDeltaNet):
+                sublayer.add_hook(initialize_all_with(hook, ONES), "ia3_adaptor")
 
 
 class IA3KeysAndValues(SublayerHook):
@@ -66,9 +70,9 @@ class IA3KeysAndValues(SublayerHook):
 
 
 class IA3Features(SublayerHook):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, inner_size: int) -> None:
         super().__init__()
-        self.inner = nn.Parameter(torch.ones(config.inner_size))
+        self.inner = nn.Parameter(torch.ones(inner_size))
 
     def before_output(self, inner: Tensor, ctx: LayerContext) -> Tensor:
         return inner * mpu.scatter_to_model_parallel_region(self.inner).to(inner.dtype)

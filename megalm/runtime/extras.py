@@ -10,6 +10,7 @@ _INSTALL_HINTS = {
     "apex": "build it from github.com/NVIDIA/apex with its CUDA extensions. PyPI's apex is another package.",
     "bitsandbytes": "pip install 'megalm[8bit]'",
     "deepspeed": "pip install 'megalm[deepspeed]'",
+    "fla": "pip install 'megalm[linear-attention]'",
     "lm_eval": "pip install 'megalm[harness]'",
     "matplotlib": "pip install 'megalm[plot]'",
     "optuna": "pip install 'megalm[experiment]'",
@@ -18,6 +19,10 @@ _INSTALL_HINTS = {
     "transformers": "pip install 'megalm[hf]'",
     "wandb": "pip install 'megalm[wandb]'",
 }
+
+
+def install_hint(package: str) -> str:
+    return _INSTALL_HINTS[package]
 
 
 def check_extra(package: str, wanted_by: str) -> None:

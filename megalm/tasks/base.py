@@ -129,6 +129,13 @@ class TokenTask(Task):
     def finish_step(self, ran: bool) -> None:
         pass
 
+    def after_update(self) -> None:
+        for loss in self.objective.losses:
+            loss.after_update()
+
+    def summarize(self, tallies: Sequence[int]) -> dict[str, float]:
+        return {name: value for loss in self.objective.losses for name, value in loss.metrics().items()}
+
     def shards(self) -> list[Shard]:
         return [shard for loss in self.objective.losses for shard in loss.shards()]
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import mpu
@@ -78,6 +79,7 @@ class Loss(Extension):
     aux_kinds: tuple[str, ...] = ()
     """The kinds of aux outputs that `sums` reads. "states" are each layer's hidden states."""
 
+    statistic_kinds: tuple[str, ...] = ()  # The aux outputs that only `after_forward` reads.
     share = 0.0  # The terms before these are multiplied by 1 - share.
     exclusive_field: str | None = None  # A batch that has this field trains no other term.
 
@@ -86,7 +88,9 @@ class Loss(Extension):
 
     def sums(self, outputs: ModelOutputs) -> list[Tensor]:
         """Each term's sum over this micro-batch, as a scalar. Do not take a mean."""
-        raise NotImplementedError
+        if self.terms:
+            raise NotImplementedError
+        return []
 
     def counts(self, batch: Batch) -> list[Tensor]:
         """How many things each term sums over in this micro-batch. By default, the tokens that have labels."""
@@ -110,6 +114,16 @@ class Loss(Extension):
     def before_step(self, batches: list[Batch]) -> None:
         """Every rank calls it with its micro-batches."""
 
+    def after_forward(self, aux: AuxOutputs, batch: Batch) -> None:
+        """Gather statistics from what this rank's layers have reported. A recomputation does not call it again."""
+
+    def after_update(self) -> None:
+        """Every rank calls it after a step that was applied."""
+
+    def metrics(self) -> dict[str, float]:
+        """Further values for a row of the log."""
+        return {}
+
     def shards(self) -> list[Shard]:
         """The tensors that checkpoints keep for this term."""
         return []
@@ -121,7 +135,14 @@ def has_label(batch: Batch) -> Tensor:
 
 def real_rows(batch: Batch) -> Tensor:
     """True for each row except a filler, which only keeps its rank in step with the others."""
-    return has_label(batch).any(1)
+    return (batch.get("row_labels", batch["labels"]) != IGNORE_INDEX).any(1)
+
+
+def reduce_over_job(values: Tensor, operation: Any) -> Tensor:
+    """All-reduce `values` in place over all ranks."""
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.all_reduce(values, operation)
+    return values
 
 
 def once_per_step(batch: Batch) -> Tensor:

@@ -8,16 +8,21 @@ import torch
 from torch import Tensor, nn
 
 import mpu
+from data_utils.sampling import IGNORE_INDEX
 from megalm.config import Config
 from megalm.config.registry import explaining_errors, find_part, registered
 from megalm.contracts import Batch, LossTerm
 from megalm.models import Decoder
+from megalm.models.multi_token import shifted
 from megalm.nn import AuxOutputs
+from megalm.nn.masks import Documents
 from megalm.nn.sequence_sharding import SequenceSharding
 from megalm.runtime import generators
 from megalm.runtime.errors import UserError
+from megalm.tasks.expert_balance import ExpertLoads, RouterLosses
 from megalm.tasks.loss_checks import check_term, refuse_parameters
-from megalm.tasks.losses import Loss, ModelOutputs, has_label, real_rows
+from megalm.tasks.losses import Loss, ModelOutputs, has_label
+from megalm.tasks.qk_clip import QKClip
 
 
 class CrossEntropy(Loss):
@@ -29,27 +34,39 @@ class CrossEntropy(Loss):
         return [outputs.cross_entropy_sum]
 
 
-class LoadBalance(Loss):
-    """The MoE routers' load-balancing loss, summed over the layers and averaged over the sequences."""
+class MultiTokenPrediction(Loss):
+    """The cross entropy of all depths of multi-token prediction. Their targets stay within a document's attention."""
 
-    keys = ("model.experts", "model.adaptor_experts")
-    aux_kinds = ("balance",)
+    keys = ("model.mtp_layers",)
+    aux_kinds = ("mtp",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.terms = [LossTerm("balance", config.loss.balance_weight)]
+        self.terms = [LossTerm("mtp", config.loss.mtp_weight)]
+
+    def _labels(self, batch: Batch) -> list[Tensor]:
+        labels, sharding = batch["row_labels"], SequenceSharding(mpu.get_context_parallel_world_size())
+        history = Documents(batch["starts"], labels.shape[1]).history() if "starts" in batch else None
+        history = batch.get("offsets", history)
+        by_depth = []
+        for depth in range(1, self.config.model.mtp_layers + 1):
+            own = labels if history is None else labels.masked_fill(history < depth, IGNORE_INDEX)
+            by_depth.append(sharding.context_shard(shifted(own, depth, IGNORE_INDEX)))
+        return by_depth
 
     def counts(self, batch: Batch) -> list[Tensor]:
-        return [real_rows(batch).sum()]
+        return [(torch.stack(self._labels(batch)) != IGNORE_INDEX).sum()]
 
     def sums(self, outputs: ModelOutputs) -> list[Tensor]:
-        return [(torch.stack(list(outputs.aux["balance"].values())) * real_rows(outputs.batch)).sum()]
+        hidden = torch.stack(list(outputs.aux["mtp"].values()))
+        return [outputs.cross_entropy(hidden, torch.stack(self._labels(outputs.batch)))]
 
 
 def active_losses(config: Config) -> list[Loss]:
     """The terms beside the cross entropy: megalm's own whose keys are set, and then those of `loss.terms`."""
     built_in = [part.factory(config) for part in registered("loss").values() if part.is_built_in]
-    losses = [loss for loss in (*built_in, LoadBalance(config)) if loss.key]
+    built_in += [kind(config) for kind in (MultiTokenPrediction, RouterLosses, ExpertLoads, QKClip)]
+    losses = [loss for loss in built_in if loss.key]
     for name, options in config.loss.terms.items():
         factory = find_part("loss", name, "loss.terms").bind(options, f"loss.terms.{name}")
         with explaining_errors(factory, "cannot be built"), generators.preserved():
@@ -74,7 +91,7 @@ class Objective:
                 earlier.terms = [
                     replace(term, weight=term.weight * (1 - loss.share)) for term in earlier.terms
                 ]
-        self._aux_kinds = [kind for loss in self.losses for kind in loss.aux_kinds]
+        self._aux_kinds = [kind for loss in self.losses for kind in (*loss.aux_kinds, *loss.statistic_kinds)]
         self._unchecked = [loss for loss in self.losses if loss.key.startswith("loss.terms.")]
         # Where some steps have no cross entropy, a first term with no name or weight counts the tokens.
         self._only_counts = any(loss.exclusive_field for loss in self.losses)
@@ -85,9 +102,9 @@ class Objective:
             raise UserError(f"Two loss terms are called {repeated[0]}. Give yours another name.")
 
     def context_shard(self, batch: Batch) -> Batch:
-        """The batch with only the labels that this context-parallel rank scores."""
+        """The batch with only the labels that this context-parallel rank scores. "row_labels" has all of them."""
         sharding = SequenceSharding(mpu.get_context_parallel_world_size())
-        return {**batch, "labels": sharding.context_shard(batch["labels"])}
+        return {**batch, "labels": sharding.context_shard(batch["labels"]), "row_labels": batch["labels"]}
 
     def counts(self, batch: Batch) -> list[Tensor]:
         batch = self.context_shard(batch)
@@ -105,7 +122,10 @@ class Objective:
             sums = self._joined(batch, [loss.sums(outputs) for loss in self.losses])
             return torch.stack([torch.zeros_like(sums[0]), *sums] if self._only_counts else sums)
 
-        return run(model, batch, head=head, aux=aux if self._aux_kinds else None)
+        sums = run(model, batch, head=head, aux=aux if self._aux_kinds else None)
+        for loss in self.losses:
+            loss.after_forward(aux, batch)
+        return sums
 
     def _joined(self, batch: Batch, by_loss: Sequence[list[Tensor]]) -> list[Tensor]:
         """A term that a batch does not train is multiplied by 0, since each parameter still needs a gradient."""

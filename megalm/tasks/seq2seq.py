@@ -157,6 +157,7 @@ class Seq2SeqTask(TokenTask):
         target, *_, target_padding, source, source_padding, examples, truncated = tallies
         padding = source_padding + target_padding
         return {
+            **super().summarize(tallies),
             "padding": round(padding / max(1, padding + source + target), 4),
             "count/examples": examples,
             "count/truncated": truncated,

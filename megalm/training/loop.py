@@ -104,6 +104,8 @@ class Loop:
                 began = time.perf_counter()
                 result = self._step(self.progress.step + 1)
                 self.task.finish_step(ran=result.skipped in (None, "overflow"))
+                if result.skipped is None:
+                    self.task.after_update()
                 self.step_seconds, self.step_metrics = time.perf_counter() - began, {}
                 self.progress.step += 1
                 self.progress.tokens += result.tokens

@@ -68,6 +68,7 @@ _KEYS = [
 _NEED_TRAIN = (
     "memory",
     "experts",
+    "mtp_layers",
     "adaptor_experts",
     "head_gates",
     "ffn_gates",

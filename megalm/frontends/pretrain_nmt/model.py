@@ -17,6 +17,7 @@ _STYLES = {
 _COUNTS = (
     "lora_adaptor_rank num_experts num_prompts num_sparsify_blocks hypercomplex_n num_moe_adaptor_experts"
 )
+_CAPACITY_FACTOR = 1.25
 _STACKS = {"encoder": "encoder_", "decoder": ""}  # With the prefix of their keys.
 _PARENT_SIZES = {
     "parent_d_model": "hidden",
@@ -38,6 +39,7 @@ def model_keys(flags: Flags) -> Keys:
         "model.scale_attention": False if flags.no_scale_attention_embedding else None,
         "model.wait_k": max(0, flags.wait_k) if "wait_k" in flags.given else None,
         "model.init": flags.initialization_scheme.replace("static", "normal"),
+        "model.capacity_factor": _CAPACITY_FACTOR if flags.use_moe else None,
         "model.train_only": _trained(flags),
         "model.adaptors": one_of(
             flags, adaptor_tuning="final", deep_adaptor_tuning="deep", deep_adaptor_tuning_ffn_only="ffn"

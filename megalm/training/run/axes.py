@@ -45,7 +45,10 @@ def model_problems(config: Config) -> Iterator[str]:
             sizes = {"parallel.sequence": parallel.sequence_ranks, "parallel.context": parallel.context}
             axes = " and ".join(axis for axis, size in sizes.items() if size > 1)
             yield f"With {axes}, each sequence is cut in {shards}, which must divide data.{key} ({length})."
-    for key, heads in {"heads": model.heads, "encoder_heads": model.encoder.heads}.items():
+    counts = {"heads": model.heads, "encoder_heads": model.encoder.heads}
+    if model.linear_attention:
+        counts["linear_key_heads"] = model.linear_sizes.key_heads
+    for key, heads in counts.items():
         if heads % (ranks := parallel.tensor * parallel.context):
             yield f"parallel.tensor x parallel.context ({ranks}) must divide model.{key} ({heads})."
     if parallel.pipeline > 1:

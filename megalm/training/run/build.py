@@ -17,10 +17,12 @@ from megalm.convert import describe_export
 from megalm.models import Decoder, compile_blocks, lay_out, outline
 from megalm.models.part_checks import check_parts
 from megalm.nn import SelfAttention
+from megalm.nn.delta_rule import FLA_KERNELS, has_fla
+from megalm.nn.linear_attention import GatedDeltaNet
 from megalm.optim import build_optimizer, build_schedule
 from megalm.parallel import deepspeed_recompute
 from megalm.runtime.errors import UserError
-from megalm.runtime.extras import import_extra
+from megalm.runtime.extras import import_extra, install_hint
 from megalm.runtime.hardware import peak_flops, working_dtype
 from megalm.runtime.timers import PhaseTimers
 from megalm.runtime.world import World
@@ -91,6 +93,8 @@ def build_model(config: Config, device: torch.device, losses: Sequence[Loss] = (
             sublayer.use_fp8()
         if isinstance(sublayer, SelfAttention):
             sublayer.prefers_cudnn = prefers_cudnn(config, device)
+        if isinstance(sublayer, GatedDeltaNet):
+            sublayer.is_traceable = not has_fla(device, working_dtype(train.precision))
     return model
 
 
@@ -226,6 +230,16 @@ def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World, fast:
         _log.info("%s", line)
     if fast.in_use():
         _log.info("Running with %s.", ", ".join(path.name for path in fast.in_use()))
+    is_half = config.train.precision != "fp32"
+    if (
+        config.model.linear_attention
+        and world.device.type == "cuda"
+        and is_half
+        and FLA_KERNELS not in fast.kernels
+    ):
+        _log.warning(
+            "Linear attention runs in plain PyTorch, which is slow. For its kernels: %s", install_hint("fla")
+        )
     if not model.keyed_attention_dropout and config.model.attention_dropout_p:
         _log.info(
             "The fused kernel's attention dropout depends on the layout. train.exact=true removes that."

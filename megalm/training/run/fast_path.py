@@ -13,9 +13,12 @@ import mpu
 from megalm.config import Config
 from megalm.models import Decoder
 from megalm.nn.attention_kernels import CUDNN_ATTENTION, FLASH_BY_DOCUMENT, cudnn_is_fastest
+from megalm.nn.delta_rule import FLA_KERNELS, has_fla
+from megalm.nn.moe import experts_wait_for_host
+from megalm.nn.score_kernels import FLEX_ATTENTION
 from megalm.runtime import cuda_graphs
 from megalm.runtime.errors import UserError
-from megalm.runtime.hardware import rated_flops
+from megalm.runtime.hardware import rated_flops, working_dtype
 from megalm.runtime.world import World
 from megalm.tasks import default_micro_batch
 from megalm.training.run.limits import limits
@@ -74,6 +77,9 @@ def choose_fast_paths(
     compiles = chosen["compile"] and not _uses_zero_3(config) if train.compile == "auto" else train.compile
     captures = chosen["cuda_graphs"] if train.cuda_graphs == "auto" else train.cuda_graphs
     captures = captures and cuda_graphs.can_capture(world.device) and not why_not_captured(config)
+    captures = captures and not experts_wait_for_host(
+        config.model, world.device, working_dtype(train.precision)
+    )
     return FastPaths(
         mpu.FastPath("torch.compile", compiles),
         mpu.FastPath("CUDA graphs", captures),
@@ -108,10 +114,18 @@ def _automatic_choice(config: Config, model: Decoder, steps: int, world: World) 
 def _kernels(config: Config, device: torch.device) -> list[mpu.FastPath]:
     # An attention kernel that draws its own dropout cannot be compared with another.
     comparable = config.train.precision != "fp32" and not config.model.attention_dropout_p
-    by_document = config.data.reset_attention
+    by_document, model, dtype = (
+        config.data.reset_attention,
+        config.model,
+        working_dtype(config.train.precision),
+    )
+    uses_flex = bool(model.attention_sinks or model.attention_softcap) and not model.attention_dropout_p
     in_use = {
         mpu.FUSED_ACCUMULATION: True,
         mpu.FUSED_LOSS: mpu.runs_triton(device),
+        mpu.GROUPED_MATMUL: bool(model.experts) and not experts_wait_for_host(model, device, dtype),
+        FLEX_ATTENTION: uses_flex and mpu.runs_triton(device) and config.data.seq_len <= _LONGEST_MASK,
+        FLA_KERNELS: model.linear_attention and has_fla(device, dtype),
         CUDNN_ATTENTION: comparable and not by_document and prefers_cudnn(config, device),
         FLASH_BY_DOCUMENT: comparable and by_document and config.data.seq_len <= _LONGEST_MASK,
     }
@@ -132,6 +146,9 @@ def why_not_captured(config: Config) -> str | None:
         f"parallel.backend={parallel.backend}, which moves weights in hooks": parallel.backend != "ddp",
         "parallel.pipeline, whose forward and backward passes interleave": parallel.pipeline > 1,
         "parallel.expert, whose ranks agree on sizes on the host": parallel.expert > 1,
+        "experts in fp32 or fp16, whose grouped matmul reads its sizes on the host": (
+            bool(config.model.experts or config.model.adaptor_experts) and train.precision in ("fp32", "fp16")
+        ),
         "batches whose shape varies": not config.has_fixed_shapes,
         "train.recompute, which saves the state of the random generators": bool(train.recompute),
         "attention dropout on tensor ranks without train.exact, which switches between random generators": (

@@ -11,7 +11,7 @@ def frozen_names(model: Transformer) -> set[str]:
     config = model.config
     placements, family = mpu.shard_map(model), config.family
     spellings = {
-        box.name: f"{box.name} {family.place(box.name).name}"
+        box.name: f"{box.name} {family.place(box.name, config).name}"
         for at in placements.values()
         for box in at.boxes
     }

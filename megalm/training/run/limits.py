@@ -55,11 +55,16 @@ def limits(config: Config) -> Iterator[Limit]:
             yield Limit(setting, extension.key, reason)
     for loss in losses:
         of_layers = [kind for kind in loss.aux_kinds if kind != "encoded"]
+        of_last_stage = {"mtp"}
         if of_layers:
             yield Limit(
                 "deepspeed.recompute", loss.key, "it would lose the gradients of the layers' aux outputs"
             )
-        if of_layers and config.parallel.pipeline > 1 and (kinds := set(of_layers) - _summed_kinds(config)):
+        if (
+            of_layers
+            and config.parallel.pipeline > 1
+            and (kinds := set(of_layers) - of_last_stage - _summed_kinds(config))
+        ):
             yield Limit(
                 "parallel.pipeline", loss.key, f"it needs the {min(kinds)} of earlier stages at the head"
             )
@@ -74,8 +79,10 @@ def _summed_kinds(config: Config) -> set[str]:
 
 def _core_limits(config: Config) -> Iterator[Limit]:
     model = config.model
-    if model.experts:
-        yield Limit("parallel.context", "model.experts", "routing ranks the tokens of a whole sequence")
+    if model.capacity_factor:
+        yield Limit(
+            "parallel.context", "model.capacity_factor", "routing ranks the tokens of a whole sequence"
+        )
     if model.positions == "relative" and model.memory != 0:
         key, off = "Transformer-XL's memory", "(model.memory=0 turns it off)"
         yield Limit("parallel.sequence", key, f"it is kept unsharded {off}")

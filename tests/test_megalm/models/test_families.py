@@ -14,7 +14,7 @@ import mpu
 from megalm.config import ModelConfig
 from megalm.convert import describe_export, export_model, open_model
 from megalm.convert.folder import transformers_families
-from megalm.families.base import Place
+from megalm.families.place import Place
 from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import RunFailed, UserError
 from megalm.training.run import train
@@ -22,7 +22,7 @@ from tests.models import SIZES, random_model, random_tokens, random_transformers
 from tests.ranks import on_ranks
 from tests.runs import assert_same_run, run, short_documents, tiny, traced_only
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 COMMON = {
     "num_hidden_layers": 3,
@@ -31,6 +31,22 @@ COMMON = {
     "pad_token_id": None,
 }
 GQA = {"num_key_value_heads": 2, "rms_norm_eps": 1e-2}
+EXPERTS = {"moe_intermediate_size": 12, "num_experts_per_tok": 3}
+MLA = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 14,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 6,
+    "v_head_dim": 8,
+}
+HYBRID = {
+    **GQA,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
 # Settings of transformers, as far from each family's defaults as it allows. Older spellings are among them.
 PUBLISHED = {
     "llama": {**GQA, "attention_bias": True, "rope_theta": 30.0, "rope_scaling": YARN | {"truncate": False}},
@@ -63,11 +79,55 @@ PUBLISHED = {
         "mlp_bias": True,
     },
     "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 50, "layer_norm_eps": 1e-2},
+    "mixtral": {**GQA, "num_local_experts": 4, "sliding_window": 5},
+    "qwen3_moe": {**GQA, **EXPERTS, "num_experts": 6, "mlp_only_layers": [1], "head_dim": 12},
+    "deepseek_v3": {
+        **EXPERTS,
+        **MLA,
+        "q_lora_rank": 10,
+        "attention_bias": True,
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "first_k_dense_replace": 1,
+        "rope_scaling": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
+    },
+    "gpt_oss": {**GQA, "num_local_experts": 6, "head_dim": 12, "sliding_window": 5, "swiglu_limit": 1.5},
+    "qwen3_next": {
+        **HYBRID,
+        **EXPERTS,
+        "num_experts": 6,
+        "shared_expert_intermediate_size": 20,
+        "full_attention_interval": 2,
+        "attention_bias": True,
+    },
+    "qwen3_5_text": {**HYBRID, "layer_types": [LINEAR, LINEAR, FULL], "linear_conv_kernel_dim": 3},
 }
 OTHERS = {
     "sequential gpt_neox": {"use_parallel_residual": False, "attention_bias": False, "rope_scaling": YARN},
     "unwindowed mistral": {**GQA, "sliding_window": None},
     "unwindowed gemma3_text": {**GQA, "head_dim": 8, "layer_types": [FULL] * 3},
+    "soft-capped gemma3_text": {**GQA, "head_dim": 8, "final_logit_softcapping": 2.0},
+    "sparse qwen3_moe": {
+        **GQA,
+        **EXPERTS,
+        "num_experts": 4,
+        "decoder_sparse_step": 2,
+        "norm_topk_prob": True,
+    },
+    "plain deepseek_v3": {
+        **EXPERTS,
+        **MLA,
+        "v_head_dim": 16,
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+        "first_k_dense_replace": 0,
+    },
     "plain smollm3": {**GQA, "no_rope_layers": [1, 1, 1]},
 }
 
@@ -162,13 +222,17 @@ def test_each_field_of_transformers_config_is_read_and_has_its_default(tmp_path,
     family.read_config(Watched(use_sliding_window=True), tmp_path)
     inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     own = {field.name for field in dataclasses.fields(theirs) if not field.name.endswith("_token_id")}
-    assert own - inherited - IDLE_FIELDS <= read
+    assert own - inherited - IDLE_FIELDS - set(family.idle) <= read
 
 
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
-        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
+        ("gemma3_text", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping is 30.0"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is softmax"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha is 1.0"),
+        ("qwen3_next", {"layer_types": [SLIDING] * 3}, "layer_types is sliding_attention"),
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "top_k .7. is above the 6 experts"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
         ("gemma3_text", {"query_pre_attn_scalar": "x"}, "query_pre_attn_scalar is 'x'"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters is"),
@@ -271,11 +335,12 @@ def test_any_box_of_a_tensor_that_is_fused_by_head_is_read_from_its_rows():
     draw, stored = random.Random(0), torch.arange(5 * 3 * 4 * 2).view(-1, 2)
     for _ in range(100):
         part, first = draw.randrange(3), draw.randrange(20)
-        box = mpu.Box("w", (20, 2), (first, 1), (draw.randint(0, 20 - first), 1), (7, 0))
-        found = torch.full(box.size, -1)
-        for piece, slices in Place("w", part=part, parts=3, by_head=True).pieces(box, 4):
-            piece.of_local(found).copy_(stored[slices])
-        assert found.equal(box.of_whole(stored.view(5, 3, 4, 2)[:, part].flatten(0, 1)))
+        box = mpu.Box("w", (20, 2), (first, 1), (draw.randint(1, 20 - first), 1), (7, 0))
+        place = Place("w", part=part, sizes=(4, 4, 4))
+        expected = box.of_whole(stored.view(5, 3, 4, 2)[:, part].flatten(0, 1))
+        assert place.read(box, stored.__getitem__).equal(expected)
+        place.write(box, expected, written := torch.zeros_like(stored))
+        assert written.sum() == expected.sum() and written[written > 0].equal(stored[written > 0])
 
 
 @pytest.mark.parametrize(
@@ -290,6 +355,7 @@ def test_transformer_xl_reads_a_text_alike_in_one_segment_and_in_two_with_any_bl
 
 
 WINDOWED = {"sliding_window": 5, "full_attention_every": 2}
+FEW_EXPERTS = {"experts": 8, "top_k": 3, "expert_hidden": 12}
 FROM_SCRATCH = {
     "qwen2": {"kv_heads": 2},
     "qwen3": {"kv_heads": 2, "yarn": True, "rotary_stretch": 2, "rotary_original_positions": 8},
@@ -299,11 +365,31 @@ FROM_SCRATCH = {
     "olmo3": {"kv_heads": 2, **WINDOWED},
     "smollm3": {"no_rope_every": 2},
     "gpt_neox": {},
+    "ministral": WINDOWED,
+    "mixtral": {"experts": 4, "expert_hidden": 16},
+    "qwen3_moe": {**FEW_EXPERTS, "dense_layers": [1], "kv_heads": 2},
+    "deepseek_v3": {
+        **FEW_EXPERTS,
+        "kv_lora_rank": 12,
+        "q_lora_rank": 8,
+        "expert_groups": 2,
+        "mtp_layers": 2,
+        "activation_dropout": 0.1,
+    },
+    "gpt_oss": {**FEW_EXPERTS, "kv_heads": 2, "sliding_window": 5},
+    "qwen3_next": {**FEW_EXPERTS, "full_attention_every": 2, "linear_value_heads": 8},
+    "qwen3_5_text": {"full_attention_layers": [1], "kv_heads": 2},
 }
 LEGS = [
     {"tensor": 2, "sequence": True, "pipeline": 2},
     {"tensor": 2, "context": 2, "backend": "fsdp"},
     {"tensor": 2},
+]
+EXPERT_LEGS = [
+    {"tensor": 2, "sequence": True, "expert": 2},
+    {"tensor": 2, "context": 2},
+    {"tensor": 1, "context": 2, "expert": 2, "backend": "fsdp"},
+    {"tensor": 1, "pipeline": 2, "expert": 2},
 ]
 
 
@@ -313,10 +399,12 @@ def test_a_run_with_packed_documents_moves_through_every_axis_and_exports(tmp_pa
         "model": {"arch": kind, "ffn_hidden": 48, **FROM_SCRATCH[kind]},
         "data": short_documents(tmp_path),
     }
-    steps = {"steps": 6, "eval_every": 6, "eval_samples": 3, "micro_batch": 2}
+    legs = EXPERT_LEGS if "experts" in FROM_SCRATCH[kind] else LEGS
+    steps = {"steps": 2 * len(legs), "eval_every": 2 * len(legs), "eval_samples": 3, "micro_batch": 2}
     run(tmp_path / "one", train=steps, **sections)
-    for number, parallel in enumerate(LEGS, 1):
-        run(tmp_path / "many", 4, 2, parallel=parallel, train=steps | {"stop_at": 2 * number}, **sections)
+    for number, parallel in enumerate(legs, 1):
+        train = steps | {"stop_at": 2 * number}
+        run(tmp_path / "many", 4, parallel["tensor"], parallel=parallel, train=train, **sections)
     assert_same_run(tmp_path / "many", tmp_path / "one")
     assert export_model(tmp_path / "many", tmp_path / "out")["logit_error"] < 1e-5
 

@@ -68,11 +68,7 @@ def test_query_key_norm_is_that_of_qwen3():
     model, weights = random_model(**VARIANTS["llama"]), theirs.state_dict()
     for name, placement in mpu.shard_map(model).items():
         for box in placement.boxes:
-            stored = Llama().place(
-                box.name.replace("attention.query_norm", "self_attn.q_norm").replace(
-                    "attention.key_norm", "self_attn.k_norm"
-                )
-            )
+            stored = Llama().place(box.name, model.config)
             box.of_local(model.get_parameter(name).detach()).copy_(weights[stored.name])
     assert_close(model(random_tokens(2, 9)), theirs(random_tokens(2, 9)).logits, atol=1e-4, rtol=1e-4)
 

@@ -32,7 +32,9 @@ def test_windows_by_layer_give_the_logits_of_transformers():
     kinds = ["sliding_attention", "full_attention"]
     sizes = {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
     theirs = random_transformers("ministral", sliding_window=5, layer_types=kinds, **sizes)
-    theirs.load_state_dict({Llama().place(name).name: weight for name, weight in whole_weights(ours).items()})
+    theirs.load_state_dict(
+        {Llama().place(name, ours.config).name: weight for name, weight in whole_weights(ours).items()}
+    )
     tokens = random_tokens(2, 20)
     assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=1e-4)
 

@@ -50,7 +50,9 @@ def test_lora_and_ia3_are_pefts(tmp_path, method):
         sublayer, found, rest = name.partition(".lora_adapter." if method == "lora" else ".ia3_adaptor.")
         if found:
             part, _, end = rest.replace("inner", "output").partition(".")
-            linear = ours.config.family.place(f"{sublayer}.{part}.weight").name.removesuffix("weight")
+            linear = ours.config.family.place(f"{sublayer}.{part}.weight", ours.config).name.removesuffix(
+                "weight"
+            )
             (target := theirs.get_parameter(linear + ends[end])).copy_(weight.view_as(target))
     assert_close(ours(SOURCE, TOKENS), theirs.eval()(SOURCE, decoder_input_ids=TOKENS).logits, **CLOSE)
 

@@ -92,7 +92,7 @@ def _assert_same_step(folder, config, start, loss, theirs, own=None):
         "encoder.blocks.0.feed_forward.up.bias",
         "final_norm.weight",
     ):
-        parameter = theirs.get_parameter(MBart().place(name).name)
+        parameter = theirs.get_parameter(MBart().place(name, None).name)
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         assert_close(start.weights[name] - after[name], gradient, atol=2e-5, rtol=2e-3)
     for name, parameter in (own or {}).items():
