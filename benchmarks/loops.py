@@ -107,11 +107,17 @@ def transformers_family(stepped: Stepped, config: Config, compiled: bool) -> Non
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = AutoConfig.for_model(**config.model.family.write_config(config.model), use_cache=False)
-    model = AutoModelForCausalLM.from_config(settings, attn_implementation="sdpa").to(device())
+    attention = (
+        "eager" if config.model.attention_sinks else "sdpa"
+    )  # It has no other kernel for sinks on a CPU.
+    model = AutoModelForCausalLM.from_config(settings, attn_implementation=attention).to(device())
     # Ready masks spare it the search for packed rows, and let the layers with no window use the causal kernel.
     length, window = config.data.seq_len, config.model.sliding_window
     band = AttentionMask(window=window).to_dense(length, length, device())
     masks = {"full_attention": None, "sliding_attention": None if band is None else band[None, None]}
+    if attention == "eager":
+        zeros = torch.zeros(1, 1, length, length, device=device())
+        masks = {name: AttentionMask(visible).apply(zeros) for name, visible in masks.items()}
     module = sys.modules[type(model).__module__]
     vars(module)["create_causal_mask"] = lambda *_, **__: masks["full_attention"]
     vars(module)["create_sliding_window_causal_mask"] = lambda *_, **__: masks["sliding_attention"]

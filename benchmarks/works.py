@@ -6,12 +6,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import loops
+import moe_layer
 import torch
 from measuring import TEXT, in_fresh_process
 from racing import Record, Runner, race
@@ -28,6 +29,16 @@ SHAPES = {
     "family": (6, 4, 256, 1024, 2),
 }
 _FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "olmo2", "olmo3", "smollm3", "gpt_neox")
+_EXPERTS = {"experts": 16, "top_k": 4, "expert_hidden": 192}
+_SPARSE_AND_HYBRID: dict[str, dict[str, Any]] = {
+    "mixtral": {"expert_hidden": 384},
+    "qwen3_moe": _EXPERTS,
+    "deepseek_v3": {**_EXPERTS, "kv_lora_rank": 64, "q_lora_rank": 128, "head_size": 96},
+    "gpt_oss": _EXPERTS,
+    "qwen3_next": _EXPERTS,
+    "qwen3_5_text": {},
+}
+_MOE_LAYERS = [(4096, 512, 256), (2048, 1024, 512)]  # Tokens, hidden size, and each expert's inner size.
 _ENDLESS = {"steps": 10**6, "eval_every": 0, "save_every": 0}
 _CONFIGS = Path(__file__).parents[1] / "configs"
 _MEGALM = [sys.executable, "-m", "megalm"]
@@ -142,13 +153,13 @@ def in_bf16(shape: str, options: Options) -> Iterator[Row]:
     yield _rates(f"{shape} in bf16, against transformers compiled under autocast", *records.values())
 
 
-def families(options: Options) -> Iterator[Row]:
+def families(names: Mapping[str, dict[str, Any]], options: Options) -> Iterator[Row]:
     """Each family with its own parts, beside the faster of eager and compiled transformers."""
-    for arch in _FAMILIES:
+    for arch, keys in names.items():
         base = gpt2_config(options.shape or SHAPES["family"])
         sizes = base.model.model_dump(include={"layers", "heads", "hidden", "max_positions"})
         window = base.data.seq_len // 4 if ModelConfig(arch=arch).sliding_window else None
-        model = ModelConfig(arch=arch, vocab_size=32000, sliding_window=window, **sizes)
+        model = ModelConfig(arch=arch, vocab_size=32000, sliding_window=window, **sizes | keys)
         config = base.model_copy(update={"model": model})
         runners = {
             "megalm": Runner(loops.megalm, [config]),
@@ -159,6 +170,24 @@ def families(options: Options) -> Iterator[Row]:
         ours = records.pop("megalm")
         peer = max(records, key=lambda name: records[name].rate)
         yield _rates(f"{arch}, against {peer}", ours, records[peer])
+
+
+def one_moe_layer(options: Options) -> Iterator[Row]:
+    """Beside the faster of transformers' two ways to run experts, and beside a dense MLP of equal active FLOPs."""
+    for sizes in _MOE_LAYERS:
+        runners = {
+            "megalm": Runner(moe_layer.megalm, [*sizes, False]),
+            "dense": Runner(moe_layer.megalm, [*sizes, True]),
+            **{name: Runner(moe_layer.transformers, [*sizes, name]) for name in ("grouped_mm", "eager")},
+        }
+        records = race(runners, options.turns, steps=1)
+        ours, dense = records.pop("megalm"), records.pop("dense")
+        peer, name = (
+            max(records, key=lambda name: records[name].rate),
+            "MoE layer of {1} x {2}".format(*sizes),
+        )
+        yield _rates(f"{name}, against transformers' {peer}", ours, records[peer])
+        yield _rates(f"{name}, time against a dense layer", ours, dense)._replace(results=dense.over(ours))
 
 
 def against_megatron(options: Options) -> Iterator[Row]:
@@ -331,7 +360,9 @@ WORKS: dict[str, Work] = {
     "M-dropout": partial(medium, 0.1),
     "S-bf16": partial(in_bf16, "S"),
     "M-bf16": partial(in_bf16, "M"),
-    "families": families,
+    "families": partial(families, {arch: {} for arch in _FAMILIES}),
+    "sparse-families": partial(families, _SPARSE_AND_HYBRID),
+    "moe-layer": one_moe_layer,
     "megatron": against_megatron,
     "scaling": scaling,
     "rank-memory": rank_memory,

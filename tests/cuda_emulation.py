@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import mpu
 from megalm.runtime.cuda_graphs import _capture_stream
 
 aten = torch.ops.aten
@@ -147,3 +148,18 @@ class CudaArgumentRules(TorchDispatchMode):
                 )
                 operator(*on_cuda[0], **on_cuda[1])
         return operator(*args, **kwargs or {})
+
+
+@contextmanager
+def grouped_kernel():
+    """Use torch's grouped matmul for bf16 on the CPU too, as an H100 does."""
+
+    def has_kernel(device, dtype, *widths):
+        return on_a_gpu(torch.device("meta"), dtype, *widths)
+
+    on_a_gpu = mpu.has_grouped_kernel
+    with (
+        mock.patch("mpu.has_grouped_kernel", has_kernel),
+        mock.patch("mpu.grouped.has_grouped_kernel", has_kernel),
+    ):
+        yield

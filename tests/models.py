@@ -28,6 +28,7 @@ MANY_OPTIONS = {
         "adaptor_hidden": 4,
         "experts": 3,
         "expert_hidden": 8,
+        "capacity_factor": 1.25,
         "head_gates": True,
         "layer_drop": 0.2,
         "positions": "xpos",

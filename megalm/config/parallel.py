@@ -24,7 +24,7 @@ class ParallelConfig(Section):
     context: Size = 1
     """The context-parallel size: how many ranks each take a shard of every sequence."""
     expert: Size = 1
-    """The expert-parallel size: how many data-parallel ranks divide the experts among them."""
+    """The expert-parallel size: how many data- and context-parallel ranks divide the experts among them."""
     backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     """The kind of data parallelism: Megatron-style gradient buckets, FSDP2, or DeepSpeed's ZeRO."""
     shard_optimizer: Switch = "auto"

@@ -28,7 +28,7 @@ class Experts(nn.Module):
 
     def __init__(self, config: ModelConfig, numbers: range) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.dropout_p = config, config.activation_dropout_p
         self.uses_per_token = config.top_k / config.experts
 
         def fused(matrices: tuple[str, ...], role: ByRole, bias: bool) -> mpu.ColumnParallelLinear:
@@ -66,9 +66,7 @@ class Experts(nn.Module):
         def activate_and_project(up: Tensor, weights: Tensor) -> Tensor:
             inner = edit_inner(activate(up, config))
             if keys is not None:
-                inner = mpu.keyed_dropout(
-                    inner, config.activation_dropout_p, keys, tensor_rank * inner.shape[1]
-                )
+                inner = mpu.keyed_dropout(inner, self.dropout_p, keys, tensor_rank * inner.shape[1])
             # Weighting the inner features, and not the wider results, leaves less to save for the backward pass.
             return mpu.grouped_linear(inner * weights, self.down.weight, ends, transposed=True)
 
@@ -91,7 +89,7 @@ class MoE(Sublayer):
 
     def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.dropout_p = config, config.activation_dropout_p
         self.router = Router(config)
         self.experts = Experts(config, range(config.experts))
         self.shared = MLP(config, spec, config.shared_size) if config.shared_experts else None
@@ -123,7 +121,7 @@ class MoE(Sublayer):
 
     def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
         routes, keys = self.router(x, ctx), None
-        if ctx.keys is not None and self.config.activation_dropout_p:
+        if ctx.keys is not None and self.dropout_p:
             keys = token_keys(ctx.keys, RngStream.ACTIVATION, x.shape[1], ctx.sharding.context_rank)
         # Each tensor rank computes a part of every result, and so a part of the gradients of both inputs.
         routes = routes._replace(weights=mpu.copy_to_model_parallel_region(routes.weights))

@@ -102,7 +102,8 @@ def attention_by_blocks(
 
 def can_use_flex(x: Tensor, head_size: int) -> bool:
     """Whether FlexAttention can run on tensors like `x`."""
-    return FLEX_ATTENTION.enabled and head_size >= _SMALLEST_HEAD and mpu.runs_triton(x.device)
+    has_triton = x.is_cuda if torch.compiler.is_compiling() else mpu.runs_triton(x.device)
+    return FLEX_ATTENTION.enabled and head_size >= _SMALLEST_HEAD and has_triton
 
 
 def _suits_flex(query: Tensor, key: Tensor, mask: AttentionMask) -> bool:

@@ -39,7 +39,7 @@ def _relative_error(found, wanted):
     return float((found.double() - wanted).norm() / wanted.norm())
 
 
-def _compare_with_the_dense_formula(kernel, dtype, vocab_size, offset):
+def _compare_with_the_dense_formula(kernel, dtype, vocab_size, offset, softcap=None):
     """`offset` is added to every logit, through one feature that all rows of the head share."""
     torch.manual_seed(0)
     table = mpu.VocabParallelEmbedding(vocab_size, 16, pad_to_multiple_of=80)
@@ -47,13 +47,15 @@ def _compare_with_the_dense_formula(kernel, dtype, vocab_size, offset):
     whole[:, 0], hidden[:, 0] = 1, offset
     target = torch.randint(vocab_size, (9,)).index_fill(0, torch.tensor([2]), -100)
     dense = [own.double().requires_grad_() for own in (hidden, whole)]
-    wanted = F.cross_entropy(dense[0] @ dense[1].t(), target, reduction="sum", label_smoothing=0.1)
+    logits = dense[0] @ dense[1].t()
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    wanted = F.cross_entropy(logits, target, reduction="sum", label_smoothing=0.1)
     wanted.backward()
 
     rows = slice(table.vocab_start_index, table.vocab_end_index)
     weight = F.pad(whole[rows], (0, 0, 0, len(table.weight) - len(whole[rows]))).requires_grad_()
     with _interpreted_kernel() if kernel == "interpreted" else nullcontext(mpu.FUSED_LOSS) as switch:
-        options = {"vocab_size": vocab_size, "label_smoothing": 0.1, "chunk_size": 5}
+        options = {"vocab_size": vocab_size, "label_smoothing": 0.1, "chunk_size": 5, "softcap": softcap}
         loss = mpu.linear_cross_entropy(hidden.requires_grad_(), weight, target, **options)
         with torch.no_grad():
             evaluated = mpu.linear_cross_entropy(hidden, weight, target, **options)
@@ -85,6 +87,17 @@ def test_the_loss_equals_the_dense_formula_even_where_the_logits_lie_near_minus_
         "gloo" if kernel == "reference" else "interpreter",
     )
     on_ranks(ranks, _compare_with_the_dense_formula, *arguments, tensor=ranks, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "dtype"), [(1, torch.float32), (2, torch.float32), (2, torch.bfloat16)], ids=str
+)
+@pytest.mark.parametrize("kernel", ["reference", "interpreted"])
+def test_the_soft_capped_loss_equals_the_dense_formula(kernel, ranks, dtype):
+    backend = "gloo" if kernel == "reference" else "interpreter"
+    on_ranks(
+        ranks, _compare_with_the_dense_formula, kernel, dtype, 150, 1, 3.0, tensor=ranks, backend=backend
+    )
 
 
 @pytest.mark.gpu
@@ -141,8 +154,13 @@ def test_the_kernel_compiles_and_spills_no_register(tmp_path, capability, logits
     from mpu.loss_kernels import cross_entropy_kernel, launch_options
 
     options = launch_options(50304)
-    constants = {"MEASURE": measure, "OVERWRITE": overwrite, "BLOCK": options.pop("BLOCK")}
-    types = [f"*{logits}", "*i64", "*fp32", "*fp32", "i32", "i32", "fp32", "fp32", "fp32", *["constexpr"] * 3]
+    constants = {
+        "SOFTCAP": 30.0 * (capability == 100),
+        "MEASURE": measure,
+        "OVERWRITE": overwrite,
+        "BLOCK": options.pop("BLOCK"),
+    }
+    types = [f"*{logits}", "*i64", "*fp32", "*fp32", "i32", "i32", "fp32", "fp32", "fp32", *["constexpr"] * 4]
     aligned = {(place,): [["tt.divisibility", 16]] for place in range(5)}
     source = triton.compiler.ASTSource(
         cross_entropy_kernel,

@@ -18,8 +18,9 @@ def job_problems(config: Config, ranks: int) -> Iterator[str]:
             f"{keys} is {size}, which does not divide the {ranks} rank(s) of this job. "
             f"Start it with {enough} or a multiple, or change {'one of them' if len(sizes) > 1 else keys}."
         )
-    elif (data := ranks // size) % parallel.expert:
-        yield f"parallel.expert ({parallel.expert}) must divide the {data} data-parallel rank(s)."
+    elif (holders := ranks // size * parallel.context) % parallel.expert:
+        kinds = "data- and context-parallel" if parallel.context > 1 else "data-parallel"
+        yield f"parallel.expert ({parallel.expert}) must divide the {holders} {kinds} rank(s)."
     for axis in ("pipeline", "expert"):
         if getattr(parallel, axis) > 1 and parallel.backend == "deepspeed":
             yield (

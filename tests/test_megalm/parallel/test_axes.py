@@ -75,9 +75,10 @@ CHOSEN_RUNS = RUNS if os.getenv("MEGALM_TEST_WHOLE_TABLE") else all_pairs_cover(
 
 
 def sections(keys):
-    """Of a row. `experts` is the model's, and the rest are in the parallel section."""
+    """Of a row. `experts` and `capacity_factor` are the model's, and the rest are in the parallel section."""
     parallel = {key: yaml.safe_load(value) for key, value in (pair.split("=") for pair in keys.split())}
-    return EXPERTS if parallel.pop("experts", None) else {}, {"parallel": parallel}
+    capacity = {"model": {"capacity_factor": parallel.pop("capacity_factor", None)}}
+    return merged(EXPERTS, capacity) if parallel.pop("experts", None) else {}, {"parallel": parallel}
 
 
 def run_on(folder, ranks, *layers, **options):
@@ -171,7 +172,7 @@ BIASES = {
 BIASED = {"model": BIASES | {"adaptors": "final", "adaptor_hidden": 4}}
 DOCUMENTS = {"data": {"samples": "document", "seq_len": 48}}
 RESETS = {"data": {"reset_positions": True, "reset_attention": True}, "train": {"label_smoothing": 0.1}}
-TOKENWISE = _without(MANY_OPTIONS, "prompts", "prompt_hidden", "experts", "expert_hidden", "contrastive")
+TOKENWISE = _without(MANY_OPTIONS, "prompts", "prompt_hidden", "capacity_factor", "contrastive")
 OPTIONS = {
     "many, sequence": ("mBART", MANY_OPTIONS, 2, SEQUENCE),
     "many, pipeline": ("mBART", _without(MANY_OPTIONS, "softmax_layers", "contrastive"), 2, PIPELINE),

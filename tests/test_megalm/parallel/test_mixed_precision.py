@@ -200,7 +200,7 @@ def _train_within_cudas_rules(config):
 def test_every_fp8_matmul_of_a_step_keeps_cudas_rules(tmp_path, parallel, experts):
     sections = {"data": {"seq_len": 14}, "train": {"precision": "fp8", "steps": 1, "global_batch": 6}}
     config = tiny(tmp_path, parallel=parallel, model={"experts": experts}, **sections)
-    layers = 2 + 2 * (experts or 1)  # Of each block. Validation has no fp8.
+    layers = 2 if experts else 4  # Of each block. Routed experts and validation have no fp8.
     assert on_ranks(2, _train_within_cudas_rules, config) == [2 * layers * 3] * 2
 
 

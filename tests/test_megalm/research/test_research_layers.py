@@ -13,6 +13,7 @@ from megalm.models import EncoderDecoder
 from megalm.nn import AttentionMask, AuxOutputs, LayerContext
 from megalm.nn.context import RoutingMetadata
 from megalm.nn.kv_cache import KVCache
+from megalm.nn.routing import route_with_capacity
 from megalm.nn.sublayer import call_sublayer
 from tests.models import MBART, SIZES, random_bart, random_model, random_tokens, whole_weights
 
@@ -147,8 +148,8 @@ def test_where_adaptors_stand():
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_experts(training):
-    model = random_model(experts=4, expert_hidden=6, activation="relu").train(training)
+def test_experts_with_a_capacity(training):
+    model = random_model(experts=4, capacity_factor=1.25, expert_hidden=6, activation="relu").train(training)
     x, weights = torch.randn(3, 20, 32, generator=torch.Generator().manual_seed(0)) + 1, whole_weights(model)
     real, aux, own = (
         torch.arange(20) < torch.tensor([[20], [13], [2]]),
@@ -175,11 +176,9 @@ def test_experts(training):
 
 
 def test_a_weak_second_expert_is_kept_by_chance():
-    from megalm.nn.moe import Routing
-
-    scores = torch.tensor([0.95, 0.05, 0.0]).log().expand(4000, 1, 3)
-    routing = Routing(scores, LayerContext(keys=torch.arange(4000)), "", 0, training=True)
-    assert float(routing.dispatch(torch.ones(4000, 1, 1))[1].sum() / 4000) == pytest.approx(0.25, abs=0.02)
+    probabilities = torch.tensor([0.95, 0.05, 0.0]).expand(4000, 1, 3)
+    routes = route_with_capacity(probabilities, LayerContext(keys=torch.arange(4000)), 0, 1.25, training=True)
+    assert routes.kept.float().mean((0, 1)).tolist() == [1, pytest.approx(0.25, abs=0.02)]
 
 
 def _dense_attention(

@@ -24,7 +24,7 @@ from megalm.runtime.errors import UserError
 from megalm.runtime.hardware import rated_flops
 from megalm.training import Callback
 from megalm.training.run import build_model, fast_path, train
-from tests.cuda_emulation import cuda_graphs
+from tests.cuda_emulation import cuda_graphs, grouped_kernel
 from tests.models import VARIANTS
 from tests.ranks import on_ranks
 from tests.runs import (
@@ -65,6 +65,7 @@ def _job(config, plants, breaks_on_rank=None, callbacks=()):
         logging.getLogger("megalm").addHandler(said)
         stack.callback(logging.getLogger("megalm").removeHandler, said)
         record = stack.enter_context(cuda_graphs())
+        stack.enter_context(grouped_kernel())
         graphs = stack.enter_context(traced_only(breaks_on_rank))
         stack.enter_context(mock.patch.object(fast_path, "has_gpu_kernels", lambda device: True))
         for plant in plants:
@@ -93,17 +94,31 @@ CAPTURED = {
     "llama in fp8": (1, {"model": VARIANTS["llama"], "train": {"precision": "fp8"}}),
     "experts and options": (
         1,
-        {"model": {"experts": 3, "lora_rank": 2, "head_gates": True, "layer_drop": 0.2}},
+        {
+            "model": {
+                "experts": 3,
+                "balance_bias": True,
+                "lora_rank": 2,
+                "head_gates": True,
+                "layer_drop": 0.2,
+            },
+            "train": {"precision": "bf16"},
+        },
     ),
     "a sharded optimizer": (2, {"train": {"precision": "bf16", "micro_batch": 2}}),
     "packed documents": (1, None),
 }
 
 
+def _train_eagerly(config):
+    with grouped_kernel():
+        train(config, console=False)
+
+
 @pytest.mark.parametrize(("ranks", "sections"), CAPTURED.values(), ids=CAPTURED)
 def test_replayed_micro_batches_give_the_same_run_bit_for_bit(tmp_path, ranks, sections):
     sections = sections or {"data": short_documents(tmp_path)}
-    run(tmp_path / "eager", ranks, **merged(SHORT, sections))
+    on_ranks(ranks, _train_eagerly, tiny(tmp_path / "eager", **merged(SHORT, sections)))
     for seen in job(tmp_path / "graphs", ranks, sections, GRAPHS):
         assert (seen.warnings, seen.collectives) == ([], 0)
         assert seen.captures <= 3 and seen.replays >= 6 + 3
@@ -124,6 +139,7 @@ def test_a_graph_may_be_asked_to_hold_the_tensor_ranks_collectives(tmp_path):
         ({"train": {"recompute": True}}, "train.recompute"),
         (SHARDED["fsdp"], "parallel.backend=fsdp"),
         ({"data": {"samples": "document"}}, "shape varies"),
+        ({"model": {"experts": 4}}, "experts in fp32"),
     ],
 )
 def test_what_cannot_be_captured_is_refused(tmp_path, sections, cause):
@@ -132,6 +148,25 @@ def test_what_cannot_be_captured_is_refused(tmp_path, sections, cause):
 
 COMPILED_LAYOUTS = {
     "experts on their axis": (2, {"parallel": {"expert": 2}, "model": {"experts": 4}}),
+    "MLA, sinks and experts on context ranks": (
+        2,
+        {
+            "parallel": {"context": 2},
+            "model": {
+                "arch": "gpt_oss",
+                "experts": 6,
+                "expert_hidden": 8,
+                "kv_lora_rank": 8,
+                "sliding_window": None,
+            },
+            "loss": {"balance": "sequence"},
+            "optim": {"name": "muon", "qk_clip": 0.001},
+        },
+    ),
+    "linear attention": (
+        2,
+        {"parallel": {"tensor": 2, "sequence": True}, "model": {"linear_attention": True}},
+    ),
     "fp8 on sequence ranks": (
         2,
         {"parallel": {"tensor": 2, "sequence": True}, "train": {"precision": "fp8"}},

@@ -148,17 +148,22 @@ class _OnlyMeta(TorchDispatchMode):
 
 def _meta_step(config):
     meta = torch.device("meta")
-    task = make_task(config, open_corpora(config, load_tokenizer("byte", langs=["en", "de"])), CPU)
-    batches = [{name: value.to(meta) for name, value in batch.items()} for batch in task.micro_batches(1)]
-    task.close()
+    corpora = open_corpora(config, load_tokenizer("byte", langs=["en", "de"]))
+    reader, task = (make_task(config, corpora, device) for device in (CPU, meta))
+    batches = [{name: value.to(meta) for name, value in batch.items()} for batch in reader.micro_batches(1)]
+    reader.close()
     mpu.model_parallel_seed(0)
-    model = build_model(config, meta)
+    model = build_model(config, meta, task.objective.losses)
+    for loss in task.objective.losses:
+        loss.before_step(batches)
     backend = build_backend(config, model, 1, meta, PhaseTimers(meta))
     # torch has a meta kernel for fused AdamW, and leaves the device off its list.
     with mock.patch("torch.optim.adam._device_dtype_check_for_fused"), _OnlyMeta():
         for _ in range(2):
             assert all(tensor.is_meta for tensor in launch_step(task, backend, batches))
-    assert {shard.box.name for shard in backend.gradients()} == set(model.shapes)
+    assert {
+        shard.box.name for shard in backend.gradients()
+    } == model.shapes.keys() - model.buffer_dtypes.keys()
 
 
 @pytest.mark.parametrize("tensor", [1, 2])
@@ -172,12 +177,21 @@ def test_a_step_on_the_meta_device(tensor, tuned):
     )
 
 
+@pytest.mark.parametrize("arch", ["deepseek_v3", "gpt_oss", "qwen3_next"])
+def test_experts_in_bf16_never_wait_for_the_host(arch):
+    model = {"arch": arch, "experts": 12, "expert_hidden": 16, "max_positions": 16, "mtp_layers": 1}
+    sections = {"train": {"precision": "bf16"}, "data": {"reset_attention": True}}
+    on_ranks(1, _meta_step, tiny("unused", model=model, **sections), tensor=1)
+
+
 @pytest.mark.parametrize("name", ["llama", "relative", "mbart", "options"])
 def test_a_step_of_each_model_on_the_meta_device(tmp_path, name):
     sections = {"model": VARIANTS[name] | {"max_positions": 16}} if name in VARIANTS else toy_pairs(tmp_path)
-    on_ranks(
-        2, _meta_step, tiny("unused", **merged(sections, MANY_OPTIONS if name == "options" else {})), tensor=2
-    )
+    if name == "options":
+        sections = merged(
+            sections, MANY_OPTIONS, {"model": {"expert_hidden": 16}, "train": {"precision": "bf16"}}
+        )
+    on_ranks(2, _meta_step, tiny("unused", **sections), tensor=2)
 
 
 def _assert_copies_equal(loop):
