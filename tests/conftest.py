@@ -22,7 +22,7 @@ torch.set_num_threads(1)  # Tests run side by side, and threads that wait for a 
 # gloo's threads spin when they wake while their peer holds a lock. Under this policy they do not cut in.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ.update(OMP_NUM_THREADS="1")
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
 
 # What `scripts/test.sh --quick` runs, in under three minutes on two cores. Each entry is the start of a test's id
 # under tests/. Cases marked `slow` or `gpu` are left out.
