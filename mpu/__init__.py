@@ -10,7 +10,12 @@ from mpu.collectives import start_all_gather, start_reduce_scatter
 from mpu.cross_entropy import runs_triton, vocab_parallel_cross_entropy
 from mpu.embeddings import ParallelEmbedding, VocabParallelEmbedding
 from mpu.fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, GROUPED_MATMUL, FastPath
-from mpu.fused_loss import linear_cross_entropy, loss_chunk_size, loss_keeps_logits
+from mpu.fused_loss import (
+    linear_cross_entropy,
+    linear_cross_entropy_with_z_loss,
+    loss_chunk_size,
+    loss_keeps_logits,
+)
 from mpu.gradients import clip_grad_norm, grad_norm
 from mpu.grouped import grouped_linear, has_grouped_kernel
 from mpu.groups import (
@@ -131,6 +136,7 @@ __all__ = [
     "keyed_uniform",
     "linear",
     "linear_cross_entropy",
+    "linear_cross_entropy_with_z_loss",
     "loss_chunk_size",
     "loss_keeps_logits",
     "make_key",

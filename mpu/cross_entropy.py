@@ -22,7 +22,8 @@ _PADDING_LOGIT = -1e30
 class ShardLoss:
     """The loss and its gradient for one rank's `width` columns of logits.
 
-    With a `softcap`, the loss is that of softcap * tanh(logits / softcap).
+    With a `softcap`, the loss is that of softcap * tanh(logits / softcap). With `z_loss`, the gradient is
+    that of the loss plus z_loss * logsumexp(logits) ** 2.
     """
 
     width: int
@@ -30,6 +31,7 @@ class ShardLoss:
     label_smoothing: float
     ignore_index: int
     softcap: float = 0.0
+    z_loss: float = 0.0
 
     def check(self, target: Tensor) -> None:
         ranks = get_model_parallel_world_size()
@@ -56,18 +58,18 @@ class ShardLoss:
         gradient: bool,
         lift: float = 1.0,
         offsets: Tensor | None = None,
-    ) -> Tensor:
-        """Return the fp32 loss of each row of `logits` [rows, width], and overwrite the logits.
+    ) -> tuple[Tensor, Tensor]:
+        """Return the fp32 loss and log-sum-exp of each row of `logits` [rows, width], and overwrite the logits.
 
         With `gradient`, they become `lift` times the loss's gradient. The caller masks the losses and gradients of
         ignored rows, which it can do on smaller tensors. `offsets` [rows] are what this rank has subtracted from each
-        row's logits. They matter only when other ranks have the rest of the vocabulary.
+        row's logits. They matter only to the z-loss, and when other ranks have the rest of the vocabulary.
         """
         real, columns = self.real_columns, target - self.first_id if self.first_id else target
         peak, uniform = 1 - self.label_smoothing, self.label_smoothing / self.vocab_size
         rows_of = (_fused_rows(logits.device, logits.dtype) if FUSED_LOSS.enabled else None) or _ReferenceRows
         rows = rows_of(logits, columns, real, peak, uniform, lift, self.softcap)
-        if get_model_parallel_world_size() == 1:
+        if get_model_parallel_world_size() == 1 and not self.z_loss:
             log_total, expected = rows.measure(overwrite=gradient)
         else:
             log_sum, expected = rows.measure(overwrite=False)
@@ -78,8 +80,12 @@ class ShardLoss:
             log_sums, terms = stack_ranks(torch.stack([log_sum, expected])).unbind(1)
             log_total, expected = log_sums.logsumexp(0), terms.sum(0)
             if gradient:
-                rows.overwrite(log_total if offsets is None else log_total - offsets)
-        return log_total - expected
+                own_total = log_total if offsets is None else log_total - offsets
+                # The z-loss multiplies the softmax by 1 + 2 z_loss logsumexp, as a smaller denominator would.
+                rows.overwrite(
+                    own_total - (2 * self.z_loss * log_total).log1p() if self.z_loss else own_total
+                )
+        return log_total - expected, log_total
 
 
 @dataclass
@@ -196,7 +202,7 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, target: Tensor, loss: ShardLoss) -> Tensor:
         work = logits.to(sum_dtype(logits), memory_format=torch.contiguous_format, copy=True)
         wanted = ctx.needs_input_grad[0]
-        losses = loss.evaluate_(work.view(-1, loss.width), target.reshape(-1), gradient=wanted)
+        losses, _ = loss.evaluate_(work.view(-1, loss.width), target.reshape(-1), gradient=wanted)
         ignored = target == loss.ignore_index
         ctx.save_for_backward(work if wanted else None, ignored)
         return losses.view(target.shape).masked_fill(ignored, 0)

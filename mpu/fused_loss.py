@@ -4,6 +4,7 @@ The full logits would be the largest tensor of a training step. Here they exist 
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         loss: ShardLoss,
         rows: int,
         dtype: torch.dtype,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
         wide, trains = sum_dtype(weight), any(ctx.needs_input_grad)
         for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
         ctx.main_grad, ctx.rows = main_grad, rows
@@ -92,7 +93,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         is_centered = trains and dtype != wide and not loss.softcap  # A shift would change capped logits.
         center = _center_of(weight, loss.real_columns) if is_centered else None
         head = weight if center is None else weight - center
-        losses, grads_of_hidden, grads_of_logits = [], [], []
+        losses, log_sums, grads_of_hidden, grads_of_logits = [], [], [], []
         grad_weight: Tensor | None = None
         grad_bias = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
 
@@ -103,9 +104,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if bias is not None:
                 logits += bias
             offsets = None
-            if center is not None and get_model_parallel_world_size() > 1:
+            if center is not None and (loss.z_loss or get_model_parallel_world_size() > 1):
                 offsets = matmul(x, center.unsqueeze(1), out_dtype=wide).squeeze(1)
-            losses.append(loss.evaluate_(logits, target, gradient=trains, lift=ctx.lift, offsets=offsets))
+            own, log_sum = loss.evaluate_(logits, target, gradient=trains, lift=ctx.lift, offsets=offsets)
+            losses.append(own)
+            log_sums.append(log_sum)
             grad = logits
             if grad_bias is not None:
                 grad_bias.add_((grad * counted).sum(0, dtype=wide))
@@ -125,10 +128,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_hidden = _joined(grads_of_hidden) if for_hidden else None
         kept = [hidden, *grads_of_logits] if keeps_logits else []
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, counted, *kept)
-        return _joined(losses).masked_fill_(~counted.squeeze(1), 0).sum()
+        total = _joined(losses).masked_fill_(~counted.squeeze(1), 0).sum()
+        if not loss.z_loss:
+            return total, None
+        squares = _joined(log_sums).square().masked_fill_(~counted.squeeze(1), 0).sum()
+        ctx.mark_non_differentiable(squares)
+        return total + loss.z_loss * squares, squares
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight, grad_bias, counted, *kept = ctx.saved_tensors
         # The factor is fp32 and has the loss scale in it, so it comes before any rounding to fp16.
         factor = grad if ctx.lift == 1 else grad / ctx.lift
@@ -171,13 +179,45 @@ def linear_cross_entropy(
 
     With a `softcap`, each logit x is first replaced by softcap * tanh(x / softcap).
     """
+    options = ShardLoss(len(weight), vocab_size or 0, label_smoothing, ignore_index, softcap or 0.0)
+    return _fused_loss(hidden, weight, target, bias, options, chunk_size)[0]
+
+
+def linear_cross_entropy_with_z_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    z_loss: float,
+    *,
+    bias: Tensor | None = None,
+    vocab_size: int | None = None,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Like `linear_cross_entropy`, plus `z_loss` times each token's squared log-sum-exp, as in PaLM.
+
+    Returns that total, and for logging the sum of the squares alone, which has no gradient.
+    """
+    if z_loss <= 0:
+        raise ValueError(f"z_loss is {z_loss}; it must be above 0")
+    options = ShardLoss(len(weight), vocab_size or 0, label_smoothing, -100, softcap or 0.0, z_loss)
+    return _fused_loss(hidden, weight, target, bias, options, None)
+
+
+def _fused_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    loss: ShardLoss,
+    chunk_size: int | None,
+) -> tuple[Tensor, Tensor]:
     if hidden.shape[:-1] != target.shape:
         raise ValueError(
             f"Hidden states of shape {tuple(hidden.shape)} do not fit targets {tuple(target.shape)}"
         )
     width = len(weight)
-    vocab_size = vocab_size or width * get_model_parallel_world_size()
-    loss = ShardLoss(width, vocab_size, label_smoothing, ignore_index, softcap or 0.0)
+    loss = replace(loss, vocab_size=loss.vocab_size or width * get_model_parallel_world_size())
     loss.check(target)
     if chunk_size is None:
         memory = _least_memory(hidden.device, get_model_parallel_group()) if hidden.is_cuda else None

@@ -7,7 +7,10 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from megalm.config import Config, PairConfig, SourceConfig
+from megalm.config import PairConfig, SourceConfig
+from megalm.config.optim import ParameterGroup
+from megalm.config.phases import PhaseConfig
+from megalm.config.validation import SECTIONS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
 
@@ -62,11 +65,13 @@ def section(title: str, schema: type[BaseModel]) -> str:
 
 
 def page() -> str:
-    sections = [section(name, field.annotation) for name, field in Config.model_fields.items()]
+    sections = [section(name, schema) for name, schema in SECTIONS.items()]
     return "\n".join(
         [
             INTRODUCTION,
             *sections,
+            section("A phase", PhaseConfig),
+            section("A parameter group", ParameterGroup),
             section("A data source", SourceConfig),
             section("A parallel source", PairConfig),
         ]

@@ -1,14 +1,16 @@
 """Samples for a causal language model: a stream of tokens, cut into windows."""
 
+import copy
 import hashlib
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from data_utils.errors import DataError
+from data_utils.sampling.blocks import BlockOrder
 from data_utils.sampling.gather import gather_rows
 from data_utils.sampling.parts import Corpus, CorpusPart, whole_corpus
 from data_utils.sampling.permutation import permute, shuffle_key
@@ -55,6 +57,7 @@ class Windows(ABC):
         self.reset_positions = reset_positions
         self.reset_attention = reset_attention
         self._skips_first_tokens = reset_positions or reset_attention or mask_eod_loss
+        self.order: BlockOrder | None = None  # It takes the place of the plain shuffle.
         self._index()
 
         fix = "Add data, or give this part a larger share of the split."
@@ -132,6 +135,8 @@ class Windows(ABC):
             places.append(place)
         if self.seed is None:
             return np.array(places, np.int64)
+        if self.order is not None:
+            return self.order.windows(np.array(epochs, np.int64), np.array(places, np.int64))
         key_of = {epoch: shuffle_key("epoch", self.seed, epoch) for epoch in set(epochs)}
         keys = np.array([key_of[epoch] for epoch in epochs], np.uint64)
         return permute(np.array(places, np.int64), size, keys)
@@ -164,6 +169,15 @@ class PackedWindows(Windows):
 
     def __len__(self) -> int:
         return -(-(self._part.num_tokens - 1) // self.seq_len)
+
+    def in_blocks(self, block_tokens: int, cuts: Sequence[int]) -> "PackedWindows":
+        """A copy that is read in the `BlockOrder` of blocks with that many tokens, a multiple of `seq_len`."""
+        assert self.seed is not None
+        windows, whole_blocks = copy.copy(self), (self._part.num_tokens - 1) // block_tokens
+        windows.order = BlockOrder(
+            len(self), whole_blocks, block_tokens // self.seq_len, self.seed, tuple(cuts)
+        )
+        return windows
 
     def _locate(self, windows: np.ndarray) -> Located:
         last = self._part.num_tokens - 1

@@ -117,7 +117,7 @@ def load_section(
             if (overlap := _overlap(stored, shard.box)) is not None
         ]
         if copies:
-            with safe_open(checkpoint.path / path, "pt") as reader:
+            with safe_open(checkpoint.local_file(path), "pt") as reader:
                 for name, target, there, here in copies:
                     target[here].copy_(reader.get_slice(name)[there] if there else reader.get_tensor(name))
             tick()

@@ -6,17 +6,22 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError, model_validator
 
-from megalm.runtime.errors import UserError
+from data_utils.storage import open_file_system
+from megalm.runtime.errors import RunFailed, UserError
 from megalm.runtime.files import replace_file
 
 MANIFEST = "manifest.json"
 FROZEN = "frozen"
+EMA = "ema"  # The section of the averaged weights.
+REMOTE_SOURCE = "remote.url"  # A fetched checkpoint downloads its missing files from the URL in this file.
+REMOTE_DAMAGE = "remote.damaged"  # That file takes this name once a download has proved damaged.
 FORMAT = "megalm-checkpoint"
 FORMAT_VERSION = 1
 
@@ -145,12 +150,36 @@ class Checkpoint:
         except ValidationError as error:
             raise DamagedCheckpoint(self.path, f"in {MANIFEST}, {error.errors()[0]['msg']}") from None
 
+    def _is_only_remote(self, name: str) -> bool:
+        return not (self.path / name).exists() and (self.path / REMOTE_SOURCE).exists()
+
+    def local_file(self, name: str) -> Path:
+        """The path of one of the checkpoint's files, which is downloaded first if it is only in object storage."""
+        if self._is_only_remote(name):
+            url = f"{(self.path / REMOTE_SOURCE).read_text(encoding='utf-8')}/{name}"
+            files, path = open_file_system(url)
+            try:
+                content = files.cat_file(path)
+            except Exception as error:  # Each storage client has classes of its own.
+                raise RunFailed(f"{url} cannot be downloaded ({type(error).__name__}). Try again.") from None
+            if hashlib.sha256(content).hexdigest() != self.manifest.files[name].sha256:
+                with suppress(FileNotFoundError):  # Another rank may have found it first.
+                    (self.path / REMOTE_SOURCE).rename(self.path / REMOTE_DAMAGE)
+                raise RunFailed(
+                    f"{url} does not match its checksum. The next job will use an earlier checkpoint."
+                )
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            replace_file(self.path / name, content)
+        return self.path / name
+
     def check_files(self, names: Iterable[str], *, read_tensors: bool = True) -> None:
         """Raise DamagedCheckpoint unless these files are intact. Without `read_tensors`, only sizes are checked for
         tensors.
         """
         for name in names:
             entry = self.manifest.files[name]
+            if self._is_only_remote(name):  # It is checked when it is downloaded.
+                continue
             try:
                 with (self.path / name).open("rb") as file:
                     size = os.fstat(file.fileno()).st_size

@@ -25,13 +25,15 @@ class SavedWith:
     rules: CheckpointConfig | None
     series: str
     metrics: Mapping[str, Any]
+    ends_phase: bool = False
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         stored = manifest.config.get("checkpoint")
         rules = stored and CheckpointConfig(**{key: stored[key] for key in _RULE_KEYS if key in stored})
         series = manifest.state.get("validation", {}).get("series", "")
-        return cls(rules or None, series, {"valid_loss": manifest.valid_loss, **manifest.metrics})
+        ends_phase = manifest.state.get("phase", {}).get("is_border", False)
+        return cls(rules or None, series, {"valid_loss": manifest.valid_loss, **manifest.metrics}, ends_phase)
 
 
 def best_step(saved: Mapping[int, SavedWith], rules: CheckpointConfig) -> int | None:
@@ -46,12 +48,12 @@ def best_step(saved: Mapping[int, SavedWith], rules: CheckpointConfig) -> int | 
 
 
 def permanent_steps(saved: Mapping[int, SavedWith], present: CheckpointConfig) -> set[int]:
-    """The checkpoints that are never pruned: the milestones, and those saved with a `keep_last` of 0."""
+    """The checkpoints that are never pruned: milestones, ends of phases, and those saved with `keep_last` 0."""
     reach_by_interval: dict[int, int] = {}
     for step, rules in _rules_by_step(saved, present):
         if interval := rules.keep_every if rules.keep_last else 1:
             reach_by_interval[interval] = step
-    return {
+    return {step for step in saved if saved[step].ends_phase} | {
         step
         for interval, reach in reach_by_interval.items()
         for step in saved

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from megalm.checkpoint.folder import CheckpointFolder
-from megalm.checkpoint.manifest import Manifest, describe_file, write_manifest
+from megalm.checkpoint.manifest import MANIFEST, Manifest, describe_file, write_manifest
 from megalm.checkpoint.pieces import Piece, Snapshot, own_pieces, write_pieces
 from megalm.config import CheckpointConfig
 from megalm.contracts import State
+from megalm.runtime.disks import Disks
 from megalm.runtime.errors import RunFailed, UserError
-from megalm.runtime.files import disk_errors
+from megalm.runtime.files import disk_errors, replace_file
 from megalm.runtime.locks import Lock
 from megalm.runtime.world import World
 
@@ -32,6 +33,8 @@ class CheckpointWriter:
 
     `before_commit` runs on rank 0 with the staging folder. It may add files, or raise to cancel the save. `lock` is
     rank 0's lock on the run folder. Once that is lost, every save fails, and only `rescue` still writes.
+
+    Where the ranks are spread over several `disks`, each disk gets its own ranks' files and the whole manifest.
     """
 
     def __init__(
@@ -41,12 +44,15 @@ class CheckpointWriter:
         config: CheckpointConfig,
         before_commit: Callable[[Path], None] = lambda staging: None,
         lock: Lock | None = None,
+        disks: Disks | None = None,
     ) -> None:
+        self._disks = disks or Disks(world.rank == 0)
         self._folder = folder
         self._config = config
         self._before_commit = before_commit
         self._lock = lock
         self.after_commit: Callable[[int], None] = lambda step: None  # On rank 0.
+        self.upload: Callable[[int], None] = lambda step: None  # On the first rank of each disk.
         self._world = world
         self._background_world: World | None = None
         self._snapshot = Snapshot()
@@ -143,13 +149,16 @@ class CheckpointWriter:
 
         staging = self._folder.path / world.first(reporting(self._new_staging))
         try:
+            if not self._disks.is_shared:
+                world.each(reporting(lambda: staging.mkdir(parents=True, exist_ok=True)))
             receipt = world.each(
                 reporting(lambda: write_pieces(staging, world.rank, pieces, self._world.tick))
             )
             receipts = world.gather_on_first(receipt)
-            world.first(reporting(lambda: self._commit(staging, receipts, facts)))
+            manifest = world.first(reporting(lambda: self._write_manifest(staging, receipts, facts)))
+            world.each(reporting(lambda: self._commit(staging, step, manifest)))
         except RunFailed:  # All ranks have stopped writing by now.
-            if world.rank == 0:
+            if self._disks.leads:
                 shutil.rmtree(staging, ignore_errors=True)
             raise
         _log.info("Saved %s in %.1f s.", self._folder.of_step(step), time.monotonic() - started)
@@ -162,7 +171,10 @@ class CheckpointWriter:
         self._check_lock()
         return self._folder.new_staging().name
 
-    def _commit(self, staging: Path, receipts: Sequence[Mapping[str, Any]], facts: Mapping[str, Any]) -> None:
+    def _write_manifest(
+        self, staging: Path, receipts: Sequence[Mapping[str, Any]], facts: Mapping[str, Any]
+    ) -> str | None:
+        """Returns its text, if other disks need it."""
         self._check_lock()
         self._before_commit(staging)
         tensors: dict[str, dict[str, Any]] = {}
@@ -174,9 +186,18 @@ class CheckpointWriter:
             if (name := path.relative_to(staging).as_posix()) not in files and path.is_file():
                 files[name] = describe_file(path)
         write_manifest(staging, Manifest.model_validate({**facts, "tensors": tensors, "files": files}))
+        return None if self._disks.is_shared else (staging / MANIFEST).read_text(encoding="utf-8")
+
+    def _commit(self, staging: Path, step: int, manifest: str | None) -> None:
+        if not self._disks.leads:
+            return
+        if manifest is not None and self._world.rank:
+            replace_file(staging / MANIFEST, manifest)
         self._check_lock()
-        self._folder.commit(staging, facts["step"])
-        self.after_commit(facts["step"])
+        self._folder.commit(staging, step)
+        self.upload(step)
+        if self._world.rank == 0:
+            self.after_commit(step)
         try:
             if self._prune and not self.has_lost_folder():
                 self._folder.prune(self._config, self._lock)

@@ -58,11 +58,14 @@ def with_import_option(command: Callable[..., None]) -> Callable[..., None]:
 
 def config_with_data(name: str | Path, overrides: Sequence[str]) -> "Config":
     """Load a config. If it trains on the sample text of the quick starts, that text is written first."""
-    from megalm.config import load_config
+    from megalm.config import load_config, plan_segments
     from megalm.config.sample_text import FOLDER, write_sample_text
 
     config = load_config(name, overrides)
-    if any(path.startswith(f"{FOLDER}/") for paths in config.data.text_paths() for path in paths):
+    configs = [segment.config for segment in plan_segments(config)] or [config]
+    if any(
+        path.startswith(f"{FOLDER}/") for own in configs for paths in own.data.text_paths() for path in paths
+    ):
         with disk_errors(UserError, f"{FOLDER} cannot be written"):
             write_sample_text()
     return config

@@ -24,6 +24,9 @@ def command(
         bool, Option("--merge", help="Merge LoRA and IA3 into the weights. The hf format always does.")
     ] = False,
     average: inference.Average = 1,
+    ema: Annotated[
+        bool, Option("--ema", help="Write the moving average that train.ema_decay keeps.")
+    ] = False,
     source: inference.From = None,
     target: inference.To = None,
 ) -> None:
@@ -32,7 +35,7 @@ def command(
     Example: megalm export runs/demo demo-hf --dtype bf16
     """
     options = {"average": average, "merge": merge, "direction": inference.direction(source, target)}
-    convert(model, out, dtype, format=kind, tokenizer=tokenizer, check=check, **options)
+    convert(model, out, dtype, format=kind, tokenizer=tokenizer, check=check, ema=ema, **options)
 
 
 def convert(model: str, out: str, dtype: str | None, **options: Any) -> None:

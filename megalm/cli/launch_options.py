@@ -30,7 +30,9 @@ Ssh = Annotated[str | None, Option(metavar="COMMAND", help="The ssh command to u
 Export = Annotated[
     list[str] | None, Option(metavar="NAME", help="Forward this environment variable too. Repeatable.")
 ]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the rank map as JSON, and start nothing.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Print the rank map and any phases' plan as JSON, and start nothing.")
+]
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,15 @@ class Launch:
         hang_timeout: float,
         started: float,
         parallel: "ParallelConfig | None" = None,
+        plan: Sequence[Any] = (),
     ) -> int:
-        """Run `megalm ARGUMENTS` as ranks, and return the job's exit status."""
+        """Run `megalm ARGUMENTS` as ranks, and return the job's exit status. A dry run also prints any `plan`."""
         from megalm.runtime import launch
 
         if self.dry_run:
-            print(json.dumps(self._rank_map(arguments, parallel), indent=2))
+            print(
+                json.dumps(self._rank_map(arguments, parallel) | ({"phases": plan} if plan else {}), indent=2)
+            )
             return EXIT_FINISHED
         command = ["-m", "megalm", *arguments]
         options: dict[str, Any] = {"hang_timeout": hang_timeout, "max_restarts": self.max_restarts}

@@ -47,9 +47,9 @@ def command(
     from megalm.training.run import check_run, train, tune_allocator
 
     if loaded is not None and launch.starts_ranks:
-        check_run(loaded, launch.ranks, prepare=not dry_run)
+        plan = check_run(loaded, launch.ranks, prepare=not dry_run)
         arguments = ["train", *import_flags, "--", config, *overrides]
-        raise Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel))
+        raise Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel, plan))
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
         run_config = loaded or config_with_data(config, overrides)

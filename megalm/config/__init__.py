@@ -12,7 +12,6 @@ from megalm.config.loading import (
     overridden_keys,
     shipped_configs,
     stored_config,
-    validate,
 )
 from megalm.config.model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from megalm.config.optim import Fp16Config, OptimConfig
@@ -25,8 +24,10 @@ from megalm.config.schema import (
     ScriptConfig,
     WandbConfig,
 )
+from megalm.config.segments import Segment, in_phase, plan_segments
 from megalm.config.seq2seq import Search, TranslateConfig
 from megalm.config.training_options import LoadingConfig, LossConfig
+from megalm.config.validation import validate
 from megalm.config.values import (
     Amount,
     Count,

@@ -49,7 +49,7 @@ Pairs = ListOf[PairConfig]
 # The keys that only one kind of model reads.
 DECODER_KEYS = (
     *("train", "valid", "test", "eval_seq_len", "samples", "shuffle_stream", "mask_eod_loss"),
-    *("reset_positions", "reset_attention", "append_eod", "prompt_key"),
+    *("reset_positions", "reset_attention", "append_eod", "prompt_key", "shuffle_block"),
 )
 SEQ2SEQ_KEYS = (
     *("mono", "parallel", "valid_mono", "valid_parallel"),
@@ -129,6 +129,9 @@ class DataConfig(Section):
         "sample. `stream` continues each row from step to step. The default is `stream` for Transformer-XL, "
         "and otherwise `packed`."
     )
+    shuffle_block: Size | None = None
+    """Read each source in shuffled blocks of this many tokens, so that `seq_len` can later change to any divisor of it
+    and [no text is read twice](phases.md#the-data-at-a-border). Phases with different lengths set it by themselves."""
     shuffle_stream: bool = False
     """Shuffle the documents of `samples: stream`. Packed and document samples are always shuffled."""
     mask_eod_loss: bool = False

@@ -12,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from data_utils.readers import read_text_file
 from megalm.config.deepspeed_spellings import SWITCHES, usual_entries, usual_key
-from megalm.config.loading import AnyConfig, nested, validate
+from megalm.config.loading import nested
 from megalm.config.schema import Config, ScriptConfig
+from megalm.config.validation import AnyConfig, validate
 from megalm.config.values import Size
 from megalm.runtime.errors import UserError
 

@@ -1,40 +1,26 @@
 """From a YAML file and key=value overrides to a Config, or to one message that names the mistake."""
 
 import copy
-import difflib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import ValidationError
 
 from data_utils.readers import read_text_file
 from megalm.config.changed_defaults import changed_defaults, with_earlier_defaults
-from megalm.config.data import PairConfig, SourceConfig
 from megalm.config.imports import import_parts
-from megalm.config.schema import Config, ScriptConfig
-from megalm.config.values import listed, why_refused
+from megalm.config.schema import Config
+from megalm.config.segments import plan_segments
+from megalm.config.validation import KEYS, SECTIONS, unknown_key, validate
+from megalm.config.values import listed
 from megalm.config.yaml import KeyPath, YamlDocument
 from megalm.runtime.errors import UserError
 
-AnyConfig = TypeVar("AnyConfig", Config, ScriptConfig)
-
-_SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Config.model_fields.items()}
 WRITTEN_BY_A_RUN = "# The resolved config. Each job of this run writes it anew.\n"
-_KEYS = [f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields]
-_USUAL_NAMES = {  # What other frameworks call some keys.
-    **dict.fromkeys(("learning_rate", "max_lr"), "optim.lr"),
-    **dict.fromkeys(("batch_size", "global_batch_size"), "train.global_batch"),
-    "micro_batch_size": "train.micro_batch",
-    "max_steps": "train.steps",
-    "num_layers": "model.layers",
-    "hidden_size": "model.hidden",
-    "seq_length": "data.seq_len",
-}
-_PART_KEYS = {"loss.terms", "run.callbacks", *(key for key in _KEYS if key.endswith("options"))}
+_PART_KEYS = {"loss.terms", "run.callbacks", *(key for key in KEYS if key.endswith("options"))}
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -88,7 +74,7 @@ def config_from_dict(values: Mapping[str, Any], overrides: Sequence[str] = ()) -
 
 def stored_config(values: Mapping[str, Any]) -> Config:
     """The config in a checkpoint's manifest, with the meaning that it had in the release that wrote it."""
-    sections = {name: with_earlier_defaults(values.get(name, {}), kind) for name, kind in _SECTIONS.items()}
+    sections = {name: with_earlier_defaults(values.get(name, {}), kind) for name, kind in SECTIONS.items()}
     return validate(Config, _without_imports({**values, **sections}))
 
 
@@ -101,7 +87,7 @@ def _without_imports(values: dict[str, Any]) -> dict[str, Any]:
 
 def keep_stored_defaults(config: Config, stored: Config) -> Config:
     """Give each key that `config` leaves out, and whose default has changed, the stored run's value."""
-    for section, kind in _SECTIONS.items():
+    for section, kind in SECTIONS.items():
         for key, _ in changed_defaults(kind):
             if key not in getattr(config, section).model_fields_set:
                 config = config.replace(section, **{key: getattr(getattr(stored, section), key)})
@@ -145,8 +131,10 @@ def _overridden(
         import_parts(source for source in listed(run.get("imports")) if isinstance(source, str) and source)
     config = validate(Config, values, origin)
     for key in config.run.allow_changes:
-        if key not in _KEYS and key not in _SECTIONS:
-            raise UserError(f"{origin(('run', 'allow_changes'))}in run.allow_changes, {_unknown((key,))}")
+        if key not in KEYS and key not in SECTIONS:
+            raise UserError(f"{origin(('run', 'allow_changes'))}in run.allow_changes, {unknown_key((key,))}")
+    if config.phases:
+        plan_segments(config)  # It checks each phase's config.
     return config.with_checked_parts()
 
 
@@ -170,11 +158,13 @@ def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:
         if text.lstrip().startswith(("[", "{", "'", '"')):
             raise
         value = text  # Such as *.txt or a lone comma, to which YAML gives a meaning of its own.
+    if section == "phases":
+        return _apply_to_phases(key, text, value, values)
     changes = {key: value} if key else value
     if not isinstance(changes, dict):
-        if section in _SECTIONS:
+        if section in SECTIONS:
             raise UserError(f"{section} is a section. Set one of its keys, as in {section}.KEY=VALUE.")
-        raise UserError(f"Command line: {_unknown((section,))}")
+        raise UserError(f"Command line: {unknown_key((section,))}")
     if not isinstance(values.get(section), dict):
         values[section] = {}
     field, _, option = key.partition(".")
@@ -191,50 +181,28 @@ def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:
     return [(section, key) for key in changes]
 
 
-def validate(
-    schema: type[AnyConfig], values: Mapping[str, Any], origin: Callable[[KeyPath], str] = lambda key: ""
-) -> AnyConfig:
-    """Check `values` without importing anything. `origin` says where a key was written, for the message."""
-    # An absent section is an empty one, so that the message names the key that it lacks.
-    values = {**values, **{name: {} for name in schema.model_fields if values.get(name) is None}}
-    try:
-        return schema.model_validate(values)
-    except ValidationError as failure:
-        # A misspelt key is the likely cause of any other error, such as a missing one.
-        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        whole_section = len(error["loc"]) <= 1 and error["type"] == "value_error"
-        raise UserError(("" if whole_section else origin(error["loc"])) + _explain(error)) from None
-
-
-def _explain(error: Mapping[str, Any]) -> str:
-    key, kind = error["loc"], error["type"]
-    if kind == "extra_forbidden":
-        return _unknown(key)
-    if kind == "missing":
-        return f"{_dotted(key)} is missing, and has no default."
-    if kind == "value_error" and len(key) <= 1:
-        return f"{why_refused(error).removesuffix('.')}."
-    value = "empty" if error["input"] is None else repr(error["input"])[:80]
-    return f"{_dotted(key)} is {value}, but {why_refused(error)}."
-
-
-def _unknown(key: KeyPath) -> str:
-    name, last = _dotted(key), str(key[-1]).lower()
-    if len(key) > 2 and str(key[1]).endswith("parallel"):
-        return f"{name} is not a key. A pair has {', '.join(PairConfig.model_json_schema()['properties'])}."
-    if len(key) > 2:
-        return f"{name} is not a key. A source has {', '.join(SourceConfig.model_fields)}."
-    if name in _KEYS:
-        return f"write {name} as the key {name.split('.')[1]} inside the section {name.split('.')[0]}."
-    if last in _USUAL_NAMES:
-        return f"{name} is not a key. Did you mean {_USUAL_NAMES[last]}?"
-    near = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.8)
-    elsewhere = [known for known in _KEYS if known.endswith(f".{last}")]
-    distant = difflib.get_close_matches(name.lower(), [*_KEYS, *_SECTIONS], n=1, cutoff=0.5)
-    if candidates := near or elsewhere or distant:
-        return f"{name} is not a key. Did you mean {candidates[0]}?"
-    return f"{name} is not a key. See docs/config.md."
-
-
-def _dotted(key: KeyPath) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
+def _apply_to_phases(key: str, text: str, value: Any, values: dict[str, Any]) -> list[KeyPath]:
+    """An override such as phases.anneal.tokens=2e9 or phases.anneal.data.seq_len=8192, or one of the whole list."""
+    name, _, rest = key.partition(".")
+    if not key:
+        values["phases"] = value
+        return [("phases",)]
+    phases = [phase for phase in listed(values.get("phases")) if isinstance(phase, dict)]
+    if not values:  # Only the keys are asked for.
+        return [("phases",)]
+    names = [str(phase.get("name")) for phase in phases]
+    if name not in names or not rest:
+        known = f"The phases are {', '.join(names)}." if names else "The config has no phases."
+        raise UserError(
+            f"Command line: write phases.{key} as phases.NAME.KEY, such as phases.main.steps. {known}"
+        )
+    phase = phases[names.index(name)]
+    if "." in rest:
+        _apply(f"{rest}={text}", phase)
+    else:
+        if (
+            rest in ("steps", "tokens") and value is not None
+        ):  # It replaces the phase's length, in either unit.
+            phase.update(steps=None, tokens=None)
+        phase[rest] = value
+    return [("phases", names.index(name))]

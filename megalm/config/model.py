@@ -48,6 +48,19 @@ _FREE_KEYS = (
     *("causal_encoder", "wait_k", "token_layout", "sliding_window", "attention_softcap", "logit_softcap"),
     *("top_k", "capacity_factor", "router_scale", "expert_groups", "top_groups"),
 )
+# Nor on these, but with other values a published model would be another one.
+_FORMULA_KEYS = (
+    *(
+        "norm_eps",
+        "scale_attention",
+        "attention_scale",
+        "scale_embedding",
+        "scale_output",
+        "parallel_residual",
+    ),
+    *("swiglu_limit", "router_scores", "normalize_top_k", "lora_scale", "gate_temperature", "adaptor_scale"),
+    *("adaptor_activation", "adaptor_residual", "adaptor_parallel", "prompt_activation", "prompt_residual"),
+)
 _ENCODER_KEYS = ("layers", "heads", "ffn_hidden", "positions", "post_norm")
 _FFN_MULTIPLE = 256
 
@@ -209,6 +222,16 @@ class ModelConfig(_Keys):
             raise ValueError("model.yarn_beta_fast must be above model.yarn_beta_slow")
         for problem in (*attention_keys.attention_problems(self), *expert_keys.expert_problems(self)):
             raise ValueError(problem)
+        for key in (
+            self.changed("post_norm", "scale_output", "embedding_rank") if self.mup_base_hidden else ()
+        ):
+            raise ValueError(
+                f"model.mup_base_hidden scales the output head in a way that model.{key} would change"
+            )
+        if self.mup_base_hidden and (self.init not in ("scaled", "normal") or self.has_registered_parts):
+            raise ValueError(
+                "model.mup_base_hidden needs model.init=scaled or normal, and megalm's own layers"
+            )
         if self.logit_softcap and self.learned_temperature:
             raise ValueError(
                 "model.logit_softcap bounds the logits, so model.learned_temperature cannot scale them"
@@ -327,6 +350,16 @@ class ModelConfig(_Keys):
         }
 
     @property
+    def keys_without_tensors(self) -> set[str]:
+        """All keys of the shape that no tensor depends on, so that a branch or a later phase may change them."""
+        return self.context_keys | set(_FORMULA_KEYS)
+
+    @property
+    def width_ratio(self) -> float:
+        """For muP, how many times as wide this model is as the one that was tuned."""
+        return self.hidden / (self.mup_base_hidden or self.hidden)
+
+    @property
     def addition_keys(self) -> set[str]:
         """The keys of the shape that only add tensors, so that a fine-tuning run may turn them on."""
         return {*ADDITIONS, "mtp_layers"}
@@ -398,7 +431,14 @@ class ModelConfig(_Keys):
 _DECODER_ONLY = ("linear_attention", "kv_lora_rank", "mtp_layers", "first_dense_layers", "dense_layers")
 _NEED_AN_ENCODER = ("token_layout", "wait_k", *(key for key in ModelConfig.model_fields if "encoder" in key))
 # A resumed run follows these, but saved weights do not depend on them.
-TRAINING_KEYS = ("layer_drop", "mixed_wait_k", "adaptor_dropout", "prompt_dropout", "train_only")
+TRAINING_KEYS = (
+    "layer_drop",
+    "mixed_wait_k",
+    "adaptor_dropout",
+    "prompt_dropout",
+    "train_only",
+    "mup_base_hidden",
+)
 _RATES = ("dropout", "attention_dropout", "hidden_dropout", "activation_dropout")
 _START = ("init", "init_std", "init_from", "prompt_init_std", "prompt_from_vocabulary")
 SHAPE_KEYS = tuple(key for key in ModelConfig.model_fields if key not in (*TRAINING_KEYS, *_RATES, *_START))

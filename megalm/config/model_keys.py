@@ -152,6 +152,9 @@ class ArchitectureKeys(Section):
     divided by sqrt(2 x `layers`)."""
     init_std: Positive = 0.02
     """The std of the initial weights under `scaled` and `normal`. Added modules such as adaptors always use it."""
+    mup_base_hidden: Size | None = None
+    """Use [maximal-update parametrisation](backends.md#mup) (muP): `optim.lr` and `init_std` are those that were tuned
+    on a model with this `hidden`."""
     dropout: Rate = 0.1
     """The dropout probability, wherever one of the next three keys does not set another."""
     attention_dropout: Rate | None = None

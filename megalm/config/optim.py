@@ -1,24 +1,35 @@
 """The sections on the update: the optimizer, its schedule and the loss scale."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from megalm.config.registry import OPTIMIZER_NAMES
-from megalm.config.values import Amount, Options, Positive, Rate, Section, Size, Steps, Text
+from megalm.config.values import Amount, ListOf, Options, Positive, Rate, Section, Size, Steps, Text
 
 _ENDING = ("cosine", "linear", "exponential", "cosine_restarts", "wsd")
 _USED_ONLY_BY = {
     "betas": ("name", ("adamw", "adamw_8bit", "adamw_rms", "lamb", "lion", "muon")),
     "eps": ("name", ("adamw", "adamw_8bit", "adamw_rms", "lamb", "muon")),
     "momentum": ("name", ("sgd", "muon")),
-    "qk_clip": ("name", ("muon",)),
+    **dict.fromkeys(("qk_clip", "muon_lr", "muon_weight_decay"), ("name", ("muon",))),
     "decay_steps": ("schedule", _ENDING),
     "min_lr": ("schedule", (*_ENDING, "inverse_sqrt")),
     "cycles": ("schedule", ("cosine_restarts",)),
     "waves": ("schedule", ("cosine",)),
     "cooldown_steps": ("schedule", ("wsd",)),
 }
+
+
+class ParameterGroup(Section):
+    """One entry of `optim.groups`."""
+
+    match: Annotated[ListOf[Text], Field(min_length=1)]
+    """The group has the tensors whose names contain one of these, such as `[embedding]`."""
+    lr_scale: Positive = 1.0
+    """The factor by which their learning rate is multiplied."""
+    weight_decay: Amount | None = None
+    """Their weight decay. By default it is what they would have outside the group."""
 
 
 class OptimConfig(Section):
@@ -37,6 +48,12 @@ class OptimConfig(Section):
     """The epsilon of AdamW and LAMB."""
     momentum: Rate = 0.95
     """The momentum of SGD and Muon."""
+    muon_lr: Positive | None = None
+    """The peak learning rate of the matrices that Muon updates. `lr` is then that of AdamW's tensors alone."""
+    muon_weight_decay: Amount | None = None
+    """The weight decay of the matrices that Muon updates. By default it is `weight_decay`."""
+    groups: list[ParameterGroup] = []
+    """Parameter groups with their own learning rate or weight decay. A tensor belongs to the first that matches."""
     qk_clip: Positive | None = None
     """Muon's QK-clip: after each step, scale down the query and key weights of every head whose largest attention
     logit was above this. Kimi K2 uses 100."""
@@ -70,6 +87,8 @@ class OptimConfig(Section):
             choice = getattr(self, chooser)
             if choice not in users and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"optim.{key} means nothing where optim.{chooser} is {choice}; remove it")
+        if self.muon_lr and not self.lr:
+            raise ValueError("optim.muon_lr follows the schedule of optim.lr, which must not be 0")
         if self.options and not self.is_registered:
             raise ValueError("optim.options means nothing unless optim.name is a registered optimizer")
         if self.min_lr is not None and self.min_lr > self.lr:

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, WrapValidator, model_validator
 
+from data_utils.storage import is_url, refuse_credentials
 from megalm.config.changed_defaults import ChangedDefault
 from megalm.config.data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
 from megalm.config.model import ModelConfig
 from megalm.config.optim import Fp16Config, OptimConfig
 from megalm.config.parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
+from megalm.config.phases import PhaseConfig
 from megalm.config.registry import find_part
 from megalm.config.seq2seq import NoiseConfig, TranslateConfig
 from megalm.config.training_options import LoadingConfig, LossConfig
@@ -41,7 +43,8 @@ class RunConfig(Section):
     """Where the run lives, and how it starts and ends."""
 
     dir: Text
-    """The run folder, which every host must see. If it already holds checkpoints, the run resumes from the newest."""
+    """The run folder, which every host must see unless `checkpoint.remote` is set. If it already holds
+    checkpoints, the run resumes from the newest."""
     seed: Count = 1234
     """The seed of the initial weights, the order of the data and dropout."""
     resume_from: Text | None = None
@@ -64,7 +67,8 @@ class RunConfig(Section):
 
 
 class TrainConfig(Section):
-    """The training loop. Give the length as one of `steps`, `tokens` and `epochs`. An interval of 0 means never."""
+    """The training loop. Unless the config has `phases`, give the length as one of `steps`, `tokens` and `epochs`. An
+    interval of 0 means never."""
 
     steps: Size | None = None
     """The length of the run in optimizer steps."""
@@ -120,6 +124,12 @@ class TrainConfig(Section):
     """Save a checkpoint every this many steps. Unless it is 0, the last step is saved too."""
     stop_at: Size | None = None
     """Save and exit with status 0 after this step. The learning-rate schedule still spans the whole run."""
+    ema_decay: Annotated[Rate, Field(gt=0)] | None = None
+    """Keep an exponential moving average of the weights with this decay, such as 0.999. It is validated as
+    `valid_loss_ema`, and `megalm export --ema` writes it."""
+    layer_stats_every: Count = 0
+    """Log the norms of each layer's weights, gradients and update, and its largest attention logit, every this many
+    steps."""
     histogram_every: Count = 0
     """Write histograms of the weights and gradients to TensorBoard every this many steps."""
     profile_steps: Count = 0
@@ -132,11 +142,14 @@ class TrainConfig(Section):
     """The peak TFLOP/s of one device, against which MFU is computed. By default it is the rating of a known GPU, or
     else it is measured."""
 
+    @property
+    def lengths(self) -> list[str]:
+        """The keys that give the run's length."""
+        return [f"train.{key}" for key in ("steps", "tokens", "epochs") if getattr(self, key) is not None]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        lengths = [f"train.{key}" for key in ("steps", "tokens", "epochs") if getattr(self, key) is not None]
-        if not lengths:
-            raise ValueError("Give the length of the run as train.steps, train.tokens or train.epochs")
+        lengths = self.lengths
         if len(lengths) > 1:
             raise ValueError(
                 f"{' and '.join(lengths)} each give the length of the run; set all but one to null"
@@ -179,6 +192,11 @@ class CheckpointConfig(Section):
     """Also save a checkpoint before the first step."""
     deploy: Text | None = None
     """Export the model to this folder at each save, in transformers' format if that can express the model."""
+    remote: Text | None = None
+    """Also [upload the checkpoints](checkpoints.md#object-storage) to this URL, such as `s3://bucket/run`. A job whose
+    run folder is empty resumes from there."""
+    upload_timeout: Seconds = 600
+    """At its end, a job waits for its uploads until no file has arrived for this long."""
     keep_best: bool = True
     """Also keep the checkpoint with the best validation metric. The link `RUN/best` points to it."""
     best_by: Text | None = None
@@ -192,6 +210,14 @@ class CheckpointConfig(Section):
     """State to leave out of checkpoints. A run that resumes without it no longer gives the same losses."""
     skip_loading: ListOf[Literal["optimizer", "schedule", "generators"]] = []
     """State that this job initializes afresh, although the checkpoint has it."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.remote is not None and not is_url(refuse_credentials(self.remote)):
+            raise ValueError("checkpoint.remote must be a URL of object storage, such as s3://bucket/run")
+        if self.changed("upload_timeout") and not self.remote:
+            raise ValueError("checkpoint.upload_timeout means nothing without checkpoint.remote")
+        return self
 
     def badness(self, metrics: Mapping[str, Any]) -> float | None:
         """The metric that ranks checkpoints, negated unless it is a loss."""
@@ -223,6 +249,19 @@ class _Sections(Section):
         parallel: ParallelConfig
         fsdp: FsdpConfig
         deepspeed: DeepSpeedConfig
+        train: TrainConfig
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        has_phases = bool(getattr(self, "phases", None))
+        if not (has_phases or self.train.lengths):
+            raise ValueError("Give the length of the run as train.steps, train.tokens or train.epochs")
+        if has_phases and self.train.lengths:
+            raise ValueError(
+                f"The phases give the length of the run, so remove {self.train.lengths[0]}. To stop early, set "
+                "train.stop_at"
+            )
+        return self
 
     @property
     def offloads(self) -> bool:
@@ -269,9 +308,12 @@ class Config(_Sections):
     checkpoint: CheckpointConfig = CheckpointConfig()
     guard: GuardConfig = GuardConfig()
     wandb: WandbConfig = WandbConfig()
+    phases: list[PhaseConfig] = []
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.phases:  # Each phase's own config is checked in full.
+            return self._check_phases()
         if not (self.model.init_from or self.run.resume_from):  # Or else the shape is not known yet.
             self.check_model()
         if not self.data.trains and not (self.model.init_from and self.data.test):
@@ -282,6 +324,18 @@ class Config(_Sections):
                 raise ValueError("run.start_step means nothing without model.init_from")
             for key in self.loading.changed():
                 raise ValueError(f"loading.{key} means nothing without model.init_from")
+        return self
+
+    def _check_phases(self) -> Self:
+        names = [phase.name for phase in self.phases]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two phases are called {repeated[0]}")
+        if "optimizer" in self.checkpoint.skip_saving:
+            raise ValueError(
+                "Each phase takes the optimizer from a checkpoint, so remove it from checkpoint.skip_saving"
+            )
+        if self.run.start_step:
+            raise ValueError("Phases count their steps from 0, so remove run.start_step")
         return self
 
     def check_model(self) -> None:
@@ -312,6 +366,10 @@ class Config(_Sections):
         model, loss, labels = self.model, self.loss, len(set(self.loss.domains.values()))
         if model.learned_temperature and loss.temperature != 1:
             raise ValueError("model.learned_temperature takes the place of loss.temperature; remove one")
+        if model.learned_temperature and loss.z_loss:
+            raise ValueError(
+                "model.learned_temperature rescales the logits that loss.z_loss holds down; remove one"
+            )
         if labels and model.domains < max(2, labels):
             raise ValueError(
                 f"loss.domains has {labels} domain(s), so model.domains must be at least {max(2, labels)}"
@@ -334,6 +392,10 @@ class Config(_Sections):
         for key in model.changed("qk_norm", "attention") if self.optim.qk_clip else ():
             raise ValueError(
                 f"optim.qk_clip rescales the query and key weights, which model.{key} would undo or hide"
+            )
+        if model.mup_base_hidden and self.optim.name not in ("adamw", "adamw_8bit", "lion", "muon"):
+            raise ValueError(
+                f"model.mup_base_hidden has no rule for optim.name={self.optim.name}. Use adamw or muon"
             )
         if loss.changed("gate_weight") and not (model.head_gates or model.ffn_gates):
             raise ValueError("loss.gate_weight means nothing without gates")

@@ -69,6 +69,8 @@ class LossConfig(Section):
     distill_layers: list[tuple[Size, Size]] = []
     """The pairs of a teacher's layer and a student's that are compared, counted from 1. By default each layer is
     paired with the one of the same number."""
+    z_loss: Amount = 0.0
+    """The weight of PaLM's z-loss, which is the squared log-sum-exp of the logits. 1e-4 is usual."""
     balance: Literal["global", "sequence", "none"] | None = None
     """The MoE's [load-balancing loss](experts.md#balancing). `global` uses the experts' loads in the whole batch of the
     last step, and `sequence` those in each sequence. By default it is `global`, or `none` with `model.balance_bias`."""

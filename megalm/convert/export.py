@@ -50,13 +50,14 @@ def export_model(
     average: int = 1,
     direction: tuple[str, str] | None = None,
     merge: bool = False,
+    ema: bool = False,
 ) -> dict[str, Any]:
     """Write `model` to the new folder `out`, and return a description of it. It runs in this process alone.
 
     `dtype` defaults to that of the stored weights. With `check`, the logits are compared with those of
     transformers, if it can load the source or the result. If anything fails, nothing is left at `out`. `direction`
     is an encoder-decoder's default (source, target) pair of languages. `merge` merges LoRA and IA3 into the
-    weights, which the format "hf" always does.
+    weights, which the format "hf" always does. `ema` writes a run's moving average of the weights.
     """
     out = Path(out).expanduser()
     if format not in ("hf", "megalm"):
@@ -65,7 +66,7 @@ def export_model(
         raise UserError(f"{out} exists already. Remove it, or choose another folder.")
     staging = out.resolve().with_name(f".{out.resolve().name[:100]}.partial-{uuid.uuid4().hex[:8]}")
     with (
-        open_model(model, shape=shape, average=average) as opened,
+        open_model(model, shape=shape, average=average, ema=ema) as opened,
         disk_errors(UserError, f"{out} cannot be written"),
     ):
         if isinstance(opened, CheckpointModel):

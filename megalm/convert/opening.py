@@ -15,7 +15,7 @@ from megalm.convert.folder import ADAPTER_CONFIG, CONFIG, FolderModel, is_model_
 from megalm.convert.hub import hub_model
 from megalm.convert.megatron import MegatronModel, find_iteration
 from megalm.convert.single_file import SingleFileModel
-from megalm.convert.stored import AveragedModel, CheckpointModel, StoredModel
+from megalm.convert.stored import AveragedModel, CheckpointModel, EmaModel, StoredModel
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import read_json
 from megalm.runtime.world import World
@@ -31,11 +31,13 @@ def open_model(
     quick: bool = False,
     shape: Mapping[str, Any] | None = None,
     average: int = 1,
+    ema: bool = False,
 ) -> Iterator[StoredModel]:
     """Open a run folder's newest checkpoint, a checkpoint, a model folder or a hub name[@revision].
 
     `quick` is as for `open_checkpoint`. `shape` has the model keys that older formats do not store. `average` is how
-    many consecutive checkpoints to average, ending with the named one. All ranks of `world` get the same commit of
+    many consecutive checkpoints to average, ending with the named one. `ema` takes a checkpoint's moving average of
+    the weights. All ranks of `world` get the same commit of
     a hub model.
     """
     path, world = Path(name).expanduser(), world or World(alone=True)
@@ -43,16 +45,19 @@ def open_model(
         if not world.first(lambda: bool(os.fspath(name)) and os.path.exists(path)):
             path = hub_model(os.fspath(name), world)
         stored = world.each(lambda: _unless_checkpoint(path, shape or {}))
-    if stored is not None and average != 1:
+    if ema and average != 1:
         raise UserError(
-            f"{option_name('average')} needs a run folder or one of its checkpoints, and {name} is neither."
+            f"{option_name('ema')} and {option_name('average')} each average the weights. Give only one."
         )
+    if stored is not None and (ema or average != 1):
+        option = option_name("ema" if ema else "average")
+        raise UserError(f"{option} needs a run folder or one of its checkpoints, and {name} is neither.")
     if stored is not None:
         yield stored
         return
     with ExitStack() as held:
         last = held.enter_context(open_checkpoint(path, world, quick=quick))
-        model = CheckpointModel(last)
+        model = EmaModel(last) if ema else CheckpointModel(last)
         if average != 1:
             paths = world.first(lambda: earlier_saves(last, average))
             earlier = [held.enter_context(open_checkpoint(own, world, quick=quick)) for own in paths]

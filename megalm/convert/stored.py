@@ -12,7 +12,7 @@ import torch
 import mpu
 from data_utils.errors import DataError
 from data_utils.tokenization import Tokenizer, load_tokenizer
-from megalm.checkpoint import Checkpoint, load_section
+from megalm.checkpoint import EMA, Checkpoint, load_section
 from megalm.config import ModelConfig, stored_config
 from megalm.contracts import Shard
 from megalm.convert.published import Usage
@@ -146,6 +146,20 @@ class CheckpointModel(StoredModel):
 
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
         load_section(self._checkpoint, "model", shards, tick)
+
+
+class EmaModel(CheckpointModel):
+    """A checkpoint's moving average of the weights. Frozen weights and buffers are not averaged."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        if not checkpoint.entries(EMA):
+            raise UserError(f"{checkpoint.path} has no moving average, since its run had no train.ema_decay.")
+
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        averaged = self._checkpoint.entries(EMA)
+        load_section(self._checkpoint, EMA, [shard for shard in shards if shard.box.name in averaged], tick)
+        super().load([shard for shard in shards if shard.box.name not in averaged], tick)
 
 
 class AveragedModel(CheckpointModel):

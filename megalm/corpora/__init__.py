@@ -4,7 +4,8 @@ from data_utils.tokenization import Tokenizer
 from megalm.config import Config
 from megalm.corpora.inputs import check_files, check_formats, choose_tokenizer, numbered_names, unique_name
 from megalm.corpora.lines import LineCorpora, LinePosition, open_lines
-from megalm.corpora.windows import DataPosition, WindowCorpora, open_windows
+from megalm.corpora.position import DataPosition
+from megalm.corpora.windows import WindowCorpora, open_windows
 
 Corpora = WindowCorpora | LineCorpora
 

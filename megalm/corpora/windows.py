@@ -1,7 +1,6 @@
-"""A decoder's samples, and the position that a run has reached in them."""
+"""A decoder's samples."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,12 +10,13 @@ from typing import Any
 from data_utils.errors import DataError
 from data_utils.indexed import IndexedCorpus
 from data_utils.preparation import open_corpus
-from data_utils.sampling import Blend, CorpusPart, RowStreams, split_corpus
+from data_utils.sampling import CorpusPart, split_corpus
 from data_utils.sampling.documents import DocumentWindows, StreamWindows
 from data_utils.sampling.windows import PackedWindows, Windows
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
 from megalm.corpora.inputs import read_options, unique_name
+from megalm.corpora.position import DataPosition
 from megalm.corpora.splits import SplitSource, describe_sources, split_conflict
 from megalm.runtime.errors import UserError
 
@@ -38,6 +38,7 @@ class WindowCorpora:
     valid: dict[str, Windows]
     test: dict[str, Windows]
     splits: dict[str, SplitSource] = field(default_factory=dict)
+    last_step: int = 0  # Up to this step, the samples keep their length and their mix.
 
     def identity(self) -> dict[str, Any]:
         """Describe the training data by its content, not its paths, for a checkpoint."""
@@ -129,58 +130,3 @@ def _split_source(training: CorpusPart) -> SplitSource:
         return str(corpus.tokens[start:stop][:_RECOGNISED_TOKENS].tolist())
 
     return SplitSource(training.fingerprint, training.rule, corpus.files, training.borrowed, read)
-
-
-class DataPosition:
-    """Maps each step to its samples of the blend.
-
-    When a run resumes with other sources, weights or batch size, a new blend begins at that step, the origin. Each
-    source then continues from its own next sample.
-    """
-
-    def __init__(self, config: Config, corpora: WindowCorpora) -> None:
-        self._corpora = corpora
-        self._batch, self._seq_len = config.global_batch, config.data.seq_len
-        self._contents = [windows.fingerprint for windows in corpora.train.values()]
-        self._recipe: list[Any] = [self._contents, corpora.weights, self._batch, self._seq_len]
-        if config.samples != "packed":
-            self._recipe += [config.samples, config.data.shuffle_stream and config.run.seed]
-        self._streams = config.samples == "stream"
-        self._used_tokens: dict[str, int] = {}
-        self._begin(0, [0] * len(self._contents))
-
-    def _begin(self, step: int, starts: Sequence[int]) -> None:
-        self._origin = step
-        sources = list(self._corpora.train.values())
-        self.blend: Blend
-        if self._streams:
-            self.blend = RowStreams(sources, self._batch, starts=starts)
-        else:
-            self.blend = Blend(sources, self._corpora.weights, starts=starts)
-
-    def first_sample(self, step: int) -> int:
-        return (step - self._origin - 1) * self._batch
-
-    def state_dict(self, step: int) -> dict[str, Any]:
-        used = zip(self._contents, self.blend.used(self.first_sample(step + 1)), strict=True)
-        return {
-            "step": step,
-            "recipe": self._recipe,
-            "origin": self._origin,
-            "starts": self.blend.starts,
-            # In tokens, which keep their meaning under another sequence length.
-            "used_tokens": {
-                **self._used_tokens,
-                **{content: count * self._seq_len for content, count in used},
-            },
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        """Restore the position. Return True if the saved blend continues, and False if a new one begins."""
-        self._used_tokens = dict(state["used_tokens"])
-        if state["recipe"] == self._recipe:
-            self._begin(state["origin"], state["starts"])
-        else:
-            tokens = [self._used_tokens.get(content, 0) for content in self._contents]
-            self._begin(state["step"], [math.ceil(count / self._seq_len) for count in tokens])
-        return state["recipe"] == self._recipe

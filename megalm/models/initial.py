@@ -5,6 +5,7 @@ that its constructor gives it: that module is built again on the CPU, unsharded,
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -46,6 +47,9 @@ class InitialValues:
                 part = box.name.removesuffix(f".{leaf}").rpartition(".")[2]
                 if initializer := declared(model.get_submodule(path), leaf, part):
                     self._declared[box.name] = initializer
+        for name in mup_output_names(config, self._declared):
+            if name.endswith("norm.weight"):
+                self._declared[name] = Constant(1 / config.width_ratio - (config.norm == "rms_zero_centered"))
         for module in self._custom.values():
             _refuse_loose_tensors(module)
             _refuse_tied_parameters(module)
@@ -139,10 +143,13 @@ class InitialValues:
     def _std(self, matrix: ByRole, shape: tuple[int, ...]) -> float | None:
         """The std under `model.init`, or None where the distribution is uniform."""
         config, fan_in = self._config, shape[0 if matrix.transposed else 1]
-        if config.init == "scaled" and matrix.role == "output":
-            return config.init_std / math.sqrt(2 * config.layers)
         if config.init in ("scaled", "normal"):
-            return config.init_std
+            std = config.init_std / config.width_ratio ** {"table": 0, "head": 1}.get(matrix.role, 0.5)  # muP
+            return (
+                std / math.sqrt(2 * config.layers)
+                if (config.init, matrix.role) == ("scaled", "output")
+                else std
+            )
         if config.init == "t5":
             if matrix.role == "query" and not config.scale_attention:  # The queries then start smaller.
                 return (fan_in * config.head_width) ** -0.5
@@ -150,6 +157,18 @@ class InitialValues:
         if matrix.role in ("table", "head"):
             return fan_in**-0.5
         return math.sqrt(2 / fan_in) if config.init == "kaiming" else None
+
+
+def mup_output_names(config: ModelConfig, names: Iterable[str]) -> list[str]:
+    """The tensors among `names` through which muP divides the logits by the width.
+
+    That is the output head. A tied head is the token table too, so the norm before it takes its place. Their initial
+    values and learning rates are scaled, and not the logits themselves, so the model exports like any other.
+    """
+    modules = (
+        r"(final_norm|mtp\.\d+\.output_norm)\.\w+" if config.tie_embeddings else r"embedding\.head\.weight"
+    )
+    return [name for name in names if re.fullmatch(modules, name)] if config.mup_base_hidden else []
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

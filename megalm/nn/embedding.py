@@ -1,5 +1,7 @@
 """The two ends of a model: token and position embeddings, and the output head."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 import mpu
@@ -80,17 +82,23 @@ class Embedding(StackInput):
         self, hidden: Tensor, labels: Tensor, label_smoothing: float, temperature: float = 1.0
     ) -> Tensor:
         """The summed cross entropy, by the fused loss, which never holds all logits at once."""
+        hidden, weight, options = self._fused_loss_inputs(hidden, temperature)
+        return mpu.linear_cross_entropy(hidden, weight, labels, label_smoothing=label_smoothing, **options)
+
+    def loss_sum_with_z_loss(
+        self, hidden: Tensor, labels: Tensor, label_smoothing: float, temperature: float, z_loss: float
+    ) -> tuple[Tensor, Tensor]:
+        """The same plus the weighted z-loss, and the summed z-loss on its own."""
+        hidden, weight, options = self._fused_loss_inputs(hidden, temperature)
+        return mpu.linear_cross_entropy_with_z_loss(
+            hidden, weight, labels, z_loss, label_smoothing=label_smoothing, **options
+        )
+
+    def _fused_loss_inputs(self, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor, dict[str, Any]]:
         table = self.head or self.tokens
         hidden, bias = self._scale_logits(self._head_input(hidden), table.bias, temperature)
-        return mpu.linear_cross_entropy(
-            hidden,
-            table.weight,
-            labels,
-            bias=bias,
-            vocab_size=self.vocab_size,
-            label_smoothing=label_smoothing,
-            softcap=self.softcap and self.softcap / temperature,
-        )
+        softcap = self.softcap and self.softcap / temperature
+        return hidden, table.weight, {"bias": bias, "vocab_size": self.vocab_size, "softcap": softcap}
 
     def _scale_logits(
         self, hidden: Tensor, bias: Tensor | None, temperature: float

@@ -16,6 +16,7 @@ from megalm.contracts import LocalShard
 from megalm.optim.adafactor import Adafactor
 from megalm.optim.adamw_rms import RmsAdamW
 from megalm.optim.base import Group, ShardAwareOptimizer, adam_state
+from megalm.optim.groups import WidthScaling, parameter_groups
 from megalm.optim.lamb import Lamb
 from megalm.optim.lion import Lion
 from megalm.optim.muon import Muon
@@ -38,12 +39,13 @@ def build_optimizer(
     adam: AdamKernel = "torch",
     half: bool = False,
     groups: list[Group] | None = None,
+    width: WidthScaling = WidthScaling(),  # noqa: B008
 ) -> torch.optim.Optimizer:
-    """Build the optimizer over `local_shards`. Without `groups`, it decays matrices and not biases or norms.
+    """Build the optimizer over `local_shards`. Without `groups`, they follow from the config and `width`.
 
     `half` lets Muon run its matmuls in bf16.
     """
-    groups = groups or _groups(local_shards, config)
+    groups = groups or parameter_groups(local_shards, config, width)
     lr, moments = config.lr, {"betas": config.betas, "eps": config.eps}
     if config.is_registered:
         factory = find_part("optimizer", config.name, "optim.name").bind(config.options, "optim.options")
@@ -103,17 +105,6 @@ def _wait_for_turn(lock: Lock) -> None:
                     f"For over {_BUILD_SECONDS:g} s, {holder} has held the lock on {lock.what}. "
                     "End that process, or set TORCH_EXTENSIONS_DIR to another folder."
                 ) from None
-
-
-def _groups(local_shards: Sequence[LocalShard], config: OptimConfig) -> list[Group]:
-    groups: dict[tuple[bool, bool], Group] = {}
-    for local_shard in local_shards:
-        matrix = len(local_shard.boxes[0].shape) > 1
-        in_block = "blocks" in local_shard.name.split(".")
-        hidden = config.name == "muon" and in_block and len(local_shard.boxes[0].shape) == 2
-        settings = {"params": [], "weight_decay": config.weight_decay if matrix else 0.0, "hidden": hidden}
-        groups.setdefault((matrix, hidden), settings)["params"].append(local_shard.tensor)
-    return list(groups.values())
 
 
 def start_state(optimizer: Any, tensors: Sequence[tuple[Tensor, Group]] | None = None) -> None:

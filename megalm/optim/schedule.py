@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 _STYLES = ("linear", "cosine", "exponential", "constant", "cosine_restarts", "inverse_sqrt", "wsd")
+LR_FACTOR = "megalm_lr_factor"  # The key of a parameter group that multiplies its learning rate.
 
 
 class _HasGroups(Protocol):
@@ -86,7 +87,7 @@ class AnnealingLR:
         """Set the optimizer's learning rate for the next step, or for step `step_num`."""
         self.position: int = self.position + 1 if step_num is None else step_num
         for group in self.optimizer.param_groups:
-            group["lr"] = self.get_lr()
+            group["lr"] = self.get_lr() * group.get(LR_FACTOR, 1)
 
     def state_dict(self) -> dict[str, Any]:
         """Return only the current step, so that a resume follows the constructor's arguments if they have changed."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fp16 import DynamicLossScaler, LossScaler
 from megalm.config import Fp16Config
 from megalm.contracts import LocalShard, Shard, State
+from megalm.optim.schedule import LR_FACTOR, AnnealingLR
 from megalm.parallel.replicas import find_drift
 from megalm.parallel.state import NamedState
 from megalm.runtime.timers import PhaseTimers
@@ -92,7 +93,8 @@ class BaseBackend:
 
     @property
     def lr(self) -> float:
-        return self._state.optimizer.param_groups[0]["lr"]
+        group = self._state.optimizer.param_groups[0]
+        return group["lr"] if group.get(LR_FACTOR, 1) == 1 else cast(AnnealingLR, self._schedule).get_lr()
 
     @property
     def loss_scale(self) -> float | None:

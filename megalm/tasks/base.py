@@ -84,6 +84,10 @@ class TokenTask(Task):
         """The log lines that describe the data of a run with that many steps."""
         raise NotImplementedError
 
+    def epochs(self, step: int) -> dict[str, float]:
+        """How many times each source will have been read after `step`."""
+        raise NotImplementedError
+
     def preview(self, count: int) -> list[dict[str, str]]:
         """The first examples of training, as text."""
         raise NotImplementedError

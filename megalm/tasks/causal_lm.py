@@ -172,7 +172,6 @@ class CausalLMTask(TokenTask):
             self._memory.filled = state.get("memory", 0) if goes_on else 0
 
     def epochs(self, step: int) -> dict[str, float]:
-        """How many times each source will have been read after `step`."""
         repeats = self._position.blend.repeats(self._position.first_sample(step + 1))
         return dict(zip(self._corpora.train, repeats, strict=True))
 

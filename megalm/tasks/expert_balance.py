@@ -13,7 +13,7 @@ from megalm.models import Decoder
 from megalm.nn import AuxOutputs
 from megalm.nn.moe import MoE
 from megalm.nn.routing import RouterStatistics, routers
-from megalm.tasks.losses import Loss, ModelOutputs, real_rows, reduce_over_job
+from megalm.tasks.losses import Loss, ModelOutputs, layer_name, real_rows, reduce_over_job
 
 
 class RouterLosses(Loss):
@@ -109,7 +109,7 @@ class ExpertLoads(Loss):
         model, metrics = self.config.model, {}
         for (stack, layer, _), row in zip(self._rows, self._totals.cpu(), strict=True):
             loads, entropy, dropped = RouterStatistics.of(row)
-            name, choices = f"{'encoder_' * (stack == 'encoder')}layer_{layer}", max(1.0, float(loads.sum()))
+            name, choices = layer_name(stack, layer), max(1.0, float(loads.sum()))
             metrics[f"largest_load/{name}"] = float(loads.max()) * len(loads) / choices
             metrics[f"dead_experts/{name}"] = int((loads == 0).sum())
             metrics[f"router_entropy/{name}"] = float(entropy) * model.top_k / choices

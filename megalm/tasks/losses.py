@@ -138,6 +138,11 @@ def real_rows(batch: Batch) -> Tensor:
     return (batch.get("row_labels", batch["labels"]) != IGNORE_INDEX).any(1)
 
 
+def layer_name(stack: str, layer: int) -> str:
+    """How the metrics name a layer."""
+    return f"encoder_layer_{layer}" if stack == "encoder" else f"layer_{layer}"
+
+
 def reduce_over_job(values: Tensor, operation: Any) -> Tensor:
     """All-reduce `values` in place over all ranks."""
     if dist.is_initialized() and dist.get_world_size() > 1:

@@ -19,19 +19,27 @@ from megalm.nn.masks import Documents
 from megalm.nn.sequence_sharding import SequenceSharding
 from megalm.runtime import generators
 from megalm.runtime.errors import UserError
+from megalm.tasks.attention_logits import AttentionLogits
 from megalm.tasks.expert_balance import ExpertLoads, RouterLosses
 from megalm.tasks.loss_checks import check_term, refuse_parameters
 from megalm.tasks.losses import Loss, ModelOutputs, has_label
-from megalm.tasks.qk_clip import QKClip
 
 
 class CrossEntropy(Loss):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.terms = [LossTerm("lm", config.loss.temperature)]
+        if config.loss.z_loss:
+            self.terms.append(LossTerm("z", config.loss.temperature * config.loss.z_loss))
 
     def sums(self, outputs: ModelOutputs) -> list[Tensor]:
-        return [outputs.cross_entropy_sum]
+        loss, smoothing = self.config.loss, self.config.train.label_smoothing
+        if not loss.z_loss:
+            return [outputs.cross_entropy_sum]
+        total, squares = outputs.model.embedding.loss_sum_with_z_loss(
+            outputs.hidden, outputs.batch["labels"], smoothing, loss.temperature, loss.z_loss
+        )
+        return [total - loss.z_loss * squares, squares]  # The first carries the gradient of both.
 
 
 class MultiTokenPrediction(Loss):
@@ -65,7 +73,7 @@ class MultiTokenPrediction(Loss):
 def active_losses(config: Config) -> list[Loss]:
     """The terms beside the cross entropy: megalm's own whose keys are set, and then those of `loss.terms`."""
     built_in = [part.factory(config) for part in registered("loss").values() if part.is_built_in]
-    built_in += [kind(config) for kind in (MultiTokenPrediction, RouterLosses, ExpertLoads, QKClip)]
+    built_in += [kind(config) for kind in (MultiTokenPrediction, RouterLosses, ExpertLoads, AttentionLogits)]
     losses = [loss for loss in built_in if loss.key]
     for name, options in config.loss.terms.items():
         factory = find_part("loss", name, "loss.terms").bind(options, f"loss.terms.{name}")
@@ -91,7 +99,6 @@ class Objective:
                 earlier.terms = [
                     replace(term, weight=term.weight * (1 - loss.share)) for term in earlier.terms
                 ]
-        self._aux_kinds = [kind for loss in self.losses for kind in (*loss.aux_kinds, *loss.statistic_kinds)]
         self._unchecked = [loss for loss in self.losses if loss.key.startswith("loss.terms.")]
         # Where some steps have no cross entropy, a first term with no name or weight counts the tokens.
         self._only_counts = any(loss.exclusive_field for loss in self.losses)
@@ -113,7 +120,7 @@ class Objective:
 
     def sums(self, run: Callable[..., Any], model: nn.Module, batch: Batch) -> Tensor:
         """Each term's sum over a training micro-batch. `run(model, batch, **options)` calls the model."""
-        aux = AuxOutputs(*self._aux_kinds)
+        aux = AuxOutputs(*(kind for loss in self.losses for kind in (*loss.aux_kinds, *loss.statistic_kinds)))
 
         def head(inner: Decoder, hidden: Tensor) -> Tensor:
             outputs = ModelOutputs(inner, self.context_shard(batch), hidden, aux, run, self._config)
@@ -122,7 +129,7 @@ class Objective:
             sums = self._joined(batch, [loss.sums(outputs) for loss in self.losses])
             return torch.stack([torch.zeros_like(sums[0]), *sums] if self._only_counts else sums)
 
-        sums = run(model, batch, head=head, aux=aux if self._aux_kinds else None)
+        sums = run(model, batch, head=head, aux=aux if aux.kinds else None)
         for loss in self.losses:
             loss.after_forward(aux, batch)
         return sums

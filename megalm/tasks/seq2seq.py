@@ -230,6 +230,10 @@ class Seq2SeqTask(TokenTask):
         examples, labels = self._position.typical()
         return round(labels / examples)
 
+    def epochs(self, step: int) -> dict[str, float]:
+        outlook = self._position.outlook(step)
+        return {name: outlook[lines.fingerprint][1] for name, lines in self._corpora.train.items()}
+
     def describe(self, steps: int) -> list[str]:
         (examples, labels), outlook = self._position.typical(), self._position.outlook(steps)
         rows = [["Corpus", "Examples", "Share", "Read by the end", "Truncated", "Blank", "File"]]

@@ -95,12 +95,14 @@ class LoopSpec:
     lock: Lock | None = None
     deadline: float | None = None
     validation: Callback | None = None
+    average: Callback | None = None
     best: Callback | None = None
     callbacks: Sequence[Callback | None] = ()
     save: Callback | None = None
     after_save: Sequence[Callback | None] = ()
     stop_at: int | None = None
     skip_steps: Collection[int] = ()
+    phase_end: int | None = None
     fast_paths: Sequence[mpu.FastPath] = ()
 
     def build(self, task: Task, backend: Backend, world: World, timers: PhaseTimers) -> Loop:
@@ -111,6 +113,7 @@ class LoopSpec:
             self.report,
             Controls(self.folder, self.deadline, self.lock) if self.folder else None,
             self.validation,
+            self.average,
             self.best,
             *self.callbacks,
             self.save,
@@ -118,7 +121,16 @@ class LoopSpec:
         ]
         present = [callback for callback in callbacks if callback is not None]
         return Loop(
-            task, backend, world, timers, self.steps, present, self.stop_at, self.skip_steps, self.fast_paths
+            task,
+            backend,
+            world,
+            timers,
+            self.steps,
+            present,
+            self.stop_at,
+            self.skip_steps,
+            self.phase_end,
+            self.fast_paths,
         )
 
 

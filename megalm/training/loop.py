@@ -81,6 +81,7 @@ class Loop:
     callbacks: Sequence[Callback] = ()
     stop_at: int | None = None
     skip_steps: Collection[int] = ()
+    phase_end: int | None = None  # Whatever is due at an interval is due at this step too.
     fast_paths: Sequence[FastPath] = ()  # One that the job has had to drop has an `error`.
     progress: Progress = field(default_factory=Progress)
     step_seconds: float = 0.0
@@ -137,8 +138,9 @@ class Loop:
         self.last_step, self.stopping = self.progress.step, True
 
     def is_due(self, every: int) -> bool:
-        """Whether the current step is a multiple of `every`, or the last step. An interval of 0 is never due."""
-        return every > 0 and (self.progress.step % every == 0 or self.progress.step == self.last_step)
+        """Whether the current step is a multiple of `every`, or the last of its phase or run. 0 is never due."""
+        step = self.progress.step
+        return every > 0 and (step % every == 0 or step in (self.last_step, self.phase_end))
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Pass a row of metrics for the current step to every callback."""

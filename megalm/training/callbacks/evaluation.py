@@ -14,7 +14,9 @@ from megalm.training.loop import Callback, Loop
 from megalm.training.step import StepResult
 
 
-def evaluate(task: Task, forward: RunModel, world: World, split: str) -> dict[str, float]:
+def evaluate(
+    task: Task, forward: RunModel, world: World, split: str, *, with_scores: bool = True
+) -> dict[str, float]:
     """Return the task's first loss term on the `split` "valid" or "test", and the task's own scores, such as BLEU.
 
     With several data sources, there is also a loss for each source.
@@ -41,7 +43,7 @@ def evaluate(task: Task, forward: RunModel, world: World, split: str) -> dict[st
     if len(sets) > 1:
         by_key.update({f"{split}_loss/{name}": total for name, total in zip(sets, totals, strict=True)})
     losses = {key: float(total[0] / total[1]) for key, total in by_key.items()}
-    if not all(map(math.isfinite, losses.values())):
+    if not with_scores or not all(map(math.isfinite, losses.values())):
         return losses
     return losses | {f"{split}_{key}": score for key, score in task.scores(split, forward, world).items()}
 

@@ -15,8 +15,8 @@ class Report(Callback):
     `peak_tokens_per_s` is the throughput at an MFU of 100%.
     """
 
-    def __init__(self, every: int, peak_tokens_per_s: float | None = None) -> None:
-        self._every = every
+    def __init__(self, every: int, peak_tokens_per_s: float | None = None, phase: str | None = None) -> None:
+        self._every, self._phase = every, phase
         self._peak_tokens_per_s = peak_tokens_per_s
         self._steps, self._tokens, self._seconds = 0, 0, 0.0
         self._tallies: list[int] = []
@@ -48,6 +48,8 @@ class Report(Callback):
             "tokens_per_s": rate,
             **loop.task.summarize(self._tallies),
         }
+        if self._phase is not None:
+            row["phase"] = self._phase
         if len(loop.task.terms) > 1:
             row.update({f"loss/{name}": value for name, value in self._terms.items()})
         if result.loss_scale is not None:

@@ -15,11 +15,13 @@ from megalm.config.registry import explaining_errors, find_part
 from megalm.contracts import Backend
 from megalm.convert import describe_export
 from megalm.models import Decoder, compile_blocks, lay_out, outline
+from megalm.models.initial import mup_output_names
 from megalm.models.part_checks import check_parts
 from megalm.nn import SelfAttention
 from megalm.nn.delta_rule import FLA_KERNELS, has_fla
 from megalm.nn.linear_attention import GatedDeltaNet
 from megalm.optim import build_optimizer, build_schedule
+from megalm.optim.groups import WidthScaling
 from megalm.parallel import deepspeed_recompute
 from megalm.runtime.errors import UserError
 from megalm.runtime.extras import import_extra, install_hint
@@ -27,6 +29,7 @@ from megalm.runtime.hardware import peak_flops, working_dtype
 from megalm.runtime.timers import PhaseTimers
 from megalm.runtime.world import World
 from megalm.tasks import TokenTask
+from megalm.tasks.attention_logits import AttentionLogits
 from megalm.tasks.losses import Loss
 from megalm.training import (
     Best,
@@ -44,6 +47,8 @@ from megalm.training import (
     WeightsAndBiases,
 )
 from megalm.training.builder import BackendSpec, LoopSpec
+from megalm.training.callbacks.averaging import WeightAverage
+from megalm.training.callbacks.layer_stats import LayerStats
 from megalm.training.run.changes import run_identity
 from megalm.training.run.deploy import Deploy
 from megalm.training.run.fast_path import FastPaths, prefers_cudnn
@@ -51,6 +56,7 @@ from megalm.training.run.folder import RunFolder
 from megalm.training.run.freezing import freeze
 from megalm.training.run.frozen_store import FrozenWeights
 from megalm.training.run.origin import Origin
+from megalm.training.run.remote import RemoteRun
 from megalm.training.run.setup import Setup
 from megalm.training.run.state import run_state
 
@@ -64,6 +70,7 @@ class JobOptions:
     callbacks: Sequence[Callback]
     deadline: float | None
     console: bool
+    remote: RemoteRun | None = None
 
 
 def build_model(config: Config, device: torch.device, losses: Sequence[Loss] = ()) -> Decoder:
@@ -127,10 +134,11 @@ def build_backend(
     spec = BackendSpec.of(config, owns_weights=True, shard_optimizer=config.shards_optimizer)
     on_gpu_in_half = config.train.precision != "fp32" and device.type == "cuda" and not config.offloads
     half = on_gpu_in_half and torch.cuda.is_bf16_supported(including_emulation=False)
+    width = WidthScaling(config.model.width_ratio, mup_output_names(config.model, model.shapes))
     return spec.build(
         model,
         model.all_blocks(),
-        partial(build_optimizer, config=config.optim, adam=spec.adam, half=half),
+        partial(build_optimizer, config=config.optim, adam=spec.adam, half=half, width=width),
         partial(build_schedule, config=config.optim, steps=steps),
         device,
         timers,
@@ -156,10 +164,19 @@ def build_loop(
     resumed = origin is not None and origin.kind == "resume"
     settings = config.model_dump(mode="json")
     writer = CheckpointWriter(
-        folder.checkpoints, world, keeping, partial(folder.complete_checkpoint, setup), folder.lock
+        folder.checkpoints,
+        world,
+        keeping,
+        partial(folder.complete_checkpoint, setup),
+        folder.lock,
+        folder.disks,
     )
+    if job.remote is not None:
+        writer.upload = job.remote.after_commit
     state = partial(run_state, setup, model, FrozenWeights(model.frozen, config, folder, origin), fast)
-    wandb = None
+    average = train.ema_decay and WeightAverage(backend, train.ema_decay, model.frozen, train.eval_every)
+    probe = next((loss for loss in task.objective.losses if isinstance(loss, AttentionLogits)), None)
+    wandb, segment = None, setup.segment
     if config.wandb.project and world.rank == 0:
         wandb = WeightsAndBiases(folder.path, config.wandb, settings, run_identity(config, setup.corpora))
     spec = LoopSpec(
@@ -170,17 +187,24 @@ def build_loop(
             MetricsFile(folder.path / "metrics.jsonl", resumed=resumed),
             TensorBoard(folder.path / "tensorboard", resumed=resumed),
         ],
-        report=Report(train.log_every, peak * world.size / model.flops_per_token(task.typical_length)),
+        report=Report(
+            train.log_every,
+            peak * world.size / model.flops_per_token(task.typical_length),
+            segment and segment.phase,
+        ),
         folder=folder.path,
         lock=folder.lock,
         deadline=job.deadline,
         validation=Evaluate(train.eval_every),
+        average=average or None,
         best=Best(keeping, train.patience) if keeping.best_by or train.patience else None,
         callbacks=[
             Histograms(train.histogram_every),
+            LayerStats(train.layer_stats_every, probe) if train.layer_stats_every and probe else None,
             Deploy(config, folder) if keeping.deploy and world.rank == 0 else None,
             *world.each(lambda: _registered_callbacks(config)),
             *job.callbacks,
+            job.remote,
             Profile(folder.path / "profile", train.profile_steps) if train.profile_steps else None,
         ],
         save=Save(
@@ -192,7 +216,8 @@ def build_loop(
             at_start=keeping.at_start and not resumed,
         ),
         after_save=[FinalTest(), wandb],
-        stop_at=train.stop_at,
+        stop_at=setup.stop_at,
+        phase_end=segment.stop if segment and segment.ends_phase else None,
         skip_steps=set(train.skip_steps),
         fast_paths=fast.in_use(),
     )
@@ -226,7 +251,7 @@ def introduce(setup: Setup, model: Decoder, task: TokenTask, world: World, fast:
         trained = model.parameter_count - sum(math.prod(model.shapes[name]) for name in model.frozen)
         _log.info("%s of them are trained.", f"{trained:,}")
     _log.info("%s", describe_export(config.model))
-    for line in task.describe(setup.steps):
+    for line in [] if setup.segment else task.describe(setup.steps):  # Phases have a table of their own.
         _log.info("%s", line)
     if fast.in_use():
         _log.info("Running with %s.", ", ".join(path.name for path in fast.in_use()))

@@ -25,20 +25,25 @@ _SEQ2SEQ_COURSE = (
 _SPLIT_KEYS = ("data.split", "data.split_by", "data.split_assignment")
 
 
-def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool) -> None:
-    """Refuse a change of the model's shape. `run.allow_changes` cannot allow one, since the weights would not fit."""
+def check_shape(config: Config, saved: StoredModel, *, fine_tuning: bool, starts_anew: bool = False) -> None:
+    """Refuse a change of the model's shape. `run.allow_changes` cannot allow one, since the weights would not fit.
+
+    A branch or a phase `starts_anew`, and may change what no tensor depends on.
+    """
     now, then = config.model.shape(), saved.config.shape()
     free = saved.config.context_keys | saved.config.addition_keys if fine_tuning else set()
+    free |= saved.config.keys_without_tensors if starts_anew else set()
     fix = "start a new run in another run.dir"
     if fine_tuning:
         fix = "set loading.partial=true to take what fits"
     elif config.run.resume_from:
         fix = "take the weights alone, by model.init_from"
+    branch = fix if fine_tuning else "branch from it with run.resume_from, which may change this key"
     for key in now:
         if now[key] != then[key] and key not in free:
             raise UserError(
                 f"model.{key} is {now[key]}, but {saved.path} was trained with {then[key]}. A saved model's shape "
-                f"cannot change: restore the value, or {fix}."
+                f"cannot change: restore the value, or {branch if key in saved.config.keys_without_tensors else fix}."
             )
 
 
@@ -63,6 +68,7 @@ def _course(config: Config, data: dict[str, Any]) -> dict[str, Any]:
         "data.split_assignment": config.data.split_assignment,
         "data.train": ([source["content"] for source in data["sources"]], weights),
         "data.seq_len": config.data.seq_len,
+        "data.shuffle_block": config.data.shuffle_block,
         "data.samples": config.samples,
         "data.shuffle_stream": config.data.shuffle_stream,
         "data.mask_eod_loss": config.data.mask_eod_loss,
@@ -157,8 +163,7 @@ def _looser_retention(now: CheckpointConfig, then: CheckpointConfig) -> list[str
 def describe_continuation(config: Config, steps: int, saved: Config, checkpoint: Checkpoint) -> list[str]:
     """Notices about what may surprise a user who resumes or branches from `checkpoint`."""
     state, notices = checkpoint.manifest.state, []
-    orders = [(c.run.seed, c.data.seq_len, c.data.split, c.data.split_by) for c in (config, saved)]
-    if orders[0] != orders[1]:
+    if _order(config) != _order(saved) and _shares_sources(config, saved):
         notices.append(
             "With another run.seed, data.seq_len or data.split the samples come in a new order, so some that "
             "were seen will come again before the epoch ends."
@@ -176,6 +181,18 @@ def describe_continuation(config: Config, steps: int, saved: Config, checkpoint:
     if ahead := sorted(step for step in unlisted if step > checkpoint.step):
         notices.append(f"The steps {ahead} stay left out, as in the saved run's train.skip_steps.")
     return notices
+
+
+def _order(config: Config) -> tuple[Any, ...]:
+    """What decides the order in which a source is read."""
+    data = config.data
+    in_blocks = data.shuffle_block and data.shuffle_block % data.seq_len == 0
+    return config.run.seed, data.shuffle_block if in_blocks else data.seq_len, data.split, data.split_by
+
+
+def _shares_sources(config: Config, saved: Config) -> bool:
+    paths = [source.path for source in saved.data.train]
+    return config.model.has_encoder or any(source.path in paths for source in config.data.train)
 
 
 def _as_written(key: str, config: Config) -> str:

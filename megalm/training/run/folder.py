@@ -1,4 +1,4 @@
-"""The run folder, which one job locks and every host must see."""
+"""The run folder, which one job locks. Every host must see it, unless the checkpoints go to object storage."""
 
 import json
 import logging
@@ -13,7 +13,8 @@ from typing import Any
 from data_utils.errors import DataError
 from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import CheckpointFolder, Lock
-from megalm.config import WRITTEN_BY_A_RUN, RunConfig, dump_config
+from megalm.config import WRITTEN_BY_A_RUN, Config, dump_config
+from megalm.runtime.disks import Disks, find_disks
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import becomes_visible, disk_errors, replace_file
 from megalm.runtime.world import World
@@ -45,18 +46,22 @@ def _fingerprint(tokenizer: Path) -> str | None:
         return None
 
 
-def _lasting_config(setup: Setup) -> str:
+def _lasting_config(config: Config) -> str:
     """The text of the run's config.yaml, without the keys that apply to one job only."""
-    lasting = setup.config.replace("train", stop_at=None).replace("run", allow_changes=[])
-    return WRITTEN_BY_A_RUN + dump_config(lasting.replace("checkpoint", skip_loading=[]))
+    lasting = config.replace("train", stop_at=None).replace("run", allow_changes=[])
+    # Each phase fills in what the config leaves open for itself.
+    text = dump_config(lasting.replace("checkpoint", skip_loading=[]), stated_only=bool(config.phases))
+    return WRITTEN_BY_A_RUN + text
 
 
 class RunFolder:
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, whole: Config) -> None:
+        self._whole, config = whole, whole.run
         self.path = Path(config.dir).expanduser()
         self.checkpoints = CheckpointFolder.of_run(self.path)
         self._timeout = config.lock_timeout
         self.lock = Lock(self.path / ".lock", f"the run folder {self.path}")
+        self.disks = Disks(leads=False)  # Known while the folder is held.
         self._run_id = ""  # Known on rank 0, once it holds the folder.
 
     def _writing(self) -> Any:
@@ -73,9 +78,10 @@ class RunFolder:
                 self._writing()(lambda: self.checkpoints.new_staging().name)
             )
             try:
-                world.each(lambda: self._check_visible(probe, world.rank))
+                self.disks = find_disks(world, probe, world.each(lambda: self._sees(probe, world.rank)))
+                world.each(lambda: self._acquire() if self.disks.leads and world.rank else None)
             finally:
-                if world.rank == 0 and not self.lock.is_lost():
+                if (world.rank == 0 or self.disks.leads) and not self.lock.is_lost():
                     self.checkpoints.sweep()
             yield
         finally:
@@ -93,37 +99,66 @@ class RunFolder:
             if not stored_id:
                 replace_file(self.path / _RUN_ID, self._run_id)
 
-    def _check_visible(self, probe: Path, rank: int) -> None:
-        if not becomes_visible(probe):
+    def _sees(self, probe: Path, rank: int) -> bool:
+        if becomes_visible(probe):
+            with self._writing():
+                replace_file(probe / uuid.uuid4().hex, "probe")
+            return True
+        if self._whole.checkpoint.remote is None:
             raise UserError(
                 f"Rank {rank} on {socket.gethostname()} does not see the run folder {self.path.absolute()} "
-                "that rank 0 writes. Put run.dir on a file system that all hosts share."
+                "that rank 0 writes. Put run.dir on a file system that all hosts share, or set checkpoint.remote."
             )
-        with self._writing():
-            replace_file(probe / uuid.uuid4().hex, "probe")
+        return False
 
-    def begin(self, setup: Setup, step: int, resumed: bool) -> None:
-        """Prepare the folder for training from `step`. Rank 0 calls it once all checks have passed."""
+    def take_run_id(self, stored_id: str) -> None:
+        """Become the folder of a run that is stored elsewhere."""
+        self._run_id = stored_id
+        replace_file(self.path / _RUN_ID, stored_id)
+
+    def restore(self, name: str, content: bytes) -> None:
+        """Write one of the run's files from object storage. Another file of that name is kept."""
+        if (path := self.path / name).exists() and not content.startswith(path.read_bytes()):
+            if name == "config.yaml":
+                return
+            _keep(path)
+        replace_file(path, content)
+
+    def clear_later_steps(self, step: int, resumed: bool) -> None:
+        """Free the names of the checkpoints that a job will write from `step` on. Every rank calls it."""
+        if not self.disks.leads:
+            return
         self.lock.check()
         with self._writing():
             for damaged in (later for later in self.checkpoints.steps() if later > step):
                 _log.warning("The damaged checkpoint is kept as %s.", self.checkpoints.set_aside(damaged))
             if step == 0 and not resumed:
                 shutil.rmtree(self.checkpoints.of_step(0), ignore_errors=True)
+
+    def begin(self, setup: Setup) -> None:
+        """Write the run's config and tokenizer. Rank 0 calls it once all checks have passed."""
+        self.lock.check()
+        with self._writing():
             config, tokenizer = self.path / "config.yaml", self.path / "tokenizer"
             if config.exists() and not config.read_bytes().startswith(WRITTEN_BY_A_RUN.encode()):
                 _keep(config)
-            replace_file(config, _lasting_config(setup))
+            replace_file(config, self._config_text(setup))
             if _fingerprint(tokenizer) != setup.corpora.tokenizer.fingerprint:
                 if tokenizer.exists():
                     _keep(tokenizer)
                 setup.corpora.tokenizer.save(tokenizer)
 
+    def _config_text(self, setup: Setup) -> str:
+        if not self._whole.phases:
+            return _lasting_config(setup.config)
+        whole = self._whole.replace("train", skip_steps=setup.config.train.skip_steps)
+        return _lasting_config(whole.replace("run", resume_from=setup.config.run.resume_from))
+
     def complete_checkpoint(self, setup: Setup, staging: Path) -> None:
         setup.corpora.tokenizer.save(staging / "tokenizer")
         config = staging.parents[1] / "config.yaml"
         if not config.exists():  # The folder to which a job saves after it has lost its own.
-            replace_file(config, _lasting_config(setup))
+            replace_file(config, self._config_text(setup))
             replace_file(config.with_name(_RUN_ID), self._run_id)  # So that it keeps its checkpoint.deploy.
 
     def note_rollback(self, record: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ class FrozenWeights:
 
     def __init__(self, names: set[str], config: Config, folder: RunFolder, origin: Origin | None) -> None:
         self._names, self._config, self._lock = names, config, folder.lock
+        self._disks = folder.disks
         self._folder = CheckpointFolder(folder.path / FROZEN)
         self._step = origin.step if origin else 0
         saved = origin.checkpoint.frozen if origin and origin.checkpoint and origin.kind == "resume" else None
@@ -30,8 +31,10 @@ class FrozenWeights:
         weights = state.shards["model"]
         if self._saved is None:
             path = self._folder.of_step(self._step)
-            loop.world.first(lambda: self._clear(path))
-            writer = CheckpointWriter(self._folder, loop.world, self._config.checkpoint, lock=self._lock)
+            loop.world.each(lambda: self._clear(path) if self._disks.leads else None)
+            writer = CheckpointWriter(
+                self._folder, loop.world, self._config.checkpoint, lock=self._lock, disks=self._disks
+            )
             frozen = [shard for shard in weights if shard.box.name in self._names]
             writer.save(self._step, State({"model": frozen}), wait=True, prune=False)
             writer.close()

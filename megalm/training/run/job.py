@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 import mpu
 from data_utils.hub import pinned_snapshots
 from megalm.checkpoint import bytes_to_write
-from megalm.config import Config
+from megalm.config import Config, Segment
 from megalm.contracts import State
 from megalm.corpora import check_files
 from megalm.models import Decoder
@@ -34,15 +36,16 @@ from megalm.training.run.build import (
     check_model,
     introduce,
 )
-from megalm.training.run.deploy import check_deploy
+from megalm.training.run.course import Course
 from megalm.training.run.disk import check_disk
 from megalm.training.run.fast_path import choose_fast_paths, gpu_settings
 from megalm.training.run.folder import RunFolder
 from megalm.training.run.hub import fetch_from_hub
-from megalm.training.run.layout import fit_layout
 from megalm.training.run.optimizer_check import fit_optimizer
 from megalm.training.run.origin import Origin, open_origin
+from megalm.training.run.phases import config_of_phase
 from megalm.training.run.process import process_groups
+from megalm.training.run.remote import RemoteRun
 from megalm.training.run.rollbacks import Rollbacks
 from megalm.training.run.self_check import check_fast_paths
 from megalm.training.run.setup import Setup, resolve, resolve_model
@@ -51,22 +54,23 @@ from megalm.training.run.state import load_state, seed_generators
 _log = logging.getLogger(__name__)
 
 
-def check_run(config: Config, ranks: int, *, prepare: bool = True) -> None:
+def check_run(config: Config, ranks: int, *, prepare: bool = True) -> list[dict[str, Any]]:
     """Raise the errors that a job on `ranks` would raise before its first step, and prepare its data.
 
-    It starts no rank. Without `prepare`, it writes nothing and finds only the mistakes that need no data.
+    It starts no rank. Without `prepare`, it writes nothing to the run folder, and unless the config has phases, it
+    finds only the mistakes that need no data. Returns the plan of any phases, as JSON data.
     """
-    world, config = World(alone=True), _check_quickly(config, ranks)
-    if prepare:
-        folder = RunFolder(config.run)
-        lock = folder.held(world) if config.data.trains else nullcontext()
-        with lock, pinned_snapshots(), open_origin(config, world, quick=True) as origin:
-            fetch_from_hub(config, origin, world)
-            resolve(config, origin, progress=True)
+    world, course = World(alone=True), Course(config, ranks)
+    if not (prepare or config.phases):
+        return []
+    lock = RunFolder(config).held(world) if prepare and course.trains else nullcontext()
+    with lock, pinned_snapshots():
+        return course.look_ahead(world, progress=True)[1]
 
 
 def set_up_afresh(config: Config) -> Setup:
     """Resolve the config as if the run were new, whatever its folder holds. It prepares the data."""
+    config = config_of_phase(config)
     check_files(config.data, config.run.dir)
     with open_origin(config, World(alone=True), quick=True, resume=False) as origin:
         return resolve(config, origin, progress=True)
@@ -74,6 +78,7 @@ def set_up_afresh(config: Config) -> Setup:
 
 def with_whole_shape(config: Config) -> Config:
     """Fill in the model's sizes that come from a stored model, the tokenizer and the sequence length."""
+    config = config_of_phase(config)
     with open_origin(config, World(alone=True), quick=True, resume=False) as origin:
         return resolve_model(config, origin)
 
@@ -105,59 +110,92 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(pinned_snapshots())
         job = world or stack.enter_context(closing(World(default_device())))
-        halves = config.train.micro_batch == "auto"
-        config = job.each(lambda: _check_quickly(config, job.size))
-        if not config.data.trains:
+        course = job.each(lambda: Course(config, job.size))
+        if not course.trains:
             # Scoring keeps no activations, so the other axes would only be in the way.
-            config = config.replace("parallel", sequence=False, pipeline=1, context=1, expert=1)
+            config = course.config.replace("parallel", sequence=False, pipeline=1, context=1, expert=1)
             with process_groups(config, job):
                 return _score_only(config, job)
-        folder = RunFolder(config.run)
+        folder = RunFolder(config)
         stack.enter_context(folder.held(job))
         stack.enter_context(disk_errors(RunFailed, f"The run in {folder.path} failed"))
-        stack.enter_context(process_groups(config, job))
         deadline = config.run.time_limit and (started or time.time()) + config.run.time_limit
-        rollbacks, found = Rollbacks(job, folder), job.first(folder.checkpoints.steps)
+        remote = RemoteRun(config, folder, job) if config.checkpoint.remote else None
+        if remote is not None:
+            stack.callback(remote.stop_uploading)
+            remote.fetch()
+        course.check_later_phases(job)
+        result = _run_to_the_end(course, job, folder, JobOptions(callbacks, deadline, console, remote))
+        if remote is not None:
+            remote.finish(required=result.status != "interrupted")
+        return result
+
+
+class _OtherSegment(Exception):
+    """The newest checkpoint has turned out to be damaged, and the one before it is followed by another segment."""
+
+    def __init__(self, segment: Segment | None) -> None:
+        self.segment = segment
+
+
+def _run_to_the_end(course: Course, world: World, folder: RunFolder, options: JobOptions) -> RunResult:
+    """Each attempt starts from the newest checkpoint. Another follows a divergence, and the end of a phase."""
+    rollbacks, found = Rollbacks(world, folder), world.first(folder.checkpoints.steps)
+    limits, instead = BatchLimits(world), None
+    while True:
+        segment, instead = instead or course.next_segment(world), None
+        config = segment.config if segment else course.config
         attempt = partial(
-            _attempt, world=job, folder=folder, options=JobOptions(callbacks, deadline, console)
+            _attempt, world=world, folder=folder, options=options, course=course, segment=segment
         )
-        limits = BatchLimits(job)
-        while True:
-            try:
-                return _within_memory(config, limits, attempt) if halves else attempt(config)
-            except Diverged as diverged:
-                job.first(folder.lock.check)  # The checkpoints at that path may be another run's by now.
-                with open_origin(config, job, quick=True) as origin:
-                    back_to = origin.step if origin else 0
-                    if origin and origin.kind == "resume" and back_to not in found:  # This job saved it.
-                        config = config.replace("checkpoint", skip_loading=[])
-                config = rollbacks.plan(config, diverged, back_to)
-            gc.collect()  # The next attempt needs the memory of this one's model.
+        try:
+            with process_groups(config, world):
+                if course.halves_micro_batch(segment):
+                    result = _within_memory(
+                        config, limits, attempt, f" in {segment.phase}" if segment else ""
+                    )
+                else:
+                    result = attempt(config)
+            reached_border = segment is not None and (result.status, result.step) == ("stopped", segment.stop)
+            if not reached_border or result.step >= (config.train.stop_at or math.inf):
+                return result
+            course.stop_skipping_state()
+            if options.remote is not None:
+                options.remote.before_next_attempt(None)
+        except _OtherSegment as other:
+            instead = other.segment
+        except Diverged as diverged:
+            world.first(folder.lock.check)  # The checkpoints at that path may be another run's by now.
+            if options.remote is not None:
+                options.remote.before_next_attempt(None)
+            with open_origin(config, world, quick=True) as origin:
+                back_to = origin.step if origin else 0
+                if origin and origin.kind == "resume" and back_to not in found:  # This job saved it.
+                    course.stop_skipping_state()
+            course.skip(rollbacks.plan(config, diverged, back_to).train.skip_steps)
+            if (
+                options.remote is not None
+                and back_to
+                and back_to not in world.first(folder.checkpoints.steps)
+            ):
+                options.remote.before_next_attempt(back_to)
+        gc.collect()  # The next attempt needs the memory of this one's model.
 
 
-def _within_memory(config: Config, limits: BatchLimits, attempt: Callable[[Config], RunResult]) -> RunResult:
+def _within_memory(
+    config: Config, limits: BatchLimits, attempt: Callable[[Config], RunResult], where: str
+) -> RunResult:
     key, batch, least = "micro_batch", config.global_batch, 1
     if config.batch_varies:
         key, batch, least = "micro_tokens", config.train.global_tokens or 0, config.data.seq_len
     replicas = mpu.get_data_parallel_world_size() // config.parallel.context
     share = max(least, default_micro_batch(batch, replicas, config.parallel.pipeline))
     return limits.fit(
-        f"train.{key}",
+        f"train.{key}{where}",
         getattr(config.train, key) or share,  # A DeepSpeed file may have given one.
         lambda size: attempt(config.replace("train", **{"micro_batch": None, key: size})),
         smallest=least,
     )
-
-
-def _check_quickly(config: Config, ranks: int) -> Config:
-    if config.train.micro_batch == "auto":
-        config = config.replace("train", micro_batch=None)
-    config = fit_layout(config, ranks)
-    if config.run.resume_from and config.model.init_from:
-        raise UserError("run.resume_from and model.init_from each give the weights. Set one of them to null.")
-    check_files(config.data, config.run.dir)
-    check_deploy(config)
-    return config
 
 
 def _score_only(config: Config, world: World) -> RunResult:
@@ -186,18 +224,32 @@ def _checkpoint_bytes(loop: Loop, model: Decoder, origin: Origin | None) -> tupl
     return all_bytes - frozen_bytes, 0 if has_frozen else frozen_bytes
 
 
-def _attempt(config: Config, world: World, folder: RunFolder, options: JobOptions) -> RunResult:
+def _attempt(
+    config: Config,
+    world: World,
+    folder: RunFolder,
+    options: JobOptions,
+    course: Course,
+    segment: Segment | None,
+) -> RunResult:
     with ExitStack() as stack:
         with open_origin(config, world) as origin:
+            if (actual := course.segment_after(origin)) != segment:
+                raise _OtherSegment(actual)
             with world.taking_its_time():
                 fetch_from_hub(config, origin, world)
                 setup = world.each(
-                    lambda: resolve(config, origin, progress=world.rank == 0, device=world.device)
+                    lambda: resolve(
+                        config, origin, progress=world.rank == 0, device=world.device, segment=segment
+                    )
                 )
+            setup = replace(setup, tried_memory=course.tried_memory)
             config, step = setup.config, origin.step if origin else 0
             if step >= min(setup.steps, config.train.stop_at or setup.steps):
                 key = "the run's length" if step >= setup.steps else "train.stop_at"
                 _log.info("%s is at step %d already. To go on, raise %s.", folder.path, step, key)
+                if options.remote is not None:
+                    options.remote.claim(step)  # The last job may have ended before its upload did.
                 return RunResult("finished" if step >= setup.steps else "stopped", step)
 
             world.each(lambda: stack.enter_context(gpu_settings(config, world.device)))
@@ -221,7 +273,12 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
         resumed = origin is not None and origin.kind == "resume"
         each_save, once = _checkpoint_bytes(loop, model, origin)
         world.first(lambda: check_disk(folder, config, range(step + 1, loop.final_step + 1), each_save, once))
-        world.first(lambda: folder.begin(setup, step, resumed))
+        if options.remote is not None:
+            options.remote.claim(step)
+        world.each(lambda: folder.clear_later_steps(step, resumed))
+        world.first(lambda: folder.begin(setup))
+        if segment is not None:
+            _log.info("The phase %s runs to step %d.", segment.phase, segment.stop)
         introduce(setup, model, task, world, fast)
         for notice in setup.notices:
             _log.warning(notice)
@@ -232,4 +289,7 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
                 raise
             _log.warning("%s Stopping as asked, with no save. The next job will roll back.", diverged)
             return RunResult("interrupted", loop.progress.step)
+        # A request to stop that arrives while a phase's last checkpoint is written must not be lost.
+        if segment is not None and loop.progress.step not in (loop.last_step, config.train.stop_at):
+            return replace(RunResult.of(loop), status="interrupted" if loop.stop_is_wanted() else "stopped")
     return RunResult.of(loop)

@@ -15,9 +15,12 @@ from megalm.runtime.world import World
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a job starts. A "resume" and a "branch" have a `checkpoint`, and "weights" come from any stored model."""
+    """Where a job starts. A "resume" and a "branch" have a `checkpoint`, and "weights" come from any stored model.
 
-    kind: Literal["resume", "branch", "weights"]
+    The origin of a later phase is "planned" while that phase is checked in advance.
+    """
+
+    kind: Literal["resume", "branch", "weights", "planned"]
     model: StoredModel
     step: int
     checkpoint: Checkpoint | None = None

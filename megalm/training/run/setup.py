@@ -1,16 +1,20 @@
 """Filling in what a config leaves open, and refusing what cannot run, before any model is built."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+import mpu
 from data_utils.tokenization import Tokenizer
-from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, keep_stored_defaults
+from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, Segment, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
-from megalm.corpora import Corpora, check_formats, open_corpora
+from megalm.corpora import Corpora, WindowCorpora, check_formats, open_corpora
 from megalm.models import outline
+from megalm.optim.groups import matching_group
 from megalm.runtime.errors import UserError
+from megalm.runtime.hardware import working_dtype
 from megalm.tasks import TokenTask, make_task
 from megalm.tasks.objective import active_losses
 from megalm.training.run.changes import check_changes, check_shape, describe_continuation
@@ -37,18 +41,42 @@ class Setup:
     usage: Usage
     validation: Validation
     transplant: Transplant | None = None
+    segment: Segment | None = None  # In a run with phases, the part of it that `config` describes.
+    tried_memory: Sequence[str] = ()  # See `check_memory`.
+
+    @property
+    def stop_at(self) -> int | None:
+        """The step after which the loop saves and stops, if that comes before the run's end or was asked for."""
+        ends = [self.segment.stop] if self.segment and self.segment.stop < self.steps else []
+        return min([*ends, *filter(None, [self.config.train.stop_at])], default=None)
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.config.run.dir).expanduser()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return working_dtype(self.config.train.precision)
 
 
 def resolve(
-    config: Config, origin: Origin | None, *, progress: bool = False, device: torch.device | None = None
+    config: Config,
+    origin: Origin | None,
+    *,
+    progress: bool = False,
+    device: torch.device | None = None,
+    segment: Segment | None = None,
 ) -> Setup:
     """Complete and check `config`, and open its data. That may take long, since raw files are tokenized here.
 
-    `device`, by default the CPU, decides `train.precision: auto`.
+    `device`, by default the CPU, decides `train.precision: auto`. In a run with phases, `config` is that of `segment`.
     """
     if origin is not None and origin.config is not None:
         config = keep_stored_defaults(config, origin.config)
-    config = choose_precision(_with_stored_shape(config, origin), origin, device or torch.device("cpu"))
+    at_border = segment is not None and origin is not None and origin.step == segment.start
+    config = choose_precision(
+        _with_stored_shape(config, origin, at_border), origin, device or torch.device("cpu")
+    )
     check_split(config)
     check_formats(config.data, origin.config.data if origin and origin.config else None)
     tokenizer = run_tokenizer(config, origin)
@@ -61,7 +89,10 @@ def resolve(
         hints += loss.check(tokenizer)
     corpora = open_corpora(config, tokenizer, progress=progress)
     steps = run_length(config, corpora, origin)
+    if isinstance(corpora, WindowCorpora):
+        corpora = replace(corpora, last_step=segment.stop if segment else steps)
     check_held_out_targets(config, corpora)
+    _check_groups(config)
     _check_best_by(config, make_task(config, corpora, torch.device("cpu")))
     notices = [*unused_settings(config, corpora, steps), *DeepSpeedJson(config).notices(config), *hints]
     if config.data.trains:
@@ -77,20 +108,26 @@ def resolve(
             whose = f"{saved.optim.name}'s" if "optimizer" in origin.checkpoint.manifest.tensors else "none"
             notices.append(f"{config.optim.name} starts with no state: the checkpoint has {whose}.")
         if origin.kind == "resume":
-            notices += check_changes(config, corpora, steps, saved, origin.checkpoint)
+            changes = check_changes(config, corpora, steps, saved, origin.checkpoint)
+            notices += [] if at_border else changes  # The plan has shown those.
         if config.run.resume_from:
             config = _pin_branch(config, origin, saved)
         notices += describe_continuation(config, steps, saved, origin.checkpoint)
         config = config.replace(
             "train", skip_steps=sorted({*config.train.skip_steps, *saved.train.skip_steps})
         )
-    if origin is not None and origin.kind != "resume" and config.data.trains and steps <= origin.step:
+    if (
+        origin is not None
+        and origin.kind in ("branch", "weights")
+        and config.data.trains
+        and steps <= origin.step
+    ):
         key = "run.resume_from" if origin.kind == "branch" else "run.start_step"
         raise UserError(
             f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
             "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
-    return Setup(config, corpora, steps, notices, run_usage(config, origin), validation, transplant)
+    return Setup(config, corpora, steps, notices, run_usage(config, origin), validation, transplant, segment)
 
 
 def resolve_model(config: Config, origin: Origin | None) -> Config:
@@ -99,12 +136,13 @@ def resolve_model(config: Config, origin: Origin | None) -> Config:
     return _fit_model(config, config.model.vocab_size or run_tokenizer(config, origin).vocab_size)
 
 
-def _with_stored_shape(config: Config, origin: Origin | None) -> Config:
+def _with_stored_shape(config: Config, origin: Origin | None, at_border: bool = False) -> Config:
     if origin is None:
         return config
-    config = _inherit(config, origin)
+    starts_anew = at_border or origin.kind in ("branch", "planned")
+    config = _inherit(config, origin, may_grow=starts_anew)
     if not _transplants(config, origin):
-        check_shape(config, origin.model, fine_tuning=origin.kind == "weights")
+        check_shape(config, origin.model, fine_tuning=origin.kind == "weights", starts_anew=starts_anew)
     try:
         config.check_model()
     except ValueError as error:
@@ -128,8 +166,11 @@ def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
     return config.replace("run", resume_from=pinned)
 
 
-def _inherit(config: Config, origin: Origin) -> Config:
-    """A model that comes from another run keeps that run's shape, where the config gives none."""
+def _inherit(config: Config, origin: Origin, *, may_grow: bool) -> Config:
+    """A model that comes from another run keeps that run's shape, where the config gives none.
+
+    If it `may_grow`, its context length rises to the config's sequence length.
+    """
     own = config.model.model_dump(exclude_unset=True)
     derived = config.model.init_from or config.run.resume_from
     unset = [key for key in SHAPE_KEYS if derived and key not in own]
@@ -140,6 +181,14 @@ def _inherit(config: Config, origin: Origin) -> Config:
     # An encoder that followed its decoder must not follow a change of that.
     followed = {key: value for key, value in stored.shape().items() if key.startswith("encoder_")}
     model = own | {key: followed.get(key, getattr(stored, key)) for key in unset}
+    if (
+        may_grow
+        and "max_positions" in unset
+        and not stored.has_position_table
+        and stored.positions != "relative"
+    ):
+        lengths = (stored.max_positions, config.data.seq_len, config.data.eval_seq_len)
+        model["max_positions"] = max(filter(None, lengths))
     for prefix in ("", "encoder_"):
         tying, layers = f"{prefix}tying", own.get(f"{prefix}layers")
         if tying not in own and layers not in (None, len(model.get(tying, ()))):
@@ -165,6 +214,10 @@ def _fit_model(config: Config, vocab_size: int) -> Config:
 
 
 def _check_samples(config: Config) -> None:
+    if config.data.shuffle_block and config.samples != "packed":
+        raise UserError(
+            f"data.shuffle_block is for packed samples, and data.samples is {config.samples}. Remove it."
+        )
     if config.model.memory and config.samples != "stream":
         raise UserError(
             f"Memory needs rows that go on from step to step, and data.samples is {config.samples}. Remove that, "
@@ -193,10 +246,31 @@ def _plan_weights(config: Config, origin: Origin | None, tokenizer: Tokenizer) -
     return Transplant(origin.model, model.shapes, loading, (old, tokenizer) if old else None)
 
 
+def _check_groups(config: Config) -> None:
+    """Each group must match some tensor, and must not divide a fused one."""
+    if not config.optim.groups:
+        return
+    with mpu.unsharded():  # The process groups may not exist yet.
+        fused = [[box.name for box in at.boxes] for at in mpu.shard_map(outline(config.model)).values()]
+    used = [matching_group(config.optim, names) for names in fused]
+    for group in config.optim.groups:
+        for part in group.match:
+            if not any(
+                own is group and part in name
+                for own, names in zip(used, fused, strict=True)
+                for name in names
+            ):
+                raise UserError(
+                    f"optim.groups matches {part!r}, which is in the name of no tensor that an earlier group leaves. "
+                    f"The names are such as {fused[0][0]} and {fused[len(fused) // 2][0]}."
+                )
+
+
 def _check_best_by(config: Config, task: TokenTask) -> None:
     if not (config.checkpoint.best_by or config.train.patience):
         return
     names = task.metric_names() if config.train.eval_every else []
+    names += ["valid_loss_ema"] if names and config.train.ema_decay else []
     if (metric := config.checkpoint.best_by or "valid_loss") not in names:
         key = "checkpoint.best_by" if config.checkpoint.best_by else "train.patience"
         raise UserError(f"{key} follows {metric}, but validation gives {', '.join(names) or 'nothing'}.")

@@ -4,15 +4,26 @@ import logging
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import mpu
-from megalm.checkpoint import GENERATORS, describe_layout, generator_shards, load_section, restore_generators
+from megalm.checkpoint import (
+    EMA,
+    GENERATORS,
+    describe_layout,
+    generator_shards,
+    load_section,
+    restore_generators,
+)
 from megalm.config import Config
 from megalm.contracts import Backend, State
 from megalm.models import Decoder, active_converters
 from megalm.runtime.generators import torch_states
 from megalm.tasks.losses import Loss
 from megalm.training import Best, Loop
+from megalm.training.callbacks.averaging import WeightAverage
+from megalm.training.callbacks.guard import Guard
 from megalm.training.run.fast_path import FastPaths
 from megalm.training.run.frozen_store import FrozenWeights
 from megalm.training.run.hub import hub_state
@@ -28,7 +39,7 @@ _TABLE = "embedding.tokens.weight"
 def run_state(setup: Setup, model: Decoder, frozen: FrozenWeights, fast: FastPaths, loop: Loop) -> State:
     state = frozen.set_aside(loop, loop.state())
     state.shards["model"] += model.buffer_shards(loop.world.rank, loop.world.size)
-    facts = {
+    facts: dict[str, Any] = {
         "layout": describe_layout(loop.world),
         "data": setup.corpora.identity(),
         "last_step": setup.steps,
@@ -36,11 +47,19 @@ def run_state(setup: Setup, model: Decoder, frozen: FrozenWeights, fast: FastPat
         "validation": setup.validation.state_dict(),
         "fast_path": fast.state_dict(),
     }
+    if setup.segment is not None:
+        facts["phase"] = setup.segment.state_dict(loop.progress.step) | {"tried_memory": setup.tried_memory}
     sections = {**state.shards, GENERATORS: generator_shards(torch_states(), loop.world)}
+    for average in _averages(loop):
+        sections[EMA] = average.shards
     kept = {
         name: shards for name, shards in sections.items() if name not in setup.config.checkpoint.skip_saving
     }
     return State(kept, {**state.values, **facts, "usage": setup.usage.model_dump(exclude_defaults=True)})
+
+
+def _averages(loop: Loop) -> list[WeightAverage]:
+    return [callback for callback in loop.callbacks if isinstance(callback, WeightAverage)]
 
 
 def seed_generators(seed: int, step: int) -> None:
@@ -78,6 +97,11 @@ def load_state(
             converter.finish_initializing(job)
     for loss in losses:
         loss.after_loading(job)
+    for average in _averages(loop):
+        average.restart()
+        if origin is not None and (checkpoint := origin.checkpoint) is not None:
+            saved = [shard for shard in average.shards if shard.box.name in checkpoint.entries(EMA)]
+            loop.world.each(partial(load_section, checkpoint, EMA, saved, loop.world.tick))
 
 
 def _initialize(backend: Backend, model: Decoder, setup: Setup) -> None:
@@ -129,6 +153,11 @@ def _restore(loop: Loop, model: Decoder, origin: Origin, setup: Setup) -> None:
         values = {**values, "backend": {**values["backend"], "schedule": state.values["schedule"]}}
     if setup.validation.changed:  # The best metric so far, and the patience used up, belong to the old data.
         callbacks = {name: kept for name, kept in values["callbacks"].items() if name != Best.__name__}
+        values = {**values, "callbacks": callbacks}
+    if (
+        setup.segment is not None and setup.segment.start == origin.step
+    ):  # Its loss may jump, which is no spike.
+        callbacks = {name: kept for name, kept in values["callbacks"].items() if name != Guard.__name__}
         values = {**values, "callbacks": callbacks}
     loop.load_values(values)
     kept = [shard for shard in loop.task.shards() if shard.box.name in checkpoint.entries("task")]

@@ -1,4 +1,4 @@
-"""QK-clip (Kimi K2): after each update, scale down the query and key weights of heads whose logits grew too large."""
+"""The largest attention logits of a step, for the log and for QK-clip."""
 
 import math
 from collections.abc import Sequence
@@ -12,15 +12,22 @@ from megalm.config import Config
 from megalm.contracts import Batch, LocalShard, LossTerm
 from megalm.models import Decoder
 from megalm.nn import AuxOutputs, SelfAttention
-from megalm.tasks.losses import Loss, real_rows, reduce_over_job
+from megalm.tasks.losses import Loss, layer_name, real_rows, reduce_over_job
 
 
-class QKClip(Loss):
-    """Finds each self-attention head's largest logit in a step's global batch. It adds no term to the loss."""
+class AttentionLogits(Loss):
+    """Finds each self-attention head's largest logit in a step's global batch. It adds no term to the loss.
 
-    keys = ("optim.qk_clip",)
+    QK-clip (Kimi K2) then scales down the query and key weights of the heads whose logits have grown too large.
+    """
+
+    keys = ("optim.qk_clip", "train.layer_stats_every")
     terms: Sequence[LossTerm] = ()
-    statistic_kinds = ("largest_scores",)
+    is_watching = False  # Without QK-clip, it looks only at the steps for which this is set.
+
+    @property
+    def statistic_kinds(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("largest_scores",) if self.is_watching or self.config.optim.qk_clip else ()
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -42,16 +49,20 @@ class QKClip(Loss):
 
     def before_loading(self, job: Any) -> None:
         backend = job.loop.backend
-        backend.optimizer.register_step_post_hook(lambda *_: self._clip(backend.trained))
+        if self.config.optim.qk_clip:
+            backend.optimizer.register_step_post_hook(lambda *_: self._clip(backend.trained))
 
     def before_step(self, batches: list[Batch]) -> None:
         if self._largest is None:
             shape = (len(self._attentions), max(self.config.model.heads, self.config.model.encoder.heads))
             self._largest = batches[0]["labels"].new_empty(shape, dtype=torch.float32)
-        self._largest.fill_(-math.inf)
+        if self.statistic_kinds:
+            self._largest.fill_(-math.inf)
 
     def after_forward(self, aux: AuxOutputs, batch: Batch) -> None:
         assert self._largest is not None
+        if not self.statistic_kinds:
+            return
         is_filler = ~real_rows(batch).unsqueeze(1)
         for key, number in self._rows.items():
             if (by_sequence := aux["largest_scores"].get(key)) is not None:  # Or another stage has the layer.
@@ -77,5 +88,12 @@ class QKClip(Loss):
                     own = by_row.narrow(0, box.offset[0], box.size[0]).to(local.tensor.device)
                     box.of_local(local.tensor).mul_(own.view(-1, *[1] * (len(box.size) - 1)))
 
+    def largest_by_layer(self) -> dict[str, float]:
+        assert self._largest is not None
+        largest = reduce_over_job(self._largest, dist.ReduceOp.MAX).amax(1).tolist()
+        return {layer_name(stack, layer): largest[row] for (stack, layer, _), row in self._rows.items()}
+
     def metrics(self) -> dict[str, float]:
-        return {} if self._largest is None else {"largest_attention_logit": float(self._largest.max())}
+        if self._largest is None or not self._largest.numel() or not self.config.optim.qk_clip:
+            return {}
+        return {"largest_attention_logit": float(self._largest.max())}

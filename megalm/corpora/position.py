@@ -1,0 +1,99 @@
+"""The position that a decoder's run has reached in its samples."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from data_utils.sampling import Blend, RowStreams
+from data_utils.sampling.windows import PackedWindows, Windows
+from megalm.config import Config
+
+if TYPE_CHECKING:
+    from megalm.corpora.windows import WindowCorpora
+
+
+class DataPosition:
+    """Maps each step to its samples of the blend.
+
+    When a run resumes with other sources, weights or batch size, a new blend begins at that step, the origin. Each
+    source then continues from its own next sample. Under `data.shuffle_block`, that holds even if the samples get
+    another length at the corpora's `last_step`.
+    """
+
+    def __init__(self, config: Config, corpora: "WindowCorpora") -> None:
+        self._corpora = corpora
+        self._batch, self._seq_len = config.global_batch, config.data.seq_len
+        self._contents = [windows.fingerprint for windows in corpora.train.values()]
+        self._recipe: list[Any] = [self._contents, corpora.weights, self._batch, self._seq_len]
+        if config.samples != "packed":
+            self._recipe += [config.samples, config.data.shuffle_stream and config.run.seed]
+        self._streams = config.samples == "stream"
+        self._used_tokens: dict[str, int] = {}
+        block = config.data.shuffle_block or 0
+        self._block = block if config.samples == "packed" and block % self._seq_len == 0 else 0
+        self._places: dict[
+            str, list[int]
+        ] = {}  # With blocks: each source's epoch, and the tokens read of it.
+        self._begin(0, [0] * len(self._contents))
+
+    def _begin(self, step: int, starts: Sequence[int], cuts: Sequence[Sequence[int]] | None = None) -> None:
+        self._origin = step
+        sources = list(self._corpora.train.values())
+        self.blend: Blend
+        if self._streams:
+            self.blend = RowStreams(sources, self._batch, starts=starts)
+            return
+        self.blend = Blend(sources, self._corpora.weights, starts=starts)
+        self._cuts = [[start] for start in starts] if cuts is None else [list(own) for own in cuts]
+        if self._block:
+            ends = self.blend.used(self.first_sample(max(step, self._corpora.last_step) + 1))
+            for own, end in zip(self._cuts, ends, strict=True):
+                own += [end] * (end > own[-1])
+            self.blend.sources = list(map(self._in_blocks, sources, self._cuts))
+
+    def _in_blocks(self, source: Windows, cuts: Sequence[int]) -> Windows:
+        return source.in_blocks(self._block, cuts) if type(source) is PackedWindows else source
+
+    def first_sample(self, step: int) -> int:
+        return (step - self._origin - 1) * self._batch
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        used = dict(zip(self._contents, self.blend.used(self.first_sample(step + 1)), strict=True))
+        state = {
+            "step": step,
+            "recipe": self._recipe,
+            "origin": self._origin,
+            "starts": self.blend.starts,
+            # In tokens, which keep their meaning under another sequence length.
+            "used_tokens": self._used_tokens
+            | {content: count * self._seq_len for content, count in used.items()},
+        }
+        places = {content: place for content, place in self._places.items() if content not in used}
+        if self._block:
+            state["cuts"] = self._cuts
+            for (content, count), source in zip(used.items(), self.blend.sources, strict=True):
+                epoch, samples = divmod(count, len(source))
+                places[content] = [epoch, samples * self._seq_len]
+        return state | ({"places": places} if places else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Restore the position. Return True if the saved blend continues, and False if a new one begins."""
+        self._used_tokens, self._places = dict(state["used_tokens"]), dict(state.get("places", {}))
+        if state["recipe"] == self._recipe:
+            self._begin(state["origin"], state["starts"], state.get("cuts"))
+            return True
+        starts = list(map(self._next_sample, self._contents, self._corpora.train.values()))
+        self._begin(state["step"], starts, self._unfinished_cuts(state, starts))
+        return False
+
+    def _next_sample(self, content: str, source: Windows) -> int:
+        if self._block and content in self._places:
+            epoch, tokens = self._places[content]
+            return epoch * len(source) + min(len(source), math.ceil(tokens / self._seq_len))
+        return math.ceil(self._used_tokens.get(content, 0) / self._seq_len)
+
+    def _unfinished_cuts(self, state: Mapping[str, Any], starts: Sequence[int]) -> list[list[int]]:
+        """If the samples keep their length, a source first finishes the span that it was in."""
+        contents, _, _, seq_len, *_ = state["recipe"]
+        saved = dict(zip(contents, state.get("cuts", ()), strict=False)) if seq_len == self._seq_len else {}
+        return [saved.get(content, [start]) for content, start in zip(self._contents, starts, strict=True)]

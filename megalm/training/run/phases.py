@@ -1,0 +1,138 @@
+"""Running a config's phases: which segment a job is in, and what may change where two of them meet."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from data_utils.tokenization import Tokenizer
+from megalm.config import Config, Segment, in_phase, plan_segments
+from megalm.config.phases import PHASE_SECTIONS
+from megalm.contracts import Shard
+from megalm.convert import StoredModel
+from megalm.optim import rate_at
+from megalm.runtime.errors import UserError
+from megalm.training.run.origin import Origin
+from megalm.training.run.setup import Setup, resolve
+
+_log = logging.getLogger(__name__)
+
+
+def segments_of(config: Config) -> list[Segment]:
+    """The segments of the config's phases. A schedule without a learning rate of its own has been given one."""
+    segments: list[Segment] = []
+    for segment in plan_segments(config):
+        if not segment.has_own_lr:
+            before = next(other for other in segments if other.stop == segment.schedule_start)
+            with in_phase(segment.phase):
+                segment = replace(
+                    segment, config=_starting_at(segment.config, rate_at_step(before, before.stop))
+                )
+        segments.append(segment)
+    return segments
+
+
+def rate_at_step(segment: Segment, step: int) -> float:
+    return rate_at(
+        segment.config.optim, segment.schedule_stop - segment.schedule_start, step - segment.schedule_start
+    )
+
+
+def _starting_at(config: Config, lr: float) -> Config:
+    if lr <= (config.optim.min_lr or 0):
+        raise UserError(
+            f"The schedule before this one ends at a learning rate of {lr:g}. Give the phase an optim.lr."
+        )
+    muon_lr = config.optim.muon_lr and config.optim.muon_lr * lr / config.optim.lr
+    return config.replace("optim", lr=lr, muon_lr=muon_lr)
+
+
+def config_of_phase(config: Config, name: str | None = None) -> Config:
+    """The config of one phase as if it were a run of its own, with its full batch. By default it is the first."""
+    names = [phase.name for phase in config.phases]
+    if name is not None and name not in names:
+        raise UserError(f"The config has no phase {name}. It has {', '.join(names) or 'none'}.")
+    if not names:
+        return config
+    own = [segment for segment in segments_of(config) if segment.phase == (name or names[0])]
+    return own[-1].config.replace("train", steps=own[-1].stop - own[0].start)
+
+
+def current_segment(segments: Sequence[Segment], origin: Origin | None) -> Segment:
+    """The segment of the job's next step, or the last one if the run is over. Its config fits the stored run."""
+    step = origin.step if origin else 0
+    segment = next((segment for segment in segments if segment.stop > step), segments[-1])
+    if origin is None or origin.checkpoint is None or origin.config is None:
+        return segment
+    config, stored = segment.config, origin.checkpoint.manifest.state.get("phase")
+    if stored is not None and origin.kind == "resume" and step > 0:
+        _check_begun_phases(segments, step, stored["name"], stored["start"])
+    # The order in which the sources have been read so far stays, whatever lengths the later phases have now.
+    if origin.config.samples == config.samples == "packed" and not config.model.has_encoder:
+        config = config.replace("data", shuffle_block=origin.config.data.shuffle_block)
+    # Editing a later phase moves the end of a schedule that spans it.
+    allowed = [*config.run.allow_changes, "optim.decay_steps"]
+    if step == segment.start:
+        allowed += PHASE_SECTIONS
+        if step == segment.schedule_start > 0:
+            config = config.replace("checkpoint", skip_loading=[*config.checkpoint.skip_loading, "schedule"])
+    return replace(segment, config=config.replace("run", allow_changes=allowed))
+
+
+def _check_begun_phases(segments: Sequence[Segment], step: int, name: str, start: int) -> None:
+    now = next((segment for segment in segments if segment.stop >= step), segments[-1])
+    if (now.phase, now.start) != (name, start):
+        raise UserError(
+            f"The run is at step {step:,}, in a part of the phase {name} that began after step {start:,}. The config's "
+            f"phases now put that step in {now.phase}, after step {now.start:,}. Restore the names, the lengths and "
+            "the ramps of the phases that have begun. The later ones may change."
+        )
+
+
+class _ModelToBe(StoredModel):
+    """The model that a later phase will start from. It has a config and a tokenizer, and no weights yet."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.run_dir, setup.config.model, setup.dtype, setup.usage)
+        self._tokenizer = setup.corpora.tokenizer
+
+    @property
+    def tokenizer(self) -> Tokenizer:  # type: ignore[override]
+        return self._tokenizer
+
+    def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
+        raise NotImplementedError
+
+
+def set_up_ahead(segment: Segment, before: Setup, *, progress: bool) -> Setup:
+    """Resolve a later segment and open its data, as the job will when it gets there. `before` is the one before it."""
+    config = segment.config
+    config = config.replace("model", init_from=config.model.init_from or config.run.resume_from)
+    config = config.replace("data", tokenizer=None).replace("run", resume_from=None, start_step=0)
+    config = config.model_copy(update={"loading": type(config.loading)()})
+    if config.train.precision == "auto":
+        config = config.replace("train", precision=before.config.train.precision)
+    with in_phase(segment.phase):
+        origin = Origin("planned", _ModelToBe(before), 0)
+        return resolve(config, origin, progress=progress, segment=replace(segment, config=config))
+
+
+def describe_segment(segment: Segment) -> dict[str, object]:
+    """A segment's steps, tokens and learning rates, as JSON data."""
+    config, steps = segment.config, segment.stop - segment.start
+    tokens_per_step = (
+        config.train.global_tokens if config.batch_varies else config.global_batch * config.data.seq_len
+    )
+    peak = min(
+        segment.stop, max(segment.start + 1, segment.schedule_start + math.ceil(config.optim.warmup_steps))
+    )
+    rates = {"first_lr": segment.start + 1, "peak_lr": peak, "last_lr": segment.stop}
+    return {
+        "phase": segment.phase,
+        "first_step": segment.start + 1,
+        "last_step": segment.stop,
+        "batch": config.global_batch,
+        "seq_len": config.data.seq_len,
+        "tokens": steps * (tokens_per_step or 0),
+        **{name: float(f"{rate_at_step(segment, step):.4g}") for name, step in rates.items()},
+    }
