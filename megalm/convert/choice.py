@@ -10,6 +10,23 @@ from megalm.convert.stored import summarize_model
 from megalm.families import TransformersFamily
 from megalm.runtime.errors import UserError
 
+# The order among families that can express the same model. More programs can run these, and all others follow.
+_PREFERRED = (
+    *(
+        "gpt2",
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gpt_neox",
+        "gemma3_text",
+        "olmo2",
+        "ministral",
+        "smollm3",
+    ),
+    *("mixtral", "qwen3_moe", "deepseek_v3", "glm4_moe", "qwen3_next"),
+)
+
 
 class Choice(NamedTuple):
     """A family, with the settings that it cannot express, and the number of kinds of bias that it adds as zeros."""
@@ -29,9 +46,10 @@ def nearest_family(config: ModelConfig) -> Choice:
         family for family in transformers_families().values() if family.has_encoder == config.has_encoder
     ]
     choices = []
-    for family in sorted(families, key=lambda family: family.model_type != config.arch):
+    order = [config.arch, *_PREFERRED, *(family.model_type for family in families)]
+    for family in sorted(families, key=lambda family: order.index(family.model_type)):
         choices.append(choice := _try(family, config))
-        if family.model_type == config.arch and not choice.lost:
+        if not choice.lost and (family.model_type == config.arch or not choice.added_biases):
             return choice
     return min(choices, key=lambda choice: (len(choice.lost), 0 if choice.lost else choice.added_biases))
 

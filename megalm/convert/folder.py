@@ -53,10 +53,10 @@ def refuse_adapter(name: str | Path) -> NoReturn:
 def text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """The settings of a multimodal model's text model. Those of any other model are returned as they are."""
     for family in transformers_families().values():
-        is_multimodal = family.multimodal and family.multimodal[0] == settings.get("model_type")
-        if is_multimodal and isinstance(text := settings.get("text_config", {}), dict):
-            shared = {key: settings[key] for key in _SHARED_WITH_TEXT if key in settings}
-            return shared | text | {"model_type": family.model_type}
+        is_multimodal = family.multimodal and family.multimodal == settings.get("model_type")
+        if is_multimodal and isinstance(text := settings.get("text_config") or {}, dict):
+            shared = {key: settings[key] for key in _SHARED_WITH_TEXT if settings.get(key) is not None}
+            return text | shared | {"model_type": family.model_type}
     return settings
 
 
@@ -78,7 +78,7 @@ class FolderModel(StoredModel):
         config = family.read_config(settings, path / CONFIG)
         family.check_fields(settings, path / CONFIG)
         self.settings = settings
-        self.files = files = files or open_tensor_files(path, settings)
+        self.files = files = files or open_tensor_files(path, settings, text_model=bool(family.multimodal))
         if any(_ADAPTER_TENSOR.search(name) for name in files.shapes):
             refuse_adapter(path)
         if (layers := max(config.layers, config.encoder.layers)) > len(files.shapes):
@@ -87,7 +87,9 @@ class FolderModel(StoredModel):
         self._buffers = (
             outline(config).buffer_dtypes if config.has_registered_parts or config.balance_bias else {}
         )
-        weights = files.dtypes.keys() - {family.place(name, config).name for name in self._buffers}
+        weights = files.dtypes.keys() - {
+            place.name for name in self._buffers for place in family.places(name, config)
+        }
         self._skipped: set[str] = set()
         for pattern, what in family.skipped(config).items():
             if names := {name for name in weights if re.fullmatch(pattern, name)}:
@@ -132,13 +134,8 @@ class FolderModel(StoredModel):
         others = [
             other for other, tied in self.family.ties.items() if tied == name and self.config.tie_embeddings
         ]
-        prefixes = [""]
-        if isinstance(self.family, TransformersFamily) and self.family.multimodal:
-            prefixes.append(self.family.multimodal[1])
         spellings = [
-            spelt
-            for own in (name, *others)
-            for spelt in (own, *(prefix + own.removeprefix(self.family.prefix) for prefix in prefixes))
+            spelt for own in (name, *others) for spelt in (own, own.removeprefix(self.family.prefix))
         ]
         return next((spelt for spelt in spellings if spelt in self.files.shapes), None)
 

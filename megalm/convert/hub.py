@@ -98,17 +98,22 @@ def _choose_files(listing: Snapshot) -> list[str]:
         raise HubError(FileNotFoundError(f"the repository has no {CONFIG}"))
     settings = text_settings(read_json(replace(listing, files=[CONFIG]).download() / CONFIG))
     shown_path = Path(listing.repository, CONFIG)
-    family_of(settings, shown_path).read_config(settings, shown_path)
+    (family := family_of(settings, shown_path)).read_config(settings, shown_path)
+    if not family.keeps_unknown_fields:
+        family.check_fields(settings, shown_path)
 
     companions = [file for file in listing.files if _COMPANION_FILES.fullmatch(file)]
     return [CONFIG, *companions, *_weight_files(listing)]
 
 
 def _weight_files(listing: Snapshot) -> list[str]:
-    for stem, suffix in (file.split(".") for file in WEIGHT_FILES):
-        pattern = rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?"
-        if weights := [file for file in listing.files if re.fullmatch(pattern, file)]:
-            return weights
+    for file in WEIGHT_FILES:
+        if file in listing.files:
+            return [file]
+        if (index := f"{file}.index.json") in listing.files:  # Publishers name the shards in many ways.
+            shards = read_json(replace(listing, files=[index]).download() / index).get("weight_map")
+            named = set(map(str, shards.values())) if isinstance(shards, dict) else set()
+            return [index, *(shard for shard in listing.files if shard in named)]
     raise HubError(FileNotFoundError(f"the repository has no {' or '.join(WEIGHT_FILES)}"))
 
 

@@ -16,20 +16,25 @@ _MX_BLOCK_SIZE, _MX_EXPONENT_BIAS = 32, 127
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Of the three bits below the sign.
 
 
-def open_tensor_files(folder: Path, settings: Mapping[str, Any]) -> TensorFiles:
+def open_tensor_files(folder: Path, settings: Mapping[str, Any], text_model: bool = False) -> TensorFiles:
     """The tensors of a model folder, unpacked if the `settings` of its config.json say that they are quantized."""
     if not (quantization := settings.get("quantization_config")):
-        return TensorFiles(folder)
+        return TensorFiles(folder, text_model)
     if quantization["quant_method"] == "mxfp4":
-        return _MXFP4Files(folder)
-    return _FP8Files(folder, quantization.get("weight_block_size") or (128, 128))
+        return _MXFP4Files(folder, text_model)
+    return _FP8Files(folder, text_model, quantization.get("weight_block_size") or (128, 128))
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """The values of E8M0 scales, which are stored as bytes."""
+    return (exponents.float() - _MX_EXPONENT_BIAS).exp2()
 
 
 class _UnpackedFiles(TensorFiles):
     """It lists each quantized tensor as the bf16 one that it stands for, and hides the tensors that it is made of."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, text_model: bool) -> None:
+        super().__init__(folder, text_model)
         self._unpacked: set[str] = set()
 
     def _stand_for(self, name: str, shape: tuple[int, ...], *packed: str) -> None:
@@ -54,10 +59,10 @@ class _UnpackedFiles(TensorFiles):
 
 
 class _FP8Files(_UnpackedFiles):
-    """Each block of a matrix has one fp32 scale, as in DeepSeek-V3."""
+    """Each block of a matrix has one scale, as in DeepSeek-V3."""
 
-    def __init__(self, folder: Path, block: Any) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, text_model: bool, block: Any) -> None:
+        super().__init__(folder, text_model)
         if not (
             isinstance(block, list | tuple)
             and len(block) == 2
@@ -79,7 +84,8 @@ class _FP8Files(_UnpackedFiles):
             torch.arange(size, device="cpu")[own] // step
             for size, own, step in zip(self.shapes[name][-2:], slices[-2:], self._block, strict=True)
         )
-        scales = TensorFiles.read(self, name + _FP8_SCALES)[slices[:-2]].float()
+        scales = TensorFiles.read(self, name + _FP8_SCALES)[slices[:-2]]
+        scales = _powers_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
         return TensorFiles.read(self, name, slices).float() * scales[..., rows, :][..., columns]
 
 
@@ -89,8 +95,8 @@ class _MXFP4Files(_UnpackedFiles):
     A byte holds two 4-bit floats, the low bits first, and each block of 32 shares a power of two.
     """
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, text_model: bool) -> None:
+        super().__init__(folder, text_model)
         for blocks in [name for name in self.shapes if name.endswith(_MX_BLOCKS)]:
             shape, name = self.shapes[blocks], blocks.removesuffix(_MX_BLOCKS)
             if shape[3:] != (_MX_BLOCK_SIZE // 2,) or self.shapes.get(name + _MX_SCALES) != shape[:3]:
@@ -105,5 +111,4 @@ class _MXFP4Files(_UnpackedFiles):
         magnitudes = torch.tensor(_FP4_MAGNITUDES, device="cpu")
         codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int()
         values = torch.cat([magnitudes, -magnitudes])[codes]
-        scales = (exponents.float() - _MX_EXPONENT_BIAS).exp2()
-        return (values * scales.unsqueeze(-1)).flatten(-2)[..., inputs].mT
+        return (values * _powers_of_two(exponents).unsqueeze(-1)).flatten(-2)[..., inputs].mT

@@ -20,19 +20,23 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In order of prefere
 _FILE_BYTES = 2**30  # A file is put together in memory.
 # What DDP, torch.compile, FSDP and activation checkpointing add to names, at the top or around each block.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_TEXT_MODEL = re.compile(
+    r"(?<![^.])language_model\."
+)  # What a multimodal model adds to its text model's names.
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class TensorFiles:
     """The tensors of a model folder or of one file. In `dtypes`, None marks a quantized or integer tensor.
 
-    Names are those of the bare model: prefixes that DDP, FSDP and other wrappers have added are removed.
+    Names are those of the bare model: prefixes that DDP, FSDP and other wrappers have added are removed. With
+    `text_model`, so is the prefix that a multimodal model adds.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, text_model: bool = False) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, torch.dtype | None] = {}
-        self._folder = folder
+        self._folder, self._text_model = folder, text_model
         self._where: dict[str, Path | Tensor] = {}
         self._stored_names: dict[str, str] = {}
         for path in [folder] if folder.is_file() else _weight_files(folder):
@@ -55,6 +59,7 @@ class TensorFiles:
 
     def _add(self, stored_name: str, shape: Any, dtype: torch.dtype | None, where: Path | Tensor) -> None:
         name = _WRAPPERS.sub("", stored_name)
+        name = _TEXT_MODEL.sub("", name) if self._text_model else name
         if (other := self._stored_names.setdefault(name, stored_name)) != stored_name:
             raise UserError(
                 f"{self._folder} holds both {other} and {stored_name}. Save only one model in it."

@@ -51,6 +51,12 @@ class Bart(TransformersFamily):
         "token_layout": (LAYOUT, None),
     }
     fixed = {"tie_word_embeddings": True}
+    idle = (
+        *("init_std", "encoder_layerdrop", "decoder_layerdrop", "classif_dropout"),
+        *("num_hidden_layers", "force_bos_token_to_be_generated"),
+        # Older files have these. transformers now takes them from the model_type.
+        *("normalize_before", "normalize_embedding", "add_final_layer_norm", "extra_pos_embeddings"),
+    )
     names = {
         "embedding.positions": "embed_positions",
         "embedding.norm": "layernorm_embedding",

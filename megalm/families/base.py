@@ -56,6 +56,8 @@ class Family:
     has_encoder = False
     drops_activations = False  # Whether `model.dropout` applies inside the MLP too.
     model_type = ""  # In transformers' config.json, if transformers has the family.
+    multimodal = ""  # The model_type of a multimodal model whose text model is of this family.
+    keeps_unknown_fields = False  # If true, unknown fields of a config.json get a warning and not a refusal.
     prefix = ""  # Most stored tensors' names begin with this. Some files leave it out.
     leftovers = "(?!)"  # A pattern for the names of tensors that hold nothing learned.
     ties: ClassVar[Mapping[str, str]] = {}  # Names under which a tied tensor may be stored once more.
@@ -132,9 +134,6 @@ class TransformersFamily(Family):
     fixed: ClassVar[Mapping[str, Any]] = {}  # transformers' keys of which megalm supports only this value.
     names: ClassVar[Mapping[str, str]]  # Pieces of tensor names, replaced in this order.
     idle: ClassVar[tuple[str, ...]] = ()  # transformers' keys that do not change what the model computes.
-    # If it is also published as the text model of a multimodal one: that model_type, and the prefix of its tensors.
-    multimodal: tuple[str, str] | None = None
-    keeps_unknown_fields = False  # If true, they get a warning and not a refusal.
 
     def _our_keys(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         if quantization := settings.get("quantization_config"):
@@ -145,8 +144,10 @@ class TransformersFamily(Family):
                     "and megalm unpacks only fp8 and mxfp4. Give the floating-point model"
                 )
         for key, only in self.fixed.items():
-            if settings.get(key, only) != only:
-                raise Inexpressible(key, settings[key])
+            if (value := settings.get(key, only)) != only and (
+                value or only
+            ):  # Null and false both mean off.
+                raise Inexpressible(key, value)
         keys = {ours: settings.get(*theirs) for ours, theirs in self.keys.items()}
         if "bias" in keys and keys.get("attention_bias") == keys["bias"]:
             del keys["attention_bias"]  # It then follows any later change of `bias`.
@@ -159,7 +160,9 @@ class TransformersFamily(Family):
         values = config.model_dump() | config.shape()
         values |= {"dropout": config.hidden_dropout_p, "attention_dropout": config.attention_dropout_p}
         values["activation_dropout"] = config.activation_dropout_p
-        values["attention_bias"] = config.has_attention_bias or config.has_qkv_bias
+        values |= {"attention_bias": config.has_attention_bias, "qkv_bias": config.has_qkv_bias}
+        if "qkv_bias" not in self.keys:  # One key then gives all four projections a bias.
+            values["attention_bias"] |= config.has_qkv_bias
         settings = {theirs: values[ours] for ours, (theirs, _) in self.keys.items()}
         return {"architectures": [self.architecture], "model_type": self.model_type, **settings}
 

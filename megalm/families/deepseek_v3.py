@@ -9,7 +9,7 @@ from megalm.config.registry import register
 from megalm.families.layer_types import whole_number
 from megalm.families.llama import Llama, llama_keys
 from megalm.families.rope import read_rope
-from megalm.families.sparse import SparseLlama
+from megalm.families.sparse import DeepseekMoE, deepseek_moe_keys
 
 _MSCALES = ("mscale", "mscale_all_dim")
 
@@ -24,7 +24,7 @@ def _weight_of(stretch: float, mscale: float) -> float:
 
 
 @register("family", "deepseek_v3")
-class DeepseekV3(SparseLlama):
+class DeepseekV3(DeepseekMoE):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
     defaults = {
@@ -56,23 +56,15 @@ class DeepseekV3(SparseLlama):
         "rope_head_size": ("qk_rope_head_dim", 64),
         "value_head_size": ("v_head_dim", 128),
         "rotary_interleaved": ("rope_interleave", True),
-        "experts": ("n_routed_experts", 256),
-        "expert_hidden": ("moe_intermediate_size", 2048),
-        "top_k": ("num_experts_per_tok", 8),
-        "shared_experts": ("n_shared_experts", 1),
-        "first_dense_layers": ("first_k_dense_replace", 3),
-        "normalize_top_k": ("norm_topk_prob", True),
-        "router_scale": ("routed_scaling_factor", 2.5),
-        "expert_groups": ("n_group", 8),
-        "top_groups": ("topk_group", 4),
+        **deepseek_moe_keys(),
     }
-    # DeepSeek's own code reads these, and transformers assumes them.
-    fixed = {**Llama.fixed, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    plain_head_size = 128  # transformers' default for the features of a head that have no RoPE.
+    fixed = {**Llama.fixed, **DeepseekMoE.fixed}
     idle = (
-        *SparseLlama.idle,
-        *("aux_loss_alpha", "seq_aux", "ep_size", "num_nextn_predict_layers", "num_mtp_layers"),
-        *("head_dim", "qk_head_dim"),  # transformers derives them from the other sizes.
-    )
+        *DeepseekMoE.idle,
+        "head_dim",
+        "qk_head_dim",
+    )  # transformers derives these two from the other sizes.
     names = {
         "attention.query_down": "self_attn.q_a_proj",
         "attention.query_latent_norm": "self_attn.q_a_layernorm",
@@ -80,15 +72,12 @@ class DeepseekV3(SparseLlama):
         "attention.kv_latent_norm": "self_attn.kv_a_layernorm",
         "attention.kv_up": "self_attn.kv_b_proj",
         "attention.query_up": "self_attn.q_b_proj",
-        "feed_forward.shared.gate": "mlp.shared_experts.gate_proj",
-        "feed_forward.shared.up": "mlp.shared_experts.up_proj",
-        "feed_forward.shared.output": "mlp.shared_experts.down_proj",
-        **SparseLlama.names,
+        **DeepseekMoE.names,
     }
 
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
         """The two mscales scale the rotated features, and the whole scores."""
-        sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+        sizes = {"qk_nope_head_dim": self.plain_head_size, "qk_rope_head_dim": 64}
         head_size = sum(whole_number(key, settings.get(key, default)) for key, default in sizes.items())
         keys = read_rope(settings, settings.get("rope_theta", self.rope_theta), own_keys=_MSCALES)
         rotated, whole = (keys.pop(key, None) or 0 for key in _MSCALES)
@@ -103,7 +92,6 @@ class DeepseekV3(SparseLlama):
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         settings, stretch = super().write_config(config), config.rotary_stretch
         settings["qk_nope_head_dim"] = config.head_width - config.rope_width
-        settings["num_nextn_predict_layers"] = 0
         if config.attention_scale and stretch > 1:
             whole = (config.attention_scale * config.head_width**0.5) ** 0.5
             settings["rope_scaling"]["mscale_all_dim"] = _weight_of(stretch, whole)
@@ -114,6 +102,3 @@ class DeepseekV3(SparseLlama):
     def renamed(self, name: str, config: ModelConfig) -> str:
         name = super().renamed(name, config)
         return name if config.q_lora_rank else name.replace("q_b_proj", "q_proj")
-
-    def skipped(self, config: ModelConfig) -> dict[str, str]:
-        return {rf"model\.layers\.{config.layers}\..*": "the layer for multi-token prediction"}

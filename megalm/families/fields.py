@@ -17,6 +17,9 @@ KEYS_ABOUT_THE_SOURCE = {
     *("attn_implementation", "name_or_path", "is_local", "local_files_only", "fast_tokenizer_files"),
     *("_attn_implementation", "_name_or_path", "_commit_hash", "_from_model_config", "quantization_config"),
     "return_dict",  # With false, transformers 5 cannot run the model.
+    # An import leaves out the layers for multi-token prediction.
+    *("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+    *("use_mtp", "num_mtp_modules", "mtp_transformer_layers"),
 }
 # These change neither the weights nor what a language model computes.
 _IDLE = {
@@ -25,14 +28,8 @@ _IDLE = {
     *("model_type", "initializer_range", "use_cache", "cache_implementation", "pretraining_tp", "is_decoder"),
     *("id2label", "label2id", "num_labels", "problem_type", "classifier_dropout", "task_specific_params"),
     *("output_attentions", "output_hidden_states", "gradient_checkpointing", "chunk_size_feed_forward"),
-    *(
-        "tokenizer_class",
-        "finetuning_task",
-        "prefix",
-        "is_llama_config",
-        "transformers.js_config",
-        "unsloth_fixed",
-    ),
+    *("tokenizer_class", "finetuning_task", "prefix", "output_past"),
+    *("is_llama_config", "transformers.js_config", "unsloth_fixed"),
 }
 
 
@@ -53,6 +50,6 @@ def is_idle(key: str, value: Any) -> bool:
     return (
         key in _IDLE
         or key.startswith(("_", "megalm_"))
-        or key.endswith(("_token_id", "_version"))
+        or key.endswith(("_token_id", "_token_ids", "_version"))
         or not value
     )

@@ -5,24 +5,22 @@ from typing import Any
 
 from megalm.config import ModelConfig
 from megalm.config.registry import register
-from megalm.families.layer_types import read_windows, whole_number, write_windows
-from megalm.families.llama import Llama, llama_keys
+from megalm.families.gemma import Gemma
+from megalm.families.gemma2 import Gemma2
+from megalm.families.layer_types import read_windows, whole_number
+from megalm.families.llama import llama_keys
 from megalm.families.rope import read_two_ropes, write_two_ropes
 
 
 @register("family", "gemma3_text")
-class Gemma3(Llama):
+class Gemma3(Gemma2):
     model_type = "gemma3_text"
+    multimodal = "gemma3"
     architecture = "Gemma3ForCausalLM"
     defaults = {
-        **Llama.defaults,
-        "norm": "rms_zero_centered",
-        "norm_eps": 1e-6,
+        **Gemma.defaults,
         "norm_placement": "both",
         "qk_norm": True,
-        "activation": "geglu",
-        "scale_embedding": True,
-        "tie_embeddings": True,
         "sliding_window": 1024,
         "full_attention_every": 6,
         "rotary_base": 1e6,
@@ -40,18 +38,7 @@ class Gemma3(Llama):
         max_positions=131072,
         tie_embeddings=True,
     ) | {"logit_softcap": ("final_logit_softcapping", None)}
-    activation_key = ("hidden_activation", "gelu_pytorch_tanh")
-    fixed = {
-        **Llama.fixed,
-        "attn_logit_softcapping": None,  # transformers reads it, and does not apply it.
-        "use_bidirectional_attention": False,
-    }
-    names = {
-        **Llama.names,
-        "feed_forward_norm": "pre_feedforward_layernorm",
-        "attention_output_norm": "post_attention_layernorm",
-        "feed_forward_output_norm": "post_feedforward_layernorm",
-    }
+    fixed = {**Gemma.fixed, "attn_logit_softcapping": None}  # transformers reads it, and does not apply it.
 
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
         every = whole_number("sliding_window_pattern", settings.get("sliding_window_pattern", 6))
@@ -59,16 +46,14 @@ class Gemma3(Llama):
             settings, layers, settings.get("sliding_window", 4096), lambda n: n % every > 0
         )
         bases = settings.get("rope_theta", 1e6), settings.get("rope_local_base_freq", 10000.0)
-        ropes = read_two_ropes(settings, *bases, has_windows=bool(windows["sliding_window"]))
-        scalar = whole_number("query_pre_attn_scalar", settings.get("query_pre_attn_scalar", 256))
-        is_usual = scalar == settings.get(*self.keys["head_size"])
-        return windows | ropes | {"attention_scale": None if is_usual else scalar**-0.5}
+        return windows | read_two_ropes(settings, *bases, has_windows=bool(windows["sliding_window"]))
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         return {
             **super().write_config(config),
-            **write_windows(config),
             "rope_parameters": write_two_ropes(config),
             "rope_local_base_freq": config.window_rotary_base or config.rotary_base,
-            "query_pre_attn_scalar": max(1, round(config.score_scale**-2)),
         }
+
+    def skipped(self, config: ModelConfig) -> dict[str, str]:
+        return {r"(model\.)?(vision_tower|multi_modal_projector)\..*": "the vision encoder"}

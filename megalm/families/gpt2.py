@@ -37,6 +37,11 @@ class GPT2(TransformersFamily):
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
     }
+    idle = (
+        *("n_ctx", "reorder_and_upcast_attn"),  # A copy of n_positions, and a choice of precision.
+        *("summary_type", "summary_use_proj", "summary_activation"),  # These describe a classifier's head.
+        *("summary_proj_to_labels", "summary_first_dropout"),
+    )
     names = {
         "embedding.tokens": "transformer.wte",
         "embedding.positions": "transformer.wpe",

@@ -70,6 +70,12 @@ class GptOss(SparseLlama):
         settings = super().write_config(config) | write_windows(config)
         return settings | {"rope_scaling": settings["rope_scaling"] or {"rope_type": "default"}}
 
+    def with_published(self, settings: Mapping[str, Any], published: Mapping[str, Any]) -> dict[str, Any]:
+        merged = super().with_published(settings, published)
+        if "experts_per_token" in merged:  # A run may have changed the key of which this is a copy.
+            merged["experts_per_token"] = merged["num_experts_per_tok"]
+        return merged
+
     def place(self, name: str, config: ModelConfig) -> Place:
         """The experts are stacked as [experts, inputs, outputs], and the gate's features alternate with the others."""
         if (found := expert_tensor(name)) is None:

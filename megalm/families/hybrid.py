@@ -6,11 +6,11 @@ from typing import Any
 
 from megalm.config import ModelConfig
 from megalm.config.model import full_attention_keys
-from megalm.families.base import Inexpressible
-from megalm.families.layer_types import FULL, layer_numbers, whole_number
+from megalm.families.layer_types import FULL, layer_numbers, read_kinds, whole_number
 from megalm.families.llama import Llama
 from megalm.families.place import Place
 from megalm.families.rope import read_rope
+from megalm.families.sparse import MTP_LAYER
 
 _LINEAR = "linear_attention"
 _ATTENTION_TENSOR = re.compile(r"blocks\.(\d+)\.attention\.(\w+)(?:\.(weight|bias))?")
@@ -46,7 +46,7 @@ class Hybrid(Llama):
         "rotary_fraction": 0.25,
     }
     activations = {"silu": "swiglu"}  # Their convolution uses the same function.
-    fixed = {"attn_output_gate": True}
+    fixed = {"attn_output_gate": True, "output_gate_type": "swish"}
 
     def _our_keys(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         keys = super()._our_keys(settings)
@@ -55,17 +55,9 @@ class Hybrid(Llama):
         )
 
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
-        numbers, kinds = layer_numbers(layers), settings.get("layer_types")
         every = whole_number("full_attention_interval", settings.get("full_attention_interval", 4))
-        if kinds is None:
-            kinds = [_LINEAR if number % every else FULL for number in numbers]
-        if not isinstance(kinds, list) or len(kinds) != len(numbers):
-            raise ValueError(
-                f"layer_types must be a list with an entry for each of the {len(numbers)} layers"
-            )
-        for kind in kinds:
-            if kind not in (_LINEAR, FULL):
-                raise Inexpressible("an entry of layer_types", kind, (_LINEAR, FULL))
+        usual = [_LINEAR if number % every else FULL for number in layer_numbers(layers)]
+        kinds = read_kinds(settings, "layer_types", usual, (_LINEAR, FULL))
         base, fraction = (
             settings.get("rope_theta", self.rope_theta),
             settings.get("partial_rotary_factor", 0.25),
@@ -114,7 +106,7 @@ class Hybrid(Llama):
 
     def skipped(self, config: ModelConfig) -> dict[str, str]:
         return {
-            r"mtp\..*": "the layer for multi-token prediction",
+            r"mtp\..*": MTP_LAYER,
             r"model\.visual\..*": "the vision encoder",
         }
 

@@ -22,18 +22,29 @@ def layer_numbers(layers: Any) -> range:
     return range(1, whole_number("num_hidden_layers", layers, most=_MOST_LAYERS) + 1)
 
 
+def read_kinds(
+    settings: Mapping[str, Any], key: str, usual: list[str], choices: tuple[str, ...]
+) -> list[str]:
+    """The list under `key`, which has one of the `choices` for each layer. If it is missing, the `usual` one."""
+    if (kinds := settings.get(key)) is None:
+        return usual
+    if not isinstance(kinds, list) or len(kinds) != len(usual):
+        raise ValueError(f"{key} must be a list with an entry for each of the {len(usual)} layers")
+    for kind in kinds:
+        if kind not in choices:
+            raise Inexpressible(f"an entry of {key}", kind, choices)
+    return kinds
+
+
 def read_windows(
     settings: Mapping[str, Any], layers: Any, window: Any, slides: Callable[[int], bool]
 ) -> dict[str, Any]:
     """megalm's keys for the windows. If `layer_types` is missing, layer n, from 1, has a window if `slides(n)`."""
-    numbers, kinds = layer_numbers(layers), settings.get("layer_types")
-    if kinds is None:
-        kinds = [_SLIDING if window is not None and slides(number) else FULL for number in numbers]
-    if not isinstance(kinds, list) or len(kinds) != len(numbers):
-        raise ValueError(f"layer_types must be a list with an entry for each of the {len(numbers)} layers")
-    for kind in kinds:
-        if kind not in (_SLIDING, FULL):
-            raise Inexpressible("an entry of layer_types", kind, (_SLIDING, FULL))
+    numbers = layer_numbers(layers)
+    usual = [FULL] * len(numbers)
+    if window is not None and settings.get("layer_types") is None:
+        usual = [_SLIDING if slides(number) else FULL for number in numbers]
+    kinds = read_kinds(settings, "layer_types", usual, (_SLIDING, FULL))
     if _SLIDING in kinds and window is None:
         raise ValueError(f"layer_types has {_SLIDING}, but sliding_window is not set or not in use")
     return window_keys(

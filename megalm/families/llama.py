@@ -25,13 +25,20 @@ _KEYS = {
 }
 
 
-def llama_keys(without: Collection[str] = (), **defaults: Any) -> dict[str, tuple[str, Any]]:
-    """Llama's table of config keys, for a family that lacks some and has other `defaults` in transformers."""
+def adapted_keys(
+    keys: Mapping[str, tuple[str, Any]], without: Collection[str], defaults: Mapping[str, Any]
+) -> dict[str, tuple[str, Any]]:
+    """A table of config keys, for a family that lacks some and has other `defaults` in transformers."""
     return {
         ours: (theirs, defaults.get(ours, default))
-        for ours, (theirs, default) in _KEYS.items()
+        for ours, (theirs, default) in keys.items()
         if ours not in without
     }
+
+
+def llama_keys(without: Collection[str] = (), **defaults: Any) -> dict[str, tuple[str, Any]]:
+    """Llama's table of config keys, adapted to another family."""
+    return adapted_keys(_KEYS, without, defaults)
 
 
 @register("family", "llama")
@@ -51,6 +58,7 @@ class Llama(TransformersFamily):
     ties = {"lm_head.weight": "model.embed_tokens.weight"}
     keys = llama_keys()
     rope_theta = 10000.0  # transformers' default.
+    partial_rotary_factor: float | None = None  # transformers' default, in a family that has partial RoPE.
     activation_key = ("hidden_act", "silu")
     activations = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"}
     fixed = {"partial_rotary_factor": 1.0}
@@ -84,7 +92,10 @@ class Llama(TransformersFamily):
 
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
         """megalm's keys for RoPE and for any sliding windows."""
-        return read_rope(settings, settings.get("rope_theta", self.rope_theta))
+        fraction = self.partial_rotary_factor and settings.get(
+            "partial_rotary_factor", self.partial_rotary_factor
+        )
+        return read_rope(settings, settings.get("rope_theta", self.rope_theta), fraction)
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         return {
@@ -92,5 +103,6 @@ class Llama(TransformersFamily):
             self.activation_key[0]: their_choice(config.activation, self.activations),
             "rope_theta": config.rotary_base,
             "rope_scaling": write_scaling(config),
+            **({"partial_rotary_factor": config.rotary_fraction} if self.partial_rotary_factor else {}),
             "pad_token_id": None,  # Some families default to an id of their own tokenizer. An export sets the real one.
         }

@@ -13,7 +13,7 @@ _LETTERS = {"gate": "z", "beta": "b", "decay": "a"}
 @register("family", "qwen3_5_text")
 class Qwen35(Hybrid):
     model_type = "qwen3_5_text"
-    multimodal = ("qwen3_5", "model.language_model.")
+    multimodal = "qwen3_5"
     architecture = "Qwen3_5ForCausalLM"
     keys = {
         **llama_keys(
@@ -27,7 +27,7 @@ class Qwen35(Hybrid):
         ),
         **HYBRID_KEYS,
     }
-    idle = (*Hybrid.idle, "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    idle = ("mamba_ssm_dtype",)  # A choice of precision in other programs.
 
     def _projection_place(self, module: str, part: str, config: ModelConfig) -> Place:
         if part in _QKV:

@@ -8,13 +8,13 @@ from megalm.config.registry import register
 from megalm.families.hybrid import HYBRID_KEYS, Hybrid
 from megalm.families.llama import llama_keys
 from megalm.families.place import Place
-from megalm.families.sparse import SparseLlama, read_dense_layers, write_dense_layers
+from megalm.families.sparse import QwenMoE, read_dense_layers, write_dense_layers
 
 _QKVZ, _BETA_AND_DECAY = ("query", "key", "value", "gate"), ("beta", "decay")
 
 
 @register("family", "qwen3_next")
-class Qwen3Next(Hybrid, SparseLlama):
+class Qwen3Next(Hybrid, QwenMoE):
     model_type = "qwen3_next"
     architecture = "Qwen3NextForCausalLM"
     defaults = {
@@ -44,21 +44,13 @@ class Qwen3Next(Hybrid, SparseLlama):
         "top_k": ("num_experts_per_tok", 10),
         "normalize_top_k": ("norm_topk_prob", True),
     }
-    names = {
-        "feed_forward.shared_gate": "mlp.shared_expert_gate",
-        "feed_forward.shared.gate": "mlp.shared_expert.gate_proj",
-        "feed_forward.shared.up": "mlp.shared_expert.up_proj",
-        "feed_forward.shared.output": "mlp.shared_expert.down_proj",
-        **SparseLlama.names,
-    }
 
     def _our_keys(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         keys = super()._our_keys(settings)
         return keys | read_dense_layers(settings, keys["layers"])
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
-        shared = {"shared_expert_intermediate_size": config.shared_size or config.expert_hidden}
-        return super().write_config(config) | write_dense_layers(config) | shared
+        return super().write_config(config) | write_dense_layers(config)
 
     def _projection_place(self, module: str, part: str, config: ModelConfig) -> Place:
         """The parts are fused key head by key head."""

@@ -1,23 +1,42 @@
 """What the families with experts share: the names of the experts' tensors, and their config keys."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from megalm.config import ModelConfig
 from megalm.families.layer_types import layer_numbers, whole_number
-from megalm.families.llama import Llama
+from megalm.families.llama import Llama, adapted_keys
 from megalm.families.place import Place
+
+MTP_LAYER = "the layer for multi-token prediction"
 
 _EXPERT = re.compile(r"blocks\.(\d+)\.feed_forward\.experts\.(\d+)\.(gate|up|output)\.(weight|bias)")
 _COUNT_KEYS = ("num_local_experts", "num_experts")  # transformers takes either for its own key.
+_DEEPSEEK_KEYS = {
+    "experts": ("n_routed_experts", 256),
+    "expert_hidden": ("moe_intermediate_size", 2048),
+    "top_k": ("num_experts_per_tok", 8),
+    "shared_experts": ("n_shared_experts", 1),
+    "first_dense_layers": ("first_k_dense_replace", 3),
+    "normalize_top_k": ("norm_topk_prob", True),
+    "router_scale": ("routed_scaling_factor", 2.5),
+    "expert_groups": ("n_group", 8),
+    "top_groups": ("topk_group", 4),
+}
 
 
 def expert_tensor(name: str) -> tuple[int, int, str, str] | None:
     """The layer, the expert, the matrix and "weight" or "bias", if `name` is a tensor of a routed expert."""
     match = _EXPERT.fullmatch(name)
     return match and (int(match[1]), int(match[2]), match[3], match[4])
+
+
+def shared_expert_names(module: str) -> dict[str, str]:
+    """The entries of `names` for the shared experts, which transformers keeps in one MLP called `module`."""
+    matrices = {"gate": "gate_proj", "up": "up_proj", "output": "down_proj"}
+    return {f"feed_forward.shared.{ours}": f"mlp.{module}.{theirs}" for ours, theirs in matrices.items()}
 
 
 class SparseLlama(Llama):
@@ -64,6 +83,40 @@ class SparseLlama(Llama):
             name = f"model.layers.{layer}.mlp.experts.gate_up_proj"
             stacked = replace(stacked, name=name, part=int(matrix == "up"), parts=2)
         return [place, stacked]
+
+
+class QwenMoE(SparseLlama):
+    """Qwen's MoE with one shared expert, which has a size of its own and a gate."""
+
+    names = {
+        "feed_forward.shared_gate": "mlp.shared_expert_gate",
+        **shared_expert_names("shared_expert"),
+        **SparseLlama.names,
+    }
+
+    def write_config(self, config: ModelConfig) -> dict[str, Any]:
+        shared = {"shared_expert_intermediate_size": config.shared_size or config.expert_hidden}
+        return super().write_config(config) | shared
+
+
+class DeepseekMoE(SparseLlama):
+    """DeepSeek's MoE, which other families have adopted. It has shared experts, and follows dense first layers."""
+
+    # DeepSeek's own code reads these, and transformers assumes them.
+    fixed = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    idle = (*SparseLlama.idle, "aux_loss_alpha", "seq_aux", "ep_size")
+    names = {**shared_expert_names("shared_experts"), **SparseLlama.names}
+
+    def write_config(self, config: ModelConfig) -> dict[str, Any]:
+        return super().write_config(config) | {"num_nextn_predict_layers": 0}
+
+    def skipped(self, config: ModelConfig) -> dict[str, str]:
+        return {rf"model\.layers\.{config.layers}\..*": MTP_LAYER}
+
+
+def deepseek_moe_keys(without: Collection[str] = (), **defaults: Any) -> dict[str, tuple[str, Any]]:
+    """The table of config keys for `DeepseekMoE`, with any `defaults` that differ from DeepSeek-V3's."""
+    return adapted_keys(_DEEPSEEK_KEYS, without, defaults)
 
 
 def read_dense_layers(settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
