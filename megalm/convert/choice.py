@@ -78,6 +78,8 @@ def _try(family: TransformersFamily, config: ModelConfig) -> Choice:
     kept: dict[str, Any] = written.shape()
     had, has = _biases(config), _biases(written)
     lost = {key: value for key, value in ours.items() if kept[key] != value and key not in had}
+    if ours["ffn_hidden"] is None:  # Every layer has experts, so the keys for those say what is lost.
+        lost.pop("ffn_hidden", None)
     missing = [key for key in had if had[key] and not has[key]]
     lost |= {key: True for key in missing if getattr(config, key) or key == missing[0]}
     if type(config.family).layer is type(family).layer:  # Then the families differ only in their defaults.

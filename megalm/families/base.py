@@ -150,7 +150,7 @@ class TransformersFamily(Family):
                 raise Inexpressible(key, value)
         keys = {ours: settings.get(*theirs) for ours, theirs in self.keys.items()}
         if "bias" in keys and keys.get("attention_bias") == keys["bias"]:
-            del keys["attention_bias"]  # It then follows any later change of `bias`.
+            keys.pop("attention_bias", None)  # It then follows any later change of `bias`.
         return keys
 
     def _their_key(self, key: str) -> str:

@@ -1,5 +1,7 @@
 """Gemma and CodeGemma: Llama with zero-centered RMSNorms, GeGLU, and scaled and tied embeddings."""
 
+from typing import ClassVar
+
 from megalm.config.registry import register
 from megalm.families.llama import Llama, llama_keys
 
@@ -34,4 +36,4 @@ class Gemma(Llama):
         "gelu": "geglu",
     }  # The published files mean the tanh approximation by it.
     fixed = {**Llama.fixed, "use_bidirectional_attention": False}
-    idle = ("hidden_activation",)  # A copy of hidden_act.
+    idle: ClassVar[tuple[str, ...]] = ("hidden_activation",)  # A copy of hidden_act.

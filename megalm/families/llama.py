@@ -90,6 +90,10 @@ class Llama(TransformersFamily):
             "activation": our_choice(settings, *self.activation_key, self.activations),
         }
 
+    def _their_key(self, key: str) -> str:
+        of_rope = {"rotary_base": "rope_theta", "rotary_fraction": "partial_rotary_factor"}
+        return of_rope.get(key) or super()._their_key(key)
+
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
         """megalm's keys for RoPE and for any sliding windows."""
         fraction = self.partial_rotary_factor and settings.get(

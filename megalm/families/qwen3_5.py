@@ -1,5 +1,7 @@
 """The text model of Qwen3.5: a hybrid of Gated DeltaNet and gated attention, with dense MLPs."""
 
+from typing import ClassVar
+
 from megalm.config import ModelConfig
 from megalm.config.registry import register
 from megalm.families.hybrid import HYBRID_KEYS, Hybrid, qkv_widths
@@ -27,7 +29,7 @@ class Qwen35(Hybrid):
         ),
         **HYBRID_KEYS,
     }
-    idle = ("mamba_ssm_dtype",)  # A choice of precision in other programs.
+    idle: ClassVar[tuple[str, ...]] = ("mamba_ssm_dtype",)  # A choice of precision in other programs.
 
     def _projection_place(self, module: str, part: str, config: ModelConfig) -> Place:
         if part in _QKV:
