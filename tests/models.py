@@ -66,9 +66,11 @@ def random_transformers(kind, **settings):
     ids = {"bos_token_id": 256, "eos_token_id": 256, "max_position_embeddings": 24}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **sizes | ids | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in model.parameters():
-        parameter.detach().add_(torch.randn_like(parameter) / 5)
+    kernel = "eager" if kind == "gemma2" else None  # The default kernel leaves out its soft-capping.
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=kernel).eval()
+    router_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for tensor in (*model.parameters(), *router_biases):
+        tensor.detach().add_(torch.randn_like(tensor) / 5)
     return model
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 import megalm as package
 from data_utils.errors import DataError
@@ -20,6 +22,8 @@ from megalm.convert import open_model, transformers_folder
 from megalm.runtime.errors import UserError
 from megalm.runtime.world import World
 from megalm.training.run import train
+from tests.families import opened, saved_as_multimodal
+from tests.models import random_tokens
 from tests.ranks import on_ranks
 from tests.runs import tiny
 from tests.shared_data import REPO
@@ -103,6 +107,24 @@ def _commit(name, world=None):
     with open_model(name, world) as stored:
         assert stored.usage.chat_template == stored.path.name
         return stored.path.name
+
+
+def test_the_text_model_of_a_multimodal_one_is_fetched_by_its_index_and_checked_first(hub, tmp_path):
+    folder, shard = tmp_path / "published", "model.safetensors-00001-of-00001.safetensors"
+    theirs = saved_as_multimodal(folder, "qwen3_5_text", "model.language_model.", "model.visual")
+    weight_map = dict.fromkeys(load_file(folder / "model.safetensors"), shard)
+    (folder / "model.safetensors").rename(folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"other.safetensors": b"unused"}
+    unknown = files["config.json"].replace(b'"head_dim"', b'"new_trick": 2, "head_dim"')
+    hub.commits = {OLD: files | {"config.json": unknown}, NEW: files}
+    with pytest.raises(UserError, match="has new_trick"):
+        opened(NAME)
+    assert not [request for request in hub.requests if "safetensors" in request]
+
+    hub.branches["main"], tokens = NEW, random_tokens(1, 9)
+    assert_close(opened(NAME)(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
+    assert not [request for request in hub.requests if "other" in request]
 
 
 def test_a_name_follows_its_branch_and_a_revision_stays(hub):

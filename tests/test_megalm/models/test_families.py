@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import random
+import re
 
 import pytest
 import torch
@@ -12,145 +14,18 @@ from torch.testing import assert_close
 
 import mpu
 from megalm.config import ModelConfig
-from megalm.convert import describe_export, export_model, open_model
+from megalm.config.registry import registered
+from megalm.convert import describe_export, export_model
 from megalm.convert.folder import transformers_families
 from megalm.families.place import Place
 from megalm.nn.kv_cache import KVCache
 from megalm.runtime.errors import RunFailed, UserError
 from megalm.training.run import train
-from tests.models import SIZES, random_model, random_tokens, random_transformers
+from tests.families import COMMON, FULL, OTHERS, PUBLISHED, SLIDING, YARN, opened, saved
+from tests.models import SIZES, random_model, random_tokens
 from tests.ranks import on_ranks
 from tests.runs import assert_same_run, run, short_documents, tiny, traced_only
-
-FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
-COMMON = {
-    "num_hidden_layers": 3,
-    "intermediate_size": 48,
-    "max_position_embeddings": 64,
-    "pad_token_id": None,
-}
-GQA = {"num_key_value_heads": 2, "rms_norm_eps": 1e-2}
-EXPERTS = {"moe_intermediate_size": 12, "num_experts_per_tok": 3}
-MLA = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 14,
-    "qk_rope_head_dim": 4,
-    "qk_nope_head_dim": 6,
-    "v_head_dim": 8,
-}
-HYBRID = {
-    **GQA,
-    "head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 6,
-    "linear_value_head_dim": 10,
-}
-# Settings of transformers, as far from each family's defaults as it allows. Older spellings are among them.
-PUBLISHED = {
-    "llama": {**GQA, "attention_bias": True, "rope_theta": 30.0, "rope_scaling": YARN | {"truncate": False}},
-    "qwen2": {**GQA, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
-    "qwen3": {**GQA, "head_dim": 12, "attention_bias": True, "rope_scaling": YARN | {"beta_fast": 2}},
-    "mistral": {**GQA, "sliding_window": 5, "head_dim": 6},
-    "ministral": {**GQA, "sliding_window": 5, "head_dim": 6, "layer_types": [FULL, SLIDING, FULL]},
-    "gemma3_text": {
-        **GQA,
-        "head_dim": 12,
-        "query_pre_attn_scalar": 7,
-        "sliding_window": 5,
-        "sliding_window_pattern": 2,
-        "rope_theta": 90.0,
-        "rope_local_base_freq": 20.0,
-        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-    },
-    "olmo2": {**GQA, "attention_bias": True, "tie_word_embeddings": True},
-    "olmo3": {
-        **GQA,
-        "sliding_window": 5,
-        "layer_types": [SLIDING, SLIDING, FULL],
-        "rope_scaling": YARN | {"attention_factor": 1.3},
-    },
-    "smollm3": {
-        **GQA,
-        "no_rope_layer_interval": 2,
-        "use_sliding_window": True,
-        "sliding_window": 5,
-        "mlp_bias": True,
-    },
-    "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 50, "layer_norm_eps": 1e-2},
-    "mixtral": {**GQA, "num_local_experts": 4, "sliding_window": 5},
-    "qwen3_moe": {**GQA, **EXPERTS, "num_experts": 6, "mlp_only_layers": [1], "head_dim": 12},
-    "deepseek_v3": {
-        **EXPERTS,
-        **MLA,
-        "q_lora_rank": 10,
-        "attention_bias": True,
-        "n_routed_experts": 12,
-        "n_group": 4,
-        "topk_group": 2,
-        "n_shared_experts": 2,
-        "first_k_dense_replace": 1,
-        "rope_scaling": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
-    },
-    "gpt_oss": {**GQA, "num_local_experts": 6, "head_dim": 12, "sliding_window": 5, "swiglu_limit": 1.5},
-    "qwen3_next": {
-        **HYBRID,
-        **EXPERTS,
-        "num_experts": 6,
-        "shared_expert_intermediate_size": 20,
-        "full_attention_interval": 2,
-        "attention_bias": True,
-    },
-    "qwen3_5_text": {**HYBRID, "layer_types": [LINEAR, LINEAR, FULL], "linear_conv_kernel_dim": 3},
-}
-OTHERS = {
-    "sequential gpt_neox": {"use_parallel_residual": False, "attention_bias": False, "rope_scaling": YARN},
-    "unwindowed mistral": {**GQA, "sliding_window": None},
-    "unwindowed gemma3_text": {**GQA, "head_dim": 8, "layer_types": [FULL] * 3},
-    "soft-capped gemma3_text": {**GQA, "head_dim": 8, "final_logit_softcapping": 2.0},
-    "sparse qwen3_moe": {
-        **GQA,
-        **EXPERTS,
-        "num_experts": 4,
-        "decoder_sparse_step": 2,
-        "norm_topk_prob": True,
-    },
-    "plain deepseek_v3": {
-        **EXPERTS,
-        **MLA,
-        "v_head_dim": 16,
-        "q_lora_rank": None,
-        "rope_interleave": False,
-        "n_routed_experts": 4,
-        "n_group": 1,
-        "topk_group": 1,
-        "norm_topk_prob": False,
-        "first_k_dense_replace": 0,
-    },
-    "plain smollm3": {**GQA, "no_rope_layers": [1, 1, 1]},
-}
-
-
-def _saved(folder, case, **changes):
-    """The config.json has the settings as they were given, and leaves out those at their defaults."""
-    kind, settings = case.split()[-1], COMMON | (PUBLISHED | OTHERS)[case] | changes
-    model = random_transformers(kind, **json.loads(json.dumps(settings)))
-    model.save_pretrained(folder)
-    sizes = {
-        "vocab_size": 271,
-        "hidden_size": 32,
-        "num_attention_heads": 4,
-        "bos_token_id": 256,
-        "eos_token_id": 256,
-    }
-    (folder / "config.json").write_text(json.dumps({"model_type": kind, **sizes, **settings}))
-    return model
-
-
-def _opened(folder):
-    with open_model(folder) as stored:
-        return stored.build()
+from tests.shared_data import REPO
 
 
 def _close(actual, expected):
@@ -159,8 +34,8 @@ def _close(actual, expected):
 
 @pytest.mark.parametrize("case", PUBLISHED | OTHERS)
 def test_logits_loss_and_every_gradient_are_those_of_transformers(tmp_path, case):
-    theirs, tokens = _saved(tmp_path, case), random_tokens(2, 41)
-    ours = _opened(tmp_path).requires_grad_()
+    theirs, tokens = saved(tmp_path, case), random_tokens(2, 41)
+    ours = opened(tmp_path).requires_grad_()
     logits = theirs(tokens[:, :-1]).logits
     _close(ours(tokens[:, :-1]), logits)
     loss = ours(tokens[:, :-1], labels=tokens[:, 1:]) / 80
@@ -170,9 +45,9 @@ def test_logits_loss_and_every_gradient_are_those_of_transformers(tmp_path, case
     (loss + expected).backward()
     with torch.no_grad():  # Stored in the place of the weights, the gradients load under megalm's names.
         for parameter in theirs.parameters():
-            parameter.copy_(parameter.grad)
+            parameter.copy_(parameter.grad if parameter.requires_grad else parameter)
     theirs.save_pretrained(tmp_path / "gradients")
-    gradients = _opened(tmp_path / "gradients")
+    gradients = opened(tmp_path / "gradients")
     assert gradients.config.shape() == ours.config.shape()  # transformers saves its newer spelling.
     for name, parameter in ours.named_parameters():
         _close(parameter.grad, gradients.get_parameter(name))
@@ -181,11 +56,11 @@ def test_logits_loss_and_every_gradient_are_those_of_transformers(tmp_path, case
 @pytest.mark.parametrize("case", PUBLISHED)
 @torch.no_grad()
 def test_cached_generation_gives_the_tokens_of_transformers(tmp_path, case):
-    theirs, tokens = _saved(tmp_path, case), random_tokens(2, 9)
+    theirs, tokens = saved(tmp_path, case), random_tokens(2, 9)
     expected = theirs.generate(
         tokens, attention_mask=torch.ones_like(tokens), do_sample=False, max_new_tokens=30, eos_token_id=None
     )
-    ours, cache, new = _opened(tmp_path), KVCache(3), tokens
+    ours, cache, new = opened(tmp_path), KVCache(3), tokens
     for step in range(30):
         cache = cache.to_static(40) if step == 8 else cache
         new = ours(new, cache=cache)[:, -1:].argmax(-1)
@@ -195,7 +70,7 @@ def test_cached_generation_gives_the_tokens_of_transformers(tmp_path, case):
 
 @pytest.mark.parametrize("case", PUBLISHED | OTHERS)
 def test_import_and_then_export_gives_back_the_same_tensors(tmp_path, case):
-    _saved(tmp_path / "theirs", case)
+    saved(tmp_path / "theirs", case)
     assert export_model(tmp_path / "theirs", tmp_path / "ours", format="megalm")["logit_error"] < 1e-5
     assert export_model(tmp_path / "ours", tmp_path / "back")["logit_error"] < 1e-5
     back, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("back", "theirs"))
@@ -205,6 +80,13 @@ def test_import_and_then_export_gives_back_the_same_tensors(tmp_path, case):
 
 # These change neither the weights nor what the model computes.
 IDLE_FIELDS = {"initializer_range", "use_cache", "pretraining_tp", "classifier_dropout", "is_decoder"}
+IDLE_FIELDS |= {"num_mtp_layers"}
+# transformers' defaults for these describe no model that it can run.
+REQUIRED = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "glm4_moe": {"head_dim": 8},
+    "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+}
 
 
 @pytest.mark.parametrize("kind", PUBLISHED)
@@ -216,10 +98,11 @@ def test_each_field_of_transformers_config_is_read_and_has_its_default(tmp_path,
             read.add(key)
             return super().get(key, default)
 
-    family, theirs, read = transformers_families()[kind], transformers.AutoConfig.for_model(kind), set()
-    from_nothing = family.read_config(Watched(), tmp_path)
+    family, required, read = transformers_families()[kind], REQUIRED.get(kind, {}), set()
+    theirs = transformers.AutoConfig.for_model(kind, **required)
+    from_nothing = family.read_config(Watched(required), tmp_path)
     assert from_nothing.shape() == family.read_config(theirs.to_dict(), tmp_path).shape()
-    family.read_config(Watched(use_sliding_window=True), tmp_path)
+    family.read_config(Watched(required, use_sliding_window=True), tmp_path)
     inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     own = {field.name for field in dataclasses.fields(theirs) if not field.name.endswith("_token_id")}
     assert own - inherited - IDLE_FIELDS - set(family.idle) <= read
@@ -245,6 +128,22 @@ def test_each_field_of_transformers_config_is_read_and_has_its_default(tmp_path,
         ("mistral", {"layer_types": [FULL] * 3}, "layer_types is"),
         ("smollm3", {"no_rope_layers": [0, 1, 1]}, "no_rope_layers is"),
         ("smollm3", {"no_rope_layers": 4}, "no_rope_layers is 4"),
+        ("phi3", {"rope_scaling": {"type": "longrope"}}, "rope_scaling.type is longrope"),
+        ("phi3", {"rope_scaling": YARN}, "rope_scaling is"),
+        ("qwen3", {"rope_theta": None}, "rope_theta is None"),
+        ("ernie4_5", {"use_bias": "x"}, "use_bias is 'x'"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv is 8.0"),
+        ("starcoder2", {"use_bias": False}, "use_bias is False"),
+        ("exaone4", {"layer_types": [FULL, SLIDING, SLIDING]}, "only full attention at regular intervals"),
+        ("deepseek_v2", {"topk_method": "group_limited_greedy"}, "topk_method is group_limited_greedy"),
+        (
+            "glm4_moe_lite",
+            {"mlp_layer_types": None, "first_k_dense_replace": 2},
+            "first_k_dense_replace is 2",
+        ),
+        ("minimax_m2", {"attn_type_list": [1, 0, 1]}, "attn_type_list is"),
+        ("minimax_m2", {"use_qk_norm": False}, "use_qk_norm is False"),
+        ("ernie4_5_moe", {"moe_layer_interval": 0}, "moe_layer_interval is 0"),
         ("gpt_neox", {"rotary_pct": 0.4}, "of which 3 would be rotated"),
     ],
 )
@@ -257,11 +156,20 @@ def test_a_setting_that_megalm_cannot_follow_is_refused_by_name(tmp_path, case, 
 @pytest.mark.parametrize(
     ("keys", "outcome"),
     [
-        *(({"arch": kind}, f"as transformers' {kind}.") for kind in PUBLISHED),
         ({"arch": "llama", "qk_norm": True}, "as transformers' qwen3."),
         ({"arch": "llama", "qkv_bias": True}, "as transformers' llama."),
         ({"arch": "llama", "sliding_window": 8}, "as transformers' mistral."),
         ({"arch": "llama", "sliding_window": 8, "full_attention_every": 2}, "as transformers' ministral."),
+        ({"arch": "llama", "rotary_fraction": 0.5}, "as transformers' phi3."),
+        ({"arch": "qwen3", "qk_norm": False}, "as transformers' llama."),
+        ({"arch": "qwen3", "qk_norm": False, "qkv_bias": True}, "as transformers' qwen2."),
+        ({"arch": "gpt2", "positions": "rotary"}, "as transformers' gpt_neox."),
+        ({"arch": "llama", "experts": 4}, "as transformers' mixtral."),
+        ({"arch": "qwen3", "experts": 4}, "as transformers' qwen3_moe."),
+        (
+            {"arch": "qwen3_moe", "router_scores": "sigmoid", "balance_bias": True, "shared_experts": 1},
+            "as transformers' glm4_moe.",
+        ),
         ({"arch": "qwen3", "lora_rank": 2}, "as transformers' qwen3."),
         (
             {"arch": "qwen3", "bias": True},
@@ -277,6 +185,25 @@ def test_the_family_of_an_export_is_known_from_the_config(keys, outcome):
 
 
 @pytest.mark.parametrize("kind", PUBLISHED)
+def test_the_defaults_of_a_family_are_valid_and_export_as_that_family(kind):
+    for layers in (1, 12):
+        config = ModelConfig(arch=kind, layers=layers, hidden=256, heads=4, vocab_size=271, max_positions=24)
+        config.check_shape()
+        assert f"as transformers' {kind}." in describe_export(config)
+
+
+def test_the_manual_and_these_tests_have_every_family():
+    page = (REPO / "docs/models.md").read_text()
+    names = {
+        name for cell in re.findall(r"^\| (`.*?) \|", page, re.MULTILINE) for name in re.findall(r"\w+", cell)
+    }
+    built_in = {name for name, part in registered("family").items() if part.is_built_in}
+    assert built_in <= names
+    assert built_in & transformers_families().keys() == {*PUBLISHED, "gpt2", "bart", "mbart"}
+    assert {*FROM_SCRATCH, *MORE_FROM_SCRATCH, "llama"} == PUBLISHED.keys()
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
 def test_a_model_with_no_padding_token_gets_none_of_its_familys(kind):
     import transformers
 
@@ -286,7 +213,7 @@ def test_a_model_with_no_padding_token_gets_none_of_its_familys(kind):
 
 def test_the_export_check_reads_past_the_original_context(tmp_path, monkeypatch):
     scaling = YARN | {"original_max_position_embeddings": 2**15, "attention_factor": 1.0}
-    _saved(tmp_path / "theirs", "qwen3", rope_scaling=scaling, max_position_embeddings=2**17, rope_theta=1e6)
+    saved(tmp_path / "theirs", "qwen3", rope_scaling=scaling, max_position_embeddings=2**17, rope_theta=1e6)
     assert export_model(tmp_path / "theirs", tmp_path / "right", format="megalm")["logit_error"] < 1e-4
     monkeypatch.setattr("megalm.nn.positions.RoPE._unscaled_share", lambda self, x, _: (x > 1e-4).float())
     with pytest.raises(RunFailed, match="differ"):
@@ -365,7 +292,6 @@ FROM_SCRATCH = {
     "olmo3": {"kv_heads": 2, **WINDOWED},
     "smollm3": {"no_rope_every": 2},
     "gpt_neox": {},
-    "ministral": WINDOWED,
     "mixtral": {"experts": 4, "expert_hidden": 16},
     "qwen3_moe": {**FEW_EXPERTS, "dense_layers": [1], "kv_heads": 2},
     "deepseek_v3": {
@@ -380,6 +306,30 @@ FROM_SCRATCH = {
     "qwen3_next": {**FEW_EXPERTS, "full_attention_every": 2, "linear_value_heads": 8},
     "qwen3_5_text": {"full_attention_layers": [1], "kv_heads": 2},
 }
+# These combine the same parts in other ways, and run only with MEGALM_TEST_WHOLE_TABLE=1.
+MORE_FROM_SCRATCH = {
+    "ministral": WINDOWED,
+    "gemma": {"kv_heads": 2},
+    "gemma2": {"sliding_window": 5, "attention_softcap": 0.05, "logit_softcap": 2},
+    "phi3": {"kv_heads": 2, "sliding_window": 5},
+    "glm": {"kv_heads": 2},
+    "glm4": {},
+    "seed_oss": {"kv_heads": 2},
+    "exaone4": {**WINDOWED, "no_rope_every": 2},
+    "ernie4_5": {"kv_heads": 2},
+    "starcoder2": {"kv_heads": 2, "sliding_window": 5},
+    "qwen2_moe": {**FEW_EXPERTS, "shared_expert_hidden": 20},
+    "qwen3_5_moe_text": {**FEW_EXPERTS, "full_attention_every": 2},
+    "olmoe": FEW_EXPERTS,
+    "flex_olmo": FEW_EXPERTS,
+    "deepseek_v2": {**FEW_EXPERTS, "kv_lora_rank": 12},
+    "glm4_moe": {**FEW_EXPERTS, "first_dense_layers": 1, "qk_norm": True},
+    "glm4_moe_lite": {**FEW_EXPERTS, "kv_lora_rank": 12, "q_lora_rank": 8},
+    "dots1": FEW_EXPERTS,
+    "minimax_m2": {**FEW_EXPERTS, "kv_heads": 2},
+    "ernie4_5_moe": {**FEW_EXPERTS, "first_dense_layers": 1},
+}
+CHOSEN = FROM_SCRATCH | (MORE_FROM_SCRATCH if os.getenv("MEGALM_TEST_WHOLE_TABLE") else {})
 LEGS = [
     {"tensor": 2, "sequence": True, "pipeline": 2},
     {"tensor": 2, "context": 2, "backend": "fsdp"},
@@ -393,13 +343,13 @@ EXPERT_LEGS = [
 ]
 
 
-@pytest.mark.parametrize("kind", FROM_SCRATCH)
+@pytest.mark.parametrize("kind", CHOSEN)
 def test_a_run_with_packed_documents_moves_through_every_axis_and_exports(tmp_path, kind):
     sections = {
-        "model": {"arch": kind, "ffn_hidden": 48, **FROM_SCRATCH[kind]},
+        "model": {"arch": kind, "ffn_hidden": 48, **CHOSEN[kind]},
         "data": short_documents(tmp_path),
     }
-    legs = EXPERT_LEGS if "experts" in FROM_SCRATCH[kind] else LEGS
+    legs = EXPERT_LEGS if "experts" in CHOSEN[kind] else LEGS
     steps = {"steps": 2 * len(legs), "eval_every": 2 * len(legs), "eval_samples": 3, "micro_batch": 2}
     run(tmp_path / "one", train=steps, **sections)
     for number, parallel in enumerate(legs, 1):
