@@ -1,5 +1,7 @@
 """The text model of Qwen3.5: a hybrid of Gated DeltaNet and gated attention, with dense MLPs."""
 
+from typing import ClassVar
+
 from megalm.config import ModelConfig
 from megalm.config.registry import register
 from megalm.families.hybrid import HYBRID_KEYS, Hybrid, qkv_widths
@@ -13,7 +15,7 @@ _LETTERS = {"gate": "z", "beta": "b", "decay": "a"}
 @register("family", "qwen3_5_text")
 class Qwen35(Hybrid):
     model_type = "qwen3_5_text"
-    multimodal = ("qwen3_5", "model.language_model.")
+    multimodal = "qwen3_5"
     architecture = "Qwen3_5ForCausalLM"
     keys = {
         **llama_keys(
@@ -27,7 +29,7 @@ class Qwen35(Hybrid):
         ),
         **HYBRID_KEYS,
     }
-    idle = (*Hybrid.idle, "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    idle: ClassVar[tuple[str, ...]] = ("mamba_ssm_dtype",)  # A choice of precision in other programs.
 
     def _projection_place(self, module: str, part: str, config: ModelConfig) -> Place:
         if part in _QKV:
