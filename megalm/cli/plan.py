@@ -52,7 +52,12 @@ def command(
     from megalm.tools.plan import Hardware, Job, plan
     from megalm.training.run import with_whole_shape
 
-    job, train = Job(with_whole_shape(loaded)), loaded.train
+    if (whole := with_whole_shape(loaded)).model.is_wrapped:
+        raise UserError(
+            "plan estimates memory and time from megalm's own layers, and transformers runs this model. Try "
+            "parallel.backend=ddp or fsdp, with train.micro_batch=auto."
+        )
+    job, train = Job(whole), loaded.train
     precision = "bf16" if train.precision == "auto" else train.precision
     rated = _H100_TFLOPS["half" if precision != "fp32" else "tf32" if train.tf32 else "fp32"]
     hardware = Hardware(tflops or train.peak_tflops or rated, memory_speed, link, network, per_host, size)

@@ -145,6 +145,11 @@ class ModelConfig(_Keys):
         return family
 
     @property
+    def is_wrapped(self) -> bool:
+        """Whether transformers' own classes run the model."""
+        return self.arch == "transformers"
+
+    @property
     def has_encoder(self) -> bool:
         return getattr(find_part("family", self.arch, "model.arch").factory, "has_encoder", False)
 
@@ -167,6 +172,9 @@ class ModelConfig(_Keys):
 
     def check_shape(self) -> None:
         """Raise ValueError for keys that do not fit together."""
+        if self.is_wrapped:
+            self.registered_part("arch")().check_keys(self)
+            return
         for prefix, stack in self._stacks().items():
             heads = f"model.{prefix}heads ({stack.heads})"
             if self.head_size is None and self.hidden % stack.heads:
@@ -228,6 +236,8 @@ class ModelConfig(_Keys):
 
     def split_problem(self, tensor: int) -> str | None:
         """Why `tensor` ranks cannot split this model, with the sizes that can."""
+        if self.is_wrapped:
+            return f"({tensor}) must be 1, since transformers runs this model." if tensor > 1 else None
         sizes = {"heads": self.heads, "kv_heads": self.kv_head_count}
         if self.linear_attention:
             sizes["linear_key_heads"] = self.linear_sizes.key_heads
@@ -319,6 +329,8 @@ class ModelConfig(_Keys):
     @property
     def context_keys(self) -> set[str]:
         """The keys of the shape that no tensor depends on, so that a fine-tuning run may change them."""
+        if self.is_wrapped:  # Loading finds any tensor whose shape has changed.
+            return {"arch_options", "max_positions"}
         return {
             *_KEYS_OF_SCHEMES,
             *_FREE_KEYS,

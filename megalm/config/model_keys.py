@@ -27,7 +27,8 @@ class ArchitectureKeys(Section):
     arch: Text = "gpt2"
     """The model family, which sets the defaults of the other keys. It is one of the [table of
     families](models.md#families), such as `gpt2`, `llama`, `qwen3_moe`, `transformer_xl`, `t5_decoder`, `mbart` or
-    `bart`, or a [registered](extending.md) family."""
+    `bart`, or a [registered](extending.md) family. With `transformers`, it is
+    [any causal model of that library](models.md#any-other-model-of-transformers)."""
     layers: Size = 12
     """The number of transformer blocks in the decoder."""
     hidden: Size = 768
@@ -168,7 +169,8 @@ class ArchitectureKeys(Section):
     mlp: Text | None = None
     """The name of a [registered](extending.md) MLP, which replaces the feed-forward layer in every layer."""
     arch_options: Options = {}
-    """The values of a registered family's own keys."""
+    """The values of a registered family's own keys. Those of `transformers` are `model_type`, `config` and
+    `undeclared`."""
     attention_options: Options = {}
     """The values of a registered attention's own keys."""
     mlp_options: Options = {}

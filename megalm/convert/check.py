@@ -1,6 +1,5 @@
 """Checking a conversion: transformers runs the source or the result, megalm runs the other, and the logits match."""
 
-import copy
 import importlib.util
 import logging
 from pathlib import Path
@@ -12,7 +11,7 @@ from megalm.convert.expert_check import ExpertComparison
 from megalm.convert.folder import CONFIG, FolderModel
 from megalm.convert.published import GENERATION
 from megalm.convert.stored import StoredModel
-from megalm.families.base import TransformersFamily
+from megalm.families.wrapped import decoded, without_code
 from megalm.models import layer_specs
 from megalm.runtime.errors import RunFailed, UserError
 from megalm.runtime.files import read_json
@@ -46,8 +45,12 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
     # RoPE scaling shows only far apart, so the positions are spread to beyond the original context.
     reach = min(2 * (config.rotary_original_positions or 0), config.max_positions or 0)
     positions = torch.arange(length).unsqueeze(0) * max(1, reach // length)
+    arguments: tuple[torch.Tensor, ...]
+    inputs: dict[str, Any]
     if config.has_encoder:
         arguments, inputs = (tokens.flip(1),), {"decoder_input_ids": tokens.flip(1)}
+    elif config.is_wrapped:  # Not every model takes positions.
+        arguments, inputs = (), {"use_cache": False}
     else:  # Without a mask, transformers takes each jump in the positions for the start of a document.
         arguments, inputs = (
             (positions,),
@@ -56,7 +59,8 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
     # One model in memory at a time.
     reference = _rounded(_load_in_transformers(theirs, source, transformers), written.dtype)
     experts = ExpertComparison(config.hidden, config.experts)
-    experts.watch(reference)
+    if config.experts:
+        experts.watch(reference)
     expected = reference(tokens, **inputs).logits
     del reference
     ours = _rounded((source if theirs is written else written).build(), written.dtype)
@@ -64,7 +68,8 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
         tolerance = max(
             _TOLERANCE, _MERGED_ROUNDINGS * torch.finfo(written.dtype).eps
         )  # They were merged first.
-    experts.settle_ties(ours)
+    if config.experts:
+        experts.settle_ties(ours)
     error = float((ours(tokens, *arguments) - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
     if config.experts and not (expert_error := experts.largest_error(ours)) <= tolerance:
         raise RunFailed(
@@ -81,15 +86,15 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
 
 
 def _load_in_transformers(stored: StoredModel, source: StoredModel, transformers: Any) -> Any:
-    assert isinstance(stored, FolderModel) and isinstance(stored.family, TransformersFamily)
-    model_class = getattr(transformers, stored.family.architecture)
+    assert isinstance(stored, FolderModel)
+    model_class = getattr(transformers, stored.family.write_config(stored.config)["architectures"][0])
     # The comparison is of the weights. Nothing here may depend on the source's kernels or generation settings.
     options = {"dtype": torch.float32, "generation_config": transformers.GenerationConfig()}
     try:
         # megalm has unpacked any quantized weights.
         settings = {key: value for key, value in stored.settings.items() if key != "quantization_config"}
         config = model_class.config_class.from_dict(
-            copy.deepcopy(settings), attn_implementation="eager", return_dict=True
+            decoded(without_code(settings)), attn_implementation="eager", return_dict=True
         )
         if (weights := stored.files.renamed_weights()) is not None:
             return model_class.from_pretrained(None, config=config, state_dict=weights, **options)
@@ -108,7 +113,7 @@ def check_settings_load(folder: Path, source: Path) -> None:
     import transformers
 
     def build_empty_model(folder: Path) -> None:
-        config = transformers.AutoConfig.from_pretrained(folder)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             getattr(transformers, read_json(folder / CONFIG)["architectures"][0])(config)
 

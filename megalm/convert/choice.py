@@ -7,14 +7,14 @@ from megalm.config import ModelConfig
 from megalm.convert.folder import CONFIG, transformers_families
 from megalm.convert.merge import merged_config
 from megalm.convert.stored import summarize_model
-from megalm.families import TransformersFamily
+from megalm.families import Family, TransformersFamily
 from megalm.runtime.errors import UserError
 
 
 class Choice(NamedTuple):
     """A family, with the settings that it cannot express, and the number of kinds of bias that it adds as zeros."""
 
-    family: TransformersFamily
+    family: Family
     lost: list[str]
     added_biases: int
 
@@ -24,6 +24,8 @@ class Choice(NamedTuple):
 
 def nearest_family(config: ModelConfig) -> Choice:
     """The family that loses the fewest settings. Among equals, the model's own comes first."""
+    if config.is_wrapped:
+        return Choice(config.family, [], 0)
     config = merged_config(config).model_copy(update={"mtp_layers": 0})  # They serve only the training.
     families = [
         family for family in transformers_families().values() if family.has_encoder == config.has_encoder

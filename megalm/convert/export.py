@@ -19,7 +19,7 @@ from megalm.contracts import Shard
 from megalm.convert.check import check_settings_load, compare_with_transformers
 from megalm.convert.choice import nearest_family
 from megalm.convert.directions import frame_sources, lasting_generation, search_settings
-from megalm.convert.folder import CONFIG, DIRECTION, FolderModel
+from megalm.convert.folder import CONFIG, DIRECTION
 from megalm.convert.merge import MergedModel
 from megalm.convert.opening import open_model
 from megalm.convert.published import (
@@ -31,6 +31,7 @@ from megalm.convert.published import (
 )
 from megalm.convert.stored import AveragedModel, CheckpointModel, Shapes, StoredModel
 from megalm.convert.tensor_files import write_tensors
+from megalm.convert.wrapped import open_folder, write_wrapped_weights
 from megalm.families import Family
 from megalm.models import outline
 from megalm.runtime.errors import UserError
@@ -87,7 +88,7 @@ def export_model(
         try:
             staging.mkdir(parents=True)
             _write(staging, stored, family, dtype or stored.dtype, own_tokenizer)
-            written = FolderModel(staging)
+            written = open_folder(staging, wrapped=stored.config.is_wrapped)
             facts = {**written.describe(), "path": str(out), "format": format}
             if isinstance(opened, AveragedModel):
                 facts["averaged_steps"] = opened.steps
@@ -122,6 +123,8 @@ def _write(
     generation = _generation_config(written, usage, tokenizer, layout if family.has_encoder else None)
 
     token_ids = {key: value for key, value in generation.items() if key.endswith("_token_id")}
+    if written.is_wrapped:  # Some models of transformers compute their positions from it.
+        token_ids.pop("pad_token_id", None)
     if layout and family.has_encoder:
         settings = family.with_published(settings, usage.transformers_config)
         settings |= {"forced_eos_token_id": None, **token_ids}  # Its default is BART's end token.
@@ -139,7 +142,10 @@ def _write(
     if tokenizer is not None:
         _write_tokenizer(folder, tokenizer, usage, layout, written)
     write_chat_templates(folder, usage)
-    _write_weights(folder, stored, family, outline(written).shapes, dtype)
+    if written.is_wrapped and family.model_type:
+        write_wrapped_weights(folder, stored, dtype)
+    else:
+        _write_weights(folder, stored, family, outline(written).shapes, dtype)
 
 
 def _generation_config(

@@ -20,6 +20,7 @@ from megalm.convert.stored import Shapes, StoredModel
 from megalm.convert.tensor_files import TensorFiles
 from megalm.families.base import FORMAT, PUBLISHED_CONFIG, Family, TransformersFamily
 from megalm.families.place import Place
+from megalm.families.wrapped import Wrapped
 from megalm.models import outline
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import read_json
@@ -60,21 +61,30 @@ def text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     return settings
 
 
-def family_of(settings: Mapping[str, Any], path: Path) -> Family:
+def family_of(settings: Mapping[str, Any], path: Path, *, wrapped: bool = False) -> Family:
+    """transformers runs a model for which megalm has no family and, with `wrapped`, any other."""
     if settings.get("format") == FORMAT:
         return Family()
     families, kind = transformers_families(), str(settings.get("model_type"))
-    if kind not in families:
-        raise UserError(f"{path}: model_type is {kind:.80}, and megalm reads only {', '.join(families)}.")
-    return families[kind]
+    if kind in families and not wrapped:
+        return families[kind]
+    try:
+        (family := Wrapped(kind)).classes()
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return family
 
 
 class FolderModel(StoredModel):
     def __init__(
-        self, path: Path, settings: Mapping[str, Any] | None = None, files: TensorFiles | None = None
+        self,
+        path: Path,
+        settings: Mapping[str, Any] | None = None,
+        files: TensorFiles | None = None,
+        family: Family | None = None,
     ) -> None:
         self.path, settings = path, text_settings(settings or read_json(path / CONFIG))
-        self.family = family = family_of(settings, path / CONFIG)
+        self.family = family = family or family_of(settings, path / CONFIG)
         config = family.read_config(settings, path / CONFIG)
         family.check_fields(settings, path / CONFIG)
         self.settings = settings
@@ -84,9 +94,8 @@ class FolderModel(StoredModel):
         if (layers := max(config.layers, config.encoder.layers)) > len(files.shapes):
             raise UserError(f"{path} holds {len(files.shapes)} tensors, too few for {layers:,} layers.")
         config = family.refine(config, settings, path, files)
-        self._buffers = (
-            outline(config).buffer_dtypes if config.has_registered_parts or config.balance_bias else {}
-        )
+        may_have_buffers = config.has_registered_parts or config.balance_bias or config.is_wrapped
+        self._buffers = outline(config).buffer_dtypes if may_have_buffers else {}
         weights = files.dtypes.keys() - {family.place(name, config).name for name in self._buffers}
         self._skipped: set[str] = set()
         for pattern, what in family.skipped(config).items():

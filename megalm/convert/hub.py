@@ -4,6 +4,7 @@ import re
 import socket
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from data_utils.hub import (
@@ -29,11 +30,11 @@ _SMALL_FILES = re.compile(r"[^/]+\.(json|jinja|txt|model|spm|codes|tiktoken)")
 _CHOICES = "Give a run folder, a checkpoint, a model folder, or a hub name such as openai-community/gpt2."
 
 
-def hub_model(name: str, world: World) -> Path:
+def hub_model(name: str, world: World, *, wrapped: bool = False) -> Path:
     """Download a model's config, tokenizer and one copy of its weights, and return their local folder."""
     with pinned_snapshots():
-        fetch_for_all_ranks(world, lambda: _fetch_model(name))
-        return world.each(lambda: _fetch_model(name))
+        fetch_for_all_ranks(world, lambda: _fetch_model(name, wrapped))
+        return world.each(lambda: _fetch_model(name, wrapped))
 
 
 def fetch_for_all_ranks(world: World, load: Callable[[], object]) -> None:
@@ -64,7 +65,7 @@ def fetch_for_all_ranks(world: World, load: Callable[[], object]) -> None:
         world.each(download if is_first_on_host else lambda: None)
 
 
-def _fetch_model(name: str) -> Path:
+def _fetch_model(name: str, wrapped: bool) -> Path:
     if not is_hub_name(name):
         raise UserError(f"The model {name} does not exist. {_CHOICES}")
     # runs/typo is a mistaken path, and no reason to go online.
@@ -72,9 +73,10 @@ def _fetch_model(name: str) -> Path:
     looks_like_a_path = "/" in repository and Path(repository).parent.is_dir()
     if looks_like_a_path and not ((cached := cached_folder(name)) and _has_weights(cached)):
         raise UserError(f"The model {name} does not exist. {_CHOICES}")
+    choose_files = partial(_choose_files, wrapped=wrapped)
     try:
         return fetch(
-            "model", name, _choose_files, _has_weights, cached_if_it_has=CONFIG if looks_like_a_path else None
+            "model", name, choose_files, _has_weights, cached_if_it_has=CONFIG if looks_like_a_path else None
         )
     except HubError as error:
         raise UserError(
@@ -90,7 +92,7 @@ def _has_weights(folder: Path) -> bool:
     return (folder / CONFIG).is_file()
 
 
-def _choose_files(listing: Snapshot) -> list[str]:
+def _choose_files(listing: Snapshot, wrapped: bool) -> list[str]:
     """List the files to download. A model that megalm cannot read is refused before its weights are fetched."""
     if ADAPTER_CONFIG in listing.files:
         refuse_adapter(listing.repository)
@@ -98,7 +100,7 @@ def _choose_files(listing: Snapshot) -> list[str]:
         raise HubError(FileNotFoundError(f"the repository has no {CONFIG}"))
     settings = text_settings(read_json(replace(listing, files=[CONFIG]).download() / CONFIG))
     shown_path = Path(listing.repository, CONFIG)
-    family_of(settings, shown_path).read_config(settings, shown_path)
+    family_of(settings, shown_path, wrapped=wrapped).read_config(settings, shown_path)
 
     companions = [file for file in listing.files if _COMPANION_FILES.fullmatch(file)]
     return [CONFIG, *companions, *_weight_files(listing)]

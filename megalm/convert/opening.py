@@ -11,11 +11,12 @@ from typing import Any
 from data_utils.errors import option_name
 from megalm.checkpoint import EXPERIMENT_NAMES, CheckpointFolder, is_run, open_checkpoint
 from megalm.convert.average import earlier_saves
-from megalm.convert.folder import ADAPTER_CONFIG, CONFIG, FolderModel, is_model_folder, refuse_adapter
+from megalm.convert.folder import ADAPTER_CONFIG, CONFIG, is_model_folder, refuse_adapter
 from megalm.convert.hub import hub_model
 from megalm.convert.megatron import MegatronModel, find_iteration
 from megalm.convert.single_file import SingleFileModel
 from megalm.convert.stored import AveragedModel, CheckpointModel, StoredModel
+from megalm.convert.wrapped import open_folder
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import read_json
 from megalm.runtime.world import World
@@ -39,10 +40,11 @@ def open_model(
     a hub model.
     """
     path, world = Path(name).expanduser(), world or World(alone=True)
+    wrapped = (shape or {}).get("arch") == "transformers"
     with world.taking_its_time():
         if not world.first(lambda: bool(os.fspath(name)) and os.path.exists(path)):
-            path = hub_model(os.fspath(name), world)
-        stored = world.each(lambda: _unless_checkpoint(path, shape or {}))
+            path = hub_model(os.fspath(name), world, wrapped=wrapped)
+        stored = world.each(lambda: _unless_checkpoint(path, shape or {}, wrapped))
     if stored is not None and average != 1:
         raise UserError(
             f"{option_name('average')} needs a run folder or one of its checkpoints, and {name} is neither."
@@ -62,7 +64,7 @@ def open_model(
         yield model
 
 
-def _unless_checkpoint(path: Path, shape: Mapping[str, Any]) -> StoredModel | None:
+def _unless_checkpoint(path: Path, shape: Mapping[str, Any], wrapped: bool) -> StoredModel | None:
     if not path.exists():
         raise UserError(
             f"{path} exists on rank 0's host, but not on {socket.gethostname()}. Put it where all hosts see it."
@@ -80,7 +82,7 @@ def _unless_checkpoint(path: Path, shape: Mapping[str, Any]) -> StoredModel | No
     if is_run(path) and CheckpointFolder.at(path).steps():
         return None
     if is_model_folder(path) and (not is_run(path) or "model_type" in read_json(path / CONFIG)):
-        return FolderModel(path)
+        return open_folder(path, wrapped=wrapped)
     _refuse_trainer_folder(path)
     return None
 

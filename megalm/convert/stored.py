@@ -13,7 +13,7 @@ import mpu
 from data_utils.errors import DataError
 from data_utils.tokenization import Tokenizer, load_tokenizer
 from megalm.checkpoint import Checkpoint, load_section
-from megalm.config import ModelConfig, stored_config
+from megalm.config import SHAPE_KEYS, ModelConfig, stored_config
 from megalm.contracts import Shard
 from megalm.convert.published import Usage
 from megalm.models import Decoder, outline
@@ -27,6 +27,11 @@ _ALWAYS_SHOWN = ("arch", "layers", "hidden", "heads", "ffn_hidden", "vocab_size"
 
 def summarize_model(config: ModelConfig) -> dict[str, Any]:
     """Summarize a config for a command's JSON: the main sizes, and any other key that is not at its default."""
+    if config.is_wrapped:  # The derived sizes would be those of megalm's own layers.
+        stated = config.model_dump(
+            include={*config.changed(*SHAPE_KEYS), "layers", "hidden", "tie_embeddings"} - {"arch_options"}
+        )
+        return stated | {"model_type": config.family.model_type}
     shape = config.shape()
     implied = ModelConfig(**{key: shape[key] for key in _ALWAYS_SHOWN}).shape()
     return {key: value for key, value in shape.items() if key in _ALWAYS_SHOWN or value != implied[key]}

@@ -23,5 +23,6 @@ from megalm.families import (
     smollm3,
     t5_decoder,
     transformer_xl,
+    wrapped,
 )
 from megalm.families.base import Family, TransformersFamily

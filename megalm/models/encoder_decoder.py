@@ -1,6 +1,6 @@
 """The encoder-decoder: a decoder whose blocks also attend to an encoder stack. Both share the token embedding."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from megalm.config import ModelConfig
 from megalm.contracts import Stage
 from megalm.models.decoder import Decoder
 from megalm.models.stack import Stack
+from megalm.models.wrapped import WrappedModel
 from megalm.nn import AttentionMask, AuxOutputs, LayerContext
 from megalm.nn.context import RoutingMetadata
 from megalm.nn.embedding import StackInput
@@ -116,6 +117,8 @@ class EncoderDecoder(Decoder):
 
 
 def model_class(config: ModelConfig) -> type[Decoder]:
+    if config.is_wrapped:
+        return cast(type[Decoder], WrappedModel)  # It has what a job and scoring use of a decoder.
     return EncoderDecoder if config.has_encoder else Decoder
 
 

@@ -144,6 +144,8 @@ def _layer_pairs(config: Config, teacher: ModelConfig) -> list[tuple[int, int]]:
 
 def _check_teacher(config: Config, teacher: ModelConfig) -> None:
     student, name = config.model, f"loss.parent ({config.loss.parent})"
+    if teacher.is_wrapped:
+        raise UserError(f"{name} is run by transformers, and a teacher must be of one of megalm's families.")
     if problem := teacher.split_problem(config.parallel.tensor):
         raise UserError(f"For {name}, parallel.tensor {problem}")
     if student.memory or teacher.memory:

@@ -23,6 +23,7 @@ from megalm.tasks.expert_balance import ExpertLoads, RouterLosses
 from megalm.tasks.loss_checks import check_term, refuse_parameters
 from megalm.tasks.losses import Loss, ModelOutputs, has_label
 from megalm.tasks.qk_clip import QKClip
+from megalm.tasks.wrapped_balance import WrappedBalance
 
 
 class CrossEntropy(Loss):
@@ -65,7 +66,9 @@ class MultiTokenPrediction(Loss):
 def active_losses(config: Config) -> list[Loss]:
     """The terms beside the cross entropy: megalm's own whose keys are set, and then those of `loss.terms`."""
     built_in = [part.factory(config) for part in registered("loss").values() if part.is_built_in]
-    built_in += [kind(config) for kind in (MultiTokenPrediction, RouterLosses, ExpertLoads, QKClip)]
+    built_in += [
+        kind(config) for kind in (MultiTokenPrediction, RouterLosses, ExpertLoads, QKClip, WrappedBalance)
+    ]
     losses = [loss for loss in built_in if loss.key]
     for name, options in config.loss.terms.items():
         factory = find_part("loss", name, "loss.terms").bind(options, f"loss.terms.{name}")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from megalm.convert import transformers_folder
 from megalm.frontends.experiment.model import Model
 from megalm.frontends.experiment.registry import ConfigError, under, unknown_key
-from megalm.frontends.modules import enable_transformers_recompute
 from megalm.inference import padded
+from megalm.models.foreign import enable_transformers_recompute
 from megalm.runtime.errors import UserError
 from megalm.runtime.extras import import_extra
 

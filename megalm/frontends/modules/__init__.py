@@ -18,7 +18,6 @@ from megalm.frontends.modules.optimizers import (
 )
 from megalm.frontends.modules.passes import (
     call_model,
-    enable_transformers_recompute,
     forward_takes,
     label_shift,
     precision_of,

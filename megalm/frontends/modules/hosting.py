@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,6 +25,7 @@ from megalm.frontends.modules.weights import (
     weight_shards,
 )
 from megalm.models import Transformer
+from megalm.models.foreign import listed_blocks
 from megalm.models.initial import saved_buffers
 from megalm.runtime import generators
 from megalm.runtime.errors import UserError
@@ -244,22 +244,5 @@ def _twin(module: nn.Module, trained: Collection[str], as_buffers: Collection[st
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
-    """The units that are gathered one at a time: the layers in a ModuleList, if they share no weight."""
-    if isinstance(model, Transformer):
-        return list(model.all_blocks())
-
-    def outermost(module: nn.Module) -> list[nn.Module]:
-        listed = isinstance(module, nn.ModuleList)
-        return [
-            block
-            for child in module.children()
-            for block in ([child] if listed and _is_layer(child) else outermost(child))
-        ]
-
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    return [block for block in outermost(model) if all(uses[p] == 1 for p in block.parameters())]
-
-
-def _is_layer(module: nn.Module) -> bool:
-    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
-    return not is_container and any(True for child in module.children() for _ in child.parameters())
+    """The units that are gathered one at a time."""
+    return list(model.all_blocks()) if isinstance(model, Transformer) else listed_blocks(model)

@@ -30,12 +30,6 @@ def precision_of(settings: Any) -> str:
     return "fp16" if settings.fp16 else "bf16" if settings.bf16 else "fp32"
 
 
-def enable_transformers_recompute(model: Any) -> None:
-    """Turn on a transformers model's activation checkpointing, under either of the method's names."""
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable()
-
-
 def takes_keys(model: nn.Module) -> bool:
     """Whether it is one of megalm's own, whose dropout is keyed."""
     return isinstance(model, Transformer) and not isinstance(model, GPT2Model)

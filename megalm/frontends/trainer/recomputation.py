@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import mpu
-from megalm.frontends.modules import enable_transformers_recompute
 from megalm.models import Transformer
+from megalm.models.foreign import enable_transformers_recompute
 from megalm.parallel import deepspeed_recompute
 from megalm.runtime.errors import UserError
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from data_utils.errors import suggest
 from megalm.config import Config
 from megalm.training.run.limits import refusals
+from megalm.training.run.wrapped import wrapped_problems
 
 
 def job_problems(config: Config, ranks: int) -> Iterator[str]:
@@ -37,6 +38,8 @@ def job_problems(config: Config, ranks: int) -> Iterator[str]:
 
 def model_problems(config: Config) -> Iterator[str]:
     parallel, model = config.parallel, config.model
+    if model.is_wrapped:
+        yield from wrapped_problems(config)
     if problem := model.split_problem(parallel.tensor):
         yield f"parallel.tensor {problem}"
     yield from refusals(config)

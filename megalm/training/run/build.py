@@ -76,7 +76,7 @@ def build_model(config: Config, device: torch.device, losses: Sequence[Loss] = (
         config.model,
         recompute=recompute,
         recompute_layers=train.recompute_layers,
-        keyed_attention_dropout=config.is_exact or device.type == "cpu",
+        keyed_attention_dropout=config.is_exact or device.type == "cpu" or config.model.is_wrapped,
     )
     if "layer_norm" in train.apex:
         fused = import_extra("apex.normalization", "train.apex").FusedLayerNorm
@@ -100,7 +100,7 @@ def build_model(config: Config, device: torch.device, losses: Sequence[Loss] = (
 
 def check_model(config: Config, model: Decoder, device: torch.device) -> None:
     """Refuse users' layers that cannot be trained on this layout and backend. Every rank must call it."""
-    if not config.model.has_registered_parts:
+    if not (config.model.has_registered_parts or config.model.is_wrapped):
         return
     backend = config.parallel.backend
     for name, shape in model.shapes.items():
@@ -110,7 +110,10 @@ def check_model(config: Config, model: Decoder, device: torch.device) -> None:
             raise UserError(
                 f"DeepSpeed cannot leave {name} untrained. Make it a buffer, or use parallel.backend=fsdp."
             )
-    check_parts(model, device, working_dtype(config.train.precision), by_document=config.data.reset_attention)
+    if config.model.has_registered_parts:
+        check_parts(
+            model, device, working_dtype(config.train.precision), by_document=config.data.reset_attention
+        )
 
 
 def build_backend(

@@ -83,7 +83,7 @@ def choose_fast_paths(
     return FastPaths(
         mpu.FastPath("torch.compile", compiles),
         mpu.FastPath("CUDA graphs", captures),
-        _kernels(config, world.device) if on_gpu else [],
+        _kernels(config, world.device) if on_gpu and not config.model.is_wrapped else [],
         setting,
         config.is_exact,
     )
@@ -94,7 +94,7 @@ def _uses_zero_3(config: Config) -> bool:
 
 
 def _automatic_choice(config: Config, model: Decoder, steps: int, world: World) -> dict[str, bool]:
-    if not has_gpu_kernels(world.device):
+    if not has_gpu_kernels(world.device) or config.model.is_wrapped:
         return {"compile": False, "cuda_graphs": False}
     parallel, layers = config.parallel, config.model.total_layers
     replicas = world.size // parallel.replica_size

@@ -33,6 +33,8 @@ def frozen_names(model: Transformer) -> set[str]:
 
 def check_trained_stages(model: Decoder, parallel: ParallelConfig) -> None:
     frozen, stages = frozen_names(model), parallel.stages(model.config.total_layers)
+    if parallel.pipeline == 1:
+        return
     trained = [name for name, at in mpu.shard_map(model).items() if at.boxes[0].name not in frozen]
     users = layers_by_parameter(model)
     layers = {layer for name in trained for layer in users[name]}

@@ -17,6 +17,7 @@ from megalm.config import Config
 from megalm.contracts import State
 from megalm.corpora import check_files
 from megalm.models import Decoder
+from megalm.models.wrapped import WrappedModel
 from megalm.runtime.errors import RunFailed, UserError
 from megalm.runtime.files import disk_errors
 from megalm.runtime.hardware import default_device, working_dtype
@@ -47,6 +48,7 @@ from megalm.training.run.rollbacks import Rollbacks
 from megalm.training.run.self_check import check_fast_paths
 from megalm.training.run.setup import Setup, resolve, resolve_model
 from megalm.training.run.state import load_state, seed_generators
+from megalm.training.run.wrapped import try_wrapped_model
 
 _log = logging.getLogger(__name__)
 
@@ -215,6 +217,8 @@ def _attempt(config: Config, world: World, folder: RunFolder, options: JobOption
                 )
                 loop = build_loop(setup, backend, model, task, world, timers, folder, options, origin, fast)
             load_state(loop, model, task.objective.losses, setup, origin)
+        if isinstance(model, WrappedModel):
+            try_wrapped_model(loop, model, config)
         check_fast_paths(loop, model, config, fast)
         timers.collect()  # What came before is no part of the first step.
 

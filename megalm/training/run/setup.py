@@ -9,6 +9,7 @@ from data_utils.tokenization import Tokenizer
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
 from megalm.corpora import Corpora, check_formats, open_corpora
+from megalm.families.wrapped import options_over
 from megalm.models import outline
 from megalm.runtime.errors import UserError
 from megalm.tasks import TokenTask, make_task
@@ -140,6 +141,8 @@ def _inherit(config: Config, origin: Origin) -> Config:
     # An encoder that followed its decoder must not follow a change of that.
     followed = {key: value for key, value in stored.shape().items() if key.startswith("encoder_")}
     model = own | {key: followed.get(key, getattr(stored, key)) for key in unset}
+    if derived and stored.is_wrapped and "arch_options" in own:
+        model["arch_options"] = options_over(stored.arch_options, own["arch_options"])
     for prefix in ("", "encoder_"):
         tying, layers = f"{prefix}tying", own.get(f"{prefix}layers")
         if tying not in own and layers not in (None, len(model.get(tying, ()))):
