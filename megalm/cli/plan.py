@@ -49,7 +49,6 @@ def command(
             raise UserError(f"{flag} is {rate:g}, and must be a number above 0.")
     loaded = load_config(config, overrides)
 
-    from megalm.tools.plan import Hardware, Job, plan
     from megalm.training.run import with_whole_shape
 
     if (whole := with_whole_shape(loaded)).model.is_wrapped:
@@ -57,6 +56,9 @@ def command(
             "plan estimates memory and time from megalm's own layers, and transformers runs this model. Try "
             "parallel.backend=ddp or fsdp, with train.micro_batch=auto."
         )
+
+    from megalm.tools.plan import Hardware, Job, plan
+
     job, train = Job(whole), loaded.train
     precision = "bf16" if train.precision == "auto" else train.precision
     rated = _H100_TFLOPS["half" if precision != "fp32" else "tf32" if train.tf32 else "fp32"]

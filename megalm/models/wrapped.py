@@ -118,7 +118,7 @@ class WrappedModel(Transformer):
         """As `Decoder.forward`, except that `head` gets the logits in place of the final hidden states."""
         if cache is not None:
             raise UserError(
-                f"megalm cannot generate with {self.model_type}, whose KV cache only transformers knows. Write the "
+                f"Only transformers knows the KV cache of {self.model_type}. To generate, write the "
                 "model with `megalm export`, and call generate() in transformers."
             )
         inputs = {"input_ids": tokens}

@@ -129,8 +129,8 @@ def _trace(
         return vectors + probes[-1]
 
     def one_position(running: Any, batch: Batch) -> Tensor:
-        logits = running(batch["tokens"], positions, documents if config.data.reset_attention else None)
-        return logits[0, scored].logsumexp(0).view(1)
+        mask = documents if config.data.reset_attention else None
+        return running(batch["tokens"], positions, mask, head=lambda _, x: x[0, scored].logsumexp(0)).view(1)
 
     batch = {"tokens": _trial_tokens(config, length, device)}
     with (

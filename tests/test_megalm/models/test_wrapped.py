@@ -10,11 +10,25 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import megalm
+from megalm.cli import plan
+from megalm.config import dump_config
 from megalm.convert import export_model, open_model
 from megalm.runtime.errors import UserError
 from megalm.tasks import make_task
-from megalm.training.run import set_up_afresh, train
-from tests.runs import FSDP, assert_same_run, curve, merged, run, short_documents, step_folder, tensors, tiny
+from megalm.training.run import set_up_afresh, train, with_whole_shape
+from megalm.training.run.build import build_model
+from tests.runs import (
+    FSDP,
+    assert_same_run,
+    curve,
+    failure,
+    merged,
+    run,
+    short_documents,
+    step_folder,
+    tensors,
+    tiny,
+)
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 264}
 SHORT = {"train": {"steps": 4, "global_batch": 4, "eval_every": 4, "eval_samples": 4, "save_every": 2}}
@@ -59,6 +73,20 @@ def test_any_layout_and_a_resume_give_the_one_process_run(case, tmp_path):
         run(tmp_path / name, 2, **merged(sections, layouts[0], {"train": {"stop_at": 2}}))
         run(tmp_path / name, 2, **merged(sections, layouts[1]))
         assert_same_run(tmp_path / name, tmp_path / "one")
+
+
+def test_fsdp_refuses_uneven_batches_whose_samples_run_one_by_one(tmp_path):
+    sections = merged(wrapped("opt", dropout=0.1, ffn_hidden=8), {"train": {"global_batch": 3}})
+    assert "a multiple of 2" in failure(UserError, tmp_path, 2, parallel=FSDP, **sections)
+
+
+def test_recomputation_runs_each_block_again(tmp_path):
+    config = tiny(tmp_path, **merged(wrapped("falcon"), {"train": {"recompute": True}}))
+    model, calls = build_model(with_whole_shape(config), torch.device("cpu")).train(), []
+    model.allocate("cpu", seed=0)
+    model.all_blocks()[0].self_attention.register_forward_pre_hook(lambda *_: calls.append(1))
+    model(torch.arange(8).view(1, 8)).sum().backward()
+    assert len(calls) == 2
 
 
 def test_bf16_follows_fp32_on_both_backends(tmp_path):
@@ -130,7 +158,7 @@ def test_a_run_starts_from_published_weights_and_may_change_a_field(tmp_path):
     assert curve(tmp_path / "run")[0] == pytest.approx(expected.item(), rel=1e-5)
 
     model |= {"arch": "transformers", "arch_options": {"config": {"layer_norm_epsilon": "1e-3"}}}
-    train(tiny(tmp_path / "changed", **SHORT, model=model))
+    run(tmp_path / "changed", 2, **SHORT, model=model, parallel=FSDP)
     export_model(tmp_path / "changed", tmp_path / "hf")
     written = json.loads((tmp_path / "hf" / "config.json").read_text())
     assert (written["layer_norm_epsilon"], written["hidden_dropout"], written["n_head"]) == (1e-3, 0, 4)
@@ -162,6 +190,12 @@ def test_a_folder_that_does_not_fit_is_refused(fields, change, message, tmp_path
         save_file(load_file(tmp_path / "model.safetensors") | change, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=message), open_model(tmp_path) as stored:
         stored.build()
+
+
+def test_plan_is_refused(tmp_path):
+    (tmp_path / "run.yaml").write_text(dump_config(tiny(tmp_path, **wrapped("opt"))))
+    with pytest.raises(UserError, match="transformers runs this model"):
+        plan.command(str(tmp_path / "run.yaml"), 8, "80GiB")
 
 
 DOCUMENTS = {"data": {"reset_attention": True, "reset_positions": True}}
