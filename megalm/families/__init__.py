@@ -41,5 +41,6 @@ from megalm.families import (
     starcoder2,
     t5_decoder,
     transformer_xl,
+    wrapped,
 )
 from megalm.families.base import Family, TransformersFamily

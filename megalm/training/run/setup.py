@@ -11,6 +11,7 @@ from data_utils.tokenization import Tokenizer
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, Segment, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
 from megalm.corpora import Corpora, WindowCorpora, check_formats, open_corpora
+from megalm.families.wrapped import options_over
 from megalm.models import outline
 from megalm.optim.groups import matching_group
 from megalm.runtime.errors import UserError
@@ -189,6 +190,8 @@ def _inherit(config: Config, origin: Origin, *, may_grow: bool) -> Config:
     ):
         lengths = (stored.max_positions, config.data.seq_len, config.data.eval_seq_len)
         model["max_positions"] = max(filter(None, lengths))
+    if derived and stored.is_wrapped and "arch_options" in own:
+        model["arch_options"] = options_over(stored.arch_options, own["arch_options"])
     for prefix in ("", "encoder_"):
         tying, layers = f"{prefix}tying", own.get(f"{prefix}layers")
         if tying not in own and layers not in (None, len(model.get(tying, ()))):
