@@ -1,6 +1,7 @@
 """Measuring the memory of users' own layers and optimizers, for which the planner has no formula."""
 
 import logging
+import statistics
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ import mpu
 from megalm.config import Config, ModelConfig, OptimConfig
 from megalm.contracts import LocalShard
 from megalm.models import layer_specs
-from megalm.nn import AttentionMask, LayerContext, LayerSpec
+from megalm.nn import MLP, AttentionMask, LayerContext, LayerSpec
+from megalm.nn.moe import MoE
 from megalm.nn.norms import NORMS
 from megalm.nn.position_schemes import POSITION_SCHEMES
 from megalm.optim import build_optimizer
@@ -33,8 +35,11 @@ def extra_activations(config: Config) -> float:
     }
     stock = model.model_copy(update=stock_keys | {"arch_options": {}})
     try:
-        saved = [_saved_numbers(model, spec, length) for spec in layer_specs(model)]
-        return (sum(saved) / len(saved) - _saved_numbers(stock, layer_specs(stock)[0], length)) / length
+        own, usual = (
+            statistics.fmean(_saved_numbers(one, spec, length) for spec in layer_specs(one))
+            for one in (model, stock)
+        )
+        return (own - usual) / length
     except (RuntimeError, UserError) as error:  # Such as a shape that depends on the data.
         _log.warning("The activations of your own layers are counted as those of megalm's: %s", error)
         return 0.0
@@ -47,6 +52,10 @@ def _saved_numbers(config: ModelConfig, spec: LayerSpec, length: int) -> int:
         saved[StorageWeakRef(tensor.untyped_storage())] = tensor
         return tensor
 
+    if (
+        spec.feed_forward is MoE
+    ):  # It cannot run on fake tensors, and is the same on both sides of the difference.
+        spec = spec._replace(feed_forward=MLP)
     with FakeTensorMode(), mpu.unsharded():
         block = spec.block(config, spec._replace(cross_attention=None))
         positions = POSITION_SCHEMES[config.positions](config)

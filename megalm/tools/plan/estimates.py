@@ -1,10 +1,10 @@
 """Estimating a layout's memory, communication volume and step time."""
 
-import statistics
 from dataclasses import dataclass
 
+from megalm.tools.plan.activations import layer_activations
 from megalm.tools.plan.job import Job, Layout, Rank, Step
-from megalm.tools.plan.memory import Memory, layer_activations, peak
+from megalm.tools.plan.memory import Memory, peak
 from megalm.tools.plan.traffic import Traffic, traffic
 
 _MATMUL_EFFICIENCY = 0.7  # The fraction of the rated FLOP/s that large matmuls reach.
@@ -35,6 +35,12 @@ class Hardware:
         speed = self.link if ranks <= ranks_per_host else min(self.link, self.network * ranks_per_host)
         return sent / (speed * 1e9) + collectives * (ranks - 1) * _SECONDS_PER_HOP
 
+    def all_to_all_seconds(self, sent: float, ranks: int, stride: int, collectives: float) -> float:
+        """The same for an all-to-all, in which each rank sends the other hosts' share over its own network link."""
+        elsewhere = max(0, ranks - max(1, self.per_host // stride)) / max(1, ranks - 1)
+        transfer = max(elsewhere / self.network, (1 - elsewhere) / self.link) * sent / 1e9
+        return transfer + self.seconds(0, ranks, stride, collectives)
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -49,7 +55,12 @@ class Estimate:
 
 
 def estimate(job: Job, layout: Layout, hardware: Hardware) -> Estimate:
-    step, ranks = Step(job, layout, hardware.gpu_memory), layout.parallel.pipeline
+    step = Step(job, layout, hardware.gpu_memory)
+    return estimate_step(step, peak(step), hardware)
+
+
+def estimate_step(step: Step, memory: Memory, hardware: Hardware) -> Estimate:
+    job, layout, ranks = step.job, step.layout, step.layout.parallel.pipeline
     traffics = [traffic(step, rank) for rank in step.ranks]
     times = [_seconds(step, rank, sent, hardware) for rank, sent in zip(step.ranks, traffics, strict=True)]
     stages, slots = step.stage_count // ranks, -(-step.passes // ranks) * ranks
@@ -58,7 +69,7 @@ def estimate(job: Job, layout: Layout, hardware: Hardware) -> Estimate:
     seconds = max(passes for passes, _ in times) * (1 + idle) + max(update for _, update in times)
     flops = job.flops_per_token * job.config.global_batch * step.length
     utilization = flops / (seconds * layout.devices * hardware.tflops * 1e12)
-    return Estimate(layout, peak(step), max(traffics, key=sum), idle / (1 + idle), seconds, utilization)
+    return Estimate(layout, memory, max(traffics, key=sum), idle / (1 + idle), seconds, utilization)
 
 
 def _seconds(step: Step, rank: Rank, sent: Traffic, hardware: Hardware) -> tuple[float, float]:
@@ -66,11 +77,11 @@ def _seconds(step: Step, rank: Rank, sent: Traffic, hardware: Hardware) -> tuple
     layout, tensor = step.layout, step.tensor
     recompute_factor = 4 / 3 if layout.recompute is True else 1.0
     accesses = _ACCESSES_PER_ACTIVATION + {True: 2, "selective": 1, False: 0}[layout.recompute]
-    flops, bytes_moved, layers = 6.0 * step.tokens * rank.table * rank.has_head, 0.0, 0
+    flops = 6.0 * step.tokens * rank.table * (rank.has_head + rank.mtp_layers)
+    flops += 6 * step.local_tokens * 2 * step.hidden**2 * rank.mtp_layers
+    bytes_moved, layers = 0.0, 0
     for layer, count in rank.layers:
-        keys = statistics.fmean(min(step.length, window or step.length) for window in layer.config.windows)
-        attention = 2 * (keys + layer.cross * step.length) * step.head_widths(layer.config)[0]
-        flops += count * 6 * step.tokens * (layer.active + attention) * recompute_factor
+        flops += count * 3 * step.tokens * (2 * layer.active + layer.attention_flops) * recompute_factor
         bytes_moved += count * accesses * layer_activations(step, layer)
         layers += count
     bytes_moved += _PASS_BYTES_PER_WEIGHT * rank.count()
@@ -80,8 +91,9 @@ def _seconds(step: Step, rank: Rank, sent: Traffic, hardware: Hardware) -> tuple
 
     layer_calls = step.passes * layers
     blocking = hardware.seconds(sent.tensor, tensor, 1, 8 * layer_calls)
-    blocking += hardware.seconds(sent.context, step.context, tensor, 4 * layer_calls)
-    blocking += hardware.seconds(sent.expert, step.expert, tensor, 4 * layer_calls)
+    blocking += hardware.all_to_all_seconds(sent.context, step.context, tensor, 4 * layer_calls)
+    moe_calls = step.passes * sum(count for layer, count in rank.layers if layer.sparse)
+    blocking += hardware.all_to_all_seconds(sent.expert, step.expert, tensor, 7 * moe_calls)
     blocking += hardware.seconds(sent.pipeline, layout.parallel.pipeline, tensor * layout.holders)
 
     shards = layout.shard_size
@@ -93,5 +105,4 @@ def _seconds(step: Step, rank: Rank, sent: Traffic, hardware: Hardware) -> tuple
         overlap = 2 / 3 * compute / step.passes if layout.parallel.pipeline == 1 else 0.0
     reduction += hardware.seconds(sent.replica, layout.holders // shards, tensor * shards)
     exposed = max(reduction - overlap, reduction / max(2, layers))  # One layer's share is never hidden.
-    updated = rank.count(trained=True) / step.optimizer_shards
-    return compute + blocking, exposed + _UPDATE_BYTES_PER_WEIGHT * updated / bandwidth
+    return compute + blocking, exposed + _UPDATE_BYTES_PER_WEIGHT * step.updated(rank) / bandwidth

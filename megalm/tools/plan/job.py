@@ -4,14 +4,15 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import mpu
 from megalm.config import Config, ModelConfig, ParallelConfig
-from megalm.models import layers_by_parameter, outline, pipeline_ranks, sequence_parallel_parameters
+from megalm.models import Decoder, layers_by_parameter, outline, pipeline_ranks, sequence_parallel_parameters
 from megalm.nn.embedding import VOCAB_MULTIPLE
-from megalm.nn.moe import expert_capacity
+from megalm.nn.linear_attention import GatedDeltaNet
+from megalm.nn.moe import MoE
 from megalm.tools.plan.buckets import Buckets, Member, lay_out_buckets
 from megalm.tools.plan.custom_parts import extra_activations, optimizer_bytes
 from megalm.training.run import frozen_names
@@ -66,13 +67,40 @@ class Tensors(NamedTuple):
     shared: int
 
 
-class Layer(NamedTuple):
-    """A kind of layer. `weights` counts its elements on one rank, and `active` those that one token uses."""
+@dataclass(frozen=True)
+class Layer:
+    """A kind of layer. The last four fields are one rank's share."""
 
-    config: ModelConfig
+    config: ModelConfig = field(compare=False)  # Its stack's.
     cross: bool
-    weights: int
-    active: float
+    linear: bool  # Whether it has linear attention.
+    sparse: bool  # Whether it has an MoE.
+    window: int | None
+    attention_flops: float = 0  # Of one token's forward pass, beyond the matmuls with weights.
+    weights: int = 0
+    routed: int = 0  # Those of the weights that belong to routed experts.
+    active: float = 0  # The weights by which the rank multiplies, for each of its tokens.
+
+
+class _Block(NamedTuple):
+    """One run of a block, unsharded. A block for multi-token prediction has the `number` of the last layer."""
+
+    number: int
+    layer: Layer
+    parameters: frozenset[str]
+
+
+class _Parameter(NamedTuple):
+    """An unsharded parameter. `layers` need it, and `split_axis` is the axis that the tensor ranks shard."""
+
+    name: str
+    shape: tuple[int, ...]
+    split_axis: int | None
+    layers: frozenset[int]
+    in_block: bool
+    partial: bool
+    trained: bool
+    routed_share: float | None  # For routed experts, the fraction of them that one token uses.
 
 
 @dataclass
@@ -86,6 +114,7 @@ class Rank:
     table: int  # Elements of its shard of the token table.
     embeds: int  # How many stacks, of the encoder and the decoder, begin on this rank.
     has_head: bool
+    mtp_layers: int
     members: list[Member]  # The parameters in its DDP buckets.
 
     def __post_init__(self) -> None:
@@ -103,18 +132,18 @@ class Job:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.model = model = outline(config.model)
-        frozen, partial = frozen_names(model), set(sequence_parallel_parameters(model))
-        users = layers_by_parameter(model)
-        self._parameters = [
-            (name, at, frozenset(users[name]), name in partial, at.boxes[0].name not in frozen)
-            for name, at in mpu.shard_map(model).items()
-        ]
-        self._weights = dict(model.named_parameters(remove_duplicate=False))
+        self._parameters = list(_parameters(model))
+        self._blocks = list(_blocks(model, config.data.seq_len))
+        # After each step, all ranks sum each MoE layer's loads and two more statistics in fp64.
+        sparse_layers = sum(block.layer.sparse for block in self._blocks)
+        self.router_statistics_bytes = 8 * sparse_layers * (config.model.experts + 2)
         self.flops_per_token = model.flops_per_token(config.data.seq_len)
         self.extra_activations = extra_activations(config)
         self.optimizer_bytes = optimizer_bytes(config.optim) if config.optim.is_registered else None
         self.ranks = functools.cache(self._ranks)
         self._owners = functools.cache(self._find_owners)
+        self._shapes = functools.cache(self._local_shapes)
+        self._layers = functools.cache(self._local_layers)
 
     def vocabulary_rows(self, tensor: int) -> int:
         return -(-self.model.embedding.vocab_size // (tensor * VOCAB_MULTIPLE)) * VOCAB_MULTIPLE
@@ -122,70 +151,118 @@ class Job:
     def _find_owners(self, stages: tuple[range, ...], pipeline: int) -> dict[frozenset[int], tuple[int, ...]]:
         return {
             layers: pipeline_ranks(set(layers), stages, pipeline)
-            for layers in {own[2] for own in self._parameters}
+            for layers in {own.layers for own in self._parameters}
         }
 
-    def _local_shape(self, name: str, at: mpu.Placement, tensor: int, expert: int) -> tuple[int, ...]:
-        shape = list(self._weights[name].shape)
-        if name.startswith(("embedding.tokens.", "embedding.head.")):
-            shape[0] = self.vocabulary_rows(tensor)
-        elif at.split:
-            ranks = tensor * (expert if ".experts." in at.boxes[0].name else 1)
-            layer = self.model.get_submodule(name.rpartition(".")[0])
-            by_columns = isinstance(layer, mpu.RowParallelLinear | mpu.ParallelEmbedding)
-            shape[-1 if by_columns else 0] //= ranks
-        return tuple(shape)
+    def _local_shapes(self, tensor: int, expert: int) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for parameter in self._parameters:
+            shape = list(parameter.shape)
+            if parameter.name.startswith(("embedding.tokens.", "embedding.head.")):
+                shape[0] = self.vocabulary_rows(tensor)
+            elif parameter.split_axis is not None:
+                shape[parameter.split_axis] //= tensor * (expert if parameter.routed_share else 1)
+            shapes[parameter.name] = tuple(shape)
+        return shapes
+
+    def _local_layers(self, tensor: int, expert: int) -> list[Layer]:
+        """Return one rank's share of each block."""
+        shapes, layers = self._shapes(tensor, expert), []
+        shares = {own.name: own.routed_share for own in self._parameters}
+        for block in self._blocks:
+            counts = [(math.prod(shapes[name]), shares[name]) for name in sorted(block.parameters)]
+            layer = replace(
+                block.layer,
+                attention_flops=block.layer.attention_flops / tensor,
+                weights=sum(count for count, _ in counts),
+                routed=sum(count for count, share in counts if share),
+                # A rank's experts get the tokens of the whole expert group.
+                active=sum(count * (share * expert if share else 1) for count, share in counts),
+            )
+            layers.append(layer)
+        return layers
 
     def _ranks(self, tensor: int, expert: int, pipeline: int, stages: tuple[range, ...]) -> list[Rank]:
-        model, owners = self.config.model, self._owners(stages, pipeline)
+        owners, shapes = self._owners(stages, pipeline), self._shapes(tensor, expert)
+        last_blocks = {block.number: block.parameters for block in self._blocks}
         elements: list[Counter[Tensors]] = [Counter() for _ in range(pipeline)]
         members: list[list[Member]] = [[] for _ in range(pipeline)]
         heads: list[list[Member]] = [[] for _ in range(pipeline)]
-        weights, active = [0] * model.total_layers, [0.0] * model.total_layers
-        for name, at, layers, partial, trained in self._parameters:
-            shape, routed = self._local_shape(name, at, tensor, expert), ".experts." in at.boxes[0].name
-            count, block, sharers = math.prod(shape), "blocks" in name.split("."), owners[layers]
-            is_head = name.startswith("embedding.head.")
+        for name, _, _, layers, block, partial, trained, routed_share in self._parameters:
+            shape, sharers, is_head = shapes[name], owners[layers], name.startswith("embedding.head.")
             kind = (block, is_head, sharers if len(sharers) > 1 else ())
-            member = Member(shape, kind, routed and expert > 1, partial, len(sharers))
-            if block:
-                for layer in layers:
-                    weights[layer] += count
-                    active[layer] += count * (2 * expert / model.experts if routed else 1)
+            member = Member(shape, kind, bool(routed_share) and expert > 1, partial, len(sharers))
             for rank in sharers:
-                last = block and stages[rank - pipeline][-1] in layers
-                elements[rank][Tensors(block, last, member.expert, partial, trained, member.shared)] += count
+                last = name in last_blocks[stages[rank - pipeline][-1]]
+                tensors = Tensors(block, last, member.expert, partial, trained, member.shared)
+                elements[rank][tensors] += math.prod(shape)
                 if trained:
                     (heads if is_head else members)[rank].append(member)
         in_order = [own + head for own, head in zip(members, heads, strict=True)]
-        return list(self._distinct(stages, elements, in_order, weights, active, tensor))
+        return list(self._distinct(stages, elements, in_order, self._layers(tensor, expert), tensor))
 
     def _distinct(
         self,
         stages: tuple[range, ...],
         elements: list[Counter[Tensors]],
         members: list[list[Member]],
-        weights: list[int],
-        active: list[float],
+        layers: list[Layer],
         tensor: int,
     ) -> Iterator[Rank]:
-        model, first, seen = self.config.model, self.model.first_layer, set()
+        model, seen = self.config.model, set()
         table = self.vocabulary_rows(tensor) * (model.embedding_rank or model.hidden)
-        for number, held in enumerate(elements):
-            own = dict(list(enumerate(stages))[number :: len(elements)])
-            layers = [layer for stage in own.values() for layer in stage]
-            embeds, has_head = len({0, first} & set(layers)), model.total_layers - 1 in layers
-            stacks = [[layer for layer in layers if (layer >= first) == decodes] for decodes in (False, True)]
-            if (kind := (*map(len, stacks), embeds, has_head, *sorted(held.items()))) not in seen:
+        for rank, held in enumerate(elements):
+            own = dict(list(enumerate(stages))[rank :: len(elements)])
+            numbers = {number for stage in own.values() for number in stage}
+            embeds, has_head = len({0, self.model.first_layer} & numbers), stages[-1][-1] in numbers
+            counts = Counter(
+                layer for block, layer in zip(self._blocks, layers, strict=True) if block.number in numbers
+            )
+            if (kind := (frozenset(counts.items()), embeds, has_head, frozenset(held.items()))) not in seen:
                 seen.add(kind)
-                kinds = [
-                    (Layer(config, cross, weights[stack[0]], active[stack[0]]), len(stack))
-                    for stack, config, cross in zip(
-                        stacks, (model.encoder, model), (False, first > 0), strict=True
-                    )
-                    if stack
-                ]
-                yield Rank(number, own, kinds, dict(held), table, embeds, has_head, members[number])
+                kinds, mtp_layers = list(counts.items()), model.mtp_layers * has_head
+                yield Rank(rank, own, kinds, dict(held), table, embeds, has_head, mtp_layers, members[rank])
+
+
+def _parameters(model: Decoder) -> Iterator[_Parameter]:
+    frozen, partial = frozen_names(model), set(sequence_parallel_parameters(model))
+    users = layers_by_parameter(model)
+    experts = [module.experts for module in model.modules() if isinstance(module, MoE)]
+    shares = {weight: own.uses_per_token for own in experts for weight in own.parameters()}
+    for name, at in mpu.shard_map(model).items():
+        weight, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+        axis = -1 if isinstance(module, mpu.RowParallelLinear | mpu.ParallelEmbedding) else 0
+        yield _Parameter(
+            name,
+            tuple(weight.shape),
+            split_axis=axis if at.split else None,
+            layers=frozenset(users[name]),
+            in_block="blocks" in name.split("."),
+            partial=name in partial,
+            trained=at.boxes[0].name not in frozen,
+            routed_share=shares.get(weight),
+        )
+
+
+def _blocks(model: Decoder, length: int) -> Iterator[_Block]:
+    """Yield the blocks in the order in which they run."""
+    names = {weight: name for name, weight in model.named_parameters()}
+    for stack in reversed(model.stacks()):
+        # The search reads this probability very often, and looking up the family's default is slow.
+        dropout = {"activation_dropout": stack.stack_config.activation_dropout_p}
+        config, blocks = stack.stack_config.model_copy(update=dropout), stack.own_blocks()
+        for index, (spec, number) in enumerate(zip(stack.specs, stack.block_numbers, strict=True)):
+            block, keys = blocks[number], length + (config.memory or 0)
+            flops = sum(
+                sublayer.extra_flops(min(keys, spec.window or keys) if name == "attention" else keys)
+                for name, sublayer in block.sublayers().items()
+            )
+            linear, sparse = isinstance(block.attention, GatedDeltaNet), isinstance(block.feed_forward, MoE)
+            yield _Block(
+                stack.first_layer + min(index, config.layers - 1),
+                Layer(config, block.has_cross_attention, linear, sparse, spec.window, flops),
+                frozenset(names[weight] for weight in block.parameters()),
+            )
 
 
 class Step:
@@ -209,7 +286,10 @@ class Step:
         # Over how many ranks the master weights and the optimizer's state are sharded.
         shards_state = layout.sharding is None and config.shards_optimizer
         self.optimizer_shards = layout.holders if shards_state else layout.shard_size
-        self.expert_shards = layout.holders // parallel.expert if shards_state else 1
+        # The same for the experts. FSDP shards them only if its shard group is made of whole expert groups.
+        whole_groups, rest = divmod(self.optimizer_shards, parallel.expert)
+        self.expert_shards = 1 if rest else whole_groups
+        self.fsdp_ignores_experts = bool(layout.sharding) and self.expert > 1 and self.expert_shards == 1
         stages = tuple(parallel.stages(config.model.total_layers))
         self.stage_count = len(stages)
         self.ranks = job.ranks(self.tensor, self.expert, parallel.pipeline, stages)
@@ -217,14 +297,25 @@ class Step:
     def buckets(self, rank: Rank) -> Buckets:
         return rank.buckets(self.optimizer_shards, self.expert_shards)
 
-    def head_widths(self, config: ModelConfig) -> tuple[int, int]:
-        """Return the widths of a rank's queries and keys. Context parallelism repeats KV heads if it has too few."""
-        keys = math.lcm(config.kv_head_count // self.tensor, self.context)
-        return config.heads // self.tensor * config.head_width, keys * config.head_width
+    def updated(self, rank: Rank) -> float:
+        """Return how many weights a rank's optimizer updates, without any padding."""
+        dense, experts = (rank.count(expert=expert, trained=True) for expert in (False, True))
+        return dense / self.optimizer_shards + experts / self.expert_shards
 
-    def slots(self, config: ModelConfig) -> int:
-        """Return how many tokens all the experts together have capacity for."""
-        return self.rows * config.experts * expert_capacity(self.length, config.experts, training=True)
+    def head_widths(self, config: ModelConfig) -> tuple[int, int]:
+        """Return the widths of a rank's queries and keys.
+
+        Context parallelism repeats KV heads if it has too few, and MLA pads queries, keys and values to one size.
+        """
+        keys = math.lcm(config.kv_head_count // self.tensor, self.context)
+        size = max(config.head_width, config.value_width)
+        return config.heads // self.tensor * size, keys * size
+
+    def expert_rows(self, config: ModelConfig) -> float:
+        """Return how many rows a rank's experts get if their loads are even. A dropped choice does not travel."""
+        if config.capacity_factor and self.expert > 1:
+            return self.tokens * min(config.top_k, config.capacity_factor)
+        return self.tokens * config.top_k
 
     def handed(self, first_layer: int) -> float:
         """Return the bytes that a pipeline stage receives, if it begins with `first_layer`."""

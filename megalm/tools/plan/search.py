@@ -9,7 +9,7 @@ from typing import Any
 from megalm.config import Config, FsdpConfig, ParallelConfig, WandbConfig
 from megalm.runtime.errors import UserError
 from megalm.runtime.formatting import format_size
-from megalm.tools.plan.estimates import Estimate, Hardware, estimate
+from megalm.tools.plan.estimates import Estimate, Hardware, estimate_step
 from megalm.tools.plan.job import Job, Layout, Step
 from megalm.tools.plan.memory import peak
 from megalm.training.run import check_split, check_trained_stages, fit_layout
@@ -33,10 +33,11 @@ def plan(
         fitting = []
         for by_size in variants:
             for layout in by_size:
-                if (needed := sum(peak(Step(job, layout, hardware.gpu_memory))) / _USABLE_MEMORY) > memory:
+                sizes = peak(step := Step(job, layout, hardware.gpu_memory))
+                if (needed := sum(sizes) / _USABLE_MEMORY) > memory:
                     too_large[needed] = layout
                     break  # Larger micro-batches need more still.
-                fitting.append(estimate(job, layout, hardware))
+                fitting.append(estimate_step(step, sizes, hardware))
         found += sorted(fitting, key=_cost)[:1]
     if not (found or too_large):
         cause = refusals[0] if refusals else "The given degrees do not divide the devices or the model."
@@ -117,12 +118,13 @@ def _axes(config: Config, devices: int, choices: Any) -> Iterator[dict[str, Any]
     ):
         if devices % (tensor * context * pipeline) or (pipeline == 1 and wants_stages):
             continue
+        replicas = devices // (tensor * context * pipeline)
         can_shard_sequence = tensor > 1 and config.data.seq_len % (tensor * context) == 0 and not model.memory
         for sequence, interleave, layers, expert in itertools.product(
             choices("parallel.sequence", [can_shard_sequence]),
             choices("parallel.interleave", _INTERLEAVES if pipeline > 1 else [1]),
             choices("parallel.stage_layers", [[]]),
-            choices("parallel.expert", _divisors(model.experts or 1)),
+            choices("parallel.expert", _divisors(math.gcd(model.experts or 1, replicas))),
         ):
             sizes = {"tensor": tensor, "context": context, "pipeline": pipeline, "expert": expert}
             yield {**sizes, "sequence": sequence, "interleave": interleave, "stage_layers": layers}

@@ -23,43 +23,85 @@ def _gathered(size: float, ranks: int) -> float:
     return size * (ranks - 1) / ranks
 
 
-def _tensor_moves(step: Step, layer: Layer) -> int:
-    """Count a layer's tensor-parallel collectives on its hidden states. An all-reduce counts as two."""
+def _attention_collectives(step: Step, layer: Layer) -> tuple[float, float]:
+    """Return the bytes of a layer's attention in the tensor group, in the forward and in the backward pass."""
     config, attentions = layer.config, 1 + layer.cross
-    forward, backward = 2 * attentions, (2 + step.sequence) * attentions + 2 * layer.cross
-    if config.experts:  # Each token has two results.
-        forward, backward = forward + 4 + step.sequence, backward + 2 + step.sequence
-        unneeded = 0
+    column = step.tokens * step.number_bytes  # One feature of all tokens.
+    states = column * step.hidden
+    if layer.linear:  # All heads share the weight of a norm.
+        return 2 * states, (
+            2 + step.sequence
+        ) * states + 2 * config.linear_sizes.value_size * step.number_bytes
+    gate = 2 * states * config.attention_gate
+    if config.kv_lora_rank:  # The backward pass all-reduces the gradients of the latent vectors.
+        latents = (config.q_lora_rank or step.hidden) + config.kv_lora_rank + config.rope_width
+        return (2 + step.sequence) * states, step.sequence * states + 2 * latents * column + gate
+    forward = (2 * attentions + step.sequence * config.attention_gate) * states
+    backward = ((2 + step.sequence) * attentions + 2 * layer.cross) * states + gate
+    if config.qk_norm == "projection":  # An all-reduce of two fp32 sums for each token.
+        sums = attentions * 2 * step.tokens * 2 * 4
+        return forward + sums, backward + sums
+    return forward, backward + attentions * 2 * 2 * config.head_width * step.number_bytes * bool(
+        config.qk_norm
+    )
+
+
+def _tensor_bytes(step: Step, layer: Layer) -> float:
+    """Return the bytes of a layer's tensor-parallel collectives. An all-reduce counts twice."""
+    config, states = layer.config, step.tokens * step.hidden * step.number_bytes
+    forward, backward = _attention_collectives(step, layer)
+    if layer.sparse:  # The routed experts and the shared ones each all-reduce once in each pass.
+        moves, last = 2 + 2 * bool(config.shared_experts) + step.sequence, 2 * (not config.shared_expert_gate)
+        forward += moves * states
+        backward += moves * states + 2 * step.tokens * config.top_k * 4  # And the routing weights' gradient.
     else:
-        forward, backward = forward + 2, backward + 2 + step.sequence
-        # Recomputation stops at the last tensor that the backward pass needs.
-        needs_output = config.hidden_dropout_p or config.post_norm or config.norm_placement != "input"
-        unneeded = 0 if needs_output else 2 - step.sequence
-    return forward + backward + (forward - unneeded) * (step.layout.recompute is True)
+        forward, backward, last = (
+            forward + 2 * states,
+            backward + (2 + step.sequence) * states,
+            2 - step.sequence,
+        )
+    # Recomputation stops at the last tensor that the backward pass needs.
+    needs_output = config.hidden_dropout_p or config.post_norm or config.norm_placement != "input"
+    redone = forward if needs_output else forward - last * states
+    return forward + backward + redone * (step.layout.recompute is True)
+
+
+def _context_bytes(step: Step, layer: Layer, forward_runs: int) -> float:
+    """Return the bytes of a layer's all-to-alls between tokens and heads, and of its loads in each sequence."""
+    if layer.linear:
+        sizes = layer.config.linear_sizes
+        width = (sizes.key_heads * sizes.key_size + sizes.value_heads * (sizes.value_size + 1)) / step.tensor
+    else:
+        width = (1 + layer.cross) * sum(step.head_widths(layer.config))
+    sums_loads = layer.sparse and step.job.config.balance == "sequence"
+    loads = forward_runs * 2 * step.rows * layer.config.experts * 8 * sums_loads
+    return (forward_runs + 1) * step.tokens * 2 * width * step.number_bytes + loads
+
+
+def _expert_bytes(step: Step, layer: Layer, forward_runs: int) -> float:
+    """A row travels there with its routing weight and any dropout key, and back alone. The counts go ahead."""
+    config, rows = layer.config, step.expert_rows(layer.config)
+    only_forward = 4 * config.experts + 8 * rows * (config.activation_dropout_p > 0)
+    return (forward_runs + 1) * rows * (2 * step.hidden + 1) * step.number_bytes + forward_runs * only_forward
 
 
 def traffic(step: Step, rank: Rank) -> Traffic:
-    runs = 2 + (step.layout.recompute is True)
+    forward_runs = 1 + (step.layout.recompute is True)
     states, tensor, context, expert = step.tokens * step.hidden, 0.0, 0.0, 0.0
     for layer, count in rank.layers:
-        queries, keys = step.head_widths(layer.config)
-        tensor += count * _tensor_moves(step, layer) * states * step.number_bytes
-        if (
-            layer.config.qk_norm == "projection"
-        ):  # An all-reduce of two fp32 sums for each token, in each run.
-            tensor += count * (1 + layer.cross) * runs * 2 * step.tokens * 2 * 4
-        context += count * (1 + layer.cross) * runs * step.tokens * 2 * (queries + keys) * step.number_bytes
-        if layer.config.experts:
-            mask = layer.config.inner_size / step.tensor * (layer.config.activation_dropout_p > 0)
-            sent = (2 * runs * step.hidden + (runs - 1) * mask) * step.number_bytes
-            expert += count * step.slots(layer.config) * sent
+        tensor += count * _tensor_bytes(step, layer)
+        context += count * _context_bytes(step, layer, forward_runs)
+        expert += count * _expert_bytes(step, layer, forward_runs) if layer.sparse else 0
     last_encoder_layer = step.job.model.first_layer - 1
     ends_encoder = step.sequence and any(last_encoder_layer in layers for layers in rank.stages.values())
-    collectives = (rank.embeds + rank.has_head) * (2 + step.sequence) + ends_encoder
+    # Each depth of multi-token prediction uses the embedding and the head again.
+    embeds, heads = rank.embeds + rank.mtp_layers, rank.has_head + rank.mtp_layers
+    collectives = (embeds + heads) * (2 + step.sequence) + ends_encoder
     tensor += collectives * states * step.number_bytes
-    tensor += rank.has_head * step.tokens * 8 * step.tensor  # Two numbers of the loss, from each rank.
+    tensor += heads * step.tokens * 8 * step.tensor  # Two numbers of the loss, from each rank.
 
     data, replica, summed = (_of_fsdp if step.layout.sharding else _of_buckets)(step, rank)
+    data += 2 * _gathered(step.job.router_statistics_bytes, step.layout.devices)
     return max(
         (
             Traffic(
@@ -95,8 +137,17 @@ def _of_fsdp(step: Step, rank: Rank) -> tuple[float, float, Iterable[Summed]]:
     each_pass = root * len(rank.stages) + 2 * blocks - rank.count(last_block=True, expert=False)
     weights = root + blocks if layout.keeps_weights else step.passes * each_pass
     data = _gathered(weights * step.number_bytes + step.passes * gradients, shards)
-    data += 2 * _gathered(4 * rank.count(trained=True, expert=True), layout.holders // step.expert)
     all_reduces = step.passes if layout.parallel.pipeline > 1 else 1
     replica = all_reduces * 2 * _gathered(gradients / shards, layout.holders // shards)
+    expert_gradients = 4 * rank.count(trained=True, expert=True)
+    if step.fsdp_ignores_experts:
+        data += 2 * _gathered(expert_gradients, layout.holders // step.expert)
+    else:  # The experts are units of their own, of which not even the last stays gathered.
+        gathers = 1 if layout.keeps_weights else 2 * step.passes
+        sent = gathers * rank.count(expert=True) * step.number_bytes + step.passes * expert_gradients
+        data += _gathered(sent, step.expert_shards)
+        replica += (
+            all_reduces * 2 * _gathered(expert_gradients / step.expert_shards, layout.holders // shards)
+        )
     shared = sum(_gathered(count, kind.shared) for kind, count in rank.elements.items() if kind.trained)
     return data, replica, [Summed(rank.count(trained=True, partial=True) / shards, shared / shards)]

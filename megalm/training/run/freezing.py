@@ -12,7 +12,7 @@ def frozen_names(model: Transformer) -> set[str]:
     placements, family = mpu.shard_map(model), config.family
     spellings = {
         box.name: f"{box.name} {family.place(box.name, config).name}"
-        for at in placements.values()
+        for at in (placements.values() if config.train_only else ())
         for box in at.boxes
     }
     for part in config.train_only:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import mpu
 from megalm.config import Config
 from megalm.models import active_converters, outline
+from megalm.nn.moe import MoE
 from megalm.tasks.objective import active_losses
 
 
@@ -55,16 +56,13 @@ def limits(config: Config) -> Iterator[Limit]:
             yield Limit(setting, extension.key, reason)
     for loss in losses:
         of_layers = [kind for kind in loss.aux_kinds if kind != "encoded"]
-        of_last_stage = {"mtp"}
+        # The last stage has the first kind, and the stages pass an MoE's on. Only others need the model's outline.
+        unknown = set(of_layers) - {"mtp", *(MoE.aux_sums if config.model.experts else ())}
         if of_layers:
             yield Limit(
                 "deepspeed.recompute", loss.key, "it would lose the gradients of the layers' aux outputs"
             )
-        if (
-            of_layers
-            and config.parallel.pipeline > 1
-            and (kinds := set(of_layers) - of_last_stage - _summed_kinds(config))
-        ):
+        if unknown and config.parallel.pipeline > 1 and (kinds := unknown - _summed_kinds(config)):
             yield Limit(
                 "parallel.pipeline", loss.key, f"it needs the {min(kinds)} of earlier stages at the head"
             )

@@ -6,9 +6,14 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from megalm.cli.plan import _parse_memory
-from megalm.config import dump_config, load_config
+from megalm.config import ModelConfig, dump_config, load_config
+from megalm.models import Decoder
+from megalm.nn import AuxOutputs
+from megalm.nn.routing import Router
 from megalm.runtime.errors import UserError
 from megalm.tasks import default_micro_batch
 from megalm.tools.plan import Hardware, Job, Layout, estimate
@@ -27,6 +32,13 @@ BASE = {
 DROPOUT = {"model": {"dropout": 0.1}}
 LLAMA = {"model": {"arch": "llama", "kv_heads": 2, "ffn_hidden": 256}}
 EXPERTS = {"model": {"experts": 4, "expert_hidden": 192}}
+_SPARSE = {"layers": 2, "experts": 8, "top_k": 3, "expert_hidden": 48, "ffn_hidden": 128}
+_MLA = {"head_size": 24, "kv_lora_rank": 32, "q_lora_rank": 48}
+DEEPSEEK = {"model": {"arch": "deepseek_v3", **_SPARSE, **_MLA, "first_dense_layers": 1, "mtp_layers": 1}}
+HYBRID = {"model": {"arch": "qwen3_next", **_SPARSE, "full_attention_every": 2, "linear_value_heads": 8}}
+GPT_OSS = {
+    "model": {"arch": "gpt_oss", **_SPARSE, "sliding_window": 16, "attention_softcap": 5, "logit_softcap": 9}
+}
 SEQUENCE, FSDP = {"tensor": 2, "sequence": True}, {"backend": "fsdp"}
 
 
@@ -62,6 +74,10 @@ MEASURED = {
     "context": (4, LLAMA, layout(context=4)),
     "experts": (4, EXPERTS, layout(expert=2, **SEQUENCE)),
     "experts, replicated": (4, EXPERTS, layout(precision="bf16", expert=2)),
+    "MLA and MTP, fsdp": (4, DEEPSEEK, layout(1, expert=2, **FSDP)),
+    "MLA and MTP, recomputed": (4, DEEPSEEK, layout(4, recompute=True, pipeline=2, **SEQUENCE)),
+    "linear attention": (4, HYBRID, layout(context=2, **SEQUENCE)),
+    "sinks and soft caps": (2, GPT_OSS, layout(precision="bf16", expert=2, **FSDP)),
     "pipeline": (2, DROPOUT, layout(2, pipeline=2)),
     "interleaved": (2, LLAMA, layout(2, pipeline=2, interleave=2)),
     "fsdp": (2, {}, layout(2, **FSDP)),
@@ -73,8 +89,18 @@ MEASURED = {
 }
 
 
+def _choose_in_turn(router, scores):
+    batch, length, experts = scores.shape
+    return torch.arange(batch * length * router.config.top_k).view(batch, length, -1) % experts
+
+
+def _measure_with_even_loads(config):
+    with mock.patch.object(Router, "choose", _choose_in_turn):
+        return measure(config)
+
+
 def planned_and_measured(config, ranks):
-    peaks, sent = zip(*on_ranks(ranks, measure, config), strict=True)
+    peaks, sent = zip(*on_ranks(ranks, _measure_with_even_loads, config), strict=True)
     found = estimate(Job(with_whole_shape(config)), layout_of(config, ranks), Hardware(gpu_memory=None))
     return found, max(peaks), max(sent)
 
@@ -161,6 +187,33 @@ def test_a_budget_of_tokens_is_planned_in_tokens(megalm, tmp_path):
     done = megalm("plan", config, "train.micro_batch=auto", "--devices", 1, "--memory", "1GiB", "--json")
     planned = load_config(config, json.loads(done.stdout)[0]["overrides"]).train
     assert (planned.micro_batch, planned.micro_tokens, planned.recompute) == (None, 180, False)
+
+
+@pytest.mark.parametrize("model", [DEEPSEEK, GPT_OSS], ids=["MLA and MTP", "windows"])
+def test_the_flops_of_a_token_are_its_counted_matmuls_and_its_attention(model, monkeypatch):
+    """torch counts the matmuls with weights. The kernels pad and mask attention, so that part is a formula."""
+    config = ModelConfig(**BASE["model"] | model["model"] | {"vocab_size": 256, "max_positions": 32})
+    decoder, tokens, aux = Decoder.build(config, 0), torch.arange(32)[None], AuxOutputs("mtp")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # torch does not count oneDNN's matmuls.
+    with FlopCounterMode(display=False) as counter:
+        decoder(tokens, aux=aux)
+        for hidden in aux["mtp"].values():
+            decoder.embedding.logits(hidden)
+    counts = counter.get_flop_counts()["Global"]
+    with_weights = sum(flops for op, flops in counts.items() if str(op) in ("aten.mm", "aten.addmm")) / 32
+    # Three layers see all 32 keys, with queries of 24 and values of 16. In the other model, one layer sees 16.
+    attention = 2 * 4 * (3 * 32 * (24 + 16) if config.kv_lora_rank else (16 + 32) * (24 + 24))
+    assert decoder.flops_per_token(32) == 3 * (with_weights + attention)
+
+
+def test_the_shipped_moe_has_its_active_size_and_fits_on_its_gpus():
+    config = load_config(REPO / "configs/qwen3_30b_a3b.yaml", ["model.vocab_size=151936"])
+    job = Job(with_whole_shape(config))
+    assert job.model.parameter_count == 30_532_122_624
+    active = job.model.flops_per_token(0) / 6 + 151936 * 2048  # The published count has the embedding too.
+    assert active == pytest.approx(3.35e9, rel=0.002)
+    check_split(fit_layout(config, 64))
+    assert sum(estimate(job, layout_of(config, 64), Hardware()).memory) < 0.9 * 80 * 2**30
 
 
 LLAMA_7B = (REPO / "configs/llama_7b.yaml", "model.vocab_size=32000")
