@@ -13,6 +13,7 @@ from megalm.contracts import Batch
 from megalm.models import not_padding
 from megalm.nn import Sublayer
 from megalm.nn.embedding import StackInput
+from megalm.nn.routing import Router, Routes
 from megalm.tools.verify.record import Record
 from megalm.training import Callback, Loop, StepResult
 
@@ -74,7 +75,7 @@ class Probe(Callback):
 
 
 class _Outputs:
-    """Collects the norm of each embedding's and sublayer's output in one step, without the padding tokens."""
+    """Collects the norm of each embedding's, router's and sublayer's output in one step, without the padding tokens."""
 
     def __init__(self, loop: Loop, config: Config) -> None:
         self._loop, self._loss_sums = loop, loop.task.loss_sums
@@ -84,7 +85,7 @@ class _Outputs:
         self._of_this_pass: dict[str, float] = {}
         # A hook would break a compiled block, and a tied one has no one output.
         plain = not (config.train.compile is True or config.model.tying or config.model.encoder_tying)
-        kinds = (StackInput, Sublayer) if plain else StackInput
+        kinds = (StackInput, Sublayer, Router) if plain else StackInput
         self._hooks = [
             module.register_forward_hook(partial(self._see, name))
             for name, module in self._model.named_modules()
@@ -100,9 +101,13 @@ class _Outputs:
         self._batch = None
         return sums
 
-    def _see(self, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
+    def _see(self, name: str, module: nn.Module, inputs: Any, output: Tensor | Routes) -> None:
         if (batch := self._batch) is None or name in self._of_this_pass:
             return
+        if isinstance(
+            output, Routes
+        ):  # Each weight times its expert's number, so that another choice shows too.
+            output = output.weights.detach() * (output.choices + 1)
         real, sharding = not_padding(batch["labels"]), inputs[-1].sharding
         if name.startswith("encoder."):
             real = (batch["source"] >= 0) & real[:, :1]

@@ -4,13 +4,14 @@ import math
 from pathlib import Path
 from typing import Any
 
-from megalm.config import Config, DeepSpeedJson, config_from_dict
+from megalm.config import Config, DeepSpeedJson, ModelConfig, config_from_dict
 from megalm.config.imports import sources_of_parts
 from megalm.runtime.errors import UserError
 from megalm.training.run import check_split, fit_layout, set_up_afresh, with_whole_shape
 
 _EVAL_SAMPLES = 16
 _HEAD_SIZE = 8
+_LATENT_SIZE = 16
 _SEQ_LEN = 64
 _COUNT_LAYERS = (
     *(f"model.{prefix}{key}" for prefix in ("", "encoder_") for key in ("tying", "adaptor_tying")),
@@ -100,7 +101,8 @@ def _shrunk(config: Config, ranks: int) -> Config:
     if model.has_encoder:
         sizes |= {"encoder_layers": min(model.encoder.layers, depth), "encoder_ffn_hidden": 2 * inner}
     if model.experts:
-        sizes["expert_hidden"] = inner
+        sizes |= _small_experts(model, sizes["layers"], parallel.tensor)
+    sizes |= _small_attention(model)
     sizes |= {
         key: min(getattr(model, key), length) for key in ("memory", "attention_span") if getattr(model, key)
     }
@@ -129,6 +131,32 @@ def _shrunk(config: Config, ranks: int) -> Config:
         train={**train, "micro_batch": 1, "micro_tokens": None},
         optim={"warmup_steps": min(config.optim.warmup_steps, 1)},
     )
+
+
+def _small_experts(model: ModelConfig, layers: int, tensor: int) -> dict[str, Any]:
+    """The experts are narrow, because there may be hundreds. A model that has dense layers keeps one."""
+    inner = math.lcm(_HEAD_SIZE * tensor, model.ffn_gates or 1)
+    sizes: dict[str, Any] = {"expert_hidden": inner}
+    if model.shared_expert_hidden:
+        sizes["shared_expert_hidden"] = 2 * inner
+    if layers < model.layers and not all(model.has_experts):
+        sizes |= {"first_dense_layers": 1, "dense_layers": []}
+    return sizes
+
+
+def _small_attention(model: ModelConfig) -> dict[str, Any]:
+    """The sizes of MLA and of linear attention. MLA's values stay narrower than its keys, if they were."""
+    sizes: dict[str, Any] = {}
+    if model.kv_lora_rank:
+        sizes |= {
+            "kv_lora_rank": min(model.kv_lora_rank, _LATENT_SIZE),
+            "q_lora_rank": model.q_lora_rank and min(model.q_lora_rank, _LATENT_SIZE),
+            "rope_head_size": _HEAD_SIZE // 2,
+            "value_head_size": _HEAD_SIZE // 2 if model.value_width < model.head_width else _HEAD_SIZE,
+        }
+    if model.linear_attention:
+        sizes |= {"linear_key_size": _HEAD_SIZE, "linear_value_size": _HEAD_SIZE}
+    return sizes
 
 
 def in_one_process(config: Config, ranks: int) -> Config:

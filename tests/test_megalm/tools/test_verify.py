@@ -11,8 +11,9 @@ from torch import nn
 
 import megalm
 import mpu
+from megalm.models import outline
 from megalm.runtime.errors import UserError
-from megalm.tools.verify import verify_config
+from megalm.tools.verify import verify_configs
 from megalm.tools.verify.trial import trial_config
 from megalm.training import Callback
 from tests import jobs
@@ -21,10 +22,14 @@ from tests.runs import merged, tiny, toy_pairs
 
 
 class Plant(Callback):
-    def __init__(self, fault):
-        self.fault = fault
+    """Plants the next fault in each fresh run, and the same one again in the run that resumes after it."""
+
+    def __init__(self, faults):
+        self.faults = iter(faults)
 
     def start(self, loop):
+        if not loop.progress.step:
+            self.fault = next(self.faults)
         self.fault(loop.backend.model, loop)
 
 
@@ -58,31 +63,39 @@ def forgetful_resume(model, loop):
             shard.tensor.zero_()
 
 
-def _verify(config, fault):
-    return verify_config(config, steps=2, callbacks=[Plant(fault)])
+def other_experts(model, loop):
+    router = model.blocks[1].feed_forward.router
+    router.choose = lambda scores: (-scores).topk(router.config.top_k).indices
 
 
-@pytest.mark.parametrize(
-    ("fault", "subject", "name", "words"),
-    [
-        (no_forward_sum, "outputs of step 1", "blocks.1.attention", "all-reduce"),
-        (no_backward_sum, "gradients", "blocks.0.feed_forward_norm.bias", "all-reduce"),
-        (alike_shards, "initial weights", "blocks.1.feed_forward.up.weight", "same values"),
-        (counted_twice, "gradient norm", "final_norm.bias", "2 time"),
-        (
-            forgetful_resume,
-            "saved optimizer state, resumed on the layout",
-            "blocks.0.attention.key.weight.exp_avg_sq",
-            "loading",
-        ),
-    ],
-)
-def test_a_planted_fault_is_named(tmp_path, fault, subject, name, words):
-    (found,) = {
-        own.difference for own in on_ranks(2, _verify, tiny(tmp_path / "run", parallel={"tensor": 2}), fault)
-    }
-    assert (found.subject, found.name) == (subject, name)
-    assert words in found.detail
+def _verify(configs, faults):
+    return [verdict.difference for verdict in verify_configs(configs, steps=2, callbacks=[Plant(faults)])]
+
+
+FAULTS = {
+    no_forward_sum: ("outputs of step 1", "blocks.1.attention", "all-reduce"),
+    no_backward_sum: ("gradients", "blocks.0.feed_forward_norm.bias", "all-reduce"),
+    alike_shards: ("initial weights", "blocks.1.feed_forward.up.weight", "same values"),
+    counted_twice: ("gradient norm", "final_norm.bias", "2 time"),
+    forgetful_resume: (
+        "saved optimizer state, resumed on the layout",
+        "blocks.0.attention.key.weight.exp_avg_sq",
+        "loading",
+    ),
+    other_experts: ("outputs of step 1", "blocks.1.feed_forward.router", "What ran before it agrees"),
+}
+
+
+def test_each_planted_fault_is_named(tmp_path):
+    """They are verified together, since a new process for each reference run would take most of the time."""
+    dense = tiny(tmp_path / "run", parallel={"tensor": 2})
+    sparse = tiny(tmp_path / "run", model={"experts": 4, "expert_hidden": 16}, parallel={"expert": 2})
+    configs = [sparse if fault is other_experts else dense for fault in FAULTS]
+    differences, same = on_ranks(2, _verify, configs, list(FAULTS))
+    assert differences == same
+    for found, (subject, name, words) in zip(differences, FAULTS.values(), strict=True):
+        assert (found.subject, found.name) == (subject, name)
+        assert words in found.detail
     assert not list(tmp_path.iterdir())
 
 
@@ -110,7 +123,7 @@ def test_deepspeed_is_verified_by_its_moments(tmp_path):
         parallel={"tensor": 2, "backend": "deepspeed"},
         deepspeed={"config": f"{tmp_path}/ds.json"},
     )
-    found = on_ranks(2, _verify, config, no_backward_sum)[0].difference
+    (found,) = on_ranks(2, _verify, [config], [no_backward_sum])[0]
     assert (found.subject, found.name) == ("first moments", "blocks.0.feed_forward_norm.bias.exp_avg")
 
 
@@ -118,6 +131,26 @@ def test_shrinking_hides_no_refusal(tmp_path):
     config = tiny(tmp_path, parallel={"tensor": 2, "sequence": True}, data={"seq_len": 129})
     with pytest.raises(UserError, match=r"must divide data.seq_len"):
         trial_config(config, 2, 4, shrink=True, tokenizer=tmp_path)
+
+
+_LARGE = {"layers": 12, "hidden": 2048, "heads": 4, "head_size": 192, "experts": 16, "expert_hidden": 512}
+DEEPSEEK = _LARGE | {"arch": "deepseek_v3", "q_lora_rank": 1536, "first_dense_layers": 3, "mtp_layers": 1}
+_LINEAR = {"linear_value_heads": 8, "linear_key_size": 128, "linear_value_size": 256}
+HYBRID = _LARGE | _LINEAR | {"arch": "qwen3_next", "dense_layers": [7], "shared_expert_hidden": 4096}
+
+
+@pytest.mark.parametrize(
+    ("model", "attentions"),
+    [(DEEPSEEK, ["LatentAttention"] * 3), (HYBRID, ["GatedDeltaNet", "SelfAttention"])],
+    ids=["deepseek_v3", "qwen3_next"],
+)
+def test_a_shrunk_model_keeps_each_kind_of_layer(tmp_path, model, attentions):
+    config = tiny(tmp_path, model=model, parallel={"tensor": 2, "expert": 2})
+    small = outline(trial_config(config, 4, 2, shrink=True, tokenizer=tmp_path).model)
+    assert [type(block.attention).__name__ for block in small.blocks] == attentions
+    dense, *sparse = (block.feed_forward for block in small.blocks)
+    assert type(dense).__name__ == "MLP" and all(layer.shared is not None for layer in sparse)
+    assert small.parameter_count < 120_000
 
 
 class Mlp(nn.Module):
