@@ -70,7 +70,7 @@ case $part in
   benchmark) run benchmark 560 "${benchmark[@]}" "$@" ;;
   all)
     run tests 170 "${pytest[@]}" -k "$important"
-    run doctor 120 -m megalm doctor
+    run doctor 145 -m megalm doctor
     run benchmark 255 "${benchmark[@]}" --frameworks megalm --seconds 240
     ;;
 esac

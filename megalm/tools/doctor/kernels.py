@@ -20,13 +20,18 @@ import mpu
 from megalm.config import ModelConfig
 from megalm.models import Decoder, compile_blocks
 from megalm.nn.attention_kernels import flash_by_document
-from megalm.nn.masks import Documents
+from megalm.nn.delta_rule import FLA_KERNELS, delta_rule, has_fla
+from megalm.nn.masks import AttentionMask, Documents
+from megalm.nn.score_kernels import FLEX_ATTENTION, Softmax, attention_with_softmax
 from megalm.runtime import cuda_graphs
+from megalm.runtime.extras import install_hint
 from megalm.runtime.hardware import DTYPES
 
 # Several times the error that rounding to each type gives. A faulty kernel is off by far more.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 4e-3, "bf16": 2e-2}
 _HEADS, _KV_HEADS, _HEAD_SIZE = 4, 2, 64
+_SOFTCAP = 2.0  # The scores and logits have a std of 1, so it changes most of them.
+_NEEDS_TRITON = "It needs Triton, and a GPU from the A100 on."
 
 
 class NotAvailable(Exception):
@@ -57,6 +62,8 @@ def kernels(device: torch.device) -> list[Kernel]:
     return [
         *in_types("chunked loss", partial(_loss, triton=False), "fp32", "bf16", "fp16"),
         *in_types("Triton loss kernel", partial(_loss, triton=True), "fp32", "bf16", "fp16"),
+        *in_types("chunked loss, soft-capped", partial(_loss, triton=False, softcap=_SOFTCAP), "bf16"),
+        *in_types("Triton loss kernel, soft-capped", partial(_loss, triton=True, softcap=_SOFTCAP), "bf16"),
         *(
             Kernel(
                 f"matmul that accumulates in fp32, {own}", partial(_accumulation, precision=own), accumulation
@@ -64,10 +71,13 @@ def kernels(device: torch.device) -> list[Kernel]:
             for own in ("bf16", "fp16")
         ),
         Kernel("fp8 matmuls", _fp8_matmuls, 1e-2),
+        Kernel("grouped matmul, bf16", _grouped_matmul, _TOLERANCES["bf16"]),
         *in_types("flash attention", partial(_attention, SDPBackend.FLASH_ATTENTION), "bf16", "fp16"),
         *in_types("cuDNN attention", partial(_attention, SDPBackend.CUDNN_ATTENTION), "bf16", "fp16"),
         *in_types("memory-efficient attention", partial(_attention, SDPBackend.EFFICIENT_ATTENTION), *DTYPES),
         *in_types("flash attention by document", _attention_by_document, "bf16", "fp16"),
+        Kernel("FlexAttention, bf16", _flex_attention, 2 * _TOLERANCES["bf16"]),
+        Kernel("flash-linear-attention, bf16", _linear_attention, 2 * _TOLERANCES["bf16"]),
         Kernel("compiled keyed dropout", _keyed_dropout, 0.0),
         Kernel("compiled block", _compiled_block, 5e-2),
         Kernel("CUDA graph replay", _graph_replay, _TOLERANCES["fp32"]),
@@ -137,10 +147,10 @@ def _under_switch(switch: mpu.FastPath, compare: Callable[[], float], enabled: b
     return error
 
 
-def _loss(device: torch.device, precision: str, triton: bool) -> float:
+def _loss(device: torch.device, precision: str, triton: bool, softcap: float | None = None) -> float:
     """Check the loss with label smoothing, a padded vocabulary, ignored tokens and a shorter last chunk."""
     if triton and not mpu.runs_triton(device):
-        raise NotAvailable("It needs Triton, and a GPU from the A100 on.")
+        raise NotAvailable(_NEEDS_TRITON)
     dtype, smoothing = _dtype(precision, device), 0.1
     on_gpu = device.type == "cuda"
     tokens, features, vocabulary, rows = (600, 256, 50257, 50304) if on_gpu else (60, 32, 301, 384)
@@ -157,12 +167,13 @@ def _loss(device: torch.device, precision: str, triton: bool) -> float:
             vocab_size=vocabulary,
             label_smoothing=smoothing,
             chunk_size=tokens * 2 // 5,
+            softcap=softcap,
         )
 
     def formula(hidden: Tensor, weight: Tensor) -> Tensor:
-        return F.cross_entropy(
-            hidden @ weight[:vocabulary].t(), target, label_smoothing=smoothing, reduction="sum"
-        )
+        logits = hidden @ weight[:vocabulary].t()
+        logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+        return F.cross_entropy(logits, target, label_smoothing=smoothing, reduction="sum")
 
     compare = partial(_error_against_fp64, kernel, formula, [hidden, weight], torch.ones((), device=device))
     return _under_switch(mpu.FUSED_LOSS, compare, enabled=triton)
@@ -197,6 +208,28 @@ def _fp8_matmuls(device: torch.device) -> float:
     x, weight = dequantized(x, torch.float8_e4m3fn), dequantized(weight, torch.float8_e4m3fn)
     grad = dequantized(grad, torch.float8_e5m2)
     return _largest_error(found, [x @ weight.t(), grad @ weight, grad.t() @ x])
+
+
+def _grouped_matmul(device: torch.device) -> float:
+    """Check both projections of an MoE's experts. Some groups are empty, and no other has a multiple of 8 rows."""
+    hidden, inner = (512, 256) if device.type == "cuda" else (32, 16)
+    if not mpu.has_grouped_kernel(device, torch.bfloat16, hidden, inner):
+        raise NotAvailable("It needs a GPU of compute capability 9 or 10, such as an H100 or a B200.")
+    sizes = [5, 0, 1, 131, 300, 0]
+    ends, shape = torch.tensor(sizes, device=device).cumsum(0).int(), (len(sizes) * inner, hidden)
+    x, grad = _normal(device, torch.bfloat16, *[(sum(sizes), hidden)] * 2)
+    weights = _normal(device, torch.bfloat16, shape, shape, std=hidden**-0.5)
+
+    def kernel(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return mpu.grouped_linear(mpu.grouped_linear(x, up, ends), down, ends, transposed=True)
+
+    def formula(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        groups = zip(x.split(sizes), up.split(inner), down.split(inner), strict=True)
+        return torch.cat([rows @ own_up.t() @ own_down for rows, own_up, own_down in groups])
+
+    return _under_switch(
+        mpu.GROUPED_MATMUL, partial(_error_against_fp64, kernel, formula, [x, *weights], grad)
+    )
 
 
 def _documents(device: torch.device) -> Documents:
@@ -266,6 +299,57 @@ def _attention_by_document(device: torch.device, precision: str) -> float:
         return _attention_error(kernel, documents.to_dense(), DTYPES[precision], _KV_HEADS)
     except NotImplementedError:
         raise lacking from None
+
+
+def _flex_attention(device: torch.device) -> float:
+    """Check soft-capping, sinks, a sliding window, packed documents and GQA at once, since each variant compiles."""
+    if not mpu.runs_triton(device):
+        raise NotAvailable(_NEEDS_TRITON)
+    documents, scale, counts = _documents(device), _HEAD_SIZE**-0.5, [_HEADS, _KV_HEADS, _KV_HEADS]
+    length, window = documents.length, documents.length // 5
+    visible = documents.to_dense().triu(1 - window)
+    shapes = (len(visible), length, sum(counts), _HEAD_SIZE), (len(visible), _HEADS, length, _HEAD_SIZE)
+    projected, grad, sinks = _normal(device, torch.bfloat16, *shapes, (_HEADS,))
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor) -> Tensor:
+        mask = AttentionMask(documents=documents, window=window)
+        return attention_with_softmax(query, key, value, mask, 0.0, scale, Softmax(_SOFTCAP, sinks))
+
+    def formula(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor) -> Tensor:
+        key, value = (part.repeat_interleave(_HEADS // _KV_HEADS, 1) for part in (key, value))
+        weights = (_SOFTCAP * (query @ key.mT * scale / _SOFTCAP).tanh()).exp() * visible
+        return weights @ value / (weights.sum(-1, keepdim=True) + sinks.exp().view(-1, 1, 1))
+
+    inputs = [*(part.transpose(1, 2) for part in projected.split(counts, 2)), sinks]
+    return _under_switch(FLEX_ATTENTION, partial(_error_against_fp64, kernel, formula, inputs, grad))
+
+
+def _linear_attention(device: torch.device) -> float:
+    """Check the gated delta rule against its recurrence, with resets inside a chunk of 64 tokens and at its start."""
+    if not has_fla(device, torch.bfloat16):
+        raise NotAvailable(f"{_NEEDS_TRITON} It also needs an extra: {install_hint('fla')}")
+    length, size = (200, 128) if device.type == "cuda" else (70, 8)
+    by_head = (2, _HEADS, length)
+    query, key, value, grad = _normal(device, torch.bfloat16, *[(*by_head, size)] * 4)
+    decay, beta = _normal(device, torch.float32, by_head, by_head)
+    resets = torch.zeros(2, length, dtype=torch.bool, device=device)
+    resets[:, 0] = resets[0, 5] = resets[0, 6] = resets[1, 64] = True
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        return delta_rule(query, key, value, log_decay, beta, resets, None)[0]
+
+    def formula(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        state, outputs = value.new_zeros(2, _HEADS, size, size), []
+        by_token = (x.split(1, 2) for x in (query, key, value, log_decay.exp() * ~resets.unsqueeze(1), beta))
+        for own_query, own_key, own_value, kept, written in zip(*by_token, strict=True):
+            state = state * kept.unsqueeze(3)
+            state = state + own_key.mT @ (written.unsqueeze(3) * (own_value - own_key @ state))
+            outputs.append(own_query @ state)
+        return torch.cat(outputs, 2)
+
+    query, key = (F.normalize(part.float(), dim=-1) for part in (query, key))
+    inputs = [query, key, value, -0.05 * F.softplus(decay), beta.sigmoid()]
+    return _under_switch(FLA_KERNELS, partial(_error_against_fp64, kernel, formula, inputs, grad))
 
 
 def _keyed_dropout(device: torch.device) -> float:

@@ -5,14 +5,17 @@ import logging
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 import mpu
+from megalm.nn import delta_rule, score_kernels
 from megalm.runtime.errors import UserError
 from megalm.runtime.world import World
 from megalm.tools.doctor import checks, examine, kernel_report
@@ -50,7 +53,8 @@ def _examine_with_a_fault_on_rank_1(folder):
     multiply = torch._scaled_mm
     with ExitStack() as stack:
         world = stack.enter_context(closing(World()))
-        stack.enter_context(_only("chunked", "Triton", "matmul", "fp8", "flash", "cuDNN", "memory", "CUDA"))
+        names = ("chunked", "Triton", "matmul", "fp8", "grouped", "flash", "Flex", "cuDNN", "memory", "CUDA")
+        stack.enter_context(_only(*names))
         stack.enter_context(mock.patch.object(tempfile, "tempdir", str(folder)))
         stack.enter_context(mock.patch.dict(os.environ, MEGALM_CACHE=str(folder / "cache")))
         if world.rank == 1:
@@ -73,7 +77,7 @@ def test_two_ranks_check_everything_and_leave_nothing(tmp_path):
         "flash attention",
     ]
     lacking = [entry for entry in findings["kernels"] if entry["status"] == "not available"]
-    assert len(lacking) == 11 and all(entry["reason"] and entry["error"] is None for entry in lacking)
+    assert len(lacking) == 15 and all(entry["reason"] and entry["error"] is None for entry in lacking)
     assert [entry["name"] for entry in findings["verify"] if entry["same"]] == [
         *("data", "tensor with sequence", "pipeline", "context", "expert", "FSDP")
     ]
@@ -136,6 +140,65 @@ def test_flash_attention_by_document(error, status):
         entry, _ = _compared("flash attention by document, bf16")
     assert entry["status"] == status
     json.dumps(entry, allow_nan=False)
+
+
+@pytest.mark.parametrize(("shift", "status"), [(0, "passed"), (1, "failed")])
+def test_the_grouped_matmul(monkeypatch, shift, status):
+    multiply = (
+        torch.nn.functional.grouped_mm
+    )  # The CPU has it too. The fault gives one row to the next group.
+    shifts = torch.tensor([0, 0, 0, shift, 0, 0], dtype=torch.int32)
+    monkeypatch.setattr(
+        "torch.nn.functional.grouped_mm", lambda a, b, offs: multiply(a, b, offs=offs - shifts)
+    )
+    for module in (mpu, mpu.grouped):
+        monkeypatch.setattr(module, "has_grouped_kernel", lambda *_: True)
+    entry, _ = _compared("grouped matmul")
+    assert (entry["status"], entry["error"] is None) == (status, False)
+
+
+@pytest.mark.parametrize("ignored", [None, "score_mod", "block_mask"])
+def test_flex_attention(monkeypatch, ignored):
+    def plain_flex(query, key, value, *, block_mask, score_mod, scale, **_):
+        key, value = (part.float().repeat_interleave(2, 1) for part in (key, value))
+        scores, positions = query.float() @ key.mT * scale, torch.arange(query.shape[2])
+        indices = (torch.arange(len(query)).view(-1, 1, 1, 1), None, positions.unsqueeze(1), positions)
+        scores = scores if ignored == "score_mod" else score_mod(scores, *indices)
+        visible = positions <= positions.unsqueeze(1) if ignored == "block_mask" else block_mask(*indices)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        return (scores.softmax(-1) @ value).to(query.dtype), SimpleNamespace(lse=scores.logsumexp(-1))
+
+    monkeypatch.setattr(mpu, "runs_triton", lambda device: True)
+    monkeypatch.setattr(score_kernels, "_compiled", lambda function: function)
+    monkeypatch.setattr(score_kernels, "create_block_mask", lambda is_visible, *_: is_visible)
+    monkeypatch.setattr(score_kernels, "flex_attention", plain_flex)
+    entry, _ = _compared("FlexAttention")
+    assert (entry["status"], entry["error"] is None) == ("failed" if ignored else "passed", False)
+
+
+@pytest.mark.parametrize(("least_log_decay", "status"), [(-torch.inf, "passed"), (-1.0, "failed")])
+def test_flash_linear_attention(monkeypatch, least_log_decay, status):
+    def plain_kernel(*by_token, initial_state, **_):
+        query, key, value, log_decay, beta = (x.transpose(1, 2) for x in by_token)
+        log_decay = log_decay.clamp(min=least_log_decay)  # The fault lets the state outlast a reset.
+        outputs, state = delta_rule.by_chunks(query, key, value, log_decay, beta, None, initial_state)
+        return outputs.transpose(1, 2), state
+
+    assert "megalm[linear-attention]" in _compared("flash-linear")[0]["reason"]
+    monkeypatch.setitem(
+        sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=plain_kernel)
+    )
+    for module in ("megalm.nn.delta_rule", "megalm.tools.doctor.kernels"):
+        monkeypatch.setattr(f"{module}.has_fla", lambda *_: True)
+    entry, _ = _compared("flash-linear")
+    assert (entry["status"], entry["error"] is None) == (status, False)
+
+
+def test_a_loss_that_ignores_its_soft_cap_fails():
+    assert _compared("chunked loss, soft-capped")[0]["status"] == "passed"
+    loss = mpu.linear_cross_entropy
+    with mock.patch("mpu.linear_cross_entropy", lambda *a, softcap, **k: loss(*a, **k)):
+        assert _compared("chunked loss, soft-capped")[0]["status"] == "failed"
 
 
 def test_a_kernel_that_falls_back_to_its_reference_has_not_passed():
@@ -213,6 +276,9 @@ def test_this_hosts_gpus_have_no_problem():
     findings = json.loads(done.stdout)
     assert (findings["device"], len(findings["matmul"])) == ("cuda", gpus())
     assert all(entry["same"] for entry in findings["verify"])
-    if findings["matmul"][0]["fp8_tflops"]:  # Such a GPU has every kernel.
-        assert {entry["status"] for entry in findings["kernels"]} == {"passed"}
+    if findings["matmul"][0]["fp8_tflops"]:  # Such a GPU has every kernel, but for two that need more.
+        usual = [
+            own for own in findings["kernels"] if not own["name"].startswith(("grouped", "flash-linear"))
+        ]
+        assert {entry["status"] for entry in usual} == {"passed"}
         assert "torch.compile" in findings["short_run"]["fast_paths"]
