@@ -9,6 +9,9 @@ GPU to itself, builds its whole model, warms up, is timed, and runs one more ste
 same micro-batches, gradient clipping and fused AdamW. megalm runs through `megalm.train`, so reading and logging
 count for it alone. torchtitan has no GPT-2, where transformers is the only peer, and transformers has no fp8.
 
+moe_2b is a Qwen3-MoE with 64 experts, of which a token uses 8. It runs in bf16, beside transformers with its
+grouped_mm experts. Only megalm computes a load-balancing loss.
+
 MFU counts FLOPs as the PaLM paper does, against the GPU's dense bf16 peak, for fp8 too. The output folder has
 results.md, results.json with each contestant's slowest kernels, and contestants.log. They are written after each
 contestant, so one that fails or runs out of time loses only its own row.
@@ -150,7 +153,7 @@ def _rehearsals_at_once() -> int:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add_shape_arguments(parser)
+    add_shape_arguments(parser, with_experts=True)
     parser.add_argument("--frameworks", nargs="+", choices=LOOPS, default=list(LOOPS))
     parser.add_argument("--precisions", nargs="+", choices=["bf16", "fp8"], default=["bf16", "fp8"])
     parser.add_argument("--turns", type=positive, default=3, help="the timed steps; by default 3")
@@ -173,6 +176,7 @@ def main() -> int:
         for model, shape in shapes.items()
         if framework in args.frameworks and precision in args.precisions
         if shape.llama or framework != "torchtitan"
+        if not shape.experts or (precision == "bf16" and framework != "torchtitan")
     ]
     results = {contestant: _empty_result(contestant) for contestant in contestants}
     for contestant, result in results.items():

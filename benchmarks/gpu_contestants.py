@@ -33,7 +33,7 @@ KINDS = {
     "Loss": r"cross_entropy|log_softmax|nll_loss|softmaxforward|softmaxbackward",
     "Fused": r"^triton_(poi|red|per|for|mix|unk)",
     "Attention": r"flash|fmha|sdpa|attention|cudnn",
-    "Matmul": r"gemm|gemv|nvjet|cutlass|cublas|^triton_tem|^aten::(add|b|_scaled_)?mm",
+    "Matmul": r"gemm|gemv|nvjet|cutlass|cublas|^triton_tem|^aten::(add|b|_scaled_|_grouped_)?mm",
     "Optimizer": r"adam|multi_tensor|foreach|lpnorm",
     "Other": r"",
 }

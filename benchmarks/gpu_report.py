@@ -68,7 +68,7 @@ def _aims(results: list[Result], peak_flops: float) -> Iterator[list[str]]:
         if framework != "megalm":
             if ours := measured.get((model, "megalm", precision)):
                 yield row(f"{model}, {precision}, against {framework}", ours.rate / own.rate, 1, ".2f")
-        elif precision == "bf16":
+        elif precision == "bf16" and model in _MFU_AIMS:
             yield row(
                 f"{model}, bf16, MFU", own.rate * own.flops_per_token / peak_flops, _MFU_AIMS[model], ".1%"
             )

@@ -145,15 +145,30 @@ def _llama(config: Config, vocab_size: int) -> nn.Module:
         return LlamaForCausalLM(settings)
 
 
+def _qwen3_moe(config: Config, vocab_size: int) -> nn.Module:
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.integrations import moe
+    from transformers.models.qwen3_moe import modeling_qwen3_moe
+
+    modeling_qwen3_moe.create_causal_mask = lambda *_, **__: None  # As for GPT-2.
+    # Autocast does not reach grouped_mm, so the experts would run in fp32, for which there is no grouped kernel.
+    moe._grouped_mm = lambda rows, weight, offs: F.grouped_mm(rows.bfloat16(), weight.bfloat16(), offs=offs)
+    keys = config.model.family.write_config(config.model) | {"vocab_size": vocab_size, "use_cache": False}
+    with device():
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**keys), attn_implementation="sdpa", experts_implementation="grouped_mm"
+        )
+
+
 def transformers_by_block(stepped: Stepped, config: Config) -> None:
-    """GPT-2 or Llama. With `train.compile`, each block is compiled, and so is the head with the loss.
+    """GPT-2, Llama or Qwen3-MoE. With `train.compile`, each block is compiled, and so is the head with the loss.
 
     All blocks share one graph, so this compiles in a fraction of the whole model's time.
     """
     shape, length = config.model, config.data.seq_len
     vocab_size = -(-(shape.vocab_size or 0) // 64) * 64
-    if shape.arch == "llama":
-        model = _llama(config, vocab_size)
+    if shape.arch in ("llama", "qwen3_moe"):
+        model = (_qwen3_moe if shape.experts else _llama)(config, vocab_size)
         parts = [*model.model.layers, model.model.norm]
     else:
         model = _gpt2(vocab_size, shape.layers, shape.heads, shape.hidden, length, shape.dropout)

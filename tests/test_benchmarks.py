@@ -2,10 +2,13 @@
 
 import importlib
 import json
+from argparse import Namespace
+from unittest import mock
 
 import pytest
 import torch
 
+from megalm.models import outline
 from tests.jobs import python
 from tests.shared_data import REPO
 
@@ -45,10 +48,23 @@ def test_the_gpu_benchmark_times_and_profiles_each_contestant(tmp_path):
     assert all(result["details"]["kinds_ms"]["Matmul"] > 0 for result in results)
 
 
+def test_the_peer_of_the_moe_is_the_same_model_with_grouped_matmuls_in_bf16(benchmark_module, monkeypatch):
+    # The benchmark replaces these two for good, since each contestant has a process of its own.
+    for name in ("integrations.moe._grouped_mm", "models.qwen3_moe.modeling_qwen3_moe.create_causal_mask"):
+        monkeypatch.setattr(f"transformers.{name}", None)
+    arguments = Namespace(models=["moe_2b"], shape=[1, 2, 32, 16, 2], micro_batches=None)
+    config = benchmark_module("gpu_shapes").chosen_shapes(arguments)["moe_2b"].config()
+    peer = benchmark_module("loops")._qwen3_moe(config, config.model.vocab_size)
+    assert peer.num_parameters() == outline(config.model).parameter_count
+    with mock.patch("torch.nn.functional.grouped_mm", wraps=torch.nn.functional.grouped_mm) as multiply:
+        peer(torch.arange(16)[None])
+    assert [call.args[1].dtype for call in multiply.call_args_list] == [torch.bfloat16] * 2
+
+
 @pytest.mark.slow
 def test_the_gpu_benchmark_keeps_to_its_time_limit_and_still_reports(tmp_path):
     printed = benchmark("gpu.py", "--frameworks", "megalm", "--seconds", "1", "--output", tmp_path, status=1)
-    assert printed.count("time") >= 6
+    assert printed.count("time") >= 7
     assert not any(result["rates"] for result in json.loads((tmp_path / "results.json").read_text()))
 
 
