@@ -30,9 +30,10 @@ def plan(
     found, too_large = [], {}
     refusals: list[str] = []
     for variants in _layouts(job, devices, hardware.per_host, fixed, refusals):
-        fitting = []
+        fitting: list[Estimate] = []
         for by_size in variants:
-            for layout in by_size:
+            # The sizes that fit with less recomputation would only be slower with more.
+            for layout in by_size[len(fitting) :]:
                 sizes = peak(step := Step(job, layout, hardware.gpu_memory))
                 if (needed := sum(sizes) / _USABLE_MEMORY) > memory:
                     too_large[needed] = layout

@@ -113,6 +113,7 @@ def test_an_architecture_only_changes_defaults():
         ("llama_7b", 6.88),
         ("llama3_8b", 8.03),
         ("qwen3_0.6b", 0.596),
+        ("qwen3_30b_a3b", 30.5),
     ],
 )
 def test_the_shipped_configs_have_their_sizes(name, billions):
