@@ -67,7 +67,7 @@ def _attention(step: Step, layer: Layer, selective: bool) -> float:
     config, size, scores = layer.config, step.number_bytes, _scores(step, layer)
     queries, keys = step.head_widths(config)
     outputs = config.heads // step.tensor * config.value_width
-    saved = step.tokens * 2 * outputs * config.attention_gate * size
+    saved: float = step.tokens * 2 * outputs * config.attention_gate * size
     rotary = config.positions.startswith(("rotary", "xpos"))
     # The values are a view, which keeps the queries and keys from before RoPE alive.
     widths = 2 * queries + 2 * keys + (queries + keys) * (rotary + 2 * bool(config.qk_norm))
@@ -94,7 +94,7 @@ def _linear_attention(step: Step, config: ModelConfig) -> float:
     around = size * ((1 + copies) * convolved + 4 * values) + 4 * 2 * keys
     around += 4 * values * (1 if step.on_gpu else 2)  # The norm of the heads.
     if step.on_gpu and size == 2:
-        recurrence = size * (2 * repeated_keys + values + overlaps)
+        recurrence: float = size * (2 * repeated_keys + values + overlaps)
     else:
         states = repeated_keys * sizes.value_size / chunk
         recurrence = 4 * (4 * repeated_keys + 4 * values + 9 * overlaps + 2 * states)
