@@ -1,1 +1,1 @@
-"""Tools that work on configs and runs without training them: verify, plan, doctor and plot."""
+"""Tools that work on configs and runs without training them: verify, plan, doctor, plot and report."""
