@@ -8,7 +8,7 @@ import numpy as np
 
 _SUFFIXES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
 _LOG_ABOVE_RATIO = 20
-_MAX_TICKS = 6
+_MAX_TICKS = 7
 
 
 @dataclass(frozen=True)

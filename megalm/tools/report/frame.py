@@ -67,7 +67,7 @@ class Frame:
         marks = []
         for row, (starts, group) in enumerate(sharing.items(), start=1):
             ends = [*(x for x, _ in starts[1:]), self.width]
-            labels = [(x, shortened(name, end - x)) for (x, name), end in zip(starts, ends, strict=True)]
+            labels = [(x, shortened(name, end - x - 4)) for (x, name), end in zip(starts, ends, strict=True)]
             borders = [x for x, _ in starts if x > self.left]
             marks.append(
                 PhaseMarks(group, borders, labels if row <= _MAX_LABEL_ROWS else [], row * _LABEL_HEIGHT)

@@ -13,6 +13,8 @@ from megalm.tools.report.runs import MAX_POINTS, Run
 
 _FEW_POINTS = 30
 _PADDING = 7
+# These start near zero, and a logarithmic axis would hide their shape.
+_ALWAYS_LINEAR = ("lr", "tokens")
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,7 @@ def line_chart(
     frame = Frame([run for run, _ in curves], x_scale, *((610, 260) if large else (400, 170)))
     curves = [(run, curve.limited(MAX_POINTS if large else MAX_POINTS // 2)) for run, curve in curves]
     drawn = [part for _, c in curves for part in ((c.low, c.high) if bands else (c.mean,))]
-    # A warm-up starts near zero, and a logarithmic axis would hide the shape of the schedule.
-    y_scale = Scale.covering(np.concatenate(drawn), may_be_log=title.partition("/")[0] != "lr")
+    y_scale = Scale.covering(np.concatenate(drawn), may_be_log=title.partition("/")[0] not in _ALWAYS_LINEAR)
 
     def y(values: Any) -> np.ndarray:
         height = frame.bottom - frame.top - 2 * _PADDING

@@ -91,7 +91,9 @@ def _close_up(curves: Sequence[tuple[Run, Curve]], x_scale: Scale) -> list[LineC
     parts = [(run, curve) for run, curve in parts if curve.count.sum() > 1]
     if not parts:
         return []
-    return [line_chart("loss", parts, later, note="without the first quarter", large=True, bands=False)]
+    return [
+        line_chart("loss", parts, later, note="close-up of the last three quarters", large=True, bands=False)
+    ]
 
 
 def _layers_by_kind(keys: Sequence[str]) -> dict[str, list[str]]:

@@ -71,12 +71,16 @@ def latest_table(runs: Sequence[Run], keys: Sequence[str]) -> Table:
 
 
 def _latest(run: Run, key: str) -> str:
-    return format_number(run.curves[key].latest[-1]) if key in run.curves else _NOTHING
+    return _number(run.curves[key].latest[-1]) if key in run.curves else _NOTHING
 
 
 def _mean(run: Run, key: str) -> str:
     curve = run.curves.get(key)
-    return format_number(curve.total.sum() / curve.count.sum()) if curve and curve.count.any() else _NOTHING
+    return _number(curve.total.sum() / curve.count.sum()) if curve and curve.count.any() else _NOTHING
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else format_number(value)
 
 
 def _span(first: int, last: int) -> str:

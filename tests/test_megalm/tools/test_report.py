@@ -52,7 +52,7 @@ class Page(HTMLParser):
 
     @property
     def titles(self):
-        """The titles of the line charts of each section."""
+        """The titles of the charts of each section."""
         return {
             section.find("h2").text: [
                 title.text.strip() for title in section.iter("figcaption") if title.text
@@ -93,7 +93,7 @@ def test_each_metric_has_its_place(tmp_path):
         "Evaluations": ["evals/lambada/acc", "valid_bleu", "valid_chrf", "test_loss"],
         "Optimization": ["lr", "grad_norm"],
         "Throughput": ["tokens_per_s", "time_ms/step"],
-        "Layers": ["my_kind"],
+        "Layers": ["my_kind", "my_kind"],
         "Other metrics": ["count/other"],
         "Configs": [],
     }
