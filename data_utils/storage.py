@@ -17,7 +17,9 @@ def is_url(path: object) -> bool:
 def refuse_credentials(url: str) -> str:
     """Return `url`, unless it could hold a secret. A run writes its config to its folder and to its checkpoints."""
     parts = urlsplit(url)
-    if "@" in parts.netloc or ("=" in parts.query):
+    # A secret may hold a slash, which ends the host name before the "@".
+    has_password = re.match(r"[^:/\[]*:(?!\d+(/|$)).*@", url.partition("://")[2])
+    if "@" in parts.netloc or has_password or ("=" in parts.query):
         raise DataError(
             f"A {parts.scheme}:// URL holds a user name, a password or a signed query, which would be written to the "
             "run folder. Give the plain URL, and put the credentials in the environment"
@@ -25,12 +27,12 @@ def refuse_credentials(url: str) -> str:
     return url
 
 
-def open_file_system(url: str) -> tuple[Any, str]:
+def open_file_system(url: str, **options: Any) -> tuple[Any, str]:
     """Return fsspec's file system for `url`, and the path within it. It caches no listings, since others write too."""
     import fsspec
 
     try:
-        return fsspec.core.url_to_fs(refuse_credentials(url), use_listings_cache=False)
+        return fsspec.core.url_to_fs(refuse_credentials(url), use_listings_cache=False, **options)
     except ImportError as error:
         extra = _EXTRAS.get(url.partition(":")[0])
         advice = f"pip install 'megalm[{extra}]'" if extra else str(error)

@@ -12,12 +12,15 @@ from data_utils.errors import DataError
 from data_utils.indexed.mapping import map_array
 from data_utils.indexed.pair import TOKENIZER, ContentDigest, Pair, TokenizerInfo, beside
 from data_utils.indexed.starts import DocumentStarts
+from data_utils.indexed.token_array import TokenArray, TokenSpan
+from data_utils.remote import AnyPath, local_copy
 
 
 class IndexedCorpus:
     """A tokenized corpus in Megatron's .bin and .idx format, memory-mapped. `corpus[n]` is the tokens of document n.
 
-    `prefix` may be PREFIX, PREFIX.bin or PREFIX.idx.
+    `prefix` may be PREFIX, PREFIX.bin or PREFIX.idx. If it is a URL, the index is downloaded into the cache, and
+    `tokens` is an array-like that fetches the ranges that are indexed.
 
     Attributes:
         tokens: all tokens in order, as a read-only array.
@@ -29,7 +32,7 @@ class IndexedCorpus:
         tokenizer_path: the folder in which that tokenizer is saved, or None.
     """
 
-    def __init__(self, prefix: str | Path, *, name: str | None = None) -> None:
+    def __init__(self, prefix: str | AnyPath, *, name: str | None = None) -> None:
         self._pair = pair = Pair(prefix)
         self.prefix = pair.prefix
         self.name = name or pair.prefix.name
@@ -38,13 +41,18 @@ class IndexedCorpus:
         self.tokenizer_fingerprint = pair.tokenizer.fingerprint if pair.tokenizer else None
         self._files = pair.files()
         stored = beside(pair.prefix, TOKENIZER)
-        self.tokenizer_path = stored if pair.tokenizer and stored.is_dir() else None
+        self.tokenizer_path = local_copy(stored) if pair.tokenizer and stored.is_dir() else None
 
         # This pass checks the whole index, a block at a time, and keeps almost none of it.
         starts = DocumentStarts(pair.index, (lengths for lengths, _ in pair.document_blocks()))
         self.document_starts = cast(np.ndarray, starts)
-        self.tokens = map_array(pair.bin, pair.index.dtype)
-        self.prompt_lengths = map_array(pair.prompts, "<i8") if pair.prompts else None
+        if isinstance(pair.bin, Path):
+            self.tokens = map_array(pair.bin, pair.index.dtype)
+        else:
+            self.tokens = cast(
+                np.ndarray, TokenArray([TokenSpan(pair.bin, 0, self.num_tokens)], pair.index.dtype)
+            )
+        self.prompt_lengths = map_array(local_copy(pair.prompts), "<i8") if pair.prompts else None
 
     def __len__(self) -> int:
         return len(self.document_starts) - 1
@@ -87,7 +95,7 @@ class IndexedCorpus:
         self._pair.check_tokenizer(tokenizer)
 
 
-def describe_corpus(prefix: str | Path) -> dict[str, Any]:
+def describe_corpus(prefix: str | AnyPath) -> dict[str, Any]:
     """Read a whole corpus and return its statistics as JSON data. Raise DataError if it is damaged."""
     pair = Pair(prefix)
     digest = ContentDigest()
@@ -116,12 +124,12 @@ def describe_corpus(prefix: str | Path) -> dict[str, Any]:
     }
 
 
-def summarize_corpus(prefix: str | Path) -> dict[str, Any]:
+def summarize_corpus(prefix: str | AnyPath) -> dict[str, Any]:
     """Return the statistics of `describe_corpus` that need no pass over the corpus."""
     return _summary(Pair(prefix))
 
 
-def recorded_files(prefix: str | Path) -> list[tuple[str, int]]:
+def recorded_files(prefix: str | AnyPath) -> list[tuple[str, int]]:
     """Return `IndexedCorpus(prefix).files`, without a pass over the index."""
     return Pair(prefix).files()
 

@@ -11,13 +11,13 @@ All numbers are little-endian:
 import mmap
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.liveness import report_progress
+from data_utils.remote import AnyPath, local_copy
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -32,9 +32,9 @@ DTYPES = {
 class Index:
     """An open .idx file. The constructor checks its header and size, and `document_ends` checks the rest."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with open(path, "rb") as file:
+    def __init__(self, path: AnyPath) -> None:
+        self.path, self.local_path = path, local_copy(path)
+        with open(self.local_path, "rb") as file:
             header = file.read(_HEADER.size)
         if header.startswith(b"TNTIDX"):
             raise DataError(f"{path} is in Megatron's old lazy format. Prepare it again from the text.")
@@ -89,7 +89,7 @@ class Index:
             ends = np.full(count, self.tokens, np.int64)
             if inner := np.searchsorted(borders, self.sequences):
                 # Mapped afresh for each block, so that pages already seen leave this process's memory.
-                offsets = np.memmap(self.path, "<i8", "r", self._offsets_at, (self.sequences,))
+                offsets = np.memmap(self.local_path, "<i8", "r", self._offsets_at, (self.sequences,))
                 ends[:inner] = offsets[borders[:inner]] // self.dtype.itemsize
             yield ends
         if previous != self.sequences:
@@ -108,7 +108,7 @@ class Index:
 
     def _read(self, dtype: str, array_at: int, start: int, count: int) -> np.ndarray:
         report_progress()
-        return np.fromfile(self.path, dtype, count, offset=array_at + start * np.dtype(dtype).itemsize)
+        return np.fromfile(self.local_path, dtype, count, offset=array_at + start * np.dtype(dtype).itemsize)
 
     def _damaged(self, reason: str) -> DataError:
         return DataError(f"{self.path} is damaged: {reason}. Copy or prepare the corpus again.")

@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.indexed.index import Index
+from data_utils.remote import AnyPath, RemotePath, as_path, local_copy, read_pieces
 
 BIN, IDX, SIDECAR, PROMPTS, TOKENIZER = ".bin", ".idx", ".meta.json", ".prompts", ".tokenizer"
 UNNAMED_FILE = ""  # Stands for documents whose input file was not recorded.
@@ -21,6 +22,8 @@ _VERSION = 1
 # The sample's size and places are part of the format: the sidecar holds its digest.
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _MAX_SIDECAR_BYTES = 2**29  # Room for the names of several million input files.
+
+_P = TypeVar("_P", bound=AnyPath)
 
 
 class TokenizerInfo(Protocol):
@@ -71,11 +74,12 @@ class Sidecar:
         return json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(self)}, indent=2) + "\n"
 
     @classmethod
-    def read(cls, path: Path) -> "Sidecar | None":
+    def read(cls, path: AnyPath) -> "Sidecar | None":
         if not path.exists():
             return None
+        local_path = local_copy(path)
         try:
-            with open(path, "rb") as file:
+            with open(local_path, "rb") as file:
                 fields = json.loads(file.read(min(path.stat().st_size, _MAX_SIDECAR_BYTES)))
             if fields.get("format") != _FORMAT:  # Another tool's file with the same name.
                 return None
@@ -107,46 +111,63 @@ def _typed(cls: Any, fields: dict[str, Any]) -> Any:
     return cls(**{name: fields[name] for name in cls.__annotations__})
 
 
-def beside(prefix: Path, suffix: str) -> Path:
+def beside(prefix: _P, suffix: str) -> _P:
     # Not with_suffix: a prefix may hold dots.
-    return Path(f"{prefix}{suffix}")
+    is_remote = isinstance(prefix, RemotePath)
+    return cast(_P, prefix.with_name(prefix.name + suffix) if is_remote else Path(f"{prefix}{suffix}"))
 
 
-def corpus_prefix(path: str | Path) -> Path:
+def _is_file(path: AnyPath) -> bool:
+    return path.is_file() if isinstance(path, RemotePath) else os.path.isfile(path)
+
+
+def corpus_prefix(path: str | AnyPath) -> AnyPath:
     """Return PREFIX, given any of PREFIX, PREFIX.bin and PREFIX.idx."""
-    prefix = Path(os.path.expanduser(path))
-    if prefix.suffix in (BIN, IDX) and not os.path.isfile(beside(prefix, IDX)):
+    prefix = as_path(path)
+    if prefix.suffix in (BIN, IDX) and not _is_file(beside(prefix, IDX)):
         return prefix.with_suffix("")
     return prefix
 
 
-def is_corpus(path: str | Path) -> bool:
+def writable_prefix(path: str | Path) -> Path:
+    """Return `corpus_prefix(path)` for a corpus that is to be written."""
+    prefix = as_path(path)
+    if isinstance(prefix, RemotePath):
+        raise DataError(
+            f"The output {prefix} is a URL. Write the corpus to a local folder, and upload its files."
+        )
+    return cast(Path, corpus_prefix(prefix))
+
+
+def is_corpus(path: str | AnyPath) -> bool:
     """Whether the path is the prefix of an indexed corpus, or one of its two files. Nothing is checked."""
-    prefix = corpus_prefix(path)
-    if os.path.isfile(prefix) and prefix == Path(os.path.expanduser(path)):
+    given = as_path(path)
+    if isinstance(given, RemotePath) and given.is_root:
+        return False
+    prefix = corpus_prefix(given)
+    if prefix == given and _is_file(prefix):
         return False  # A raw file that shares its name with the corpus made from it.
-    return os.path.isfile(beside(prefix, IDX))
+    return _is_file(beside(prefix, IDX))
 
 
-def corpus_files(prefix: Path) -> list[Path]:
+def corpus_files(prefix: _P) -> list[_P]:
     """The files that hold a corpus's content."""
     optional = [beside(prefix, suffix) for suffix in (SIDECAR, PROMPTS)]
-    return [beside(prefix, BIN), beside(prefix, IDX), *filter(Path.exists, optional)]
+    return [beside(prefix, BIN), beside(prefix, IDX), *(path for path in optional if path.exists())]
 
 
-def sample(path: Path) -> bytes:
+def sample(path: AnyPath, pieces: int = _SAMPLES) -> bytes:
     """Read all of a small file, or evenly spaced pieces of a large one that start on token boundaries."""
     size = path.stat().st_size
-    with open(path, "rb", buffering=0) as file:
-        if size <= _SAMPLES * _SAMPLE_BYTES:
-            return file.read()
-        starts = [(size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) // 8 * 8 for number in range(_SAMPLES)]
-        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)
+    if size <= pieces * _SAMPLE_BYTES:
+        return read_pieces(path, [(0, size)])
+    starts = [(size - _SAMPLE_BYTES) * number // (pieces - 1) // 8 * 8 for number in range(pieces)]
+    return read_pieces(path, [(start, start + _SAMPLE_BYTES) for start in starts])
 
 
-def sample_digest(prefix: Path) -> str:
+def sample_digest(prefix: AnyPath) -> str:
     # The index's header, which the sample holds, fixes the sizes of both files.
-    return hashlib.sha256(sample(beside(prefix, IDX)) + sample(beside(prefix, BIN))).hexdigest()
+    return hashlib.sha256(sample(local_copy(beside(prefix, IDX))) + sample(beside(prefix, BIN))).hexdigest()
 
 
 class ContentDigest:
@@ -165,9 +186,9 @@ class ContentDigest:
 
 
 class Pair:
-    """A .bin and .idx pair on disk. Blocks are read rather than mapped, so a full pass uses constant memory."""
+    """A .bin and .idx pair. Blocks are read rather than mapped, so a full pass uses constant memory."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | AnyPath) -> None:
         self.prefix = prefix = corpus_prefix(path)
         self.bin = beside(prefix, BIN)
         try:
@@ -212,7 +233,7 @@ class Pair:
         return [(name, documents) for name, (_, documents) in zip(names, recorded, strict=True)]
 
     def token_blocks(self) -> Iterator[np.ndarray]:
-        with open(self.bin, "rb") as file:
+        with self.bin.open("rb") as file:
             while data := file.read(2**22):
                 yield np.frombuffer(data, self.index.dtype)
 
@@ -223,7 +244,7 @@ class Pair:
             lengths = np.diff(ends, prepend=position)
             prompts = np.zeros_like(lengths)
             if self.prompts:
-                prompts = np.fromfile(self.prompts, "<i8", len(lengths), offset=8 * done)
+                prompts = np.fromfile(local_copy(self.prompts), "<i8", len(lengths), offset=8 * done)
                 if ((prompts < 0) | (prompts > lengths)).any():
                     raise self._bad_prompts()
             yield lengths, prompts

@@ -22,6 +22,7 @@ from data_utils.indexed.pair import (
     sample,
     sample_digest,
 )
+from data_utils.remote import AnyPath
 
 # In the order of publishing. The index comes last, because without it the other files are not a corpus.
 _SUFFIXES = (BIN, PROMPTS, TOKENIZER, SIDECAR, IDX)
@@ -57,14 +58,14 @@ def check_replaceable(prefix: Path) -> None:
         )
 
 
-def check_not_an_output(inputs: list[Path], prefix: Path) -> None:
+def check_not_an_output(inputs: list[AnyPath], prefix: Path) -> None:
     """Raise DataError if writing the corpus would replace one of these files, by whatever name or link."""
     # With a separator at the end, one comparison finds both an output itself and what lies inside it.
     outputs = tuple(f"{path.parent.resolve() / path.name}/" for path in output_paths(prefix) if path.exists())
     if not outputs:
         return
     for path in inputs:
-        if f"{os.path.realpath(path)}/".startswith(outputs):
+        if isinstance(path, Path) and f"{os.path.realpath(path)}/".startswith(outputs):
             raise DataError(
                 f"{path} is an input too, and writing the corpus {prefix} would replace it. "
                 "Choose another output."

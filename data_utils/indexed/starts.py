@@ -30,7 +30,7 @@ class DocumentStarts(NDArrayOperatorsMixin):
         self.size = index.documents + 1
         self.shape = (self.size,)
         self._index = index
-        self._mapping = map_file(index.path)
+        self._mapping = map_file(index.local_path)
         self._byte_offsets, self._first_sequences = index.arrays(self._mapping)
         self._landmarks = _every_nth_start(length_blocks)
 

@@ -28,12 +28,13 @@ from data_utils.indexed.pair import (
     TokenizerRecord,
     beside,
     corpus_files,
-    corpus_prefix,
     id_outside,
     sample_digest,
+    writable_prefix,
 )
 from data_utils.indexed.publishing import check_not_an_output, check_replaceable, checksum, publish
 from data_utils.liveness import report_progress
+from data_utils.remote import AnyPath, local_copy
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -63,7 +64,7 @@ class CorpusWriter:
         scratch: Path | None = None,
         save_tokenizer: bool = True,
     ) -> None:
-        self._prefix = corpus_prefix(prefix)
+        self._prefix = writable_prefix(prefix)
         self._tokenizer = tokenizer
         self._save_tokenizer = getattr(tokenizer, "save", None) if save_tokenizer else None
         self._dtype = checked_dtype(dtype, tokenizer)
@@ -147,7 +148,7 @@ class CorpusWriter:
         """Add to the counts of skipped input records, which are stored in PREFIX.meta.json."""
         self._counts.update(empty_records=empty_records, bad_records=bad_records)
 
-    def add_corpus(self, prefix: str | Path, *, file_names: Sequence[str] | None = None) -> None:
+    def add_corpus(self, prefix: str | AnyPath, *, file_names: Sequence[str] | None = None) -> None:
         """Append every document of another indexed corpus, converting its tokens to this corpus's dtype.
 
         Its input files keep their recorded names, unless `file_names` gives others.
@@ -239,7 +240,7 @@ def merge_corpora(
     if not pairs:
         raise DataError("No corpus was given to merge.")
     input_files = [file for pair in pairs for file in corpus_files(pair.prefix)]
-    check_not_an_output(input_files, corpus_prefix(output_prefix))
+    check_not_an_output(input_files, writable_prefix(output_prefix))
     named = next((pair for pair in pairs if pair.tokenizer), None)
     tokenizer = named.tokenizer if named else None
     if tokenizer:
@@ -251,5 +252,5 @@ def merge_corpora(
         for pair in pairs:
             writer.add_corpus(pair.prefix)
         if named and beside(named.prefix, TOKENIZER).is_dir():
-            shutil.copytree(beside(named.prefix, TOKENIZER), beside(writer._draft, TOKENIZER))
+            shutil.copytree(local_copy(beside(named.prefix, TOKENIZER)), beside(writer._draft, TOKENIZER))
     return summarize_corpus(output_prefix)

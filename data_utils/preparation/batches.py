@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from data_utils.indexed import CorpusWriter, check_ids
 from data_utils.preparation.cutting import PIECE_CHARS, Cutter
 from data_utils.preparation.encoding import DocumentEncoder
 from data_utils.readers import Record, TokenRecord
+from data_utils.remote import AnyPath
 
 _BATCH_CHARS = 2**19
 _BATCH_PIECES = 2**13
@@ -80,7 +80,7 @@ class Batcher:
         self._in_document = False
 
     def add(
-        self, records: Iterator[Record | TokenRecord], path: Path, is_one_text: bool
+        self, records: Iterator[Record | TokenRecord], path: AnyPath, is_one_text: bool
     ) -> Iterator[Batch | Encoded]:
         """Yield the batches that fill up. `is_one_text` means that the whole file is read as one document."""
         cutter, where = None, str(path)
@@ -139,11 +139,11 @@ class Batcher:
     def _is_full(self) -> bool:
         return self._batch.chars >= _BATCH_CHARS or len(self._batch.texts) >= _BATCH_PIECES
 
-    def _from_ids(self, record: TokenRecord, path: Path) -> Encoded:
+    def _from_ids(self, record: TokenRecord, path: AnyPath) -> Encoded:
         check_ids(record.tokens, self._encoder.tokenizer, str(path))
         eod = self._encoder.tokenizer.eod_id
         tokens = record.tokens.astype(np.int64)
-        if self._encoder.append_eod and not record.continues and tokens[-1] != eod:
+        if self._encoder.append_eod and not (record.continues or record.is_shard) and tokens[-1] != eod:
             tokens = np.append(tokens, eod)
         ends = np.flatnonzero(tokens[:-1] == eod) + 1 if record.stream else np.zeros(0, np.int64)
         lengths = np.diff(ends, prepend=0, append=len(tokens))

@@ -6,11 +6,11 @@ that key. So a restart reads no input, and a file that was moved or touched is h
 
 import json
 import logging
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from data_utils.cache_folder import cache_folder
 from data_utils.errors import DataError, text_needed
 from data_utils.indexed import IndexedCorpus, is_corpus
 from data_utils.preparation.cutting import Encoder
@@ -30,6 +30,7 @@ from data_utils.preparation.outputs import check_outside_cache, discard_corpus
 from data_utils.preparation.sharded import Preparation
 from data_utils.preparation.workers import worker_count
 from data_utils.readers import Inputs, ReadOptions, read_texts
+from data_utils.remote import remote_session
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ def open_corpus(
     A single prepared corpus is opened in place. The options are those of `prepare`. If several processes share
     a cache, one of them tokenizes, and the others wait for as long as it makes progress.
     """
-    found = find_inputs(inputs)
+    with remote_session(cache_dir):
+        found = find_inputs(inputs)
     if len(found) == 1 and found[0].prepared:
         corpus = IndexedCorpus(found[0].path)
         corpus.check_tokenizer(tokenizer)
@@ -138,11 +140,6 @@ def cached_folder(
             memo.unlink(missing_ok=True)
             facts, _ = json.loads(_memoized(memo, inputs, fill))
         return entry, facts
-
-
-def cache_folder(cache_dir: str | Path | None = None) -> Path:
-    """Return the cache's folder: `cache_dir`, or else $MEGALM_CACHE, or else ~/.cache/megalm."""
-    return Path(cache_dir or os.environ.get("MEGALM_CACHE") or "~/.cache/megalm").expanduser()
 
 
 def _content_key(inputs: Sequence[Input], cache: Path) -> str:

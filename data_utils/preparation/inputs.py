@@ -1,20 +1,21 @@
 """The inputs of a preparation: what they are, how they group into shards, and whether they changed."""
 
-import glob
 import hashlib
 import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
-from itertools import takewhile
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from data_utils.errors import DataError
-from data_utils.indexed import corpus_files, is_corpus, recorded_files, summarize_corpus
+from data_utils.indexed import corpus_files, corpus_prefix, is_corpus, recorded_files, summarize_corpus
+from data_utils.indexed.pair import SIDECAR, beside
 from data_utils.liveness import report_progress
-from data_utils.readers import Inputs, ReadOptions, as_list, file_format, find_files
+from data_utils.readers import PARTS_SUFFIX, Inputs, ReadOptions, as_list, file_format, find_files
+from data_utils.readers.files import matching_paths, name_below
+from data_utils.remote import AnyPath, RemotePath, as_path, remote_session
 
 # Raise this when the same files and settings start to give other tokens, so that caches are rebuilt.
 _RULES_VERSION = 1
@@ -26,7 +27,7 @@ _SHARDS_WANTED = 1024
 class Input:
     """A raw file, or a corpus that is prepared already."""
 
-    path: Path
+    path: AnyPath
     prepared: bool
     size: int
     changed_ns: int
@@ -35,7 +36,14 @@ class Input:
     file_names: tuple[str, ...] = field(compare=False)
 
     @classmethod
-    def at(cls, path: Path, *, prepared: bool, file_names: Sequence[str] = ()) -> "Input":
+    def at(cls, path: AnyPath, *, prepared: bool, file_names: Sequence[str] = ()) -> "Input":
+        if isinstance(path, RemotePath):
+            objects = corpus_files(path) if prepared else [path]
+            size, stamp = (
+                sum(file.stat().st_size for file in objects),
+                " ".join(file.identity for file in objects),
+            )
+            return cls(path, prepared, size, 0, stamp, tuple(file_names))
         try:
             stats = [file.stat() for file in (corpus_files(path) if prepared else [path])]
         except OSError as error:
@@ -45,14 +53,18 @@ class Input:
         size, changed_ns = sum(stat.st_size for stat in stats), max(stat.st_ctime_ns for stat in stats)
         return cls(path, prepared, size, changed_ns, f"{os.path.abspath(path)} {facts}", tuple(file_names))
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[AnyPath]:
         return corpus_files(self.path) if self.prepared else [self.path]
 
     def content_digest(self) -> str:
         return digest([_sha256(path) for path in self.files()])
 
 
-def _sha256(path: Path) -> str:
+def _sha256(path: AnyPath) -> str:
+    if isinstance(
+        path, RemotePath
+    ):  # Its version stands for its content, which is then downloaded only once.
+        return path.identity
     checksum = hashlib.sha256()
     with open(path, "rb") as file:
         while block := file.read(2**20):
@@ -68,9 +80,10 @@ def digest(*facts: Any) -> str:
 def reading_key(inputs: Sequence[Input], options: ReadOptions) -> str:
     """Return a hash of everything that determines the documents, apart from the bytes of the files."""
     formats = ["corpus" if item.prepared else file_format(item.path, options) for item in inputs]
-    return digest(_RULES_VERSION, formats, asdict(options))
+    return digest(_RULES_VERSION, formats, options.key())
 
 
+@remote_session()
 def find_inputs(names: Inputs) -> list[Input]:
     found = []
     direct_names: set[str] = set()
@@ -80,30 +93,28 @@ def find_inputs(names: Inputs) -> list[Input]:
             if not summary["tokens"]:
                 raise DataError(f"{name} holds no tokens. Prepare it again, or leave it out.")
             file_names = [file_name for file_name, _ in recorded_files(name)]
-            found.append(Input.at(Path(summary["prefix"]), prepared=True, file_names=file_names))
+            found.append(Input.at(corpus_prefix(name), prepared=True, file_names=file_names))
         else:
-            _refuse_half_a_pair(Path(name))
+            _refuse_half_a_pair(name)
             for path in find_files([name]):
-                file_name = _stable_name(path, Path(name), direct_names)
+                file_name = _stable_name(path, name, direct_names)
                 found.append(Input.at(path, prepared=False, file_names=[file_name]))
     return found
 
 
-def _stable_name(file: Path, given: Path, direct_names: set[str]) -> str:
+def _stable_name(file: AnyPath, given: AnyPath, direct_names: set[str]) -> str:
     """A name for the file that depends neither on where the data lies nor on the files beside it.
 
     `given` is the file, folder or pattern that the user named. `direct_names` collects the names of the files
     that were named one by one: of a/text.txt and b/text.txt, the second takes its folder into its name.
     """
     if file == given:
-        parts = Path(os.path.abspath(file)).parts
+        parts = file.parts if isinstance(file, RemotePath) else Path(os.path.abspath(file)).parts
         endings = ("/".join(parts[-count:]) for count in range(1, len(parts)))
         name = next((ending for ending in endings if ending not in direct_names), file.name)
         direct_names.add(name)
     else:
-        folders = zip(file.parts[:-1], given.parts, strict=False)
-        spelled_out = list(takewhile(lambda pair: pair[0] == pair[1], folders))
-        name = "/".join(file.parts[len(spelled_out) :])
+        name = name_below(file, given)
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
@@ -111,33 +122,47 @@ def file_names_of(inputs: Sequence[Input]) -> list[str]:
     return [name for item in inputs for name in item.file_names]
 
 
-def _expand_pairs(names: Inputs) -> Iterator[str]:
+def _expand_pairs(names: Inputs) -> Iterator[AnyPath]:
     """Expand patterns such as *.idx. A corpus that is listed by both of its files is yielded once."""
-    listed = [os.path.expanduser(name) for name in as_list(names)]
+    listed = [as_path(name) for name in as_list(names)]
     given = set(listed)
     for name in listed:
-        if name.endswith(".bin") and f"{name[:-4]}.idx" in given:
+        if name.suffix == ".bin" and name.with_suffix(".idx") in given:
             continue
-        if name.endswith((".bin", ".idx")) and not os.path.exists(name):
-            yield from sorted(glob.glob(name, recursive=True)) or [name]
+        if name.suffix in (".bin", ".idx") and not _exists(name):
+            yield from matching_paths(name) or [name]
         else:
             yield name
 
 
-def _refuse_half_a_pair(path: Path) -> None:
+def _exists(path: AnyPath) -> bool:
+    return path.exists() if isinstance(path, RemotePath) else os.path.exists(path)
+
+
+def _refuse_half_a_pair(path: AnyPath) -> None:
+    """A .bin file that is named directly may be a raw token file, unless `prepare` has left its traces beside it."""
+    is_bucket = isinstance(path, RemotePath) and path.is_root
+    if is_bucket or (path.suffix not in (".bin", ".idx") and _exists(path)):
+        return
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
-    if os.path.isfile(f"{prefix}.bin") and not (prefix == path and os.path.exists(path)):
+    is_unfinished = (_exists(beside(prefix, suffix)) for suffix in (SIDECAR, PARTS_SUFFIX))
+    if _exists(beside(prefix, ".bin")) and (path.suffix != ".bin" or any(is_unfinished)):
         raise DataError(
             f"{prefix}.bin has no {prefix.name}.idx beside it. Copy that too, or run `megalm prepare` to "
-            "its end. Bare token ids can be read from a .npy file."
+            "its end. A file of bare token ids is given by its full name."
         )
 
 
 def check_inputs(inputs: Inputs) -> None:
     """Raise DataError if an input is missing, empty or unreadable. Reads no more than a few samples."""
     for item in find_inputs(inputs):
-        if not item.prepared and not os.access(item.path, os.R_OK):
+        if not item.prepared and isinstance(item.path, Path) and not os.access(item.path, os.R_OK):
             raise DataError(f"{item.path} cannot be read. Check its permissions.")
+
+
+def raw_files(inputs: Inputs) -> list[AnyPath]:
+    """Return the files of the inputs that are not prepared corpora."""
+    return [item.path for item in find_inputs(inputs) if not item.prepared]
 
 
 def let_stamps_settle(inputs: Sequence[Input]) -> None:
@@ -170,4 +195,4 @@ def shards_of(inputs: Sequence[Input]) -> Iterator[list[Input]]:
 def label(names: Inputs) -> str:
     """A short name for the inputs, for messages."""
     first, *others = as_list(names)
-    return (Path(first).name or str(first)) + (f" and {len(others)} more" if others else "")
+    return (as_path(first).name or str(first)) + (f" and {len(others)} more" if others else "")

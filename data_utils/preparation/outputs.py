@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from data_utils.errors import DataError, suggest
-from data_utils.indexed.pair import corpus_prefix, is_corpus
+from data_utils.indexed.pair import is_corpus, writable_prefix
 from data_utils.indexed.publishing import check_not_an_output, check_replaceable, output_paths
 from data_utils.preparation.inputs import find_inputs
 from data_utils.preparation.locks import disk_errors
@@ -24,6 +24,9 @@ _CACHE_FILES = (
     f"corpora/{_ENTRY}/lock",
     f"corpora/{_ENTRY}/corpus.bin",
     f"corpora/{_ENTRY}/corpus.idx",
+    f"documents/{_ENTRY}/starts",
+    f"objects/{_ENTRY}/pieces",
+    "ranges/blocks",
     f"outputs/{_ENTRY}",
     f"texts/{_ENTRY}/texts.bin",
 )
@@ -36,14 +39,14 @@ def parts_folder(prefix: Path) -> Path:
 
 def check_output(inputs: Inputs, prefix: str | Path) -> None:
     """Raise DataError if preparing `inputs` at `prefix` would destroy an input, or a file that is not megalm's."""
+    output = writable_prefix(prefix)
     if str(prefix).endswith(os.sep) or Path(prefix).name in ("", ".."):
         raise DataError(f"The output {prefix} is a folder. Add a name, as in {Path(prefix, 'corpus')}.")
-    output = corpus_prefix(prefix)
     files = [file for item in find_inputs(inputs) for file in item.files()]
     with disk_errors(output.parent, "Choose another output."):
         check_not_an_output(files, output)
         check_replaceable(output)
-        _check_parts_folder(parts_folder(output), files)
+        _check_parts_folder(parts_folder(output), [file for file in files if isinstance(file, Path)])
 
 
 def _check_parts_folder(parts: Path, inputs: list[Path]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from data_utils.errors import DataError
-from data_utils.indexed import CorpusWriter, checked_dtype, corpus_prefix
+from data_utils.indexed import CorpusWriter, checked_dtype, writable_prefix
 from data_utils.indexed.corpus import IndexedCorpus, recorded_files, summarize_corpus
 from data_utils.preparation.batches import Batch, Batcher, Encoded, write_shard
 from data_utils.preparation.cutting import Encoder
@@ -34,12 +34,14 @@ from data_utils.preparation.outputs import check_output, discard_corpus, parts_f
 from data_utils.preparation.progress import progress_bar
 from data_utils.preparation.workers import encode_in_order, worker_count
 from data_utils.readers import Inputs, ReadOptions, file_format, open_source, read_records
+from data_utils.remote import AnyPath, remote_session
 
 _log = logging.getLogger(__name__)
 
 _WORTH_WORKERS_BYTES = 2**22  # Smaller inputs are done before the workers would have started.
 
 
+@remote_session()
 def prepare(
     inputs: Inputs,
     prefix: str | Path,
@@ -73,7 +75,7 @@ def prepare(
     encoder = DocumentEncoder(tokenizer, append_eod, prepend_bos, special_tokens, prompt_encoding)
     work = Preparation(label(inputs), encoder, options, worker_count(workers), progress, dtype)
     check_output(inputs, prefix)
-    found, output = find_inputs(inputs), corpus_prefix(prefix)
+    found, output = find_inputs(inputs), writable_prefix(prefix)
     with disk_errors(output.parent, "Free some space or choose another output, and run the command again."):
         return work.run_job(found, output, *job) if job else work.run(found, output)
 
@@ -81,7 +83,7 @@ def prepare(
 @dataclass(frozen=True)
 class _Shard:
     inputs: list[Input]
-    prefix: Path  # Where its tokens are, or will be.
+    prefix: AnyPath  # Where its tokens are, or will be.
 
     def write(self, results: Iterator[Encoded | Counter[str]], writer: CorpusWriter) -> None:
         for name in file_names_of(self.inputs):
@@ -186,6 +188,7 @@ class Preparation:
         tokenizer = self.encoder.tokenizer
         with closing(self._encoded(missing)) as results:
             for shard in missing:
+                assert isinstance(shard.prefix, Path)  # Only a prepared input may be remote.
                 discard_corpus(shard.prefix)
                 with CorpusWriter(shard.prefix, tokenizer, scratch=scratch, save_tokenizer=False) as part:
                     shard.write(results, part)

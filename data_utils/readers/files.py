@@ -5,11 +5,15 @@ import functools
 import glob
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from data_utils.errors import DataError
+from data_utils.readers.datasets import data_files
 from data_utils.readers.options import ReadOptions
+from data_utils.remote import AnyPath, RemotePath, as_path
 
 _log = logging.getLogger(__name__)
 
@@ -23,17 +27,21 @@ _FORMATS = {
     ".tab": "tsv",
     ".parquet": "parquet",
     ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
     ".npy": "npy",
+    ".bin": "tokens",
 }
 _CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS")
 _PREPARED = (".bin", ".idx", ".meta.json", ".prompts", ".tokenizer")
+_SPLIT_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # As datasets on the hub name their files.
 
 PARTS_SUFFIX = ".megalm-parts"  # The folder of an unfinished `prepare`.
 
-Inputs = Sequence[str | Path]
+Inputs = Sequence[str | AnyPath]
 
 
-def file_format(path: Path, options: ReadOptions) -> str:
+def file_format(path: AnyPath, options: ReadOptions) -> str:
     if options.format:
         return options.format
     name = Path(path.name.lower())
@@ -42,26 +50,47 @@ def file_format(path: Path, options: ReadOptions) -> str:
     return _FORMATS.get(name.suffix, "text")
 
 
-def as_list(inputs: Inputs) -> list[str | Path]:
+def may_be_raw_tokens(path: AnyPath, options: ReadOptions) -> bool:
+    """Whether its name allows that the file is an uncompressed array of token ids. Dolma names those .npy."""
+    return file_format(path, options) in ("tokens", "npy") and path.suffix.lower() not in _COMPRESSED
+
+
+def as_list(inputs: Inputs) -> list[str | AnyPath]:
     # A bare string is a sequence too, of one-letter names.
-    names: list[str | Path] = [inputs] if isinstance(inputs, str | Path) else list(inputs)
+    names: list[str | AnyPath] = [inputs] if isinstance(inputs, str | AnyPath) else list(inputs)
     if not names or not all(names):
         raise DataError("No input was given. Name at least one file, folder or pattern.")
     return names
 
 
-def find_files(inputs: Inputs) -> list[Path]:
+def find_files(inputs: Inputs) -> list[AnyPath]:
     """List the files that the given file names, folders and glob patterns refer to.
 
     Inputs keep their order; within a folder or a pattern, files are sorted by path. Folders and patterns
-    leave out hidden files and the output of `prepare`.
+    leave out hidden files, the output of `prepare`, and a dataset's README and metadata. Any name may be a URL.
     """
-    return [path for name in as_list(inputs) for path in _expand(Path(os.path.expanduser(name)))]
+    return [path for name in as_list(inputs) for path in _expand(as_path(name))]
 
 
-def could_match(name: str | Path, file: Path) -> bool:
+def matching_paths(pattern: AnyPath) -> list[AnyPath]:
+    """Return what a glob pattern matches, sorted, with prepared corpora included."""
+    if isinstance(pattern, RemotePath):
+        return sorted(_remote_matches(pattern), key=str) if _is_pattern(pattern) else []
+    return [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
+
+
+def name_below(file: AnyPath, given: AnyPath) -> str:
+    """Return the path of a file below the folders that `given`, the name by which it was found, spells out."""
+    folders = zip(file.parts[:-1], given.parts, strict=False)
+    spelled_out = list(takewhile(lambda pair: pair[0] == pair[1], folders))
+    return "/".join(file.parts[len(spelled_out) :])
+
+
+def could_match(name: str | AnyPath, file: Path) -> bool:
     """Whether `find_files([name])` lists `file`, or will once that file exists."""
-    given = Path(os.path.expanduser(name))
+    given = as_path(name)
+    if isinstance(given, RemotePath):
+        return False
     if os.path.isfile(given):
         return given.resolve() == file.resolve()
     fixed_paths = (path for path in (given, *given.parents) if not _is_pattern(path))
@@ -88,16 +117,21 @@ def _parts_match(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     return matches and _parts_match(pattern[1:], parts[1:])
 
 
-def _is_pattern(path: Path) -> bool:
+def _is_pattern(path: AnyPath) -> bool:
     return any(mark in str(path) for mark in "*?[")
 
 
-def _expand(path: Path) -> list[Path]:
-    if os.path.isfile(path):
+def _expand(path: AnyPath) -> list[AnyPath]:
+    found: set[AnyPath]
+    if path.is_file() if isinstance(path, RemotePath) else os.path.isfile(path):
         if path.stat().st_size == 0:
             raise DataError(f"{path} is empty. Check that it was copied in full, or leave it out.")
         return [path]
-    if os.path.isdir(path):
+    if isinstance(path, RemotePath):
+        if not (_is_pattern(path) or path.files_below()):
+            raise DataError(f"{path} does not exist. Check the name of the bucket and the path in it.")
+        found = {file for file in _remote_matches(path) if not _is_in_a_corpus(file, path)}
+    elif os.path.isdir(path):
         found = set(_walk(path))
     elif os.path.exists(path):
         raise DataError(f"{path} is a pipe or a device. Save its content to a file first.")
@@ -110,6 +144,7 @@ def _expand(path: Path) -> list[Path]:
     for file in files:
         if not file.is_file():
             raise DataError(f"{file} is a broken link, a pipe or a device. Fix it or move it away.")
+    files = data_files(path, files, lambda file: file_format(file, ReadOptions()))
     if not any(file.stat().st_size for file in files):
         raise DataError(
             f"{path} holds or matches no file with raw data in it. Check the name; "
@@ -118,6 +153,11 @@ def _expand(path: Path) -> list[Path]:
     formats = sorted({file_format(file, ReadOptions()) for file in files})
     if len(formats) > 1:
         _warn_once(f"{path} mixes {' and '.join(formats)} files, and all are read. A pattern picks some.")
+    splits = {match[1] for file in files if (match := _SPLIT_SHARD.match(file.name))}
+    if "train" in splits and len(splits) > 1:
+        _warn_once(
+            f"{path} mixes the splits {' and '.join(sorted(splits))}, and all are read. A pattern picks one."
+        )
     return files
 
 
@@ -132,6 +172,22 @@ def _matches(pattern: Path) -> Iterator[Path]:
         by_wildcard = (path for path in (match, *match.parents) if path.name not in pattern.parts)
         if not any(map(_is_left_out, by_wildcard)):
             yield match
+
+
+def _remote_matches(given: RemotePath) -> Iterator[RemotePath]:
+    """The files of a folder or a pattern, from one listing of the part of it that is spelled out."""
+    root = given
+    while _is_pattern(root) and root != root.parent:
+        root = root.parent
+    depth = len(root.parts)
+    return (file for file in root.files_below() if _parts_match(given.parts[depth:], file.parts[depth:]))
+
+
+def _is_in_a_corpus(file: RemotePath, given: RemotePath) -> bool:
+    """Whether the file, or its folder, belongs to a prepared corpus that `given` does not spell out."""
+    return any(
+        _is_left_out(path) for path in (file, file.parent) if path.name not in (*given.parts, given.name)
+    )
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -152,7 +208,7 @@ def _is_skipped_name(name: str) -> bool:
     return (name.startswith(".") and name != "..") or name in _CLUTTER or name.endswith(PARTS_SUFFIX)
 
 
-def _is_left_out(path: Path) -> bool:
+def _is_left_out(path: AnyPath) -> bool:
     name = path.name
     if _is_skipped_name(name):
         return True

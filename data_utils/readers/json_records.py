@@ -6,8 +6,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from data_utils.errors import DataError, suggest
+from data_utils.readers.list_fields import MASK_KEY, joined_lines, token_record
 from data_utils.readers.options import MAX_NESTING, MAX_RECORD_CHARS
-from data_utils.readers.source import TOO_LARGE, Record, Source, bad_encoding, matching_names, no_such_key
+from data_utils.readers.source import (
+    TOO_LARGE,
+    Record,
+    Source,
+    TokenRecord,
+    bad_encoding,
+    matching_names,
+    no_such_key,
+)
 from data_utils.readers.streams import is_valid
 
 _BLOCK_CHARS = 2**16
@@ -17,12 +26,12 @@ _SPACE = " \t\n\ufeff"
 _NOT_SPACE = re.compile(f"[^{_SPACE}]")
 _KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object"}
 
-# Not strict: a raw tab in a string can mean only one thing. Numbers are never used, and floats have no
-# limit on their digits.
+# Not strict: a raw tab in a string can mean only one thing. Floats hold every token id exactly, and have
+# no limit on their digits.
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)
 
 
-def read_json(source: Source) -> Iterator[Record]:
+def read_json(source: Source) -> Iterator[Record | TokenRecord]:
     number = 1
     while (line := source.text.readline(_BLOCK_CHARS)) and not line.strip(_SPACE):
         number += line.endswith("\n")
@@ -34,7 +43,7 @@ def read_json(source: Source) -> Iterator[Record]:
         values = _line_values(source, line, number)
     for number, value in values:
         record = _record(value, source)
-        if isinstance(record, Record):
+        if not isinstance(record, str):
             yield record
         else:
             source.bad_record(number, record)
@@ -70,7 +79,7 @@ def _invalid(error: json.JSONDecodeError) -> str:
     return f"this is not valid JSON: {cause} at {ascii(found) if found else 'its end'}"
 
 
-def _record(value: Any, source: Source) -> Record | str:
+def _record(value: Any, source: Source) -> Record | TokenRecord | str:
     """Return the record that a JSON value holds, or a string that says what is wrong with it."""
     if isinstance(value, str):
         return Record(value) if is_valid(value) else bad_encoding()
@@ -84,9 +93,11 @@ def _record(value: Any, source: Source) -> Record | str:
         if len(names) != 1:
             return no_such_key(text_key, value, "key")
         text_key = names[0]
-    text, prompt = value.pop(text_key), None
+    text, prompt = joined_lines(text_key, value.pop(text_key)), None
     if value and (names := matching_names(value, prompt_key)):
         prompt = value[names[0]]
+    if isinstance(text, list):
+        return token_record(text_key, text, prompt, value.get(MASK_KEY))
     if not isinstance(text, str):
         return f"{text_key!r} is {_kind(text)}, not a string"
     if prompt is None:

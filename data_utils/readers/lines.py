@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
-from pathlib import Path
 
 from data_utils.errors import DataError
 from data_utils.liveness import report_progress
@@ -12,6 +11,7 @@ from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers.reader import open_source
 from data_utils.readers.source import bad_encoding
 from data_utils.readers.streams import is_valid
+from data_utils.remote import AnyPath
 
 
 def read_lines(inputs: Inputs, encoding: str | None = None) -> Iterator[str]:
@@ -33,7 +33,7 @@ def read_lines(inputs: Inputs, encoding: str | None = None) -> Iterator[str]:
                     yield part.lstrip("\ufeff").strip()
 
 
-def _check(line: str, path: Path, number: int) -> None:
+def _check(line: str, path: AnyPath, number: int) -> None:
     if len(line) >= MAX_RECORD_CHARS:
         raise DataError(
             f"{path}, line {number}: it is longer than {MAX_RECORD_CHARS:,} characters. Split it."
@@ -60,7 +60,9 @@ def read_pairs(source: Inputs, target: Inputs, encoding: str | None = None) -> I
             )
 
 
-def aligned_groups(sources: list[Path], targets: list[Path]) -> list[tuple[list[Path], list[Path]]]:
+def aligned_groups(
+    sources: list[AnyPath], targets: list[AnyPath]
+) -> list[tuple[list[AnyPath], list[AnyPath]]]:
     """Align the sides file by file if they have equally many files, and otherwise as two concatenations."""
     if len(sources) != len(targets):
         return [(sources, targets)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from data_utils.errors import DataError
 from data_utils.readers.pickled import pickled_arrays
+from data_utils.readers.raw_tokens import NPY_MAGIC, read_raw_tokens
 from data_utils.readers.source import Source, TokenRecord
 
 _BLOCK_TOKENS = 2**18
@@ -13,6 +14,9 @@ _BLOCK_TOKENS = 2**18
 
 def read_npy(source: Source) -> Iterator[TokenRecord]:
     stream = source.binary
+    if not stream.peek(len(NPY_MAGIC)).startswith(NPY_MAGIC):
+        yield from read_raw_tokens(source)
+        return
     try:
         old = np.lib.format.read_magic(stream) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0

@@ -16,30 +16,34 @@ from data_utils.readers.json_records import read_json
 from data_utils.readers.npy import read_npy
 from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers.plain import JSON_START, read_plain
+from data_utils.readers.raw_tokens import read_raw_tokens
 from data_utils.readers.source import Record, Source, TokenRecord
 from data_utils.readers.streams import is_valid
-from data_utils.readers.tables import read_parquet, read_table
+from data_utils.readers.tables import read_arrow, read_parquet, read_table
+from data_utils.remote import AnyPath
 
 _log = logging.getLogger(__name__)
 
 _PIECE_CHARS = 2**19
 _SNIFFED_CHARS = 4096
 _SNIFFED_FILES = 20  # Every rank of a job looks, and a corpus may have a million files.
-_READERS: dict[str, Callable[[Source], Iterator[Record] | Iterator[TokenRecord]]] = {
+_READERS: dict[str, Callable[[Source], Iterator[Record | TokenRecord]]] = {
     "text": read_plain,
     "json": read_json,
     "csv": read_table,
     "tsv": read_table,
     "parquet": read_parquet,
+    "arrow": read_arrow,
     "npy": read_npy,
+    "tokens": read_raw_tokens,
 }
 
 
 @contextmanager
-def open_source(path: Path, options: ReadOptions, counts: Counter[str]) -> Iterator[Source]:
+def open_source(path: AnyPath, options: ReadOptions, counts: Counter[str]) -> Iterator[Source]:
     """Open a file. Within the block, disk and decompression errors are raised as DataError."""
     try:
-        with open(path, "rb") as raw:
+        with path.open("rb") as raw:
             yield Source(path, raw, options, counts)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.errno:
@@ -56,7 +60,8 @@ def read_records(source: Source) -> Iterator[Record | TokenRecord]:
     inside = found = False
     for record in _READERS[kind](source):
         report_progress()
-        if inside or record.continues or isinstance(record, TokenRecord) or record.text.strip():
+        has_content = len(record.tokens) if isinstance(record, TokenRecord) else record.text.strip()
+        if inside or record.continues or has_content:
             inside, found = record.continues, True
             yield record
         else:
@@ -72,7 +77,7 @@ def _text_records(inputs: Inputs, options: ReadOptions) -> Iterator[Record]:
         yield from file_text_records(path, options)
 
 
-def file_text_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+def file_text_records(path: AnyPath, options: ReadOptions) -> Iterator[Record]:
     """Yield the records of one file, and raise DataError if it holds token ids."""
     with open_source(path, options, Counter()) as source:
         for record in read_records(source):
@@ -99,11 +104,11 @@ def read_documents(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iter
             parts = []
 
 
-def read_text_file(path: str | Path, encoding: str | None = None, *, keep_line_ends: bool = False) -> str:
+def read_text_file(path: str | AnyPath, encoding: str | None = None, *, keep_line_ends: bool = False) -> str:
     """Read a small text file with any byte-order mark and line ends. The text is otherwise unchanged."""
-    options = ReadOptions(encoding=encoding)
+    options, file = ReadOptions(encoding=encoding), Path(path) if isinstance(path, str) else path
     # The options for reading data do not apply to a config or a hostfile, so messages must not suggest them.
-    with options_spelled_by(no_options), open_source(Path(path), options, Counter()) as source:
+    with options_spelled_by(no_options), open_source(file, options, Counter()) as source:
         if keep_line_ends:
             source.text.reconfigure(newline="")
         text = source.text.read(MAX_RECORD_CHARS + 1)
@@ -117,10 +122,10 @@ def read_text_file(path: str | Path, encoding: str | None = None, *, keep_line_e
     return text
 
 
-def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
+def check_options_apply(files: Sequence[AnyPath], options: ReadOptions) -> None:
     """Raise DataError if an option is set that applies to none of the files."""
     tables = {"csv", "tsv"}
-    keyed = {"json", "parquet", *tables}
+    keyed = {"json", "parquet", "arrow", *tables}
     formats_using = {
         "text_key": keyed,
         "prompt_key": keyed,
@@ -129,6 +134,7 @@ def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
         "quotes": tables,
         "encoding": {"text", "json", *tables},
         "skip_bad_records": {"text", *keyed},
+        "token_dtype": {"npy", "tokens"},
         "format": set(_READERS),
     }
     formats = {file_format(path, options) for path in files}
@@ -142,12 +148,12 @@ def check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
             )
 
 
-def starts_like_json(file: Path, options: ReadOptions) -> bool:
+def starts_like_json(file: AnyPath, options: ReadOptions) -> bool:
     with open_source(file, options, Counter()) as source:
         return bool(JSON_START.match(source.text.read(_SNIFFED_CHARS)))
 
 
-def refuse_unnamed_json(files: Iterable[Path], options: ReadOptions) -> None:
+def refuse_unnamed_json(files: Iterable[AnyPath], options: ReadOptions) -> None:
     """Raise DataError if a file looks like JSON but would be read as plain text because of its name."""
     if options.format:
         return

@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from data_utils.errors import DataError, suggest
+from data_utils.readers.files import may_be_raw_tokens
 from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers.streams import decoded, decompressed
+from data_utils.remote import AnyPath
 
 _log = logging.getLogger(__name__)
 
@@ -33,18 +34,22 @@ class Record(NamedTuple):
 
 
 class TokenRecord(NamedTuple):
-    """A record of token ids. If `stream` is set, end-of-document tokens separate several documents in it."""
+    """A record of token ids. If `stream` is set, end-of-document tokens separate several documents in it.
+
+    With `is_shard`, it may end inside a document, so no end-of-document token is appended.
+    """
 
     tokens: np.ndarray
     continues: bool = False
     stream: bool = False
+    is_shard: bool = False
 
 
 @dataclass
 class Source:
     """An open input file, with its counts of empty and bad records."""
 
-    path: Path
+    path: AnyPath
     raw: io.BufferedReader
     options: ReadOptions
     counts: Counter[str]
@@ -52,6 +57,8 @@ class Source:
 
     @cached_property
     def binary(self) -> io.BufferedReader:
+        if self.options.token_dtype and may_be_raw_tokens(self.path, self.options):
+            return self.raw  # Its first id may happen to spell gzip's magic number.
         return decompressed(self.raw, self.path)
 
     @cached_property

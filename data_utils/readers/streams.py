@@ -7,11 +7,11 @@ import importlib
 import io
 import lzma
 import re
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from data_utils.errors import DataError, suggest
+from data_utils.remote import AnyPath
 
 # Bytes that do not decode become a lone surrogate, which no real text holds. The readers then find it
 # in the record it belongs to, and so can name the line or skip just that record.
@@ -28,7 +28,7 @@ _BYTE_ORDER_MARKS = (
 _HEAD_BYTES = 4096
 
 
-def import_extra(module: str, path: Path) -> ModuleType:
+def import_extra(module: str, path: AnyPath) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -39,7 +39,7 @@ def import_extra(module: str, path: Path) -> ModuleType:
         ) from None
 
 
-def decompressed(raw: io.BufferedReader, path: Path) -> io.BufferedReader:
+def decompressed(raw: io.BufferedReader, path: AnyPath) -> io.BufferedReader:
     head = raw.peek(10)
     stream: Any
     if head.startswith(b"\x1f\x8b"):
@@ -55,15 +55,15 @@ def decompressed(raw: io.BufferedReader, path: Path) -> io.BufferedReader:
     return io.BufferedReader(stream, 2**16)
 
 
-def decoded(stream: io.BufferedReader, path: Path, encoding: str | None) -> io.TextIOWrapper:
+def decoded(stream: io.BufferedReader, path: AnyPath, encoding: str | None) -> io.TextIOWrapper:
     """The stream as text, with every kind of line end turned into "\\n"."""
     head = stream.peek(_HEAD_BYTES)[:_HEAD_BYTES]
     marked = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
     return io.TextIOWrapper(stream, marked or encoding or _unmarked_encoding(head, path), _MARK_BAD_BYTES)
 
 
-def _unmarked_encoding(head: bytes, path: Path) -> str:
-    if head.startswith((b"PK\x03\x04", b"%PDF-", b"PAR1")) or head[257:263] == b"ustar\x00":
+def _unmarked_encoding(head: bytes, path: AnyPath) -> str:
+    if head.startswith((b"PK\x03\x04", b"%PDF-", b"PAR1", b"ARROW1")) or head[257:263] == b"ustar\x00":
         raise _not_text(path)
     zeros = head.count(0)
     # Latin letters in UTF-16 have a zero in every other byte.
@@ -79,11 +79,11 @@ def _unmarked_encoding(head: bytes, path: Path) -> str:
     raise _not_text(path)
 
 
-def _not_text(path: Path) -> DataError:
+def _not_text(path: AnyPath) -> DataError:
     for_text = suggest("name its encoding ({})", "encoding", otherwise="save it as UTF-8")
     return DataError(
         f"{path} does not look like text. Unpack an archive, save a spreadsheet as CSV, and end the name of a "
-        f"Parquet or NumPy file in .parquet or .npy. If it is text, {for_text}."
+        f"Parquet, Arrow or NumPy file in .parquet, .arrow or .npy. If it is text, {for_text}."
     )
 
 

@@ -1,19 +1,28 @@
-"""Reading CSV, TSV and Parquet files, with one document in each row."""
+"""Reading CSV, TSV, Parquet and Arrow files, with one document in each row."""
 
 import csv
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from data_utils.errors import DataError, suggest
 from data_utils.readers.files import file_format
+from data_utils.readers.list_fields import MASK_KEY, joined_lines, token_record
 from data_utils.readers.options import MAX_RECORD_CHARS
-from data_utils.readers.source import TOO_LARGE, Record, Source, bad_encoding, matching_names, no_such_key
+from data_utils.readers.source import (
+    TOO_LARGE,
+    Record,
+    Source,
+    TokenRecord,
+    bad_encoding,
+    matching_names,
+    no_such_key,
+)
 from data_utils.readers.streams import import_extra, is_valid
 
 _HEADER_SEARCH_LINES = 20
 _HEADER_CHARS = 2**20
-_PARQUET_ROWS = 256
+_BATCH_ROWS = 256
 
 
 def read_table(source: Source) -> Iterator[Record]:
@@ -177,32 +186,99 @@ class _Lines:
         return line
 
 
-def read_parquet(source: Source) -> Iterator[Record]:
+def read_parquet(source: Source) -> Iterator[Record | TokenRecord]:
     arrow = import_extra("pyarrow", source.path)
     parquet = import_extra("pyarrow.parquet", source.path)
     try:
         # Without these two settings pyarrow holds a whole row group, which may be the whole file.
         file = parquet.ParquetFile(source.raw, buffer_size=2**20, pre_buffer=False)
-        schema = file.schema_arrow
-        names = [schema.names[column] for column in _columns(schema.names, source) if column is not None]
-        number = 0
-        for batch in file.iter_batches(_PARQUET_ROWS, columns=names, use_threads=False):
-            columns = [_cells(batch.column(name), name, source, arrow) for name in names]
-            for cells in zip(*columns, strict=True):
-                number += 1
-                record = _parquet_record(names[0], *cells)
-                if isinstance(record, Record):
-                    yield record
-                else:
-                    source.bad_record(number, record, unit="row")
+        columns = _arrow_columns(file.schema_arrow, source, arrow)
+        batches = file.iter_batches(_BATCH_ROWS, columns=list(filter(None, columns)), use_threads=False)
+        yield from _batch_records(batches, columns, source, arrow)
     except arrow.ArrowException as error:
         raise DataError(f"{source.path} is not a readable Parquet file: {error}") from None
+
+
+def read_arrow(source: Source) -> Iterator[Record | TokenRecord]:
+    """Read Arrow's stream format, which the `datasets` library writes, or its file format, also called Feather."""
+    arrow = import_extra("pyarrow", source.path)
+    try:
+        if source.binary.peek(6).startswith(b"ARROW1"):
+            reader = arrow.ipc.open_file(source.binary)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = arrow.ipc.open_stream(source.binary)
+        columns = _arrow_columns(reader.schema, source, arrow)
+        yield from _batch_records(_checked_slices(batches), columns, source, arrow)
+    except arrow.ArrowException as error:
+        raise DataError(f"{source.path} is not a readable Arrow file: {error}") from None
+
+
+def _checked_slices(batches: Iterable[Any]) -> Iterator[Any]:
+    for batch in batches:
+        batch.validate(full=True)  # Arrow's reader trusts the offsets in the file.
+        yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
+
+
+class _ArrowColumns(NamedTuple):
+    text: str
+    prompt: str | None
+    mask: str | None
+
+
+def _arrow_columns(schema: Any, source: Source, arrow: Any) -> _ArrowColumns:
+    text, prompt = _columns(schema.names, source)
+    item_type = _item_type(schema.types[text], arrow)
+    has_mask = MASK_KEY in schema.names and item_type is not None and arrow.types.is_integer(item_type)
+    return _ArrowColumns(
+        schema.names[text], None if prompt is None else schema.names[prompt], MASK_KEY if has_mask else None
+    )
+
+
+def _item_type(kind: Any, arrow: Any) -> Any:
+    """The type of a list's items, or None for any other type."""
+    is_list = isinstance(kind, arrow.ListType | arrow.LargeListType | arrow.FixedSizeListType)
+    return kind.value_type if is_list else None
+
+
+def _is_text(kind: Any) -> bool:
+    return str(kind).removeprefix("large_").startswith(("string", "binary", "null"))
+
+
+def _batch_records(
+    batches: Iterable[Any], columns: _ArrowColumns, source: Source, arrow: Any
+) -> Iterator[Record | TokenRecord]:
+    number = 0
+    for batch in batches:
+        absent = [None] * len(batch)
+        texts = _text_cells(batch.column(columns.text), columns.text, source, arrow)
+        prompts = (
+            _cells(batch.column(columns.prompt), columns.prompt, source, arrow) if columns.prompt else absent
+        )
+        masks = batch.column(columns.mask).to_pylist() if columns.mask else absent
+        for cells in zip(texts, prompts, masks, strict=True):
+            number += 1
+            record = _row_record(columns.text, *cells)
+            if isinstance(record, str):
+                source.bad_record(number, record, unit="row")
+            else:
+                yield record
+
+
+def _text_cells(column: Any, name: str, source: Source, arrow: Any) -> list[Any]:
+    """The text column may also hold lists, of token ids or of lines."""
+    item_type = _item_type(column.type, arrow)
+    if item_type is not None and arrow.types.is_integer(item_type):
+        return column.to_pylist()
+    if item_type is not None and _is_text(item_type):
+        return column.cast(arrow.large_list(arrow.large_binary())).to_pylist()
+    return _cells(column, name, source, arrow)
 
 
 def _cells(column: Any, name: str, source: Source, arrow: Any) -> list[bytes | None]:
     if arrow.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if not str(column.type).removeprefix("large_").startswith(("string", "binary", "null")):
+    if not _is_text(column.type):
         option = "text_key" if matching_names([name], source.options.text_key) else "prompt_key"
         fix = suggest("Name another column ({}).", option, otherwise="Rename that column, or make it text.")
         raise DataError(f"{source.path}: column {name!r} holds {column.type}, not text. {fix}")
@@ -210,12 +286,18 @@ def _cells(column: Any, name: str, source: Source, arrow: Any) -> list[bytes | N
     return column.cast(arrow.large_binary()).to_pylist()
 
 
-def _parquet_record(name: str, text: bytes | None, prompt: bytes | None = None) -> Record | str:
+def _row_record(name: str, cell: Any, prompt: bytes | None, mask: Any) -> Record | TokenRecord | str:
     """Return the record that a row holds, or a string that says what is wrong with it."""
-    if text is None:
+    if cell is None:
         return f"{name!r} is null, not a string"
     try:
-        record = Record(text.decode(), (prompt or b"").decode())
+        if isinstance(cell, bytes):
+            text = cell.decode()
+        else:
+            text = joined_lines(name, [item.decode() if isinstance(item, bytes) else item for item in cell])
+        if isinstance(text, list):
+            return token_record(name, text, prompt, mask)
+        record = Record(text, (prompt or b"").decode())
     except UnicodeDecodeError:
         return "the text is not valid UTF-8"
     return TOO_LARGE if len(record.text) + len(record.prompt) > MAX_RECORD_CHARS else record

@@ -4,6 +4,7 @@ import operator
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -12,6 +13,8 @@ from data_utils.errors import DataError
 from data_utils.sampling.schedule import Schedule
 from data_utils.sampling.weights import integer_weights
 from data_utils.sampling.windows import Windows
+
+_REMOTE_SOURCES_AT_ONCE = 16
 
 
 class Blend:
@@ -60,7 +63,7 @@ class Blend:
             rows[number].append(row)
             # A source without a seed has one order only, which it repeats.
             wanted[number].append(sample % len(source) if source.seed is None else sample)
-        pieces = [self.sources[number].read(samples) for number, samples in wanted.items()]
+        pieces = _read_each([(self.sources[number], samples) for number, samples in wanted.items()])
         if len(pieces) <= 1:
             return pieces[0] if pieces else self.sources[0].read([])
         order = np.argsort(np.concatenate(list(rows.values())))
@@ -82,6 +85,14 @@ class Blend:
     def repeats(self, n: int) -> list[float]:
         """Return the number of epochs read from each source after `n` samples, including `starts`."""
         return [count / len(source) for count, source in zip(self.used(n), self.sources, strict=True)]
+
+
+def _read_each(reads: Sequence[tuple[Windows, list[int]]]) -> list[dict[str, np.ndarray]]:
+    """Remote sources are read side by side, so that their round trips overlap."""
+    if sum(source.is_remote for source, _ in reads) < 2:
+        return [source.read(samples) for source, samples in reads]
+    with ThreadPoolExecutor(_REMOTE_SOURCES_AT_ONCE) as pool:
+        return list(pool.map(lambda read: read[0].read(read[1]), reads))
 
 
 def _layout(source: Windows) -> tuple[int, bool, bool]:

@@ -13,9 +13,12 @@ _REACH = 2**21
 _SMALL_BYTES = 2**26
 
 
-def gather_rows(array: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Return `array[places]` as int64, where `places` has the shape [rows, n]."""
-    mapping = _read_only_mapping(array) if array.nbytes > _SMALL_BYTES else None
+def gather_rows(array: np.ndarray, places: np.ndarray, total_bytes: int = 0) -> np.ndarray:
+    """Return `array[places]` as int64, where `places` has the shape [rows, n].
+
+    If the array is one of a corpus's many files, `total_bytes` is the size of them all.
+    """
+    mapping = _read_only_mapping(array) if max(array.nbytes, total_bytes) > _SMALL_BYTES else None
     if mapping is None:
         return np.asarray(array[places], np.int64)
     offset = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data

@@ -85,6 +85,11 @@ class Windows(ABC):
         return hashlib.sha256(self._part.fingerprint.encode()).hexdigest()[:32]
 
     @property
+    def is_remote(self) -> bool:
+        """Whether a read may have to wait for object storage."""
+        return getattr(self._part.corpus.tokens, "is_remote", False)
+
+    @property
     def documents_per_sample(self) -> float:
         """The average number of documents in `seq_len` tokens of the corpus."""
         starts = self._part.corpus.document_starts

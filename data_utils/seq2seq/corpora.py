@@ -12,10 +12,11 @@ import numpy as np
 from data_utils.errors import DataError, text_needed
 from data_utils.indexed import is_corpus
 from data_utils.preparation import cached_folder
-from data_utils.readers.files import Inputs, as_list, file_format, find_files
+from data_utils.readers.files import Inputs, as_list, file_format, find_files, name_below
 from data_utils.readers.lines import aligned_groups, read_lines, read_pairs
 from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers.reader import file_text_records
+from data_utils.remote import AnyPath, as_path
 from data_utils.seq2seq.lines import Block, Lines, write_lines
 from data_utils.seq2seq.pairing import pair_files, split_name
 from data_utils.seq2seq.sentences import count_words, first_words, sentence_splitter, windows
@@ -92,14 +93,14 @@ def open_mono(
 
         return (map(examples, _mono_texts(path, reading)) for path in paths)
 
-    folder, facts = _index([inputs], files, tokenizer, options, asdict(reading), cache_dir)
+    folder, facts = _index([inputs], files, tokenizer, options, reading.key(), cache_dir)
     names = _names_within(inputs)
     split_names = [split_name([names[path]], [lang]) for path in paths]
     counted = list(zip(split_names, facts["documents"], strict=True))
     return Lines(str(as_list(inputs)[0]), [lang], folder, facts, counted)
 
 
-def _mono_texts(path: Path, reading: ReadOptions) -> Iterator[str]:
+def _mono_texts(path: AnyPath, reading: ReadOptions) -> Iterator[str]:
     if file_format(path, reading) != "text" or reading.document == "paragraph":
         return _whole_records(path, reading)
     if reading.skip_bad_records or reading.format:
@@ -107,7 +108,7 @@ def _mono_texts(path: Path, reading: ReadOptions) -> Iterator[str]:
     return read_lines([path], reading.encoding)
 
 
-def _whole_records(path: Path, reading: ReadOptions) -> Iterator[str]:
+def _whole_records(path: AnyPath, reading: ReadOptions) -> Iterator[str]:
     """Yield each document's text. One that is too long to hold in memory is refused before it is read in full."""
     pieces: list[str] = []
     size, number = 0, 1
@@ -158,14 +159,13 @@ def _refuse_prepared(inputs: Inputs) -> None:
             raise text_needed(name)
 
 
-def _names_within(inputs: Inputs) -> dict[Path, str]:
+def _names_within(inputs: Inputs) -> dict[AnyPath, str]:
     """The path of each file below the folder that was named, or below the fixed start of its pattern."""
     names = {}
     for name in as_list(inputs):
-        given = Path(name).expanduser()
+        given = as_path(name)
         for path in find_files([name]):
-            root = next(folder for folder in (given, *given.parents) if folder in path.parents)
-            names[path] = path.relative_to(root).as_posix()
+            names[path] = name_below(path, given)
     return names
 
 

@@ -10,13 +10,14 @@ from pathlib import Path, PurePosixPath
 
 from data_utils.errors import DataError
 from data_utils.readers import Inputs, as_list, find_files
+from data_utils.remote import AnyPath
 
 # Numbers, and words in any script. A capital letter after a small one begins a new word, as in `newsEn`.
 _WORD = re.compile(r"\d+|[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z]+")
 _COMPRESSION = re.compile(r"\.(gz|gzip|xz|bz2|zst|zstd)$", re.IGNORECASE)
 
 
-def pair_files(source: Inputs, target: Inputs) -> tuple[list[Path], list[Path]]:
+def pair_files(source: Inputs, target: Inputs) -> tuple[list[AnyPath], list[AnyPath]]:
     """The files of both sides, ordered so that their lines go together.
 
     Files that both sides list one by one are paired as listed. Those that a folder or a pattern finds are
@@ -37,7 +38,7 @@ def pair_files(source: Inputs, target: Inputs) -> tuple[list[Path], list[Path]]:
     return sources, targets
 
 
-def _in_order_of(sources: list[Path], targets: list[Path]) -> list[Path]:
+def _in_order_of(sources: list[AnyPath], targets: list[AnyPath]) -> list[AnyPath]:
     """Reorder the targets to match the sources. Two files match if their names differ only in the language."""
     if len(sources) == 1 or len(targets) == 1:
         return targets
@@ -61,15 +62,18 @@ def _in_order_of(sources: list[Path], targets: list[Path]) -> list[Path]:
             f"{lone_source} has no target file of the same name, and {lone_target} has no source file. Give each "
             "pair one name but for the language, or list the files of both sides one by one, in the same order."
         )
-    by_key: dict[tuple[str, ...], list[Path]] = {}
+    by_key: dict[tuple[str, ...], list[AnyPath]] = {}
     for key, path in zip(target_keys, targets, strict=True):
         by_key.setdefault(key, []).append(path)
     return [by_key[key].pop(0) for key in source_keys]
 
 
-def _names_without_side(*sides: Sequence[Path]) -> list[list[tuple[str, ...]]]:
+def _names_without_side(*sides: Sequence[AnyPath]) -> list[list[tuple[str, ...]]]:
     """The words of each path, without those that mark its side, such as a language or a folder `src`."""
-    names = [[_WORD.findall(_COMPRESSION.sub("", os.path.abspath(path))) for path in side] for side in sides]
+    full_names = [
+        [os.path.abspath(path) if isinstance(path, Path) else str(path) for path in side] for side in sides
+    ]
+    names = [[_WORD.findall(_COMPRESSION.sub("", name)) for name in side] for side in full_names]
     in_all_sources, in_all_targets = (reduce(operator.and_, map(Counter, side)) for side in names)
     marks = (in_all_sources - in_all_targets) + (in_all_targets - in_all_sources)
     return [[tuple(word for word in name if word not in marks) for name in side] for side in names]

@@ -9,6 +9,7 @@ from typing import Any
 
 from data_utils.errors import DataError
 from data_utils.readers import read_text_file
+from data_utils.remote import as_path, local_copy
 from data_utils.tokenization import commands, fairseq, files
 from data_utils.tokenization.base import FORMAT_VERSION, Tokenizer
 from data_utils.tokenization.commands import CommandTokenizer
@@ -62,7 +63,7 @@ def describe_tokenizer(name: str | os.PathLike[str] | Tokenizer) -> dict[str, An
 def _find(name: str) -> Tokenizer:
     if not name.strip():
         raise DataError("The tokenizer's name is empty. Give byte, char, a path or a hub name.")
-    path = Path(os.path.expanduser(name))
+    path = local_copy(as_path(name))
     if not os.path.exists(path) and (older := _by_older_name(name)) is not None:
         return older
     if os.path.isdir(path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from data_utils.errors import DataError
 from data_utils.readers import find_files
+from data_utils.remote import AnyPath
 from data_utils.tokenization.base import Tokenizer
 from data_utils.tokenization.huggingface import HuggingFaceTokenizer
 from data_utils.tokenization.sample import PASSAGE_CHARS, LanguageSample, draw_sample
@@ -77,14 +78,14 @@ def _report(tokenizer: Tokenizer, sample: LanguageSample) -> LanguageReport:
     return LanguageReport(sample.characters, sum(map(len, sample.passages)), tokens / sum(map(len, measured)))
 
 
-def files_by_language(inputs: Sequence[str | Path], langs: Sequence[str] = ()) -> dict[str, list[Path]]:
+def files_by_language(inputs: Sequence[str | Path], langs: Sequence[str] = ()) -> dict[str, list[AnyPath]]:
     """Group the files of the inputs by language, for `train_tokenizer`.
 
     "de=PATH" states the language. Otherwise it is the one of `langs` that a file or its folder is named
     after, as in train.de or de/part1.txt. An input that shows no language is a group of its own.
     """
     check_langs(langs)
-    groups: dict[str, list[Path]] = {}
+    groups: dict[str, list[AnyPath]] = {}
     for name in map(str, inputs):
         stated = None if os.path.exists(name) else re.fullmatch(r"([A-Za-z][\w-]*)=(.+)", name)
         if stated and langs and stated[1] not in langs:
@@ -103,7 +104,7 @@ def files_by_language(inputs: Sequence[str | Path], langs: Sequence[str] = ()) -
     return groups
 
 
-def _named_language(path: Path, langs: Sequence[str]) -> str | None:
+def _named_language(path: AnyPath, langs: Sequence[str]) -> str | None:
     """Return the language that the file's folder and name mention last: train.en-de.en is English."""
     name = f"{path.parent.name}/{path.name}"
     mentions = [

@@ -10,7 +10,7 @@ from megalm.runtime.errors import UserError
 
 def command(
     path: Annotated[
-        Path, Argument(help="A checkpoint, run folder, model folder, prepared corpus, tokenizer or config.")
+        str, Argument(help="A checkpoint, run folder, model folder, prepared corpus, tokenizer or config.")
     ],
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config keys.")] = None,
     tensors: Annotated[bool, Option("--tensors", help="List a checkpoint's tensors too.")] = False,
@@ -21,6 +21,18 @@ def command(
 
     Example: megalm inspect mbart_quickstart noise.ratio=0.5
     """
+    from data_utils.indexed import describe_corpus
+    from data_utils.storage import is_url
+
+    if not is_url(path):
+        _inspect(Path(path), overrides, tensors)
+    elif overrides or tensors:
+        raise UserError("Only a prepared corpus is inspected at a URL, and it takes no other argument.")
+    else:
+        print(json.dumps(describe_corpus(path), indent=2, ensure_ascii=False))
+
+
+def _inspect(path: Path, overrides: list[str] | None, tensors: bool) -> None:
     from data_utils.indexed import describe_corpus, is_corpus
     from data_utils.tokenization import describe_tokenizer, is_tokenizer
     from megalm.config import shipped_configs

@@ -11,7 +11,8 @@ from megalm.cli import reading_options as reading
 
 def command(
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Files, folders, quoted patterns, or corpora to merge.")
+        list[str],
+        Argument(metavar="INPUT...", help="Files, folders, quoted patterns, URLs, or corpora to merge."),
     ],
     output: Annotated[str, Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")],
     tokenizer: Annotated[str, Option(metavar="NAME", help="byte, char, a path or a hub name.")],
@@ -21,7 +22,13 @@ def command(
     ] = "prompt",
     document: Annotated[str, Option(help="A document of plain text is a file, line or paragraph.")] = "file",
     file_format: Annotated[
-        str | None, Option("--format", help="text, json, csv, tsv, parquet or npy. By default from the name.")
+        str | None,
+        Option(
+            "--format", help="text, json, csv, tsv, parquet, arrow, npy or tokens. By default from the name."
+        ),
+    ] = None,
+    token_dtype: Annotated[
+        str | None, Option(help="uint16 or uint32, for token files with no header.")
     ] = None,
     delimiter: reading.Delimiter = None,
     quotes: reading.Quotes = True,
@@ -53,8 +60,8 @@ def command(
     """
     from data_utils.errors import DataError
     from data_utils.indexed import is_corpus
-    from data_utils.preparation import cached_alphabet, check_inputs, check_output, prepare
-    from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
+    from data_utils.preparation import cached_alphabet, check_inputs, check_output, prepare, raw_files
+    from data_utils.readers import ReadOptions, check_options_apply, refuse_unnamed_json
     from data_utils.tokenization import load_tokenizer
 
     shard = re.fullmatch(r"(\d+)/(\d+)", job or "")
@@ -69,16 +76,16 @@ def command(
         skip_bad_records=skip_bad_records,
         format=file_format,
         quotes=quotes,
+        token_dtype=token_dtype,
     )
     check_inputs(inputs)
     if (prepend_bos or special_tokens != "auto") and all(map(is_corpus, inputs)):
         flag = "--prepend-bos" if prepend_bos else "--special-tokens"
         raise DataError(f"{flag} is for raw files, and all the inputs are prepared. Leave it out.")
     check_output(inputs, output)
-    raw = [name for name in inputs if not is_corpus(name)]
-    raw_files = find_files(raw) if raw else []
-    check_options_apply(raw_files, options)
-    refuse_unnamed_json(raw_files, options)
+    raw = raw_files(inputs)
+    check_options_apply(raw, options)
+    refuse_unnamed_json(raw, options)
     languages = langs.replace(",", " ").split()
     loaded = load_tokenizer(tokenizer, alphabet=lambda: cached_alphabet(inputs, options), langs=languages)
     summary = prepare(

@@ -23,7 +23,9 @@ def command(
     temperature: Annotated[float, Option(help="1 samples languages by size. Higher evens them out.")] = 5.0,
     seed: Annotated[int, Option(help="The seed for sampling the training text.")] = 0,
     text_key: reading.TextKey = "text",
-    file_format: Annotated[str | None, Option("--format", help="text, json, csv, tsv or parquet.")] = None,
+    file_format: Annotated[
+        str | None, Option("--format", help="text, json, csv, tsv, parquet or arrow.")
+    ] = None,
     encoding: reading.Encoding = None,
     delimiter: reading.Delimiter = None,
     quotes: reading.Quotes = True,
@@ -48,7 +50,7 @@ def command(
     )
     groups = files_by_language(inputs, languages)
     input_files = [path for files in groups.values() for path in files]
-    _check_output(output, input_files)
+    _check_output(output, [path for path in input_files if isinstance(path, Path)])
     check_options_apply(input_files, options)
     tokenizer, reports = train_tokenizer(
         {group: read_texts(files, options) for group, files in groups.items()},

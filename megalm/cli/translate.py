@@ -76,7 +76,9 @@ def command(
     lines = list(read_lines(sources, encoding))
     env = rank_environment()
     if output is not None and (env is None or env.rank == 0):  # Only that rank writes.
-        check_output(Path(output).expanduser(), [*sources, *references])
+        check_output(
+            Path(output).expanduser(), [path for path in (*sources, *references) if isinstance(path, Path)]
+        )
 
     def use(loaded: Any, world: "World") -> None:
         best: list[str] = []

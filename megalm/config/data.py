@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from megalm.config.changed_defaults import ChangedDefault
-from megalm.config.values import Amount, Count, ListOf, Positive, Section, Share, Size, Text, listed
+from megalm.config.values import Amount, Count, ListOf, Positive, Seconds, Section, Share, Size, Text, listed
 
 Paths = Annotated[list[Text], BeforeValidator(listed), Field(min_length=1)]
 
@@ -14,7 +14,7 @@ class SourceConfig(Section):
     """An entry of `data.train`, `data.valid` or `data.test`. A plain path is short for `{path: ...}`."""
 
     path: Paths
-    """Files, folders or glob patterns to read as one corpus, or the prefix of a .bin and .idx pair."""
+    """Files, folders or glob patterns to read as one corpus, or the prefix of a .bin and .idx pair. URLs work too."""
     weight: Amount | None = None
     """Relative sampling weight in the training blend. Without weights, sources are sampled by size."""
     name: Text | None = None
@@ -49,7 +49,7 @@ Pairs = ListOf[PairConfig]
 # The keys that only one kind of model reads.
 DECODER_KEYS = (
     *("train", "valid", "test", "eval_seq_len", "samples", "shuffle_stream", "mask_eod_loss"),
-    *("reset_positions", "reset_attention", "append_eod", "prompt_key"),
+    *("reset_positions", "reset_attention", "append_eod", "prompt_key", "token_dtype"),
 )
 SEQ2SEQ_KEYS = (
     *("mono", "parallel", "valid_mono", "valid_parallel"),
@@ -159,12 +159,14 @@ class DataConfig(Section):
         "How to tokenize a record that has a prompt. `joined` encodes the text as a continuation of the "
         "prompt. `separate` encodes each on its own, so SentencePiece adds a space between them."
     )
-    format: Literal["text", "json", "csv", "tsv", "parquet", "npy"] | None = None
+    format: Literal["text", "json", "csv", "tsv", "parquet", "arrow", "npy", "tokens"] | None = None
     """Format of the raw files. By default it is inferred from each file's extension."""
+    token_dtype: Literal["uint16", "uint32"] | None = None
+    """Width of the ids in raw token files that have no header, as nanoGPT and Dolma write them."""
     document: Literal["file", "line", "paragraph"] = "file"
     """What counts as one document in a plain text file."""
     text_key: Text = "text"
-    """JSON key or table column that holds the text."""
+    """JSON key or table column that holds the text: a string, a list of lines or a list of token ids."""
     prompt_key: str = "prompt"
     """JSON key or table column that holds an optional prompt. It precedes the text and has no loss."""
     delimiter: Text | None = None
@@ -177,10 +179,14 @@ class DataConfig(Section):
     """Skip and count malformed records, instead of stopping with an error."""
     cache_dir: Text | None = None
     """Folder that caches the tokenized raw files. The default is `$MEGALM_CACHE`, or else `~/.cache/megalm`."""
+    range_cache_gib: Positive = 16.0
+    """Most disk space, in GiB, that tokens read from object storage take up in the cache."""
+    storage_timeout: Seconds = 300
+    """How long a read waits for object storage that does not answer. Keep it below `run.hang_timeout`."""
     prefetch: Count | None = None
     (
-        "Number of steps whose batches a background thread loads ahead. The default is 2 on a GPU, and 0 on "
-        "a CPU, where the thread would compete with the matmuls."
+        "Number of steps whose batches a background thread loads ahead. The default is 2 on a GPU or for data "
+        "at a URL, and otherwise 0, since on a CPU the thread would compete with the matmuls."
     )
 
     @model_validator(mode="after")

@@ -2,7 +2,14 @@
 
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config
-from megalm.corpora.inputs import check_files, check_formats, choose_tokenizer, numbered_names, unique_name
+from megalm.corpora.inputs import (
+    check_files,
+    check_formats,
+    choose_tokenizer,
+    numbered_names,
+    storage_session,
+    unique_name,
+)
 from megalm.corpora.lines import LineCorpora, LinePosition, open_lines
 from megalm.corpora.windows import DataPosition, WindowCorpora, open_windows
 
@@ -11,6 +18,7 @@ Corpora = WindowCorpora | LineCorpora
 
 def open_corpora(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> Corpora:
     """Open the training, validation and test data, tokenizing or indexing whatever is not cached yet."""
-    if config.model.has_encoder:
-        return open_lines(config, tokenizer)
-    return open_windows(config, tokenizer, progress=progress)
+    with storage_session(config.data):
+        if config.model.has_encoder:
+            return open_lines(config, tokenizer)
+        return open_windows(config, tokenizer, progress=progress)

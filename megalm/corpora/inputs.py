@@ -1,28 +1,52 @@
 """The files that a config names, how they are read, and their tokenizer."""
 
+import logging
 from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from itertools import count
 from pathlib import Path
 
 from data_utils.indexed import IndexedCorpus, is_corpus
-from data_utils.preparation import cached_alphabet, check_inputs
+from data_utils.preparation import (
+    TokenFiles,
+    cache_folder,
+    cached_alphabet,
+    check_inputs,
+    find_inputs,
+    open_token_files,
+    raw_files,
+)
+from data_utils.preparation.inputs import label
 from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
+from data_utils.remote import remote_session
+from data_utils.storage import is_url
 from data_utils.tokenization import Tokenizer, load_tokenizer
-from megalm.config import DataConfig
+from megalm.config import Config, DataConfig, SourceConfig
 from megalm.corpora.overlaps import check_overlaps
 from megalm.runtime.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+def storage_session(data: DataConfig) -> AbstractContextManager[None]:
+    """Within the block, URLs are read with the config's cache and timeout, and each is looked up once."""
+    return remote_session(data.cache_dir, data.range_cache_gib, data.storage_timeout)
 
 
 def check_files(data: DataConfig, run_dir: str) -> None:
     """Refuse missing, empty or overlapping inputs, and options that apply to none of them. This is quick."""
-    for paths in data.text_paths():
-        check_inputs(paths)
-    raw = [path for paths in data.text_paths() for path in paths if not _is_prepared(path)]
-    check_options_apply(find_files(raw) if raw else [], read_options(data))
-    if not raw and not data.append_eod:
-        raise UserError("data.append_eod is for raw files, and all the data is prepared. Remove it.")
-    check_overlaps(data, run_dir)
+    if not any(is_url(path) for paths in data.text_paths() for path in paths):
+        for key in data.changed("range_cache_gib", "storage_timeout"):
+            _log.warning("data.%s has no effect, since no data is at a URL.", key)
+    with storage_session(data):
+        for paths in data.text_paths():
+            check_inputs(paths)
+        raw = [file for paths in data.text_paths() for file in raw_files(paths)]
+        check_options_apply(raw, read_options(data))
+        if not raw and not data.append_eod:
+            raise UserError("data.append_eod is for raw files, and all the data is prepared. Remove it.")
+        check_overlaps(data, run_dir)
 
 
 def check_formats(data: DataConfig, saved: DataConfig | None) -> None:
@@ -43,8 +67,9 @@ def choose_tokenizer(data: DataConfig) -> Tokenizer:
     """Load `data.tokenizer`. The default is that of the first prepared training corpus, or else "byte"."""
     name: str | Path | None = data.tokenizer
     if name is None:
-        prepared = [path for source in data.train for path in source.path if is_corpus(path)]
-        name = IndexedCorpus(prepared[0]).tokenizer_path if prepared else "byte"
+        with storage_session(data):
+            prepared = [path for source in data.train for path in source.path if is_corpus(path)]
+            name = IndexedCorpus(prepared[0]).tokenizer_path if prepared else "byte"
         if name is None:
             raise UserError(f"{prepared[0]} does not say which tokenizer made it. Set data.tokenizer.")
 
@@ -53,7 +78,21 @@ def choose_tokenizer(data: DataConfig) -> Tokenizer:
         return cached_alphabet(list(dict.fromkeys(paths)), read_options(data), cache_dir=data.cache_dir)
 
     langs = data.languages() if name in ("byte", "char") else data.langs
-    return load_tokenizer(name, alphabet=alphabet, langs=langs)
+    with storage_session(data):
+        return load_tokenizer(name, alphabet=alphabet, langs=langs)
+
+
+def token_files(config: Config, source: SourceConfig, tokenizer: Tokenizer) -> TokenFiles | None:
+    """Open a source of raw token files in place. Return None if it is anything else, or needs tokens inserted."""
+    data = config.data
+    if data.prepend_bos:
+        return None
+    corpus = open_token_files(find_inputs(source.path), tokenizer, read_options(data), label(source.path))
+    is_split_by_documents = data.split and data.split_by != "tokens" and source in data.train
+    masks_documents = data.reset_positions or data.reset_attention or data.mask_eod_loss
+    if corpus is not None and (is_split_by_documents or masks_documents or config.samples != "packed"):
+        corpus.find_documents(tokenizer.eod_id, cache_folder(data.cache_dir))
+    return corpus
 
 
 def read_options(data: DataConfig) -> ReadOptions:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from data_utils.errors import DataError
 from data_utils.indexed import is_corpus
 from data_utils.preparation import cache_folder, check_outside_cache, find_inputs
 from data_utils.readers import could_match
+from data_utils.remote import AnyPath, as_path
 from megalm.config import WRITTEN_BY_A_RUN, DataConfig, load_config
 from megalm.runtime.errors import UserError
 
@@ -40,11 +41,11 @@ class _Use(NamedTuple):
 
     key: str
     entry: str
-    file: Path
+    file: AnyPath
 
     @property
     def is_named_directly(self) -> bool:
-        return is_corpus(self.entry) or os.path.isfile(os.path.expanduser(self.entry))
+        return is_corpus(self.entry) or as_path(self.entry) == self.file
 
     def __str__(self) -> str:
         return self.key if self.is_named_directly else f"{self.entry} of {self.key}"
@@ -61,7 +62,7 @@ def check_overlaps(data: DataConfig, run_dir: str) -> None:
                 if could_match(entry, run_folder / name):
                     raise _reads_the_run(key, entry, run_folder / name)
     uses = [
-        _Use(key, entry, Path(f"{item.path}.idx") if item.prepared else item.path)
+        _Use(key, entry, as_path(f"{item.path}.idx") if item.prepared else item.path)
         for key, entry in entries
         for item in find_inputs([entry])
     ]
@@ -86,11 +87,11 @@ def _check_not_written_by_run(uses: list[_Use], run_folder: Path) -> None:
     run_paths = tuple(f"{run_folder.resolve() / name}/" for name in (*_RUN_FILES, *_RUN_FOLDERS))
     run_paths += (f"{run_folder.resolve()}/hang-",)  # The stacks of a job that hung.
     for use in uses:
-        if f"{os.path.realpath(use.file)}/".startswith(run_paths):
+        if isinstance(use.file, Path) and f"{os.path.realpath(use.file)}/".startswith(run_paths):
             raise _reads_the_run(use.key, use.entry, use.file)
 
 
-def _reads_the_run(key: str, entry: str, file: Path) -> UserError:
+def _reads_the_run(key: str, entry: str, file: AnyPath) -> UserError:
     return UserError(
         f"{entry} of {key} covers {file}, so the run's own files would be read as data. Put run.dir outside "
         "it, or name the data more narrowly."
@@ -99,7 +100,7 @@ def _reads_the_run(key: str, entry: str, file: Path) -> UserError:
 
 def _check_held_out(uses: list[_Use], data: DataConfig, run_folder: Path) -> None:
     """Refuse held-out files that are also trained on, unless both keys name the file directly."""
-    trained_on: dict[tuple[int, int], list[_Use]] = {}
+    trained_on: dict[Hashable, list[_Use]] = {}
     for use in uses:
         if use.key in _TRAINING_KEYS:
             trained_on.setdefault(_identity(use.file), []).append(use)
@@ -123,8 +124,10 @@ def _check_held_out(uses: list[_Use], data: DataConfig, run_folder: Path) -> Non
     raise UserError(f"{problem} Move the file, or name the data by patterns that do not overlap.")
 
 
-def _identity(file: Path) -> tuple[int, int]:
+def _identity(file: AnyPath) -> Hashable:
     """Equal for all the names and links of one file."""
+    if not isinstance(file, Path):
+        return file
     status = file.stat()
     return status.st_dev, status.st_ino
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from data_utils.errors import DataError
 from data_utils.indexed import IndexedCorpus
-from data_utils.preparation import open_corpus
+from data_utils.preparation import TokenFiles, open_corpus
 from data_utils.sampling import Blend, CorpusPart, RowStreams, split_corpus
 from data_utils.sampling.documents import DocumentWindows, StreamWindows
 from data_utils.sampling.windows import PackedWindows, Windows
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
-from megalm.corpora.inputs import read_options, unique_name
+from megalm.corpora.inputs import read_options, token_files, unique_name
 from megalm.corpora.splits import SplitSource, describe_sources, split_conflict
 from megalm.runtime.errors import UserError
 
@@ -54,8 +54,10 @@ def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False
     """Open a decoder's datasets, tokenizing whatever is not cached yet. Refuse a split too small to use."""
     data = config.data
 
-    def corpus(source: SourceConfig) -> IndexedCorpus:
+    def corpus(source: SourceConfig) -> IndexedCorpus | TokenFiles:
         options = replace(read_options(data), text_key=source.text_key or data.text_key)
+        if (in_place := token_files(config, source, tokenizer)) is not None:
+            return in_place
         return open_corpus(
             source.path,
             tokenizer,
@@ -113,7 +115,7 @@ def _name_of(source: SourceConfig) -> str:
     return source.name or Path(source.path[0]).name
 
 
-def _split(corpus: IndexedCorpus, data: DataConfig) -> list[CorpusPart | None]:
+def _split(corpus: IndexedCorpus | TokenFiles, data: DataConfig) -> list[CorpusPart | None]:
     split = partial(split_corpus, corpus, data.split or [1], assignment=data.split_assignment)
     if data.split_by == "auto":
         with suppress(DataError):
@@ -126,7 +128,7 @@ def _split_source(training: CorpusPart) -> SplitSource:
 
     def read(document: int) -> str:
         start, stop = corpus.document_starts[document : document + 2]
-        return str(corpus.tokens[start:stop][:_RECOGNISED_TOKENS].tolist())
+        return str(corpus.tokens[start : min(stop, start + _RECOGNISED_TOKENS)].tolist())
 
     return SplitSource(training.fingerprint, training.rule, corpus.files, training.borrowed, read)
 

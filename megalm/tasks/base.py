@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import mpu
 from data_utils.prefetch import Prefetcher
 from data_utils.sampling import IGNORE_INDEX
+from data_utils.storage import is_url
 from megalm.config import Config
 from megalm.contracts import Batch, Shard, Task
 from megalm.runtime.errors import UserError
@@ -41,7 +42,9 @@ class TokenTask(Task):
         if mpu.get_model_parallel_rank():
             return None
         if self._prefetcher is None:
-            stated, default = self._config.data.prefetch, 0 if self._device.type == "cpu" else _STEPS_AHEAD
+            is_remote = any(is_url(path) for source in self._config.data.train for path in source.path)
+            stated = self._config.data.prefetch
+            default = 0 if self._device.type == "cpu" and not is_remote else _STEPS_AHEAD
             self._prefetcher = Prefetcher(self._read_step, default if stated is None else stated)
         with self._timers.phase("reading"):
             return self._prefetcher.get(step)

@@ -12,6 +12,7 @@ from pathlib import Path
 from data_utils import readers
 from data_utils.errors import DataError
 from data_utils.indexed import is_corpus
+from data_utils.remote import AnyPath
 from data_utils.tokenization import is_tokenizer, load_tokenizer, train_sentencepiece
 from megalm.config import DataConfig, overridden_keys
 from megalm.frontends.flags import Flags, Keys
@@ -55,7 +56,7 @@ def data_keys(flags: Flags, saved: DataConfig | None) -> Keys:
     return {"data.train": train, "data.valid": valid, "data.test": test, **split, **stated_format}
 
 
-def _data_format(flags: Flags, raw_files: dict[str, list[Path]], saved: DataConfig | None) -> str | None:
+def _data_format(flags: Flags, raw_files: dict[str, list[AnyPath]], saved: DataConfig | None) -> str | None:
     """Returns "json" if a file holds JSON and its name does not say so, as is usual for these corpora."""
     if "data.format" in overridden_keys(flags.set or ()):
         return None
@@ -117,9 +118,9 @@ def _find(flags: Flags, name: str) -> str:
     return found[0]
 
 
-def _source(flags: Flags, path: str, files: list[Path], kind: str, data_format: str | None) -> Keys:
+def _source(flags: Flags, path: str, files: list[AnyPath], kind: str, data_format: str | None) -> Keys:
     options = readers.ReadOptions(format=data_format)
-    keyed = [file for file in files if readers.file_format(file, options) not in ("text", "npy")]
+    keyed = [file for file in files if readers.file_format(file, options) not in ("text", "npy", "tokens")]
     if not keyed:
         return {"path": path}
     key = (flags.eval_text_key if kind != "train_data" else None) or flags.text_key

@@ -8,7 +8,7 @@ import torch
 from data_utils.tokenization import Tokenizer
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
-from megalm.corpora import Corpora, check_formats, open_corpora
+from megalm.corpora import Corpora, check_formats, open_corpora, storage_session
 from megalm.models import outline
 from megalm.runtime.errors import UserError
 from megalm.tasks import TokenTask, make_task
@@ -50,9 +50,10 @@ def resolve(
         config = keep_stored_defaults(config, origin.config)
     config = choose_precision(_with_stored_shape(config, origin), origin, device or torch.device("cpu"))
     check_split(config)
-    check_formats(config.data, origin.config.data if origin and origin.config else None)
-    tokenizer = run_tokenizer(config, origin)
-    config = settle_tokenization(config, origin, tokenizer)
+    with storage_session(config.data):
+        check_formats(config.data, origin.config.data if origin and origin.config else None)
+        tokenizer = run_tokenizer(config, origin)
+        config = settle_tokenization(config, origin, tokenizer)
     config = _fit_model(config, tokenizer.vocab_size)
     _check_samples(config)
     transplant = _plan_weights(config, origin, tokenizer)

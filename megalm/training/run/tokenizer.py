@@ -1,7 +1,6 @@
 """The tokenizer of a run, and how the trained model expects its text to be tokenized."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from data_utils.indexed import IndexedCorpus
 from data_utils.preparation import find_inputs
 from data_utils.readers import ReadOptions, file_format
+from data_utils.remote import AnyPath
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config, language_of
 from megalm.convert import Usage
@@ -82,24 +82,30 @@ def settle_tokenization(config: Config, origin: Origin | None, tokenizer: Tokeni
         known = origin.config.data.text_paths() if origin.config else []
         for paths in sources:
             if paths not in known:
-                _check_vocabulary(paths, ReadOptions(format=data.format), tokenizer)
+                _check_vocabulary(
+                    paths, ReadOptions(format=data.format, token_dtype=data.token_dtype), tokenizer
+                )
     corpora = [item.path for item in inputs if item.prepared]
     return config.replace("data", prepend_bos=_settle_start_token(config, origin, tokenizer, corpora))
 
 
 def _check_vocabulary(paths: list[str], options: ReadOptions, tokenizer: Tokenizer) -> None:
-    """Check the token ids of one source. Its first .npy shard stands for the others."""
+    """Check the token ids of one source. Its first token file stands for the others."""
     inputs = find_inputs(paths)
     for item in inputs:
         if item.prepared:
             check_corpus_vocabulary(IndexedCorpus(item.path), tokenizer)
-    shards = [item.path for item in inputs if not item.prepared and file_format(item.path, options) == "npy"]
+    shards = [
+        item.path
+        for item in inputs
+        if not item.prepared and file_format(item.path, options) in ("npy", "tokens")
+    ]
     if shards:
         check_npy_vocabulary(shards[0], options, tokenizer)
 
 
 def _settle_start_token(
-    config: Config, origin: Origin | None, tokenizer: Tokenizer, corpora: list[Path]
+    config: Config, origin: Origin | None, tokenizer: Tokenizer, corpora: list[AnyPath]
 ) -> bool:
     """Raw files get the token if the loaded model or all the prepared `corpora` have it."""
     data, start_ids = config.data, tokenizer.published_prefix

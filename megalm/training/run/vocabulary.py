@@ -7,12 +7,12 @@ pieces, which it cuts in other places.
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, islice, pairwise
-from pathlib import Path
 
 import numpy as np
 
 from data_utils.indexed import IndexedCorpus, check_ids
 from data_utils.readers import ReadOptions, TokenRecord, open_source, read_records
+from data_utils.remote import AnyPath
 from data_utils.tokenization import Tokenizer
 from megalm.runtime.errors import UserError
 
@@ -30,7 +30,7 @@ def check_corpus_vocabulary(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None
         _check(corpus.tokens, tokenizer, corpus.prefix)
 
 
-def check_npy_vocabulary(path: Path, options: ReadOptions, tokenizer: Tokenizer) -> None:
+def check_npy_vocabulary(path: AnyPath, options: ReadOptions, tokenizer: Tokenizer) -> None:
     sample, size = [], 0
     with open_source(path, options, Counter()) as source:
         for record in read_records(source):
@@ -42,7 +42,7 @@ def check_npy_vocabulary(path: Path, options: ReadOptions, tokenizer: Tokenizer)
         _check(np.concatenate(sample), tokenizer, path)
 
 
-def _check(tokens: np.ndarray, tokenizer: Tokenizer, path: Path) -> None:
+def _check(tokens: np.ndarray, tokenizer: Tokenizer, path: AnyPath) -> None:
     special = set(tokenizer.special_tokens.values())
     pairs = kept = largest_id = 0
     for passage in _passages(tokens):
