@@ -40,7 +40,7 @@ from tests.test_data_utils.test_readers import CLEAN, saved
         ("a.jsonl", b'{"text": "\\ud83d"}', "not valid Unicode"),
         ("a.jsonl", b'{"text": "caf\xe9"}', "encoding='cp1252'"),
         ("a.jsonl", b"12", "is a number"),
-        ("a.json", b'{"text": ["x"]},', "'text' is a list"),
+        ("a.json", b'{"text": ["x", 1]},', "'text' is a list"),
         ("a.csv", b"2,one,two", "3 cells and the header 2"),
         ("a.csv", b"2", "1 cells"),
         ("a.csv", b'2,"Hi," I said', "quotes=False"),
