@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,17 @@ from data_utils.errors import DataError
 from data_utils.indexed import corpus_files, corpus_prefix, is_corpus, recorded_files, summarize_corpus
 from data_utils.indexed.pair import SIDECAR, beside
 from data_utils.liveness import report_progress
-from data_utils.readers import PARTS_SUFFIX, Inputs, ReadOptions, as_list, file_format, find_files
+from data_utils.readers import (
+    PARTS_SUFFIX,
+    Inputs,
+    ReadOptions,
+    as_list,
+    file_format,
+    find_files,
+    open_source,
+)
 from data_utils.readers.files import matching_paths, name_below
+from data_utils.readers.raw_tokens import HEAD_BYTES, token_layout
 from data_utils.remote import AnyPath, RemotePath, as_path, remote_session
 
 # Raise this when the same files and settings start to give other tokens, so that caches are rebuilt.
@@ -153,11 +163,17 @@ def _refuse_half_a_pair(path: AnyPath) -> None:
         )
 
 
-def check_inputs(inputs: Inputs) -> None:
+def check_inputs(inputs: Inputs, options: ReadOptions = ReadOptions()) -> None:  # noqa: B008
     """Raise DataError if an input is missing, empty or unreadable. Reads no more than a few samples."""
-    for item in find_inputs(inputs):
+    found = find_inputs(inputs)
+    for item in found:
         if not item.prepared and isinstance(item.path, Path) and not os.access(item.path, os.R_OK):
             raise DataError(f"{item.path} cannot be read. Check its permissions.")
+    raw = (item.path for item in found if item.size and not item.prepared)
+    token_files = (path for path in raw if path.suffix == ".bin" and file_format(path, options) == "tokens")
+    if (first := next(token_files, None)) is not None:  # It may be half of an indexed corpus.
+        with open_source(first, options, Counter()) as source:
+            token_layout(first, source.binary.read(HEAD_BYTES), options)
 
 
 def raw_files(inputs: Inputs) -> list[AnyPath]:

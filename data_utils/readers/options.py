@@ -1,7 +1,7 @@
 """How files are read, and the limits on what they may hold."""
 
 import io
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from data_utils.errors import DataError, check_choice, option_name
@@ -40,7 +40,7 @@ class ReadOptions:
     skip_bad_records: bool = False
     format: str | None = None
     quotes: bool = True
-    token_dtype: str | None = None
+    token_dtype: str | None = field(default=None, repr=False)  # Released signatures show the default's repr.
 
     def key(self) -> dict[str, Any]:
         """Return these options as part of a cache key. An unset `token_dtype` leaves older keys unchanged."""

@@ -78,7 +78,7 @@ def command(
         quotes=quotes,
         token_dtype=token_dtype,
     )
-    check_inputs(inputs)
+    check_inputs(inputs, options)
     if (prepend_bos or special_tokens != "auto") and all(map(is_corpus, inputs)):
         flag = "--prepend-bos" if prepend_bos else "--special-tokens"
         raise DataError(f"{flag} is for raw files, and all the inputs are prepared. Leave it out.")

@@ -41,7 +41,7 @@ def check_files(data: DataConfig, run_dir: str) -> None:
             _log.warning("data.%s has no effect, since no data is at a URL.", key)
     with storage_session(data):
         for paths in data.text_paths():
-            check_inputs(paths)
+            check_inputs(paths, read_options(data))
         raw = [file for paths in data.text_paths() for file in raw_files(paths)]
         check_options_apply(raw, read_options(data))
         if not raw and not data.append_eod:
