@@ -10,7 +10,7 @@ import mpu
 from data_utils.tokenization import Tokenizer
 from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, Segment, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
-from megalm.corpora import Corpora, WindowCorpora, check_formats, open_corpora
+from megalm.corpora import Corpora, WindowCorpora, check_formats, open_corpora, storage_session
 from megalm.families.wrapped import options_over
 from megalm.models import outline
 from megalm.optim.groups import matching_group
@@ -79,9 +79,10 @@ def resolve(
         _with_stored_shape(config, origin, at_border), origin, device or torch.device("cpu")
     )
     check_split(config)
-    check_formats(config.data, origin.config.data if origin and origin.config else None)
-    tokenizer = run_tokenizer(config, origin)
-    config = settle_tokenization(config, origin, tokenizer)
+    with storage_session(config.data):
+        check_formats(config.data, origin.config.data if origin and origin.config else None)
+        tokenizer = run_tokenizer(config, origin)
+        config = settle_tokenization(config, origin, tokenizer)
     config = _fit_model(config, tokenizer.vocab_size)
     _check_samples(config)
     transplant = _plan_weights(config, origin, tokenizer)
