@@ -39,7 +39,7 @@ def read_examples(
     """
     text, kind = read_text_file(path), file_format(path, ReadOptions())
     if kind == "json":
-        records = _json_records(path, text)
+        records = json_records(path, text)
         examples = [_with_pair(record, keys, f"{path}, {place}") for place, record in records]
     else:
         examples = list(_table(path, text, ",\t;|" if kind == "csv" else "\t,;|", keys, parse_line))
@@ -59,7 +59,8 @@ def _warn_of_empty_sides(path: Path, examples: Sequence[dict[str, Any]]) -> None
         )
 
 
-def _json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Yield each value of JSON lines, or each item of an array, with its place for messages, such as "line 3"."""
     decoder, position, line = json.JSONDecoder(), 0, 1
     while True:
         start = position
