@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from data_utils.tokenization.base import Tokenizer
+from data_utils.tokenization.byte_counts import ByteCounter
 from data_utils.tokenization.files import is_tokenizer
 from data_utils.tokenization.joining import encode_continuations
 from data_utils.tokenization.load import describe_tokenizer, load_tokenizer
