@@ -66,7 +66,10 @@ class Task(Protocol):
         """This rank's batches of each source of "valid" or "test", by the source's name."""
 
     def counts(self, batch: Batch) -> Tensor:
-        """The count by which each term is divided, followed by any tallies for the log. It needs no forward pass."""
+        """The count by which each term is divided, followed by any tallies for the log. It needs no forward pass.
+
+        For a batch of `evaluation_sets`, a second count is the bytes of text, whose loss is the second of `loss_sums`.
+        """
 
     def late_counts(self) -> Tensor | None:
         """This rank's corrected `counts`, if only the forward passes could tell them. All ranks give them, or none.

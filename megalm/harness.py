@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from data_utils.errors import DataError
-from megalm.inference import BEAM_KEYS, continue_by_beams, load
+from megalm.inference import BEAM_KEYS, LanguageModel, continue_by_beams, load
 from megalm.runtime.errors import EXIT_MISTAKE, UserError
 from megalm.runtime.extras import import_extra
 
@@ -31,16 +31,23 @@ _BEAMS_ONLY = ("length_penalty", "early_stopping")
 
 @register_model("megalm")
 class MegalmLM(LM):
-    """A model for the harness. `pretrained` and `options` go to `megalm.load`. `batch_size` is for generation."""
+    """A model for the harness. `pretrained` and `options` go to `megalm.load`. `batch_size` is for generation.
+
+    `pretrained` may also be a model that is already loaded.
+    """
 
     def __init__(
-        self, pretrained: str, batch_size: int | str = 16, max_batch_size: int | None = None, **options: Any
+        self,
+        pretrained: str | LanguageModel,
+        batch_size: int | str = 16,
+        max_batch_size: int | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
         _refuse_unknown(options, list(inspect.signature(load).parameters)[1:], "model_args")
         if str(options.get("device")).startswith("cuda") and not torch.cuda.is_available():
             del options["device"]  # The harness defaults to cuda.
-        self.model = load(str(pretrained), **options)
+        self.model = pretrained if isinstance(pretrained, LanguageModel) else load(str(pretrained), **options)
         if self.model.config.has_encoder:
             raise UserError(f"{pretrained} is an encoder-decoder, but this adapter needs a decoder.")
         self._batch_size = int(batch_size) if str(batch_size).isdigit() else max_batch_size or 16

@@ -2,6 +2,7 @@
 
 from megalm.config.data import DataConfig, PairConfig, SourceConfig, language_of
 from megalm.config.deepspeed import DeepSpeedJson
+from megalm.config.evals import EVALS_PREFIX, EvalsConfig, lower_is_better
 from megalm.config.loading import (
     WRITTEN_BY_A_RUN,
     config_from_dict,

@@ -96,6 +96,8 @@ def _without_imports(values: dict[str, Any]) -> dict[str, Any]:
     """What a run has stored may come from anyone, so it never decides which code is run."""
     if isinstance(values.get("run"), dict):
         values["run"].pop("imports", None)
+    if isinstance(values.get("evals"), dict):
+        values["evals"].pop("include_path", None)
     return values
 
 

@@ -7,6 +7,7 @@ from pydantic import Field, WrapValidator, model_validator
 
 from megalm.config.changed_defaults import ChangedDefault
 from megalm.config.data import DECODER_KEYS, SEQ2SEQ_KEYS, DataConfig
+from megalm.config.evals import EVALS_PREFIX, EvalsConfig, lower_is_better
 from megalm.config.model import ModelConfig
 from megalm.config.optim import Fp16Config, OptimConfig
 from megalm.config.parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
@@ -182,8 +183,8 @@ class CheckpointConfig(Section):
     keep_best: bool = True
     """Also keep the checkpoint with the best validation metric. The link `RUN/best` points to it."""
     best_by: Text | None = None
-    """The validation metric that defines the best, such as `valid_bleu`. Setting it saves a checkpoint at each new
-    best. By default `valid_loss` ranks only the checkpoints that are saved anyway."""
+    """The validation metric that defines the best, such as `valid_bleu` or `evals/TASK/acc`. Setting it saves a
+    checkpoint at each new best. By default `valid_loss` ranks only the checkpoints that are saved anyway."""
     background: bool = True
     """Save asynchronously: copy the state to host memory, and write it while training continues."""
     load_in_turn: bool = False
@@ -194,11 +195,11 @@ class CheckpointConfig(Section):
     """State that this job initializes afresh, although the checkpoint has it."""
 
     def badness(self, metrics: Mapping[str, Any]) -> float | None:
-        """The metric that ranks checkpoints, negated unless it is a loss."""
+        """The metric that ranks checkpoints, negated unless lower is better."""
         key = self.best_by or "valid_loss"
         if metrics.get(key) is None:
             return None
-        return metrics[key] if "loss" in key.split("/")[0] else -metrics[key]
+        return metrics[key] if lower_is_better(key) else -metrics[key]
 
 
 class GuardConfig(Section):
@@ -259,6 +260,7 @@ class Config(_Sections):
     noise: NoiseConfig = NoiseConfig()
     translate: TranslateConfig = TranslateConfig()
     train: TrainConfig
+    evals: EvalsConfig = EvalsConfig()
     loss: LossConfig = LossConfig()
     loading: LoadingConfig = LoadingConfig()
     optim: OptimConfig = OptimConfig()
@@ -339,6 +341,12 @@ class Config(_Sections):
             raise ValueError("loss.gate_weight means nothing without gates")
         if loss.unify_encoder and not self.data.parallel:
             raise ValueError("loss.unify_encoder needs data.parallel")
+
+    @property
+    def best_every(self) -> int:
+        """The interval of the metric that ranks checkpoints."""
+        by_evals = (self.checkpoint.best_by or "").startswith(EVALS_PREFIX)
+        return self.evals.every if by_evals else self.train.eval_every
 
     @property
     def balance(self) -> str:

@@ -28,7 +28,7 @@ def earlier_saves(last: Checkpoint, count: int) -> list[str]:
         else:  # It was kept as a milestone or as the best, so any kind of save may have followed it.
             intervals = [*_save_intervals(own_config), *_save_intervals(later_config)]
             if later_config.checkpoint.best_by:
-                intervals.append(later_config.train.eval_every)
+                intervals.append(later_config.best_every)
         next_saves = [(step // interval + 1) * interval for interval in intervals if interval]
         if any(next_save < consecutive[0] for next_save in next_saves):
             break

@@ -6,13 +6,14 @@ import os
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, overload
 
+import numpy as np
 from torch import Tensor
 
 import mpu
-from data_utils.tokenization import encode_continuations
+from data_utils.tokenization import ByteCounter, encode_continuations
 from megalm.inference.base import LoadedModel, as_list, checked_pairs
 from megalm.inference.beam import Rules, beam_search
 from megalm.inference.decoding import Draft, decode_steps
@@ -42,6 +43,15 @@ class LanguageModel(LoadedModel):
     def _end_ids(self) -> list[int]:
         eos = self.usage.generation.get("eos_token_id")
         return eos if isinstance(eos, list) else [self.tokenizer.eod_id if eos is None else eos]
+
+    @cached_property
+    def _marker_bytes(self) -> dict[int, int]:
+        """By its id, the length of each special token that a text can spell."""
+        return {self.tokenizer.special_tokens[token]: len(token.encode()) for token in self.tokenizer.markers}
+
+    @cached_property
+    def _byte_counter(self) -> ByteCounter:
+        return ByteCounter(self.tokenizer)
 
     @overload
     def generate(self, prompts: str, *, batch_size: int = ..., **settings: Any) -> str: ...
@@ -157,7 +167,8 @@ class LanguageModel(LoadedModel):
 
         Each text is scored after the model's start token, or else from its second token on. In a (prompt, text)
         pair, only the text is scored. Windows start `stride` tokens apart, and by default do not overlap. A model
-        with memory, such as Transformer-XL, reads segments of `stride` tokens.
+        with memory, such as Transformer-XL, reads segments of `stride` tokens. Special tokens add neither bits nor
+        bytes to the bits per byte.
         """
         stride = self.window if stride is None else stride
         if not 1 <= stride <= self.window:
@@ -172,34 +183,37 @@ class LanguageModel(LoadedModel):
             context_length = len(ids) - len(body)
             window = len(ids) if has_memory else self.window
             passages += strided_passages(ids, max(1, context_length), window, stride)
-            byte_count += len(text.encode())
+            byte_count += len(text.encode()) - sum(self._marker_bytes.get(token, 0) for token in body)
             if not context_length:  # The first token is not scored.
-                byte_count -= len(self.tokenizer.decode(body[:1]).replace("\ufffd", "?").encode())
+                byte_count -= self._byte_counter.count(np.array(body[:1], int))
         if not (count := sum(passage.scored for passage in passages)):
             raise UserError(
                 "There is nothing to score: a text needs two tokens, since its first has no context."
             )
-        total = sum(self._on_each_replica(passages, partial(self._summed_loss, stride=stride)))
+        shares = self._on_each_replica(passages, partial(self._summed_losses, stride=stride))
+        total, text_loss = map(sum, zip(*shares, strict=True))
         return {
             "perplexity": _perplexity_of(total / count),
             "loss": total / count,
-            "bits_per_byte": total / math.log(2) / max(byte_count, 1),
+            "bits_per_byte": text_loss / math.log(2) / max(byte_count, 1),
             "tokens": count,
             "bytes": byte_count,
             "window": self.window,
             "stride": stride,
         }
 
-    def _summed_loss(self, passages: Sequence[Passage], stride: int) -> float:
+    def _summed_losses(self, passages: Sequence[Passage], stride: int) -> list[float]:
+        """The loss of all scored tokens, and of those that are not special."""
+        markers = list(self._marker_bytes)
         if self.config.memory:
-            losses = segment_losses(self.module, passages, stride, self.device)
+            losses = segment_losses(self.module, passages, markers, stride, self.device)
         else:
-            losses = batch_losses(self.module, passages, self.device)
-        total, done, size = 0.0, 0, sum(len(passage.ids) - 1 for passage in passages)
+            losses = batch_losses(self.module, passages, markers, self.device)
+        totals, done, size = np.zeros(2), 0, sum(len(passage.ids) - 1 for passage in passages)
         for count, loss in losses:
-            total, done = total + loss, done + count
+            totals, done = totals + loss, done + count
             self._log_progress(done, size)
-        return total
+        return totals.tolist()
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
         """For each (context, continuation), return the continuation's log-probability and whether it is the greedy
@@ -215,10 +229,11 @@ class LanguageModel(LoadedModel):
 
     def score_ids(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """Like `score`, for token ids. No context may be empty."""
-        for number, (_, continuation) in enumerate(pairs, start=1):
+        for _, continuation in pairs:
             if len(continuation) > self.window:
                 raise UserError(
-                    f"Continuation {number} has {len(continuation)} tokens, more than the model reads."
+                    f"The continuation that begins {self.tokenizer.decode(continuation[:16])!r} has "
+                    f"{len(continuation):,} tokens, and the model reads at most {self.window:,}."
                 )
 
         def work(passages: Sequence[Passage]) -> list[Any]:

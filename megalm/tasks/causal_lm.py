@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 import mpu
 from data_utils.sampling import IGNORE_INDEX, Blend, Windows
+from data_utils.tokenization import ByteCounter
 from megalm.config import Config
 from megalm.contracts import Batch, Shard
 from megalm.corpora import DataPosition, WindowCorpora
+from megalm.inference import text_loss_head
 from megalm.nn.masks import Documents, history_mask
+from megalm.nn.sequence_sharding import SequenceSharding
 from megalm.runtime.errors import UserError
 from megalm.runtime.timers import PhaseTimers
 from megalm.tasks.base import Rows, TokenTask, metric_names
@@ -56,6 +60,10 @@ class CausalLMTask(TokenTask):
         """Room for twice the usual number of documents in a row, so that cu_seqlens keeps its shape."""
         usual = max((windows.documents_per_sample for windows in self._corpora.train.values()), default=0)
         return min(self._config.data.seq_len, 8 * math.ceil(usual / 4) + 8)
+
+    @cached_property
+    def _byte_counter(self) -> ByteCounter:
+        return ByteCounter(self._corpora.tokenizer)
 
     def _new_memory(self, part: RankSlice) -> SegmentMemory | None:
         return SegmentMemory(self._config.model, part, self._device) if self._config.model.memory else None
@@ -129,6 +137,24 @@ class CausalLMTask(TokenTask):
                 f"{self._vocab_size} tokens. Set data.tokenizer to the one that it was made with."
             )
 
+    def loss_sums(self, model: nn.Module, batch: Batch) -> Tensor:
+        """A validation or test batch gives its loss, and the loss of only the targets that are text."""
+        if "keys" in batch:
+            return super().loss_sums(model, batch)
+        head = text_loss_head(self.objective.context_shard(batch)["labels"], self._byte_counter.textless_ids)
+        return self._run(model, batch, head=head).expand(2)  # Earlier pipeline stages return a single 0.
+
+    def counts(self, batch: Batch) -> Tensor:
+        """A validation or test batch also gives the bytes of its targets, or NaN if the tokenizer lacks one."""
+        if "keys" in batch:
+            return super().counts(batch)
+        shard = SequenceSharding(mpu.get_context_parallel_world_size()).context_shard
+        labels, inputs = (shard(batch[name]).cpu().numpy() for name in ("labels", "tokens"))
+        targets, previous = labels[labels != IGNORE_INDEX], inputs[labels != IGNORE_INDEX]
+        are_known = (targets < self._corpora.tokenizer.vocab_size).all()
+        byte_count = self._byte_counter.count(targets, previous) if are_known else math.nan
+        return torch.tensor([len(targets), byte_count], dtype=torch.float64, device=self._device)
+
     def _run(self, model: Any, batch: Batch, **options: Any) -> Any:
         tokens, memory, training = batch["tokens"], batch.get("memory"), "keys" in batch
         mask: Any = Documents(batch["starts"], tokens.shape[1]) if "starts" in batch else None
@@ -194,7 +220,9 @@ class CausalLMTask(TokenTask):
         ]
 
     def metric_names(self) -> list[str]:
-        return metric_names("valid_loss", self._corpora.valid)
+        return metric_names("valid_loss", self._corpora.valid) + metric_names(
+            "valid_bpb", self._corpora.valid
+        )
 
 
 def _document_starts(numbers: np.ndarray, slots: int = 2) -> np.ndarray:

@@ -3,7 +3,7 @@
 from megalm.training.callbacks.best import Best
 from megalm.training.callbacks.console import Console
 from megalm.training.callbacks.controls import Controls
-from megalm.training.callbacks.evaluation import Evaluate, FinalTest, evaluate
+from megalm.training.callbacks.evaluation import Evals, Evaluate, FinalTest, evaluate
 from megalm.training.callbacks.guard import Diverged, Guard
 from megalm.training.callbacks.histograms import Histograms
 from megalm.training.callbacks.profile import Profile

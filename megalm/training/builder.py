@@ -95,6 +95,7 @@ class LoopSpec:
     lock: Lock | None = None
     deadline: float | None = None
     validation: Callback | None = None
+    evals: Callback | None = None
     best: Callback | None = None
     callbacks: Sequence[Callback | None] = ()
     save: Callback | None = None
@@ -111,8 +112,10 @@ class LoopSpec:
             self.report,
             Controls(self.folder, self.deadline, self.lock) if self.folder else None,
             self.validation,
+            self.evals,
             self.best,
             *self.callbacks,
+            self.evals,  # Again, since a callback may just have made this step the last.
             self.save,
             *self.after_save,
         ]

@@ -47,7 +47,7 @@ def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokeni
     imports = [*config.run.imports, *sources_of_parts()]  # For the reference, which runs in a new process.
     config = changed(
         config,
-        ("fp16", "checkpoint", "wandb", "guard"),
+        ("fp16", "checkpoint", "evals", "wandb", "guard"),
         run={
             "resume_from": None,
             "start_step": 0,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from megalm.checkpoint import CheckpointWriter
+from megalm.config import EVALS_PREFIX
 from megalm.contracts import State
 from megalm.runtime.errors import RunFailed
 from megalm.training.callbacks.controls import LOOK_SECONDS
@@ -75,7 +76,8 @@ class Save(Callback):
             )
         for callback in loop.callbacks:
             callback.before_save()
-        metrics = {key: value for key, value in loop.step_metrics.items() if key.startswith("valid_")}
+        prefixes = ("valid_", EVALS_PREFIX)
+        metrics = {key: value for key, value in loop.step_metrics.items() if key.startswith(prefixes)}
         facts = {"config": self._config, "valid_loss": metrics.get("valid_loss"), "metrics": metrics}
         number = self.checkpoint_number(loop)
         try:

@@ -14,6 +14,7 @@ from megalm.config import Config
 from megalm.config.registry import explaining_errors, find_part
 from megalm.contracts import Backend
 from megalm.convert import describe_export
+from megalm.evals import Evaluator
 from megalm.models import Decoder, compile_blocks, lay_out, outline
 from megalm.models.part_checks import check_parts
 from megalm.nn import SelfAttention
@@ -32,6 +33,7 @@ from megalm.training import (
     Best,
     Callback,
     Console,
+    Evals,
     Evaluate,
     FinalTest,
     Histograms,
@@ -162,6 +164,7 @@ def build_loop(
     wandb = None
     if config.wandb.project and world.rank == 0:
         wandb = WeightsAndBiases(folder.path, config.wandb, settings, run_identity(config, setup.corpora))
+    evaluator = build_evaluator(setup, world)
     spec = LoopSpec(
         setup.steps,
         guard=config.guard,
@@ -175,6 +178,7 @@ def build_loop(
         lock=folder.lock,
         deadline=job.deadline,
         validation=Evaluate(train.eval_every),
+        evals=Evals(config.evals.every, evaluator.scores) if evaluator else None,
         best=Best(keeping, train.patience) if keeping.best_by or train.patience else None,
         callbacks=[
             Histograms(train.histogram_every),
@@ -197,6 +201,12 @@ def build_loop(
         fast_paths=fast.in_use(),
     )
     return spec.build(task, backend, world, timers)
+
+
+def build_evaluator(setup: Setup, world: World) -> Evaluator | None:
+    """Load and check the tasks of `evals`, if there are any. Every rank must call it."""
+    config = setup.config
+    return Evaluator(config, setup.corpora.tokenizer, setup.usage, world) if config.evals.tasks else None
 
 
 def _registered_callbacks(config: Config) -> list[Callback]:

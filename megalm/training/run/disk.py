@@ -25,7 +25,7 @@ def check_disk(
     milestones = _multiples(rules.keep_every, steps)
     # The last step is saved too, and with `best_by` any validated step may be.
     saves = _multiples(save_every, steps[:-1]) + 1 + milestones + rules.at_start
-    saves += _multiples(config.train.eval_every, steps) if rules.best_by or config.train.patience else 0
+    saves += _multiples(config.best_every, steps) if rules.best_by or config.train.patience else 0
     # A save is complete before the oldest checkpoint is pruned, and the best may be older still.
     retained = rules.keep_last + 1 + rules.keep_best if rules.keep_last else 1
     at_once = max(1, min(saves, retained - len(folder.checkpoints.replaceable_steps(rules))))

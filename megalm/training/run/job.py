@@ -14,7 +14,7 @@ import mpu
 from data_utils.hub import pinned_snapshots
 from megalm.checkpoint import bytes_to_write
 from megalm.config import Config
-from megalm.contracts import State
+from megalm.contracts import RunModel, State
 from megalm.corpora import check_files
 from megalm.models import Decoder
 from megalm.runtime.errors import RunFailed, UserError
@@ -29,6 +29,7 @@ from megalm.training.builder import RunResult
 from megalm.training.run.build import (
     JobOptions,
     build_backend,
+    build_evaluator,
     build_loop,
     build_model,
     check_model,
@@ -170,10 +171,11 @@ def _score_only(config: Config, world: World) -> RunResult:
         dtype = working_dtype(setup.config.train.precision)
         model = world.each(lambda: origin.model.build(world.device, dtype, setup.config.model))
     task = make_task(setup.config, setup.corpora, world.device)
+    evaluator = build_evaluator(setup, world)
+    run: RunModel = lambda batch, function: function(model, batch)  # noqa: E731
     with torch.no_grad():
-        return RunResult(
-            "finished", origin.step, evaluate(task, lambda batch, sums: sums(model, batch), world, "test")
-        )
+        metrics = evaluate(task, run, world, "test") | (evaluator.scores(run) if evaluator else {})
+    return RunResult("finished", origin.step, metrics)
 
 
 def _checkpoint_bytes(loop: Loop, model: Decoder, origin: Origin | None) -> tuple[int, int]:

@@ -51,6 +51,8 @@ def _requirements(config: Config) -> dict[str, tuple[object, str]]:
         "optim.warmup_steps": (optim.warmup_steps, "optim.warmup"),
         "a linear warm-up that reaches it": (ramps_up, "optim.warmup_from"),
         "model.rotary_stretch": (config.model.rotary_stretch != 1, "model.rotary_original_positions"),
+        "evals.tasks": (config.evals.tasks, "evals.every evals.num_fewshot evals.limit evals.batch"),
+        "a harness task in evals.tasks": (config.evals.harness_tasks, "evals.include_path"),
         "guard.spike": (config.guard.spike, "guard.spike_window"),
         "full recomputation": (recomputes, "train.recompute_layers"),
         "deepspeed.offload": (config.offloads, "deepspeed.torch_adam"),

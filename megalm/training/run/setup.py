@@ -6,9 +6,17 @@ from pathlib import Path
 import torch
 
 from data_utils.tokenization import Tokenizer
-from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, config_from_dict, keep_stored_defaults
+from megalm.config import (
+    EVALS_PREFIX,
+    SHAPE_KEYS,
+    Config,
+    DeepSpeedJson,
+    config_from_dict,
+    keep_stored_defaults,
+)
 from megalm.convert import Transplant, Usage
 from megalm.corpora import Corpora, check_formats, open_corpora
+from megalm.evals import check_evals
 from megalm.models import outline
 from megalm.runtime.errors import UserError
 from megalm.tasks import TokenTask, make_task
@@ -55,6 +63,7 @@ def resolve(
     config = settle_tokenization(config, origin, tokenizer)
     config = _fit_model(config, tokenizer.vocab_size)
     _check_samples(config)
+    check_evals(config)
     transplant = _plan_weights(config, origin, tokenizer)
     hints = list(transplant.notices) if transplant else []
     for loss in active_losses(config):
@@ -196,6 +205,8 @@ def _plan_weights(config: Config, origin: Origin | None, tokenizer: Tokenizer) -
 def _check_best_by(config: Config, task: TokenTask) -> None:
     if not (config.checkpoint.best_by or config.train.patience):
         return
+    if config.evals.tasks and (config.checkpoint.best_by or "").startswith(EVALS_PREFIX):
+        return  # It is checked when the tasks are loaded.
     names = task.metric_names() if config.train.eval_every else []
     if (metric := config.checkpoint.best_by or "valid_loss") not in names:
         key = "checkpoint.best_by" if config.checkpoint.best_by else "train.patience"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_utils.sampling import IGNORE_INDEX, Windows
-from megalm.config import Config
+from megalm.config import EVALS_PREFIX, Config
 from megalm.corpora import Corpora, WindowCorpora
 from megalm.runtime.errors import UserError
 from megalm.training.run.origin import Origin
@@ -38,7 +38,8 @@ class Validation:
 
 def identify_validation(config: Config, corpora: Corpora, origin: Origin | None) -> Validation:
     fingerprints = sorted(source.fingerprint for source in corpora.valid.values())
-    content = hashlib.sha256(json.dumps([fingerprints, _settings(config)]).encode()).hexdigest()[:16]
+    facts = [fingerprints, _settings(config), *_ranking_task(config)]
+    content = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
     if origin is None or origin.checkpoint is None or origin.config is None:
         return Validation(content, content)
     if stored := origin.checkpoint.manifest.state.get("validation"):
@@ -47,6 +48,15 @@ def identify_validation(config: Config, corpora: Corpora, origin: Origin | None)
         now, then = ([_settings(c), c.data.model_dump(include=_SOURCE_KEYS)] for c in (config, origin.config))
         unchanged, series = now == then, ""
     return Validation(content, series if unchanged else content, changed=not unchanged)
+
+
+def _ranking_task(config: Config) -> list[Any]:
+    """What decides the scores of the downstream task that ranks checkpoints, if one does."""
+    evals, metric = config.evals, config.checkpoint.best_by or ""
+    if not metric.startswith(EVALS_PREFIX):
+        return []
+    path = evals.files.get(metric.split("/")[1])
+    return [evals.num_fewshot, evals.limit, path and hashlib.sha256(path.read_bytes()).hexdigest()]
 
 
 def _settings(config: Config) -> list[Any]:
