@@ -58,7 +58,9 @@ def command(
         result = train(run_config, world, started=started)
         if world.rank == 0:
             summary = {"status": result.status, "run": run_config.run.dir, "step": result.step}
-            summary |= {k: v for k, v in result.metrics.items() if k.endswith("loss") and math.isfinite(v)}
+            for key, value in result.metrics.items():
+                if (key.endswith(("loss", "_bpb")) or key.startswith("evals/")) and math.isfinite(value):
+                    summary[key] = value
             if result.skipped_steps:
                 summary["skipped_steps"] = result.skipped_steps
             print(json.dumps(summary), flush=True)

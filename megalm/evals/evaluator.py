@@ -49,6 +49,16 @@ class _NoModule:
         raise _ReachedTheModel
 
 
+class _Model(LanguageModel):
+    """Logs its progress through a whole evaluation, and not through each call."""
+
+    def _log_progress(self, done: int, total: int) -> None:
+        pass
+
+    def log_batches_done(self, done: int, total: int) -> None:
+        super()._log_progress(done, total)
+
+
 def check_evals(config: Config) -> None:
     """Raise the errors of the `evals` section that need neither the harness's tasks nor a model."""
     evals = config.evals
@@ -112,9 +122,9 @@ class Evaluator:
                 with suppress(_ReachedTheModel):
                     _answer(model, batch)
 
-    def _language_model(self, module: Any) -> LanguageModel:
+    def _language_model(self, module: Any) -> _Model:
         options: Any = {"config": self._config.model, "device": self._world.device}
-        return LanguageModel(module, self._tokenizer, self._usage, **options)
+        return _Model(module, self._tokenizer, self._usage, **options)
 
     def scores(self, run: RunModel) -> dict[str, float]:
         """Return the metrics, which are the same on all ranks. If a model cannot be scored, it only warns."""
@@ -134,8 +144,9 @@ class Evaluator:
         module, answers = LiveModule(lent, self._config.model, self._world), []
         model = self._language_model(module)
         try:
-            for batch in self._batches:
+            for done, batch in enumerate(self._batches, start=1):
                 answers += list(zip(batch.indices, _answer(model, batch), strict=True))
+                model.log_batches_done(done, len(self._batches))
         except (UserError, RunFailed):
             module.keep_in_step()  # The other ranks must finish before they can hear of the error.
             raise
