@@ -96,6 +96,7 @@ class LoopSpec:
     deadline: float | None = None
     validation: Callback | None = None
     average: Callback | None = None
+    evals: Callback | None = None
     best: Callback | None = None
     callbacks: Sequence[Callback | None] = ()
     save: Callback | None = None
@@ -114,8 +115,10 @@ class LoopSpec:
             Controls(self.folder, self.deadline, self.lock) if self.folder else None,
             self.validation,
             self.average,
+            self.evals,
             self.best,
             *self.callbacks,
+            self.evals,  # Again, since a callback may just have made this step the last.
             self.save,
             *self.after_save,
         ]

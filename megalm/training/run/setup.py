@@ -8,10 +8,11 @@ import torch
 
 import mpu
 from data_utils.tokenization import Tokenizer
-from megalm.config import SHAPE_KEYS, Config, DeepSpeedJson, Segment, config_from_dict, keep_stored_defaults
+from megalm.config import EVALS_PREFIX, SHAPE_KEYS, Config, DeepSpeedJson, Segment, config_from_dict, keep_stored_defaults
 from megalm.convert import Transplant, Usage
 from megalm.corpora import Corpora, WindowCorpora, check_formats, open_corpora, storage_session
 from megalm.families.wrapped import options_over
+from megalm.evals import check_evals
 from megalm.models import outline
 from megalm.optim.groups import matching_group
 from megalm.runtime.errors import UserError
@@ -85,6 +86,7 @@ def resolve(
         config = settle_tokenization(config, origin, tokenizer)
     config = _fit_model(config, tokenizer.vocab_size)
     _check_samples(config)
+    check_evals(config)
     transplant = _plan_weights(config, origin, tokenizer)
     hints = list(transplant.notices) if transplant else []
     for loss in active_losses(config):
@@ -273,6 +275,8 @@ def _check_groups(config: Config) -> None:
 def _check_best_by(config: Config, task: TokenTask) -> None:
     if not (config.checkpoint.best_by or config.train.patience):
         return
+    if config.evals.tasks and (config.checkpoint.best_by or "").startswith(EVALS_PREFIX):
+        return  # It is checked when the tasks are loaded.
     names = task.metric_names() if config.train.eval_every else []
     names += ["valid_loss_ema"] if names and config.train.ema_decay else []
     if (metric := config.checkpoint.best_by or "valid_loss") not in names:
