@@ -1,10 +1,11 @@
 """The stages of tokenization: records are gathered into batches of text, encoded, and written to a corpus."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +21,23 @@ _BATCH_PIECES = 2**13
 _PROMPT, _INSIDE, _LAST = range(3)
 
 
+class Work(ABC):
+    """What a tokenizer process is sent to do."""
+
+    @abstractmethod
+    def run(self, encoder: Any) -> Any: ...
+
+
 @dataclass
-class Batch:
+class Batch(Work):
     texts: list[str] = field(default_factory=list)
     roles: list[int] = field(default_factory=list)
     drops: dict[int, int] = field(default_factory=dict)  # Leading tokens to drop, by the text's position.
     starts: list[int] = field(default_factory=list)  # The positions of the texts that begin a document.
     chars: int = 0
+
+    def run(self, encoder: DocumentEncoder) -> "Encoded":
+        return encode(self, encoder)
 
 
 class Encoded(NamedTuple):

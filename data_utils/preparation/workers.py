@@ -12,17 +12,14 @@ import queue
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from logging.handlers import QueueHandler
-from typing import Any, TypeVar
+from typing import Any
 
 from data_utils.errors import DataError
-from data_utils.preparation.batches import Batch, Encoded, encode
-from data_utils.preparation.encoding import DocumentEncoder
-
-_Other = TypeVar("_Other")
+from data_utils.preparation.batches import Work
 
 _MAX_DEFAULT_WORKERS = 32  # One process reads for all, and cannot feed many more.
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -38,12 +35,10 @@ def worker_count(workers: int | None) -> int:
     return workers
 
 
-def encode_in_order(
-    items: Iterator[Batch | _Other], encoder: DocumentEncoder, workers: int
-) -> Iterator[Encoded | _Other]:
-    """Yield the items in order, with each Batch encoded. With 0 workers, this process encodes them."""
+def encode_in_order(items: Iterator[Any], encoder: Any, workers: int) -> Generator[Any, None, None]:
+    """Yield the items in order, with its result in place of each `Work`. With 0 workers, this process does it."""
     if not workers:
-        yield from (encode(item, encoder) if isinstance(item, Batch) else item for item in items)
+        yield from (item.run(encoder) if isinstance(item, Work) else item for item in items)
         return
     pool = _Pool(encoder, workers)
     pending: deque[Any] = deque()
@@ -57,7 +52,7 @@ def encode_in_order(
             except DataError as error:  # The shards before a bad record are worth finishing.
                 fault = error
                 break
-            pending.append(pool.submit(item) if isinstance(item, Batch) else item)
+            pending.append(pool.submit(item) if isinstance(item, Work) else item)
             if len(pending) > 2 * workers + 1:
                 yield _result(pending.popleft())
         yield from map(_result, pending)
@@ -74,7 +69,7 @@ def _result(item: Any) -> Any:
 class _Pool:
     """Worker processes, started on demand. Each is served by one thread of this process."""
 
-    def __init__(self, encoder: DocumentEncoder, workers: int) -> None:
+    def __init__(self, encoder: Any, workers: int) -> None:
         try:
             self._settings = pickle.dumps(encoder)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -84,10 +79,10 @@ class _Pool:
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
         self._logged: set[tuple[str, int]] = set()
 
-    def submit(self, batch: Batch) -> Future[Encoded]:
+    def submit(self, batch: Work) -> Future[Any]:
         return self._threads.submit(self._encode, batch)
 
-    def _encode(self, batch: Batch) -> Encoded:
+    def _encode(self, batch: Work) -> Any:
         try:
             worker, message = self._idle.get_nowait(), pickle.dumps(batch)
         except queue.Empty:
@@ -147,10 +142,9 @@ def serve() -> None:
         sent, settings = pickle.load(requests), None
         while True:
             batch = pickle.load(requests)
-            result: Encoded | Exception
             try:
                 settings = settings or pickle.loads(sent)
-                result = encode(batch, settings)
+                result = batch.run(settings)
             except Exception as error:  # The parent raises it.
                 result = error if settings else _unpicklable(error)
             pickle.dump((result, [records.get() for _ in range(records.qsize())]), replies)

@@ -17,22 +17,26 @@ _SPACE = " \t\n\ufeff"
 _NOT_SPACE = re.compile(f"[^{_SPACE}]")
 _KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object"}
 
-# Not strict: a raw tab in a string can mean only one thing. Numbers are never used, and floats have no
-# limit on their digits.
-_DECODER = json.JSONDecoder(strict=False, parse_int=float)
+# Not strict: a raw tab in a string can mean only one thing. Python limits the digits of an int, but not of a float.
+_DECODER = json.JSONDecoder(
+    strict=False, parse_int=lambda text: int(text) if len(text) < 640 else float(text)
+)
 
 
-def read_json(source: Source) -> Iterator[Record]:
+def json_values(source: Source) -> Iterator[tuple[int, Any]]:
+    """Yield each record of the file as JSON data, with the number of its first line."""
     number = 1
     while (line := source.text.readline(_BLOCK_CHARS)) and not line.strip(_SPACE):
         number += line.endswith("\n")
     start = line.strip(_SPACE)
     is_indented_object = start.startswith("{") and start.endswith(("{", "[")) and line.endswith("\n")
     if start.startswith("[") or is_indented_object:
-        values = _Scanner(source, line, number).values()
-    else:
-        values = _line_values(source, line, number)
-    for number, value in values:
+        return _Scanner(source, line, number).values()
+    return _line_values(source, line, number)
+
+
+def read_json(source: Source) -> Iterator[Record]:
+    for number, value in json_values(source):
         record = _record(value, source)
         if isinstance(record, Record):
             yield record
@@ -159,7 +163,7 @@ class _Scanner:
                 raise self._error(_invalid(error)) from None
             if end - self._at > MAX_RECORD_CHARS:
                 raise self._error(TOO_LARGE)
-            if isinstance(value, float) and self._near_end(end) and self._read_more():
+            if isinstance(value, int | float) and self._near_end(end) and self._read_more():
                 continue
             line = self._line
             self._advance(end)

@@ -2,21 +2,30 @@
 
 import logging
 import lzma
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
 from data_utils.errors import DataError, no_options, option_name, options_spelled_by, suggest, text_needed
 from data_utils.liveness import report_progress
+from data_utils.readers.conversations import (
+    CONVERSATION_FORMATS,
+    Conversation,
+    keyed_records,
+    messages_key,
+    read_conversations,
+)
 from data_utils.readers.files import Inputs, file_format, find_files
 from data_utils.readers.json_records import read_json
 from data_utils.readers.npy import read_npy
 from data_utils.readers.options import MAX_RECORD_CHARS, ReadOptions
 from data_utils.readers.plain import JSON_START, read_plain
-from data_utils.readers.source import Record, Source, TokenRecord
+from data_utils.readers.source import Record, Source, TokenRecord, matching_names
 from data_utils.readers.streams import is_valid
 from data_utils.readers.tables import read_parquet, read_table
 
@@ -24,6 +33,7 @@ _log = logging.getLogger(__name__)
 
 _PIECE_CHARS = 2**19
 _SNIFFED_CHARS = 4096
+_SNIFFED_RECORDS = 20
 _SNIFFED_FILES = 20  # Every rank of a job looks, and a corpus may have a million files.
 _READERS: dict[str, Callable[[Source], Iterator[Record] | Iterator[TokenRecord]]] = {
     "text": read_plain,
@@ -82,11 +92,20 @@ def file_text_records(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 
 def read_texts(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[str]:  # noqa: B008
-    """Yield all the text of the inputs, including prompts. A long document comes in several pieces."""
-    for record in _text_records(inputs, options):
-        for text in (record.prompt, record.text):
+    """Yield all the text of the inputs, including prompts and messages. A long document comes in several pieces."""
+    for path in find_files(inputs):
+        for text in _file_texts(path, options):
             for start in range(0, len(text), _PIECE_CHARS):
                 yield text[start : start + _PIECE_CHARS]
+
+
+def _file_texts(path: Path, options: ReadOptions) -> Iterator[str]:
+    if holds_conversations(path, options):
+        for conversation in file_conversations(path, options):
+            yield from conversation.texts()
+    else:
+        for record in file_text_records(path, options):
+            yield from (record.prompt, record.text)
 
 
 def read_documents(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator[Record]:  # noqa: B008
@@ -158,3 +177,35 @@ def refuse_unnamed_json(files: Iterable[Path], options: ReadOptions) -> None:
                 f"{file} looks like JSON, and its name does not say so. Give {option_name('format', 'json')} to "
                 f"read its records, or {option_name('format', 'text')} to read it as it stands."
             )
+
+
+def file_conversations(path: Path, options: ReadOptions) -> Iterator[Conversation]:
+    with open_source(path, options, Counter()) as source:
+        for _, conversation in read_conversations(source):
+            yield conversation
+
+
+def holds_conversations(path: Path, options: ReadOptions) -> bool:
+    """Whether a file's first record that has either a text or messages is a conversation."""
+    if file_format(path, options) not in CONVERSATION_FORMATS:
+        return False
+    # Whatever is wrong with the file is reported when it is read in full.
+    with suppress(DataError), open_source(path, options, Counter()) as source:
+        source.skipped = sys.maxsize  # So that no bad record is logged twice.
+        for _, record in islice(keyed_records(source), _SNIFFED_RECORDS):
+            if messages_key(record, options.text_key):
+                return True
+            if isinstance(record, dict) and (names := matching_names(record, options.text_key)):
+                others = {key: value for key, value in record.items() if key not in names}
+                if key := messages_key(others, options.text_key):
+                    _warn_of_unread_messages(str(path), names[0], key)
+                return False
+    return False
+
+
+@cache  # A job looks at its inputs several times.
+def _warn_of_unread_messages(path: str, text_key: str, key: str) -> None:
+    fix = suggest(" To read the conversations, give {}.", "text_key", key)
+    _log.warning(
+        "The records of %s have both %r and %r, and are read as plain text.%s", path, text_key, key, fix
+    )

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from data_utils.sampling.assignment import stable_assignment
 from data_utils.sampling.blend import Blend, RowStreams
+from data_utils.sampling.conversations import ConversationWindows
 from data_utils.sampling.documents import DocumentWindows, StreamWindows
 from data_utils.sampling.parts import Corpus, CorpusPart, split_corpus
 from data_utils.sampling.permutation import permute, shuffle_key

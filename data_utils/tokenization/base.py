@@ -15,10 +15,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from data_utils.errors import DataError
+from data_utils.tokenization.chat import CHAT_TEMPLATE_FILE, CHAT_TOKENS, chatml_template
 from data_utils.tokenization.files import MANIFEST
 from data_utils.tokenization.resampling import Resampler
 from data_utils.tokenization.saving import save_files
-from data_utils.tokenization.special import USUAL_NAMES, any_of, is_own_marker, language_tag
+from data_utils.tokenization.special import OWN_ROLES, USUAL_NAMES, any_of, is_own_marker, language_tag
 
 FORMAT_VERSION = 1
 
@@ -115,6 +116,24 @@ class Tokenizer(ABC):
         """The ids that transformers would prepend to a text, such as Llama's BOS token. `encode` does not add them."""
         return []
 
+    @property
+    def roles(self) -> Mapping[str, str]:
+        """A read-only mapping from each role, such as "eos" or "pad", to its special token."""
+        return MappingProxyType(self._roles)
+
+    @property
+    def default_chat_template(self) -> str | None:
+        """ChatML for megalm's own tokenizers, and None for others. One without chat tokens uses `<s>` and `</s>`."""
+        if self._roles != OWN_ROLES:
+            return None
+        return chatml_template(
+            *(CHAT_TOKENS if self._has_chat_tokens else (OWN_ROLES["bos"], OWN_ROLES["eos"]))
+        )
+
+    @property
+    def _has_chat_tokens(self) -> bool:
+        return self._roles == OWN_ROLES and all(token in self._special for token in CHAT_TOKENS)
+
     def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         """Return the token ids of a text. No BOS or EOS token is added.
 
@@ -134,6 +153,33 @@ class Tokenizer(ABC):
             # Each library reports half a surrogate pair in an obscure way of its own.
             _refuse_surrogates(texts)
             raise
+
+    def encode_parts(
+        self, parts: Sequence[str], spans: Sequence[tuple[int, int]] = ()
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Encode a text that is given as plain text and special tokens in turn, starting and ending with text.
+
+        Return the ids, and for each whether it overlaps one of the `spans` of characters in the joined parts.
+        """
+        ids, overlaps, position = [], [], 0
+        segments = iter(self.encode_batch(parts[::2]))
+        for number, part in enumerate(parts):
+            own = np.array([self._special[part]], np.int32) if number % 2 else next(segments)
+            inside = np.zeros(len(own), bool)
+            for start, stop in ((start - position, stop - position) for start, stop in spans):
+                if start < len(part) and stop > 0:
+                    first = self._tokens_within(part[:start], own) if start > 0 and not number % 2 else 0
+                    is_cut = stop < len(part) and not number % 2
+                    inside[first : self._tokens_within(part[:stop], own) if is_cut else None] = True
+            ids.append(own)
+            overlaps.append(inside)
+            position += len(part)
+        return np.concatenate(ids), np.concatenate(overlaps)
+
+    def _tokens_within(self, prefix: str, ids: np.ndarray) -> int:
+        """How many of a text's `ids` are also the first ids of its `prefix`."""
+        own = self._encode_batch([prefix])[0][: len(ids)]
+        return int(np.cumprod(own == ids[: len(own)]).sum())
 
     def resampler(self, strength: float, nbest: int) -> Resampler:
         """Return a function that samples a segmentation of a word, for subword regularization.
@@ -183,6 +229,8 @@ class Tokenizer(ABC):
         }
         files = self._files()
         files["tokenizer_config.json"] = json_bytes(for_transformers, indent=2)
+        if self._has_chat_tokens:
+            files[CHAT_TEMPLATE_FILE] = chatml_template(*CHAT_TOKENS).encode()
         # The manifest comes last: a folder that has one is complete.
         files[MANIFEST] = json_bytes(manifest, indent=2)
         return files

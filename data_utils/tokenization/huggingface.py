@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from data_utils.errors import DataError
 from data_utils.tokenization.base import Tokenizer, json_bytes
 from data_utils.tokenization.resampling import Resampler, bpe_dropout, unigram_sampling
 from data_utils.tokenization.spec import Spec, added_token
-from data_utils.tokenization.special import OWN_ROLES, is_own_marker, settle_roles
+from data_utils.tokenization.special import OWN_ROLES, any_of, is_own_marker, settle_roles
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # The library's own pickle forgets `encode_special_tokens`.
-        parsed = ("_encoder", "_special_encoder", "_decoder")
+        parsed = ("_encoder", "_special_encoder", "_respelled_encoder", "_decoder")
         return {key: value for key, value in vars(self).items() if key not in parsed}
 
     @cached_property
@@ -75,6 +76,19 @@ class HuggingFaceTokenizer(Tokenizer):
         return _parse({**_respell(self._spec, {OWN_ROLES["unk"]}), "post_processor": None}, self.name)
 
     @cached_property
+    def _respelled_encoder(self) -> Any:
+        """It reads a marker only after `_NOT_TEXT`."""
+        spec = _respell(self._spec, set(self.markers))
+        added = [
+            entry | {"normalized": False} if entry["special"] else entry for entry in spec["added_tokens"]
+        ]
+        return _parse({**spec, "added_tokens": added, "post_processor": None}, self.name)
+
+    @cached_property
+    def _marker(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.markers))
+
+    @cached_property
     def _decoder(self) -> Any:
         return _parse(self._spec, self.name)
 
@@ -82,6 +96,21 @@ class HuggingFaceTokenizer(Tokenizer):
     def published_prefix(self) -> list[int]:
         encoding = self._decoder.encode("a")
         return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    def encode_parts(
+        self, parts: Sequence[str], spans: Sequence[tuple[int, int]] = ()
+    ) -> tuple[np.ndarray, np.ndarray]:
+        # The text is encoded whole, because a segment on its own may get a space in front.
+        encoder, edges = self._special_encoder, np.array(spans, np.int64).reshape(-1, 2)
+        if any(map(self._marker.search, parts[::2])):
+            marker_starts = np.cumsum([len(part) for part in parts])[:-1:2]
+            edges += len(_NOT_TEXT) * np.searchsorted(marker_starts, edges)
+            parts = [_NOT_TEXT + part if number % 2 else part for number, part in enumerate(parts)]
+            encoder = self._respelled_encoder
+        (encoding,) = self._encodings(encoder.encode_batch, ["".join(parts)])
+        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        overlaps = (starts < edges[:, 1:]) & (stops > edges[:, :1])
+        return np.array(encoding.ids, np.int32), overlaps.any(0)
 
     def resampler(self, strength: float, nbest: int) -> Resampler:
         model = self._spec["model"]
@@ -100,13 +129,16 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._run(self._special_encoder, texts)
 
     def _run(self, encoder: Any, texts: list[str]) -> list[np.ndarray]:
+        encodings = self._encodings(encoder.encode_batch_fast, texts)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def _encodings(self, encode_batch: Any, texts: list[str]) -> list[Any]:
         try:
-            encodings = encoder.encode_batch_fast(texts, add_special_tokens=False)
+            return encode_batch(texts, add_special_tokens=False)
         except Exception as error:
             if type(error) is not Exception:  # The plain one is how the library blames the tokenizer.
                 raise
             raise DataError(f"{self.name} cannot encode this text: {error}. Use another tokenizer.") from None
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _decode(self, ids: list[int]) -> str:
         return self._decoder.decode(ids, skip_special_tokens=False)

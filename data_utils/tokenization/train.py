@@ -10,6 +10,7 @@ from pathlib import Path
 from data_utils.errors import DataError
 from data_utils.readers import find_files
 from data_utils.tokenization.base import Tokenizer
+from data_utils.tokenization.chat import CHAT_TOKENS
 from data_utils.tokenization.huggingface import HuggingFaceTokenizer
 from data_utils.tokenization.sample import PASSAGE_CHARS, LanguageSample, draw_sample
 from data_utils.tokenization.special import OWN_ROLES, check_langs, own_special_tokens
@@ -40,13 +41,15 @@ def train_tokenizer(
     sample_chars: int = 50_000_000,
     temperature: float = 5.0,
     seed: int = 0,
+    chat_tokens: bool = False,
 ) -> tuple[Tokenizer, dict[str, LanguageReport]]:
     """Train a BPE or unigram tokenizer. Return it, with a report of the characters sampled from each language.
 
     `texts` maps each language to its texts. `vocab_size` includes the special tokens and a tag for each of `langs`.
     About `sample_chars` characters are sampled, with each language weighted by size ** (1 / `temperature`).
+    `chat_tokens` reserves `<|im_start|>` and `<|im_end|>`, and the tokenizer is then saved with a chat template.
     """
-    special = own_special_tokens(langs)
+    special = [*own_special_tokens(langs), *(CHAT_TOKENS if chat_tokens else ())]
     if model not in _TRAINERS:
         raise DataError(f"The tokenizer model is {model!r}. Use {' or '.join(_TRAINERS)}.")
     if not 256 + len(special) < vocab_size <= _MAX_VOCAB_SIZE:
