@@ -1,5 +1,6 @@
 """An lm-evaluation-harness adapter. `python -m megalm.harness` runs the harness, with `--model megalm` available."""
 
+import hashlib
 import inspect
 import random
 import sys
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from data_utils.errors import DataError
-from megalm.inference import BEAM_KEYS, continue_by_beams, load
+from megalm.inference import BEAM_KEYS, as_conversation, continue_by_beams, load
 from megalm.runtime.errors import EXIT_MISTAKE, UserError
 from megalm.runtime.extras import import_extra
 
@@ -44,6 +45,26 @@ class MegalmLM(LM):
         if self.model.config.has_encoder:
             raise UserError(f"{pretrained} is an encoder-decoder, but this adapter needs a decoder.")
         self._batch_size = int(batch_size) if str(batch_size).isdigit() else max_batch_size or 16
+
+    @property
+    def tokenizer_name(self) -> str:
+        """It names the harness's cache of prompts, which depend on the chat template too."""
+        return hashlib.sha256(repr(self.model.chat_encoder.key()).encode()).hexdigest()[:32]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template not in ("", "default"):
+            raise UserError(
+                "megalm's adapter uses the default chat template. Give --apply_chat_template no name."
+            )
+        return self.model.chat_encoder.template.source if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        template, conversation = self.model.chat_encoder.template, as_conversation(chat_history)
+        if add_generation_prompt:
+            return template.render(conversation, add_generation_prompt=True).text
+        return template.render_unfinished(conversation)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         return self.model.score([request.args for request in requests])

@@ -51,6 +51,9 @@ SMALLER = {
 # These need hosts, old files or minutes, and the test beside each runs its like.
 ELSEWHERE = {
     "megalm doctor --hostfile": "test_doctor_sees_both_hosts_and_a_missing_path",
+    "megalm inspect chat.yaml": "test_inspect_marks_the_trained_tokens_and_a_run_reports_what_it_leaves_out",
+    "megalm train chat.yaml": "test_smollm2_answers_and_fine_tunes_as_in_transformers",
+    "megalm generate runs/chat": "test_from_a_new_tokenizer_to_a_conversation",
     "megalm import old/": "test_any_size_loads_on_any_other_and_no_pickled_code_runs",
     "megalm experiment --configs examples/experiments/reverse": "test_the_reverse_example_learns_across_a_kill",
 }

@@ -1,6 +1,7 @@
 import json
 import logging
 import secrets
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
@@ -9,6 +10,8 @@ from megalm.cli import inference_options as inference
 from megalm.runtime.errors import UserError
 
 if TYPE_CHECKING:
+    from data_utils.readers import Conversation
+    from megalm.inference import Dialogue
     from megalm.runtime.world import World
 
 _log = logging.getLogger(__name__)
@@ -24,6 +27,10 @@ def command(
     interactive: Annotated[
         bool, Option("--interactive", help="Read prompts from the keyboard, until `stop` or Ctrl-D.")
     ] = False,
+    chat: Annotated[
+        bool, Option("--chat", help="Answer each prompt through the model's chat template.")
+    ] = False,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt of --chat.")] = None,
     max_new_tokens: Annotated[int | None, Option(min=0, help="Tokens to generate. By default 100.")] = None,
     greedy: Annotated[bool, Option("--greedy", help="Always take the likeliest token.")] = False,
     temperature: Annotated[float | None, Option(help="Divides the logits. Higher is more random.")] = None,
@@ -45,10 +52,14 @@ def command(
 ) -> None:
     """Continue prompts. Options that are not given come from the model's generation config, or else are off.
 
+    With --chat, the prompts are messages to answer, and --interactive holds one conversation.
+
     Example: megalm generate openai-community/gpt2 --prompt "Once upon a time" --top-p 0.9
     """
     if [prompt is not None, file is not None, interactive].count(True) != 1:
         raise UserError("Give one of --prompt, --input and --interactive.")
+    if system is not None and not chat:
+        inference.refuse_unused(["system"], "without --chat")
     if stream and jsonl:
         raise UserError("--jsonl prints whole rows, so leave out --stream.")
     sampling_options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -65,12 +76,25 @@ def command(
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     settings["stop"] = stop or ()
 
-    from megalm.inference import Sampling, read_prompts, resolve_sampling, show
+    from megalm.inference import (
+        Dialogue,
+        Sampling,
+        read_chat_prompts,
+        read_prompts,
+        resolve_sampling,
+        show,
+        with_system_prompt,
+    )
 
-    prompts = read_prompts(file) if file is not None else prompt or []
+    read = read_chat_prompts if chat else read_prompts
+    prompts: list[Any] = read(file) if file is not None else prompt or []
+    if chat:
+        prompts = [with_system_prompt(message, system) for message in prompts]
     Sampling(**settings)  # Refuse bad values before loading the model.
 
     def use(loaded: Any, world: "World") -> None:
+        if chat:
+            _ = loaded.chat_encoder  # A model with no template is refused before anything is typed.
         if greedy:
             settings["greedy"] = True
         sampling = resolve_sampling(settings, loaded.usage.generation)
@@ -84,7 +108,8 @@ def command(
         if seed is None and is_random:
             _log.info("Sampling with --seed %d.", settings["seed"])
         if interactive:
-            _run_interactively(loaded, world, settings, jsonl)
+            fits = partial(loaded.has_room, new_tokens=sampling.max_new_tokens)
+            _run_interactively(loaded, world, settings, jsonl, Dialogue(system, fits) if chat else None)
         elif stream or (len(prompts) == 1 and not jsonl):
             loaded.check_prompts(prompts)
             for number, text in enumerate(prompts):
@@ -93,38 +118,50 @@ def command(
             texts = loaded.generate_each(prompts, batch_size=batch_size or 16, **settings)
             for start, text in zip(prompts, texts, strict=True):
                 if world.rank == 0:
-                    show(_json_row(start, text) if jsonl else start + text)
+                    show(_json_row(start, text) if jsonl else _echo(start) + text)
 
     inference.Job(model, nproc, tensor, dtype, tokenizer, window).run(context, use)
 
 
-def _json_row(prompt: str, text: str) -> str:
-    return json.dumps({"prompt": prompt, "text": text})
+def _echo(prompt: "str | Conversation") -> str:
+    """A continuation is printed after its prompt, and an answer on its own."""
+    return prompt if isinstance(prompt, str) else ""
 
 
-def _stream(loaded: Any, world: "World", prompt: str, settings: dict[str, Any]) -> None:
+def _json_row(prompt: "str | Conversation", text: str) -> str:
+    asked = {"prompt": prompt} if isinstance(prompt, str) else {"messages": prompt.messages}
+    return json.dumps({**asked, "text": text})
+
+
+def _stream(loaded: Any, world: "World", prompt: "str | Conversation", settings: dict[str, Any]) -> str:
     from megalm.inference import notices_held_back, show
 
-    unprinted = prompt
+    unprinted, text = _echo(prompt), ""
     with notices_held_back():
         for piece in loaded.stream(prompt, **settings):
             if world.rank == 0:
                 show(unprinted + piece, end="")
-            unprinted = ""
+            unprinted, text = "", text + piece
         if world.rank == 0:
             show(unprinted)
+    return text
 
 
-def _run_interactively(loaded: Any, world: "World", settings: dict[str, Any], jsonl: bool) -> None:
+def _run_interactively(
+    loaded: Any, world: "World", settings: dict[str, Any], jsonl: bool, dialogue: "Dialogue | None"
+) -> None:
     from megalm.inference import show, typed_prompts
 
-    for number, prompt in enumerate(typed_prompts(world)):
+    for number, line in enumerate(typed_prompts(world)):
         try:
-            if not jsonl:
-                _stream(loaded, world, prompt, {**settings, "number": number})
-                continue
-            text = "".join(loaded.stream(prompt, number=number, **settings))
-            if world.rank == 0:
-                show(_json_row(prompt, text))
+            prompt: Any = dialogue.asking(line) if dialogue else line
+            if jsonl:
+                text = "".join(loaded.stream(prompt, number=number, **settings))
+                if world.rank == 0:
+                    show(_json_row(prompt, text))
+            else:
+                text = _stream(loaded, world, prompt, {**settings, "number": number})
+            if dialogue:
+                dialogue.record(prompt, text)
         except UserError as error:
             _log.warning("%s", error)

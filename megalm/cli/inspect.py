@@ -17,7 +17,8 @@ def command(
 ) -> None:
     """Check a checkpoint, run, corpus or tokenizer, and describe it as JSON. Damage gives exit status 2.
 
-    For a config, show a few examples as the model will see them, noise included.
+    For a config, show a few examples as the model will see them, noise included. In conversations, the
+    tokens that are trained stand between ⟦ and ⟧.
 
     Example: megalm inspect mbart_quickstart noise.ratio=0.5
     """

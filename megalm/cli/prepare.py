@@ -54,7 +54,13 @@ def command(
     from data_utils.errors import DataError
     from data_utils.indexed import is_corpus
     from data_utils.preparation import cached_alphabet, check_inputs, check_output, prepare
-    from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
+    from data_utils.readers import (
+        ReadOptions,
+        check_options_apply,
+        find_files,
+        holds_conversations,
+        refuse_unnamed_json,
+    )
     from data_utils.tokenization import load_tokenizer
 
     shard = re.fullmatch(r"(\d+)/(\d+)", job or "")
@@ -79,6 +85,11 @@ def command(
     raw_files = find_files(raw) if raw else []
     check_options_apply(raw_files, options)
     refuse_unnamed_json(raw_files, options)
+    if raw_files and holds_conversations(raw_files[0], options):
+        raise DataError(
+            f"{raw_files[0]} holds conversations, which need a model's chat template. List the file in data.train "
+            "as it is. `megalm inspect CONFIG` tokenizes it ahead of the run."
+        )
     languages = langs.replace(",", " ").split()
     loaded = load_tokenizer(tokenizer, alphabet=lambda: cached_alphabet(inputs, options), langs=languages)
     summary = prepare(

@@ -22,6 +22,9 @@ def command(
     sample_chars: Annotated[int, Option(help="The most characters to train on.")] = 50_000_000,
     temperature: Annotated[float, Option(help="1 samples languages by size. Higher evens them out.")] = 5.0,
     seed: Annotated[int, Option(help="The seed for sampling the training text.")] = 0,
+    chat_tokens: Annotated[
+        bool, Option(help="Reserve <|im_start|> and <|im_end|>, and save a chat template that uses them.")
+    ] = True,
     text_key: reading.TextKey = "text",
     file_format: Annotated[str | None, Option("--format", help="text, json, csv, tsv or parquet.")] = None,
     encoding: reading.Encoding = None,
@@ -58,6 +61,7 @@ def command(
         sample_chars=sample_chars,
         temperature=temperature,
         seed=seed,
+        chat_tokens=chat_tokens,
     )
     tokenizer.save(output)
     rows = {

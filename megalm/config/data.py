@@ -49,7 +49,7 @@ Pairs = ListOf[PairConfig]
 # The keys that only one kind of model reads.
 DECODER_KEYS = (
     *("train", "valid", "test", "eval_seq_len", "samples", "shuffle_stream", "mask_eod_loss"),
-    *("reset_positions", "reset_attention", "append_eod", "prompt_key"),
+    *("reset_positions", "reset_attention", "append_eod", "prompt_key", "chat_template"),
 )
 SEQ2SEQ_KEYS = (
     *("mono", "parallel", "valid_mono", "valid_parallel"),
@@ -62,7 +62,10 @@ class DataConfig(Section):
     """The datasets, the tokenizer, and how text is turned into training samples."""
 
     train: Sources = []
-    """Training datasets. If there are none, the job only evaluates `model.init_from` on `data.test`."""
+    (
+        "Training datasets, of text or of conversations. If there are none, the job only evaluates "
+        "`model.init_from` on `data.test`."
+    )
     valid: Sources = []
     """Validation datasets. The loss of each is reported separately."""
     test: Sources = []
@@ -138,9 +141,9 @@ class DataConfig(Section):
         "not packed."
     )
     reset_positions: bool = False
-    """Restart position ids from 0 at each document of a packed sample."""
+    """Restart position ids from 0 at each document of a packed sample. Packed conversations turn it on."""
     reset_attention: bool = False
-    """Document masking: a token attends only to tokens of its own document."""
+    """Document masking: a token attends only to tokens of its own document. Packed conversations turn it on."""
     append_eod: bool = True
     """Append the end-of-document (EOS) token to each document when tokenizing raw files."""
     prepend_bos: Annotated[bool | None, ChangedDefault(False)] = None
@@ -159,12 +162,17 @@ class DataConfig(Section):
         "How to tokenize a record that has a prompt. `joined` encodes the text as a continuation of the "
         "prompt. `separate` encodes each on its own, so SentencePiece adds a space between them."
     )
+    chat_template: Text | None = None
+    (
+        "The jinja template that renders conversations, as a file or as its text. The default is the chat "
+        "template of the model or of its tokenizer. Checkpoints and exports keep it."
+    )
     format: Literal["text", "json", "csv", "tsv", "parquet", "npy"] | None = None
     """Format of the raw files. By default it is inferred from each file's extension."""
     document: Literal["file", "line", "paragraph"] = "file"
     """What counts as one document in a plain text file."""
     text_key: Text = "text"
-    """JSON key or table column that holds the text."""
+    """JSON key or table column that holds the text, or a conversation's list of messages."""
     prompt_key: str = "prompt"
     """JSON key or table column that holds an optional prompt. It precedes the text and has no loss."""
     delimiter: Text | None = None

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
+from data_utils.chat import ChatEncoder, ChatTemplate
 from data_utils.hub import is_hub_name
 from data_utils.readers import read_text_file
 from data_utils.tokenization import Tokenizer
@@ -47,6 +48,23 @@ class Usage(BaseModel):
     published_generation: dict[str, Any] = {}  # An encoder-decoder's, since a run replaces `generation`.
     tokenizer_config: dict[str, Any] = {}  # Their tokenizer_config.json, with special_tokens_map.json.
     tokenizer_options: dict[str, Any] = {}  # The truncation, padding and BPE dropout of their tokenizer.json.
+
+    def end_ids(self, tokenizer: Tokenizer) -> list[int]:
+        """Return the tokens that end a generated text."""
+        eos = self.generation.get("eos_token_id")
+        return eos if isinstance(eos, list) else [tokenizer.eod_id if eos is None else eos]
+
+    def chat_encoder(self, tokenizer: Tokenizer) -> ChatEncoder | None:
+        """Return the chat template, ready to encode conversations, or None if the model has none."""
+        if self.chat_template is None:
+            return None
+        tokens = {f"{role}_token": token for role, token in tokenizer.roles.items()}
+        tokens |= {
+            key: _token_text(token) for key, token in self.tokenizer_config.items() if key.endswith("_token")
+        }
+        variables = {key: token for key, token in tokens.items() if isinstance(token, str)}
+        template = ChatTemplate(self.chat_template, self.named_chat_templates.get("tool_use"), variables)
+        return ChatEncoder(template, tokenizer)
 
     def with_tokenizer(self, name: str | None) -> Self:
         """Return a copy with the settings and chat templates of the tokenizer `name` in place of the model's."""

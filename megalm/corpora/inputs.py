@@ -1,15 +1,16 @@
 """The files that a config names, how they are read, and their tokenizer."""
 
 from collections.abc import Container, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import count
 from pathlib import Path
 
+from data_utils.chat import source_holds_conversations
 from data_utils.indexed import IndexedCorpus, is_corpus
 from data_utils.preparation import cached_alphabet, check_inputs
 from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
 from data_utils.tokenization import Tokenizer, load_tokenizer
-from megalm.config import DataConfig
+from megalm.config import DataConfig, SourceConfig
 from megalm.corpora.overlaps import check_overlaps
 from megalm.runtime.errors import UserError
 
@@ -59,6 +60,14 @@ def choose_tokenizer(data: DataConfig) -> Tokenizer:
 def read_options(data: DataConfig) -> ReadOptions:
     shared = [field.name for field in fields(ReadOptions) if field.name in DataConfig.model_fields]
     return ReadOptions(**{name: getattr(data, name) for name in shared})
+
+
+def source_options(source: SourceConfig, data: DataConfig) -> ReadOptions:
+    return replace(read_options(data), text_key=source.text_key or data.text_key)
+
+
+def has_conversations(source: SourceConfig, data: DataConfig) -> bool:
+    return source_holds_conversations(source.path, source_options(source, data))
 
 
 def numbered_names(name: str) -> Iterator[str]:

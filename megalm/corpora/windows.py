@@ -3,20 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from data_utils.chat import ChatEncoder, ConversationCorpus, open_conversations
 from data_utils.errors import DataError
 from data_utils.indexed import IndexedCorpus
 from data_utils.preparation import open_corpus
-from data_utils.sampling import Blend, CorpusPart, RowStreams, split_corpus
+from data_utils.sampling import Blend, ConversationWindows, CorpusPart, RowStreams, split_corpus
 from data_utils.sampling.documents import DocumentWindows, StreamWindows
 from data_utils.sampling.windows import PackedWindows, Windows
 from data_utils.tokenization import Tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
-from megalm.corpora.inputs import read_options, unique_name
+from megalm.corpora.inputs import has_conversations, source_options, unique_name
 from megalm.corpora.splits import SplitSource, describe_sources, split_conflict
 from megalm.runtime.errors import UserError
 
@@ -50,12 +51,16 @@ class WindowCorpora:
         return split_conflict(self.identity()["sources"], self.splits, saved["sources"])
 
 
-def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False) -> WindowCorpora:
+def open_windows(
+    config: Config, tokenizer: Tokenizer, *, progress: bool = False, chat: ChatEncoder | None = None
+) -> WindowCorpora:
     """Open a decoder's datasets, tokenizing whatever is not cached yet. Refuse a split too small to use."""
     data = config.data
 
-    def corpus(source: SourceConfig) -> IndexedCorpus:
-        options = replace(read_options(data), text_key=source.text_key or data.text_key)
+    def corpus(source: SourceConfig) -> IndexedCorpus | ConversationCorpus:
+        options = source_options(source, data)
+        if chat is not None and has_conversations(source, data):
+            return open_conversations(source.path, chat, options, cache_dir=data.cache_dir, progress=progress)
         return open_corpus(
             source.path,
             tokenizer,
@@ -69,7 +74,7 @@ def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False
         )
 
     def windows(part: Any, training: bool = False) -> Windows:
-        kind = _SAMPLES[config.samples]
+        kind = ConversationWindows if _are_conversations(part) else _SAMPLES[config.samples]
         options = {key: getattr(data, key) for key in ("reset_positions", "reset_attention", "mask_eod_loss")}
         shuffled = training and (kind is not StreamWindows or data.shuffle_stream)
         length = data.seq_len if training else data.eval_seq_len or data.seq_len
@@ -82,7 +87,8 @@ def open_windows(config: Config, tokenizer: Tokenizer, *, progress: bool = False
     for source in data.train:
         # The split has a seed of its own: another run.seed must not move validation text into training.
         first, *rest = _split(corpus(source), data)
-        if first is None or (first.num_tokens <= data.seq_len and config.samples != "document"):
+        is_padded = config.samples == "document" or _are_conversations(first)
+        if first is None or (first.num_tokens <= data.seq_len and not is_padded):
             raise UserError(
                 f"{', '.join(source.path)} leaves {first.num_tokens if first else 0:,} tokens to train on, and "
                 f"one sample needs {data.seq_len + 1:,}. Add data, or lower data.seq_len."
@@ -113,8 +119,14 @@ def _name_of(source: SourceConfig) -> str:
     return source.name or Path(source.path[0]).name
 
 
-def _split(corpus: IndexedCorpus, data: DataConfig) -> list[CorpusPart | None]:
+def _are_conversations(part: Any) -> bool:
+    return isinstance(part.corpus if isinstance(part, CorpusPart) else part, ConversationCorpus)
+
+
+def _split(corpus: IndexedCorpus | ConversationCorpus, data: DataConfig) -> list[CorpusPart | None]:
     split = partial(split_corpus, corpus, data.split or [1], assignment=data.split_assignment)
+    if _are_conversations(corpus):  # A conversation is never cut.
+        return split(by="documents")
     if data.split_by == "auto":
         with suppress(DataError):
             return split(by="documents")

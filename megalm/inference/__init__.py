@@ -1,6 +1,7 @@
 """Using a trained model: generating, translating and scoring. See docs/inference.md."""
 
 from megalm.inference.beam import Rules, beam_search
+from megalm.inference.chat import Dialogue, as_conversation, read_chat_prompts, with_system_prompt
 from megalm.inference.decoding import Draft, decode_steps, padded
 from megalm.inference.language_model import BEAM_KEYS, LanguageModel, continue_by_beams
 from megalm.inference.loading import check_usable, load

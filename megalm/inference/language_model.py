@@ -4,17 +4,21 @@ import logging
 import math
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, overload
 
 from torch import Tensor
 
 import mpu
+from data_utils.chat import ChatEncoder
+from data_utils.errors import DataError
+from data_utils.readers import Conversation
 from data_utils.tokenization import encode_continuations
 from megalm.inference.base import LoadedModel, as_list, checked_pairs
 from megalm.inference.beam import Rules, beam_search
+from megalm.inference.chat import as_conversation
 from megalm.inference.decoding import Draft, decode_steps
 from megalm.inference.sampling import Sampling, resolve_sampling
 from megalm.inference.scoring import Passage, batch_losses, passage_scores, segment_losses, strided_passages
@@ -26,6 +30,8 @@ _log = logging.getLogger(__name__)
 # The keys of a generation config that steer beam search, beside its lengths.
 BEAM_KEYS = ("num_beams", "length_penalty", "repetition_penalty", "no_repeat_ngram_size", "early_stopping")
 _LEAD_IN = 8  # Prompt tokens to decode along with the new ones, since some tokenizers drop a leading space.
+
+Prompt = str | Conversation
 
 
 class LanguageModel(LoadedModel):
@@ -40,8 +46,17 @@ class LanguageModel(LoadedModel):
 
     @property
     def _end_ids(self) -> list[int]:
-        eos = self.usage.generation.get("eos_token_id")
-        return eos if isinstance(eos, list) else [self.tokenizer.eod_id if eos is None else eos]
+        return self.usage.end_ids(self.tokenizer)
+
+    @cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        """The model's chat template with its tokenizer. A model that has no template is refused."""
+        if (encoder := self.usage.chat_encoder(self.tokenizer)) is None:
+            raise UserError(
+                "This model has no chat template, so it can only continue text. Use an instruction-tuned model, "
+                "or train this one on conversations."
+            )
+        return encoder
 
     @overload
     def generate(self, prompts: str, *, batch_size: int = ..., **settings: Any) -> str: ...
@@ -58,23 +73,41 @@ class LanguageModel(LoadedModel):
         texts = list(self.generate_each(prompts, batch_size=batch_size, **settings))
         return texts[0] if isinstance(prompts, str) else texts
 
+    def chat(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> str:
+        """Return the assistant's answer to a list of messages, or to the text of one message of the user.
+
+        The model's chat template renders them, with `tools` and `chat_template_kwargs` as its variables. `settings`
+        are those of `generate`.
+        """
+        variables = dict(chat_template_kwargs or {})
+        conversation = as_conversation(messages, tools=list(tools or ()), chat_template_kwargs=variables)
+        return next(self.generate_each([conversation], **settings))
+
     def generate_each(
-        self, prompts: str | Sequence[str], *, batch_size: int = 16, **settings: Any
+        self, prompts: str | Sequence[Prompt], *, batch_size: int = 16, **settings: Any
     ) -> Iterator[str]:
         """Like `generate`, but yield each text as soon as its batch is done. All prompts are checked first."""
         stride = self._global_batch_size(batch_size)
         sampling = self._sampling(settings)
-        drafts = self._drafts(as_list(prompts), sampling)
+        listed = as_list(prompts)
+        drafts = self._drafts(listed, sampling)
 
         def finish(batch: Sequence[Draft]) -> list[str]:
-            for _ in self._steps(batch, sampling):
+            for _ in self._steps(batch, sampling, listed[0]):
                 pass
             return [self._decode_new(draft, sampling.stop) for draft in batch]
 
         for start in range(0, len(drafts), stride):
             yield from self._map_over_replicas(drafts[start : start + stride], finish)
 
-    def stream(self, prompt: str, *, number: int = 0, **settings: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, *, number: int = 0, **settings: Any) -> Iterator[str]:
         """Continue one prompt, and yield the new text in pieces as it is generated.
 
         With the same seed, the pieces add up to what `generate` returns for the prompt at index `number` of a list.
@@ -82,7 +115,7 @@ class LanguageModel(LoadedModel):
         sampling = self._sampling(settings)
         (draft,) = self._drafts([prompt], sampling, number)
         yielded = 0
-        for _ in self._steps([draft], sampling):
+        for _ in self._steps([draft], sampling, prompt):
             # Hold back an incomplete character, and an ending that may grow into a stop string.
             text = self._decode_new(draft, sampling.stop).rstrip("\ufffd")
             held = [n for stop in sampling.stop for n in range(1, len(stop)) if text.endswith(stop[:n])]
@@ -96,12 +129,16 @@ class LanguageModel(LoadedModel):
         sampling = resolve_sampling(settings, self.usage.generation)
         return sampling if sampling.seed is not None else replace(sampling, seed=secrets.randbits(62))
 
-    def check_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
+    def check_prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """Return the token ids that the model will read for each prompt. A prompt that is too long is refused."""
         encoded = []
-        for number, prompt_ids in enumerate(self._encode(prompts), start=1):
+        texts = iter(self._encode([prompt for prompt in prompts if not isinstance(prompt, Conversation)]))
+        for number, prompt in enumerate(prompts, start=1):
             which = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
-            ids = self._with_start_token(prompt_ids, which)
+            if isinstance(prompt, Conversation):
+                ids = self._conversation_ids(prompt, which)
+            else:
+                ids = self._with_start_token(next(texts), which)
             if self._max_tokens and len(ids) > self._max_tokens:
                 raise UserError(
                     f"{which} has {len(ids):,} tokens, and the model reads at most {self.window:,}. Shorten it."
@@ -109,7 +146,22 @@ class LanguageModel(LoadedModel):
             encoded.append(ids)
         return encoded
 
-    def _drafts(self, prompts: Sequence[str], sampling: Sampling, first: int = 0) -> list[Draft]:
+    def has_room(self, conversation: Conversation, new_tokens: int) -> bool:
+        """Whether the context window holds a conversation and an answer, which may take up to half of it."""
+        needed = len(self._conversation_ids(conversation)) + min(new_tokens, self.window // 2)
+        return not self._max_tokens or needed <= self._max_tokens
+
+    def _conversation_ids(self, conversation: Conversation, which: str = "The prompt") -> list[int]:
+        """The template alone decides whether they begin with a start token, as it does in training."""
+        if not conversation.messages or conversation.messages[-1]["role"] == "assistant":
+            raise UserError(f"{which} has nothing to answer. End it with a message of the user or of a tool.")
+        encoder = self.chat_encoder
+        try:
+            return self._checked_ids([encoder.encode_prompt(conversation)])[0]
+        except DataError as error:
+            raise UserError(f"{which} cannot be answered, since {str(error).rstrip('.')}.") from None
+
+    def _drafts(self, prompts: Sequence[Prompt], sampling: Sampling, first: int = 0) -> list[Draft]:
         numbered = enumerate(self.check_prompts(prompts), start=first)
         return [Draft(ids, mpu.make_key(sampling.seed or 0, number)) for number, ids in numbered]
 
@@ -124,9 +176,11 @@ class LanguageModel(LoadedModel):
         prefix = self.usage.prefix
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
-    def _steps(self, drafts: Sequence[Draft], sampling: Sampling) -> Iterator[None]:
-        """Add a token to each unfinished draft, and yield, until all are done."""
+    def _steps(self, drafts: Sequence[Draft], sampling: Sampling, prompt: Prompt) -> Iterator[None]:
+        """Add a token to each unfinished draft, and yield, until all are done. All are of `prompt`'s kind."""
         end_ids, pad, banned = self._end_ids, self.tokenizer.pad_id, list(self._unused_ids)
+        if isinstance(prompt, Conversation) and (turn_end := self.chat_encoder.end_id) is not None:
+            end_ids = list(dict.fromkeys([*end_ids, turn_end]))
         if pad not in end_ids and pad < (self.config.vocab_size or 0):
             banned.append(pad)
         options: Any = {"window": self._max_tokens, "end_ids": end_ids, "banned": banned}

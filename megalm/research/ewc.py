@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megalm.config import Config, LossConfig
 from megalm.contracts import Batch, LocalShard, LossTerm, Shard
-from megalm.corpora import check_files, open_corpora
+from megalm.corpora import check_files, has_conversations, open_corpora
 from megalm.parallel import TorchBackend
 from megalm.research.heads import calibrated
 from megalm.runtime.errors import RunFailed
@@ -65,7 +65,10 @@ class Consolidation(Loss):
         world, config, examples = job.loop.world, remembered_config(self.config), 0
         _log.info("Weighing the parameters on %d batches of loss.ewc_data.", self.config.loss.ewc_batches)
         with world.taking_its_time():
-            corpora = world.each(lambda: open_corpora(config, job.setup.corpora.tokenizer))
+            tokenizer = job.setup.corpora.tokenizer
+            has_chats = any(has_conversations(source, config.data) for source in config.data.train)
+            chat = job.setup.usage.chat_encoder(tokenizer) if has_chats else None
+            corpora = world.each(lambda: open_corpora(config, tokenizer, chat=chat))
         with closing(make_task(config, corpora, world.device)) as task:
             for step in range(1, self.config.loss.ewc_batches + 1):
                 batches = task.micro_batches(step)

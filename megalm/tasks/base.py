@@ -84,7 +84,7 @@ class TokenTask(Task):
         """The log lines that describe the data of a run with that many steps."""
         raise NotImplementedError
 
-    def preview(self, count: int) -> list[dict[str, str]]:
+    def preview(self, count: int) -> list[dict[str, Any]]:
         """The first examples of training, as text."""
         raise NotImplementedError
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 import mpu
-from data_utils.sampling import IGNORE_INDEX, Blend, Windows
+from data_utils.sampling import IGNORE_INDEX, Blend, ConversationWindows, Windows
+from data_utils.tokenization import Tokenizer
 from megalm.config import Config
 from megalm.contracts import Batch, Shard
 from megalm.corpora import DataPosition, WindowCorpora
@@ -183,18 +184,39 @@ class CausalLMTask(TokenTask):
                 f"{name}: {len(self._corpora.train[name]):,} samples, read {epochs:.3g} times by the end."
                 for name, epochs in self.epochs(steps).items()
             ),
+            *(
+                f"{name}: {windows.conversations:,} conversations fill {windows.fill:.1%} of the samples, with a loss "
+                f"on {windows.num_targets:,} tokens. Too long, and left out: {windows.too_long:,}."
+                for name, windows in self._corpora.train.items()
+                if isinstance(windows, ConversationWindows)
+            ),
         ]
 
-    def preview(self, count: int) -> list[dict[str, str]]:
-        rows, decode = self._position.blend.read(range(count)), self._corpora.tokenizer.decode
-        pairs = zip(rows["tokens"], rows["labels"], strict=True)
-        return [
-            {"input": decode(tokens), "labels": decode(labels[labels != IGNORE_INDEX])}
-            for tokens, labels in pairs
-        ]
+    def preview(self, count: int) -> list[dict[str, Any]]:
+        return [self._preview_sample(index) for index in range(count)]
+
+    def _preview_sample(self, index: int) -> dict[str, Any]:
+        blend, tokenizer = self._position.blend, self._corpora.tokenizer
+        number, sample = blend.locate(index)
+        if isinstance(source := blend.sources[number], ConversationWindows):
+            conversations = [source.corpus[own] for own in source.conversations_of(sample)]
+            return {"conversations": [_with_trained_marked(tokenizer, *pair) for pair in conversations]}
+        rows = blend.read([index])
+        tokens, labels = rows["tokens"][0], rows["labels"][0]
+        return {"input": tokenizer.decode(tokens), "labels": tokenizer.decode(labels[labels != IGNORE_INDEX])}
 
     def metric_names(self) -> list[str]:
         return metric_names("valid_loss", self._corpora.valid)
+
+
+def _with_trained_marked(tokenizer: Tokenizer, tokens: np.ndarray, trained: np.ndarray) -> str:
+    """Decode a conversation, with each run of trained tokens between ⟦ and ⟧."""
+    text = tokenizer.decode(tokens)
+    edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
+    for number, edge in reversed(list(enumerate(edges))):
+        place = len(tokenizer.decode(tokens[:edge]))
+        text = text[:place] + "⟦⟧"[number % 2] + text[place:]
+    return text
 
 
 def _document_starts(numbers: np.ndarray, slots: int = 2) -> np.ndarray:

@@ -14,6 +14,7 @@ from megalm.runtime.errors import UserError
 from megalm.tasks import TokenTask, make_task
 from megalm.tasks.objective import active_losses
 from megalm.training.run.changes import check_changes, check_shape, describe_continuation
+from megalm.training.run.chat import chat_notices, settle_chat
 from megalm.training.run.fast_path import choose_precision
 from megalm.training.run.freezing import check_trained_stages
 from megalm.training.run.layout import check_split
@@ -59,7 +60,9 @@ def resolve(
     hints = list(transplant.notices) if transplant else []
     for loss in active_losses(config):
         hints += loss.check(tokenizer)
-    corpora = open_corpora(config, tokenizer, progress=progress)
+    config, usage, chat = settle_chat(config, run_usage(config, origin), origin, tokenizer)
+    corpora = open_corpora(config, tokenizer, progress=progress, chat=chat)
+    hints += chat_notices(config, corpora)
     steps = run_length(config, corpora, origin)
     check_held_out_targets(config, corpora)
     _check_best_by(config, make_task(config, corpora, torch.device("cpu")))
@@ -90,7 +93,7 @@ def resolve(
             f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
             "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
-    return Setup(config, corpora, steps, notices, run_usage(config, origin), validation, transplant)
+    return Setup(config, corpora, steps, notices, usage, validation, transplant)
 
 
 def resolve_model(config: Config, origin: Origin | None) -> Config:
