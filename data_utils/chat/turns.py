@@ -78,7 +78,8 @@ class TurnFinder:
 
     def _text_ends(self, conversation: Conversation, text: str) -> dict[int, int]:
         """Where each message's text ends, by its index. A message that the template leaves out has no entry."""
-        messages, ends = conversation.messages, {}
+        messages = conversation.messages
+        ends: dict[int, int] = {}
         probed = [_probed(message, f"{_PROBE}{number:09}") for number, message in enumerate(messages)]
         pieces = _NUMBERED_PROBE.split(self._render(conversation, probed) or "")
         if "".join(pieces[::2]) == text:
@@ -90,8 +91,8 @@ class TurnFinder:
         # A probe has changed more than itself, as one in an empty message may. Try each on its own.
         for number, message in enumerate(probed):
             changed = self._render(conversation, [*messages[:number], message, *messages[number + 1 :]])
-            if (position := _probe_position(text, changed)) is not None:
-                ends[number] = position
+            if (end := _probe_position(text, changed)) is not None:
+                ends[number] = end
         return ends
 
     def _start(self, conversation: Conversation, turn: int, text: str, text_ends: dict[int, int]) -> int:

@@ -110,7 +110,7 @@ class HuggingFaceTokenizer(Tokenizer):
         (encoding,) = self._encodings(encoder.encode_batch, ["".join(parts)])
         starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         overlaps = (starts < edges[:, 1:]) & (stops > edges[:, :1])
-        return np.array(encoding.ids, np.int32), overlaps.any(0)
+        return np.array(encoding.ids, np.int32), np.asarray(overlaps.any(0))
 
     def resampler(self, strength: float, nbest: int) -> Resampler:
         model = self._spec["model"]
