@@ -61,7 +61,7 @@ def command(
     from data_utils.errors import DataError
     from data_utils.indexed import is_corpus
     from data_utils.preparation import cached_alphabet, check_inputs, check_output, prepare, raw_files
-    from data_utils.readers import ReadOptions, check_options_apply, refuse_unnamed_json
+    from data_utils.readers import ReadOptions, check_options_apply, holds_conversations, refuse_unnamed_json
     from data_utils.tokenization import load_tokenizer
 
     shard = re.fullmatch(r"(\d+)/(\d+)", job or "")
@@ -86,6 +86,11 @@ def command(
     raw = raw_files(inputs)
     check_options_apply(raw, options)
     refuse_unnamed_json(raw, options)
+    if raw and holds_conversations(raw[0], options):
+        raise DataError(
+            f"{raw[0]} holds conversations, which need a model's chat template. List the file in data.train "
+            "as it is. `megalm inspect CONFIG` tokenizes it ahead of the run."
+        )
     languages = langs.replace(",", " ").split()
     loaded = load_tokenizer(tokenizer, alphabet=lambda: cached_alphabet(inputs, options), langs=languages)
     summary = prepare(

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import count
 from pathlib import Path
 
+from data_utils.chat import source_holds_conversations
 from data_utils.indexed import IndexedCorpus, is_corpus
 from data_utils.preparation import (
     TokenFiles,
@@ -98,6 +99,14 @@ def token_files(config: Config, source: SourceConfig, tokenizer: Tokenizer) -> T
 def read_options(data: DataConfig) -> ReadOptions:
     shared = [field.name for field in fields(ReadOptions) if field.name in DataConfig.model_fields]
     return ReadOptions(**{name: getattr(data, name) for name in shared})
+
+
+def source_options(source: SourceConfig, data: DataConfig) -> ReadOptions:
+    return replace(read_options(data), text_key=source.text_key or data.text_key)
+
+
+def has_conversations(source: SourceConfig, data: DataConfig) -> bool:
+    return source_holds_conversations(source.path, source_options(source, data))
 
 
 def numbered_names(name: str) -> Iterator[str]:

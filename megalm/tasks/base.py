@@ -91,7 +91,7 @@ class TokenTask(Task):
         """How many times each source will have been read after `step`."""
         raise NotImplementedError
 
-    def preview(self, count: int) -> list[dict[str, str]]:
+    def preview(self, count: int) -> list[dict[str, Any]]:
         """The first examples of training, as text."""
         raise NotImplementedError
 

@@ -75,7 +75,8 @@ def active_losses(config: Config) -> list[Loss]:
     """The terms beside the cross entropy: megalm's own whose keys are set, and then those of `loss.terms`."""
     built_in = [part.factory(config) for part in registered("loss").values() if part.is_built_in]
     built_in += [
-        kind(config) for kind in (MultiTokenPrediction, RouterLosses, ExpertLoads, AttentionLogits, WrappedBalance)
+        kind(config)
+        for kind in (MultiTokenPrediction, RouterLosses, ExpertLoads, AttentionLogits, WrappedBalance)
     ]
     losses = [loss for loss in built_in if loss.key]
     for name, options in config.loss.terms.items():

@@ -8,11 +8,19 @@ import torch
 
 import mpu
 from data_utils.tokenization import Tokenizer
-from megalm.config import EVALS_PREFIX, SHAPE_KEYS, Config, DeepSpeedJson, Segment, config_from_dict, keep_stored_defaults
+from megalm.config import (
+    EVALS_PREFIX,
+    SHAPE_KEYS,
+    Config,
+    DeepSpeedJson,
+    Segment,
+    config_from_dict,
+    keep_stored_defaults,
+)
 from megalm.convert import Transplant, Usage
 from megalm.corpora import Corpora, WindowCorpora, check_formats, open_corpora, storage_session
-from megalm.families.wrapped import options_over
 from megalm.evals import check_evals
+from megalm.families.wrapped import options_over
 from megalm.models import outline
 from megalm.optim.groups import matching_group
 from megalm.runtime.errors import UserError
@@ -20,6 +28,7 @@ from megalm.runtime.hardware import working_dtype
 from megalm.tasks import TokenTask, make_task
 from megalm.tasks.objective import active_losses
 from megalm.training.run.changes import check_changes, check_shape, describe_continuation
+from megalm.training.run.chat import chat_notices, settle_chat
 from megalm.training.run.fast_path import choose_precision
 from megalm.training.run.freezing import check_trained_stages
 from megalm.training.run.layout import check_split
@@ -91,7 +100,9 @@ def resolve(
     hints = list(transplant.notices) if transplant else []
     for loss in active_losses(config):
         hints += loss.check(tokenizer)
-    corpora = open_corpora(config, tokenizer, progress=progress)
+    config, usage, chat = settle_chat(config, run_usage(config, origin), origin, tokenizer)
+    corpora = open_corpora(config, tokenizer, progress=progress, chat=chat)
+    hints += chat_notices(config, corpora)
     steps = run_length(config, corpora, origin)
     if isinstance(corpora, WindowCorpora):
         corpora = replace(corpora, last_step=segment.stop if segment else steps)
@@ -131,7 +142,7 @@ def resolve(
             f"{key} is at step {origin.step}, and this run ends at step {steps}. A branch counts on "
             "from its checkpoint: give it more steps, or use model.init_from alone to count from 0."
         )
-    return Setup(config, corpora, steps, notices, run_usage(config, origin), validation, transplant, segment)
+    return Setup(config, corpora, steps, notices, usage, validation, transplant, segment)
 
 
 def resolve_model(config: Config, origin: Origin | None) -> Config:
