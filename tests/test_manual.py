@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from data_utils import load_tokenizer, prepare
-from megalm.config import shipped_configs
+from megalm.config import load_config, plan_segments, shipped_configs
 from megalm.convert import export_model
+from megalm.training.run import fit_layout
 from tests.jobs import MEGALM, Job, megalm, python, write_config
 from tests.runs import OTHER_TEXT, TEXT, assert_same_run, run, saved_steps
 from tests.shared_data import REPO
@@ -218,15 +219,44 @@ def test_the_walk_from_raw_text_to_transformers(folder):
     assert_same_run(folder / "runs/notes", folder / "runs/unbroken")
 
 
+def test_the_walk_to_a_chat_model(tmp_path):
+    """The recipe's sources are short stand-ins, and its phases last for a few steps."""
+    (text := tmp_path / "runs/python_text").mkdir(parents=True)
+    for name, source in (("reference", TEXT), ("source", OTHER_TEXT)):
+        parts = Path(source).read_text().split("\n\n")
+        (text / f"{name}.jsonl").write_text("".join(json.dumps({"text": part}) + "\n" for part in parts * 3))
+    small = [
+        NARROW,
+        "data.train_tokenizer=400",
+        "evals.limit=4",
+        "train.eval_samples=4",
+        "optim.warmup_steps=1",
+    ]
+    small += ["phases.ramp.ramp_from=16", "phases.chat.optim.warmup_steps=1"]
+    small += [f"phases.{name}.steps=2" for name in ("ramp", "main", "anneal", "chat")]
+    for arguments in _walk(2)[0]:
+        if arguments[1] == "recipe":
+            arguments = [word for word in arguments if word != SHORT] + small
+        if "--dry-run" not in arguments:  # test_phases.py has the plan.
+            megalm(*arguments, *["--max-new-tokens=3"] * ("--chat" in arguments), cwd=tmp_path, check=True)
+    assert saved_steps(tmp_path / "runs/recipe") == [2, 4, 6, 8]
+    assert "<|im_start|>" in (tmp_path / "recipe-hf/chat_template.jinja").read_text()
+    assert "evals/quiz/acc" in (tmp_path / "recipe.html").read_text()
+
+    (command,) = _commands(dict(_blocks(REPO / "docs/tutorial.md"))["bash"])
+    segments = plan_segments(load_config("recipe", shlex.split(command)[5:]))
+    assert all(fit_layout(segment.config, 8).global_batch % 32 == 0 for segment in segments)
+
+
 def test_the_walk_to_a_translator(folder):
-    commands, (script,) = _walk(2)
+    commands, (script,) = _walk(3)
     for arguments in commands:
         _megalm(folder, arguments)
     assert _python(folder, script).startswith("[")
 
 
 def test_the_walk_with_a_model_of_ones_own(tmp_path):
-    for script in _walk(3)[1]:
+    for script in _walk(4)[1]:
         _python(tmp_path, script)
     assert (tmp_path / "checkpoints/latest_iteration.txt").read_text().split()[0] == "160"
 

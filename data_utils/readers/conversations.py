@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from data_utils.errors import DataError
@@ -11,7 +13,8 @@ from data_utils.readers.files import file_format
 from data_utils.readers.json_records import json_values
 from data_utils.readers.options import MAX_NESTING
 from data_utils.readers.source import Source, bad_encoding, matching_names
-from data_utils.readers.streams import import_extra, is_valid
+from data_utils.readers.streams import is_valid
+from data_utils.readers.tables import Batches, arrow_batches, parquet_batches
 
 Message = dict[str, Any]
 
@@ -22,7 +25,6 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
     **{role: role for role in ("system", "developer")},
 }
-_PARQUET_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -173,18 +175,15 @@ def _check_values(value: Any, depth: int = 0) -> None:
             _check_values(item, depth + 1)
 
 
-def _parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
-    arrow = import_extra("pyarrow", source.path)
-    parquet = import_extra("pyarrow.parquet", source.path)
-    try:
-        file = parquet.ParquetFile(source.raw, buffer_size=2**20, pre_buffer=False)
-        keys = (source.options.text_key, *_MESSAGE_KEYS, "system", "tools", "chat_template_kwargs")
-        columns = {name for key in keys for name in matching_names(file.schema_arrow.names, key)}
-        batches = file.iter_batches(_PARQUET_ROWS, columns=sorted(columns), use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+def _columnar_rows(
+    open_batches: Callable[[Source], AbstractContextManager[Batches]], source: Source
+) -> Iterator[tuple[int, Any]]:
+    keys = (source.options.text_key, *_MESSAGE_KEYS, "system", "tools", "chat_template_kwargs")
+    with open_batches(source) as batches:
+        columns = {name for key in keys for name in matching_names(batches.schema.names, key)}
+        rows = (row for batch in batches.read(sorted(columns)) for row in batch.to_pylist())
+        for number, row in enumerate(rows, start=1):
             yield number, {name: _without_nulls(cell) for name, cell in row.items()}
-    except arrow.ArrowException as error:
-        raise DataError(f"{source.path} is not a readable Parquet file: {error}") from None
 
 
 def _without_nulls(value: Any) -> Any:
@@ -196,5 +195,6 @@ def _without_nulls(value: Any) -> Any:
 
 CONVERSATION_FORMATS: dict[str, Callable[[Source], Iterator[tuple[int, Any]]]] = {
     "json": json_values,
-    "parquet": _parquet_rows,
+    "parquet": partial(_columnar_rows, parquet_batches),
+    "arrow": partial(_columnar_rows, arrow_batches),
 }

@@ -28,10 +28,12 @@ def token_record(name: str, ids: list[Any], prompt: Any, mask: Any) -> TokenReco
     """
     wanted = "not of token ids as integers" if _names_tokens(name) else "neither of strings nor of token ids"
     problem = f"{name!r} is a list, but {wanted}"
-    if not set(map(type, ids)) <= {int, float}:  # The JSON reader gives every number as a float.
+    if not set(map(type, ids)) <= {int, float}:
+        return problem
+    if max(map(abs, ids), default=0) >= 2**53:
         return problem
     numbers = np.array(ids, np.float64)
-    if not ((numbers >= 0) & (numbers < 2**53) & (numbers == np.floor(numbers))).all():
+    if not ((numbers >= 0) & (numbers == np.floor(numbers))).all():
         return problem
     if prompt:
         return f"{name!r} holds token ids, which cannot follow a prompt"

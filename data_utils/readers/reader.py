@@ -7,7 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from data_utils.readers.plain import JSON_START, read_plain
 from data_utils.readers.raw_tokens import read_raw_tokens
 from data_utils.readers.source import Record, Source, TokenRecord, matching_names
 from data_utils.readers.streams import is_valid
-from data_utils.readers.tables import read_arrow, read_parquet, read_table
+from data_utils.readers.tables import arrow_batches, parquet_batches, read_columnar, read_table
 from data_utils.remote import AnyPath
 
 _log = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ _READERS: dict[str, Callable[[Source], Iterator[Record | TokenRecord]]] = {
     "json": read_json,
     "csv": read_table,
     "tsv": read_table,
-    "parquet": read_parquet,
-    "arrow": read_arrow,
+    "parquet": partial(read_columnar, parquet_batches),
+    "arrow": partial(read_columnar, arrow_batches),
     "npy": read_npy,
     "tokens": read_raw_tokens,
 }
@@ -104,7 +104,7 @@ def read_texts(inputs: Inputs, options: ReadOptions = ReadOptions()) -> Iterator
                 yield text[start : start + _PIECE_CHARS]
 
 
-def _file_texts(path: Path, options: ReadOptions) -> Iterator[str]:
+def _file_texts(path: AnyPath, options: ReadOptions) -> Iterator[str]:
     if holds_conversations(path, options):
         for conversation in file_conversations(path, options):
             yield from conversation.texts()
@@ -185,13 +185,13 @@ def refuse_unnamed_json(files: Iterable[AnyPath], options: ReadOptions) -> None:
             )
 
 
-def file_conversations(path: Path, options: ReadOptions) -> Iterator[Conversation]:
+def file_conversations(path: AnyPath, options: ReadOptions) -> Iterator[Conversation]:
     with open_source(path, options, Counter()) as source:
         for _, conversation in read_conversations(source):
             yield conversation
 
 
-def holds_conversations(path: Path, options: ReadOptions) -> bool:
+def holds_conversations(path: AnyPath, options: ReadOptions) -> bool:
     """Whether a file's first record that has either a text or messages is a conversation."""
     if file_format(path, options) not in CONVERSATION_FORMATS:
         return False

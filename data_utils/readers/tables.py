@@ -2,7 +2,8 @@
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from data_utils.errors import DataError, suggest
@@ -186,21 +187,30 @@ class _Lines:
         return line
 
 
-def read_parquet(source: Source) -> Iterator[Record | TokenRecord]:
+class Batches(NamedTuple):
+    """The schema of a Parquet or Arrow file, and a function that yields its rows in batches with the named columns."""
+
+    schema: Any
+    read: Callable[[list[str]], Iterator[Any]]
+
+
+@contextmanager
+def parquet_batches(source: Source) -> Iterator[Batches]:
     arrow = import_extra("pyarrow", source.path)
     parquet = import_extra("pyarrow.parquet", source.path)
     try:
         # Without these two settings pyarrow holds a whole row group, which may be the whole file.
         file = parquet.ParquetFile(source.raw, buffer_size=2**20, pre_buffer=False)
-        columns = _arrow_columns(file.schema_arrow, source, arrow)
-        batches = file.iter_batches(_BATCH_ROWS, columns=list(filter(None, columns)), use_threads=False)
-        yield from _batch_records(batches, columns, source, arrow)
+        yield Batches(
+            file.schema_arrow, lambda names: file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False)
+        )
     except arrow.ArrowException as error:
         raise DataError(f"{source.path} is not a readable Parquet file: {error}") from None
 
 
-def read_arrow(source: Source) -> Iterator[Record | TokenRecord]:
-    """Read Arrow's stream format, which the `datasets` library writes, or its file format, also called Feather."""
+@contextmanager
+def arrow_batches(source: Source) -> Iterator[Batches]:
+    """Open Arrow's stream format, which the `datasets` library writes, or its file format, also called Feather."""
     arrow = import_extra("pyarrow", source.path)
     try:
         if source.binary.peek(6).startswith(b"ARROW1"):
@@ -208,10 +218,20 @@ def read_arrow(source: Source) -> Iterator[Record | TokenRecord]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = arrow.ipc.open_stream(source.binary)
-        columns = _arrow_columns(reader.schema, source, arrow)
-        yield from _batch_records(_checked_slices(batches), columns, source, arrow)
+        yield Batches(
+            reader.schema, lambda names: (batch.select(names) for batch in _checked_slices(batches))
+        )
     except arrow.ArrowException as error:
         raise DataError(f"{source.path} is not a readable Arrow file: {error}") from None
+
+
+def read_columnar(
+    open_batches: Callable[[Source], AbstractContextManager[Batches]], source: Source
+) -> Iterator[Record | TokenRecord]:
+    arrow = import_extra("pyarrow", source.path)
+    with open_batches(source) as batches:
+        columns = _arrow_columns(batches.schema, source, arrow)
+        yield from _batch_records(batches.read(list(filter(None, columns))), columns, source, arrow)
 
 
 def _checked_slices(batches: Iterable[Any]) -> Iterator[Any]:

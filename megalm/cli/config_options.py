@@ -24,6 +24,10 @@ ConfigFile = Annotated[
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=3e-4. Values are YAML.")
 ]
+Phase = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Of a config with phases, the one to look at. The default is the first."),
+]
 Imports = Annotated[
     list[str] | None,
     Option(

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from megalm.cli.config_options import config_with_data
+from megalm.cli.config_options import Phase, config_with_data
 from megalm.runtime.errors import UserError
 
 
@@ -14,6 +14,7 @@ def command(
     ],
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config keys.")] = None,
     tensors: Annotated[bool, Option("--tensors", help="List a checkpoint's tensors too.")] = False,
+    phase: Phase = None,
 ) -> None:
     """Check a checkpoint, run, corpus or tokenizer, and describe it as JSON. Damage gives exit status 2.
 
@@ -26,27 +27,29 @@ def command(
     from data_utils.storage import is_url
 
     if not is_url(path):
-        _inspect(Path(path), overrides, tensors)
-    elif overrides or tensors:
+        _inspect(Path(path), overrides, tensors, phase)
+    elif overrides or tensors or phase:
         raise UserError("Only a prepared corpus is inspected at a URL, and it takes no other argument.")
     else:
         print(json.dumps(describe_corpus(path), indent=2, ensure_ascii=False))
 
 
-def _inspect(path: Path, overrides: list[str] | None, tensors: bool) -> None:
+def _inspect(path: Path, overrides: list[str] | None, tensors: bool, phase: str | None) -> None:
     from data_utils.indexed import describe_corpus, is_corpus
     from data_utils.tokenization import describe_tokenizer, is_tokenizer
     from megalm.config import shipped_configs
 
     is_shipped_config = str(path) in shipped_configs() and not path.exists()
     is_config = is_shipped_config or path.suffix.lower() in (".yaml", ".yml")
-    if overrides and not is_config:
-        raise UserError(f"{overrides[0]} is one argument too many: {path} is no config.")
+    if (overrides or phase) and not is_config:
+        raise UserError(
+            f"{overrides[0] if overrides else '--phase'} is one argument too many: {path} is no config."
+        )
     is_adapter = (path / "adapter_config.json").is_file()  # `open_model` says what to do with one.
     if is_config and not tensors:
-        from megalm.training.run import preview
+        from megalm.training.run import config_of_phase, preview
 
-        description = preview(config_with_data(path, overrides or ()))
+        description = preview(config_of_phase(config_with_data(path, overrides or ()), phase))
     elif path.is_dir() and not is_adapter and (saved := _describe_saved(path, tensors)):
         description = saved
     elif tensors:

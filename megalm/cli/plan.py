@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from megalm.cli.config_options import ConfigFile, Overrides
+from megalm.cli.config_options import ConfigFile, Overrides, Phase
 from megalm.runtime.errors import UserError
 from megalm.runtime.formatting import format_table
 
@@ -24,6 +24,7 @@ def command(
     devices: Annotated[int, Option(min=1, max=2**20, help="How many GPUs the job has.")],
     memory: Annotated[str, Option(metavar="SIZE", help="Memory per GPU, such as 80GiB.")],
     overrides: Overrides = None,
+    phase: Phase = None,
     per_host: Annotated[int, Option(min=1, help="GPUs per host.")] = 8,
     tflops: Annotated[
         float | None, Option(help="A GPU's rated TFLOP/s. By default an H100's in the run's precision.")
@@ -49,8 +50,11 @@ def command(
             raise UserError(f"{flag} is {rate:g}, and must be a number above 0.")
     loaded = load_config(config, overrides)
 
-    from megalm.training.run import with_whole_shape
+    from megalm.training.run import config_of_phase, with_whole_shape
 
+    prefix = f"phases.{phase}." if phase else ""
+    fixed = overridden_keys([override.removeprefix(prefix) for override in overrides])
+    loaded = config_of_phase(loaded, phase)
     if (whole := with_whole_shape(loaded)).model.is_wrapped:
         raise UserError(
             "plan estimates memory and time from megalm's own layers, and transformers runs this model. Try "
@@ -63,9 +67,13 @@ def command(
     precision = "bf16" if train.precision == "auto" else train.precision
     rated = _H100_TFLOPS["half" if precision != "fp32" else "tf32" if train.tf32 else "fp32"]
     hardware = Hardware(tflops or train.peak_tflops or rated, memory_speed, link, network, per_host, size)
-    estimates = plan(job, devices, size, hardware, overridden_keys(overrides))
+    estimates = plan(job, devices, size, hardware, fixed)
     if as_json:
-        print(json.dumps([_as_json(estimate, loaded, overrides) for estimate in estimates[:top]], indent=2))
+        print(
+            json.dumps(
+                [_as_json(estimate, loaded, overrides, prefix) for estimate in estimates[:top]], indent=2
+            )
+        )
         return
     print(
         f"{job.model.parameter_count:,} parameters, a vocabulary of {job.config.model.vocab_size:,}, and "
@@ -76,7 +84,7 @@ def command(
     )
     rows = [_table_row(estimate, loaded) for estimate in estimates[:top]]
     print(*format_table([list(rows[0]), *(list(row.values()) for row in rows)], justify="right"), sep="\n")
-    if (best := _overrides(estimates[0], loaded, overrides)) != overrides:
+    if (best := _overrides(estimates[0], loaded, overrides, prefix)) != overrides:
         print(f"\nOverrides for the first:\n{shlex.join(best)}")
     else:
         sets_layout = any(override.startswith(("parallel", "fsdp", "train")) for override in overrides)
@@ -95,19 +103,19 @@ def _parse_memory(text: str) -> int:
     return size
 
 
-def _overrides(estimate: "Estimate", config: "Config", given: Sequence[str]) -> list[str]:
+def _overrides(estimate: "Estimate", config: "Config", given: Sequence[str], prefix: str) -> list[str]:
     """Return the `given` overrides, and one more for each key that the layout needs to change."""
     overrides = list(given)
     for key, value in estimate.layout.settings(config).items():
         if value != attrgetter(key)(config):
-            overrides.append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+            overrides.append(f"{prefix}{key}={value if isinstance(value, str) else json.dumps(value)}")
     return overrides
 
 
-def _as_json(estimate: "Estimate", config: "Config", given: Sequence[str]) -> dict[str, Any]:
+def _as_json(estimate: "Estimate", config: "Config", given: Sequence[str], prefix: str) -> dict[str, Any]:
     return {
         "layout": estimate.layout.settings(config),
-        "overrides": _overrides(estimate, config, given),
+        "overrides": _overrides(estimate, config, given, prefix),
         "memory": {name: round(size) for name, size in estimate.memory._asdict().items()},
         "traffic": {name: round(size) for name, size in estimate.traffic._asdict().items()},
         "bubble": estimate.bubble,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from megalm.cli import launch_options as launching
-from megalm.cli.config_options import ConfigFile, Imports, Overrides, config_with_data, import_files
+from megalm.cli.config_options import ConfigFile, Imports, Overrides, Phase, config_with_data, import_files
 from megalm.runtime.errors import EXIT_FAILED, EXIT_FINISHED
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ def command(
     imports: Imports = None,
     shrink: Annotated[bool, Option("--shrink", help="Use a small model and batch in this layout.")] = False,
     steps: Annotated[int, Option(min=2, help="How many training steps to compare.")] = 4,
+    phase: Phase = None,
     nproc: launching.Nproc = None,
     hostfile: launching.Hostfile = None,
     master_addr: launching.MasterAddr = None,
@@ -41,16 +42,20 @@ def command(
     loaded = None if launch.is_rank else config_with_data(config, overrides)
 
     from megalm.tools.verify import verify_config
-    from megalm.training.run import check_run
+    from megalm.training.run import check_run, config_of_phase
 
     if loaded is not None and launch.starts_ranks:
-        check_run(loaded, launch.ranks, prepare=False)
-        flags = [f"--steps={steps}", *(["--shrink"] if shrink else [])]
+        check_run(config_of_phase(loaded, phase), launch.ranks, prepare=False)
+        flags = [
+            f"--steps={steps}",
+            *(["--shrink"] if shrink else []),
+            *([f"--phase={phase}"] if phase else []),
+        ]
         arguments = ["verify", *import_flags, *flags, "--", config, *overrides]
         raise Exit(launch.start(arguments, loaded.run.hang_timeout, time.time()))
 
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
-        run_config = loaded or config_with_data(config, overrides)
+        run_config = config_of_phase(loaded or config_with_data(config, overrides), phase)
         set_hang_timeout(run_config.run.hang_timeout)
         verdict = verify_config(run_config, world, steps=steps, shrink=shrink)
         if world.rank == 0:

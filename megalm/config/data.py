@@ -50,7 +50,7 @@ Pairs = ListOf[PairConfig]
 DECODER_KEYS = (
     *("train", "valid", "test", "eval_seq_len", "samples", "shuffle_stream", "mask_eod_loss"),
     *("reset_positions", "reset_attention", "append_eod", "prompt_key", "shuffle_block", "token_dtype"),
-    "chat_template",
+    *("chat_template", "train_tokenizer", "tokenizer_text"),
 )
 SEQ2SEQ_KEYS = (
     *("mono", "parallel", "valid_mono", "valid_parallel"),
@@ -121,6 +121,10 @@ class DataConfig(Section):
         "`byte`, `char`, a path or a Hugging Face Hub name. The default is the tokenizer of the checkpoint "
         "or of the prepared corpus, and otherwise `byte`."
     )
+    train_tokenizer: Size | None = None
+    """Train a BPE tokenizer with this many tokens when the run is new, as `megalm tokenizer` does by default."""
+    tokenizer_text: ListOf[Text] = []
+    """The files that `train_tokenizer` learns from. The default is the training data of all phases."""
     langs: ListOf[Text] = []
     """Languages that get a tag token in the `byte` and `char` tokenizers, besides those named in the data."""
     seq_len: Size = 1024
@@ -209,6 +213,12 @@ class DataConfig(Section):
             raise ValueError("Only sources of data.train take a weight; the others count each token once")
         if self.split and not self.split[0]:
             raise ValueError("The first weight of data.split is 0, which leaves nothing to train on")
+        if self.train_tokenizer and self.tokenizer:
+            raise ValueError(
+                "data.tokenizer and data.train_tokenizer each give the tokenizer. Set one to null"
+            )
+        if self.tokenizer_text and not self.train_tokenizer:
+            raise ValueError("data.tokenizer_text is the text for data.train_tokenizer, which is not set")
         return self
 
     @property

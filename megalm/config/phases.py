@@ -24,7 +24,10 @@ _FIXED_KEYS = {
     **dict.fromkeys(("train.steps", "train.tokens", "train.epochs"), "a phase has its own steps or tokens"),
     **dict.fromkeys(("train.stop_at", "train.skip_steps"), "it counts the steps of the whole run"),
     **dict.fromkeys(("optim.name", "optim.options"), "the optimizer's state carries on"),
-    **dict.fromkeys(("data.tokenizer", "data.langs", "model.init_from"), "the model carries on"),
+    **dict.fromkeys(("model.init_from", "data.langs"), "the model carries on"),
+    **dict.fromkeys(
+        ("data.tokenizer", "data.train_tokenizer", "data.tokenizer_text"), "the tokenizer carries on"
+    ),
     **dict.fromkeys(
         ("data.split", "data.split_by", "data.split_assignment"),
         "text would cross from training to validation",

@@ -18,6 +18,7 @@ from megalm.config.validation import validate
 from megalm.runtime.errors import UserError
 
 _MOST_RAMP_STAGES = 8
+_BLOCK_SAMPLES = 32  # So that a phase which is added later may have samples up to this many times as long.
 # A phase that sets one of these starts a new schedule, which takes only the first from the phases before it.
 _SCHEDULE_KEYS = (
     *("schedule", "lr", "warmup_steps", "warmup", "warmup_from"),
@@ -142,13 +143,14 @@ def _completed(segment: Segment, segments: list[Segment]) -> Segment:
         config = config.replace("optim", decay_steps=steps)
     lengths = {other.config.data.seq_len for other in segments if other.config.samples == "packed"}
     is_packed = config.samples == "packed" and not config.model.has_encoder
-    if is_packed and len(lengths) > 1 and config.data.shuffle_block is None:
-        config = config.replace("data", shuffle_block=math.lcm(*lengths))
+    if is_packed and config.data.shuffle_block is None:
+        config = config.replace("data", shuffle_block=math.lcm(*lengths, _BLOCK_SAMPLES * min(lengths)))
     model = config.model
-    if model.has_encoder and config.data.tokenizer in (
-        "byte",
-        "char",
-    ):  # It needs every phase's language tags.
+    if config.data.train_tokenizer and not config.data.tokenizer_text:
+        paths = [path for other in segments for source in other.config.data.train for path in source.path]
+        config = config.replace("data", tokenizer_text=list(dict.fromkeys(paths)))
+    # These tokenizers need the language tags of the later phases too.
+    if model.has_encoder and config.data.tokenizer in ("byte", "char"):
         languages = {language for other in segments for language in other.config.data.languages()}
         config = config.replace("data", langs=sorted(languages))
     if model.has_position_table and not (model.max_positions or model.init_from or config.run.resume_from):

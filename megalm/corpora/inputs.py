@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from itertools import count
 from pathlib import Path
 
@@ -13,16 +13,17 @@ from data_utils.preparation import (
     TokenFiles,
     cache_folder,
     cached_alphabet,
+    cached_folder,
     check_inputs,
     find_inputs,
     open_token_files,
     raw_files,
 )
 from data_utils.preparation.inputs import label
-from data_utils.readers import ReadOptions, check_options_apply, find_files, refuse_unnamed_json
+from data_utils.readers import ReadOptions, check_options_apply, find_files, read_texts, refuse_unnamed_json
 from data_utils.remote import remote_session
 from data_utils.storage import is_url
-from data_utils.tokenization import Tokenizer, load_tokenizer
+from data_utils.tokenization import Tokenizer, load_tokenizer, train_tokenizer
 from megalm.config import Config, DataConfig, SourceConfig
 from megalm.corpora.overlaps import check_overlaps
 from megalm.runtime.errors import UserError
@@ -66,7 +67,7 @@ def _is_prepared(path: str) -> bool:
 
 def choose_tokenizer(data: DataConfig) -> Tokenizer:
     """Load `data.tokenizer`. The default is that of the first prepared training corpus, or else "byte"."""
-    name: str | Path | None = data.tokenizer
+    name: str | Path | None = _trained_tokenizer(data) if data.train_tokenizer else data.tokenizer
     if name is None:
         with storage_session(data):
             prepared = [path for source in data.train for path in source.path if is_corpus(path)]
@@ -81,6 +82,24 @@ def choose_tokenizer(data: DataConfig) -> Tokenizer:
     langs = data.languages() if name in ("byte", "char") else data.langs
     with storage_session(data):
         return load_tokenizer(name, alphabet=alphabet, langs=langs)
+
+
+def _trained_tokenizer(data: DataConfig) -> Path:
+    """Train the tokenizer of `data.train_tokenizer` once, and return its folder in the cache."""
+    options = read_options(data)
+    by_path = {path: source_options(source, data) for source in data.train for path in source.path}
+    paths, size = data.tokenizer_text or list(by_path), data.train_tokenizer or 0
+
+    def build(folder: Path) -> None:
+        _log.info("Training a tokenizer of %s tokens.", f"{size:,}")
+        texts = (text for path in paths for text in read_texts([path], by_path.get(path, options)))
+        train_tokenizer({"text": texts}, size, chat_tokens=True)[0].save(folder / f"bpe-{size}")
+
+    key = ["tokenizer", size, [asdict(by_path.get(path, options)) for path in paths]]
+    with storage_session(data):
+        return (
+            cached_folder([[path] for path in paths], key, build, cache_dir=data.cache_dir)[0] / f"bpe-{size}"
+        )
 
 
 def token_files(config: Config, source: SourceConfig, tokenizer: Tokenizer) -> TokenFiles | None:
@@ -106,7 +125,8 @@ def source_options(source: SourceConfig, data: DataConfig) -> ReadOptions:
 
 
 def has_conversations(source: SourceConfig, data: DataConfig) -> bool:
-    return source_holds_conversations(source.path, source_options(source, data))
+    with storage_session(data):
+        return source_holds_conversations(source.path, source_options(source, data))
 
 
 def numbered_names(name: str) -> Iterator[str]:

@@ -31,9 +31,10 @@ class DataPosition:
         self._used_tokens: dict[str, int] = {}
         block = config.data.shuffle_block or 0
         self._block = block if config.samples == "packed" and block % self._seq_len == 0 else 0
-        self._places: dict[
-            str, list[int]
-        ] = {}  # With blocks: each source's epoch, and the tokens read of it.
+        # With blocks: each source's epoch, and the tokens read of it.
+        self._places: dict[str, list[int]] = {}
+        self._form = [self._seq_len, config.samples, self._block]
+        self._forms: dict[str, list[Any]] = {}  # The form in which each source was last read.
         self._begin(0, [0] * len(self._contents))
 
     def _begin(self, step: int, starts: Sequence[int], cuts: Sequence[Sequence[int]] | None = None) -> None:
@@ -67,6 +68,7 @@ class DataPosition:
             # In tokens, which keep their meaning under another sequence length.
             "used_tokens": self._used_tokens
             | {content: count * self._seq_len for content, count in used.items()},
+            "forms": self._forms | {content: self._form for content, count in used.items() if count},
         }
         places = {content: place for content, place in self._places.items() if content not in used}
         if self._block:
@@ -79,12 +81,23 @@ class DataPosition:
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
         """Restore the position. Return True if the saved blend continues, and False if a new one begins."""
         self._used_tokens, self._places = dict(state["used_tokens"]), dict(state.get("places", {}))
+        self._forms = dict(state.get("forms", {}))
         if state["recipe"] == self._recipe:
             self._begin(state["origin"], state["starts"], state.get("cuts"))
             return True
         starts = list(map(self._next_sample, self._contents, self._corpora.train.values()))
         self._begin(state["step"], starts, self._unfinished_cuts(state, starts))
         return False
+
+    def reordered_sources(self, state: Mapping[str, Any]) -> list[str]:
+        """The sources that `state` has read in another order, so that some of their text would be read again."""
+        names = []
+        for (name, source), content in zip(self._corpora.train.items(), self._contents, strict=True):
+            form = state.get("forms", {}).get(content, self._form)
+            keeps_blocks = self._block and type(source) is PackedWindows and form[1:] == self._form[1:]
+            if form != self._form and not keeps_blocks:
+                names.append(name)
+        return names
 
     def _next_sample(self, content: str, source: Windows) -> int:
         if self._block and content in self._places:

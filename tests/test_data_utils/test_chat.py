@@ -206,6 +206,9 @@ def test_every_form_of_a_record_gives_the_same_conversation(tmp_path):
     write_records(tmp_path / "a.jsonl", [record])
     (tmp_path / "b.json").write_text(json.dumps([sharegpt], indent=1), encoding="utf-16")
     parquet.write_table(arrow.Table.from_pylist([record]), tmp_path / "c.parquet")
+    table = arrow.Table.from_pylist([record])
+    with arrow.ipc.new_stream(str(tmp_path / "d.arrow"), table.schema) as stream:
+        stream.write_table(table)
     for path in tmp_path.iterdir():
         assert source_holds_conversations([path], ReadOptions())
         (found,) = file_conversations(path, ReadOptions())

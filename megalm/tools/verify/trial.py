@@ -74,7 +74,10 @@ def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokeni
     if shrink:
         if config.model.init_from:
             set_up_afresh(config).corpora.tokenizer.save(tokenizer)
-            config = changed(with_whole_shape(config), data={"tokenizer": str(tokenizer)})
+            config = changed(
+                with_whole_shape(config),
+                data={"tokenizer": str(tokenizer), "train_tokenizer": None, "tokenizer_text": []},
+            )
         check_split(config := with_whole_shape(config))  # Or the small model would hide it.
     try:
         setup = set_up_afresh(config := _shrunk(config, ranks) if shrink else config)

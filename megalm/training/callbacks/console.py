@@ -70,7 +70,7 @@ class Console(Callback):
         return f"{timedelta(seconds=round(seconds))} left"
 
     def on_metrics(self, row: Mapping[str, Any]) -> None:
-        if not self._lines:
+        if not self._lines or "weight_norm/embedding" in row:  # Per-layer figures would fill the screen.
             return
         if "loss" in row or "skipped" in row:
             if self._bar is not None:

@@ -196,7 +196,7 @@ def build_loop(
         report=Report(
             train.log_every,
             peak * world.size / model.flops_per_token(task.typical_length),
-            segment and segment.phase,
+            segment.phase if segment else None,
         ),
         folder=folder.path,
         lock=folder.lock,

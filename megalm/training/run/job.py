@@ -89,7 +89,7 @@ def with_whole_shape(config: Config) -> Config:
 def preview(config: Config, count: int = 6) -> dict[str, Any]:
     """The first examples of a run as text, and facts about its data, fit for JSON. It prepares the data."""
     setup = set_up_afresh(config)
-    if not config.data.trains:
+    if not setup.config.data.trains:
         raise UserError("The config has no training data to show.")
     with closing(make_task(setup.config, setup.corpora, torch.device("cpu"))) as task:
         return {"kind": "config", "data": task.describe(setup.steps), "examples": task.preview(count)}

@@ -67,9 +67,7 @@ def current_segment(segments: Sequence[Segment], origin: Origin | None) -> Segme
     config, stored = segment.config, origin.checkpoint.manifest.state.get("phase")
     if stored is not None and origin.kind == "resume" and step > 0:
         _check_begun_phases(segments, step, stored["name"], stored["start"])
-    # The order in which the sources have been read so far stays, whatever lengths the later phases have now.
-    if origin.config.samples == config.samples == "packed" and not config.model.has_encoder:
-        config = config.replace("data", shuffle_block=origin.config.data.shuffle_block)
+    config = _keeping_order(config, origin.config)
     # Editing a later phase moves the end of a schedule that spans it.
     allowed = [*config.run.allow_changes, "optim.decay_steps"]
     if step == segment.start:
@@ -77,6 +75,13 @@ def current_segment(segments: Sequence[Segment], origin: Origin | None) -> Segme
         if step == segment.schedule_start > 0:
             config = config.replace("checkpoint", skip_loading=[*config.checkpoint.skip_loading, "schedule"])
     return replace(segment, config=config.replace("run", allow_changes=allowed))
+
+
+def _keeping_order(config: Config, before: Config) -> Config:
+    """The order in which the sources have been read so far stays, whatever lengths the later phases have now."""
+    if before.samples == config.samples == "packed" and not config.model.has_encoder:
+        return config.replace("data", shuffle_block=before.data.shuffle_block)
+    return config
 
 
 def _check_begun_phases(segments: Sequence[Segment], step: int, name: str, start: int) -> None:
@@ -97,7 +102,7 @@ class _ModelToBe(StoredModel):
         self._tokenizer = setup.corpora.tokenizer
 
     @property
-    def tokenizer(self) -> Tokenizer:  # type: ignore[override]
+    def tokenizer(self) -> Tokenizer:
         return self._tokenizer
 
     def load(self, shards: Sequence[Shard], tick: Callable[[], None] = lambda: None) -> None:
@@ -110,6 +115,7 @@ def set_up_ahead(segment: Segment, before: Setup, *, progress: bool) -> Setup:
     config = config.replace("model", init_from=config.model.init_from or config.run.resume_from)
     config = config.replace("data", tokenizer=None).replace("run", resume_from=None, start_step=0)
     config = config.model_copy(update={"loading": type(config.loading)()})
+    config = _keeping_order(config, before.config)
     if config.train.precision == "auto":
         config = config.replace("train", precision=before.config.train.precision)
     with in_phase(segment.phase):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from megalm.config import Config, Segment, in_phase
+from megalm.corpora import DataPosition, WindowCorpora
 from megalm.runtime.errors import UserError
 from megalm.runtime.formatting import format_table
 from megalm.runtime.memory import is_out_of_memory
@@ -46,12 +47,28 @@ def describe_plan(
         assert setup.segment is not None
         with closing(make_task(setup.config, setup.corpora, torch.device("cpu"))) as task:
             if position is not None:
+                _check_sources_go_on(setup, position)
                 task.load_state_dict(position)
             step = max(step, setup.segment.stop)
             epochs = {name: round(count, 3) for name, count in task.epochs(step).items()}
             position = json.loads(json.dumps(task.state_dict(step)))
         plan.append(describe_segment(setup.segment) | {"epochs": epochs})
     return plan
+
+
+def _check_sources_go_on(setup: Setup, position: dict[str, Any]) -> None:
+    assert setup.segment is not None
+    if not isinstance(setup.corpora, WindowCorpora) or "data.seq_len" in setup.config.run.allow_changes:
+        return
+    if names := DataPosition(setup.config, setup.corpora).reordered_sources(position):
+        block = setup.config.data.shuffle_block
+        lengths = f"lengths that divide data.shuffle_block ({block:,})" if block else "another length"
+        with in_phase(setup.segment.phase):
+            raise UserError(
+                f"{names[0]} has been read with another data.seq_len or data.samples, so some of it would be repeated "
+                f"and some skipped. Only packed text can go on exactly, at {lengths}. Keep the earlier values, or "
+                "accept that with 'run.allow_changes=[data.seq_len]'."
+            )
 
 
 def format_plan(plan: Sequence[dict[str, Any]]) -> list[str]:
@@ -78,7 +95,8 @@ def _memory_digest(config: Config, ranks: int) -> str:
     batch = config.micro_batch() or config.global_batch
     train = config.train.model_dump(include={"precision", "recompute", "recompute_layers", "ema_decay"})
     sections = config.model_dump(mode="json", include={"parallel", "fsdp", "deepspeed", "loss"})
-    facts = [ranks, batch, config.data.seq_len, config.samples, config.model.train_only, train, sections]
+    facts: list[Any] = [ranks, batch, config.data.seq_len, config.samples, config.data.reset_attention]
+    facts += [config.model.train_only, train, sections]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 

@@ -67,7 +67,7 @@ class RemoteRun(Callback):
         if not self._folder.disks.is_shared:
             self._complete_from_all_disks()
         listed = world.first(
-            lambda: [[step, own.model_dump(mode="json")] for step, own in self._store.checkpoints.items()]
+            lambda: [(step, own.model_dump(mode="json")) for step, own in self._store.checkpoints.items()]
         )
         newest_here = max(world.first(local.steps), default=-1)
         # An older one is there to fall back to, if the newest is damaged or has diverged.

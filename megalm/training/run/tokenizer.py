@@ -25,6 +25,12 @@ def run_tokenizer(config: Config, origin: Origin | None) -> Tokenizer:
     name, stored = config.data.tokenizer, origin.model.tokenizer if origin else None
     if origin is not None and origin.kind == "weights" and config.loading.new_tokenizer:
         return choose_tokenizer(config.data)
+    size, saved = config.data.train_tokenizer, origin.config.data if origin and origin.config else None
+    if size and origin is not None and origin.kind != "planned" and size != (saved and saved.train_tokenizer):
+        raise UserError(
+            f"{origin.model.path} knows only its own tokenizer, so remove data.train_tokenizer. To carry its rows "
+            "over to a new one, start a run with model.init_from and loading.new_tokenizer=true."
+        )
     if origin is not None and stored is None and name is None:
         raise UserError(
             f"{origin.model.path} comes with no tokenizer. Set data.tokenizer to the one that it knows."
@@ -34,7 +40,6 @@ def run_tokenizer(config: Config, origin: Origin | None) -> Tokenizer:
     if origin is None or stored is None:
         return choose_tokenizer(config.data)
     # The stored one needs no hub, and keeps a char alphabet when the data changes. A file may have been edited.
-    saved = origin.config.data if origin.config else None
     same_name = (name, config.data.langs) == (saved.tokenizer, saved.langs) if saved else name == stored.name
     if name is None or (same_name and not os.path.exists(name)):
         return stored

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from data_utils import load_tokenizer, train_tokenizer
+from data_utils.readers import read_texts
 from data_utils.sampling.blocks import BlockOrder
 from megalm.config import config_from_dict, dump_config, load_config, plan_segments
 from megalm.convert import open_model
@@ -165,6 +167,29 @@ def test_no_token_is_read_twice_when_the_batch_and_the_length_change(tmp_path):
         _train(config, [reading])
     read = torch.cat([batch.flatten() for batch in reading.batches])
     assert Counter(read[read > 0].tolist()) == Counter(range(1, 255))
+
+
+def test_a_longer_phase_may_be_added_later_unless_its_source_would_be_read_twice(tmp_path):
+    first = {"name": "main", "steps": 3}
+    _train(phased(tmp_path, phases=[first]))
+    with pytest.raises(UserError, match=r"In the phase long: .* divide data.shuffle_block \(512\)"):
+        _train(phased(tmp_path, phases=[first, {"name": "long", "steps": 1, "data": {"seq_len": 24}}]))
+    phases = [first, {"name": "long", "steps": 1, "data": {"seq_len": 64}}]
+    assert _train(phased(tmp_path, phases=phases)).step == 4
+    with pytest.raises(UserError, match=r"In the phase long: .* some of it would be repeated"):
+        _train(phased(tmp_path / "documents", {"data": {"samples": "document"}}, phases=phases))
+
+
+def test_a_run_trains_one_tokenizer_on_the_text_of_all_its_phases(tmp_path):
+    def config(name, size):
+        data = {"tokenizer": None, "train_tokenizer": size, "cache_dir": str(tmp_path / f"cache {size}")}
+        return phased(tmp_path / name, {"data": data, "train": {"stop_at": 1}})
+
+    _train(config("run", 300))
+    expected, _ = train_tokenizer({"text": read_texts([TEXT, OTHER_TEXT])}, 300, chat_tokens=True)
+    assert load_tokenizer(tmp_path / "run/tokenizer").fingerprint == expected.fingerprint
+    with pytest.raises(UserError, match="knows only its own tokenizer"):
+        _train(config("run", 320))
 
 
 def test_any_block_order_reads_a_prefix_of_its_blocks_by_each_cut():
