@@ -164,8 +164,10 @@ def families(names: Mapping[str, dict[str, Any]], options: Options) -> Iterator[
         runners = {
             "megalm": Runner(loops.megalm, [config]),
             "transformers": Runner(loops.transformers_family, [config, False]),
-            "transformers, compiled": Runner(loops.transformers_family, [config, True]),
         }
+        # The compiler unrolls the loops of transformers' linear attention, and takes over five minutes for them.
+        if not model.linear_attention:
+            runners["transformers, compiled"] = Runner(loops.transformers_family, [config, True])
         records = race(runners, options.turns, steps=1)
         ours = records.pop("megalm")
         peer = max(records, key=lambda name: records[name].rate)
