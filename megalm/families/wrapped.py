@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from megalm.config import ModelConfig
 from megalm.config.registry import register
@@ -56,6 +56,13 @@ def refused_by_transformers(what: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise UserError(f"{what}: {type(error).__name__}: {cause:.400}.") from error
+
+
+def refuse_generation(model_type: str) -> NoReturn:
+    raise UserError(
+        f"Only transformers knows the KV cache of {model_type}. To generate, write the model with `megalm export`, "
+        "and call generate() in transformers."
+    )
 
 
 def without_code(fields: Mapping[str, Any]) -> dict[str, Any]:

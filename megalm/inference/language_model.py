@@ -17,6 +17,7 @@ from data_utils.chat import ChatEncoder
 from data_utils.errors import DataError
 from data_utils.readers import Conversation
 from data_utils.tokenization import ByteCounter, encode_continuations
+from megalm.families.wrapped import refuse_generation
 from megalm.inference.base import LoadedModel, as_list, checked_pairs
 from megalm.inference.beam import Rules, beam_search
 from megalm.inference.chat import as_conversation
@@ -141,6 +142,8 @@ class LanguageModel(LoadedModel):
 
     def check_prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """Return the token ids that the model will read for each prompt. A prompt that is too long is refused."""
+        if self.config.is_wrapped:
+            refuse_generation(self.config.family.model_type)
         encoded = []
         texts = iter(self._encode([prompt for prompt in prompts if not isinstance(prompt, Conversation)]))
         for number, prompt in enumerate(prompts, start=1):

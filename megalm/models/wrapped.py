@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mpu
+from data_utils.sampling import IGNORE_INDEX
 from megalm.contracts import Shard
-from megalm.families.wrapped import PREFIX, family_of_wrapped, refused_by_transformers
+from megalm.families.wrapped import PREFIX, family_of_wrapped, refuse_generation, refused_by_transformers
 from megalm.models.base import Transformer
 from megalm.models.decoder import not_padding
 from megalm.models.foreign import enable_transformers_recompute, listed_blocks
@@ -30,9 +31,22 @@ class _LogitLoss:
     head = None
 
     @staticmethod
+    def logits(logits: Tensor) -> Tensor:
+        return logits.float()
+
+    @staticmethod
     def loss_sum(logits: Tensor, labels: Tensor, label_smoothing: float, temperature: float = 1.0) -> Tensor:
         logits = logits if temperature == 1 else logits / temperature
         return mpu.vocab_parallel_cross_entropy(logits, labels, label_smoothing).sum()
+
+    def loss_sum_with_z_loss(
+        self, logits: Tensor, labels: Tensor, label_smoothing: float, temperature: float, z_loss: float
+    ) -> tuple[Tensor, Tensor]:
+        log_normalizers = (logits.float() / temperature).logsumexp(-1)
+        squares = (log_normalizers.square() * (labels != IGNORE_INDEX)).sum()
+        return self.loss_sum(
+            logits, labels, label_smoothing, temperature
+        ) + z_loss * squares, squares.detach()
 
 
 class WrappedModel(Transformer):
@@ -117,10 +131,8 @@ class WrappedModel(Transformer):
     ) -> Any:
         """As `Decoder.forward`, except that `head` gets the logits in place of the final hidden states."""
         if cache is not None:
-            raise UserError(
-                f"Only transformers knows the KV cache of {self.model_type}. To generate, write the "
-                "model with `megalm export`, and call generate() in transformers."
-            )
+            refuse_generation(self.model_type)
+        aux = aux if aux is not None and "balance" in aux.kinds else None  # It reports nothing else.
         inputs = {"input_ids": tokens}
         if positions is not None:
             # Without an attention mask, transformers starts a document wherever the positions start again.

@@ -13,7 +13,8 @@ from megalm.contracts import Shard
 from megalm.training.loop import Callback, Loop
 from megalm.training.step import StepResult
 
-_BLOCK = re.compile(r"(encoder\.)?blocks\.(\d+)\.")
+# In a model that transformers runs, the first number in a name is that of the block.
+_BLOCK = re.compile(r"(?:(encoder\.)?blocks|transformers\..*?)\.(\d+)\.")
 
 
 class LogitProbe(Protocol):

@@ -25,7 +25,7 @@ _TRIAL_TOKENS = 16
 def wrapped_problems(config: Config) -> Iterator[str]:
     parallel, train, data = config.parallel, config.train, config.data
     axes = parallel.changed("tensor", "sequence", "pipeline", "context", "expert")
-    loss_keys = [key for key in config.loss.changed() if key != "temperature"]
+    loss_keys = [key for key in config.loss.changed() if key not in ("temperature", "z_loss")]
     loading_keys = [key for key in config.loading.changed() if key != "partial"]
     own_layers = "it works only on megalm's own layers"
     obstacles = [

@@ -10,9 +10,11 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import megalm
+from data_utils.tokenization import load_tokenizer
 from megalm.cli import plan
 from megalm.config import dump_config
 from megalm.convert import export_model, open_model
+from megalm.inference import LanguageModel
 from megalm.runtime.errors import UserError
 from megalm.tasks import make_task
 from megalm.training.run import set_up_afresh, train, with_whole_shape
@@ -23,6 +25,7 @@ from tests.runs import (
     curve,
     failure,
     merged,
+    rows,
     run,
     short_documents,
     step_folder,
@@ -228,3 +231,32 @@ def test_what_cannot_work_is_refused_before_the_first_step(message, tmp_path):
     with pytest.raises(UserError, match=message):
         train(tiny(tmp_path, **REFUSED[message]))
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_the_z_loss_the_scores_and_the_layer_statistics_equal_those_of_the_native_family(tmp_path):
+    published(tmp_path / "model", "llama", intermediate_size=48)
+    record = {"question": "a b", "choices": ["c", "de f"], "answer": 0}
+    (tmp_path / "quiz.jsonl").write_text(json.dumps(record) + "\n")
+    sections = {
+        "train": {"steps": 2, "eval_every": 0, "layer_stats_every": 2},
+        "loss": {"z_loss": 0.1, "temperature": 2},
+        "evals": {"tasks": [str(tmp_path / "quiz.jsonl")], "every": 2},
+    }
+    logged = {}
+    for arch in ("llama", "transformers"):
+        model = {"arch": arch, "init_from": str(tmp_path / "model"), "vocab_size": 264, "dropout": 0}
+        train(tiny(tmp_path / arch, model=model, **sections), console=False)
+        logged[arch] = {key: value for row in rows(tmp_path / arch) for key, value in row.items()}
+    scores = [key for key in logged["llama"] if key.startswith("evals/quiz/")]
+    assert scores
+    for key in ("loss", "loss/z", "grad_norm", "gradient_norm/layer_2", *scores):
+        assert logged["transformers"][key] == pytest.approx(logged["llama"][key], rel=1e-4)
+
+
+def test_generation_is_refused_before_any_pass(tmp_path):
+    """That is how a job finds a task of `evals.tasks` that generates, before its first step."""
+    published(tmp_path, "opt", ffn_dim=8)
+    with open_model(tmp_path) as stored:
+        model = LanguageModel(stored.build(), load_tokenizer("byte"))
+    with pytest.raises(UserError, match="Only transformers knows the KV cache of opt"):
+        model.check_prompts(["Once"])
