@@ -236,6 +236,11 @@ class ModelConfig(_Keys):
             raise ValueError(
                 f"model.mup_base_hidden scales the output head in a way that model.{key} would change"
             )
+        if self.mup_base_hidden and self.scale_embedding:
+            raise ValueError(
+                "model.mup_base_hidden keeps the embeddings at one size for any width, and model.scale_embedding "
+                "multiplies them by sqrt(hidden). Set model.scale_embedding=false"
+            )
         if self.mup_base_hidden and (self.init not in ("scaled", "normal") or self.has_registered_parts):
             raise ValueError(
                 "model.mup_base_hidden needs model.init=scaled or normal, and megalm's own layers"

@@ -40,6 +40,7 @@ def parameter_groups(
     for local_shard in local_shards:
         axes = len(local_shard.boxes[0].shape)
         is_hidden_matrix = axes == 2 and "blocks" in local_shard.name.split(".")
+        is_mtp_projection = axes == 2 and local_shard.name.startswith("mtp.")
         uses_muon = config.name == "muon" and is_hidden_matrix
         lr, decay = config.lr, config.weight_decay if axes > 1 else 0.0
         if uses_muon:
@@ -47,7 +48,7 @@ def parameter_groups(
         factor = lr / config.lr if config.lr else 1.0
         if own := matching_group(config, [box.name for box in local_shard.boxes]):
             factor, decay = factor * own.lr_scale, _stated_or(own.weight_decay, decay)
-        if is_hidden_matrix or local_shard.name in width.output_names:
+        if is_hidden_matrix or is_mtp_projection or local_shard.name in width.output_names:
             # Muon's update has the RMS of AdamW's but a flat spectrum, so its effect grows with sqrt(width).
             shrinkage = width.ratio**0.5 if uses_muon else width.ratio
             factor, decay = factor / shrinkage, decay * shrinkage  # The weights decay as fast at any width.

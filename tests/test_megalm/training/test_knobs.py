@@ -159,6 +159,7 @@ def test_each_group_has_its_own_learning_rate_and_decay(tmp_path):
         ({"optim": {"groups": [{"match": "norm", "lr": 1}]}}, "A group has match, lr_scale, weight_decay"),
         ({"optim": {"muon_lr": 0.1}}, "muon_lr means nothing"),
         ({"optim": {"name": "sgd"}, "model": {"mup_base_hidden": 8}}, "no rule for optim.name=sgd"),
+        ({"model": {"arch": "gemma", "mup_base_hidden": 8}}, "Set model.scale_embedding=false"),
     ],
 )
 def test_what_would_do_nothing_is_refused(tmp_path, sections, message):
@@ -197,3 +198,12 @@ def test_the_coordinate_check_of_mup(tmp_path, optimizer, tied):
 
     assert (changes(512, None) / changes(128, None) > 2).all()
     assert ((changes(512, 32) / changes(128, 32)).log().abs() < math.log(1.6)).all()
+
+
+def test_mup_scales_the_learning_rate_of_the_projection_for_multi_token_prediction(tmp_path):
+    """AdamW's first update has the size of the learning rate."""
+    optim = {"warmup_steps": 0, "schedule": "constant", "weight_decay": 0}
+    sections = {"train": {"steps": 1, "eval_every": 0}, "checkpoint": {"at_start": True}, "optim": optim}
+    train(tiny(tmp_path, model={"mup_base_hidden": 8, "mtp_layers": 1}, **sections), console=False)
+    before, after = (tensors(step_folder(tmp_path, step))["mtp.0.projection.weight"] for step in (0, 1))
+    assert float((after - before).abs().max()) == pytest.approx(3e-3 / 4, rel=0.01)
