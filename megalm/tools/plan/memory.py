@@ -13,7 +13,7 @@ _ADAM_BYTES = 8
 
 
 class Memory(NamedTuple):
-    """`optimizer` includes the default backend's master weights.
+    """`optimizer` includes the default backend's master weights, and any moving average of the weights.
 
     `buffers` are gathered weights, messages and the scratch space of one operation.
     """
@@ -46,6 +46,8 @@ def _state(step: Step, rank: Rank) -> tuple[float, float, float]:
     optimizer = (_OPTIMIZER_BYTES.get(name, _ADAM_BYTES) if measured is None else measured) * updated
     if name == "muon":
         optimizer += 4 * rank.count(block=False, trained=True) / shards
+    if step.job.config.train.ema_decay:
+        optimizer += 4 * updated
     if step.layout.sharding:  # FSDP's shards are fp32, and it casts them as it gathers them.
         held = rank.count(expert=False) / shards + rank.count(expert=True) / step.expert_shards
         return 4 * held, 4 * updated, optimizer

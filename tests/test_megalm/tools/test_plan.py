@@ -143,6 +143,15 @@ def test_the_bytes_that_adamw_needs_for_a_parameter(precision, sharded, expected
     assert (memory.weights + memory.gradients + memory.optimizer) / count == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+def test_a_moving_average_takes_four_bytes_for_each_master_weight(backend):
+    count = Job(with_whole_shape(tiny("unused", **BASE))).model.parameter_count
+    without, with_average = (
+        _planned(2, layout(backend=backend), {"train": {"ema_decay": decay}}).memory for decay in (None, 0.9)
+    )
+    assert sum(with_average) - sum(without) == pytest.approx(4 * count / 2, rel=0.02)
+
+
 @pytest.mark.parametrize("precision", ["fp8", "auto"])
 def test_other_precisions_count_as_bf16_on_gpus(precision):
     found, bf16 = (_planned(2, DROPOUT, layout(precision=own)) for own in (precision, "bf16"))
