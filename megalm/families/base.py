@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from megalm.config import ModelConfig, why_refused
 from megalm.config.changed_defaults import with_earlier_defaults
-from megalm.families.fields import WatchedSettings, is_idle
+from megalm.families.fields import WatchedSettings, is_idle, unknown_rope_fields
 from megalm.families.place import Place
 from megalm.runtime.errors import UserError
 
@@ -188,11 +188,9 @@ class TransformersFamily(Family):
     def check_fields(self, settings: Mapping[str, Any], path: Path) -> None:
         watched = WatchedSettings(settings)
         known = {*self.write_config(self.read_config(watched, path)), *watched.asked_for, *self.idle}
-        if not (
-            unknown := [
-                key for key, value in settings.items() if key not in known and not is_idle(key, value)
-            ]
-        ):
+        unknown = [key for key, value in settings.items() if key not in known and not is_idle(key, value)]
+        unknown += unknown_rope_fields(settings)
+        if not unknown:
             return
         message = f"{path} has {', '.join(unknown):.200}, which megalm does not know for {self.model_type}."
         if not self.keeps_unknown_fields:

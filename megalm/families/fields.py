@@ -1,6 +1,6 @@
 """Finding the fields of a published config.json that megalm does not understand."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 # Models from before generation_config.json have these in their config.json, beside the token ids.
@@ -31,6 +31,20 @@ _IDLE = {
     *("tokenizer_class", "finetuning_task", "prefix", "output_past"),
     *("is_llama_config", "transformers.js_config", "unsloth_fixed"),
 }
+_ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
+_ROPE_BY_LAYER_TYPE = ("full_attention", "sliding_attention")
+_ROPE_FIELDS = {
+    *(
+        "rope_type",
+        "type",
+        "rope_theta",
+        "partial_rotary_factor",
+        "factor",
+        "original_max_position_embeddings",
+    ),
+    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "attention_factor", "truncate"),
+    *("mscale", "mscale_all_dim", "mrope_section", "mrope_interleaved"),
+}
 
 
 class WatchedSettings(dict[str, Any]):
@@ -53,3 +67,16 @@ def is_idle(key: str, value: Any) -> bool:
         or key.endswith(("_token_id", "_token_ids", "_version"))
         or not value
     )
+
+
+def unknown_rope_fields(settings: Mapping[str, Any]) -> list[str]:
+    """The dotted names of the fields inside RoPE's settings that no family reads."""
+
+    def unknown(path: str, section: Any) -> Iterator[str]:
+        for key, value in section.items() if isinstance(section, dict) else ():
+            if key in _ROPE_BY_LAYER_TYPE:
+                yield from unknown(f"{path}.{key}", value)
+            elif key not in _ROPE_FIELDS and value:
+                yield f"{path}.{key}"
+
+    return [name for key in _ROPE_SECTIONS for name in unknown(key, settings.get(key))]

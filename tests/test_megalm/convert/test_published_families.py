@@ -72,6 +72,14 @@ def test_an_unknown_field_is_refused_by_name_or_warned_of_in_the_first_families(
             family.check_fields({"new_trick": 2}, path)
 
 
+def test_an_unknown_field_inside_the_rope_settings_is_refused_by_name():
+    families, linear = transformers_families(), {"rope_type": "linear", "factor": 2.0, "new_trick": 2}
+    with pytest.raises(UserError, match=r"has rope_scaling\.new_trick, which"):
+        families["qwen3"].check_fields({"rope_scaling": linear}, Path())
+    with pytest.raises(UserError, match=r"has rope_parameters\.full_attention\.new_trick, which"):
+        families["olmo3"].check_fields({"rope_parameters": {"full_attention": linear}}, Path())
+
+
 def _as_fp8(weights, scales_as_bytes=False):
     """Replace the projections by random FP8 ones. Return the stored tensors, and what transformers unpacks."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
