@@ -56,6 +56,7 @@ def compare_with_transformers(source: StoredModel, written: StoredModel) -> floa
             (positions,),
             {"position_ids": positions, "attention_mask": torch.ones_like(tokens)},
         )
+        inputs["use_cache"] = False  # Its cache fails where every layer has linear attention.
     # One model in memory at a time.
     reference = _rounded(_load_in_transformers(theirs, source, transformers), written.dtype)
     experts = ExpertComparison(config.hidden, config.experts)

@@ -220,6 +220,11 @@ def test_the_export_check_reads_past_the_original_context(tmp_path, monkeypatch)
         export_model(tmp_path / "theirs", tmp_path / "wrong", format="megalm")
 
 
+def test_a_hybrid_whose_layers_all_have_linear_attention_passes_the_export_check(tmp_path):
+    saved(tmp_path / "theirs", "qwen3_5_text", layer_types=["linear_attention"] * 3)
+    assert export_model(tmp_path / "theirs", tmp_path / "ours", format="megalm")["logit_error"] < 1e-5
+
+
 @pytest.mark.parametrize("positions", ["rotary", "rotary_pairs", "xpos"])
 @torch.no_grad()
 def test_a_spec_turns_off_any_kind_of_rope(positions):
