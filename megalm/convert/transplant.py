@@ -18,7 +18,7 @@ _BLOCK = re.compile(r"(encoder\.)?(?:blocks|adaptor_layers\.(?!final)\w+)\.(\d+)
 
 
 def _listed(names: Iterable[str]) -> str:
-    kinds = list(dict.fromkeys(re.sub(r"\d+", "N", name) for name in names))
+    kinds = list(dict.fromkeys(re.sub(r"\b\d+\b", "N", name) for name in names))
     return ", ".join(kinds[:6]) + f" and {len(kinds) - 6} more kinds" * (len(kinds) > 6)
 
 
