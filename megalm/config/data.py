@@ -123,7 +123,7 @@ class DataConfig(Section):
     )
     train_tokenizer: Size | None = None
     """Train a BPE tokenizer with this many tokens when the run is new, as `megalm tokenizer` does by default."""
-    tokenizer_text: ListOf[Text] = []
+    tokenizer_text: Sources = []
     """The files that `train_tokenizer` learns from. The default is the training data of all phases."""
     langs: ListOf[Text] = []
     """Languages that get a tag token in the `byte` and `char` tokenizers, besides those named in the data."""
@@ -209,7 +209,7 @@ class DataConfig(Section):
     def _check(self) -> Self:
         if len({source.weight is None for source in self.train}) > 1:
             raise ValueError("Give a weight to every source of data.train, or to none")
-        if any(source.weight is not None for source in self.valid + self.test):
+        if any(source.weight is not None for source in self.valid + self.test + self.tokenizer_text):
             raise ValueError("Only sources of data.train take a weight; the others count each token once")
         if self.split and not self.split[0]:
             raise ValueError("The first weight of data.split is 0, which leaves nothing to train on")

@@ -39,6 +39,11 @@ class Segment:
     schedule_start: int  # The step after which its learning-rate schedule begins.
     schedule_stop: int = 0
     has_own_lr: bool = True  # Otherwise its schedule starts at the rate at which the one before it ends.
+    has_own_muon_lr: bool = False  # Otherwise Muon's rate keeps its ratio to that starting rate.
+    is_in_tokens: bool = False  # Whether its phase's length is given in tokens.
+    changed_keys: frozenset[str] = (
+        frozenset()
+    )  # For a job that starts at its border, the keys that change there.
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """What a checkpoint at `step` stores about its place in the run."""
@@ -60,15 +65,16 @@ def plan_segments(config: Config) -> list[Segment]:
     values = config.model_dump(mode="json", exclude_unset=True, exclude={"phases"})
     values["train"] = {**values.get("train", {}), "steps": 1}
     segments: list[Segment] = []
-    start, schedule_start, has_own_lr = 0, 0, True
+    start, schedule_start, has_own_lr, has_own_muon_lr = 0, 0, True, False
     for phase in config.phases:
         stated = phase.sections.get("optim", {})
         if segments and stated.keys() & set(_SCHEDULE_KEYS):
-            schedule_start, has_own_lr = start, "lr" in stated
+            schedule_start, has_own_lr, has_own_muon_lr = start, "lr" in stated, False
             dropped = _SCHEDULE_KEYS[2:]
             values["optim"] = {
                 key: value for key, value in values.get("optim", {}).items() if key not in dropped
             }
+        has_own_muon_lr |= "muon_lr" in stated
         values = _overridden(values, phase.sections)
         with in_phase(phase.name):
             own = validate(Config, values).with_checked_parts()
@@ -77,7 +83,17 @@ def plan_segments(config: Config) -> list[Segment]:
         for number, (steps, stage) in enumerate(stages, 1):
             is_last = number == len(stages)
             segments.append(
-                Segment(phase.name, start, start + steps, stage, is_last, schedule_start, 0, has_own_lr)
+                Segment(
+                    phase.name,
+                    start,
+                    start + steps,
+                    stage,
+                    is_last,
+                    schedule_start,
+                    has_own_lr=has_own_lr,
+                    has_own_muon_lr=has_own_muon_lr,
+                    is_in_tokens=phase.tokens is not None,
+                )
             )
             start += steps
     return [_completed(segment, segments) for segment in segments]
@@ -145,10 +161,19 @@ def _completed(segment: Segment, segments: list[Segment]) -> Segment:
     is_packed = config.samples == "packed" and not config.model.has_encoder
     if is_packed and config.data.shuffle_block is None:
         config = config.replace("data", shuffle_block=math.lcm(*lengths, _BLOCK_SAMPLES * min(lengths)))
+    elif lengths and config.samples != "packed":  # The block is meant for the phases that are packed.
+        config = config.replace("data", shuffle_block=None)
     model = config.model
     if config.data.train_tokenizer and not config.data.tokenizer_text:
-        paths = [path for other in segments for source in other.config.data.train for path in source.path]
-        config = config.replace("data", tokenizer_text=list(dict.fromkeys(paths)))
+        text_keys = {
+            path: source.text_key or other.config.data.text_key
+            for other in segments
+            for source in other.config.data.train
+            for path in source.path
+        }
+        config = config.replace(
+            "data", tokenizer_text=[{"path": path, "text_key": key} for path, key in text_keys.items()]
+        )
     # These tokenizers need the language tags of the later phases too.
     if model.has_encoder and config.data.tokenizer in ("byte", "char"):
         languages = {language for other in segments for language in other.config.data.languages()}

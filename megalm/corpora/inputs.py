@@ -86,16 +86,20 @@ def choose_tokenizer(data: DataConfig) -> Tokenizer:
 
 def _trained_tokenizer(data: DataConfig) -> Path:
     """Train the tokenizer of `data.train_tokenizer` once, and return its folder in the cache."""
-    options = read_options(data)
-    by_path = {path: source_options(source, data) for source in data.train for path in source.path}
-    paths, size = data.tokenizer_text or list(by_path), data.train_tokenizer or 0
+    trained_on = {path: source_options(source, data) for source in data.train for path in source.path}
+    by_path = {
+        path: trained_on[path] if path in trained_on and not source.text_key else source_options(source, data)
+        for source in data.tokenizer_text or data.train
+        for path in source.path
+    }
+    paths, size = list(by_path), data.train_tokenizer or 0
 
     def build(folder: Path) -> None:
         _log.info("Training a tokenizer of %s tokens.", f"{size:,}")
-        texts = (text for path in paths for text in read_texts([path], by_path.get(path, options)))
+        texts = (text for path in paths for text in read_texts([path], by_path[path]))
         train_tokenizer({"text": texts}, size, chat_tokens=True)[0].save(folder / f"bpe-{size}")
 
-    key = ["tokenizer", size, [asdict(by_path.get(path, options)) for path in paths]]
+    key = ["tokenizer", size, [asdict(by_path[path]) for path in paths]]
     with storage_session(data):
         return (
             cached_folder([[path] for path in paths], key, build, cache_dir=data.cache_dir)[0] / f"bpe-{size}"

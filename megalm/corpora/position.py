@@ -35,6 +35,8 @@ class DataPosition:
         self._places: dict[str, list[int]] = {}
         self._form = [self._seq_len, config.samples, self._block]
         self._forms: dict[str, list[Any]] = {}  # The form in which each source was last read.
+        # The cuts of each source that was last read up to a sample between two of them.
+        self._open_cuts: dict[str, list[int]] = {}
         self._begin(0, [0] * len(self._contents))
 
     def _begin(self, step: int, starts: Sequence[int], cuts: Sequence[Sequence[int]] | None = None) -> None:
@@ -71,17 +73,24 @@ class DataPosition:
             "forms": self._forms | {content: self._form for content, count in used.items() if count},
         }
         places = {content: place for content, place in self._places.items() if content not in used}
+        open_cuts = {content: cuts for content, cuts in self._open_cuts.items() if content not in used}
         if self._block:
             state["cuts"] = self._cuts
-            for (content, count), source in zip(used.items(), self.blend.sources, strict=True):
+            for (content, count), source, cuts in zip(
+                used.items(), self.blend.sources, self._cuts, strict=True
+            ):
                 epoch, samples = divmod(count, len(source))
                 places[content] = [epoch, samples * self._seq_len]
-        return state | ({"places": places} if places else {})
+                if samples and count not in cuts:
+                    open_cuts[content] = cuts
+        return (
+            state | ({"places": places} if places else {}) | ({"open_cuts": open_cuts} if open_cuts else {})
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
         """Restore the position. Return True if the saved blend continues, and False if a new one begins."""
         self._used_tokens, self._places = dict(state["used_tokens"]), dict(state.get("places", {}))
-        self._forms = dict(state.get("forms", {}))
+        self._forms, self._open_cuts = dict(state.get("forms", {})), dict(state.get("open_cuts", {}))
         if state["recipe"] == self._recipe:
             self._begin(state["origin"], state["starts"], state.get("cuts"))
             return True
@@ -99,6 +108,14 @@ class DataPosition:
                 names.append(name)
         return names
 
+    def interrupted_sources(self, state: Mapping[str, Any]) -> list[str]:
+        """The sources that `state` has left between two cuts, from where only samples of their old length go on."""
+        return [
+            name
+            for name, content in zip(self._corpora.train, self._contents, strict=True)
+            if content in state.get("open_cuts", {}) and state["forms"][content] != self._form
+        ]
+
     def _next_sample(self, content: str, source: Windows) -> int:
         if self._block and content in self._places:
             epoch, tokens = self._places[content]
@@ -109,4 +126,7 @@ class DataPosition:
         """If the samples keep their length, a source first finishes the span that it was in."""
         contents, _, _, seq_len, *_ = state["recipe"]
         saved = dict(zip(contents, state.get("cuts", ()), strict=False)) if seq_len == self._seq_len else {}
+        saved |= {
+            content: cuts for content, cuts in self._open_cuts.items() if self._forms[content] == self._form
+        }
         return [saved.get(content, [start]) for content, start in zip(self._contents, starts, strict=True)]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from megalm.checkpoint import Checkpoint
@@ -89,9 +90,17 @@ def run_identity(config: Config, corpora: Corpora) -> str:
 
 
 def check_changes(
-    config: Config, corpora: Corpora, steps: int, saved: Config, checkpoint: Checkpoint
+    config: Config,
+    corpora: Corpora,
+    steps: int,
+    saved: Config,
+    checkpoint: Checkpoint,
+    planned: Collection[str] = (),
 ) -> list[str]:
-    """Refuse what contradicts the saved run, unless run.allow_changes names it. Returns notices."""
+    """Refuse what contradicts the saved run, unless run.allow_changes names it. Returns notices.
+
+    The keys or sections that a phase has `planned` to change at this step need no notice.
+    """
     state = checkpoint.manifest.state
     now, then = _course(config, corpora.identity()), _course(saved, state["data"])
     shown = {"data.train": (_show_data(corpora.identity()), _show_data(state["data"]))}
@@ -128,7 +137,7 @@ def check_changes(
 
     refused = {}
     for key in now:
-        if now[key] != then[key]:
+        if now[key] != then[key] and key not in planned and key.split(".")[0] not in planned:
             new, old = shown.get(key, (now[key], then[key]))
             name = _as_written(key, config)
             if {key, name, key.split(".")[0]} & set(config.run.allow_changes):
@@ -137,7 +146,8 @@ def check_changes(
                 refused[name] = f"{name} is {new}, and was {old}"
     same_split = all(now[key] == then[key] for key in _SPLIT_KEYS)
     accepted = "data.split" in config.run.allow_changes
-    if same_split and not accepted and (conflict := corpora.split_conflict(state["data"])):
+    saved_data = known_by_content(state["data"], saved, config) if planned else state["data"]
+    if same_split and not accepted and (conflict := corpora.split_conflict(saved_data)):
         raise UserError(
             f"{conflict}, so text would cross between training and validation. Restore it and list the new data "
             "as another source, or accept that by "
@@ -149,6 +159,18 @@ def check_changes(
             f"that, choose another run.dir, or go on with the change by 'run.allow_changes=[{','.join(refused)}]'."
         )
     return notices
+
+
+def known_by_content(data: Mapping[str, Any], earlier: Config, later: Config) -> Mapping[str, Any]:
+    """The identity of an `earlier` phase's `data`, without the names of the sources that a `later` phase drops.
+
+    Two phases may read unrelated files of one name, such as web/train.jsonl and chat/train.jsonl.
+    """
+    if earlier.model.has_encoder:
+        return data
+    kept = [source.path for source in later.data.train]
+    pairs = zip(earlier.data.train, data["sources"], strict=True)
+    return {**data, "sources": [own if source.path in kept else {**own, "name": ""} for source, own in pairs]}
 
 
 def _looser_retention(now: CheckpointConfig, then: CheckpointConfig) -> list[str]:

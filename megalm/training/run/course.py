@@ -15,7 +15,7 @@ from megalm.training.run.hub import fetch_from_hub
 from megalm.training.run.layout import fit_layout
 from megalm.training.run.origin import Origin, open_origin
 from megalm.training.run.phases import current_segment, segments_of
-from megalm.training.run.preflight import check_memory, describe_plan, format_plan, later_setups
+from megalm.training.run.preflight import check_memory, check_splits, describe_plan, format_plan, later_setups
 from megalm.training.run.setup import Setup, resolve
 
 _log = logging.getLogger(__name__)
@@ -100,6 +100,7 @@ class Course:
 
             with mpu.unsharded():  # Each phase makes its own process groups.
                 setups = world.each(set_up_all)
+                check_splits(setups)
                 return setups, describe_plan(setups, origin.step if origin else 0, state.get("task"))
 
     def check_later_phases(self, world: World) -> None:

@@ -25,9 +25,7 @@ def segments_of(config: Config) -> list[Segment]:
         if not segment.has_own_lr:
             before = next(other for other in segments if other.stop == segment.schedule_start)
             with in_phase(segment.phase):
-                segment = replace(
-                    segment, config=_starting_at(segment.config, rate_at_step(before, before.stop))
-                )
+                segment = replace(segment, config=_starting_at(segment, rate_at_step(before, before.stop)))
         segments.append(segment)
     return segments
 
@@ -38,12 +36,15 @@ def rate_at_step(segment: Segment, step: int) -> float:
     )
 
 
-def _starting_at(config: Config, lr: float) -> Config:
+def _starting_at(segment: Segment, lr: float) -> Config:
+    config = segment.config
     if lr <= (config.optim.min_lr or 0):
         raise UserError(
             f"The schedule before this one ends at a learning rate of {lr:g}. Give the phase an optim.lr."
         )
-    muon_lr = config.optim.muon_lr and config.optim.muon_lr * lr / config.optim.lr
+    muon_lr = config.optim.muon_lr
+    if muon_lr and not segment.has_own_muon_lr:
+        muon_lr = muon_lr * lr / config.optim.lr
     return config.replace("optim", lr=lr, muon_lr=muon_lr)
 
 
@@ -67,14 +68,34 @@ def current_segment(segments: Sequence[Segment], origin: Origin | None) -> Segme
     config, stored = segment.config, origin.checkpoint.manifest.state.get("phase")
     if stored is not None and origin.kind == "resume" and step > 0:
         _check_begun_phases(segments, step, stored["name"], stored["start"])
+        _check_same_step_size(segments, step, origin.config)
     config = _keeping_order(config, origin.config)
     # Editing a later phase moves the end of a schedule that spans it.
     allowed = [*config.run.allow_changes, "optim.decay_steps"]
-    if step == segment.start:
-        allowed += PHASE_SECTIONS
-        if step == segment.schedule_start > 0:
+    changed: frozenset[str] = frozenset(PHASE_SECTIONS if step == 0 else ())
+    if step == segment.start > 0:
+        changed = _changed_keys(next(own for own in segments if own.stop == step).config, segment.config)
+        allowed += ["data.train"] if "data.chat_template" in changed else []
+        if step == segment.schedule_start:
             config = config.replace("checkpoint", skip_loading=[*config.checkpoint.skip_loading, "schedule"])
-    return replace(segment, config=config.replace("run", allow_changes=allowed))
+    return replace(segment, config=config.replace("run", allow_changes=allowed), changed_keys=changed)
+
+
+def _changed_keys(before: Config, after: Config) -> frozenset[str]:
+    """The keys in which two segments differ, and those that follow from them. The others must fit the checkpoint."""
+    keys = {
+        f"{section}.{key}"
+        for section in PHASE_SECTIONS
+        for key, value in getattr(after, section)
+        if value != getattr(getattr(before, section), key)
+    }
+    if any(key.startswith("data.") for key in keys):
+        keys |= {"data.train", "data.reset_attention", "data.reset_positions", "data.shuffle_block"}
+    if keys & {"data.seq_len", "train.global_tokens"}:
+        keys.add("train.global_batch")
+    if any(key.startswith("model.") and key.endswith("dropout") for key in keys):
+        keys |= {"model.attention_dropout", "model.hidden_dropout", "model.activation_dropout"}
+    return frozenset(keys)
 
 
 def _keeping_order(config: Config, before: Config) -> Config:
@@ -92,6 +113,25 @@ def _check_begun_phases(segments: Sequence[Segment], step: int, name: str, start
             f"phases now put that step in {now.phase}, after step {now.start:,}. Restore the names, the lengths and "
             "the ramps of the phases that have begun. The later ones may change."
         )
+
+
+def _check_same_step_size(segments: Sequence[Segment], step: int, saved: Config) -> None:
+    """A length in tokens is divided by the size of a step, so that size must be the one of the steps that are done."""
+    now = next((segment for segment in segments if segment.stop >= step), segments[-1])
+    if now.is_in_tokens and _tokens_per_step(now.config) != _tokens_per_step(saved):
+        raise UserError(
+            f"The phase {now.phase} is measured in tokens, and its steps so far had {_tokens_per_step(saved):,} each, "
+            f"not {_tokens_per_step(now.config):,}. Restore its batch and data.seq_len. To change them, end it by "
+            f"phases.{now.phase}.steps={step - now.start} and add a phase for the rest."
+        )
+
+
+def _tokens_per_step(config: Config) -> int:
+    return (
+        (config.train.global_tokens or 0)
+        if config.batch_varies
+        else config.global_batch * config.data.seq_len
+    )
 
 
 class _ModelToBe(StoredModel):
@@ -126,9 +166,6 @@ def set_up_ahead(segment: Segment, before: Setup, *, progress: bool) -> Setup:
 def describe_segment(segment: Segment) -> dict[str, object]:
     """A segment's steps, tokens and learning rates, as JSON data."""
     config, steps = segment.config, segment.stop - segment.start
-    tokens_per_step = (
-        config.train.global_tokens if config.batch_varies else config.global_batch * config.data.seq_len
-    )
     peak = min(
         segment.stop, max(segment.start + 1, segment.schedule_start + math.ceil(config.optim.warmup_steps))
     )
@@ -139,6 +176,6 @@ def describe_segment(segment: Segment) -> dict[str, object]:
         "last_step": segment.stop,
         "batch": config.global_batch,
         "seq_len": config.data.seq_len,
-        "tokens": steps * (tokens_per_step or 0),
+        "tokens": steps * _tokens_per_step(config),
         **{name: float(f"{rate_at_step(segment, step):.4g}") for name, step in rates.items()},
     }

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from megalm.runtime.world import World
 from megalm.tasks import make_task
 from megalm.training import Loop
 from megalm.training.run.build import build_backend, build_model
+from megalm.training.run.changes import known_by_content
 from megalm.training.run.fast_path import choose_fast_paths, gpu_settings
 from megalm.training.run.phases import describe_segment, set_up_ahead
 from megalm.training.run.process import process_groups
@@ -36,6 +38,22 @@ def later_setups(segments: Sequence[Segment], setup: Setup, *, progress: bool = 
     assert setup.segment is not None
     for segment in [later for later in segments if later.start >= setup.segment.stop]:
         yield (setup := set_up_ahead(segment, setup, progress=progress))
+
+
+def check_splits(setups: Sequence[Setup]) -> None:
+    """Refuse a phase in which `data.split` cuts the text that it shares with an earlier one differently."""
+    for earlier, later in combinations([own for own in setups if own.segment and own.segment.ends_phase], 2):
+        assert earlier.segment is not None and later.segment is not None
+        data = known_by_content(earlier.corpora.identity(), earlier.config, later.config)
+        if "data.split" not in later.config.run.allow_changes and (
+            conflict := later.corpora.split_conflict(data)
+        ):
+            with in_phase(later.segment.phase):
+                raise UserError(
+                    f"It shares text with the phase {earlier.segment.phase}, but {conflict}. So text would cross "
+                    "between training and validation. List the shared files as a source of their own in both phases, "
+                    "or accept that with 'run.allow_changes=[data.split]'."
+                )
 
 
 def describe_plan(
@@ -60,7 +78,8 @@ def _check_sources_go_on(setup: Setup, position: dict[str, Any]) -> None:
     assert setup.segment is not None
     if not isinstance(setup.corpora, WindowCorpora) or "data.seq_len" in setup.config.run.allow_changes:
         return
-    if names := DataPosition(setup.config, setup.corpora).reordered_sources(position):
+    own = DataPosition(setup.config, setup.corpora)
+    if names := own.reordered_sources(position):
         block = setup.config.data.shuffle_block
         lengths = f"lengths that divide data.shuffle_block ({block:,})" if block else "another length"
         with in_phase(setup.segment.phase):
@@ -68,6 +87,13 @@ def _check_sources_go_on(setup: Setup, position: dict[str, Any]) -> None:
                 f"{names[0]} has been read with another data.seq_len or data.samples, so some of it would be repeated "
                 f"and some skipped. Only packed text can go on exactly, at {lengths}. Keep the earlier values, or "
                 "accept that with 'run.allow_changes=[data.seq_len]'."
+            )
+    if names := own.interrupted_sources(position):
+        with in_phase(setup.segment.phase):
+            raise UserError(
+                f"{names[0]} was shuffled for a phase that now ends early, so at another data.seq_len some of it would "
+                "be repeated and some skipped. Keep that phase's length or its data.seq_len, or accept that with "
+                "'run.allow_changes=[data.seq_len]'."
             )
 
 

@@ -123,8 +123,8 @@ def resolve(
             whose = f"{saved.optim.name}'s" if "optimizer" in origin.checkpoint.manifest.tensors else "none"
             notices.append(f"{config.optim.name} starts with no state: the checkpoint has {whose}.")
         if origin.kind == "resume":
-            changes = check_changes(config, corpora, steps, saved, origin.checkpoint)
-            notices += [] if at_border else changes  # The plan has shown those.
+            planned = segment.changed_keys if segment else ()
+            notices += check_changes(config, corpora, steps, saved, origin.checkpoint, planned)
         if config.run.resume_from:
             config = _pin_branch(config, origin, saved)
         notices += describe_continuation(config, steps, saved, origin.checkpoint)

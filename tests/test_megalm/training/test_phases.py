@@ -17,7 +17,7 @@ from megalm.config import config_from_dict, dump_config, load_config, plan_segme
 from megalm.convert import open_model
 from megalm.runtime.errors import UserError
 from megalm.training import Callback, Request
-from megalm.training.run import check_run, preflight, train
+from megalm.training.run import check_run, config_of_phase, preflight, train
 from tests.ranks import on_ranks
 from tests.runs import (
     OTHER_TEXT,
@@ -288,3 +288,73 @@ def test_a_branch_changes_what_no_tensor_depends_on_and_keeps_its_optimizer(whol
     assert tensors(tmp_path / "longer", "optimizer")["final_norm.weight.step"] == 7
     with pytest.raises(UserError, match=r"model\.heads is 2"):
         branch("other", heads=2)
+
+
+def test_a_resume_changes_nothing_that_has_begun_without_being_told_to(tmp_path):
+    _train(phased(tmp_path, {"train": {"stop_at": 2}}))
+    for override, message in (
+        ("optim.lr=1", "optim.lr is 1.0, and was 0.003"),
+        ("data.split=[80, 20]", r"data.split is \[80.0, 20.0\]"),
+    ):
+        with pytest.raises(UserError, match=message):
+            _train(phased(tmp_path, overrides=[override]))
+    _train(phased(tmp_path, {"train": {"stop_at": 3}}))
+    with pytest.raises(UserError, match=r"measured in tokens.* phases.main.steps=1 "):
+        _train(phased(tmp_path, overrides=["phases.main.train.global_batch=32", "run.allow_changes=train"]))
+    with pytest.raises(
+        UserError, match=r"In the phase long: textwrap.py was shuffled for a phase that now ends"
+    ):
+        _train(phased(tmp_path, overrides=["phases.main.steps=1"]))
+
+
+def test_a_source_whose_phase_was_shortened_goes_on_exactly_after_a_pause(tmp_path):
+    np.save(tmp_path / "tokens.npy", np.arange(1, 130, dtype=np.uint16))
+    data = {"train": str(tmp_path / "tokens.npy"), "split": None, "append_eod": False, "seq_len": 4}
+    phases = [
+        {"name": "first", "steps": 3},
+        {"name": "pause", "steps": 1, "data": {"train": TEXT}},
+        {"name": "rest", "steps": 3, "data": {"train": data["train"]}},
+    ]
+    reading = _Reading()
+    for override in ("train.stop_at=1", "phases.first.steps=1"):
+        _train(phased(tmp_path / "run", {"data": data}, phases=phases, overrides=[override]), [reading])
+    del reading.batches[1]
+    assert sorted(torch.cat(reading.batches).flatten().tolist()) == list(range(1, 129))
+
+
+def test_phases_may_read_files_of_one_name_but_not_move_the_split_of_shared_text(tmp_path):
+    for folder, text in (("web", TEXT), ("books", OTHER_TEXT)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "train.txt").write_text(Path(text).read_text())
+    web, books = str(tmp_path / "web/train.txt"), str(tmp_path / "books/train.txt")
+
+    def config(name, *paths):
+        phases = [
+            {"name": f"p{n}", "steps": 1, "data": {"train": [{"path": own}]}} for n, own in enumerate(paths)
+        ]
+        return phased(tmp_path / name, {"optim": {"warmup_steps": 0}}, phases=phases)
+
+    assert _train(config("apart", web, books)).status == "finished"
+    with pytest.raises(UserError, match="In the phase p1: It shares text with the phase p0"):
+        check_run(config("shared", [web, books], web), 1, prepare=False)
+
+
+def test_the_keys_of_a_later_phase_keep_their_meaning(tmp_path):
+    (tmp_path / "code.jsonl").write_text(json.dumps({"content": Path(OTHER_TEXT).read_text()}))
+    data = {
+        "tokenizer": None,
+        "train_tokenizer": 270,
+        "shuffle_block": 64,
+        "cache_dir": str(tmp_path / "cache"),
+    }
+    later = {
+        "data": {
+            "train": [{"path": str(tmp_path / "code.jsonl"), "text_key": "content"}],
+            "samples": "document",
+        },
+        "optim": {"schedule": "linear", "muon_lr": 0.01},
+    }
+    phases = [{"name": "main", "steps": 3}, {"name": "code", "steps": 2, **later}]
+    config = phased(tmp_path / "run", {"data": data, "optim": {"name": "muon"}}, phases=phases)
+    assert len(check_run(config, 1, prepare=False)) == 2
+    assert config_of_phase(config, "code").optim.muon_lr == 0.01
