@@ -53,7 +53,7 @@ def command(
     from megalm.training.run import config_of_phase, with_whole_shape
 
     prefix = f"phases.{phase}." if phase else ""
-    fixed = overridden_keys([override.removeprefix(prefix) for override in overrides])
+    fixed = overridden_keys(_as_main_overrides(overrides, loaded, phase))
     loaded = config_of_phase(loaded, phase)
     if (whole := with_whole_shape(loaded)).model.is_wrapped:
         raise UserError(
@@ -90,6 +90,17 @@ def command(
         sets_layout = any(override.startswith(("parallel", "fsdp", "train")) for override in overrides)
         subject = "With the overrides that you gave, the config" if sets_layout else "The config"
         print(f"\n{subject} already has the first layout. Nothing needs to change.")
+
+
+def _as_main_overrides(overrides: Sequence[str], config: "Config", phase: str | None) -> list[str]:
+    """Write the overrides of the planned phase's sections as those of the main sections."""
+    from megalm.config.phases import PHASE_SECTIONS
+
+    if not config.phases:
+        return list(overrides)
+    prefix = f"phases.{phase or config.phases[0].name}."
+    sections = tuple(f"{prefix}{section}" for section in PHASE_SECTIONS)
+    return [own.removeprefix(prefix) if own.startswith(sections) else own for own in overrides]
 
 
 def _parse_memory(text: str) -> int:

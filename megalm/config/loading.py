@@ -4,12 +4,14 @@ import copy
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from data_utils.readers import read_text_file
+from data_utils.storage import is_url
 from megalm.config.changed_defaults import changed_defaults, with_earlier_defaults
 from megalm.config.imports import import_parts
 from megalm.config.schema import Config
@@ -21,6 +23,8 @@ from megalm.runtime.errors import UserError
 
 WRITTEN_BY_A_RUN = "# The resolved config. Each job of this run writes it anew.\n"
 _PART_KEYS = {"loss.terms", "run.callbacks", *(key for key in KEYS if key.endswith("options"))}
+
+_LOCAL_FOLDERS = ("run.dir", "run.resume_from", "checkpoint.deploy", "data.cache_dir")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -135,6 +139,12 @@ def _overridden(
     for key in config.run.allow_changes:
         if key not in KEYS and key not in SECTIONS:
             raise UserError(f"{origin(('run', 'allow_changes'))}in run.allow_changes, {unknown_key((key,))}")
+    for key in _LOCAL_FOLDERS:
+        if is_url(attrgetter(key)(config)):  # It would become a local folder called "s3:".
+            raise UserError(
+                f"{origin(tuple(key.split('.')))}{key} is a URL, and must be a folder on a disk. To keep a run in "
+                "object storage and resume it from there, set checkpoint.remote."
+            )
     if config.phases:
         plan_segments(config)  # It checks each phase's config.
     return config.with_checked_parts()

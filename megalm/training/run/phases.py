@@ -12,8 +12,9 @@ from megalm.contracts import Shard
 from megalm.convert import StoredModel
 from megalm.optim import rate_at
 from megalm.runtime.errors import UserError
-from megalm.training.run.origin import Origin
-from megalm.training.run.setup import Setup, resolve
+from megalm.runtime.world import World
+from megalm.training.run.origin import Origin, open_origin
+from megalm.training.run.setup import Setup, grown_context, resolve
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +57,15 @@ def config_of_phase(config: Config, name: str | None = None) -> Config:
     if not names:
         return config
     own = [segment for segment in segments_of(config) if segment.phase == (name or names[0])]
-    return own[-1].config.replace("train", steps=own[-1].stop - own[0].start)
+    config = own[-1].config
+    if config.run.resume_from:  # A branch counts on from its checkpoint, so it keeps the whole run's length.
+        return config
+    if config.model.init_from and not config.model.max_positions:
+        with open_origin(config, World(alone=True), quick=True, resume=False) as origin:
+            assert origin is not None
+            if (longest := grown_context(config, origin)) != origin.model.config.max_positions:
+                config = config.replace("model", max_positions=longest)
+    return config.replace("train", steps=own[-1].stop - own[0].start)
 
 
 def current_segment(segments: Sequence[Segment], origin: Origin | None) -> Segment:

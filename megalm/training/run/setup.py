@@ -181,6 +181,14 @@ def _pin_branch(config: Config, origin: Origin, saved: Config) -> Config:
     return config.replace("run", resume_from=pinned)
 
 
+def grown_context(config: Config, origin: Origin) -> int | None:
+    """The stored model's context length, raised to the config's sequence length if no tensor depends on it."""
+    stored = origin.model.config
+    if stored.has_position_table or stored.positions == "relative":
+        return stored.max_positions
+    return max(filter(None, (stored.max_positions, config.data.seq_len, config.data.eval_seq_len)))
+
+
 def _inherit(config: Config, origin: Origin, *, may_grow: bool) -> Config:
     """A model that comes from another run keeps that run's shape, where the config gives none.
 
@@ -196,14 +204,8 @@ def _inherit(config: Config, origin: Origin, *, may_grow: bool) -> Config:
     # An encoder that followed its decoder must not follow a change of that.
     followed = {key: value for key, value in stored.shape().items() if key.startswith("encoder_")}
     model = own | {key: followed.get(key, getattr(stored, key)) for key in unset}
-    if (
-        may_grow
-        and "max_positions" in unset
-        and not stored.has_position_table
-        and stored.positions != "relative"
-    ):
-        lengths = (stored.max_positions, config.data.seq_len, config.data.eval_seq_len)
-        model["max_positions"] = max(filter(None, lengths))
+    if may_grow and "max_positions" in unset:
+        model["max_positions"] = grown_context(config, origin)
     if derived and stored.is_wrapped and "arch_options" in own:
         model["arch_options"] = options_over(stored.arch_options, own["arch_options"])
     for prefix in ("", "encoder_"):

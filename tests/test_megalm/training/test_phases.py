@@ -13,11 +13,12 @@ import torch
 from data_utils import load_tokenizer, train_tokenizer
 from data_utils.readers import read_texts
 from data_utils.sampling.blocks import BlockOrder
+from megalm.cli.plan import command as plan_command
 from megalm.config import config_from_dict, dump_config, load_config, plan_segments
 from megalm.convert import open_model
 from megalm.runtime.errors import UserError
 from megalm.training import Callback, Request
-from megalm.training.run import check_run, config_of_phase, preflight, train
+from megalm.training.run import check_run, config_of_phase, preflight, preview, train
 from tests.ranks import on_ranks
 from tests.runs import (
     OTHER_TEXT,
@@ -232,6 +233,7 @@ def test_a_ramp_by_tokens_has_at_most_eight_stages_and_keeps_its_budget(tmp_path
     ("override", "message"),
     [
         ("train.steps=5", "The phases give the length"),
+        ("run.dir=s3://bucket/run", "run.dir is a URL, and must be a folder on a disk"),
         ("phases.main.name=ramp", "Two phases are called ramp"),
         ("phases.mian.steps=5", "The phases are ramp, main, long, tune"),
         ("phases.main.tokens=null", "needs either steps or tokens"),
@@ -358,3 +360,19 @@ def test_the_keys_of_a_later_phase_keep_their_meaning(tmp_path):
     config = phased(tmp_path / "run", {"data": data, "optim": {"name": "muon"}}, phases=phases)
     assert len(check_run(config, 1, prepare=False)) == 2
     assert config_of_phase(config, "code").optim.muon_lr == 0.01
+
+
+def test_a_phase_of_a_fine_tuning_run_or_of_a_branch_can_be_looked_at(whole, tmp_path):
+    start = str(step_folder(whole, 5))
+    for origin, name in (
+        ({"model": {"init_from": start}}, "long"),
+        ({"run": {"resume_from": start}}, "tune"),
+    ):
+        assert preview(config_of_phase(phased(tmp_path, origin), name))["examples"]
+
+
+def test_plan_takes_any_override_of_its_phase(tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(dump_config(phased(tmp_path / "run"), stated_only=True))
+    overrides = ["phases.long.steps=5", "phases.long.parallel.tensor=2"]
+    plan_command(str(tmp_path / "run.yaml"), 2, "1GiB", overrides, "long", as_json=True)
+    assert {own["layout"]["parallel.tensor"] for own in json.loads(capsys.readouterr().out)} == {2}
