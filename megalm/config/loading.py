@@ -10,8 +10,9 @@ from typing import Any
 
 import yaml
 
+from data_utils.errors import DataError
 from data_utils.readers import read_text_file
-from data_utils.storage import is_url
+from data_utils.storage import is_url, refuse_credentials
 from megalm.config.changed_defaults import changed_defaults, with_earlier_defaults
 from megalm.config.imports import import_parts
 from megalm.config.schema import Config
@@ -133,6 +134,7 @@ def _overridden(
             return "Command line: "
         return written(key)
 
+    _refuse_credentials(values)
     if isinstance(run := values.get("run"), dict):
         import_parts(source for source in listed(run.get("imports")) if isinstance(source, str) and source)
     config = validate(Config, values, origin)
@@ -148,6 +150,18 @@ def _overridden(
     if config.phases:
         plan_segments(config)  # It checks each phase's config.
     return config.with_checked_parts()
+
+
+def _refuse_credentials(value: Any) -> None:
+    """Check every URL first, since any later message might quote it."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_credentials(item)
+    elif isinstance(value, str) and is_url(value):
+        try:
+            refuse_credentials(value)
+        except DataError as error:
+            raise UserError(f"{error}.") from None
 
 
 def dump_config(config: Config, *, stated_only: bool = False) -> str:
@@ -209,12 +223,10 @@ def _apply_to_phases(key: str, text: str, value: Any, values: dict[str, Any]) ->
             f"Command line: write phases.{key} as phases.NAME.KEY, such as phases.main.steps. {known}"
         )
     phase = phases[names.index(name)]
-    if "." in rest:
+    if "." in rest or isinstance(value, dict):
         _apply(f"{rest}={text}", phase)
     else:
-        if (
-            rest in ("steps", "tokens") and value is not None
-        ):  # It replaces the phase's length, in either unit.
-            phase.update(steps=None, tokens=None)
+        if rest in ("steps", "tokens") and value is not None:
+            phase.update(steps=None, tokens=None)  # The new length replaces the old, in either unit.
         phase[rest] = value
     return [("phases", names.index(name))]

@@ -41,9 +41,8 @@ class Segment:
     has_own_lr: bool = True  # Otherwise its schedule starts at the rate at which the one before it ends.
     has_own_muon_lr: bool = False  # Otherwise Muon's rate keeps its ratio to that starting rate.
     is_in_tokens: bool = False  # Whether its phase's length is given in tokens.
-    changed_keys: frozenset[str] = (
-        frozenset()
-    )  # For a job that starts at its border, the keys that change there.
+    # For a job that starts at its border, the keys that change there.
+    changed_keys: frozenset[str] = frozenset()
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """What a checkpoint at `step` stores about its place in the run."""

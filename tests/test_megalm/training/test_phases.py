@@ -242,7 +242,8 @@ def test_a_ramp_by_tokens_has_at_most_eight_stages_and_keeps_its_budget(tmp_path
         ("phases.long.optim.lrr=1", "In the phase long: optim.lrr is not a key. Did you mean optim.lr"),
         ("phases.long.model.hidden=64", "model.hidden decides the model's tensors"),
         ("phases.ramp.ramp_from=8", "must be below the phase's batch of 8"),
-        ("phases.tune.optim={schedule: cosine}", "In the phase tune: The schedule before this one ends at"),
+        ("phases.tune.optim={lr: 1, lrr: 1}", "In the phase tune: optim.lrr is not a key"),
+        ("phases.tune.data.chat_template=s3://me:secret@bucket/a", "^A s3:// URL holds a user name"),
         ("phases.tune.data.train=missing.txt", "In the phase tune: .*missing.txt"),
         ("phases.tune.data.seq_len=64000", "In the phase tune: .*tokens to train on"),
         ("phases.tune.parallel.tensor=3", "In the phase tune: parallel.tensor is 3"),
@@ -252,6 +253,11 @@ def test_a_mistake_in_any_phase_is_refused_before_step_1(tmp_path, override, mes
     with pytest.raises(UserError, match=message):
         _train(phased(tmp_path, overrides=[override]))
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_a_schedule_cannot_start_where_the_one_before_has_reached_zero(tmp_path):
+    with pytest.raises(UserError, match="In the phase tune: The schedule before this one ends at"):
+        _train(phased(tmp_path, phases=[*PHASES[:3], {**PHASES[3], "optim": {"schedule": "cosine"}}]))
 
 
 def test_a_later_phase_that_does_not_fit_in_memory_is_refused_before_step_1(tmp_path):
