@@ -1,9 +1,9 @@
 """Keeping a run folder and `checkpoint.remote` in step: fetching before a job loads, and uploading after it saves."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from data_utils.errors import DataError
 from megalm.checkpoint import Checkpoint, CheckpointFolder, DamagedCheckpoint
@@ -97,11 +97,9 @@ class RemoteRun(Callback):
         newest_there = world.first(lambda: max(self._store.checkpoints, default=-1))
         later = {step for steps in world.gather(local.steps()) for step in steps if step > newest_there}
         for step in sorted(later):
-            holdings = [
-                own for own in world.gather(leads and _holding(local.of_step(step))) if own is not False
-            ]
-            missing = set.intersection(*(set(own[1]) for own in holdings)) if all(holdings) else {MANIFEST}
-            if not missing and len({own[0] for own in holdings}) == 1:
+            found = world.gather([_local_copy(local.of_step(step))] if leads else [])
+            copies = [_LocalCopy(*copy) if copy else None for of_rank in found for copy in of_rank]
+            if _add_up_to_a_checkpoint(copies):
                 self.stop_uploading()
                 self.claim(step)
                 self.finish(required=True)
@@ -115,7 +113,7 @@ class RemoteRun(Callback):
             checkpoints = CheckpointFolder(self._folder.path / Path(folder).parent)
             step = int(Path(folder).stem.removeprefix("step_"))
             path = checkpoints.of_step(step)
-            if (holding := _holding(path)) and holding[0] == folder:
+            if (copy := _local_copy(path)) and copy.remote_folder == folder:
                 self._mark(path, folder)
                 continue
             if path.exists():
@@ -162,7 +160,7 @@ class RemoteRun(Callback):
             )
             self._uploader = Uploader(self._store, local, self._rules, own_id)
             for number in local.steps():
-                if newest_there < number <= step and _holding(local.of_step(number)):
+                if newest_there < number <= step and _local_copy(local.of_step(number)):
                     self._uploader.add(number)
 
     def before_next_attempt(self, diverged_step: int | None) -> None:
@@ -208,10 +206,25 @@ class RemoteRun(Callback):
         self._uploader, self._has_claimed = None, False
 
 
-def _holding(path: Path) -> tuple[str, list[str]] | None:
-    """The store's folder for a local checkpoint, and the files that this disk lacks. None if it has no manifest."""
+class _LocalCopy(NamedTuple):
+    """A disk's part of a checkpoint: its folder in the store, and the files that this disk lacks."""
+
+    remote_folder: str
+    missing: list[str]
+
+
+def _local_copy(path: Path) -> _LocalCopy | None:
+    """It is None if the checkpoint has no readable manifest."""
     try:
         files = Checkpoint(path).manifest.files
     except DamagedCheckpoint:
         return None
-    return remote_folder(path), [name for name in files if not (path / name).exists()]
+    return _LocalCopy(remote_folder(path), [name for name in files if not (path / name).exists()])
+
+
+def _add_up_to_a_checkpoint(copies: Sequence[_LocalCopy | None]) -> bool:
+    """Whether all disks have the same manifest, and each file is on at least one of them."""
+    present = [copy for copy in copies if copy is not None]
+    if len(present) < len(copies) or len({copy.remote_folder for copy in present}) > 1:
+        return False
+    return not set.intersection(*(set(copy.missing) for copy in present))
