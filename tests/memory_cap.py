@@ -23,7 +23,9 @@ def cap(spare=2**30):
 
 
 def greedy_forward(self, x, *arguments):
-    if any(Path(os.environ["CAP_AFTER"]).glob("*/manifest.json")):
+    # Asked here, since a rank may be a fork of a launcher that has already imported this module.
+    is_last_rank = int(os.getenv("RANK", 0)) == int(os.getenv("WORLD_SIZE", 1)) - 1
+    if is_last_rank and any(Path(os.environ["CAP_AFTER"]).glob("*/manifest.json")):
         cap()
         try:
             torch.empty(len(x), ROW_BYTES, dtype=torch.uint8)
@@ -32,7 +34,7 @@ def greedy_forward(self, x, *arguments):
     return _forward(self, x, *arguments)
 
 
-if "CAP_AFTER" in os.environ and int(os.getenv("RANK", 0)) == int(os.getenv("WORLD_SIZE", 1)) - 1:
+if "CAP_AFTER" in os.environ:
     Block.forward = greedy_forward
 
 if __name__ == "__main__":

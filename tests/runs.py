@@ -1,6 +1,7 @@
 """Tiny runs on real text, and what they leave in their folder."""
 
 import json
+import os
 import sysconfig
 from contextlib import contextmanager
 from functools import partial
@@ -207,3 +208,8 @@ def traced_only(breaks_on_rank=None):
     with mock.patch.object(torch, "compile", partial(compile_, backend=backend)):
         yield graphs
     torch.compiler.reset()
+
+
+def by_default(cases, *names):
+    """Only the named `cases`, unless MEGALM_TEST_WHOLE_TABLE asks for all. The others repeat their parts."""
+    return cases if os.getenv("MEGALM_TEST_WHOLE_TABLE") else {name: cases[name] for name in names}

@@ -55,7 +55,7 @@ def _table():
 
 def _keys(arguments):
     flags = parse([*DATA_FLAGS, *arguments])
-    values = translate(flags, flags.nodes * flags.gpus).model_dump(mode="json")
+    values = translate(flags, flags.nodes * flags.gpus).model_dump(mode="json", exclude={"phases"})
     assert flags.notices == [], arguments
     return {f"{section}.{key}": value for section, own in values.items() for key, value in own.items()}
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import random
 import re
 
@@ -24,7 +23,7 @@ from megalm.training.run import train
 from tests.families import COMMON, FULL, OTHERS, PUBLISHED, SLIDING, YARN, opened, saved
 from tests.models import SIZES, random_model, random_tokens
 from tests.ranks import on_ranks
-from tests.runs import assert_same_run, run, short_documents, tiny, traced_only
+from tests.runs import assert_same_run, by_default, run, short_documents, tiny, traced_only
 from tests.shared_data import REPO
 
 
@@ -310,9 +309,6 @@ FROM_SCRATCH = {
     "gpt_oss": {**FEW_EXPERTS, "kv_heads": 2, "sliding_window": 5},
     "qwen3_next": {**FEW_EXPERTS, "full_attention_every": 2, "linear_value_heads": 8},
     "qwen3_5_text": {"full_attention_layers": [1], "kv_heads": 2},
-}
-# These combine the same parts in other ways, and run only with MEGALM_TEST_WHOLE_TABLE=1.
-MORE_FROM_SCRATCH = {
     "ministral": WINDOWED,
     "gemma": {"kv_heads": 2},
     "gemma2": {"sliding_window": 5, "attention_softcap": 0.05, "logit_softcap": 2},
@@ -334,7 +330,7 @@ MORE_FROM_SCRATCH = {
     "minimax_m2": {**FEW_EXPERTS, "kv_heads": 2},
     "ernie4_5_moe": {**FEW_EXPERTS, "first_dense_layers": 1},
 }
-CHOSEN = FROM_SCRATCH | (MORE_FROM_SCRATCH if os.getenv("MEGALM_TEST_WHOLE_TABLE") else {})
+CHOSEN = by_default(FROM_SCRATCH, "gemma3_text", "olmo3", "gpt_neox", "deepseek_v3", "gpt_oss", "qwen3_next")
 LEGS = [
     {"tensor": 2, "sequence": True, "pipeline": 2},
     {"tensor": 2, "context": 2, "backend": "fsdp"},

@@ -16,7 +16,9 @@ from tests import cuda_emulation, ranks
 from tests.models import MANY_OPTIONS, VARIANTS, language_model, random_model, random_tokens
 
 OTHER_SCHEMES = ("xpos", "rotary_pairs", "alibi_learned", "buckets", "relative_capped")
-DECODER_OPTIONS = {key: value for key, value in MANY_OPTIONS["model"].items() if "wait_k" not in key}
+# Experts in fp32 read their sizes on the host, so they are never captured.
+NOT_CAPTURED = ("wait_k", "mixed_wait_k", "experts", "expert_hidden", "capacity_factor")
+DECODER_OPTIONS = {key: value for key, value in MANY_OPTIONS["model"].items() if key not in NOT_CAPTURED}
 MODELS = {
     **VARIANTS,
     **{name: {"positions": name} for name in OTHER_SCHEMES},

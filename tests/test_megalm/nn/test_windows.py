@@ -12,9 +12,9 @@ from megalm.config import ModelConfig, registry
 from megalm.families.llama import Llama
 from megalm.models import layer_specs
 from megalm.nn import AttentionMask, fused_attention
-from megalm.nn.attention_kernels import attention_probabilities
 from megalm.nn.kv_cache import KVCache
 from megalm.nn.masks import Documents
+from megalm.nn.score_kernels import attention_probabilities
 from megalm.runtime.errors import RunFailed
 from tests.models import random_model, random_tokens, random_transformers, whole_weights
 
