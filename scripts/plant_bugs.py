@@ -84,7 +84,7 @@ BUGS = {
         "resume",
     ),
     "data restarts after a second resume": Bug(
-        "megalm/corpora/windows.py", '"origin": self._origin,', '"origin": 0,', "resume"
+        "megalm/corpora/position.py", '"origin": self._origin,', '"origin": 0,', "resume"
     ),
     "memory lost on resume": Bug(
         "megalm/tasks/causal_lm.py", 'state.get("memory", 0) if goes_on else 0', "0", "transformer_xl"

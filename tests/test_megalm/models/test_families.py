@@ -199,7 +199,7 @@ def test_the_manual_and_these_tests_have_every_family():
     built_in = {name for name, part in registered("family").items() if part.is_built_in}
     assert built_in <= names
     assert built_in & transformers_families().keys() == {*PUBLISHED, "gpt2", "bart", "mbart"}
-    assert {*FROM_SCRATCH, *MORE_FROM_SCRATCH, "llama"} == PUBLISHED.keys()
+    assert {*FROM_SCRATCH, "llama"} == PUBLISHED.keys()
 
 
 @pytest.mark.parametrize("kind", PUBLISHED)

@@ -14,7 +14,7 @@ from megalm.models import layer_specs
 from megalm.nn import AttentionMask, fused_attention
 from megalm.nn.kv_cache import KVCache
 from megalm.nn.masks import Documents
-from megalm.nn.score_kernels import attention_probabilities
+from megalm.nn.score_kernels import Softmax, attention_probabilities
 from megalm.runtime.errors import RunFailed
 from tests.models import random_model, random_tokens, random_transformers, whole_weights
 
@@ -80,7 +80,7 @@ def test_attention_by_blocks_is_the_dense_formula(window, kind):
             bias if kind == "bias" else None, documents if kind == "documents" else None, window
         )
         found = fused_attention(*qkv, mask, 0.0, 0.3)
-        expected = attention_probabilities(*qkv[:2], mask, 0.3) @ qkv[2].repeat_interleave(2, 1)
+        expected = attention_probabilities(*qkv[:2], mask, 0.3, Softmax()) @ qkv[2].repeat_interleave(2, 1)
         inputs, weights = qkv + [bias] * (kind == "bias"), torch.randn_like(found)
         results = [(y, *torch.autograd.grad(y, inputs, weights)) for y in (found, expected)]
         assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -28,6 +28,7 @@ from tests.runs import (
     At,
     Poison,
     assert_same_run,
+    by_default,
     curve,
     failure,
     rows,
@@ -87,10 +88,13 @@ OPTIONS = {
     "zero3 own recompute": {**SHARDED["zero3"], "deepspeed": {"recompute": True}},
     **OFFLOADED,
 }
+CHOSEN = by_default(
+    OPTIONS, "grad_op", "prefetch", "fsdp recompute", "zero3 own recompute", "fsdp offload", "zero2 offload"
+)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sections", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("sections", CHOSEN.values(), ids=CHOSEN)
 def test_no_option_changes_the_run(reference, tmp_path, sections):
     for stop_at in (7, None):
         train = {**sections.get("train", {}), "micro_batch": 3, "stop_at": stop_at}

@@ -21,7 +21,7 @@ from megalm.training.run import check_run, check_split, fit_layout, with_whole_s
 from tests.jobs import assert_one_message, write_config
 from tests.meters import measure
 from tests.ranks import on_ranks
-from tests.runs import merged, tiny, toy_pairs
+from tests.runs import by_default, merged, tiny, toy_pairs
 from tests.shared_data import REPO
 
 BASE = {
@@ -111,7 +111,14 @@ def check_against_a_step(config, ranks):
     assert sum(found.traffic) == pytest.approx(sent, abs=512)  # The loss, its count and the norm.
 
 
-@pytest.mark.parametrize(("ranks", "model", "keys"), MEASURED.values(), ids=MEASURED)
+CHOSEN = by_default(
+    MEASURED,
+    *("one", "selective", "data, bf16", "tensor", "sequence, recomputed", "context", "experts"),
+    *("MLA and MTP, fsdp", "linear attention", "sinks and soft caps", "interleaved", "hybrid", "four axes"),
+)
+
+
+@pytest.mark.parametrize(("ranks", "model", "keys"), CHOSEN.values(), ids=CHOSEN)
 def test_memory_and_traffic_are_those_of_a_real_step(tmp_path, ranks, model, keys):
     check_against_a_step(tiny(tmp_path, **merged(BASE, model, keys)), ranks)
 
