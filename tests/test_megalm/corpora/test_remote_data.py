@@ -24,6 +24,7 @@ from data_utils import (
 from data_utils.remote import BLOCK_BYTES, remote_session, requests, stores
 from data_utils.seq2seq import open_mono
 from data_utils.storage import open_file_system
+from megalm.runtime.errors import UserError
 from megalm.training.run import train
 from tests.ranks import on_ranks
 from tests.runs import TEXT, assert_same_run, tiny
@@ -171,7 +172,8 @@ def test_only_passing_failures_are_tried_again_and_none_is_quoted(monkeypatch):
 )
 def test_a_wrong_url_is_refused_before_anything_is_written(tmp_path, bucket, url, message):
     open_file_system(bucket)[0].pipe(f"{bucket}/half.bin", b"12")
-    with pytest.raises(DataError, match=message) as raised:
+    kind = UserError if SECRET in url else DataError  # A secret is refused as soon as the config is read.
+    with pytest.raises(kind, match=message) as raised:
         train(tiny(tmp_path / "run", data={"train": url.format(bucket)}))
     assert SECRET not in str(raised.value)
     assert not list(tmp_path.rglob("*.yaml"))
