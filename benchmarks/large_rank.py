@@ -48,7 +48,8 @@ def main():
             "parallel": {"tensor": TENSOR, "sequence": True, "pipeline": PIPELINE, "interleave": 2},
         }
     )
-    planned = Job(config).ranks(TENSOR, 1, PIPELINE, tuple(config.parallel.stages(96)))
+    job = Job(config)
+    planned = job.ranks(TENSOR, 1, PIPELINE, job.stages(config.parallel))
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=options.rank, world_size=RANKS)
     mpu.initialize_model_parallel(TENSOR, pipeline_size=PIPELINE)
     mpu.model_parallel_seed(0)

@@ -1,6 +1,7 @@
 """Megatron's mixed precision in flat buffers: working weights, fp32 gradient buckets and fp32 master weights."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -70,7 +71,8 @@ class GradientBuckets:
         self.follows_edits = True  # Where nothing edits the weights, turning this off saves a pass over them.
         self._direct = direct
         self._slots: dict[Tensor, _Slot] = {}
-        self._accumulating = self._overlapping = self._reduced = False
+        self._accumulating = self._reduced = False
+        self._finishing: Collection[Tensor] = ()  # The parameters whose last backward pass is running.
         self._started = 0  # So many buckets have begun their reduction. All ranks keep to one order.
         ranks = [1 if member.group is None else member.group.size() for member in members]
         layouts = plan_buckets(
@@ -83,6 +85,9 @@ class GradientBuckets:
             bucket_capacity(max(ranks, default=1)),
         )
         self._buckets = [self._allocate(layout, members) for layout in layouts]
+        for bucket in self._buckets:
+            bucket.awaited = set(bucket.slots)
+        self._has_replicas = any(bucket.group is not None for bucket in self._buckets)
         self._hooks = [
             hook
             for parameter, slot in self._slots.items()
@@ -142,7 +147,7 @@ class GradientBuckets:
         self._started, self._reduced = 0, False
         for bucket in self._buckets:
             _wait(bucket.reducing or [])
-            bucket.reducing = None
+            bucket.reducing, bucket.awaited = None, set(bucket.slots)
             bucket.grads.zero_()
         for slot in self._slots.values():
             slot.used = False
@@ -155,18 +160,43 @@ class GradientBuckets:
         `last` promises a single backward pass, and no other after it. A bucket is then reduced while that pass
         goes on, as soon as all its parameters have had their last use and the buckets before it have started.
         """
-        self._accumulating = True
-        self._overlapping = last and any(bucket.group is not None for bucket in self._buckets)
-        for bucket in self._buckets if self._overlapping else ():
-            bucket.awaited = set(bucket.slots)
+        self._accumulating, self._finishing = True, self._slots if last else ()
         for parameter, slot in self._slots.items() if self._direct else ():
             vars(parameter)["main_grad"] = slot.grad.data
         try:
             yield
         finally:
-            self._accumulating = self._overlapping = False
+            self._accumulating, self._finishing = False, ()
             for parameter in self._slots if self._direct else ():
                 del vars(parameter)["main_grad"]
+
+    @contextmanager
+    def finishing(self, parameters: Collection[Tensor]) -> Iterator[None]:
+        """Within `accumulating`, put it around the last pass that adds to the gradients of these parameters.
+
+        A pipeline does so for each of its stages. Their buckets are reduced as they are completed.
+        """
+        self._finishing = parameters
+        yield
+        self._finishing = ()
+        self._complete(self._slots[parameter] for parameter in parameters if parameter in self._slots)
+
+    def add_last_gradients(self, deferred: Iterable[mpu.DeferredGradient]) -> None:
+        """Add the weight gradients that are still deferred when a step's last backward pass has ended.
+
+        They are added weight by weight, and not micro-batch by micro-batch, so that the first buckets are complete
+        early and are reduced beside the remaining matmuls. Each weight still gets its own in the given order.
+        """
+        by_address = defaultdict(list)
+        for main_grad, add in deferred:
+            by_address[main_grad.data_ptr()].append(add)
+        for bucket in self._buckets:
+            for slot in bucket.slots:
+                additions = by_address.pop(slot.grad.data_ptr(), []) if slot.grad.numel() else []
+                while additions:  # Each one's operands are freed as soon as it is done.
+                    additions.pop(0)()
+                self._complete([slot])
+        assert not by_address, "A deferred gradient belongs to no bucket."
 
     def _before_accumulation(self, slot: _Slot, grad: Tensor | None) -> None:
         """Autograd calls this once all uses of the parameter are done, with None if they all went to `main_grad`."""
@@ -190,10 +220,17 @@ class GradientBuckets:
         self._mark_complete(slot)
 
     def _mark_complete(self, slot: _Slot) -> None:
-        if self._overlapping and not mpu.weight_gradients_are_deferred():
+        if slot.parameter in self._finishing and not mpu.weight_gradients_are_deferred():
+            self._complete([slot])
+
+    def _complete(self, slots: Iterable[_Slot]) -> None:
+        """These gradients get no more additions. Start the reductions that were waiting for them."""
+        if not self._has_replicas:
+            return
+        for slot in slots:
             slot.bucket.awaited.discard(slot)
-            while self._started < len(self._buckets) and not self._buckets[self._started].awaited:
-                self._start_next_reduction()
+        while self._started < len(self._buckets) and not self._buckets[self._started].awaited:
+            self._start_next_reduction()
 
     def _start_next_reduction(self) -> None:
         bucket = self._buckets[self._started]

@@ -9,7 +9,7 @@ from mpu.broadcast import broadcast_data
 from mpu.collectives import start_all_gather, start_reduce_scatter
 from mpu.cross_entropy import runs_triton, vocab_parallel_cross_entropy
 from mpu.embeddings import ParallelEmbedding, VocabParallelEmbedding
-from mpu.fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, GROUPED_MATMUL, FastPath
+from mpu.fast_paths import FUSED_ACCUMULATION, FUSED_LOSS, GROUPED_MATMUL, OVERLAPPED_COLLECTIVES, FastPath
 from mpu.fused_loss import (
     linear_cross_entropy,
     linear_cross_entropy_with_z_loss,
@@ -22,6 +22,7 @@ from mpu.groups import (
     destroy_model_parallel,
     get_context_parallel_group,
     get_context_parallel_rank,
+    get_context_parallel_subgroups,
     get_context_parallel_world_size,
     get_data_parallel_group,
     get_data_parallel_rank,
@@ -59,6 +60,7 @@ from mpu.mappings import (
     reduce_scatter_to_sequence_parallel_region,
     scatter_to_model_parallel_region,
     scatter_to_sequence_parallel_region,
+    start_expert_exchange,
 )
 from mpu.matmuls import matmul
 from mpu.recompute import checkpoint, partition_activations_in_checkpoint, replaying
@@ -71,7 +73,7 @@ from mpu.rng import (
 )
 from mpu.shards import Box, Placement, set_placement, shard_map
 from mpu.tensors import divide, split_tensor_along_last_dim
-from mpu.weight_gradients import defer_weight_gradients, weight_gradients_are_deferred
+from mpu.weight_gradients import DeferredGradient, defer_weight_gradients, weight_gradients_are_deferred
 
 # Megatron's names, which work on the CPU too.
 get_cuda_rng_tracker = get_rng_tracker
@@ -81,8 +83,10 @@ __all__ = [
     "FUSED_ACCUMULATION",
     "FUSED_LOSS",
     "GROUPED_MATMUL",
+    "OVERLAPPED_COLLECTIVES",
     "Box",
     "ColumnParallelLinear",
+    "DeferredGradient",
     "FastPath",
     "LayerNorm",
     "ParallelEmbedding",
@@ -105,6 +109,7 @@ __all__ = [
     "gather_from_sequence_parallel_region",
     "get_context_parallel_group",
     "get_context_parallel_rank",
+    "get_context_parallel_subgroups",
     "get_context_parallel_world_size",
     "get_cuda_rng_tracker",
     "get_data_parallel_group",
@@ -156,6 +161,7 @@ __all__ = [
     "shard_map",
     "split_tensor_along_last_dim",
     "start_all_gather",
+    "start_expert_exchange",
     "start_reduce_scatter",
     "unsharded",
     "vocab_parallel_cross_entropy",

@@ -24,12 +24,22 @@ def _pending(work: dist.Work, result: Callable[[], Tensor]) -> Pending:
     return wait
 
 
-def _start_stacking(local: Tensor) -> Pending:
-    size, dtype = get_model_parallel_world_size(), local.dtype
-    local = local.view(torch.uint8) if dtype.itemsize == 1 else local  # gloo knows no fp8 type.
+def _group_and_size(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup | None, int]:
+    if group is None:
+        return get_model_parallel_group(), get_model_parallel_world_size()
+    return group, group.size()
+
+
+def _start_stacking(local: Tensor, group: dist.ProcessGroup | None = None) -> Pending:
+    (group, size), dtype = _group_and_size(group), local.dtype
+    local = _as_sent(local)
     stacked = local.new_empty(size * local.numel())
-    work = _all_gather(stacked, local.contiguous().view(-1), group=get_model_parallel_group(), async_op=True)
+    work = _all_gather(stacked, local.contiguous().view(-1), group=group, async_op=True)
     return _pending(work, lambda: stacked.view(size, *local.shape).view(dtype))
+
+
+def _as_sent(x: Tensor) -> Tensor:
+    return x.view(torch.uint8) if x.dtype.itemsize == 1 else x  # gloo knows no fp8 type.
 
 
 def stack_ranks(local: Tensor) -> Tensor:
@@ -37,9 +47,9 @@ def stack_ranks(local: Tensor) -> Tensor:
     return local.unsqueeze(0) if get_model_parallel_world_size() == 1 else _start_stacking(local)()
 
 
-def start_concatenation(share: Tensor, axis: int) -> Pending:
+def start_concatenation(share: Tensor, axis: int, group: dist.ProcessGroup | None = None) -> Pending:
     """Start an all-gather that concatenates the ranks' shards along `axis`."""
-    stacked, axis = _start_stacking(share), axis % share.dim()
+    stacked, axis = _start_stacking(share, group), axis % share.dim()
     return lambda: stacked().movedim(0, axis).flatten(axis, axis + 1).contiguous()
 
 
@@ -58,13 +68,31 @@ def start_all_reduce(partial: Tensor) -> Pending:
     )
 
 
-def start_sequence_reduce_scatter(partial: Tensor) -> Pending:
+def start_sequence_reduce_scatter(partial: Tensor, group: dist.ProcessGroup | None = None) -> Pending:
     """Start a reduce-scatter along the sequence axis of [batch, seq, ...]."""
-    size = get_model_parallel_world_size()
+    group, size = _group_and_size(group)
     shares = partial.unflatten(1, (size, divide(partial.shape[1], size))).movedim(1, 0).contiguous()
     total = shares.new_empty(shares.shape[1:])
-    work = _reduce_scatter(total.view(-1), shares.view(-1), group=get_model_parallel_group(), async_op=True)
+    work = _reduce_scatter(total.view(-1), shares.view(-1), group=group, async_op=True)
     return _pending(work, lambda: total)
+
+
+def start_ring_shift(outgoing: Tensor, incoming: Tensor) -> Pending:
+    """Start sending `outgoing` to the next rank, and filling `incoming` from the one before. Both are contiguous."""
+    group, size, rank = get_model_parallel_group(), get_model_parallel_world_size(), get_model_parallel_rank()
+    works = dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, _as_sent(outgoing), group=group, group_peer=(rank + 1) % size),
+            dist.P2POp(dist.irecv, _as_sent(incoming), group=group, group_peer=(rank - 1) % size),
+        ]
+    )
+
+    def wait() -> Tensor:
+        for work in works:
+            work.wait()
+        return incoming
+
+    return wait
 
 
 def start_reduce_scatter(flat: Tensor, group: dist.ProcessGroup) -> list[dist.Work]:
@@ -96,10 +124,10 @@ def all_to_all(parts: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     return received
 
 
-def exchange_rows(
+def start_row_exchange(
     rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None
-) -> Tensor:
-    """An uneven all-to-all: rank i gets the next `sent[i]` rows, and sends `received[i]` rows to this rank."""
+) -> Pending:
+    """Start an uneven all-to-all: rank i gets the next `sent[i]` rows, and sends `received[i]` rows to this rank."""
     result = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
-    return result
+    work = dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group, async_op=True)
+    return _pending(work, lambda: result)

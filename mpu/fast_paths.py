@@ -53,3 +53,6 @@ FUSED_ACCUMULATION = FastPath("the matmul that accumulates in fp32")
 
 GROUPED_MATMUL = FastPath("the grouped matmul")
 """The switch for torch's kernel that multiplies the tokens of all experts at once."""
+
+OVERLAPPED_COLLECTIVES = FastPath("collectives that overlap their matmuls")
+"""The switch for the linear layers whose attribute `overlap` is set."""

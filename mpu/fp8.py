@@ -4,19 +4,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpu.mappings import largest_in_model_parallel_region
+
 # Activations and weights need e4m3's precision, and gradients need e5m2's range.
 FORWARD_TYPE, GRADIENT_TYPE = torch.float8_e4m3fn, torch.float8_e5m2
 _MULTIPLE = 16
 _SMALLEST_MAXIMUM = 1e-12
 
 
-def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, dtype: torch.dtype, *, is_shard: bool = False) -> tuple[Tensor, Tensor]:
     """`x` in fp8, and the fp32 scale that restores it. One scale serves the whole tensor.
 
     The scale is a power of two, so it moves the exponents and leaves the rounding alone. An element is then
     rounded alike in any shard or micro-batch, unless it is so far below the largest that it underflows.
+    With `is_shard`, all tensor ranks take the same scale.
     """
     largest = x.abs().amax().float().clamp(min=_SMALLEST_MAXIMUM)
+    if is_shard:
+        largest = largest_in_model_parallel_region(largest)
     exponent = (torch.finfo(dtype).max / largest).log2().floor()
     return (x * exponent.exp2()).to(dtype), (-exponent).exp2()
 

@@ -1,6 +1,5 @@
 """A linear layer with one weight matrix for each group of consecutive rows, as the experts of an MoE need."""
 
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -117,7 +116,7 @@ def _gradients(
     if for_weight and main_grad is None:
         return grad_x, _add_products(torch.zeros_like(weight), *operands)
     if for_weight and main_grad is not None:
-        add_now_or_later(partial(_add_products, main_grad.data), *operands, borrowed=compiled)
+        add_now_or_later(_add_products, main_grad, *operands, borrowed=compiled)
     return grad_x, grad.new_empty(0)
 
 

@@ -214,6 +214,27 @@ def get_context_parallel_world_size() -> int:
     return _known("context").size
 
 
+def get_context_parallel_subgroups(
+    all_gather_size: int,
+) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+    """Split the context group into groups for the all-to-all and groups of `all_gather_size` for the all-gather.
+
+    Returns this rank's two, each of which is None if it has one rank. The all-to-all's ranks are consecutive. The
+    first call with a size creates the groups, so every rank must make it.
+    """
+    whole, stride = _known("context"), _known("model").size
+    if all_gather_size == 1:
+        return whole.group, None
+    if all_gather_size == whole.size:
+        return None, whole.group
+    names = (f"context all-to-all {all_gather_size}", f"context all-gather {all_gather_size}")
+    if names[0] not in _axes:
+        inner = whole.size // all_gather_size
+        _axes[names[0]] = _make_axis(inner, stride, whole.timeout)
+        _axes[names[1]] = _make_axis(all_gather_size, inner * stride, whole.timeout)
+    return _axes[names[0]].group, _axes[names[1]].group
+
+
 def get_expert_parallel_group() -> dist.ProcessGroup | None:
     """The ranks that divide the experts among them. It is None without expert parallelism."""
     return _known("expert").group

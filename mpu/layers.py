@@ -5,12 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from mpu.fast_paths import OVERLAPPED_COLLECTIVES
 from mpu.groups import get_model_parallel_rank, get_model_parallel_world_size
 from mpu.linear_function import REPLICATED, SEQUENCE_SHARD, linear
 from mpu.mappings import (
     gather_from_model_parallel_region,
-    reduce_from_model_parallel_region,
-    reduce_scatter_to_sequence_parallel_region,
     scatter_to_model_parallel_region,
 )
 from mpu.shards import InitMethod, ShardedModule, Span
@@ -31,12 +30,14 @@ class ColumnParallelLinear(ShardedModule):
     sections with their own names and sizes, such as {"query": 8, "key": 4, "value": 4}. They are initialized and
     saved as if they were separate layers beside this one.
 
-    Set the attribute `fp8` to run its matmuls in fp8 while it trains.
+    Set the attribute `fp8` to run its matmuls in fp8 while it trains, and `overlap` to run them in pieces beside
+    their collectives.
     """
 
     weight: nn.Parameter
     bias: nn.Parameter | None
     fp8 = False
+    overlap = False
 
     def __init__(
         self,
@@ -75,9 +76,8 @@ class ColumnParallelLinear(ShardedModule):
         fp8 = self.fp8 and self.training
         if get_model_parallel_world_size() == 1:
             return linear(x, self.weight, self.bias, fp8=fp8)
-        y = linear(
-            x, self.weight, self.bias, held_as=SEQUENCE_SHARD if sequence_parallel else REPLICATED, fp8=fp8
-        )
+        held_as = SEQUENCE_SHARD if sequence_parallel else REPLICATED
+        y = linear(x, self.weight, self.bias, held_as=held_as, overlap=_overlaps(self), fp8=fp8)
         if not self.gather_output:
             return y
         sections = [gather_from_model_parallel_region(part) for part in y.split(self._section_sizes, dim=-1)]
@@ -90,11 +90,13 @@ class ColumnParallelLinear(ShardedModule):
 class RowParallelLinear(ShardedModule):
     """The linear layer y = x W^T + b, with its inputs sharded over the tensor-parallel ranks and its bias replicated.
 
-    Set the attribute `fp8` to run its matmuls in fp8 while it trains.
+    Set the attribute `fp8` to run its matmuls in fp8 while it trains, and `overlap` to run them in pieces beside
+    their collectives.
     """
 
     weight: nn.Parameter
     fp8 = False
+    overlap = False
 
     def __init__(
         self,
@@ -128,10 +130,13 @@ class RowParallelLinear(ShardedModule):
             return linear(x, self.weight, self.bias, fp8=fp8)
         if not self.input_is_parallel:
             x = scatter_to_model_parallel_region(x.unflatten(-1, (self._stride, -1))).flatten(-2)
-        scatter, all_reduce = reduce_scatter_to_sequence_parallel_region, reduce_from_model_parallel_region
-        reduce = scatter if sequence_parallel else all_reduce
-        y = reduce(linear(x, self.weight, fp8=fp8))
+        summed_as = SEQUENCE_SHARD if sequence_parallel else REPLICATED
+        y = linear(x, self.weight, summed_as=summed_as, overlap=_overlaps(self), fp8=fp8)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.output_size}, input_is_parallel={self.input_is_parallel}"
+
+
+def _overlaps(layer: ColumnParallelLinear | RowParallelLinear) -> bool:
+    return layer.overlap and layer.training and OVERLAPPED_COLLECTIVES.enabled

@@ -1,20 +1,29 @@
 """Differentiable collectives. Each is one collective in the forward pass, and its adjoint in the backward pass."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mpu.collectives import (
+    Pending,
     all_to_all,
-    exchange_rows,
     local_shard_of,
+    stack_ranks,
     start_all_reduce,
     start_concatenation,
+    start_row_exchange,
     start_sequence_reduce_scatter,
 )
-from mpu.groups import get_context_parallel_group, get_expert_parallel_group, get_model_parallel_world_size
+from mpu.groups import (
+    get_context_parallel_group,
+    get_context_parallel_subgroups,
+    get_context_parallel_world_size,
+    get_expert_parallel_group,
+    get_model_parallel_world_size,
+)
 
 # Set on gathered tensors, so that the sharded loss can refuse them.
 GATHERED = "_mpu_gathered"
@@ -30,17 +39,23 @@ def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def _context_all_to_all(parts: Tensor) -> Tensor:
+    group, _ = get_context_parallel_subgroups(get_context_parallel_world_size() // len(parts))
+    return all_to_all(parts, group)
+
+
 _COLLECTIVES = {
     "identity": _Collective(lambda x: x),
     "all-reduce": _Collective(
         lambda x: start_all_reduce(_copy(x))()
     ),  # The caller, or another branch, may still hold the input.
+    "maximum": _Collective(lambda x: stack_ranks(x).amax(0)),
     "shard features": _Collective(lambda x: local_shard_of(x, -1), -1, -1),
     "all-gather features": _Collective(lambda x: start_concatenation(x, -1)(), -1, 1),
     "shard tokens": _Collective(lambda x: local_shard_of(x, 1), 1, -1),
     "all-gather tokens": _Collective(lambda x: start_concatenation(x, 1)(), 1, 1),
     "reduce-scatter tokens": _Collective(lambda x: start_sequence_reduce_scatter(x)(), 1, -1),
-    "context all-to-all": _Collective(lambda x: all_to_all(x, get_context_parallel_group())),
+    "context all-to-all": _Collective(_context_all_to_all),
     "expert all-to-all": _Collective(lambda x: all_to_all(x, get_expert_parallel_group())),
 }
 
@@ -98,6 +113,11 @@ def reduce_from_model_parallel_region(x: Tensor) -> Tensor:
     return _map_in_model_group(x, "all-reduce", "identity")
 
 
+def largest_in_model_parallel_region(x: Tensor) -> Tensor:
+    """The maximum over the tensor-parallel group, which has no gradient."""
+    return _map_in_model_group(x.detach(), "maximum", "identity")
+
+
 def scatter_to_model_parallel_region(x: Tensor) -> Tensor:
     """Keep this tensor rank's shard of the last axis. The backward pass all-gathers."""
     return _map_in_model_group(x, "shard features", "all-gather features")
@@ -133,7 +153,10 @@ def gather_from_sequence_parallel_region(x: Tensor, *, sum_gradient: bool = Fals
 
 
 def context_all_to_all(parts: Tensor) -> Tensor:
-    """An all-to-all over the context-parallel group, which sends slice i of the first axis to rank i."""
+    """An all-to-all over the context-parallel group, which sends slice i of the first axis to rank i.
+
+    With fewer slices than the group has ranks, it runs within each subgroup of that many consecutive ranks.
+    """
     if get_context_parallel_group() is None:
         return parts
     return _map(parts, "context all-to-all", "context all-to-all")
@@ -146,18 +169,63 @@ def expert_all_to_all(parts: Tensor) -> Tensor:
     return _map(parts, "expert all-to-all", "expert all-to-all")
 
 
-class _ExchangeRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        ctx.way_back = received, sent
-        return exchange_rows(rows, sent, received, get_expert_parallel_group())
+@dataclass
+class _Exchange:
+    """An uneven all-to-all in the expert group, and its adjoint. At most one of them is under way."""
+
+    sent: list[int]
+    received: list[int]
+    pending: Pending | None = None
+
+    def start(self, rows: Tensor, *, backward: bool) -> None:
+        sizes = (self.received, self.sent) if backward else (self.sent, self.received)
+        self.pending = start_row_exchange(rows, *sizes, get_expert_parallel_group())
+
+    def finish(self) -> Tensor:
+        assert self.pending is not None
+        wait, self.pending = self.pending, None
+        return wait()
+
+
+class _StartExchange(torch.autograd.Function):
+    """Its result is an empty tensor, whose only use is to tie it to `_FinishExchange` in the autograd graph."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        sent, received = ctx.way_back
-        return exchange_rows(grad, sent, received, get_expert_parallel_group()), None, None
+    def forward(ctx: Any, rows: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        exchange.start(rows, backward=False)
+        return rows.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.exchange.finish(), None
+
+
+class _FinishExchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.finish()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.exchange.start(grad, backward=True)
+        return grad.new_empty(0), None
+
+
+def start_expert_exchange(rows: Tensor, sent: list[int], received: list[int]) -> Pending:
+    """Start an `expert_exchange`, and return a function that waits for its result.
+
+    Whatever is computed before that function is called overlaps the all-to-all. Autograd runs the backward pass in
+    reverse order, so there it overlaps the gradient's all-to-all too.
+    """
+    if get_expert_parallel_group() is None:
+        return lambda: rows
+    exchange = _Exchange(sent, received)
+    link = _StartExchange.apply(rows, exchange)
+    return lambda: _FinishExchange.apply(link, exchange)
 
 
 def expert_exchange(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
     """An uneven all-to-all in the expert group. Rank i gets the next `sent[i]` rows, and sends `received[i]`."""
-    return rows if get_expert_parallel_group() is None else _ExchangeRows.apply(rows, sent, received)
+    return start_expert_exchange(rows, sent, received)()

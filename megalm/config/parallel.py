@@ -1,6 +1,6 @@
 """The sections that say how a run is laid out over ranks. None of them changes the losses."""
 
-from itertools import accumulate, pairwise
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -20,11 +20,20 @@ class ParallelConfig(Section):
     interleave: Size = 1
     """The number of virtual stages on each pipeline rank. More stages make a smaller bubble, but send more."""
     stage_layers: ListOf[Size] = []
-    """The number of layers in each pipeline stage, counting the encoder's first. By default they are split evenly."""
+    """The number of layers in each pipeline stage, counting the encoder's first. By default the stages get about equal
+    work, with the embedding and the loss counted."""
+    schedule: Literal["1f1b", "zero_bubble"] = "1f1b"
+    """The pipeline's schedule. `zero_bubble` postpones the weights' gradients to fill two thirds of 1F1B's bubble."""
     context: Size = 1
     """The context-parallel size: how many ranks each take a shard of every sequence."""
+    context_all_gather: Size | None = None
+    """How many of the context ranks all-gather keys and values. The rest of `context` exchanges heads by all-to-all.
+    By default, the all-to-all takes as many ranks as the number of heads allows."""
     expert: Size = 1
     """The expert-parallel size: how many data- and context-parallel ranks divide the experts among them."""
+    overlap: Switch = "auto"
+    """Cut the matmuls of tensor parallelism into pieces, so that their collectives run beside them. `auto` does so on
+    GPUs, if each piece has at least 1,024 tokens."""
     backend: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     """The kind of data parallelism: Megatron-style gradient buckets, FSDP2, or DeepSpeed's ZeRO."""
     shard_optimizer: Switch = "auto"
@@ -52,26 +61,24 @@ class ParallelConfig(Section):
     def stage_count(self) -> int:
         return self.pipeline * self.interleave if self.pipeline > 1 else 1
 
-    def stages(self, layers: int) -> list[range]:
-        """The layers of each stage. Spare ones go to the middle, since the ends have the embedding and the loss."""
-        count = self.stage_count
-        larger = [*range(1, count - 1), 0][: layers % count]
-        sizes = [layers // count + (number in larger) for number in range(count)]
-        if count > 1 and self.stage_layers:
-            sizes = self.stage_layers
-        return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+    def all_gather_ranks(self, heads: int) -> int:
+        """The number of context ranks that all-gather keys and values, for a model with that many attention heads."""
+        if self.context == 1:
+            return 1
+        return self.context_all_gather or self.context // math.gcd(self.context, heads // self.tensor)
 
     def describe(self, ranks: int) -> str:
         parts = [f"tensor {self.tensor}" + (" (with sequence)" if self.sequence_ranks > 1 else "")]
         if self.context > 1:
-            parts.append(f"context {self.context}")
+            gathering = f" (all-gather {self.context_all_gather})" if self.context_all_gather else ""
+            parts.append(f"context {self.context}{gathering}")
         parts.append(
             f"data {ranks // self.replica_size}" + (f" (expert {self.expert})" if self.expert > 1 else "")
         )
         if self.pipeline > 1:
-            parts.append(
-                f"pipeline {self.pipeline}" + (f" ({self.stage_count} stages)" if self.interleave > 1 else "")
-            )
+            details = [f"{self.stage_count} stages"] if self.interleave > 1 else []
+            details += ["zero bubble"] if self.schedule == "zero_bubble" else []
+            parts.append(f"pipeline {self.pipeline}" + (f" ({', '.join(details)})" if details else ""))
         return " x ".join(parts)
 
     def places(self, rank: int, ranks: int) -> dict[str, int]:

@@ -8,3 +8,4 @@ from megalm.models.hooks import Converter, StackHook, active_converters
 from megalm.models.layout import lay_out, layers_by_parameter, pipeline_ranks, sequence_parallel_parameters
 from megalm.models.specs import layer_specs
 from megalm.models.stack import Stack
+from megalm.models.stages import pipeline_stages

@@ -44,9 +44,13 @@ class Transformer(nn.Module):
         self.recompute_layers = recompute_layers
         self.keyed_attention_dropout = keyed_attention_dropout
         self.frozen: set[str] = set()  # The checkpoint names of the tensors that are not trained.
-        # `lay_out` sets these three.
+        # `lay_out` sets these five.
         self.sharding = SequenceSharding()
         self.stages = [range(config.total_layers)]  # The layers of each pipeline stage, the encoder's first.
+        self.schedule = "1f1b"
+        self.first_stages: dict[
+            str, int
+        ] = {}  # For each parameter, the first of this rank's stages to use it.
         self.is_expert_parallel = False
 
         self._add_layers()
@@ -63,7 +67,7 @@ class Transformer(nn.Module):
         self.buffer_dtypes = {name: buffer.dtype for name, buffer in saved_buffers(self).items()}
         self.shapes = {box.name: box.shape for at in mpu.shard_map(self).values() for box in at.boxes}
         self.shapes |= {name: tuple(buffer.shape) for name, buffer in saved_buffers(self).items()}
-        self._weights_per_token = sum(map(_weights_per_token, self._layers()))
+        self._weights_per_token = sum(map(weights_per_token, self._layers()))
 
     def _add_layers(self) -> None:
         raise NotImplementedError
@@ -193,9 +197,9 @@ class Transformer(nn.Module):
         return x
 
 
-def _weights_per_token(module: nn.Module) -> float:
+def weights_per_token(module: nn.Module) -> float:
     """The unsharded matrix elements by which a token is multiplied. A module may set its own `uses_per_token`."""
     own = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.dim() > 1)
     if isinstance(module, mpu.ColumnParallelLinear | mpu.RowParallelLinear):
         own = module.input_size * module.output_size
-    return getattr(module, "uses_per_token", 1) * (own + sum(map(_weights_per_token, module.children())))
+    return getattr(module, "uses_per_token", 1) * (own + sum(map(weights_per_token, module.children())))

@@ -145,7 +145,10 @@ class Decoder(Transformer, Stack):
         stage: Stage,
     ) -> LayerContext:
         """Add what all layers' attention shares: the mask, the position tables and any encoder's states."""
-        if isinstance(mask, Documents):
+        positions = ctx.sharding.attention_shard(positions)
+        if isinstance(mask, Documents) and ctx.sharding.all_gather > 1:
+            described = AttentionMask(documents=mask)
+        elif isinstance(mask, Documents):
             is_plain = not (self.config.attention_sinks or self.config.attention_softcap)
             described = mask_for_documents(mask, x, self.config.head_width, is_plain)
         else:

@@ -7,13 +7,17 @@ from torch import Tensor
 import mpu
 from megalm.config import ParallelConfig
 from megalm.models.decoder import Decoder
+from megalm.models.stages import pipeline_stages
 from megalm.nn.moe import MoE
 from megalm.nn.sequence_sharding import SequenceSharding
 
 
-def lay_out(model: Decoder, parallel: ParallelConfig) -> None:
+def lay_out(model: Decoder, parallel: ParallelConfig, seq_len: int) -> None:
     """Every rank must call it. Parameters of other pipeline ranks become None, so that the names stay the same."""
-    model.sharding = SequenceSharding(parallel.context, parallel.sequence_ranks)
+    model.stages, model.schedule = pipeline_stages(model, parallel, seq_len), parallel.schedule
+    gathering = parallel.all_gather_ranks(model.config.heads)
+    model.sharding = SequenceSharding(parallel.context, parallel.sequence_ranks, gathering)
+    mpu.get_context_parallel_subgroups(gathering)  # All ranks must take part in making them.
     if parallel.sequence_ranks > 1:
         for name in sequence_parallel_parameters(model):
             mpu.set_placement(model, name, partial=True)
@@ -22,15 +26,17 @@ def lay_out(model: Decoder, parallel: ParallelConfig) -> None:
         for module in list(model.modules()):
             if isinstance(module, MoE):
                 module.shard_experts()
-    model.stages = parallel.stages(model.config.total_layers)
     if parallel.pipeline > 1:
+        own_stages = range(mpu.get_pipeline_parallel_rank(), len(model.stages), parallel.pipeline)
         for name, layers in layers_by_parameter(model).items():
             ranks = pipeline_ranks(layers, model.stages, parallel.pipeline)
             mpu.get_pipeline_parallel_group(ranks)  # All ranks must take part in making the group.
             if mpu.get_pipeline_parallel_rank() not in ranks:
                 path, _, leaf = name.rpartition(".")
                 setattr(model.get_submodule(path), leaf, None)
-            elif len(ranks) > 1:
+                continue
+            model.first_stages[name] = next(n for n in own_stages if not layers.isdisjoint(model.stages[n]))
+            if len(ranks) > 1:
                 mpu.set_placement(model, name, pipeline_ranks=ranks)
 
 

@@ -303,7 +303,8 @@ class _Trial:
             expected = self.run_unsharded(x)
             expected.backward(self._grad)
         local_x = sharding.local_shard(self._x).clone().requires_grad_()
-        y = self._run(shard, local_x, self._context(AttentionMask())._replace(sharding=sharding))
+        positions = sharding.attention_shard(torch.arange(self._length, device=self._device)[None])
+        y = self._run(shard, local_x, self._context(AttentionMask(), positions)._replace(sharding=sharding))
         y.backward(sharding.local_shard(self._grad))
 
         assert x.grad is not None and local_x.grad is not None
@@ -357,6 +358,8 @@ class _Trial:
 
 
 def _hint(sharding: SequenceSharding) -> str:
+    if sharding.all_gather > 1:
+        return "Where context ranks all-gather their keys, only SelfAttention's attend reaches other ranks' tokens."
     if sharding.context > 1:
         return "Under parallel.context, only SelfAttention's project_qkv and attend see whole sequences."
     return (

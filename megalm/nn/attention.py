@@ -1,4 +1,4 @@
-"""Multi-head attention with GQA. Tensor ranks shard the heads, and context ranks shard each tensor rank's heads."""
+"""Multi-head attention with GQA. Tensor ranks shard the heads, and context ranks the heads or the queries."""
 
 import math
 import operator
@@ -11,8 +11,10 @@ import mpu
 from megalm.config import ModelConfig
 from megalm.nn.attention_kernels import fused_attention
 from megalm.nn.block import LayerSpec
+from megalm.nn.chunk_kernels import ChunkOptions
 from megalm.nn.context import LayerContext
 from megalm.nn.dropout import RngStream
+from megalm.nn.gathered_attention import gathered_attention, largest_gathered_scores
 from megalm.nn.initializers import ZEROS
 from megalm.nn.masks import AttentionMask
 from megalm.nn.norms import HeadNorm, ProjectionNorm
@@ -82,12 +84,12 @@ class Attention(Sublayer):
         return y
 
     def _split_heads(self, projected: Tensor, counts: list[int], sharding: SequenceSharding) -> list[Tensor]:
-        """Cut a fused projection into parts of `counts` heads, each [batch, heads, whole sequence, head size]."""
+        """Cut a fused projection into parts of `counts` heads, each [batch, heads, seq, head size]."""
         parts: Sequence[Tensor] = projected.unflatten(-1, (-1, self.head_size)).split(counts, 2)
-        if sharding.context > 1:
+        if sharding.head_shards > 1:
             # Context ranks whose queries share a KV head each need a copy of it. `index` makes plain integers of
             # torch.compile's symbolic ones, which `gcd` does not take.
-            ranks = operator.index(sharding.context)
+            ranks = operator.index(sharding.head_shards)
             repeats = [ranks // math.gcd(operator.index(count), ranks) for count in counts]
             parts = [
                 part if n == 1 else part.repeat_interleave(n, 2)
@@ -106,6 +108,10 @@ class Attention(Sublayer):
             mask = mask._replace(dense=ctx.sharding.local_heads(dense, 1))
 
         self._before_softmax(query, key, mask, ctx)
+        if (ranks := ctx.sharding.all_gather) > 1:
+            options = self._chunk_options(query, mask, ctx)
+            query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+            return ctx.sharding.to_tokens(gathered_attention(query, key, value, ranks, options).flatten(2))
 
         def run(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return self._softmax_attention(query, key, value, mask, ctx).transpose(1, 2).flatten(2)
@@ -134,13 +140,27 @@ class Attention(Sublayer):
 
         heads = query.shape[1]
         probabilities = attention_probabilities(query, key, mask, self.scale, self._softmax(ctx))
-        if ctx.keys is not None and dropout_p:
-            first_head = self.first_head + ctx.sharding.context_rank * heads
-            head_keys = mpu.index_keys(mpu.fold_keys(ctx.keys, self.dropout_stream), heads, first_head)
+        if (head_keys := self._head_keys(heads, ctx)) is not None:
             query_keys = mpu.index_keys(head_keys, query.shape[2])
             probabilities = mpu.keyed_dropout(probabilities, dropout_p, query_keys)
         group = heads // value.shape[1]
         return probabilities @ (value.repeat_interleave(group, 1) if group > 1 else value)
+
+    def _head_keys(self, heads: int, ctx: LayerContext) -> Tensor | None:
+        """The RNG keys of this rank's `heads` for keyed dropout [batch, heads], or None if there is no dropout."""
+        if ctx.keys is None or not self.dropout_p:
+            return None
+        first_head = self.first_head + ctx.sharding.head_rank * heads
+        return mpu.index_keys(mpu.fold_keys(ctx.keys, self.dropout_stream), heads, first_head)
+
+    def _chunk_options(self, query: Tensor, mask: AttentionMask, ctx: LayerContext) -> ChunkOptions:
+        if not mask.uses_only("documents", "window"):
+            raise ValueError("Context ranks that all-gather their keys cannot take a dense attention mask")
+        (softcap, sinks), head_keys = self._softmax(ctx), self._head_keys(query.shape[1], ctx)
+        starts = None if mask.documents is None else mask.documents.starts
+        return ChunkOptions(
+            starts, sinks, head_keys, mask.window or 0, self.scale, softcap or 0.0, self.dropout_p
+        )
 
 
 class SelfAttention(Attention):
@@ -194,11 +214,20 @@ class SelfAttention(Attention):
 
     def _before_softmax(self, query: Tensor, key: Tensor, mask: AttentionMask, ctx: LayerContext) -> None:
         """Report each head's largest logit as [batch, all heads], with -inf for the heads of other ranks."""
-        if ctx.aux is not None and "largest_scores" in ctx.aux.kinds:
-            largest = largest_scores(query, key, mask, self.scale, ctx.routing.is_token)
-            before = self.first_head + ctx.sharding.context_rank * query.shape[1]
-            after = self.query_width // self.head_size - before - query.shape[1]
-            ctx.report("largest_scores", "attention", F.pad(largest, (before, after), value=-math.inf))
+        if ctx.aux is None or "largest_scores" not in ctx.aux.kinds:
+            return
+        if (ranks := ctx.sharding.all_gather) > 1:
+            options = self._chunk_options(query, mask, ctx)
+            by_query = largest_gathered_scores(query.transpose(1, 2), key.transpose(1, 2), ranks, options).mT
+        else:
+            by_query = largest_scores(query, key, mask, self.scale)
+        if (is_token := ctx.routing.is_token) is not None:
+            by_query = by_query.masked_fill(~ctx.sharding.attention_shard(is_token).unsqueeze(1), -math.inf)
+        before = self.first_head + ctx.sharding.head_rank * query.shape[1]
+        after = self.query_width // self.head_size - before - query.shape[1]
+        ctx.report(
+            "largest_scores", "attention", F.pad(by_query.amax(2).float(), (before, after), value=-math.inf)
+        )
 
     def row_factors(self, score_factors: Tensor) -> dict[str, Tensor]:
         """For QK-clip: the factors for the rows of each projection that multiply each head's scores by its factor."""

@@ -19,7 +19,9 @@ _log = logging.getLogger(__name__)
 CUDNN_ATTENTION = FastPath("cuDNN's attention")
 FLASH_BY_DOCUMENT = FastPath("flash attention by document")
 
-_LARGEST_HEAD = 128  # Beyond it, some GPUs have flash attention's forward kernel and not its backward one.
+LARGEST_FLASH_HEAD = (
+    128  # Beyond it, some GPUs have flash attention's forward kernel and not its backward one.
+)
 _SMALLEST_BLOCK = 128  # Of the queries that attend together under a sliding window.
 # torch 2.11 takes GQA without being told, and later versions need the flag.
 _GQA_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -179,7 +181,7 @@ def _can_use_flash(x: Tensor, head_size: int) -> bool:
 @functools.cache
 def has_flash_by_document(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Whether the device has that kernel, and it gives the results and gradients of a dense mask on a small case."""
-    if device.type == "meta" or head_size > _LARGEST_HEAD:
+    if device.type == "meta" or head_size > LARGEST_FLASH_HEAD:
         return False
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
         documents = Documents(torch.tensor([[0, 5, 24], [0, 1, 17]], device=device), 24).with_cu_seqlens()

@@ -88,4 +88,4 @@ class LayerContext(NamedTuple):
 
     def gathered(self) -> "LayerContext":
         """The context for hidden states that have been all-gathered over the sequence-parallel ranks."""
-        return self._replace(sharding=SequenceSharding(self.sharding.context))
+        return self._replace(sharding=self.sharding._replace(tensor=1))

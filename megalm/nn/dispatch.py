@@ -78,9 +78,17 @@ def through_experts(run: RunExperts, x: Tensor, routes: Routes, experts: int, ke
 
 
 def through_expert_ranks(
-    run: RunExperts, x: Tensor, routes: Routes, experts: int, keys: Tensor | None
+    run: RunExperts,
+    x: Tensor,
+    routes: Routes,
+    experts: int,
+    keys: Tensor | None,
+    meanwhile: Callable[[], object],
 ) -> Tensor:
-    """The same under expert parallelism. Only the choices that are kept travel, so the host waits for their counts."""
+    """The same under expert parallelism. Only the choices that are kept travel, so the host waits for their counts.
+
+    `meanwhile` is called twice: while the rows travel to their experts, and while the results travel back.
+    """
     ranks = mpu.get_expert_parallel_world_size()
     # The choices that are not kept are sorted to the end, and cut off.
     choices = routes.choices if routes.kept is None else routes.choices.where(routes.kept, experts)
@@ -92,17 +100,21 @@ def through_expert_ranks(
     def send(rows: Tensor) -> Tensor:
         return mpu.expert_exchange(rows[: sum(sent)], sent, received)
 
-    rows = send(outgoing.spread(x.flatten(0, 1)))
     weights = send(outgoing.sort(routes.weights.to(x.dtype)))
     keys = outgoing.spread_keys(keys if keys is None else keys.flatten())
     keys = keys if keys is None else send(keys)
+    arriving = mpu.start_expert_exchange(outgoing.spread(x.flatten(0, 1))[: sum(sent)], sent, received)
+    meanwhile()
 
     # The rows arrive sorted by their sender first, and are sorted again by expert alone.
     local_experts = torch.arange(experts // ranks, device=x.device).repeat(ranks)
     arrived = local_experts.repeat_interleave(incoming_counts.flatten(), output_size=sum(received))
     incoming = _SortedByExpert(arrived.unsqueeze(1), experts // ranks)
-    results = run(incoming.spread(rows), incoming.ends, incoming.sort(weights), incoming.spread_keys(keys))
-    results = mpu.expert_exchange(incoming.sum_by_token(results), received, sent)
+    weights, keys = incoming.sort(weights), incoming.spread_keys(keys)
+    results = run(incoming.spread(arriving()), incoming.ends, weights, keys)
+    returning = mpu.start_expert_exchange(incoming.sum_by_token(results), received, sent)
+    meanwhile()
+    results = returning()
     if left_out := choices.numel() - len(results):
         results = F.pad(results, (0, 0, 0, left_out))
     return outgoing.sum_by_token(results).view(x.shape)

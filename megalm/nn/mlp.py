@@ -51,7 +51,10 @@ class MLP(Sublayer):
         self.output = output_projection(config, inner_size)
 
     def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
-        up = self.up(x, sequence_parallel=ctx.sharding.tensor > 1)
+        return self.finish(self.up(x, sequence_parallel=ctx.sharding.tensor > 1), ctx)
+
+    def finish(self, up: Tensor, ctx: LayerContext) -> Tensor:
+        """The activation and the output projection, given the result of `self.up`."""
         return self.recomputed(lambda up: self._activate_and_project(up, ctx), up)
 
     def _activate_and_project(self, up: Tensor, ctx: LayerContext) -> Tensor:

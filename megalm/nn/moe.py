@@ -94,7 +94,7 @@ class MoE(Sublayer):
         self.experts = Experts(config, range(config.experts))
         self.shared = MLP(config, spec, config.shared_size) if config.shared_experts else None
         self.shared_gate = ReplicatedLinear(config.hidden, 1, False) if config.shared_expert_gate else None
-        self._through_experts = through_experts
+        self._is_expert_parallel = False
 
     def shard_experts(self) -> None:
         """Keep only this expert rank's experts. The model must still be on the meta device."""
@@ -106,7 +106,7 @@ class MoE(Sublayer):
         for name, trained in is_trained.items():
             self.experts.get_parameter(name).requires_grad_(trained)
             mpu.set_placement(self.experts, name, expert=True)
-        self._through_experts, self.is_traceable = through_expert_ranks, False
+        self._is_expert_parallel, self.is_traceable = True, False
 
     def use_fp8(self) -> None:
         """torch has no grouped fp8 matmul with one scale for each tensor, so the routed experts stay in bf16."""
@@ -125,15 +125,31 @@ class MoE(Sublayer):
             keys = token_keys(ctx.keys, RngStream.ACTIVATION, x.shape[1], ctx.sharding.context_rank)
         # Each tensor rank computes a part of every result, and so a part of the gradients of both inputs.
         routes = routes._replace(weights=mpu.copy_to_model_parallel_region(routes.weights))
-        run = self.run_experts(ctx)
-        y = self._through_experts(
-            run, mpu.copy_to_model_parallel_region(x), routes, self.config.experts, keys
+        arguments = (
+            self.run_experts(ctx),
+            mpu.copy_to_model_parallel_region(x),
+            routes,
+            self.config.experts,
+            keys,
         )
+        if self._is_expert_parallel:
+            y, shared = self._with_expert_ranks(partial(through_expert_ranks, *arguments), x, ctx)
+        else:
+            y, shared = through_experts(*arguments), None if self.shared is None else self.shared(x, ctx)
         y = mpu.reduce_from_model_parallel_region(y)
-        if self.shared is None:
+        if shared is None:
             return y
-        shared = self.shared(x, ctx)
         return y + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
+
+    def _with_expert_ranks(
+        self, route: Callable[[Callable[[], object]], Tensor], x: Tensor, ctx: LayerContext
+    ) -> tuple[Tensor, Tensor | None]:
+        """The routed and the shared experts' results. Each of the latter's two matmuls hides one all-to-all."""
+        if (shared := self.shared) is None:
+            return route(lambda: None), None
+        results: list[Tensor] = []
+        y = route(lambda: results.append(shared.finish(results.pop(), ctx) if results else shared.up(x)))
+        return y, results[0]
 
 
 def experts_wait_for_host(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> bool:

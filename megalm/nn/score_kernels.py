@@ -4,7 +4,6 @@ FlexAttention runs it on a GPU. The reference, and the CPU, compute the scores o
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -175,10 +174,8 @@ def attention_with_softmax(
     return _run_flex(flex_with_softmax, reference, query, key, value, mask, scale, softmax)
 
 
-def largest_scores(
-    query: Tensor, key: Tensor, mask: AttentionMask, scale: float, is_token: Tensor | None
-) -> Tensor:
-    """The largest score of each sequence and head [batch, heads], leaving out the queries that are padding."""
+def largest_scores(query: Tensor, key: Tensor, mask: AttentionMask, scale: float) -> Tensor:
+    """The largest score of each query, as [batch, heads, queries]."""
     query, key = query.detach(), key.detach()
 
     def reference() -> Tensor:
@@ -189,9 +186,5 @@ def largest_scores(
         return torch.cat(by_block, 2).detach()
 
     if _suits_flex(query, key, mask):
-        by_query = _run_flex(flex_largest_scores, reference, query, key, mask, scale)
-    else:
-        by_query = reference()
-    if is_token is not None:
-        by_query = by_query.masked_fill(~is_token.unsqueeze(1), -math.inf)
-    return by_query.amax(2).float()
+        return _run_flex(flex_largest_scores, reference, query, key, mask, scale)
+    return reference()

@@ -113,7 +113,7 @@ class DDPBackend(TorchBackend):
             self.forget_graphs()
 
     def _micro_step(self, last: bool) -> AbstractContextManager[None]:
-        # A pipeline runs many backward passes in here, and a replayed graph runs no hooks.
+        # A pipeline itself tells the buckets which passes are the last, and a replayed graph runs no hooks.
         return self._buckets.accumulating(last and self._pipeline is None and not self._replays_graphs)
 
     def _finish_reduction(self) -> None:

@@ -1,7 +1,8 @@
 """Pipeline parallelism. Stage n runs on pipeline rank n modulo the number of ranks."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mpu
+from fp16 import GradientBuckets
 from megalm.contracts import Batch, Stage
 from megalm.parallel.schedules import Pass, instructions
 from megalm.runtime.timers import PhaseTimers
@@ -25,6 +27,12 @@ class Staged(Protocol):
     """A model that runs one stage when it is called with `stage`. Each but the last returns the next one's input."""
 
     stages: Sequence[Any]
+    schedule: str
+    first_stages: Mapping[
+        str, int
+    ]  # For each parameter on this rank, the first of the rank's stages to use it.
+
+    def get_parameter(self, target: str) -> Tensor: ...
 
     def stage_inputs(self, stage: int, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Message:
         """Allocate the stage's receive buffers, for a call of the model with these arguments."""
@@ -33,7 +41,8 @@ class Staged(Protocol):
 class Pipeline:
     """Runs a model's stages over the pipeline group. `run(batch, function)` is how the backend calls the model.
 
-    Receive buffers are allocated for each micro-batch as it comes, so micro-batches may differ in shape.
+    Receive buffers are allocated for each micro-batch as it comes, so micro-batches may differ in shape. Any
+    gradient `buckets` are reduced over the data-parallel ranks while the last passes run.
     """
 
     def __init__(
@@ -43,12 +52,17 @@ class Pipeline:
         dtype: torch.dtype,
         device: torch.device,
         timers: PhaseTimers,
+        buckets: GradientBuckets | None = None,
     ) -> None:
         group = mpu.get_pipeline_parallel_group()
         assert group is not None
         self._group, self._device, self._timers = group, device, timers
         self._model, self._run, self._dtype = model, run, dtype
-        self._stages = len(model.stages)
+        self._stages, self._buckets = len(model.stages), buckets
+        # The backward pass runs through the stages in reverse, so a parameter's first stage completes its gradient.
+        self._completed_by: list[set[Tensor]] = [set() for _ in model.stages]
+        for name, stage in model.first_stages.items():
+            self._completed_by[stage].add(model.get_parameter(name))
         # NCCL connects ranks at their first message, and both must be at it. In a schedule they may not be.
         token = torch.zeros(1, device=device)
         dist.all_reduce(token, group=group)
@@ -78,11 +92,14 @@ class Pipeline:
     def accumulate(self, batches: Sequence[Batch], loss_sums: _Function, factors: Tensor) -> Tensor:
         """Add the gradients of `loss_sums @ factors` to this rank's parameters. The last rank returns the sums."""
         total = torch.zeros_like(factors)
-        schedule = instructions(self._group.rank(), self._group.size(), self._stages, len(batches))
-        splits_backward = any(work.kind == "weights" for _, work in schedule)
+        rank, ranks = self._group.rank(), self._group.size()
+        schedule = list(instructions(self._model.schedule, rank, ranks, self._stages, len(batches)))
+        split = {work._replace(kind="backward") for _, work in schedule if work.kind == "weights"}
+        while schedule[-1].work.kind == "weights":  # These run together at the end.
+            schedule.pop()
         received: dict[Pass, Message] = {}
         results: dict[Pass, Message] = {}
-        deferred: dict[Pass, list[Callable[[], Tensor]]] = {}
+        deferred: dict[Pass, list[mpu.DeferredGradient]] = {}
         # A receive has its pass, and a send None.
         in_flight: deque[tuple[Pass | None, list[dist.Work]]] = deque()
 
@@ -109,17 +126,28 @@ class Pipeline:
                             work.stage, {n: x.requires_grad_() for n, x in received.get(work, {}).items()}
                         )
                         results[work] = self._forward(stage, batch, loss_sums, factors, total)
-                    elif work.kind == "backward" and splits_backward:
+                    elif work in split:
                         with mpu.defer_weight_gradients() as deferred[forward]:
                             _backward(results.pop(forward), received.pop(work, {}))
                     elif work.kind == "backward":
-                        _backward(results.pop(forward), received.pop(work, {}))
+                        with self._reducing_if_last(work, len(batches)):
+                            _backward(results.pop(forward), received.pop(work, {}))
                     else:
-                        for add_weight_gradient in deferred.pop(forward):
-                            add_weight_gradient()
+                        with self._reducing_if_last(work, len(batches)):
+                            for gradient in _drain(deferred.pop(forward)):
+                                gradient.add()
+        if deferred and self._buckets is not None:
+            with self._timers.phase("backward"):
+                self._buckets.add_last_gradients(own for rest in deferred.values() for own in _drain(rest))
         for _, requests in in_flight:
             _wait(requests)
         return total
+
+    def _reducing_if_last(self, work: Pass, micro_batches: int) -> AbstractContextManager[None]:
+        """If `work` is the last to add to its stage's gradients, their reduction begins while it runs."""
+        if self._buckets is None or work.micro_batch + 1 < micro_batches:
+            return nullcontext()
+        return self._buckets.finishing(self._completed_by[work.stage])
 
     def _receive_buffers(
         self, stage: int, batch: Batch, loss_sums: _Function, placeholder: Tensor
@@ -195,6 +223,12 @@ class Pipeline:
 def _wait(requests: Sequence[dist.Work]) -> None:
     for request in requests:
         request.wait()
+
+
+def _drain(gradients: list[mpu.DeferredGradient]) -> Iterator[mpu.DeferredGradient]:
+    """Empty the list while going through it, so that each gradient's operands are freed once they are used."""
+    while gradients:
+        yield gradients.pop(0)
 
 
 def _backward(outputs: Message, grads: Message) -> None:

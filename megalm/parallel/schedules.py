@@ -4,17 +4,11 @@ import functools
 from collections import deque
 from typing import Literal, NamedTuple
 
-_DURATIONS = {
-    "forward": 1,
-    "backward": 2,
-    "weights": 1,
-}  # Roughly. They decide only how early a receive is posted.
-
 
 class Pass(NamedTuple):
     """One stage's work on one micro-batch.
 
-    If a schedule has a "weights" pass, the "backward" pass before it computes only the input gradients.
+    If a "weights" pass follows it, a "backward" pass computes only the gradients of the stage's input.
     """
 
     kind: Literal["forward", "backward", "weights"]
@@ -56,15 +50,35 @@ def one_forward_one_backward(rank: int, ranks: int, stages: int, micro_batches: 
     return [work for work in order if work.micro_batch < micro_batches]  # The last group may not be full.
 
 
+def zero_bubble(rank: int, ranks: int, stages: int, micro_batches: int) -> list[Pass]:
+    """1F1B with each backward pass split in two, as in ZB-H1 (Qi et al. 2024).
+
+    A stage sends its input's gradient as soon as it has it. Rank r computes the weights' gradients r backward passes
+    later, so they fill the time in which it would wait at the end of the step. That leaves a third of 1F1B's bubble.
+    """
+    order: list[Pass] = []
+    postponed: deque[Pass] = deque()
+    for work in one_forward_one_backward(rank, ranks, stages, micro_batches):
+        order.append(work)
+        if work.kind == "backward" and work.stage > 0:  # Nobody waits for the first stage's input gradient.
+            postponed.append(work._replace(kind="weights"))
+        if len(postponed) > rank:
+            order.append(postponed.popleft())
+    return [*order, *postponed]
+
+
+SCHEDULES = {"1f1b": one_forward_one_backward, "zero_bubble": zero_bubble}
+
+
 @functools.lru_cache(16)
-def instructions(rank: int, ranks: int, stages: int, micro_batches: int) -> list[Instruction]:
+def instructions(schedule: str, rank: int, ranks: int, stages: int, micro_batches: int) -> list[Instruction]:
     """A rank's passes, with its receives and sends among them.
 
     All ranks post their messages in one global order, that in which a simulated step produces them. So they cannot
     deadlock, even under NCCL, where each message waits for those posted before it.
     """
-    orders = [one_forward_one_backward(own, ranks, stages, micro_batches) for own in range(ranks)]
-    finish = _finish_times(orders, stages)
+    orders = [SCHEDULES[schedule](own, ranks, stages, micro_batches) for own in range(ranks)]
+    finish = finish_times(orders, stages)
 
     def message_order(producer: Pass | None) -> tuple[int, Pass]:
         assert producer is not None
@@ -82,7 +96,9 @@ def instructions(rank: int, ranks: int, stages: int, micro_batches: int) -> list
     return result
 
 
-def _finish_times(orders: list[list[Pass]], stages: int) -> dict[Pass, int]:
+def finish_times(orders: list[list[Pass]], stages: int) -> dict[Pass, int]:
+    """When each pass of the ranks' `orders` ends, if a forward pass and each half of a backward pass take 1."""
+    split = {work._replace(kind="backward") for order in orders for work in order if work.kind == "weights"}
     finish: dict[Pass, int] = {}
     queues, clocks = [deque(order) for order in orders], [0] * len(orders)
     while any(queues):
@@ -91,6 +107,8 @@ def _finish_times(orders: list[list[Pass]], stages: int) -> dict[Pass, int]:
             while queue and ((source := queue[0].source(stages)) is None or source in finish):
                 start = max(clocks[rank], finish[source] if source else 0)
                 work = queue.popleft()
-                clocks[rank] = finish[work] = start + _DURATIONS[work.kind]
+                clocks[rank] = finish[work] = start + (
+                    2 if work.kind == "backward" and work not in split else 1
+                )
         assert len(finish) > done, "The ranks' orders wait for each other."
     return finish

@@ -36,7 +36,7 @@ class TorchBackend(BaseBackend):
     ) -> None:
         self._pipeline = None
         if mpu.get_pipeline_parallel_world_size() > 1:
-            self._pipeline = Pipeline(cast(Staged, model), self._forward, dtype, device, timers)
+            self._pipeline = Pipeline(cast(Staged, model), self._forward, dtype, device, timers, buckets)
         self.trained = [local for local in local_shards if local.tensor.requires_grad]
         self.before_update: Callable[[float], None] = lambda loss_scale: None
         optimizer = recipe.optimizer(self.trained)

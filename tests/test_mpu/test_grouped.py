@@ -35,7 +35,7 @@ def _compare(kernel, transposed, accumulates, device="cpu"):
         with mpu.defer_weight_gradients() as deferred:
             y.backward(grad)
         assert len(deferred) == accumulates == (weight.grad is None)
-        for add in deferred:
+        for _, add in deferred:
             add()
         found = y, x.grad, weight.main_grad - 1 if accumulates else weight.grad
         tolerance = {"rtol": 0.02, "atol": 0.05} if kernel else {}

@@ -58,7 +58,7 @@ def _main_grads_equal_ordinary_ones(sequence, fp8, compiler, deferred):
             loss.backward()
     assert len(pending) == 4 * deferred
     assert all(bool((weight.main_grad == 1).all()) == deferred for weight in weights)
-    for add in pending:
+    for _, add in pending:
         add()
     assert [weight.grad for weight in weights] == [None, None]
     assert_close(

@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 import mpu
 from megalm.config import Config, ModelConfig, ParallelConfig
-from megalm.models import Decoder, layers_by_parameter, outline, pipeline_ranks, sequence_parallel_parameters
+from megalm.models import (
+    Decoder,
+    layers_by_parameter,
+    outline,
+    pipeline_ranks,
+    pipeline_stages,
+    sequence_parallel_parameters,
+)
 from megalm.nn.embedding import VOCAB_MULTIPLE
 from megalm.nn.linear_attention import GatedDeltaNet
 from megalm.nn.moe import MoE
@@ -141,9 +148,15 @@ class Job:
         self.extra_activations = extra_activations(config)
         self.optimizer_bytes = optimizer_bytes(config.optim) if config.optim.is_registered else None
         self.ranks = functools.cache(self._ranks)
+        self._stages: dict[tuple[int, ...], tuple[range, ...]] = {}
         self._owners = functools.cache(self._find_owners)
         self._shapes = functools.cache(self._local_shapes)
         self._layers = functools.cache(self._local_layers)
+
+    def stages(self, parallel: ParallelConfig) -> tuple[range, ...]:
+        if (key := (parallel.stage_count, *parallel.stage_layers)) not in self._stages:
+            self._stages[key] = tuple(pipeline_stages(self.model, parallel, self.config.data.seq_len))
+        return self._stages[key]
 
     def vocabulary_rows(self, tensor: int) -> int:
         return -(-self.model.embedding.vocab_size // (tensor * VOCAB_MULTIPLE)) * VOCAB_MULTIPLE
@@ -290,7 +303,7 @@ class Step:
         whole_groups, rest = divmod(self.optimizer_shards, parallel.expert)
         self.expert_shards = 1 if rest else whole_groups
         self.fsdp_ignores_experts = bool(layout.sharding) and self.expert > 1 and self.expert_shards == 1
-        stages = tuple(parallel.stages(config.model.total_layers))
+        stages = job.stages(parallel)
         self.stage_count = len(stages)
         self.ranks = job.ranks(self.tensor, self.expert, parallel.pipeline, stages)
 

@@ -140,7 +140,7 @@ def _refusal(job: Job, parallel: ParallelConfig, devices: int) -> str | None:
         check_split(config)
         fit_layout(config.replace("train", compile=False, apex=[]), devices)
         if config.model.train_only:
-            check_trained_stages(job.model, parallel)
+            check_trained_stages(job.model, parallel, job.config.data.seq_len)
     except UserError as error:
         return str(error)
     return None

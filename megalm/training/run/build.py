@@ -53,7 +53,7 @@ from megalm.training.callbacks.averaging import WeightAverage
 from megalm.training.callbacks.layer_stats import LayerStats
 from megalm.training.run.changes import run_identity
 from megalm.training.run.deploy import Deploy
-from megalm.training.run.fast_path import FastPaths, prefers_cudnn
+from megalm.training.run.fast_path import FastPaths, job_overlaps_collectives, prefers_cudnn
 from megalm.training.run.folder import RunFolder
 from megalm.training.run.freezing import freeze
 from megalm.training.run.frozen_store import FrozenWeights
@@ -95,7 +95,11 @@ def build_model(config: Config, device: torch.device, losses: Sequence[Loss] = (
     freeze(model)
     for loss in losses:
         loss.prepare_model(model)
-    lay_out(model, config.parallel)
+    lay_out(model, config.parallel, config.data.seq_len)
+    if job_overlaps_collectives(config, device):
+        for module in model.modules():
+            if isinstance(module, mpu.ColumnParallelLinear | mpu.RowParallelLinear):
+                module.overlap = True
     for _, _, sublayer in model.all_sublayers():
         sublayer.selective_recompute = train.recompute == "selective"
         if train.precision == "fp8":

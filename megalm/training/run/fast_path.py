@@ -23,12 +23,14 @@ from megalm.runtime.world import World
 from megalm.tasks import default_micro_batch
 from megalm.training.run.limits import limits
 from megalm.training.run.origin import Origin
+from mpu.collective_matmuls import all_reduce_pieces
 
 # Compiling takes about a minute and saves about a fifth of the time, so a shorter run would not gain.
 _SHORTEST_SECONDS = 300
 _LAUNCH_SECONDS_PER_BLOCK = 1e-3  # The host's time to launch one eager block's forward and backward pass.
 _USUAL_UTILISATION = 0.4
 _UNRATED_FLOPS = 1e14
+_SMALLEST_PIECE = 1024  # In tokens. A matmul with fewer would leave much of a GPU idle.
 _LONGEST_MASK = 2**14  # Beyond it, the reference's dense mask of the documents might not fit in memory.
 
 
@@ -122,6 +124,7 @@ def _kernels(config: Config, device: torch.device) -> list[mpu.FastPath]:
     uses_flex = bool(model.attention_sinks or model.attention_softcap) and not model.attention_dropout_p
     in_use = {
         mpu.FUSED_ACCUMULATION: True,
+        mpu.OVERLAPPED_COLLECTIVES: job_overlaps_collectives(config, device),
         mpu.FUSED_LOSS: mpu.runs_triton(device),
         mpu.GROUPED_MATMUL: bool(model.experts) and not experts_wait_for_host(model, device, dtype),
         FLEX_ATTENTION: uses_flex and mpu.runs_triton(device) and config.data.seq_len <= _LONGEST_MASK,
@@ -132,6 +135,22 @@ def _kernels(config: Config, device: torch.device) -> list[mpu.FastPath]:
     for kernel in in_use:  # An earlier job in this process may have left it off.
         kernel.enabled = True
     return [kernel for kernel, used in in_use.items() if used]
+
+
+def overlaps_collectives(config: Config, micro_batch: int, on_gpu: bool) -> bool:
+    """Settle `parallel.overlap`. On a CPU the collectives need the same cores as the matmuls, so nothing is gained."""
+    parallel = config.parallel
+    if parallel.tensor == 1 or parallel.overlap != "auto":
+        return parallel.tensor > 1 and parallel.overlap is True
+    pieces = parallel.tensor if parallel.sequence else all_reduce_pieces(parallel.tensor)
+    return on_gpu and micro_batch * config.data.seq_len // (parallel.context * pieces) >= _SMALLEST_PIECE
+
+
+def job_overlaps_collectives(config: Config, device: torch.device) -> bool:
+    """The same within a job, whose process groups exist."""
+    replicas = mpu.get_data_parallel_world_size() // mpu.get_context_parallel_world_size()
+    share = default_micro_batch(config.global_batch, replicas, config.parallel.pipeline)
+    return overlaps_collectives(config, config.micro_batch() or share, has_gpu_kernels(device))
 
 
 def prefers_cudnn(config: Config, device: torch.device) -> bool:

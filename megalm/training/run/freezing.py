@@ -2,7 +2,7 @@
 
 import mpu
 from megalm.config import ParallelConfig
-from megalm.models import Decoder, Transformer, layers_by_parameter, pipeline_ranks
+from megalm.models import Decoder, Transformer, layers_by_parameter, pipeline_ranks, pipeline_stages
 from megalm.runtime.errors import UserError
 
 
@@ -31,8 +31,8 @@ def frozen_names(model: Transformer) -> set[str]:
     return frozen
 
 
-def check_trained_stages(model: Decoder, parallel: ParallelConfig) -> None:
-    frozen, stages = frozen_names(model), parallel.stages(model.config.total_layers)
+def check_trained_stages(model: Decoder, parallel: ParallelConfig, seq_len: int) -> None:
+    frozen, stages = frozen_names(model), pipeline_stages(model, parallel, seq_len)
     if parallel.pipeline == 1:
         return
     trained = [name for name, at in mpu.shard_map(model).items() if at.boxes[0].name not in frozen]

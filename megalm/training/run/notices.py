@@ -7,6 +7,12 @@ import torch
 from megalm.config import Config
 from megalm.corpora import Corpora
 
+_KEYS_OF_AXES = {
+    "tensor": ("sequence", "overlap"),
+    "pipeline": ("interleave", "stage_layers", "schedule"),
+    "context": ("context_all_gather",),
+}
+
 
 def unused_settings(config: Config, corpora: Corpora, steps: int) -> Iterator[str]:
     if config.train.eval_every and not corpora.valid:
@@ -81,10 +87,10 @@ def _overridden_settings(config: Config) -> Iterator[str]:
         yield f"data.shuffle_stream has no effect on {config.samples} samples, which are always shuffled."
     if data.reset_positions and model.positions.startswith(("alibi", "buckets", "relative", "none")):
         yield f"data.reset_positions changes only the loss mask, since model.positions is {model.positions}."
-    if parallel.sequence and parallel.tensor == 1:
-        yield "parallel.sequence has no effect, since parallel.tensor is 1."
-    if parallel.pipeline == 1 and parallel.changed("interleave", "stage_layers"):
-        yield "parallel.interleave and parallel.stage_layers have no effect, since parallel.pipeline is 1."
+    for axis, keys in _KEYS_OF_AXES.items():
+        for key in keys if getattr(parallel, axis) == 1 else ():
+            if parallel.changed(key):
+                yield f"parallel.{key} has no effect, since parallel.{axis} is 1."
     if train.tf32 and not (train.precision == "fp32" and torch.cuda.is_available()):
         yield "train.tf32 has no effect, since train.precision is not fp32 or there is no GPU."
     if train.cuda_graphs is True and not torch.cuda.is_available():

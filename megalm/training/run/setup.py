@@ -256,7 +256,7 @@ def _plan_weights(config: Config, origin: Origin | None, tokenizer: Tokenizer) -
     if not (takes_weights or config.model.train_only):
         return None
     model = outline(config.model)
-    check_trained_stages(model, config.parallel)
+    check_trained_stages(model, config.parallel, config.data.seq_len)
     if origin is None or not takes_weights:
         return None
     loading, old = config.loading, None

@@ -115,7 +115,7 @@ def _exchanged_rows(favourites):
         parameter.data = whole.experts.get_parameter(name).detach().chunk(2)[mpu.get_expert_parallel_rank()]
     is_token = IS_TOKEN if mpu.get_expert_parallel_rank() == 0 else torch.zeros_like(IS_TOKEN)
     results = []
-    with mock.patch.object(mpu, "expert_exchange", wraps=mpu.expert_exchange) as exchange:
+    with mock.patch.object(mpu, "start_expert_exchange", wraps=mpu.start_expert_exchange) as exchange:
         for own in (layer, whole):
             own.router.choice_bias[favourites] = 9.0
             y = own(x := X.clone().requires_grad_(), LayerContext(routing=RoutingMetadata(is_token)))

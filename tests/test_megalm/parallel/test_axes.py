@@ -163,6 +163,11 @@ def _without(layer, *keys):
 
 SEQUENCE, CONTEXT = {"tensor": 2, "sequence": True}, {"context": 2}
 PIPELINE = {"pipeline": 2, "interleave": 2}
+GATHER, ZERO_BUBBLE, OVERLAP = (
+    CONTEXT | {"context_all_gather": 2},
+    {"schedule": "zero_bubble"},
+    {"overlap": True},
+)
 BIASES = {
     "positions": "buckets",
     "encoder_positions": "alibi_learned",
@@ -172,16 +177,50 @@ BIASES = {
 BIASED = {"model": BIASES | {"adaptors": "final", "adaptor_hidden": 4}}
 DOCUMENTS = {"data": {"samples": "document", "seq_len": 48}}
 RESETS = {"data": {"reset_positions": True, "reset_attention": True}, "train": {"label_smoothing": 0.1}}
+ONE_HEAD = {"model": {"heads": 1, "kv_heads": 1, "dropout": 0.1}, "data": {"seq_len": 21}}
+ATTENTION = {
+    "model": {
+        "sliding_window": 5,
+        "full_attention_every": 2,
+        "attention_sinks": True,
+        "attention_softcap": 0.5,
+    },
+    "optim": {"name": "muon", "qk_clip": 0.5},
+}
+DEEPSEEK = {
+    "model": {
+        "qk_norm": False,
+        "kv_heads": 4,
+        "kv_lora_rank": 8,
+        "rope_head_size": 4,
+        "shared_experts": 1,
+        "mtp_layers": 1,
+    }
+}
 TOKENWISE = _without(MANY_OPTIONS, "prompts", "prompt_hidden", "capacity_factor", "contrastive")
 OPTIONS = {
-    "many, sequence": ("mBART", MANY_OPTIONS, 2, SEQUENCE),
-    "many, pipeline": ("mBART", _without(MANY_OPTIONS, "softmax_layers", "contrastive"), 2, PIPELINE),
+    "many, sequence": ("mBART", MANY_OPTIONS, 2, SEQUENCE | OVERLAP),
+    "many, pipeline": (
+        "mBART",
+        _without(MANY_OPTIONS, "softmax_layers", "contrastive"),
+        2,
+        PIPELINE | ZERO_BUBBLE,
+    ),
     "many, context": ("mBART", TOKENWISE, 2, CONTEXT),
     "many, experts": ("mBART", MANY_OPTIONS, 3, {"expert": 3}),
     "biases, all three": ("mBART", BIASED, 8, SEQUENCE | CONTEXT | PIPELINE),
     "tied blocks": ("GPT-2", {"model": {"tying": [1, 2, 2, 1]}}, 4, {"pipeline": 4}),
     "frozen": ("GPT-2", {"model": {"lora_rank": 2, "train_only": ["lora"]}}, 2, PIPELINE),
     "documents": ("Llama", DOCUMENTS, 4, CONTEXT | PIPELINE),
+    "tied blocks, zero bubble": ("GPT-2", {"model": {"tying": [1, 2, 2, 1]}}, 4, PIPELINE | ZERO_BUBBLE),
+    "more context ranks than heads": ("Llama", merged(RESETS, ONE_HEAD), 3, {"context": 3}),
+    "all-gather with every option of attention": (
+        "Llama",
+        ATTENTION,
+        4,
+        {"context": 4, "context_all_gather": 2},
+    ),
+    "all-gather with MLA and experts": ("Llama", merged(EXPERTS, DEEPSEEK), 2, GATHER | {"expert": 2}),
     "resets": ("GPT-2", RESETS, 4, SEQUENCE | CONTEXT),
     "selective experts": ("GPT-2", merged(EXPERTS, {"train": {"recompute": "selective"}}), 2, {"expert": 2}),
     "no memory": ("Transformer-XL", {"model": {"memory": 0}}, 4, SEQUENCE | PIPELINE),
@@ -200,12 +239,21 @@ SETTINGS = {
     "selective, split": (4, {"train": {"recompute": "selective"}, "parallel": SEQUENCE | CONTEXT}),
     "full, split": (
         4,
-        {"train": {"recompute": True, "recompute_layers": 2}, "parallel": SEQUENCE | {"pipeline": 2}},
+        {
+            "train": {"recompute": True, "recompute_layers": 2},
+            "parallel": SEQUENCE | OVERLAP | ZERO_BUBBLE | {"pipeline": 2},
+        },
     ),
     "default micro-batches": (2, {"train": {"micro_batch": None}, "parallel": {"pipeline": 2}}),
     "one micro-batch": (4, {"train": {"micro_batch": 8}, "parallel": {"pipeline": 4}}),
     "uneven micro-batches": (2, {"train": {"micro_batch": 3}, "parallel": PIPELINE}),
     "a filler": (6, {"train": {"micro_batch": 2}, "parallel": PIPELINE}),
+    "zero bubble, one micro-batch": (
+        4,
+        {"train": {"micro_batch": 8}, "parallel": ZERO_BUBBLE | {"pipeline": 4}},
+    ),
+    "zero bubble, a filler": (6, {"train": {"micro_batch": 2}, "parallel": PIPELINE | ZERO_BUBBLE}),
+    "all-gather, recomputed": (2, {"train": {"recompute": True}, "parallel": GATHER}),
     "hybrid": (8, merged(SHARDED["hsdp"], {"parallel": PIPELINE})),
     "kept weights": (4, {"parallel": PIPELINE | {"backend": "fsdp"}, "fsdp": {"sharding": "grad_op"}}),
     "offload": (4, {"parallel": {"pipeline": 2, "backend": "fsdp"}, "fsdp": {"offload": True}}),
@@ -227,11 +275,14 @@ def _train_traced(config):
 
 
 @pytest.mark.slow
-def test_blocks_compile_with_split_sequences(one_process, tmp_path):
+@pytest.mark.parametrize(
+    "parallel", [SEQUENCE | CONTEXT, SEQUENCE | GATHER | OVERLAP], ids=["plain", "gathered"]
+)
+def test_blocks_compile_with_split_sequences(one_process, tmp_path, parallel):
     own, reference = one_process("GPT-2", {})
     settings = {
         "train": {"compile": True, "recompute": "selective", "eval_every": 0},
-        "parallel": SEQUENCE | CONTEXT,
+        "parallel": parallel,
     }
     on_ranks(4, _train_traced, tiny(tmp_path, **merged(own, settings)))
     assert curve(tmp_path, "grad_norm") == pytest.approx(curve(reference, "grad_norm"), rel=1e-4)
@@ -258,7 +309,11 @@ def test_states_that_autocast_leaves_half_pass_through_a_pipeline(one_process, t
         (4, {"parallel": {"tensor": 2, "pipeline": 3}}, r"tensor x parallel.pipeline is 6.*4 rank"),
         (3, {"parallel": {"pipeline": 3}}, "3 stages, and the model has only 2"),
         (2, {"parallel": {"pipeline": 2, "stage_layers": [1, 2]}}, "2 numbers.*add up to 2"),
-        (8, {"parallel": {"context": 8}}, r"\(8\) must divide model.heads"),
+        (8, {"parallel": {"context": 8, "context_all_gather": 1}}, r"\(8\) must divide model.heads"),
+        (8, {"parallel": {"context": 8}, "model": {"positions": "alibi"}}, r"must divide model.heads.*alibi"),
+        (2, {"parallel": GATHER, "data": {"samples": "stream"}}, "cannot be used with data.samples=stream"),
+        (2, {"parallel": GATHER, "model": {"arch": "qwen3_next"}}, "cannot be used with linear attention"),
+        (4, {"parallel": {"context": 4, "context_all_gather": 3}}, r"\(3\) must divide parallel.context"),
         (2, {"parallel": CONTEXT, "data": {"seq_len": 15}}, r"cut in 2.*data.seq_len \(15\)"),
         (2, {"parallel": {"expert": 2}}, "model.experts, which is 0"),
         (3, {"parallel": {"expert": 2}, **EXPERTS}, "3 data-parallel"),
