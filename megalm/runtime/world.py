@@ -1,29 +1,36 @@
 """All the ranks of a job, and collectives on JSON data and errors between them."""
 
 import json
+import operator
 import os
 import resource
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from megalm.runtime.errors import EXIT_FAILED, EXIT_MISTAKE, RunFailed, UserError, exit_status
 from megalm.runtime.files import raise_open_file_limit
+from megalm.runtime.tree import Tree
 
 _T = TypeVar("_T")
 
 # The timeout of process groups. A rank may wait any time for another's data or disk: the watchdog detects hangs.
 PATIENCE = timedelta(days=20)
 
-# A job has up to three gloo groups of all its ranks: the default group, the data-parallel group, and that of the
-# thread that saves checkpoints. Each keeps a socket open to every peer.
-_SOCKETS_PER_PEER = 3
+# By default, a new gloo group connects every pair of its ranks. With this variable set to 1, it connects a pair at
+# its first message, as NCCL does.
+_LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
+
+# Without lazy connections, or where gloo carries all-to-alls, up to three groups hold a socket to each peer.
+_MESH_SOCKETS_PER_RANK = 3
+_STORE_SOCKETS_PER_RANK = 2  # On the host of rank 0.
 _OTHER_OPEN_FILES = 200
 
 # The default group that `join_ranks` made, until the first World adopts it.
@@ -31,19 +38,25 @@ _unclaimed_default: list[dist.ProcessGroup | None] = []
 
 
 def join_ranks(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
-    _check_open_file_limit(size)
+    if size > 1:
+        os.environ.setdefault(_LAZY_CONNECTIONS, "1")  # It stays set, for the groups of the parallel axes.
+        _check_open_file_limit(device, rank, size)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     _unclaimed_default[:] = [dist.group.WORLD] if size > 1 else []
 
 
-def _check_open_file_limit(ranks: int) -> None:
+def _check_open_file_limit(device: torch.device, rank: int, ranks: int) -> None:
     raise_open_file_limit()
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = _SOCKETS_PER_PEER * ranks + _OTHER_OPEN_FILES
-    if ranks > 1 and limit != resource.RLIM_INFINITY and limit < needed:
+    if device.type == "cpu" or os.environ[_LAZY_CONNECTIONS] != "1":
+        who, per_rank = f"Each of {ranks} ranks", _MESH_SOCKETS_PER_RANK
+    else:
+        who, per_rank = f"Rank {rank} of {ranks}", _STORE_SOCKETS_PER_RANK if rank == 0 else 0
+    needed = per_rank * ranks + _OTHER_OPEN_FILES
+    if limit != resource.RLIM_INFINITY and limit < needed:
         raise UserError(
-            f"Each of {ranks} ranks needs about {needed} open files, and {socket.gethostname()} allows {limit}. "
+            f"{who} needs about {needed} open files, and {socket.gethostname()} allows {limit}. "
             "Raise the hard limit, which `ulimit -Hn` shows."
         )
 
@@ -59,11 +72,22 @@ def stay_on_loopback() -> None:
         os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
 
 
+class Place(NamedTuple):
+    """A rank's `position` among the `size` ranks of its kind. The most numerous kind has `largest_size` ranks."""
+
+    position: int
+    size: int
+    largest_size: int
+
+
 class World:
     """The ranks of a job: all of torch.distributed's, or only this process if `alone`.
 
     All ranks must make the same calls in the same order. The calls use gloo. No two Worlds share a process group,
     so a second World may be used from a second thread.
+
+    Every call waits for all ranks. Only `gather` gives each rank data in proportion to the number of ranks, so prefer
+    the others.
     """
 
     def __init__(self, device: torch.device | str = "cpu", *, alone: bool = False) -> None:
@@ -73,6 +97,8 @@ class World:
         self.group = _host_group() if self.size > 1 else None
         self.ticks = 0
         self._long_work: set[object] = set()
+        self._tree = Tree(self.group, self.rank, self.size)
+        self.barrier()  # This opens the sockets, so that a lack of them shows now.
 
     @property
     def in_long_work(self) -> bool:
@@ -92,43 +118,51 @@ class World:
             self._long_work.remove(work)
             self.tick()
 
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        self.find(None)
+
+    def find(self, value: _T | None) -> _T | None:
+        """Return the JSON data of the lowest rank that gives something other than None, or else None."""
+        return self._all_reduce(value, lambda lower, higher: higher if lower is None else lower)
+
+    def any(self, condition: bool) -> bool:
+        """Whether `condition` is true on any rank."""
+        return self._all_reduce(condition, operator.or_)
+
+    def sum(self, numbers: Sequence[int]) -> list[int]:
+        """Add up each of `numbers` over the ranks."""
+        return self._all_reduce(
+            list(numbers), lambda lower, higher: [a + b for a, b in zip(lower, higher, strict=True)]
+        )
+
+    def place_among(self, kind: Any) -> Place:
+        """Return this rank's place among the ranks that give the same JSON data, such as the name of their host."""
+        kinds, sizes, positions = self._tree.reduce([json.dumps(kind)], operator.add), Counter[str](), []
+        for own in kinds:
+            positions.append(sizes[own])
+            sizes[own] += 1
+        largest = max(sizes.values())
+        places = [[position, sizes[own], largest] for position, own in zip(positions, kinds, strict=True)]
+        return Place(
+            *self._tree.scatter(places)
+        )  # Only rank 0 has seen all ranks, and its list is the one used.
+
     def gather(self, value: Any) -> list[Any]:
         """All-gather JSON data, and return a list indexed by rank."""
-        if self.size == 1:
-            return [value]
-        own = self._encode(value)
-        texts = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(texts, own, group=self.group)
-        return [_decode(text) for text in texts]
+        return self._all_reduce([value], operator.add)
 
     def gather_on_first(self, value: Any) -> list[Any]:
         """Gather JSON data on rank 0. The other ranks get an empty list."""
         if self.size == 1:
             return [value]
-        own = self._encode(value)
-        texts = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else None
-        dist.gather(own, texts, dst=0, group=self.group)
-        return [_decode(text) for text in texts or []]
+        # The round trip gives rank 0's own value the types that the others arrive with.
+        values = self._tree.reduce([json.loads(json.dumps(value))], operator.add)
+        self._tree.broadcast(None)
+        return values if self.rank == 0 else []
 
-    def _broadcast(self, value: Any, source: int) -> Any:
-        if self.size == 1:
-            return value
-        text = self._encode(value if self.rank == source else None)
-        dist.broadcast(text, src=source, group=self.group)
-        return _decode(text)
-
-    def _encode(self, value: Any) -> torch.Tensor:
-        """Encode `value` as JSON bytes, padded with spaces to the longest on any rank."""
-        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        longest = self._reduce(len(text), dist.ReduceOp.MAX)
-        return torch.nn.functional.pad(text, (0, longest - len(text)), value=ord(" "))
-
-    def _reduce(self, number: int, operation: dist.ReduceOp.RedOpType) -> int:
-        if self.size == 1:
-            return number
-        result = torch.tensor(number, device="cpu")
-        dist.all_reduce(result, operation, group=self.group)
-        return int(result)
+    def _all_reduce(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        return value if self.size == 1 else self._tree.broadcast(self._tree.reduce(value, combine))
 
     def each(self, action: Callable[[], _T]) -> _T:
         """Run `action` on every rank. If it raises an expected error on any rank, raise that error on all."""
@@ -139,32 +173,36 @@ class World:
             if exit_status(error) not in (EXIT_FAILED, EXIT_MISTAKE):
                 raise
             failure = error
-        first_failed = self._reduce(self.size if failure is None else self.rank, dist.ReduceOp.MIN)
-        if first_failed == self.size:
+        found = self.find(None if failure is None else (self.rank, exit_status(failure), str(failure)))
+        if found is None:
             return result
-        status, message = self._broadcast(failure and [exit_status(failure), str(failure)], first_failed)
+        first_failed, status, message = found
         if failure is not None and first_failed == self.rank:
             raise failure
         raise UserError(message) if status == EXIT_MISTAKE else RunFailed(message)
 
     def first(self, action: Callable[[], _T]) -> _T:
         """Run `action` on rank 0 alone. All ranks get its result, which must be JSON data, or its error."""
-        return self._broadcast(self.each(lambda: action() if self.rank == 0 else None), 0)
+        result: Any = self.each(lambda: action() if self.rank == 0 else None)
+        return result if self.size == 1 else self._tree.broadcast(result)
 
     def close(self) -> None:
         """Destroy the process group that this World created. The default group is left alone."""
         if self.group is not None and dist.is_initialized() and self.group is not dist.group.WORLD:
             dist.destroy_process_group(self.group)
         self.group = None
+        self._tree.close()
 
 
 def _host_group() -> dist.ProcessGroup | None:
-    """Reuse megalm's default group, which saves a socket per peer. A script's own may lack gloo or time out."""
+    """Reuse megalm's default group, which saves its sockets. A script's own may lack gloo or time out."""
     if _unclaimed_default and _unclaimed_default.pop() is dist.group.WORLD:
         return dist.group.WORLD
     raise_open_file_limit()
-    return dist.new_group(backend="gloo", timeout=PATIENCE)
-
-
-def _decode(text: torch.Tensor) -> Any:
-    return json.loads(text.numpy().tobytes())
+    is_unset = _LAZY_CONNECTIONS not in os.environ
+    os.environ.setdefault(_LAZY_CONNECTIONS, "1")
+    try:
+        return dist.new_group(backend="gloo", timeout=PATIENCE)
+    finally:
+        if is_unset:  # A script that has made the default group decides for its other groups too.
+            del os.environ[_LAZY_CONNECTIONS]

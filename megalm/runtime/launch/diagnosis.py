@@ -14,6 +14,7 @@ from megalm.runtime.errors import EXIT_FAILED
 from megalm.runtime.launch.flight_recorder import Collectives, count_collectives, write_dumps
 from megalm.runtime.launch.status_store import Failure, StatusStore
 from megalm.runtime.polling import poll
+from megalm.runtime.tree import count_passes
 
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 3.0
@@ -30,7 +31,9 @@ class RankState:
 
 def answer_roll_call(status_store: StatusStore, rank: int) -> None:
     stage = mpu.get_pipeline_parallel_rank() if mpu.model_parallel_is_initialized() else 0
-    status_store.answer(rank, {"pipeline_stage": stage, "collectives": asdict(count_collectives())})
+    recorded, (begun, finished) = count_collectives(), count_passes()
+    counts = Collectives(recorded.enqueued + begun, recorded.started + begun, recorded.completed + finished)
+    status_store.answer(rank, {"pipeline_stage": stage, "collectives": asdict(counts)})
 
 
 def dump_for_roll_call(status_store: StatusStore, rank: int, folder: Path) -> None:

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import traceback
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -66,7 +67,7 @@ def run_as_rank(work: Work) -> int:
         _keep_exit_status(env)
         watchdog.stop()
         if dist.is_initialized():  # Keep the store alive until every rank's watchdog has stopped.
-            world.gather(None)
+            world.barrier()
     except BaseException as error:
         if not isinstance(error, StartAgain):
             _keep_exit_status(env)
@@ -128,7 +129,7 @@ def _join(env: RankEnvironment, store: dist.Store) -> World:
     world = World(device)
     check_devices(world)
     cores = cpu_cores()
-    sharing = world.gather([socket.gethostname(), cores]).count([socket.gethostname(), cores])
+    sharing = world.place_among([socket.gethostname(), zlib.crc32(str(cores).encode())]).size
     if sharing > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(cores) // sharing))
     return world

@@ -3,6 +3,7 @@
 import json
 import math
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,6 +13,11 @@ from megalm.runtime.polling import poll
 
 _FAILURE, _PROGRESS, _RESULT = "megalm/failure", "megalm/progress", "megalm/result"
 _REPORTED = "megalm/reported"
+# Added to the progress counter before a failure or a roll call is posted, so that one request shows a rank both the
+# progress and whether there is anything else to read. Progress alone would take 4,096 ranks 17 years to reach it.
+_ALARM = 2**42
+# Ranks that wait at a barrier poll it about this often a second in all, and each at least once a second.
+_BARRIER_POLLS_PER_SECOND = 2000
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,17 @@ class Failure:
     crashed: bool = False
     ranks: tuple[int, ...] = ()
     again: dict[str, str] | None = None
+
+
+def _as_runs(ranks: Sequence[int]) -> list[list[int]]:
+    """The start and stop of each run of consecutive ranks. Every rank reads a failure, which may blame thousands."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][1] == rank:
+            runs[-1][1] += 1
+        else:
+            runs.append([rank, rank + 1])
+    return runs
 
 
 class StatusStore:
@@ -44,7 +61,8 @@ class StatusStore:
         """Post a failure, and return whether it is the job's first. The caller must then report it to the user."""
         if self._store.check([self._again]):
             return False
-        return self._set_once(self._again if failure.again else _FAILURE, asdict(failure))
+        posted = {**asdict(failure), "ranks": _as_runs(failure.ranks)}
+        return self._set_once(self._again if failure.again else _FAILURE, posted)
 
     def confirm_report(self) -> None:
         """Say that the failure's message has been printed."""
@@ -55,13 +73,19 @@ class StatusStore:
 
     def failure(self) -> Failure | None:
         posted = self._read(_FAILURE) or self._read(self._again)
-        return posted and Failure(
-            posted["status"], posted["message"], posted["crashed"], tuple(posted["ranks"]), posted["again"]
-        )
+        if posted is None:
+            return None
+        ranks = tuple(rank for start, stop in posted["ranks"] for rank in range(start, stop))
+        return Failure(posted["status"], posted["message"], posted["crashed"], ranks, posted["again"])
 
-    def progress(self, made: bool = False) -> int:
-        """Return a counter that grows while any rank makes progress. `made` increments it."""
-        return self._store.add(_PROGRESS, int(made))
+    def heartbeat(self, made_progress: bool) -> tuple[int, bool]:
+        """Return `progress`, and whether there may be a failure or a roll call. It takes one request."""
+        alarms, progress = divmod(self._store.add(_PROGRESS, int(made_progress)), _ALARM)
+        return progress, alarms > 0
+
+    def progress(self) -> int:
+        """Return a counter that grows while any rank's heartbeat reports progress."""
+        return self.heartbeat(made_progress=False)[0]
 
     def post_location(self, rank: int, location: str) -> None:
         self._store.set(f"megalm/location/{rank}", json.dumps(location))
@@ -91,7 +115,8 @@ class StatusStore:
     def barrier(self, name: str, size: int) -> None:
         """Wait for all ranks. It needs no process group, which a user's script may have destroyed."""
         self._store.add(f"megalm/{name}", 1)
-        poll(lambda: self._store.add(f"megalm/{name}", 0) >= size, math.inf)
+        interval = min(max(0.05, size / _BARRIER_POLLS_PER_SECOND), 1.0)
+        poll(lambda: self._store.add(f"megalm/{name}", 0) >= size, math.inf, interval)
 
     def post_result(self, status: int) -> None:
         self._store.set(_RESULT, json.dumps(status))
@@ -100,6 +125,7 @@ class StatusStore:
         return self._read(_RESULT)
 
     def _set_once(self, key: str, value: dict[str, Any]) -> bool:
+        self._store.add(_PROGRESS, _ALARM)
         text = json.dumps({"id": uuid.uuid4().hex, **value})  # The id tells equal values of two ranks apart.
         return self._store.compare_set(key, "", text).decode() == text
 

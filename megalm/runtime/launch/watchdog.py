@@ -111,13 +111,14 @@ class Watchdog:
         try:
             self._status_store.post_location(self._rank, f"process {os.getpid()} on {socket.gethostname()}")
             while True:
-                if (failure := self._status_store.failure()) is not None:
-                    self._end_for(failure)
-                self._answer_roll_call()
                 world, now = self.world, time.monotonic()
                 made_progress = world is None or world.in_long_work or world.ticks != ticks
-                total = self._status_store.progress(made_progress)
                 ticks = world.ticks if world else ticks
+                total, alarm = self._status_store.heartbeat(made_progress)
+                if alarm:
+                    if (failure := self._status_store.failure()) is not None:
+                        self._end_for(failure)
+                    self._answer_roll_call()
                 if total != progress:
                     progress, since = total, now
                 elif self._timeout is not None and now - since > self._timeout:
