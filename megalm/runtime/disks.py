@@ -17,7 +17,7 @@ class Disks:
 
 def find_disks(world: World, probe: Path, sees_probe: bool) -> Disks:
     """`probe` is a folder that rank 0 has made. The ranks that do not see it make one on their own host's disk."""
-    if all(world.gather(sees_probe)):
+    if not world.any(not sees_probe):
         return Disks(world.rank == 0)
 
     def sign() -> None:
@@ -27,5 +27,5 @@ def find_disks(world: World, probe: Path, sees_probe: bool) -> Disks:
 
     world.each(sign)
     first = 0 if sees_probe else min(int(path.name.removeprefix("rank-")) for path in probe.glob("rank-*"))
-    world.gather(None)  # The probes may be removed after this.
+    world.barrier()  # The probes may be removed after this.
     return Disks(first == world.rank, is_shared=False)

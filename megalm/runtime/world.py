@@ -7,7 +7,7 @@ import resource
 import socket
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +20,8 @@ from megalm.runtime.files import raise_open_file_limit
 from megalm.runtime.tree import Tree
 
 _T = TypeVar("_T")
+_Number = TypeVar("_Number", int, float)
+_Item = TypeVar("_Item", int, str)
 
 # The timeout of process groups. A rank may wait any time for another's data or disk: the watchdog detects hangs.
 PATIENCE = timedelta(days=20)
@@ -130,23 +132,27 @@ class World:
         """Whether `condition` is true on any rank."""
         return self._all_reduce(condition, operator.or_)
 
-    def sum(self, numbers: Sequence[int]) -> list[int]:
-        """Add up each of `numbers` over the ranks."""
-        return self._all_reduce(
-            list(numbers), lambda lower, higher: [a + b for a, b in zip(lower, higher, strict=True)]
-        )
+    def sum(self, numbers: Mapping[str, _Number]) -> dict[str, _Number]:
+        """Add up the numbers of each name over the ranks. A rank may leave a name out."""
+
+        def add(lower: dict[str, _Number], higher: dict[str, _Number]) -> dict[str, _Number]:
+            return lower | {name: lower.get(name, 0) + number for name, number in higher.items()}
+
+        return self._all_reduce(dict(numbers), add)
+
+    def union(self, items: Iterable[_Item]) -> list[_Item]:
+        """Return the items that any rank gives, sorted and without repeats."""
+        return self._all_reduce(sorted(set(items)), lambda lower, higher: sorted({*lower, *higher}))
 
     def place_among(self, kind: Any) -> Place:
         """Return this rank's place among the ranks that give the same JSON data, such as the name of their host."""
-        kinds, sizes, positions = self._tree.reduce([json.dumps(kind)], operator.add), Counter[str](), []
+        kinds = self.gather_on_first(json.dumps(kind))
+        sizes, seen, places = Counter(kinds), Counter[str](), []
+        largest = max(sizes.values(), default=0)
         for own in kinds:
-            positions.append(sizes[own])
-            sizes[own] += 1
-        largest = max(sizes.values())
-        places = [[position, sizes[own], largest] for position, own in zip(positions, kinds, strict=True)]
-        return Place(
-            *self._tree.scatter(places)
-        )  # Only rank 0 has seen all ranks, and its list is the one used.
+            places.append(Place(seen[own], sizes[own], largest))
+            seen[own] += 1
+        return Place(*self._tree.scatter(places))
 
     def gather(self, value: Any) -> list[Any]:
         """All-gather JSON data, and return a list indexed by rank."""

@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,17 +39,23 @@ def choose_device(env: RankEnvironment) -> torch.device:
     return torch.device("cuda", env.local_rank)
 
 
-def _gather_gpus(world: World) -> list[_RankGpus]:
+def _examine_gpus(world: World, examine: Callable[[Sequence[_RankGpus]], str | None]) -> str | None:
+    """Run `examine` on rank 0, with the GPUs of all ranks. All ranks get its warning or its error."""
     if world.device.type != "cuda" or world.size == 1:
-        return []
+        return None
     visible = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in range(torch.cuda.device_count())]
     own = _RankGpus(socket.gethostname(), visible[world.device.index], visible)
-    return [_RankGpus(*gpus) for gpus in world.gather(own)]
+    ranks = [_RankGpus(*gpus) for gpus in world.gather_on_first(own)]
+    return world.first(lambda: examine(ranks))
 
 
 def check_devices(world: World) -> None:
     """Refuse two ranks on one GPU, as NCCL would with a less clear message. All ranks must call it."""
-    ranks = _gather_gpus(world)
+    if problem := _examine_gpus(world, _check_gpus_of_ranks):
+        _log.warning(problem)
+
+
+def _check_gpus_of_ranks(ranks: Sequence[_RankGpus]) -> str | None:
     first_user: dict[tuple[str, str], int] = {}
     for rank, gpus in enumerate(ranks):
         if (other := first_user.setdefault((gpus.host, gpus.own), rank)) != rank:
@@ -57,13 +63,12 @@ def check_devices(world: World) -> None:
                 f"Ranks {other} and {rank} would share a GPU on {gpus.host}, where rank {rank} sees "
                 f"{len(gpus.visible)}. Start one task for each GPU, as with --ntasks-per-node 8 --gpus-per-node 8."
             )
-    if problem := _describe_hidden_gpus(ranks):
-        _log.warning(problem)
+    return _describe_hidden_gpus(ranks)
 
 
 def hidden_gpus(world: World) -> str | None:
     """Return a warning if some rank cannot see the GPU of a peer on its host. All ranks must call it."""
-    return _describe_hidden_gpus(_gather_gpus(world))
+    return _examine_gpus(world, _describe_hidden_gpus)
 
 
 def _describe_hidden_gpus(ranks: Sequence[_RankGpus]) -> str | None:

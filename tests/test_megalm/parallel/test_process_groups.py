@@ -96,13 +96,18 @@ from megalm.runtime.errors import UserError
 from megalm.runtime.world import join_ranks
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024))
-try:
-    join_ranks(torch.device("cpu"), dist.HashStore(), 0, 1000)
-except UserError as error:
-    print(resource.getrlimit(resource.RLIMIT_NOFILE), error)
+dist.init_process_group = lambda *arguments, **options: print("joined")
+for device, rank in [("cpu", 0), ("cuda", 0), ("cuda", 1)]:
+    try:
+        join_ranks(torch.device(device), dist.HashStore(), rank, 1000)
+    except UserError as error:
+        print(resource.getrlimit(resource.RLIMIT_NOFILE), error)
 """
 
 
 def test_the_soft_limit_on_open_files_is_raised_and_a_low_hard_limit_is_named():
     done = subprocess.run([sys.executable, "-c", _JOIN], capture_output=True, text=True, env=os.environ)
-    assert done.stdout.startswith("(1024, 1024) Each of 1000 ranks needs about 3200 open files"), done.stderr
+    on_cpus, beside_the_store, on_a_gpu = done.stdout.splitlines()
+    assert on_cpus.startswith("(1024, 1024) Each of 1000 ranks needs about 3200 open files")
+    assert beside_the_store.startswith("(1024, 1024) Rank 0 of 1000 needs about 2200 open files")
+    assert on_a_gpu == "joined"

@@ -28,7 +28,10 @@ def _join(visible_by_rank, launcher="slurm"):
             size = len(visible_by_rank)
             device = choose_device(RankEnvironment(rank, size, rank, launcher=launcher))
             world = SimpleNamespace(
-                device=device, size=size, gather=lambda own: gathered.update({rank: own}) or gathered.values()
+                device=device,
+                size=size,
+                gather_on_first=lambda own: gathered.update({rank: own}) or gathered.values(),
+                first=lambda action: action(),
             )
             check_devices(world)
             return action(world)
