@@ -82,8 +82,8 @@ def _check(path: Path, world: World, quick: bool) -> tuple[Checkpoint | None, st
         return checkpoint, ""
 
     checkpoint, cause = world.each(own_share)
-    causes = [cause for cause in world.gather(cause) if cause]
-    return (None, causes[0]) if causes else (checkpoint, "")
+    first_cause = world.find(cause or None)
+    return (None, first_cause) if first_cause else (checkpoint, "")
 
 
 @torch.no_grad()

@@ -60,8 +60,7 @@ def fetch_for_all_ranks(world: World, load: Callable[[], object]) -> None:
                     ) from None
 
         snapshots.update({key: Snapshot(**fields) for key, fields in world.first(load_on_first_rank).items()})
-        hosts = world.gather(socket.gethostname())
-        is_first_on_host = hosts.index(hosts[world.rank]) == world.rank
+        is_first_on_host = world.place_among(socket.gethostname()).position == 0
         world.each(download if is_first_on_host else lambda: None)
 
 

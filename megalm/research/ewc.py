@@ -72,10 +72,12 @@ class Consolidation(Loss):
         with closing(make_task(config, corpora, world.device)) as task:
             for step in range(1, self.config.loss.ewc_batches + 1):
                 batches = task.micro_batches(step)
-                own = [sum(int(count(batch).sum()) for batch in batches) for count in (has_label, real_rows)]
-                tokens, rows = (
-                    sum(n) // config.parallel.replica_size for n in zip(*world.gather(own), strict=True)
-                )
+                counters = {"tokens": has_label, "rows": real_rows}
+                own = {
+                    name: sum(int(count(batch).sum()) for batch in batches)
+                    for name, count in counters.items()
+                }
+                tokens, rows = (total // config.parallel.replica_size for total in world.sum(own).values())
                 factors = torch.zeros(len(task.terms), device=world.device)
                 factors[0] = 1 / max(tokens, 1)
                 job.loop.backend.differentiate(batches, task.loss_sums, factors)
@@ -88,7 +90,7 @@ class Consolidation(Loss):
         for weight, fisher, start in self._anchors:
             fisher.div_(max(examples, 1))
             start.copy_(weight.tensor.detach())
-        if not all(world.gather(all(bool(shard.tensor.isfinite().all()) for shard in self.shards()))):
+        if world.any(not all(shard.tensor.isfinite().all() for shard in self.shards())):
             raise RunFailed(
                 "The gradients on loss.ewc_data are not finite. If the run is in fp16, try bf16 or fp32."
             )

@@ -131,7 +131,7 @@ class Loop:
 
     def stop_is_wanted(self) -> bool:
         """Whether any rank has been asked to stop. All ranks must call it."""
-        return any(self.world.gather(self._told_to_stop or Request.STOP in self._requests()))
+        return self.world.any(self._told_to_stop or Request.STOP in self._requests())
 
     def end_early(self) -> None:
         """Make the current step the run's last."""

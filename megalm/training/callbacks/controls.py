@@ -62,8 +62,8 @@ class Controls(Callback):
         return asked | ({Request.STOP} if self._reason else set())
 
     def after_step(self, loop: Loop, result: StepResult) -> None:
-        if Request.STOP in result.requests and (reasons := [r for r in loop.world.gather(self._reason) if r]):
-            _log.info("Saving and stopping after step %d, because of %s.", loop.progress.step, reasons[0])
+        if Request.STOP in result.requests and (reason := loop.world.find(self._reason or None)):
+            _log.info("Saving and stopping after step %d, because of %s.", loop.progress.step, reason)
 
     def close(self) -> None:
         restore_handlers(self._handlers)

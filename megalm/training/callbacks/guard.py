@@ -60,16 +60,16 @@ class Guard(Callback):
         loop = self._loop
         weights = loop.backend.state().shards["model"]
         name = next((shard.box.name for shard in weights if not shard.tensor.sum().isfinite()), None)
-        if names := [name for name in loop.world.gather(name) if name]:
-            raise Diverged(loop.progress.step, f"{names[0]} is not finite")
+        if name := loop.world.find(name):
+            raise Diverged(loop.progress.step, f"{name} is not finite")
 
     def _check_overflows(self, loop: Loop, result: StepResult) -> None:
         incurable = result.skipped == "overflow" and result.at_lowest_scale
         self._overflows = self._overflows + 1 if incurable else 0
         if not incurable:
             return
-        names = [name for name in loop.world.gather(loop.backend.nonfinite_gradient()) if name]
-        cause = f"the gradient {'of ' + names[0] if names else 'norm'} is not finite"
+        name = loop.world.find(loop.backend.nonfinite_gradient())
+        cause = f"the gradient {'of ' + name if name else 'norm'} is not finite"
         if result.loss_scale is not None:
             cause += f" at the lowest loss scale, {result.loss_scale:g}"
         if self._overflows >= self._config.max_overflows:

@@ -27,7 +27,7 @@ class Histograms(Callback):
                 callback.on_histograms(loop.progress.step, found)
 
     def _count(self, loop: Loop, kind: str, shards: Sequence[Shard]) -> dict[str, Histogram]:
-        names = sorted({name for own in loop.world.gather([s.box.name for s in shards]) for name in own})
+        names = loop.world.union(shard.box.name for shard in shards)
         table = torch.zeros(len(names), len(_LIMITS) + 2, dtype=torch.float64, device="cpu")
         rows = dict(zip(names, table, strict=True))
         for shard in shards:

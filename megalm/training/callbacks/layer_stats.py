@@ -91,8 +91,5 @@ def _norms(loop: Loop, shards: list[Shard], values: Iterable[Tensor]) -> dict[st
     squares: dict[str, Any] = defaultdict(float)
     for shard, own in zip(shards, values, strict=True):
         squares[_layer_of(shard.box.name)] += torch.linalg.vector_norm(own, dtype=torch.float64) ** 2
-    totals: dict[str, float] = defaultdict(float)
-    for of_rank in loop.world.gather({layer: float(square) for layer, square in squares.items()}):
-        for layer, square in of_rank.items():
-            totals[layer] += square
+    totals = loop.world.sum({layer: float(square) for layer, square in squares.items()})
     return {layer: math.sqrt(totals[layer]) for layer in sorted(totals)}

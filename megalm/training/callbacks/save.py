@@ -69,7 +69,7 @@ class Save(Callback):
         due = self.is_due(loop) and (self._updated or loop.stopping)
         if not (due or early or result.requests):
             return
-        for name in filter(None, loop.world.gather(loop.backend.drifted_parameter())):
+        if name := loop.world.find(loop.backend.drifted_parameter()):
             raise RunFailed(
                 f"At step {step}, ranks hold different values of {name}, which should be equal, so it was not "
                 "saved. Suspect the hardware, or a layer that lacks an all-reduce."

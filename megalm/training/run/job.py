@@ -222,10 +222,9 @@ def _checkpoint_bytes(loop: Loop, model: Decoder, origin: Origin | None) -> tupl
     """The size of one checkpoint, and that of the frozen weights if they are yet to be saved."""
     state = loop.state()
     frozen = State({"model": [shard for shard in state.shards["model"] if shard.box.name in model.frozen]})
-    sizes = loop.world.gather([bytes_to_write(state), bytes_to_write(frozen)])
-    all_bytes, frozen_bytes = (sum(column) for column in zip(*sizes, strict=True))
+    sizes = loop.world.sum({"all": bytes_to_write(state), "frozen": bytes_to_write(frozen)})
     has_frozen = origin and origin.kind == "resume" and origin.checkpoint and origin.checkpoint.frozen
-    return all_bytes - frozen_bytes, 0 if has_frozen else frozen_bytes
+    return sizes["all"] - sizes["frozen"], 0 if has_frozen else sizes["frozen"]
 
 
 def _attempt(

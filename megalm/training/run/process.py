@@ -2,7 +2,6 @@
 
 import math
 import socket
-from collections import Counter
 from contextlib import AbstractContextManager
 
 import torch
@@ -35,9 +34,9 @@ def _shard_size(config: Config, world: World) -> int | None:
         return None
     if config.fsdp.shard_size:
         return config.fsdp.shard_size
-    counts = set(Counter(world.gather(socket.gethostname())).values())
+    counts = world.union([world.place_among(socket.gethostname()).size])
     if len(counts) > 1 or min(counts) % config.parallel.tensor:
         raise UserError(
-            f"The hosts have {sorted(counts)} ranks, which make no equal groups to shard over. Set fsdp.shard_size."
+            f"The hosts have {counts} ranks, which make no equal groups to shard over. Set fsdp.shard_size."
         )
     return math.gcd(min(counts), world.size // config.parallel.pipeline) // config.parallel.tensor

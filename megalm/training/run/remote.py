@@ -95,8 +95,8 @@ class RemoteRun(Callback):
         """Upload the checkpoints that an earlier job left spread over the hosts. Set aside those with lost parts."""
         world, local, leads = self._world, self._folder.checkpoints, self._folder.disks.leads
         newest_there = world.first(lambda: max(self._store.checkpoints, default=-1))
-        later = {step for steps in world.gather(local.steps()) for step in steps if step > newest_there}
-        for step in sorted(later):
+        later = world.union(step for step in local.steps() if step > newest_there)
+        for step in later:
             found = world.gather([_local_copy(local.of_step(step))] if leads else [])
             copies = [_LocalCopy(*copy) if copy else None for of_rank in found for copy in of_rank]
             if _add_up_to_a_checkpoint(copies):

@@ -89,8 +89,8 @@ class _Comparison:
             model.recompute = recompute
 
     def _on_any_rank(self, fault: str | None) -> str | None:
-        faults = enumerate(self._loop.world.gather(fault))
-        return next((f"on rank {rank}, {own}" for rank, own in faults if own is not None), None)
+        world = self._loop.world
+        return world.find(None if fault is None else f"on rank {world.rank}, {fault}")
 
     def known_error(self, path: mpu.FastPath) -> str | None:
         """Why `path` has already failed to compile or to run on some rank."""

@@ -136,11 +136,12 @@ def _restore(loop: Loop, model: Decoder, origin: Origin, setup: Setup) -> None:
             moments = [shard for shard in state.shards["optimizer"] if not thawed or shard.box.name in saved]
             load_section(checkpoint, "optimizer", moments, world.tick)
 
-    hosts = world.gather(socket.gethostname())
-    in_turn = config.checkpoint.load_in_turn  # Then the ranks of each host load one after another.
-    turns = [hosts[:rank].count(host) if in_turn else 0 for rank, host in enumerate(hosts)]
-    for turn in range(max(turns) + 1):
-        world.each(load if turn == turns[world.rank] else lambda: None)
+    if config.checkpoint.load_in_turn:  # The ranks of each host load one after another.
+        place = world.place_among(socket.gethostname())
+        for turn in range(place.largest_size):
+            world.each(load if turn == place.position else lambda: None)
+    else:
+        world.each(load)
     loop.backend.adopt()
     if checkpoint is None:
         loop.progress.step = origin.step
