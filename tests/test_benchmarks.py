@@ -105,6 +105,22 @@ def test_traffic_counts_what_each_operator_reads_and_writes(benchmark_module):
 
 
 @pytest.mark.slow
+def test_a_rank_of_a_simulated_job_has_the_messages_of_a_real_one_at_any_size():
+    done = python(
+        REPO / "benchmarks" / "control_plane.py", "--ranks", 4, "--simulate", 256, "--json", check=True
+    )
+    rows = {(row["operation"], row["ranks"]): row for row in json.loads(done.stdout)}
+    assert len(rows) == 8  # The benchmark fails unless each diagnosis names the rank that is stuck.
+    for operation in ("start-up", "save", "resume"):
+        real, simulated = rows[operation, 4], rows[operation, 256]
+        calls = real["median"]["world_messages"]
+        assert simulated["median"]["world_messages"] == calls > 0
+        assert [row["first"]["world_messages"] for row in (real, simulated)] == [2 * calls, 8 * calls]
+        # An all-gather would bring at least "null, " from each rank.
+        assert simulated["median"]["world_bytes"] < real["median"]["world_bytes"] + 256
+
+
+@pytest.mark.slow
 def test_fusion_lowers_the_traffic_of_a_whole_step():
     pytest.importorskip("triton")
     eager, fused = (
