@@ -4,7 +4,7 @@ Those imports take five seconds in each launcher and each rank, and a tiny run t
 process, with its own signals, exit status and children. The ranks that it starts are forks too.
 
 A fork cannot show a fault in the imports or in the interpreter's shutdown. So the tests of the shell scripts, of
-the clusters, of the installed package and of missing extras start new interpreters.
+each cluster launcher, of the installed package and of missing extras start new interpreters.
 MEGALM_TEST_NO_FORKS=1 makes every test do that.
 """
 
@@ -90,7 +90,7 @@ def _start(command, stdout, stderr, cwd, env):
     for descriptor, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     subprocess.Popen.__init__ = _popen_that_forks
-    _become(command, env)
+    become(command, env)
 
 
 def _popen_that_forks(self, args, *more, **options):
@@ -106,10 +106,10 @@ def _become_child(command, env):
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:
             os.dup2(null, descriptor)
-    _become(command, env)
+    become(command, env)
 
 
-def _become(command, env):
+def become(command, env):
     """Do what exec and a new interpreter would: reset the process, run the program, and exit with its status."""
     status = 1
     try:

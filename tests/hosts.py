@@ -4,14 +4,17 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from tests.jobs import is_alive, wait_until
-from tests.shared_data import unavailable
+from tests import forks
+from tests.jobs import Job, is_alive, rank_of, wait_until
+from tests.shared_data import REPO, unavailable
 
 SSH_PORT = 2222
+_HOST_FORKS = REPO / "tests/host_forks.py"
 _SBIN = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
@@ -20,14 +23,17 @@ def program(name):
 
 
 class Hosts:
-    """node0 and node1, joined by one link, each with an sshd that takes a throwaway key."""
+    """node0, node1 and so on, joined by a switch, each with an sshd that takes a throwaway key.
 
-    addresses = ("10.213.0.1", "10.213.0.2")
+    With `fork`, a login can only start megalm's agent, which is then a fork, as its ranks are.
+    """
 
-    def __init__(self, folder):
+    def __init__(self, folder, count=2, fork=False):
+        self.addresses = [f"10.213.0.{number + 1}" for number in range(count)]
+        self._fork = fork and forks.ENABLED
         self.folder = Path(folder)
         self.ssh_config = self.folder / "ssh_config"
-        self._spaces = [f"megalm-{uuid.uuid4().hex[:8]}" for _ in self.addresses]
+        self._spaces = [f"megalm-{uuid.uuid4().hex[:8]}" for _ in range(count + 1)]  # The last is the switch.
         self._ip, self._sshd = program("ip"), program("sshd")
         self._daemons = []
 
@@ -58,32 +64,49 @@ class Hosts:
         named = ["unshare", "--uts", "sh", "-c", f'hostname node{host} && exec "$@"', "-"]
         return [self._ip, "netns", "exec", self._spaces[host], *named]
 
+    def python_on(self, host):
+        """Like `on`, followed by Python. A `Job` runs it as a fork."""
+        return [sys.executable, _HOST_FORKS, "on", self._spaces[host], f"node{host}"]
+
+    def cut_off(self, host):
+        """Pull the host's cable at the switch. Its processes live on, and still see the disk."""
+        self.ip(-1, "link", "set", f"port{host}", "down")
+
     def serve(self, host, *command, **options):
         self._daemons.append(subprocess.Popen([*self.on(host), *map(str, command)], **options))
 
-    def processes(self, host, *words):
-        """The ids of those on a host whose command has all `words`. The tests started them all."""
+    def processes(self, host):
+        """The ids of those on a host. The tests started them all."""
         listed = subprocess.run(
             [self._ip, "netns", "pids", self._spaces[host]], capture_output=True, text=True
         )
+        return list(filter(is_alive, map(int, listed.stdout.split())))
+
+    def ranks(self, host):
         found = []
-        for pid in filter(is_alive, map(int, listed.stdout.split())):
-            with suppress(OSError):
-                if set(words) <= set(Path(f"/proc/{pid}/cmdline").read_text().split("\0")):
-                    found.append(pid)
+        for pid in self.processes(host):
+            with suppress(OSError, StopIteration):
+                rank_of(pid)
+                found.append(pid)
         return found
 
     @staticmethod
-    def kill(pids):
+    def kill(pids, number=signal.SIGKILL):
         for pid in pids:
             with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, number)
 
     def _connect(self):
-        subprocess.run([self._ip, "netns", "add", self._spaces[1]], check=True)
-        self.ip(0, "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", self._spaces[1])
+        for space in self._spaces[1:]:
+            subprocess.run([self._ip, "netns", "add", space], check=True)
+        self.ip(-1, "link", "add", "switch", "up", "type", "bridge")
         for host, address in enumerate(self.addresses):
-            self.ip(host, "address", "add", f"{address}/30", "dev", "eth0")
+            port = f"port{host}"
+            self.ip(
+                host, "link", "add", "eth0", "type", "veth", "peer", "name", port, "netns", self._spaces[-1]
+            )
+            self.ip(-1, "link", "set", port, "master", "switch", "up")
+            self.ip(host, "address", "add", f"{address}/24", "dev", "eth0")
             for link in ("lo", "eth0"):
                 self.ip(host, "link", "set", link, "up")
 
@@ -94,8 +117,18 @@ class Hosts:
         self.ssh_config.write_text("\n".join([*client, "UserKnownHostsFile /dev/null"]))
         server = [f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "PasswordAuthentication=no", "UseDNS=no"]
         os.makedirs("/run/sshd", exist_ok=True)
-        for host in range(2):
+        for host in range(len(self.addresses)):
             pid_file = self.folder / f"sshd{host}.pid"
             options = [f"-o{option}" for option in (*server, f"PidFile={pid_file}")]
+            if self._fork:
+                options.append(
+                    f"-oForceCommand={sys.executable} -IS {_HOST_FORKS} login {self._serve_forks(host)}"
+                )
             self.serve(host, self._sshd, "-D", "-f", os.devnull, "-h", key, "-p", SSH_PORT, *options)
             wait_until(pid_file.exists, 20)
+
+    def _serve_forks(self, host):
+        path = self.folder / f"forks{host}"
+        self._daemons.append(Job(self.folder, *self.python_on(host), _HOST_FORKS, "serve", path).process)
+        wait_until(path.exists)
+        return path

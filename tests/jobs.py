@@ -89,7 +89,7 @@ def is_alive(pid):
     return False
 
 
-def _rank_of(pid):
+def rank_of(pid):
     if (name := Path(f"/proc/{pid}/comm").read_text()).startswith("rank "):  # It is a fork.
         return int(name.removeprefix("rank "))
     variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
@@ -122,7 +122,7 @@ class Job:
         found = {}
         for pid in Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split():
             with suppress(OSError, StopIteration):
-                found[_rank_of(pid)] = int(pid)
+                found[rank_of(pid)] = int(pid)
         self._seen.update(dict.fromkeys(found.values()))
         return found
 

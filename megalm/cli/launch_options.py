@@ -15,7 +15,7 @@ from megalm.runtime.errors import EXIT_FINISHED, UserError
 
 if TYPE_CHECKING:
     from megalm.config import ParallelConfig
-    from megalm.runtime.launch import Cluster, SetHangTimeout, Work
+    from megalm.runtime.launch import Cluster, SetHangTimeout, UsableRanks, Work
     from megalm.runtime.world import World
 
 Nproc = Annotated[int | None, Option(min=1, help="Start this many ranks on this host.")]
@@ -47,6 +47,7 @@ class Launch:
     export: list[str] | None = None
     dry_run: bool = False
     max_restarts: int = 0
+    min_ranks: int | None = None
 
     @property
     def is_rank(self) -> bool:
@@ -67,7 +68,8 @@ class Launch:
         from megalm.runtime.launch import Cluster, read_hostfile
 
         if self.hostfile is None:
-            if unused := {"--master-addr", "--master-port", "--ssh", "--export"} & set(self._given()):
+            of_hostfiles = {"--master-addr", "--master-port", "--ssh", "--export", "--min-ranks"}
+            if unused := of_hostfiles & set(self._given()):
                 raise UserError(f"{min(unused)} means nothing without --hostfile.")
             return None
         if self.nproc:
@@ -81,6 +83,8 @@ class Launch:
         except ValueError as error:
             raise UserError(f"--ssh is {self.ssh!r}, which is no command: {error}.") from None
         hosts = read_hostfile(self.hostfile)
+        if (self.min_ranks or 1) > (slots := hosts[-1].ranks.stop):
+            raise UserError(f"--min-ranks is {self.min_ranks}, but {self.hostfile} has only {slots} slot(s).")
         address = self.master_addr or hosts[0].name
         return Cluster(hosts, address, self.master_port or 0, ssh, self.export or ())
 
@@ -95,8 +99,12 @@ class Launch:
         started: float,
         parallel: "ParallelConfig | None" = None,
         plan: Sequence[Any] = (),
+        usable_ranks: "UsableRanks | None" = None,
     ) -> int:
-        """Run `megalm ARGUMENTS` as ranks, and return the job's exit status. A dry run also prints any `plan`."""
+        """Run `megalm ARGUMENTS` as ranks, and return the job's exit status. A dry run also prints any `plan`.
+
+        With `usable_ranks`, a job that loses a host goes on with the others.
+        """
         from megalm.runtime import launch
 
         if self.dry_run:
@@ -108,7 +116,10 @@ class Launch:
         options: dict[str, Any] = {"hang_timeout": hang_timeout, "max_restarts": self.max_restarts}
         if self._cluster is None:
             return launch.launch_local(command, self.ranks, started=started, **options)
-        return launch.launch_cluster(command, self._cluster, started=started, **options)
+        elasticity = launch.Elasticity(usable_ranks, self.min_ranks or 1) if usable_ranks else None
+        return launch.launch_cluster(
+            command, self._cluster, started=started, elasticity=elasticity, **options
+        )
 
     def _rank_map(self, arguments: Sequence[str], parallel: "ParallelConfig | None") -> dict[str, Any]:
         from megalm.config import ParallelConfig
@@ -129,7 +140,7 @@ class Launch:
         ]
         return {"ranks": ranks, "arguments": list(arguments), **ssh_details}
 
-    def join(self, work: "Work") -> int:
+    def join(self, work: "Work", usable_ranks: "UsableRanks | None" = None) -> int:
         """Run `work` in this process, either alone or as one rank of a launcher's job."""
         from megalm.runtime.launch import run_as_rank
 
@@ -138,4 +149,4 @@ class Launch:
                 raise UserError(f"A launcher started this process already, so leave out {given[0]}.")
             return work(world, set_hang_timeout)
 
-        return run_as_rank(checked)
+        return run_as_rank(checked, usable_ranks)

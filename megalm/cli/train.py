@@ -28,6 +28,10 @@ def command(
     max_restarts: Annotated[
         int, Option(min=0, help="After a crash or a hang, resume from the last checkpoint this many times.")
     ] = 0,
+    min_ranks: Annotated[
+        int | None,
+        Option(min=1, help="After losing a host of the hostfile, go on only with this many ranks or more."),
+    ] = None,
     profile: Annotated[bool, Option("--profile", help="Trace three steps into RUN/profile.")] = False,
 ) -> None:
     """Train a model. Run the same command again to resume.
@@ -39,17 +43,22 @@ def command(
     started, overrides = job_start_time(), overrides or []
     if profile:
         overrides = ["train.profile_steps=3", *overrides]
-    launch = launching.Launch(nproc, hostfile, master_addr, master_port, ssh, export, dry_run, max_restarts)
+    launch = launching.Launch(
+        nproc, hostfile, master_addr, master_port, ssh, export, dry_run, max_restarts, min_ranks
+    )
     # Load the config before importing torch, so that a typo is reported quickly.
     import_flags = import_files(imports)
     loaded = None if launch.is_rank else config_with_data(config, overrides)
 
-    from megalm.training.run import check_run, train, tune_allocator
+    from megalm.training.run import check_run, train, tune_allocator, usable_ranks
+
+    def usable(available: int, per_host: int) -> int:
+        return usable_ranks(loaded or config_with_data(config, overrides), available, per_host)
 
     if loaded is not None and launch.starts_ranks:
         plan = check_run(loaded, launch.ranks, prepare=not dry_run)
         arguments = ["train", *import_flags, "--", config, *overrides]
-        raise Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel, plan))
+        raise Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel, plan, usable))
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
         run_config = loaded or config_with_data(config, overrides)
@@ -66,4 +75,4 @@ def command(
             print(json.dumps(summary), flush=True)
         return EXIT_INTERRUPTED if result.status == "interrupted" else EXIT_FINISHED
 
-    raise Exit(launch.join(work))
+    raise Exit(launch.join(work, usable))

@@ -16,9 +16,12 @@ LAUNCHER_PID = "MEGALM_LAUNCHER_PID"
 STARTED = "MEGALM_STARTED"
 # How many times the ranks have restarted themselves in place. See `StartAgain`.
 ROUND = "MEGALM_ROUND"
+# Set for ranks that may follow an attempt which lost a host. That host's ranks may still hold the run folder.
+TAKES_OVER = "MEGALM_TAKES_OVER"
 
 LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500
+_HOST_TIMEOUT_SECONDS, _SHORTEST_HOST_TIMEOUT_SECONDS = 20, 4
 _LOCAL_RANK_OPTION = re.compile(r"--local[_-]rank(?:=(.*))?")
 
 # Each launcher's rank, world size and local rank. The first match wins, since torchrun or mpirun may run under srun.
@@ -74,6 +77,22 @@ def rank_environment() -> RankEnvironment | None:
             return None
         return RankEnvironment(rank, size, local_rank, _address(launcher, size), _port(), launcher)
     return None
+
+
+def is_under_torchrun() -> bool:
+    """Return whether torchrun itself started this process. Other launchers set some of its variables too."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and LAUNCHER_PID not in os.environ
+
+
+def host_timeout() -> int:
+    """Return for how many seconds a host may be silent before it counts as lost."""
+    name = "MEGALM_HOST_TIMEOUT"
+    seconds = _number(name, os.environ.get(name, str(_HOST_TIMEOUT_SECONDS)))
+    if seconds < _SHORTEST_HOST_TIMEOUT_SECONDS:
+        raise UserError(
+            f"{name} is {seconds}, but it must be at least {_SHORTEST_HOST_TIMEOUT_SECONDS} seconds."
+        )
+    return seconds
 
 
 def job_start_time() -> float:

@@ -11,21 +11,27 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megalm.runtime.environment import host_timeout
 from megalm.runtime.errors import EXIT_FAILED, EXIT_MISTAKE, UserError
 from megalm.runtime.launch.host import HostRanks
-from megalm.runtime.launch.ssh import MARK, SILENCE_SECONDS
+from megalm.runtime.launch.ssh import MARK
 from megalm.runtime.launch.status_store import Failure
 from megalm.runtime.signals import ignore_stop_signals
 
 
 def _listen(commands: "queue.SimpleQueue[dict[str, Any]]") -> None:
-    """Read the launcher's commands. This needs a thread, since a network failure blocks the main one on the store."""
+    """Read the launcher's commands. This needs a thread, since a network failure blocks the main one on the store.
+
+    Once the launcher is silent, this process exits, and its ranks die with it. So a host that is cut off stops writing.
+    """
     unread = b""
-    while select.select([0], [], [], SILENCE_SECONDS)[0] and (received := os.read(0, 1 << 16)):
+    while select.select([0], [], [], host_timeout())[0] and (received := os.read(0, 1 << 16)):
         *lines, unread = (unread + received).split(b"\n")
         for command in filter(None, map(json.loads, lines)):
             if "signal" in command:
                 os.kill(os.getpid(), signal.Signals[command["signal"]])
+            elif "roll_call" in command:
+                _reply(alive=True)
             else:
                 commands.put(command)
     os._exit(EXIT_FAILED)

@@ -18,7 +18,7 @@ from megalm.runtime.errors import EXIT_FAILED, EXIT_INTERRUPTED
 from megalm.runtime.files import raise_open_file_limit
 from megalm.runtime.hardware import cpu_cores
 from megalm.runtime.launch.devices import check_gpus
-from megalm.runtime.launch.network import open_store
+from megalm.runtime.launch.network import ONLY_ATTEMPT, open_store
 from megalm.runtime.launch.status_store import Failure, StatusStore
 from megalm.runtime.launch.watchdog import report
 from megalm.runtime.polling import poll
@@ -52,7 +52,7 @@ class HostRanks:
         self._address = address
         self._store = open_store(address, port, host=0 in ranks, timeout=store_timeout)
         self.port = self._store.port
-        self._status_store = StatusStore(dist.PrefixStore("attempt0", self._store))
+        self._status_store = StatusStore(dist.PrefixStore(ONLY_ATTEMPT, self._store))
         self._processes: dict[int, Popen[Any]] = {}
 
     def run(self, arguments: Sequence[str], started: float) -> int | Failure:

@@ -21,6 +21,9 @@ class Host:
     name: str
     ranks: range
 
+    def __str__(self) -> str:
+        return f"{self.target} (ranks {self.ranks[0]} to {self.ranks[-1]})"
+
 
 def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
     """Return the hosts and their ranks, numbered in the file's order. A host without `slots=N` has one rank."""

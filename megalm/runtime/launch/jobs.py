@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 
 import torch.distributed as dist
 
 from megalm.runtime.errors import RunFailed
 from megalm.runtime.launch.host import HostRanks
-from megalm.runtime.launch.ssh import Cluster, RemoteRanks
+from megalm.runtime.launch.ssh import Cluster
 from megalm.runtime.launch.status_store import Failure
+from megalm.runtime.launch.survivors import Elasticity, Survivors
 
 _log = logging.getLogger(__name__)
 
@@ -44,9 +44,13 @@ def launch_cluster(
     hang_timeout: float,
     max_restarts: int = 0,
     started: float | None = None,
+    elasticity: Elasticity | None = None,
 ) -> int:
-    """Like `launch_local`, on the hosts of `cluster` over ssh."""
-    return _launch(partial(RemoteRanks, cluster, hang_timeout), arguments, max_restarts, started)
+    """Like `launch_local`, on the hosts of `cluster` over ssh.
+
+    With `elasticity`, a job that loses a host goes on with the others, which does not count as a restart.
+    """
+    return _launch(Survivors(cluster, hang_timeout, elasticity).after_pause, arguments, max_restarts, started)
 
 
 def launch_node(
@@ -71,7 +75,7 @@ def launch_node(
 
 
 def _launch(
-    new_attempt: Callable[[int], HostRanks | RemoteRanks],
+    new_attempt: Callable[[int], HostRanks | Survivors],
     arguments: Sequence[str],
     max_restarts: int,
     started: float | None,

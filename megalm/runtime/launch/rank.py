@@ -27,6 +27,8 @@ from megalm.runtime.hardware import cpu_cores
 from megalm.runtime.launch.devices import check_devices, choose_device
 from megalm.runtime.launch.network import connect
 from megalm.runtime.launch.status_store import Failure, StatusStore
+from megalm.runtime.launch.survivors import UsableRanks
+from megalm.runtime.launch.torchrun import ElasticRank
 from megalm.runtime.launch.watchdog import Watchdog
 from megalm.runtime.logs import tolerate_closed_output
 from megalm.runtime.signals import ignore_stop_signals, run_at_exit
@@ -44,10 +46,11 @@ class SetHangTimeout(Protocol):
 Work = Callable[[World, SetHangTimeout], int]
 
 
-def run_as_rank(work: Work) -> int:
+def run_as_rank(work: Work, usable_ranks: UsableRanks | None = None) -> int:
     """Run `work(world, set_hang_timeout)`, which returns an exit status, alone or under any launcher.
 
-    An error on any rank ends all their processes, and is reported once.
+    An error on any rank ends all their processes, and is reported once. In torchrun's elastic mode, only the
+    `usable_ranks` do the work.
     """
     skip_in_collections()
     tolerate_closed_output()
@@ -58,6 +61,8 @@ def run_as_rank(work: Work) -> int:
         _die_with_launcher()
     store, hosts_store = connect(env) if env.size > 1 or launched else (dist.HashStore(), False)
     status_store = StatusStore(store.clone(), _round())  # type: ignore[attr-defined]
+    elastic = ElasticRank(store, status_store, usable_ranks)
+    env = elastic.take_place(env)
     watchdog = Watchdog(status_store, env.rank, env.size, hosts_store)
     try:
         world = watchdog.world = _join(env, store)
@@ -65,6 +70,7 @@ def run_as_rank(work: Work) -> int:
         status_store.barrier("worked", env.size)  # No rank leaves while another could still fail.
         status_store.post_result(status)
         _keep_exit_status(env)
+        elastic.leave()
         watchdog.stop()
         if dist.is_initialized():  # Keep the store alive until every rank's watchdog has stopped.
             world.barrier()

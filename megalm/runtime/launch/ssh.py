@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from megalm.runtime.environment import tuning_variables
+from megalm.runtime.environment import TAKES_OVER, host_timeout, tuning_variables
 from megalm.runtime.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_MISTAKE, UserError
 from megalm.runtime.files import raise_open_file_limit
 from megalm.runtime.launch.hostfile import Host
@@ -25,14 +25,10 @@ from megalm.runtime.signals import handle_stop_signals, restore_handlers
 
 # This prefix tells the agent's replies from the output of the ranks and the login shell.
 MARK = "\x1emegalm "
-# Each side treats the other as dead after this long without a heartbeat.
-SILENCE_SECONDS = 20
 
 _HEARTBEAT_SECONDS = 1.0
 _GRACE_SECONDS = 5.0
-_LONGEST_PAUSE_SECONDS = 300
-# The user's options come first, and ssh keeps the first value that it gets.
-_SSH_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=5", "ServerAliveCountMax=3")
+_START_SECONDS = 300.0  # An agent imports torch before it answers, which a shared disk may make slow.
 _FORWARDED_PREFIXES = ("HF_", "WANDB_", "MEGALM_")  # Beside the tuning variables.
 _NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
 
@@ -64,7 +60,10 @@ class Cluster:
     def command(self, host: Host) -> list[str]:
         variables = [f"{name}={os.environ[name]}" for name in _NEEDED_TO_START if name in os.environ]
         agent = shlex.join(["env", *variables, sys.executable, "-m", "megalm.runtime.launch.agent"])
-        options = [word for option in _SSH_DEFAULTS for word in ("-o", option)]
+        # The user's options come first, and ssh keeps the first value that it gets.
+        timeouts = (f"ConnectTimeout={host_timeout()}", f"ServerAliveInterval={host_timeout() // 4}")
+        defaults = ("BatchMode=yes", *timeouts, "ServerAliveCountMax=3")
+        options = [word for option in defaults for word in ("-o", option)]
         return [*self.ssh, *options, "-T", host.target, f"cd {shlex.quote(os.getcwd())} && exec {agent}"]
 
     def variables(self) -> dict[str, str]:
@@ -130,10 +129,14 @@ class _Connection:
 
 
 class RemoteRanks:
-    """One attempt at a job on several hosts. After `restarts`, an unreachable host is retried and not a user error."""
+    """One attempt at a job on several hosts. Unless it `is_restart`, a host that it cannot start on is a mistake.
 
-    def __init__(self, cluster: Cluster, hang_timeout: float, restarts: int = 0) -> None:
-        self._restarts = restarts
+    After a crash, `lost` has the hosts that no longer answer, each with the cause. The caller reports those.
+    """
+
+    def __init__(self, cluster: Cluster, hang_timeout: float, *, is_restart: bool) -> None:
+        self._is_restart = is_restart
+        self.lost: dict[Host, str] = {}
         self.signalled = False
         self._cluster = cluster
         self._hang_timeout = hang_timeout
@@ -142,13 +145,15 @@ class RemoteRanks:
         self._ready: set[Host] = set()
 
     def run(self, arguments: Sequence[str], started: float) -> int | Failure:
-        time.sleep(min(_LONGEST_PAUSE_SECONDS, 5 * self._restarts**2))
         raise_open_file_limit()  # Each host takes three pipes.
         handlers = handle_stop_signals(self._forward)
         try:
             for host in self._cluster.hosts:
                 self._connections[host] = _Connection(self._cluster, host, self._inbox)
-            return self._watch({"arguments": list(arguments), "started": started})
+            outcome = self._watch({"arguments": list(arguments), "started": started})
+            if isinstance(outcome, Failure) and outcome.crashed:
+                self._call_roll()
+            return outcome
         finally:
             self._hang_up()
             restore_handlers(handlers)
@@ -161,7 +166,7 @@ class RemoteRanks:
     def _watch(self, job: dict[str, Any]) -> int | Failure:
         first, *others = self._cluster.hosts
         self._send_setup(first, self._cluster.port)
-        waiting = set(self._connections)
+        waiting, status = set(self._connections), None
         while True:
             if self.signalled and self._ready != set(self._connections):
                 return _reported(Failure(EXIT_INTERRUPTED, "Interrupted before training began."))
@@ -177,36 +182,57 @@ class RemoteRanks:
                 if self._ready == waiting:
                     for connection in self._connections.values():
                         connection.send(job)
-            elif "failure" in message:
+            elif "failure" in message and status is None:
                 failure = Failure(**message["failure"])
                 return failure if message["reported"] else _reported(failure)
-            elif "status" in message:
-                waiting.remove(host)
+            elif (
+                "status" in message or status is not None
+            ):  # A host that is lost after the end fails nothing.
+                waiting.discard(host)
+                status = message.get("status", status)
                 if not waiting:
-                    return message["status"]
-            elif host in waiting:
-                return _reported(self._lost(host, message["gone"]))
+                    return status
+            else:
+                return self._disconnected(host, message["gone"])
+
+    def _call_roll(self) -> None:
+        """Find the lost hosts. The ranks that fail first are often the peers of such a host, and not its own."""
+        silent = set(self._connections) - set(self.lost)
+        for host in silent:
+            self._connections[host].send({"roll_call": True})
+        began, timeout = time.monotonic(), host_timeout()
+        while silent and not self.signalled:
+            if time.monotonic() - began > (timeout if silent <= self._ready else _START_SECONDS):
+                self.lost |= {host: "it does not answer" for host in self._connections if host in silent}
+                return
+            with suppress(queue.Empty):
+                host, message = self._inbox.get(timeout=0.1)
+                if "gone" in message:
+                    self.lost[host] = f"ssh ended with status {message['gone']}"
+                if "gone" in message or "alive" in message:
+                    silent.discard(host)
 
     def _send_setup(self, host: Host, port: int) -> None:
         cluster = self._cluster
         options = {"size": cluster.size, "address": cluster.address, "port": port}
         options["hang_timeout"] = self._hang_timeout
         ranks = [host.ranks.start, host.ranks.stop]
-        self._connections[host].send({"ranks": ranks, "options": options, "variables": cluster.variables()})
+        variables = cluster.variables() | ({TAKES_OVER: "1"} if self._is_restart else {})
+        self._connections[host].send({"ranks": ranks, "options": options, "variables": variables})
 
-    def _lost(self, host: Host, status: int) -> Failure:
-        which = f"{host.target} (ranks {host.ranks[0]} to {host.ranks[-1]})"
-        if host in self._ready or self._restarts:
-            return Failure(EXIT_FAILED, f"Lost {which}: ssh ended with status {status}.", crashed=True)
-        return Failure(
-            EXIT_MISTAKE,
-            f"Could not start on {which}: ssh ended with status {status}. It must log in without asking, and "
-            f"find {os.getcwd()} and {sys.executable} there.",
-        )
+    def _disconnected(self, host: Host, status: int) -> Failure:
+        cause = f"ssh ended with status {status}"
+        if host in self._ready or self._is_restart:
+            self.lost[host] = cause
+            return Failure(EXIT_FAILED, cause, crashed=True)
+        needs = f"It must log in without asking, and find {os.getcwd()} and {sys.executable} there."
+        return _reported(Failure(EXIT_MISTAKE, f"Could not start on {host}: {cause}. {needs}"))
 
     def _hang_up(self) -> None:
-        for connection in self._connections.values():
+        for host, connection in self._connections.items():
             connection.send(None)
+            if host in self.lost:
+                connection.process.kill()
         deadline = time.monotonic() + _GRACE_SECONDS
         for connection in self._connections.values():
             try:

@@ -2,6 +2,7 @@
 
 from megalm.training.builder import RunResult
 from megalm.training.run.build import build_backend, build_model
+from megalm.training.run.fewer_ranks import usable_ranks
 from megalm.training.run.freezing import check_trained_stages, frozen_names
 from megalm.training.run.job import check_run, preview, set_up_afresh, train, with_whole_shape
 from megalm.training.run.layout import check_split, fit_layout

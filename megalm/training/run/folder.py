@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import socket
 import uuid
@@ -15,6 +16,7 @@ from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import CheckpointFolder, Lock
 from megalm.config import WRITTEN_BY_A_RUN, Config, dump_config
 from megalm.runtime.disks import Disks, find_disks
+from megalm.runtime.environment import TAKES_OVER, host_timeout
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import becomes_visible, disk_errors, replace_file
 from megalm.runtime.world import World
@@ -60,6 +62,10 @@ class RunFolder:
         self.path = Path(config.dir).expanduser()
         self.checkpoints = CheckpointFolder.of_run(self.path)
         self._timeout = config.lock_timeout
+        if (
+            TAKES_OVER in os.environ
+        ):  # A lost host may take one timeout to end its ranks, which frees the lock.
+            self._timeout += 3 * host_timeout()
         self.lock = Lock(self.path / ".lock", f"the run folder {self.path}")
         self.disks = Disks(leads=False)  # Known while the folder is held.
         self._run_id = ""  # Known on rank 0, once it holds the folder.
@@ -73,7 +79,8 @@ class RunFolder:
     def held(self, world: World) -> Iterator[None]:
         """Rank 0 takes the lock, and every rank shows that it can read and write here."""
         try:
-            world.first(self._acquire)
+            with world.taking_its_time():
+                world.first(self._acquire)
             probe = self.checkpoints.path / world.first(
                 self._writing()(lambda: self.checkpoints.new_staging().name)
             )

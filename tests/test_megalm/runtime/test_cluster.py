@@ -1,8 +1,9 @@
-"""Jobs across two hosts, over real ssh, and under Slurm and OpenMPI."""
+"""Jobs across hosts, over real ssh, and under torchrun, Slurm and OpenMPI."""
 
 import getpass
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,31 @@ from tests.shared_data import REPO
 pytestmark = pytest.mark.slow
 
 LONG = {"steps": 10**6, "save_every": 5, "eval_every": 0}
+HOST_TIMEOUT = 4
+ON_A_NETWORK = {"GLOO_SOCKET_IFNAME": None, "MEGALM_HOST_TIMEOUT": str(HOST_TIMEOUT)}
+
+# The ranks keep talking while they wait, as they do in training.
+HOLD = """
+import os, sys, time
+import megalm
+from megalm.runtime.errors import UserError
+from megalm.training import Callback
+@megalm.register("callback", "hold")
+class Hold(Callback):
+    def after_step(self, loop, result):
+        world = loop.world
+        if loop.progress.step != {holds}.get(world.size):
+            return
+        saved = f"{{os.path.dirname({go!r})}}/run/checkpoints/step_{{loop.progress.step // 3 * 3:08d}}"
+        while not world.first(lambda: os.path.exists(saved)):
+            time.sleep(0.05)
+        if world.rank == 0:
+            print(f"Holding {{world.size}} ranks", file=sys.stderr, flush=True)
+        while not world.first(lambda: os.path.exists({go!r})):
+            time.sleep(0.05)
+        if os.path.isdir({go!r}):
+            raise UserError("The hold went wrong.")
+"""
 
 
 @pytest.fixture
@@ -26,35 +52,144 @@ def hosts(tmp_path_factory):
         yield made
 
 
+@pytest.fixture
+def forking_hosts(tmp_path_factory):
+    with Hosts(tmp_path_factory.mktemp("hosts"), count=3, fork=True) as made:
+        yield made
+
+
 def _over_ssh(hosts, folder, *arguments, slots=(1, 1)):
-    first, second = hosts.addresses
-    lines = f"# Two hosts\r\n{first} slots={slots[0]}\r\n\r\n{getpass.getuser()}@{second} slots={slots[1]}"
-    (folder / "hosts").write_text(lines)
+    """The launcher runs on the last host, which is in the hostfile only if `slots` reaches that far."""
+    lines = [
+        f"{getpass.getuser()}@{address} slots={count}"
+        for address, count in zip(hosts.addresses, slots, strict=False)
+    ]
+    (folder / "hosts").write_text("\r\n\r\n".join(["# The hosts", *lines]))
     launching = ["--hostfile", folder / "hosts", "--ssh", f"ssh -F {hosts.ssh_config}"]
-    return Job(folder, *hosts.on(0), *MEGALM, *arguments, *launching, env={"GLOO_SOCKET_IFNAME": None})
+    python = hosts.python_on(len(hosts.addresses) - 1)
+    return Job(folder, *python, "-m", "megalm", *arguments, *launching, env=ON_A_NETWORK)
 
 
-def _assert_no_orphans(hosts):
-    wait_until(lambda: not any(hosts.processes(host, "-m") for host in (0, 1)), 40)
+def _train_held(folder, holds, **sections):
+    """The arguments of a run that waits at step `holds[N]` while it has N ranks, until the file `go` exists."""
+    (folder / "hold.py").write_text(HOLD.format(holds=holds, go=str(folder / "go")))
+    config = write_config(folder, run={"lock_timeout": 0.1}, train={"save_every": 3}, **sections)
+    return ["train", config, "run.callbacks.hold={}", "--import", folder / "hold.py"]
 
 
-def _assert_resumes_on_one_host(job, folder):
-    train = {**LONG, "stop_at": saved_steps(job.run_dir)[-1] + 2}
-    assert run(job.run_dir, train=train).status == "stopped"
-    run(folder / "unbroken", train=train)
-    assert curve(job.run_dir) == pytest.approx(curve(folder / "unbroken"), rel=1e-3)
+def _errors(job):
+    return [line for line in job.log.splitlines() if line.startswith("megalm: ")]
 
 
-def test_our_launcher_trains_on_uneven_hosts_and_a_signal_saves(hosts, reference, tmp_path):
-    config = write_config(tmp_path, parallel={"backend": "fsdp"})
-    with _over_ssh(hosts, tmp_path, "train", config, slots=(1, 2)) as job:
-        job.wait_for("step 2/")
+def _assert_no_ranks_are_left(hosts):
+    wait_until(lambda: not any(map(hosts.ranks, range(len(hosts.addresses)))), 40)
+
+
+def test_the_job_goes_on_without_a_first_host_that_is_cut_off(forking_hosts, reference, tmp_path):
+    hosts = forking_hosts
+    arguments = _train_held(tmp_path, {4: 5, 2: 11}, parallel={"tensor": 2, "backend": "fsdp"})
+    with _over_ssh(hosts, tmp_path, *arguments, slots=(1, 1, 2)) as job:
+        job.wait_for("Holding 4 ranks")
+        # Its agent and its rank 0 are stopped for a while, and so keep the run's lock beyond run.lock_timeout.
+        hosts.cut_off(0)
+        hosts.kill(hosts.processes(0), signal.SIGSTOP)
+        job.wait_for("Going on with 2 of 3 ranks")
+        wait_until(lambda: hosts.ranks(1) and hosts.ranks(2))
+        time.sleep(1)
+        assert "Resuming" not in job.log
+        hosts.kill(hosts.processes(0), signal.SIGCONT)
+        job.wait_for("Holding 2 ranks")
+        assert not hosts.ranks(0)
         job.process.send_signal(signal.SIGTERM)
+        time.sleep(0.5)  # For the signal to reach the ranks.
+        (tmp_path / "go").touch()
         assert job.wait() == 75, job.log
-        assert "tensor 1 x data 3" in job.log
-    _assert_no_orphans(hosts)
+    assert f"Lost {getpass.getuser()}@{hosts.addresses[0]} (ranks 0 to 0)" in job.log
+    assert re.findall(r"tensor 2 x data \d", job.log) == ["tensor 2 x data 2", "tensor 2 x data 1"]
+    _assert_no_ranks_are_left(hosts)
     run(job.run_dir)
     assert_same_run(job.run_dir, reference)
+
+
+def test_the_job_goes_on_as_hosts_die_down_to_the_floor(forking_hosts, reference, tmp_path):
+    hosts = forking_hosts
+    arguments = _train_held(tmp_path, {4: 5, 3: 11})
+    with _over_ssh(hosts, tmp_path, *arguments, "--min-ranks=3", slots=(2, 1, 1)) as job:
+        for host, ranks in ((1, 4), (0, 3)):
+            job.wait_for(f"Holding {ranks} ranks")
+            hosts.kill(hosts.processes(host))
+        assert job.wait() == 1
+    assert job.log.count("Going on") == job.log.count("Going on with the 3 rank(s) that are left") == 1
+    assert hosts.addresses[0] in _errors(job)[-1]
+    assert "could go on with 1 rank(s), but --min-ranks is 3" in _errors(job)[-1]
+    _assert_no_ranks_are_left(hosts)
+    assert saved_steps(job.run_dir)[-1] == 9
+    run(job.run_dir)
+    assert_same_run(job.run_dir, reference)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [
+        ("a dead rank", 1, "Rank 1 "),
+        ("a mistake", 2, "The hold went wrong."),
+        ("a divergence", 1, "The run diverged"),
+        ("too few ranks", 1, "The 1 rank(s) that are left are too few"),
+    ],
+)
+def test_the_job_ends_with_one_message(forking_hosts, tmp_path, fault, status, words):
+    hosts = forking_hosts
+    sections = {
+        "a divergence": {"optim": {"lr": 1e30}, "guard": {"max_rollbacks": 0}},
+        "too few ranks": {"parallel": {"tensor": 2}},
+    }
+    with _over_ssh(hosts, tmp_path, *_train_held(tmp_path, {2: 5}, **sections.get(fault, {}))) as job:
+        if fault != "a divergence":
+            job.wait_for("Holding 2 ranks")
+        if fault == "a mistake":
+            (tmp_path / "go").mkdir()
+        hosts.kill({"a dead rank": hosts.ranks, "too few ranks": hosts.processes}.get(fault, lambda _: [])(1))
+        assert job.wait() == status, job.log
+    (message,) = _errors(job)
+    assert words in message
+    assert "Going on" not in job.log
+    assert ("Lost" in job.log) == (fault == "too few ranks")
+    _assert_no_ranks_are_left(hosts)
+
+
+def test_elastic_torchrun_goes_on_with_a_spare_rank(forking_hosts, reference, tmp_path):
+    hosts = forking_hosts
+    arguments = _train_held(tmp_path, {4: 5}, parallel={"tensor": 2})
+    rendezvous = (
+        f"is_host={{}},last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt={HOST_TIMEOUT}"
+    )
+
+    def torchrun(host, ranks):
+        options = [
+            *("--max-restarts=1", f"--nproc-per-node={ranks}", f"--local-addr={hosts.addresses[host]}"),
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint={hosts.addresses[0]}:29400"),
+            f"--rdzv-conf={rendezvous.format(int(host == 0))}",
+        ]
+        command = [
+            *hosts.python_on(host),
+            "-m",
+            "torch.distributed.run",
+            *options,
+            "-m",
+            "megalm",
+            *arguments,
+        ]
+        return Job(tmp_path, *command, env={**ON_A_NETWORK, "PET_NNODES": "1:2"})
+
+    with torchrun(0, 3) as first, torchrun(1, 1) as second:
+        first.wait_for("Holding 4 ranks")
+        hosts.cut_off(1)
+        assert first.wait() == 0, first.log
+        assert "node1 has not heard from the job's first host" in second.log
+    assert "Lost the host of rank 3 (process" in first.log
+    assert "Going on with 2 of 3 ranks" in first.log
+    _assert_no_ranks_are_left(hosts)
+    assert_same_run(first.run_dir, reference)
 
 
 def test_the_deepspeed_launcher_trains_on_two_hosts(hosts, reference, tmp_path):
@@ -79,21 +214,6 @@ def test_the_deepspeed_launcher_trains_on_two_hosts(hosts, reference, tmp_path):
         assert job.wait(300) == 0, job.log
     assert "tensor 1 x data 2, deepspeed" in job.log
     assert_same_run(job.run_dir, reference)
-
-
-@pytest.mark.parametrize("fault", ["link", "ranks"])
-def test_losing_a_host_ends_the_job_which_resumes_on_one(hosts, tmp_path, fault):
-    with _over_ssh(hosts, tmp_path, "train", write_config(tmp_path, train=LONG)) as job:
-        job.wait_for("Saved ")
-        if fault == "link":
-            hosts.ip(1, "link", "set", "eth0", "down")
-        else:
-            hosts.kill(hosts.processes(1, "train"))
-        assert job.wait(60) == 1
-        (message,) = [line for line in job.log.splitlines() if line.startswith("megalm: ")]
-        assert (hosts.addresses[1] if fault == "link" else "Rank 1 ") in message
-    _assert_no_orphans(hosts)
-    _assert_resumes_on_one_host(job, tmp_path)
 
 
 def test_doctor_sees_both_hosts_and_a_missing_path(hosts, tmp_path):
