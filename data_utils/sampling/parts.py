@@ -121,6 +121,15 @@ class _DocumentSet(CorpusPart):
         return self.corpus.document_starts[documents] + offsets
 
 
+def find_document(files: Sequence[tuple[str, int]], document: int) -> tuple[str, int]:
+    """Return the file that holds a document of a corpus with these `files`, and the document's number in it."""
+    for name, count in files:
+        if document < count:
+            return name, document
+        document -= count
+    raise IndexError("The document lies beyond the corpus's files")
+
+
 def whole_corpus(corpus: Corpus) -> CorpusPart:
     return _TokenRange(corpus, corpus.name, 0, len(corpus.tokens))
 

@@ -12,7 +12,7 @@ import numpy as np
 from data_utils.errors import DataError
 from data_utils.sampling.blocks import BlockOrder
 from data_utils.sampling.gather import gather_rows
-from data_utils.sampling.parts import Corpus, CorpusPart, whole_corpus
+from data_utils.sampling.parts import Corpus, CorpusPart, find_document, whole_corpus
 from data_utils.sampling.permutation import permute, shuffle_key
 
 IGNORE_INDEX = -100
@@ -128,6 +128,19 @@ class Windows(ABC):
             "labels": np.where(ignored, IGNORE_INDEX, labels),
             **extras,
         }
+
+    def origins(self, index: int) -> list[tuple[str, int, int]]:
+        """Where each label of the sample at `index` comes from.
+
+        That is its file, the number of its document in that file, and its offset in the document, both from 0.
+        """
+        corpus = self._part.corpus
+        targets = self._locate(self._windows([index])).targets[0]
+        documents = np.searchsorted(corpus.document_starts, targets, side="right") - 1
+        offsets = targets - corpus.document_starts[documents]
+        in_file = {document: find_document(corpus.files, document) for document in set(documents.tolist())}
+        pairs = zip(documents.tolist(), offsets.tolist(), strict=True)
+        return [(*in_file[document], offset) for document, offset in pairs]
 
     def _windows(self, indices: Iterable[int]) -> np.ndarray:
         size = len(self)

@@ -13,6 +13,7 @@ import numpy as np
 from data_utils.errors import DataError
 from data_utils.indexed import map_array
 from data_utils.sampling import RunningTotal, Selection, integer_weights, stable_assignment
+from data_utils.sampling.parts import find_document
 from data_utils.sampling.permutation import permute, shuffle_key
 
 
@@ -159,6 +160,11 @@ class Lines:
     def read(self, numbers: np.ndarray) -> list[list[str]]:
         """The text of each side of each example."""
         return self._read_stored(self._stored(numbers))
+
+    def origin(self, number: int) -> tuple[str, int]:
+        """The file that an example comes from, and the number from 0 of its line or document in that file."""
+        document = int(self._documents[self._stored(np.array([number]))[0]])
+        return (self.name, document) if len(self.files) == 1 else find_document(self.files, document)
 
     def document_text(self, document: int) -> str:
         """The first example of the whole corpus that comes from this document, or "" if it is blank."""

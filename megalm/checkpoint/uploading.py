@@ -18,7 +18,7 @@ from megalm.config import CheckpointConfig
 _log = logging.getLogger(__name__)
 
 # These go along with each checkpoint, under "run/".
-RUN_FILES = ("config.yaml", "metrics.jsonl", "rollbacks.jsonl")
+RUN_FILES = ("config.yaml", "metrics.jsonl", "rollbacks.jsonl", "job-history.jsonl")
 _FILES_AT_ONCE = 8
 _MOST_WAITING = 2  # Beside the checkpoints that are kept for ever. Each of them takes room on the disk.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 30.0

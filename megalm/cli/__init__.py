@@ -29,8 +29,8 @@ _app = typer.Typer(
 )
 # In the order in which --help lists them. Each is a module of this package, with a function `command`.
 _MODULES = """train prepare tokenizer eval generate translate export import_ inspect plot report doctor verify
-    plan pretrain_gpt2 pretrain_nmt experiment""".split()
-# These get the option --import. train and verify declare it themselves, to pass it on to their ranks.
+    plan replay pretrain_gpt2 pretrain_nmt experiment""".split()
+# These get the option --import. train, verify and replay declare it themselves, to pass it on to their ranks.
 _TAKE_IMPORTS = ("eval", "generate", "translate", "export", "import", "inspect", "plan")
 # These keep the command lines of other programs, which typer cannot parse. typer only lists them, and their
 # module's `main` parses the arguments. The value says how that program spells the options that messages suggest.

@@ -24,6 +24,7 @@ _RUN_FILES = (
     "metrics.jsonl",
     "metrics.previous.jsonl",
     "rollbacks.jsonl",
+    "job-history.jsonl",
     "config.yaml",
     "wandb.json",
     "tokenizer/tokenizer.json",

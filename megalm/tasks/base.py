@@ -1,8 +1,9 @@
 """What the tasks share: one rank prefetches its rows of each batch, and broadcasts them to its tensor group."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from data_utils.sampling import IGNORE_INDEX
 from data_utils.storage import is_url
 from megalm.config import Config
 from megalm.contracts import Batch, Shard, Task
+from megalm.corpora import Corpora
 from megalm.runtime.errors import UserError
 from megalm.runtime.generators import dropout_keys
 from megalm.runtime.timers import PhaseTimers
@@ -23,8 +25,20 @@ Rows = dict[str, Tensor]
 _STEPS_AHEAD = 2
 
 
+class Sample(NamedTuple):
+    """One row of a step's global batch."""
+
+    tokens: np.ndarray  # The decoder's input.
+    labels: np.ndarray
+    # For each label: its file, its document there, and its offset in that document if it has one. All count from 0.
+    origins: Sequence[tuple[str, int, int | None]]
+    encoder_tokens: Sequence[int] | None = None
+
+
 class TokenTask(Task):
     """The base of tasks whose loss is a sum over the tokens that have labels."""
+
+    _corpora: Corpora
 
     def __init__(self, config: Config, device: torch.device, timers: PhaseTimers | None = None) -> None:
         self.objective = Objective(config)
@@ -93,6 +107,22 @@ class TokenTask(Task):
 
     def preview(self, count: int) -> list[dict[str, Any]]:
         """The first examples of training, as text."""
+        raise NotImplementedError
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def corpora(self) -> Corpora:
+        return self._corpora
+
+    def sources_of(self, step: int) -> list[str]:
+        """The name of the source of each row of a step's global batch."""
+        raise NotImplementedError
+
+    def sample(self, step: int, row: int) -> Sample:
+        """Read one row of a step's global batch, whichever rank trains on it."""
         raise NotImplementedError
 
     def metric_names(self) -> list[str]:

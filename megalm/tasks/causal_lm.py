@@ -20,7 +20,7 @@ from megalm.nn.masks import Documents, history_mask
 from megalm.nn.sequence_sharding import SequenceSharding
 from megalm.runtime.errors import UserError
 from megalm.runtime.timers import PhaseTimers
-from megalm.tasks.base import Rows, TokenTask, metric_names
+from megalm.tasks.base import Rows, Sample, TokenTask, metric_names
 from megalm.tasks.memory import SegmentMemory
 from megalm.tasks.slices import RankSlice
 
@@ -29,6 +29,8 @@ _LENGTH_MULTIPLE = 16  # Fewer shapes mean fewer kernels to choose or compile.
 
 class CausalLMTask(TokenTask):
     """The batch of step n is the next `global_batch` samples of the blended sources."""
+
+    _corpora: WindowCorpora
 
     def __init__(
         self,
@@ -224,10 +226,22 @@ class CausalLMTask(TokenTask):
         number, sample = blend.locate(index)
         if isinstance(source := blend.sources[number], ConversationWindows):
             conversations = [source.corpus[own] for own in source.conversations_of(sample)]
-            return {"conversations": [_with_trained_marked(tokenizer, *pair) for pair in conversations]}
+            return {"conversations": [decode_with_marks(tokenizer, *pair) for pair in conversations]}
         rows = blend.read([index])
         tokens, labels = rows["tokens"][0], rows["labels"][0]
         return {"input": tokenizer.decode(tokens), "labels": tokenizer.decode(labels[labels != IGNORE_INDEX])}
+
+    def sources_of(self, step: int) -> list[str]:
+        first, names = self._position.first_sample(step), list(self._corpora.train)
+        return [
+            names[self._position.blend.locate(first + row)[0]] for row in range(self._config.global_batch)
+        ]
+
+    def sample(self, step: int, row: int) -> Sample:
+        blend = self._position.blend
+        number, index = blend.locate(self._position.first_sample(step) + row)
+        rows = blend.sources[number].read([index])
+        return Sample(rows["tokens"][0], rows["labels"][0], blend.sources[number].origins(index))
 
     def metric_names(self) -> list[str]:
         return metric_names("valid_loss", self._corpora.valid) + metric_names(
@@ -235,10 +249,10 @@ class CausalLMTask(TokenTask):
         )
 
 
-def _with_trained_marked(tokenizer: Tokenizer, tokens: np.ndarray, trained: np.ndarray) -> str:
-    """Decode a conversation, with each run of trained tokens between ⟦ and ⟧."""
+def decode_with_marks(tokenizer: Tokenizer, tokens: np.ndarray, marked: np.ndarray) -> str:
+    """Decode tokens, with each run of `marked` ones between ⟦ and ⟧."""
     text = tokenizer.decode(tokens)
-    edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
+    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
     for number, edge in reversed(list(enumerate(edges))):
         place = len(tokenizer.decode(tokens[:edge]))
         text = text[:place] + "⟦⟧"[number % 2] + text[place:]

@@ -19,7 +19,7 @@ from megalm.inference import Translator, translation_scores
 from megalm.runtime.formatting import format_table
 from megalm.runtime.timers import PhaseTimers
 from megalm.runtime.world import World
-from megalm.tasks.base import Rows, TokenTask, metric_names
+from megalm.tasks.base import Rows, Sample, TokenTask, metric_names
 from megalm.tasks.slices import RankSlice
 
 _FIELDS = ("source", "tokens", "labels", "truncated")
@@ -28,6 +28,8 @@ _PADDING = -1  # Of a source, since the padding token may be the end token too.
 
 class Seq2SeqTask(TokenTask):
     """The global batch is cut by the examples' stored lengths, and a rank noises only its own rows."""
+
+    _corpora: LineCorpora
 
     def __init__(
         self,
@@ -254,6 +256,17 @@ class Seq2SeqTask(TokenTask):
             {"encoder": decode(source), "decoder": decode(target[:-1]), "labels": decode(target[1:])}
             for source, target, _ in examples
         ]
+
+    def sources_of(self, step: int) -> list[str]:
+        corpora, batch = self._position.batch(step)
+        names = {lines: name for name, lines in self._corpora.train.items()}
+        return [names[corpora[number]] for number in batch.corpora]
+
+    def sample(self, step: int, row: int) -> Sample:
+        corpora, batch = self._position.batch(step)
+        source, target, _ = self._step_examples(step, [row])[0]
+        origin = (*corpora[batch.corpora[row]].origin(batch.numbers[row]), None)
+        return Sample(np.array(target[:-1]), np.array(target[1:]), [origin] * (len(target) - 1), source)
 
 
 def _padded(rows: Sequence[Sequence[int]], fill: int, multiple: int) -> np.ndarray:

@@ -145,13 +145,13 @@ class _Trial:
 
 
 @contextmanager
-def scratch_folder(parent: Path, world: World) -> Iterator[Path]:
+def scratch_folder(parent: Path, world: World, prefix: str = "verify-") -> Iterator[Path]:
     """Create a temporary folder in `parent` that all ranks can see, and remove it afterwards."""
 
     @disk_errors(UserError, f"A scratch folder cannot be made in {parent}")
     def make() -> str:
         parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.mkdtemp(prefix="verify-", dir=parent.absolute())
+        return tempfile.mkdtemp(prefix=prefix, dir=parent.absolute())
 
     def check() -> None:
         if not becomes_visible(folder):

@@ -29,14 +29,14 @@ _FIRST_MOMENTS = (".exp_avg", ".momentum_buffer")
 class Probe(Callback):
     def __init__(self, record: Record, config: Config) -> None:
         self._record, self._config = record, config
-        self._outputs: _Outputs | None = None
+        self._outputs: OutputNorms | None = None
 
     def start(self, loop: Loop) -> None:
         if loop.progress.step:
             self._show_state(loop)
             return
         self._record.tensors("initial weights", loop.backend.state().shards["model"], exact=True)
-        self._outputs = _Outputs(loop, self._config)
+        self._outputs = OutputNorms(loop, self._config)
 
     def _show_state(self, loop: Loop) -> None:
         for section, subject in (("model", "saved weights"), ("optimizer", "saved optimizer state")):
@@ -74,7 +74,7 @@ class Probe(Callback):
         self._record.gradient_norm(norm, "gradients")
 
 
-class _Outputs:
+class OutputNorms:
     """Collects the norm of each embedding's, router's and sublayer's output in one step, without the padding tokens."""
 
     def __init__(self, loop: Loop, config: Config) -> None:

@@ -19,13 +19,17 @@ class Diverged(RunFailed):
     """Raised on all ranks at the same `step`, so that they can roll back together.
 
     `at_once` says that no step had a good loss since the weights were loaded, so the weights may be at fault.
+    `result` is that of the step, if it diverged before it could be logged.
     """
 
-    def __init__(self, step: int, cause: str, *, at_once: bool = False) -> None:
+    def __init__(
+        self, step: int, cause: str, *, at_once: bool = False, result: StepResult | None = None
+    ) -> None:
         super().__init__(f"The run diverged at step {step}: {cause}.")
         self.step = step
         self.cause = cause
         self.at_once = at_once
+        self.result = result
 
 
 class Guard(Callback):
@@ -45,13 +49,13 @@ class Guard(Callback):
         if result.skipped in ("no_targets", "skip_steps"):
             return
         if not math.isfinite(result.loss):
-            raise Diverged(step, f"the loss is {result.loss}", at_once=not self._was_sound)
+            raise Diverged(step, f"the loss is {result.loss}", at_once=not self._was_sound, result=result)
         self._check_overflows(loop, result)
         if self._config.spike and len(self._losses) == self._losses.maxlen:
             median = statistics.median(self._losses)
             if result.loss > self._config.spike * median:
                 cause = f"the loss spiked to {result.loss:.4f} from a median of {median:.4f}"
-                raise Diverged(step, cause, at_once=not self._was_sound)
+                raise Diverged(step, cause, at_once=not self._was_sound, result=result)
         self._losses.append(result.loss)
         self._was_sound = True
 
@@ -73,7 +77,8 @@ class Guard(Callback):
         if result.loss_scale is not None:
             cause += f" at the lowest loss scale, {result.loss_scale:g}"
         if self._overflows >= self._config.max_overflows:
-            raise Diverged(loop.progress.step, f"{cause}, for {self._overflows} step(s) in a row")
+            cause += f", for {self._overflows} step(s) in a row"
+            raise Diverged(loop.progress.step, cause, result=result)
         _log.warning("Step %d is skipped: %s.", loop.progress.step, cause)
 
     def state_dict(self) -> dict[str, Any]:

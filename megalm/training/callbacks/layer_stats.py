@@ -53,16 +53,11 @@ class LayerStats(Callback):
         changes = (
             shard.tensor - old.to(shard.tensor.device) for shard, old in zip(weights, before, strict=True)
         )
-        gradients = _own(loop.backend.gradients())
         norms = {
             "weight_norm": _norms(loop, weights, (shard.tensor for shard in weights)),
-            "gradient_norm": _norms(loop, gradients, (shard.tensor for shard in gradients)),
+            "gradient_norm": gradient_norms(loop, result.grad_norm),
             "update_norm": _norms(loop, weights, changes),
         }
-        # The gradients have been clipped, all by the same factor.
-        if total := math.hypot(*norms["gradient_norm"].values()):
-            factor = result.grad_norm / total
-            norms["gradient_norm"] = {layer: norm * factor for layer, norm in norms["gradient_norm"].items()}
         norms["largest_attention_logit"] = self._probe.largest_by_layer()
         return {f"{kind}/{layer}": value for kind, values in norms.items() for layer, value in values.items()}
 
@@ -70,6 +65,19 @@ class LayerStats(Callback):
         if self._hook is not None:
             self._hook.remove()
         self._before = self._hook = None
+
+
+def gradient_norms(loop: Loop, unclipped_norm: float | None = None) -> dict[str, float]:
+    """The norm of each layer's last gradient, if the backend keeps it. Every rank must call it.
+
+    A step has clipped all its gradients by the same factor, which its `unclipped_norm` undoes.
+    """
+    gradients = _own(loop.backend.gradients())
+    norms = _norms(loop, gradients, (shard.tensor for shard in gradients))
+    total = math.hypot(*norms.values())
+    if unclipped_norm is None or not 0 < total < math.inf:
+        return norms
+    return {layer: norm * (unclipped_norm / total) for layer, norm in norms.items()}
 
 
 def _weights(loop: Loop) -> list[Shard]:
@@ -81,7 +89,8 @@ def _own(shards: Iterable[Shard]) -> list[Shard]:
     return [shard for shard in shards if shard.copy == 0]
 
 
-def _layer_of(name: str) -> str:
+def layer_of(name: str) -> str:
+    """How the metrics name the layer of a tensor or a module."""
     if block := _BLOCK.match(name):
         return f"{'encoder_' * bool(block[1])}layer_{int(block[2]) + 1}"
     return "embedding" if "embedding." in name else "other"
@@ -90,6 +99,6 @@ def _layer_of(name: str) -> str:
 def _norms(loop: Loop, shards: list[Shard], values: Iterable[Tensor]) -> dict[str, float]:
     squares: dict[str, Any] = defaultdict(float)
     for shard, own in zip(shards, values, strict=True):
-        squares[_layer_of(shard.box.name)] += torch.linalg.vector_norm(own, dtype=torch.float64) ** 2
+        squares[layer_of(shard.box.name)] += torch.linalg.vector_norm(own, dtype=torch.float64) ** 2
     totals = loop.world.sum({layer: float(square) for layer, square in squares.items()})
     return {layer: math.sqrt(totals[layer]) for layer in sorted(totals)}

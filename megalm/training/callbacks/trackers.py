@@ -34,6 +34,11 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
         yield from (row for line in file if (row := parse_row(line)) is not None)
 
 
+def as_plain_json(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row with None for each number that is not finite, which JSON cannot express."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+
+
 class MetricsFile(Callback):
     """Writes each row of metrics as a line of JSON. A number that is not finite is written as null.
 
@@ -66,8 +71,7 @@ class MetricsFile(Callback):
                 file.write(b"\n")
 
     def on_metrics(self, row: Mapping[str, Any]) -> None:
-        plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-        self._file.write(json.dumps(plain).encode() + b"\n")
+        self._file.write(json.dumps(as_plain_json(row)).encode() + b"\n")
 
     def before_save(self) -> None:
         os.fsync(self._file.fileno())

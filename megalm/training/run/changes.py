@@ -89,6 +89,11 @@ def run_identity(config: Config, corpora: Corpora) -> str:
     return hashlib.sha256(json.dumps([shape, _course(config, corpora.identity())]).encode()).hexdigest()[:16]
 
 
+def without_splits(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The identity of a run's data, without its long description of the files that are split."""
+    return {**data, "sources": [{key: own[key] for key in ("name", "content")} for own in data["sources"]]}
+
+
 def check_changes(
     config: Config,
     corpora: Corpora,
@@ -103,7 +108,7 @@ def check_changes(
     """
     state = checkpoint.manifest.state
     now, then = _course(config, corpora.identity()), _course(saved, state["data"])
-    shown = {"data.train": (_show_data(corpora.identity()), _show_data(state["data"]))}
+    shown = {"data.train": (show_data(corpora.identity()), show_data(state["data"]))}
     notices = []
 
     decay_end = config.optim.decay_steps or steps
@@ -226,6 +231,6 @@ def _as_written(key: str, config: Config) -> str:
     return "train.global_tokens" if key == "train.global_batch" and config.train.global_tokens else key
 
 
-def _show_data(data: dict[str, Any]) -> str:
+def show_data(data: dict[str, Any]) -> str:
     sources = ", ".join(f"{source['name']} (content {source['content'][:8]})" for source in data["sources"])
     return f"[{sources}]" + (f" at weights {data['weights']}" if data["weights"] else "")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import mpu
+from megalm import __version__
 from megalm.config import Config
 from megalm.models import Decoder
 from megalm.nn.attention_kernels import CUDNN_ATTENTION, FLASH_BY_DOCUMENT, cudnn_is_fastest
@@ -54,6 +55,17 @@ class FastPaths:
         return self.setting | {
             name: path.enabled or (path.error is not None and not self.exact) for name, path in paths.items()
         }
+
+
+def describe_setting(paths: FastPaths, device: torch.device) -> dict[str, Any]:
+    """What decides how a job rounds, beside its config."""
+    cpu = f"{torch.backends.cpu.get_cpu_capability()} CPU with {torch.get_num_threads()} thread(s)"
+    return paths.setting | {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "fast_paths": [path.name for path in paths.in_use()],
+        "torch": str(torch.__version__),
+        "megalm": __version__,
+    }
 
 
 def has_gpu_kernels(device: torch.device) -> bool:

@@ -6,10 +6,13 @@ import os
 import shutil
 import socket
 import uuid
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from data_utils.errors import DataError
 from data_utils.tokenization import load_tokenizer
@@ -20,12 +23,17 @@ from megalm.runtime.environment import TAKES_OVER, host_timeout
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import becomes_visible, disk_errors, replace_file
 from megalm.runtime.world import World
+from megalm.training import Diverged, read_metrics
+from megalm.training.callbacks.trackers import as_plain_json
+from megalm.training.run.changes import run_identity, without_splits
 from megalm.training.run.setup import Setup
 
 _log = logging.getLogger(__name__)
 
 
+JOB_HISTORY, ROLLBACKS = "job-history.jsonl", "rollbacks.jsonl"
 _RUN_ID = ".run-id"
+_KEPT_ROWS, _KEPT_KEYS = 1000, ("step", "loss", "grad_norm", "lr", "skipped")
 
 
 def run_id(folder: Path) -> str | None:
@@ -69,6 +77,7 @@ class RunFolder:
         self.lock = Lock(self.path / ".lock", f"the run folder {self.path}")
         self.disks = Disks(leads=False)  # Known while the folder is held.
         self._run_id = ""  # Known on rank 0, once it holds the folder.
+        self._job_id = ""  # Known on rank 0, once the job has been recorded.
 
     def _writing(self) -> Any:
         return disk_errors(
@@ -168,6 +177,38 @@ class RunFolder:
             replace_file(config, self._config_text(setup))
             replace_file(config.with_name(_RUN_ID), self._run_id)  # So that it keeps its checkpoint.deploy.
 
-    def note_rollback(self, record: dict[str, Any]) -> None:
-        with (self.path / "rollbacks.jsonl").open("a", encoding="utf-8") as file:
+    def note_rollback(self, diverged: Diverged, saved: int, skipped: list[int] | None) -> None:
+        """Record a divergence after the checkpoint of step `saved`. Without `skipped` steps, the job gives up.
+
+        The next attempt drops the later rows of metrics.jsonl, so the last of them are kept here for `megalm replay`.
+        """
+        metrics = self.path / "metrics.jsonl"
+        logged = read_metrics(metrics) if metrics.exists() else ()
+        rows = deque((row for row in logged if row["step"] > saved and "loss" in row), _KEPT_ROWS)
+        if diverged.result is not None:
+            rows.append(as_plain_json({"step": diverged.step, **vars(diverged.result)}))
+        record: dict[str, Any] = {"step": diverged.step, "cause": diverged.cause}
+        record |= {"last_checkpoint": saved} if skipped is None else {"back_to": saved, "skip_steps": skipped}
+        kept = [{key: row[key] for key in _KEPT_KEYS if key in row} for row in rows]
+        self._append(ROLLBACKS, record | {"job": self._job_id, "rows": kept})
+
+    def note_job(self, setup: Setup, step: int, setting: dict[str, Any]) -> None:
+        """Record what runs the steps after `step`. A later job may change it, and its checkpoints may be pruned."""
+        self._job_id, skipped = uuid.uuid4().hex[:12], setup.config.checkpoint.skip_loading
+        if setup.segment is not None and 0 < step == setup.segment.schedule_start:  # The phases say so.
+            skipped = [section for section in skipped if section != "schedule"]
+        record = {
+            "step": step,
+            "job": self._job_id,
+            "setting": setting | {"precision": setup.config.train.precision},
+            "identity": f"{run_identity(setup.config, setup.corpora)}/{setup.steps}",
+            "skip_loading": skipped,
+            "data": without_splits(setup.corpora.identity()),
+            "config": yaml.safe_load(self._config_text(setup)),
+        }
+        with self._writing():
+            self._append(JOB_HISTORY, record)
+
+    def _append(self, name: str, record: dict[str, Any]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")

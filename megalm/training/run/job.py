@@ -40,7 +40,7 @@ from megalm.training.run.build import (
 )
 from megalm.training.run.course import Course
 from megalm.training.run.disk import check_disk
-from megalm.training.run.fast_path import choose_fast_paths, gpu_settings
+from megalm.training.run.fast_path import choose_fast_paths, describe_setting, gpu_settings
 from megalm.training.run.folder import RunFolder
 from megalm.training.run.hub import fetch_from_hub
 from megalm.training.run.optimizer_check import fit_optimizer
@@ -102,11 +102,12 @@ def train(
     callbacks: Sequence[Callback] = (),
     started: float | None = None,
     console: bool = True,
+    look_ahead: bool = True,
 ) -> RunResult:
     """Train or resume the run that `config` describes, in this process alone or as one of torch.distributed's ranks.
 
     `callbacks` run after validation and before saving. `run.time_limit` counts from the time `started`. Without
-    `console`, no progress is shown.
+    `console`, no progress is shown. Without `look_ahead`, a later phase is checked only when the run reaches it.
     """
     if not isinstance(config, Config):
         raise UserError("train takes a Config. Make one with load_config(path) or config_from_dict(values).")
@@ -127,7 +128,8 @@ def train(
         if remote is not None:
             stack.callback(remote.stop_uploading)
             remote.fetch()
-        course.check_later_phases(job)
+        if look_ahead:
+            course.check_later_phases(job)
         result = _run_to_the_end(course, job, folder, JobOptions(callbacks, deadline, console, remote))
         if remote is not None:
             remote.finish(required=result.status != "interrupted")
@@ -282,6 +284,7 @@ def _attempt(
             options.remote.claim(step)
         world.each(lambda: folder.clear_later_steps(step, resumed))
         world.first(lambda: folder.begin(setup))
+        world.first(lambda: folder.note_job(setup, step, describe_setting(fast, world.device)))
         if segment is not None:
             _log.info("The phase %s runs to step %d.", segment.phase, segment.stop)
         introduce(setup, model, task, world, fast)

@@ -28,6 +28,7 @@ class Rollbacks:
         checkpoints, last_bad = self._folder.checkpoints, diverged.step
         recent = [step for step in self._steps if abs(diverged.step - step) < _MEMORY_STEPS]
         if len(recent) >= config.guard.max_rollbacks:
+            self._world.first(lambda: self._folder.note_rollback(diverged, back_to, None))
             tried = f" {len(recent)} rollback(s) did not help." if recent else ""
             raise RunFailed(
                 f"{diverged}{tried} The checkpoints in {checkpoints.path} are kept. Try a lower optim.lr in a new "
@@ -42,8 +43,7 @@ class Rollbacks:
         self._steps.append(diverged.step)
         self._last_target = back_to
         skipped = list(range(max(back_to + 1, last_bad - config.guard.skip_batches + 1), last_bad + 1))
-        record = {"step": diverged.step, "cause": diverged.cause, "back_to": back_to, "skip_steps": skipped}
-        self._world.first(lambda: self._folder.note_rollback(record))
+        self._world.first(lambda: self._folder.note_rollback(diverged, back_to, skipped))
         _log.warning(
             "%s Rolling back to step %d, and leaving out steps %d to %d.",
             diverged,

@@ -1,0 +1,234 @@
+"""A replay's findings, as text for a terminal and as JSON data."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from megalm.runtime.formatting import format_table
+from megalm.tools.replay.explaining import Explanation, NormOfLayer, SampleLoss
+from megalm.tools.replay.run import Replay
+from megalm.tools.replay.verdict import Comparison
+
+_SHOWN_STEPS, _SHOWN_LAYERS, _SHOWN_SOURCES = 6, 5, 10
+_EXCERPT_CHARACTERS = 400
+_SPIKE_DEVIATIONS, _LEAST_SPIKE = 5, 0.03  # Median absolute deviations, and a share of the median.
+_MOST_SAMPLES = 0.8
+
+
+def format_replay(replay: Replay) -> str:
+    paragraphs = [summarize(replay), list(_course(replay)), _steps_table(replay)]
+    # If the record has a loss that the replay does not, the replay's samples did not make it.
+    if replay.verdict.status != "hardware_suspect" or replay.verdict.comes_back:
+        explanation = replay.explanation
+        paragraphs += [
+            list(_overview(replay)),
+            [line for sample in explanation.samples for line in _sample_lines(sample)],
+            _sources_table(explanation),
+            _layers_table("Gradient of", explanation.gradients)
+            or ["This backend keeps no gradients. To see them by layer, add parallel.backend=fsdp."],
+            _layers_table("Output of", explanation.outputs),
+        ]
+    return "\n\n".join("\n".join(map(_printable, lines)) for lines in paragraphs if lines)
+
+
+def _printable(text: str) -> str:
+    """Escape line breaks and control characters, so that a sample's text cannot act on the terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def summarize(replay: Replay) -> list[str]:
+    """The verdict, in a few sentences."""
+    history, verdict, comparisons = replay.history, replay.verdict, replay.comparisons
+    step = f"step {history.step:,}"
+    if verdict.comes_back is None:
+        lines = [f"The run recorded no loss for {step} or after it, so that cannot be compared."]
+    else:
+        last = comparisons[-1]
+        subject = f"The recorded loss of {step}"
+        if last.step != history.step:
+            subject = f"The run did not log {step}. The next recorded loss, that of step {last.step:,},"
+        outcome = "comes back" if verdict.comes_back else "does not come back"
+        lines = [f"{subject} {outcome}: it was {last.recorded.loss:.6g}, and is {last.replayed.loss:.6g}."]
+
+    if (departure := verdict.departure) is not None:
+        lines.append(_describe_departure(departure, replay))
+    elif comparisons:
+        gaps = [max(column) for column in zip(*(own.gaps for own in comparisons), strict=True)]
+        how = (
+            f"to {gaps[0]:.1e} in the loss and {gaps[1]:.1e} in the gradient norm" if any(gaps) else "exactly"
+        )
+        lines.append(f"The {len(comparisons):,} recorded step(s) on the way agree {how}.")
+    if (drift := verdict.drift) is not None:
+        lines.append(
+            f"Up to there, two replays differ from each other by {drift.loss:.1e} in the loss and "
+            f"{drift.grad_norm:.1e} in the gradient norm."
+        )
+    if verdict.status == "hardware_suspect":
+        lines.append(
+            "Rounding does not explain that. The hardware that ran it is suspect: run `megalm doctor` there."
+        )
+    elif verdict.status == "inconclusive":
+        lines.append("That is no evidence against the hardware, since there may be another cause:")
+        lines += [f"- {doubt}" for doubt in verdict.doubts]
+    return lines
+
+
+def _describe_departure(departure: Comparison, replay: Replay) -> str:
+    is_of_loss = departure.gaps.loss > departure.tolerance.loss
+    name, key = ("loss", "loss") if is_of_loss else ("gradient norm", "grad_norm")
+    then, now = (getattr(row, key) for row in (departure.recorded, departure.replayed))
+    sentence = (
+        f"Step {departure.step:,} is the first that departs: its {name} was {then:.6g}, and is {now:.6g}, where the "
+        f"tolerance is {getattr(departure.tolerance, key):.1e}."
+    )
+    before = max((own.step for own in replay.comparisons if own.step < departure.step), default=replay.start)
+    unlogged = [row.step for row in replay.rows if before < row.step < departure.step]
+    return sentence + (
+        f" The cause may lie in the unlogged steps from {unlogged[0]:,} on." if unlogged else ""
+    )
+
+
+def _course(replay: Replay) -> Iterator[str]:
+    history = replay.history
+    if history.divergence:
+        yield f"{history.divergence} This is a replay of that attempt."
+    origin = history.checkpoint or "the run's first weights"
+    yield f"Replayed: steps {replay.start + 1:,} to {history.stop:,}, from {origin}, on {replay.replayed_on}."
+    yield f"Recorded: on {replay.recorded_on}."
+
+
+def _number(value: float | None, digits: int = 4) -> str:
+    return "-" if value is None else f"{value:#.{digits}g}".rstrip(".")
+
+
+def _steps_table(replay: Replay) -> list[str]:
+    history, departure = replay.history, replay.verdict.departure
+    recorded = {own.step: own.recorded for own in replay.comparisons}
+    shown = {*[row.step for row in replay.rows if row.step <= history.step][-_SHOWN_STEPS:], history.stop}
+    shown |= {departure.step - 1, departure.step} if departure else set()
+    table = [["Step", "Recorded loss", "Loss", "Recorded gradient norm", "Gradient norm"]]
+    for row in (row for row in replay.rows if row.step in shown):
+        then = recorded.get(row.step)
+        values = [then.loss if then else None, row.loss, then.grad_norm if then else None, row.grad_norm]
+        table.append([f"{row.step:,}", *(_number(value, 6) for value in values)])
+    return format_table(table, justify="right")
+
+
+def _is_spike(replay: Replay, key: str) -> bool | None:
+    """Whether the step's "loss" or "grad_norm" stands out from those before it. None if they are too few."""
+    step = replay.history.step
+    by_step = {row.step: getattr(row, key) for row in (*replay.history.rows_before, *replay.rows)}
+    if not math.isfinite(by_step[step]):
+        return True
+    earlier = [
+        value for own, value in sorted(by_step.items()) if own < step and value and math.isfinite(value)
+    ]
+    if len(earlier := earlier[-10:]) < 3:
+        return None
+    median = statistics.median(earlier)
+    deviation = statistics.median(abs(value - median) for value in earlier)
+    least = _LEAST_SPIKE if key == "loss" else 1.0
+    return by_step[step] > median + max(_SPIKE_DEVIATIONS * deviation, least * abs(median))
+
+
+def _overview(replay: Replay) -> Iterator[str]:
+    explanation, step, is_spike = replay.explanation, replay.history.step, _is_spike(replay, "loss")
+    sentence = f"In the replay, the cross entropy of step {step:,} is {_number(explanation.loss)}"
+    if explanation.usual is None:
+        yield f"{sentence}. There is no other step to compare it with, so the batch's median stands in."
+    else:
+        before = [own for own in explanation.compared_with if own < step]
+        later = len(explanation.compared_with) - len(before)
+        steps = [f"the {len(before)} step(s) before"] if before else []
+        steps += [f"{later} later batches on the checkpoint's weights"] if later else []
+        yield f"{sentence}, against a usual {_number(explanation.usual)} in {' and '.join(steps)}."
+    above, batch = explanation.samples_above_usual, explanation.batch
+    if not math.isfinite(explanation.loss):
+        yield f"The loss of {above:,} of its {batch:,} samples is not finite."
+        if first := next((own for own in explanation.outputs if not math.isfinite(own.norm)), None):
+            yield f"The first output that is not finite is that of {first.layer}."
+    elif is_spike is False:
+        yield "That is no spike" + (
+            ", but the gradient norm has one." if _is_spike(replay, "grad_norm") else "."
+        )
+    elif above:
+        yield f"{explanation.samples_for_half:,} of its {batch:,} samples make half of the excess loss."
+    excess = explanation.loss - (explanation.usual or 0)
+    is_spread = above >= _MOST_SAMPLES * batch and explanation.samples_for_half > batch / 4
+    if is_spike and batch > 2 and (is_spread or abs(excess) < _LEAST_SPIKE * explanation.loss):
+        yield "No few samples stand out, which points to the weights, and so to an earlier step, or to another loss term."
+
+
+def _sample_lines(sample: SampleLoss) -> Iterator[str]:
+    place = ", ".join(filter(None, [sample.file, f"document {sample.document:,}"]))
+    place += "" if sample.token is None else f", token {sample.token:,}"
+    yield (
+        f"{sample.share:4.0%} of the excess: sample {sample.row}, loss {_number(sample.loss)}, "
+        f"from {sample.source} ({place})"
+    )
+    if sample.encoder_text is None:
+        yield f"     {sample.excerpt}"
+    else:
+        is_cut = len(sample.encoder_text) > _EXCERPT_CHARACTERS
+        yield f"     Encoder: {sample.encoder_text[:_EXCERPT_CHARACTERS]}" + "…" * is_cut
+        yield f"     Decoder: {sample.excerpt}"
+
+
+def _sources_table(explanation: Explanation) -> list[str]:
+    table = [["Source", "Samples", "Tokens", "Loss", "Usual", "Share of the excess"]]
+    for own in explanation.sources[:_SHOWN_SOURCES]:
+        counts = (f"{own.samples:,}", f"{own.tokens:,}")
+        table.append(
+            [_printable(own.source), *counts, _number(own.loss), _number(own.usual), f"{own.share:.0%}"]
+        )
+    return format_table(table)
+
+
+def _layers_table(title: str, norms: Sequence[NormOfLayer]) -> list[str]:
+    """Those that have risen most. Of those that are not finite, the first in the model come first."""
+    table = [[title, "Norm", "Usual", "Ratio", ""]]
+    for own in sorted(norms, key=lambda own: -own.ratio)[:_SHOWN_LAYERS]:
+        ratio = f"{own.ratio:.2f}" if own.usual and math.isfinite(own.ratio) else "-"
+        table.append([own.layer, _number(own.norm), _number(own.usual), ratio, "stands out" * own.stands_out])
+    return format_table(table) if norms else []
+
+
+def replay_as_json(replay: Replay) -> dict[str, Any]:
+    """A number that is not finite is null, as in metrics.jsonl. A step that was not logged has no "recorded"."""
+    history, verdict, keys = replay.history, replay.verdict, {"loss", "grad_norm", "lr"}
+    steps = {row.step: {"step": row.step, **row.model_dump(include=keys)} for row in replay.rows}
+    for own in replay.comparisons:
+        recorded = own.recorded.model_dump(include=keys, exclude_none=True)
+        steps[own.step] |= {
+            "recorded": recorded,
+            "gap": own.gaps._asdict(),
+            "tolerance": own.tolerance._asdict(),
+        }
+    return _finite(
+        {
+            "run": str(replay.run),
+            "step": history.step,
+            "status": verdict.status,
+            "comes_back": verdict.comes_back,
+            "first_departure": verdict.departure and verdict.departure.step,
+            "drift": verdict.drift and verdict.drift._asdict(),
+            "other_causes": list(verdict.doubts),
+            "summary": summarize(replay),
+            "divergence": history.divergence,
+            "checkpoint": history.checkpoint,
+            "recorded_on": replay.recorded_on,
+            "replayed_on": replay.replayed_on,
+            "steps": list(steps.values()),
+            "explanation": {"is_spike": _is_spike(replay, "loss"), **asdict(replay.explanation)},
+        }
+    )
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
