@@ -181,6 +181,15 @@ class GradientBuckets:
         self._finishing = ()
         self._complete(self._slots[parameter] for parameter in parameters if parameter in self._slots)
 
+    @contextmanager
+    def without_reduction(self) -> Iterator[dict[str, Tensor]]:
+        """Keep the gradients of the passes in the block on this rank. It yields their buffers, by name."""
+        has_replicas, self._has_replicas = self._has_replicas, False
+        try:
+            yield {slot.name: slot.grad for slot in self._slots.values()}
+        finally:
+            self._has_replicas = has_replicas
+
     def add_last_gradients(self, deferred: Iterable[mpu.DeferredGradient]) -> None:
         """Add the weight gradients that are still deferred when a step's last backward pass has ended.
 

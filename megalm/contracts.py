@@ -194,6 +194,13 @@ class Backend(Protocol):
         Every rank must call it. With `training`, the passes have dropout as in a step.
         """
 
+    def rehearse(self, batch: Batch, loss_sums: "LossSums", factors: Tensor, observe: "Observe") -> None:
+        """Run a micro-batch as a step would, without updating anything. Every rank must call it.
+
+        `observe(name, gradient)` gets each parameter's gradient before the data-parallel ranks sum it. It may get
+        the same name again, and only the first counts.
+        """
+
     def forget_graphs(self) -> None:
         """Drop any CUDA graphs, because a pass now launches other kernels."""
 
@@ -244,5 +251,6 @@ class Backend(Protocol):
 
 
 LossSums = Callable[[nn.Module, Batch], Tensor]
+Observe = Callable[[str, Tensor], None]
 Recount = Callable[[], Tensor | None]
 RunModel = Callable[[Batch, Callable[[nn.Module, Batch], Any]], Any]  # Such as `Backend.evaluate`.

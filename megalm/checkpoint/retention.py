@@ -20,12 +20,14 @@ class SavedWith:
     """What pruning needs to know of one checkpoint.
 
     Validation metrics can be compared only within a `series`, which ends when the validation data changes.
+    `clean_step` is that of the last check which found all ranks sound.
     """
 
     rules: CheckpointConfig | None
     series: str
     metrics: Mapping[str, Any]
     ends_phase: bool = False
+    clean_step: int | None = None
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -33,7 +35,9 @@ class SavedWith:
         rules = stored and CheckpointConfig(**{key: stored[key] for key in _RULE_KEYS if key in stored})
         series = manifest.state.get("validation", {}).get("series", "")
         ends_phase = manifest.state.get("phase", {}).get("is_border", False)
-        return cls(rules or None, series, {"valid_loss": manifest.valid_loss, **manifest.metrics}, ends_phase)
+        clean_step = manifest.state.get("callbacks", {}).get("RankCheck", {}).get("clean_step")
+        metrics = {"valid_loss": manifest.valid_loss, **manifest.metrics}
+        return cls(rules or None, series, metrics, ends_phase, clean_step)
 
 
 def best_step(saved: Mapping[int, SavedWith], rules: CheckpointConfig) -> int | None:
@@ -86,4 +90,6 @@ def steps_to_keep(saved: Mapping[int, SavedWith], present: CheckpointConfig) -> 
     for reach, rules in best_reach.values():
         if (best := best_step({step: saved[step] for step in steps if step <= reach}, rules)) is not None:
             keep.add(best)
+    if steps and (clean_step := saved[steps[-1]].clean_step) is not None:  # The way back from a bad rank.
+        keep.update([step for step in steps if step <= clean_step][-1:])
     return keep

@@ -214,7 +214,8 @@ class CheckpointConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.remote is not None and not is_url(refuse_credentials(self.remote)):
+        # A folder's files do not appear whole or not at all, as objects do.
+        if self.remote is not None and not is_url(refuse_credentials(self.remote.removeprefix("file://"))):
             raise ValueError("checkpoint.remote must be a URL of object storage, such as s3://bucket/run")
         if self.changed("upload_timeout") and not self.remote:
             raise ValueError("checkpoint.upload_timeout means nothing without checkpoint.remote")
@@ -229,7 +230,7 @@ class CheckpointConfig(Section):
 
 
 class GuardConfig(Section):
-    """Rolling back a run that diverges."""
+    """Rolling back a run that diverges, or whose hardware computes wrongly."""
 
     max_rollbacks: Count = 3
     """How many rollbacks are allowed within 1,000 steps before the run fails. With 0, the first divergence ends it."""
@@ -241,6 +242,9 @@ class GuardConfig(Section):
     """Also roll back when the loss exceeds this multiple of its recent median, such as 1.5."""
     spike_window: Annotated[Size, Field(ge=2)] = 20
     """The number of recent steps over which `spike` takes the median."""
+    check_every: Count = 500
+    """How many steps lie between checks for ranks that compute wrongly or slowly. A spike brings one forward, and 0
+    turns them off. A job on one rank has none."""
 
 
 class _Sections(Section):

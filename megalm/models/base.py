@@ -48,9 +48,8 @@ class Transformer(nn.Module):
         self.sharding = SequenceSharding()
         self.stages = [range(config.total_layers)]  # The layers of each pipeline stage, the encoder's first.
         self.schedule = "1f1b"
-        self.first_stages: dict[
-            str, int
-        ] = {}  # For each parameter, the first of this rank's stages to use it.
+        # For each parameter, the first of this rank's stages to use it.
+        self.first_stages: dict[str, int] = {}
         self.is_expert_parallel = False
 
         self._add_layers()

@@ -27,7 +27,7 @@ def pipeline_stages(model: Decoder, parallel: ParallelConfig, seq_len: int) -> l
 
 
 def layer_costs(model: Decoder, seq_len: int) -> tuple[int, ...]:
-    """What one token costs in each layer, in FLOPs. The embeddings and the loss count towards the layers next to them."""
+    """What one token costs in each layer, in FLOPs. The embeddings and the loss count towards the nearest layer."""
     config, vocab_size = model.config, model.embedding.vocab_size
     loss = vocab_size * (6 * (config.embedding_rank or config.hidden) + _LOGIT_BYTES * _FLOPS_PER_BYTE)
     costs: list[float] = []

@@ -1,7 +1,9 @@
 """What all backends share: the learning-rate schedule, the loss scale, and the state by tensor name."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, cast
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from fp16 import DynamicLossScaler, LossScaler
 from megalm.config import Fp16Config
-from megalm.contracts import LocalShard, Shard, State
+from megalm.contracts import LocalShard, Observe, Shard, State
 from megalm.optim.schedule import LR_FACTOR, AnnealingLR
 from megalm.parallel.replicas import find_drift
 from megalm.parallel.state import NamedState
@@ -136,3 +138,18 @@ def nearest_nonfinite(gradients: Mapping[str, Tensor | None]) -> str | None:
         if grad is not None and not grad.isfinite().all()
     )
     return next(bad, None)
+
+
+@contextmanager
+def observing_gradients(parameters: Mapping[str, Tensor], observe: Observe) -> Iterator[None]:
+    """Show `observe` each gradient as autograd delivers it, before FSDP or DeepSpeed reduces it."""
+
+    def show(name: str, grad: Tensor | None) -> None:
+        if grad is not None:
+            observe(name, grad)
+
+    with ExitStack() as hooks:
+        for name, parameter in parameters.items():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_hook(partial(show, name)))
+        yield

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import mpu
 from fp16 import BucketMember, GradientBuckets
-from megalm.contracts import Batch, LocalShard, LossSums, State
+from megalm.contracts import Batch, LocalShard, LossSums, Observe, State
 from megalm.parallel.base import Recipe, materialize
 from megalm.parallel.state import describe_shard, replica_group
 from megalm.parallel.torch_backend import TorchBackend
@@ -139,6 +139,14 @@ class DDPBackend(TorchBackend):
         sums = self._forward(batch, self._captured_loss[0])
         sums.backward(factors)
         return sums.detach()
+
+    def rehearse(self, batch: Batch, loss_sums: LossSums, factors: Tensor, observe: Observe) -> None:
+        self._set_training(True)
+        self._buckets.wait_for_weights()
+        with self._buckets.without_reduction() as gradients:
+            self._run_passes([batch], loss_sums, factors * self._cautious_scale)
+        for name, gradient in gradients.items():
+            observe(name, gradient)
 
     def forget_graphs(self) -> None:
         if self._graphs is not None:

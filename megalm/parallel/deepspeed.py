@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import mpu
-from megalm.contracts import Batch, LossSums, Recount, Shard
-from megalm.parallel.base import BaseBackend, Recipe, materialize, nearest_nonfinite
+from megalm.contracts import Batch, LossSums, Observe, Recount, Shard
+from megalm.parallel.base import BaseBackend, Recipe, materialize, nearest_nonfinite, observing_gradients
 from megalm.parallel.gradient_samples import GradientSamples
 from megalm.parallel.replicas import reduce_gradients_on_arrival
 from megalm.parallel.state import NamedState, describe_shard
@@ -170,6 +170,10 @@ class DeepSpeedBackend(BaseBackend):
             samples.stop()
         self._engine.optimizer.overflow = False
         return samples.shards()
+
+    def rehearse(self, batch: Batch, loss_sums: LossSums, factors: Tensor, observe: Observe) -> None:
+        with observing_gradients(self._parameters, observe):
+            self.differentiate([batch], loss_sums, factors, training=True)
 
     def _watch_gradients(self) -> list[Any]:
         """The engine drops the gradients of a step that overflowed, so hooks inspect the next step's as they arrive."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 import mpu
 from megalm.config import FsdpConfig
-from megalm.contracts import Batch, LocalShard, LossSums
-from megalm.parallel.base import Recipe, materialize
+from megalm.contracts import Batch, LocalShard, LossSums, Observe
+from megalm.parallel.base import Recipe, materialize, observing_gradients
 from megalm.parallel.state import describe_shard, replica_group
 from megalm.parallel.torch_backend import TorchBackend
 from megalm.runtime.hardware import HALF_TYPES
@@ -119,6 +120,25 @@ class FSDPBackend(TorchBackend):
         for unit in self._units if not torch.is_grad_enabled() else ():  # No backward pass will do it.
             unit.reshard()
         return sums
+
+    def rehearse(self, batch: Batch, loss_sums: LossSums, factors: Tensor, observe: Observe) -> None:
+        self._set_training(True)
+        with observing_gradients(self._unsharded_parameters, observe):
+            self._run_passes([batch], loss_sums, factors * self._cautious_scale)
+
+    @cached_property
+    def _unsharded_parameters(self) -> dict[str, nn.Parameter]:
+        """Those that the passes use. FSDP frees their memory between uses, but keeps the objects."""
+        paths, found = {module: path for path, module in self._root.named_modules()}, {}
+        for unit in self._units:
+            unit.unshard()
+            found |= {
+                name: own
+                for name, own in unit.named_parameters(paths[unit])
+                if own is not self._sharded.get(name, own)
+            }
+            unit.reshard()
+        return found
 
 
 def _holders(module: nn.Module, parameters: set[nn.Parameter]) -> list[Any]:

@@ -28,9 +28,8 @@ class Staged(Protocol):
 
     stages: Sequence[Any]
     schedule: str
-    first_stages: Mapping[
-        str, int
-    ]  # For each parameter on this rank, the first of the rank's stages to use it.
+    # For each parameter on this rank, the first of the rank's stages to use it.
+    first_stages: Mapping[str, int]
 
     def get_parameter(self, target: str) -> Tensor: ...
 

@@ -105,16 +105,18 @@ class TorchBackend(BaseBackend):
         ]
 
     def _accumulate(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> Tensor:
-        self._clear_gradients()
-        if self._pipeline is None:
-            total = self._run_in_turn(batches, loss_sums, factors)
-        else:
-            with self._micro_step(last=True):
-                total = self._pipeline.accumulate(batches, loss_sums, factors)
+        total = self._run_passes(batches, loss_sums, factors)
         with self._timers.phase("backward"):
             self._finish_reduction()
             sum_gradients(self.trained)
         return total
+
+    def _run_passes(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> Tensor:
+        self._clear_gradients()
+        if self._pipeline is None:
+            return self._run_in_turn(batches, loss_sums, factors)
+        with self._micro_step(last=True):
+            return self._pipeline.accumulate(batches, loss_sums, factors)
 
     def _run_in_turn(self, batches: Sequence[Batch], loss_sums: LossSums, factors: Tensor) -> Tensor:
         total = torch.zeros_like(factors)

@@ -51,6 +51,16 @@ class PhaseTimers:
             yield
             self._seconds[name] += time.perf_counter() - began
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out the phases within the block, which is no part of a step."""
+        kept = self._seconds, self._events
+        self._seconds, self._events = defaultdict(float), []
+        try:
+            yield
+        finally:
+            self._seconds, self._events = kept
+
     def collect(self) -> dict[str, float]:
         """Return the seconds spent in each phase since the last call. Call it between steps."""
         for name, start, end in self._events:

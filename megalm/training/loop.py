@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megalm.contracts import Backend, State, Task
+from megalm.contracts import Backend, Batch, State, Task
 from megalm.runtime.errors import RunFailed
 from megalm.runtime.timers import PhaseTimers
 from megalm.runtime.world import World
@@ -88,6 +88,7 @@ class Loop:
     step_metrics: dict[str, Any] = field(default_factory=dict)
     stopping: bool = False
     new_best: bool = False  # The present step's validation is the best so far, and worth a checkpoint.
+    latest_batch: Batch = field(default_factory=dict)  # This rank's first micro-batch of the latest step.
     _told_to_stop: bool = False
 
     @property
@@ -123,6 +124,7 @@ class Loop:
             return StepResult(requests, skipped="skip_steps")
         with self.timers.phase("data"):
             batches = self.task.micro_batches(step)
+        self.latest_batch = batches[0]
         launched = launch_step(self.task, self.backend, batches)
         return read_step(self.task, self.backend, launched, self._requests())
 

@@ -51,6 +51,7 @@ from megalm.training import (
 from megalm.training.builder import BackendSpec, LoopSpec
 from megalm.training.callbacks.averaging import WeightAverage
 from megalm.training.callbacks.layer_stats import LayerStats
+from megalm.training.rank_check import RankCheck, Rehearsal
 from megalm.training.run.changes import run_identity
 from megalm.training.run.deploy import Deploy
 from megalm.training.run.fast_path import FastPaths, job_overlaps_collectives, prefers_cudnn
@@ -61,18 +62,23 @@ from megalm.training.run.origin import Origin
 from megalm.training.run.remote import RemoteRun
 from megalm.training.run.setup import Setup
 from megalm.training.run.state import run_state
+from megalm.training.tolerances import gradient_tolerance
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class JobOptions:
-    """What the caller of `train` adds to the config. `deadline` is a `time.time()`."""
+    """What the caller of `train` adds to the config. `deadline` is a `time.time()`.
+
+    The job itself sets `distrusts_ranks`, once it has rolled back because of one.
+    """
 
     callbacks: Sequence[Callback]
     deadline: float | None
     console: bool
     remote: RemoteRun | None = None
+    distrusts_ranks: bool = False
 
 
 def build_model(config: Config, device: torch.device, losses: Sequence[Loss] = ()) -> Decoder:
@@ -217,6 +223,7 @@ def build_loop(
             *job.callbacks,
             job.remote,
             Profile(folder.path / "profile", train.profile_steps) if train.profile_steps else None,
+            _rank_check(config, model, fast, job) if config.guard.check_every and world.size > 1 else None,
         ],
         save=Save(
             writer,
@@ -233,6 +240,13 @@ def build_loop(
         fast_paths=fast.in_use(),
     )
     return spec.build(task, backend, world, timers)
+
+
+def _rank_check(config: Config, model: Decoder, fast: FastPaths, job: JobOptions) -> RankCheck:
+    tolerance = gradient_tolerance(config, routes_tokens=model.routes_tokens)
+    rehearsal = Rehearsal(model, tolerance, watches_blocks=not fast.cuda_graphs.enabled)
+    dtype = working_dtype(config.train.precision)
+    return RankCheck(config.guard.check_every, rehearsal, dtype, distrusts=job.distrusts_ranks)
 
 
 def build_evaluator(setup: Setup, world: World) -> Evaluator | None:

@@ -12,7 +12,13 @@ _log = logging.getLogger(__name__)
 
 
 def check_disk(
-    folder: RunFolder, config: Config, steps: range, checkpoint_bytes: int, frozen_bytes: int
+    folder: RunFolder,
+    config: Config,
+    steps: range,
+    checkpoint_bytes: int,
+    frozen_bytes: int,
+    *,
+    ranks: int = 1,
 ) -> None:
     """Refuse a job that would fill the disk before pruning begins to free it. `steps` are those that it will run.
 
@@ -28,6 +34,8 @@ def check_disk(
     saves += _multiples(config.best_every, steps) if rules.best_by or config.train.patience else 0
     # A save is complete before the oldest checkpoint is pruned, and the best may be older still.
     retained = rules.keep_last + 1 + rules.keep_best if rules.keep_last else 1
+    # So may the last one before a clean check of the ranks.
+    retained += ranks > 1 and config.guard.check_every > save_every * (rules.keep_last - 1) >= 0
     at_once = max(1, min(saves, retained - len(folder.checkpoints.replaceable_steps(rules))))
 
     free = shutil.disk_usage(folder.path).free

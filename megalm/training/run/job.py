@@ -29,6 +29,7 @@ from megalm.runtime.world import World
 from megalm.tasks import default_micro_batch, make_task
 from megalm.training import Callback, Diverged, Loop, evaluate
 from megalm.training.builder import RunResult
+from megalm.training.rank_check import BadRanks, RankCheck
 from megalm.training.run.build import (
     JobOptions,
     build_backend,
@@ -169,6 +170,13 @@ def _run_to_the_end(course: Course, world: World, folder: RunFolder, options: Jo
                 options.remote.before_next_attempt(None)
         except _OtherSegment as other:
             instead = other.segment
+        except BadRanks as bad:
+            back_to = rollbacks.undo_unchecked_steps(config, bad, options.remote)
+            if bad.stop_is_wanted:
+                return RunResult("interrupted", back_to)
+            if back_to and back_to not in found:  # This job saved it.
+                course.stop_skipping_state()
+            options = replace(options, distrusts_ranks=True)
         except Diverged as diverged:
             world.first(folder.lock.check)  # The checkpoints at that path may be another run's by now.
             if options.remote is not None:
@@ -279,7 +287,8 @@ def _attempt(
 
         resumed = origin is not None and origin.kind == "resume"
         each_save, once = _checkpoint_bytes(loop, model, origin)
-        world.first(lambda: check_disk(folder, config, range(step + 1, loop.final_step + 1), each_save, once))
+        steps = range(step + 1, loop.final_step + 1)
+        world.first(lambda: check_disk(folder, config, steps, each_save, once, ranks=world.size))
         if options.remote is not None:
             options.remote.claim(step)
         world.each(lambda: folder.clear_later_steps(step, resumed))
@@ -288,11 +297,18 @@ def _attempt(
         if segment is not None:
             _log.info("The phase %s runs to step %d.", segment.phase, segment.stop)
         introduce(setup, model, task, world, fast)
+        if config.is_changed("guard.check_every") and config.guard.check_every and world.size == 1:
+            _log.warning("guard.check_every has no effect, since the job has only one rank.")
         for notice in setup.notices:
             _log.warning(notice)
         try:
             loop.run()
+        except BadRanks:
+            raise
         except Diverged as diverged:
+            for callback in loop.callbacks:  # If a rank is to blame, the batches are not.
+                if isinstance(callback, RankCheck):
+                    callback.check(loop, after_spike=True)
             if not loop.stop_is_wanted():
                 raise
             _log.warning("%s Stopping as asked, with no save. The next job will roll back.", diverged)

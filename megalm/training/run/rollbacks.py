@@ -1,4 +1,4 @@
-"""Recovering from a divergence: which checkpoint to go back to, and which batches to skip."""
+"""Recovering from a divergence or a bad rank: which checkpoint to go back to, and which batches to skip."""
 
 import logging
 
@@ -6,7 +6,9 @@ from megalm.config import Config
 from megalm.runtime.errors import RunFailed
 from megalm.runtime.world import World
 from megalm.training import Diverged
+from megalm.training.rank_check import BadRanks
 from megalm.training.run.folder import RunFolder
+from megalm.training.run.remote import RemoteRun
 
 _log = logging.getLogger(__name__)
 
@@ -19,6 +21,7 @@ class Rollbacks:
         self._folder = folder
         self._steps: list[int] = []
         self._last_target: int | None = None
+        self._suspects: set[int] = set()
 
     def plan(self, config: Config, diverged: Diverged, back_to: int) -> Config:
         """Return the config of the next attempt, which resumes as any job would and skips the offending batches.
@@ -52,3 +55,36 @@ class Rollbacks:
             last_bad,
         )
         return config.replace("train", skip_steps=sorted({*config.train.skip_steps, *skipped}))
+
+    def undo_unchecked_steps(self, config: Config, bad: BadRanks, remote: RemoteRun | None) -> int:
+        """Set aside the checkpoints after the last clean check, and return the step of the newest that is left.
+
+        The job fails if it has rolled back for the same rank before. The next job then starts from that step too.
+        """
+        world, checkpoints = self._world, self._folder.checkpoints
+        world.first(self._folder.lock.check)
+        if remote is not None:
+            remote.stop_uploading()
+
+        def set_aside() -> None:
+            for step in reversed(checkpoints.steps()):
+                if step > bad.clean_step:
+                    aside = checkpoints.set_aside(step, "suspect")
+                    _log.warning("Step %d came after the last clean check, and is kept as %s.", step, aside)
+
+        world.each(set_aside if self._folder.disks.leads else lambda: None)
+        if remote is not None:
+            remote.before_next_attempt(bad.clean_step + 1)
+            remote.fetch()  # The run folder may lack a checkpoint as old as that.
+        back_to = max(world.first(checkpoints.steps), default=0)
+        world.first(lambda: self._folder.note_rollback(bad, back_to, []))
+        if not (config.guard.max_rollbacks and self._suspects.isdisjoint(bad.ranks)):
+            raise RunFailed(
+                f"{bad} Run the same command on other hardware. It will go on from step {back_to}, since the last "
+                f"clean check was at step {bad.clean_step}."
+            ) from None
+        self._suspects.update(bad.ranks)
+        _log.warning(
+            "%s Rolling back to step %d. The last clean check was at step %d.", bad, back_to, bad.clean_step
+        )
+        return back_to

@@ -16,18 +16,9 @@ from megalm.runtime.errors import RunFailed
 from megalm.runtime.memory import is_out_of_memory
 from megalm.training import Loop, loss_factors
 from megalm.training.run.fast_path import FastPaths
+from megalm.training.tolerances import NOISE_FLOOR, gradient_tolerance, tolerance_for_one_parameter
 
 _log = logging.getLogger(__name__)
-
-# The largest relative error of a rank's whole gradient. Fused kernels round less often than eager ones, so the two
-# differ by the rounding of the precision, summed over the layers. A faulty kernel is off by far more.
-_TOLERANCES = {"fp32": 2e-3, "tf32": 0.03, "fp16": 0.05, "bf16": 0.1, "fp8": 0.3}
-# With experts, rounding also sends a few tokens elsewhere.
-_WITH_ROUTING = {"fp32": 0.05, "tf32": 0.1, "fp16": 0.15, "bf16": 0.3, "fp8": 0.5}
-# A gradient that is 0 in theory, as that of a key's bias, is all rounding. It is measured against the others' size.
-_NOISE_FLOOR = 0.1
-# One parameter may be off by more: a trained GPT-2's norm weights differ by 10% between correct bf16 kernels.
-_ONE_PARAMETER, _MOST_FOR_ONE = 3, 0.75
 
 
 def check_fast_paths(loop: Loop, model: Decoder, config: Config, paths: FastPaths) -> None:
@@ -58,9 +49,7 @@ class _Comparison:
 
     def __init__(self, loop: Loop, model: Decoder, config: Config, paths: FastPaths) -> None:
         self._loop, self._model, self._paths, self._candidates = loop, model, paths, paths.in_use()
-        precision: str = config.train.precision
-        precision = "tf32" if precision == "fp32" and config.train.tf32 else precision
-        self._tolerance = (_WITH_ROUTING if model.routes_tokens else _TOLERANCES)[precision]
+        self._tolerance = gradient_tolerance(config, routes_tokens=model.routes_tokens)
         first, second = (loop.task.micro_batches(loop.progress.step + ahead) for ahead in (1, 2))
         # A step's last micro-batch may be shorter than the others, and then has kernels of its own.
         self._batches, self._other_batches = [first[0], second[-1]], [second[0], first[-1]]
@@ -125,8 +114,8 @@ class _Comparison:
         typical = math.sqrt(sum(norm**2 for *_, norm in pairs) / max(1, elements))
         gaps = [_norm(shard.tensor - expected.to(shard.tensor.device)) for shard, expected, _ in pairs]
         for (shard, expected, norm), gap in reversed(list(zip(pairs, gaps, strict=True))):
-            size = max(norm, _NOISE_FLOOR * typical * math.sqrt(expected.numel()))
-            if not gap <= min(_ONE_PARAMETER * self._tolerance, _MOST_FOR_ONE) * size:
+            size = max(norm, NOISE_FLOOR * typical * math.sqrt(expected.numel()))
+            if not gap <= tolerance_for_one_parameter(self._tolerance) * size:
                 return f"the gradient of {shard.box.name} is off by {gap / (size or 1):.1%} of its norm."
         if (gap := math.hypot(*gaps)) > self._tolerance * (size := typical * math.sqrt(elements)):
             return f"the whole gradient is off by {gap / size:.1%} of its norm."

@@ -67,9 +67,8 @@ def test_sinks_and_soft_capping_equal_the_dense_formula(mask, cap):
     found = fused_attention(query, key, value, mask, 0.0, 0.25, softmax=Softmax(cap, sinks))
     expected = _dense(*inputs, mask, cap)
     assert_close(*([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in (found, expected)))
-    is_token = torch.arange(LENGTH) < torch.tensor([[LENGTH], [3]])
-    by_query = _dense_scores(query, key, mask).amax(3).masked_fill(~is_token.unsqueeze(1), -math.inf)
-    assert_close(score_kernels.largest_scores(query, key, mask, 0.25, is_token), by_query.amax(2).float())
+    largest = _dense_scores(query, key, mask).amax(3)
+    assert_close(score_kernels.largest_scores(query, key, mask, 0.25).float(), largest.float())
 
 
 @torch.no_grad()
@@ -90,7 +89,7 @@ def test_flex_attention_on_a_gpu(name):
     for inputs in (_inputs("cuda", torch.float32), _inputs()):
         own = on_gpu if inputs[0].is_cuda else mask
         y = fused_attention(*inputs[:3], own, 0.0, 0.25, softmax=Softmax(1.5, inputs[3]))
-        largest = score_kernels.largest_scores(*inputs[:2], own, 0.25, None)
+        largest = score_kernels.largest_scores(*inputs[:2], own, 0.25)
         results.append(
             [x.cpu().float() for x in (y, largest, *torch.autograd.grad(y.square().sum(), inputs))]
         )

@@ -1,8 +1,6 @@
 """Packed documents on flash attention's kernel. The CPU has none, so a plain one stands under that operator."""
 
 import logging
-from contextlib import contextmanager
-from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -16,55 +14,12 @@ from megalm.nn.attention_kernels import has_flash_by_document
 from megalm.nn.masks import Documents
 from megalm.tasks.causal_lm import CausalLMTask, _document_starts
 from megalm.training.run import train
+from tests.flash import plain_flash
 from tests.models import VARIANTS, random_model, random_tokens
 from tests.ranks import device, on_ranks
 from tests.runs import assert_same_run, curve, run, short_documents, tiny, traced_only
 
 DOCUMENTS = Documents(torch.tensor([[0, 3, 4, 12], [0, 12, 12, 12]]), 12)
-
-
-def _each_document(query, key, value, bounds, scale, keys_before):
-    """Yields its rows, and its query, key, value and probabilities by head."""
-    for start, stop in pairwise(bounds.tolist()):
-        q, k, v = (part[start:stop].transpose(0, 1) for part in (query, key, value))
-        k, v = (part.repeat_interleave(len(q) // len(part), 0) for part in (k, v))
-        ones = torch.ones(stop - start, stop - start, dtype=torch.bool)
-        later = ones.triu(1) | (ones.tril(-keys_before - 1) if keys_before >= 0 else False)
-        yield slice(start, stop), q, k, v, (q @ k.mT * scale).masked_fill(later, -torch.inf).softmax(-1)
-
-
-@contextmanager
-def _plain_kernel(error=0.0):
-    calls = []
-
-    def forward(query, key, value, bounds, key_bounds, longest, _, rate, causal, debug, *, scale, **options):
-        assert options["window_size_right"] == 0 and (causal or options["window_size_left"] >= 0)
-        assert (bounds.dtype, rate, int(bounds[-1])) == (torch.int32, 0, len(query))
-        assert torch.equal(bounds, key_bounds) and bounds.diff().max() <= longest
-        calls.append(len(query))
-        mixed = torch.empty_like(query)
-        for rows, _, _, v, p in _each_document(query, key, value, bounds, scale, options["window_size_left"]):
-            mixed[rows] = (p @ v).transpose(0, 1) + error
-        state = [torch.zeros(shape, dtype=torch.uint64) for shape in ((2,), ())]
-        return mixed, query.new_zeros(query.shape[1], len(query)), *state, query.new_zeros(0)
-
-    def backward(grad, query, key, value, _, __, bounds, *rest, scale, **options):
-        grads = [torch.empty_like(part) for part in (query, key, value)]
-        for rows, q, k, v, p in _each_document(query, key, value, bounds, scale, options["window_size_left"]):
-            g = grad[rows].transpose(0, 1)
-            scores = p * (g @ v.mT - (g * (p @ v)).sum(-1, keepdim=True)) * scale
-            for whole, own in zip(grads, (scores @ k, scores.mT @ q, p.mT @ g), strict=True):
-                whole[rows] = own.unflatten(0, (whole.shape[1], -1)).sum(1).transpose(0, 1)
-        return tuple(grads)
-
-    has_flash_by_document.cache_clear()
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", forward, "CPU")
-        library.impl("_flash_attention_backward", backward, "CPU")
-        try:
-            yield calls
-        finally:
-            has_flash_by_document.cache_clear()
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
@@ -101,7 +56,7 @@ def _loss_and_gradients(model):
 def test_the_kernel_takes_the_masks_place_where_nothing_else_reads_it(keys, fused):
     model = random_model(**keys).train()
     wanted = _loss_and_gradients(model)
-    with _plain_kernel() as calls:
+    with plain_flash() as calls:
         assert_close(_loss_and_gradients(model), wanted, atol=2e-4, rtol=1e-4)
     assert calls.count(24) == 2 * fused
 
@@ -109,7 +64,7 @@ def test_the_kernel_takes_the_masks_place_where_nothing_else_reads_it(keys, fuse
 def test_a_wrong_kernel_is_noticed_and_not_used(caplog):
     model = random_model()
     wanted = _loss_and_gradients(model)
-    with _plain_kernel(error=0.1), mock.patch.object(logging.getLogger("megalm"), "propagate", True):
+    with plain_flash(error=0.1), mock.patch.object(logging.getLogger("megalm"), "propagate", True):
         assert_close(_loss_and_gradients(model), wanted, atol=0, rtol=0)
     assert "wrong results" in caplog.text
 
@@ -118,7 +73,7 @@ def _train_on_the_kernel(config):
     # With no spare room, the number of cu_seqlens changes from step to step.
     with (
         mock.patch.object(CausalLMTask, "_document_slots", 2),
-        _plain_kernel() as calls,
+        plain_flash() as calls,
         traced_only() as graphs,
     ):
         train(config)
@@ -157,7 +112,7 @@ def test_only_the_layers_with_a_window_take_flash_attention_without_documents():
         return loss, *torch.autograd.grad(loss, model.parameters())
 
     expected = loss_and_gradients()
-    with _plain_kernel() as calls:
+    with plain_flash() as calls:
         assert has_flash_by_document(torch.device("cpu"), torch.float32, 8)
         calls.clear()
         assert_close(loss_and_gradients(), expected, atol=1e-4, rtol=1e-4)

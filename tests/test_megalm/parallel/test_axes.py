@@ -184,6 +184,7 @@ ATTENTION = {
         "full_attention_every": 2,
         "attention_sinks": True,
         "attention_softcap": 0.5,
+        "qk_norm": False,
     },
     "optim": {"name": "muon", "qk_clip": 0.5},
 }

@@ -1,23 +1,25 @@
-"""The pipeline's order of passes and messages, simulated under NCCL's strictest rules and run on real ranks."""
+"""The pipeline's order of passes and messages, simulated under NCCL's strictest rules."""
 
 from collections import deque
 from itertools import accumulate, product
-from unittest import mock
 
 import pytest
 
-from megalm.parallel import schedules
-from megalm.parallel.schedules import Pass, instructions, one_forward_one_backward
-from megalm.training.run import train
-from tests.ranks import on_ranks
-from tests.runs import assert_same_run, run, tiny
+from megalm.parallel.schedules import (
+    SCHEDULES,
+    finish_times,
+    instructions,
+    one_forward_one_backward,
+    zero_bubble,
+)
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("ranks", "interleave"), list(product([2, 3, 4, 8], [1, 2, 3])))
-def test_no_order_deadlocks_when_each_message_blocks_until_its_peer_posts_it(ranks, interleave):
+def test_no_order_deadlocks_when_each_message_blocks_until_its_peer_posts_it(schedule, ranks, interleave):
     stages = ranks * interleave
     for micro_batches in range(1, 2 * ranks + 3):
-        queues = [deque(instructions(rank, ranks, stages, micro_batches)) for rank in range(ranks)]
+        queues = [deque(instructions(schedule, rank, ranks, stages, micro_batches)) for rank in range(ranks)]
         arrived, done = set(), []
         while any(queues):
             before = sum(map(len, queues))
@@ -25,7 +27,8 @@ def test_no_order_deadlocks_when_each_message_blocks_until_its_peer_posts_it(ran
                 verb, work = queue[0]
                 if verb == "run":
                     assert work in arrived or work.source(stages) is None
-                    assert work.kind == "forward" or work._replace(kind="forward") in done
+                    earlier = {"backward": "forward", "weights": "backward"}.get(work.kind)
+                    assert earlier is None or work._replace(kind=earlier) in done
                     done.append(queue.popleft().work)
                 elif verb == "send":
                     target = work.destination(stages)
@@ -33,7 +36,11 @@ def test_no_order_deadlocks_when_each_message_blocks_until_its_peer_posts_it(ran
                         queue.popleft()
                         arrived.add(peer.popleft().work)
             assert sum(map(len, queues)) < before
-        assert sorted(done) == list(product(["backward", "forward"], range(stages), range(micro_batches)))
+        split = range(1, stages) if schedule == "zero_bubble" else []
+        assert sorted(done) == [
+            *product(["backward", "forward"], range(stages), range(micro_batches)),
+            *product(["weights"], split, range(micro_batches)),
+        ]
 
 
 @pytest.mark.parametrize(
@@ -44,31 +51,17 @@ def test_the_bubble_and_the_activations_in_flight_are_those_of_the_megatron_pape
 ):
     stages = ranks * interleave
     orders = [one_forward_one_backward(rank, ranks, stages, micro_batches) for rank in range(ranks)]
-    assert max(schedules._finish_times(orders, stages).values()) == 3 * (
-        micro_batches * interleave + ranks - 1
-    )
+    assert max(finish_times(orders, stages).values()) == 3 * (micro_batches * interleave + ranks - 1)
     in_flight = max(accumulate(1 if work.kind == "forward" else -1 for work in orders[0]))
     assert in_flight == (ranks if interleave == 1 else stages + ranks - 1)
 
 
-def _train_with_late_weight_gradients(config):
-    def order(*sizes):
-        passes = one_forward_one_backward(*sizes)
-        return passes + [Pass("weights", *work[1:]) for work in passes if work.kind == "backward"]
-
-    instructions.cache_clear()
-    try:
-        with mock.patch.object(schedules, "one_forward_one_backward", order):
-            train(config)
-    finally:
-        instructions.cache_clear()
-
-
-def test_an_order_may_defer_the_weight_gradients(tmp_path):
-    run(tmp_path / "one", train={"steps": 4})
-    on_ranks(
-        2,
-        _train_with_late_weight_gradients,
-        tiny(tmp_path / "two", train={"steps": 4}, parallel={"pipeline": 2}),
-    )
-    assert_same_run(tmp_path / "two", tmp_path / "one")
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 4), (4, 8), (4, 13), (8, 32)])
+def test_zero_bubble_idles_a_third_as_long_and_holds_no_more_than_the_first_stage_of_1f1b(
+    ranks, micro_batches
+):
+    orders = [zero_bubble(rank, ranks, ranks, micro_batches) for rank in range(ranks)]
+    assert max(finish_times(orders, ranks).values()) == 3 * micro_batches + ranks - 1
+    for rank, order in enumerate(orders):
+        changes = {"forward": 1, "backward": 0 if rank else -1, "weights": -1}
+        assert max(accumulate(changes[work.kind] for work in order)) == ranks

@@ -26,8 +26,8 @@ from megalm.tools.doctor.short_run import time_short_run
 from megalm.tools.doctor.workspace import Workspace, open_workspace
 from megalm.training.run import fit_layout
 from tests import cuda_emulation, jobs
+from tests.flash import plain_flash
 from tests.ranks import gpus, on_ranks
-from tests.test_megalm.nn.test_documents import _plain_kernel
 
 CPU = torch.device("cpu")
 
@@ -136,7 +136,7 @@ def test_a_graph_is_replayed_on_new_inputs():
 
 @pytest.mark.parametrize(("error", "status"), [(0.0, "passed"), (0.1, "failed"), (float("nan"), "failed")])
 def test_flash_attention_by_document(error, status):
-    with _plain_kernel(error):
+    with plain_flash(error):
         entry, _ = _compared("flash attention by document, bf16")
     assert entry["status"] == status
     json.dumps(entry, allow_nan=False)

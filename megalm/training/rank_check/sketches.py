@@ -1,0 +1,61 @@
+"""Short summaries of tensors that show how far apart the tensors are, and a vote among such summaries.
+
+A sketch is a random projection of a tensor, followed by the tensor's norm. The distance between two projections is
+about that between the two tensors, whether they differ a little everywhere or much in one element.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SIDE = 8
+SKETCH_SIZE = _SIDE * _SIDE + 1
+_MOST_CANDIDATES = 16
+
+
+@functools.lru_cache(64)
+def _signs(length: int, seed: int, device: torch.device) -> Tensor:
+    """They are drawn on the CPU, since different kinds of GPU draw different numbers."""
+    bits = torch.randint(2, (length, _SIDE), generator=torch.Generator().manual_seed(seed), device="cpu")
+    return ((2.0 * bits - 1) / _SIDE**0.5).to(device)
+
+
+@torch.no_grad()
+def sketch(values: Tensor) -> Tensor:
+    matrix = values.reshape(-1, values.shape[-1] if values.dim() else 1).float()
+    rows, columns = (_signs(length, axis, matrix.device) for axis, length in enumerate(matrix.shape))
+    return torch.cat([(rows.T @ (matrix @ columns)).flatten(), torch.linalg.vector_norm(matrix).view(1)])
+
+
+class Limits(NamedTuple):
+    """How far each of some tensors may be off: by `relative` times its norm, which counts as at least `least_norm`."""
+
+    relative: Tensor
+    least_norm: Tensor
+
+    def exceeded(self, sketches: Tensor, reference: Tensor) -> Tensor:
+        """Which of `sketches` [..., tensors, SKETCH_SIZE] differ from the reference. Two that are not finite agree."""
+        gaps = torch.linalg.vector_norm((sketches - reference)[..., :-1].double(), dim=-1)
+        is_close = gaps <= self.relative * reference[:, -1].maximum(self.least_norm)
+        is_finite, reference_is_finite = sketches.isfinite().all(-1), reference.isfinite().all(-1)
+        return torch.where(reference_is_finite, ~(is_close & is_finite), is_finite)
+
+
+def elect(votes: Tensor, limits: Limits) -> list[Tensor]:
+    """Return the result that most `votes` [replicas, passes, tensors, SKETCH_SIZE] agree with, or several in a tie.
+
+    A sound replica agrees with itself in every pass. If not even so many votes agree, no result is returned.
+    In a tie, a finite result wins over one that is not.
+    """
+    passes, ballots = votes.shape[1], votes.flatten(0, 1)
+    candidates = range(0, len(ballots), -(-len(ballots) // _MOST_CANDIDATES))
+    supporters = {number: ~limits.exceeded(ballots, ballots[number]).any(-1) for number in candidates}
+    most = max(int(own.sum()) for own in supporters.values())
+    winners: list[int] = []
+    for number, own in supporters.items():
+        if own.sum() == most >= passes and not any(supporters[other][number] for other in winners):
+            winners.append(number)
+    results = [ballots[number] for number in winners]
+    return [result for result in results if result.isfinite().all()] or results
