@@ -34,14 +34,14 @@ class _Sleep(torch.autograd.Function):
     """Multiplies by a weight, and defers that weight's gradient as a linear layer does."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, seconds: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, main_grad: Tensor | None, seconds: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.seconds, ctx.main_grad = seconds, main_grad_of(weight)
+        ctx.seconds, ctx.main_grad = seconds, main_grad
         time.sleep(seconds)
         return x * weight
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         x, weight = ctx.saved_tensors
 
         def add(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
@@ -50,9 +50,9 @@ class _Sleep(torch.autograd.Function):
 
         time.sleep(ctx.seconds)
         if ctx.main_grad is None:  # In the checks at start-up.
-            return grad * weight, (grad * x).sum().view(1), None
+            return grad * weight, (grad * x).sum().view(1), None, None
         add_now_or_later(add, ctx.main_grad, grad, x, borrowed=False)
-        return grad * weight, None, None
+        return grad * weight, None, None, None
 
 
 @megalm.register("mlp", "sleeping")
@@ -62,7 +62,7 @@ class SleepingMLP(Sublayer):
         self.weight, self.seconds = nn.Parameter(torch.ones(1)), seconds
 
     def forward(self, x: Tensor, ctx: LayerContext) -> Tensor:
-        return _Sleep.apply(x, self.weight, self.seconds)
+        return _Sleep.apply(x, self.weight, main_grad_of(self.weight), self.seconds)
 
 
 def train_with_each_schedule(arguments: argparse.Namespace, world: World) -> int:

@@ -22,7 +22,7 @@ from mpu.groups import get_model_parallel_world_size
 from mpu.mappings import reduce_from_model_parallel_region, reduce_scatter_to_sequence_parallel_region
 from mpu.matmuls import matmul
 from mpu.tensors import matmul_dtype
-from mpu.weight_gradients import add_weight_gradient, main_grad_of
+from mpu.weight_gradients import add_weight_gradient, main_grad_of, weight_gradients_are_deferred
 
 # How the tensor-parallel ranks hold a layer's input or its result, and so which collectives it needs.
 LOCAL, REPLICATED, SEQUENCE_SHARD = "local", "replicated", "sequence shard"
@@ -157,7 +157,7 @@ class _Linear(torch.autograd.Function):
         y, saved_x, x_scale = _forward(x, weight, bias, held_as, summed_as, overlap, fp8, out_dtype)
         # The weight is saved as it is and quantized again, because FSDP frees it between the passes.
         ctx.save_for_backward(saved_x, x_scale, weight, main_grad)
-        ctx.held_as, ctx.is_scattered = held_as, summed_as == SEQUENCE_SHARD
+        ctx.held_as, ctx.is_scattered, ctx.overlap = held_as, summed_as == SEQUENCE_SHARD, overlap
         return y
 
     @staticmethod
@@ -184,7 +184,18 @@ class _Linear(torch.autograd.Function):
         communicates = ctx.held_as != LOCAL or ctx.is_scattered
         opaque = torch.compiler.is_compiling() and (main_grad is not None or communicates)
         grad_x, grad_weight = (_gradients_operator if opaque else _gradients)(
-            grad, grad_t, x, weight, scales, main_grad, ctx.held_as, for_x, for_weight, dtype, opaque
+            grad,
+            grad_t,
+            x,
+            weight,
+            scales,
+            main_grad,
+            ctx.held_as,
+            ctx.overlap,
+            for_x,
+            for_weight,
+            dtype,
+            opaque,
         )
         return (
             grad_x.view(shape) if for_x else None,
@@ -206,6 +217,7 @@ def _gradients(
     scales: list[Tensor],
     main_grad: Tensor | None,
     held_as: str,
+    overlap: bool,
     for_x: bool,
     for_weight: bool,
     dtype: torch.dtype,
@@ -213,20 +225,26 @@ def _gradients(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the input and the weight. One that is unwanted, or went to `main_grad`, is empty.
 
-    The input is all-gathered while its gradient is computed, and that is reduced while the weight's is. A `grad`
-    with three axes is a sequence shard, and is all-gathered in pieces beside the matmul of the input's gradient.
+    The input is all-gathered while its gradient is computed, and that is reduced while the weight's is. If the
+    weight's is deferred or unwanted, `overlap` reduces the input's in pieces beside its own matmul. A `grad` with three
+    axes is a sequence shard, and is all-gathered in pieces beside the matmul of the input's gradient.
     `scales` are those of `grad`, `weight` and `x` if they are fp8.
     """
     gathering = start_concatenation(x, 1) if held_as == SEQUENCE_SHARD and for_weight else None
     reducing = grad_weight = None
+    has_weight_matmul = for_weight and (main_grad is None or not weight_gradients_are_deferred())
+
+    def multiply(rows: Tensor, out: Tensor) -> Tensor:
+        return matmul(rows, weight, scales=_pair(scales), out=out)
+
     if grad.dim() == 3:
-        grad_x, shards = all_gather_and_multiply(
-            grad,
-            lambda rows, out: matmul(rows, weight, scales=_pair(scales), out=out),
-            weight.shape[1],
-            dtype,
-        )
+        grad_x, shards = all_gather_and_multiply(grad, multiply, weight.shape[1], dtype)
         grad_t = shards.transpose(0, 1).flatten(0, 2).t()
+    elif for_x and overlap and held_as == REPLICATED and not has_weight_matmul:
+        grad_x = multiply_and_all_reduce(grad, multiply, weight.shape[1], dtype)
+    elif for_x and overlap and held_as == SEQUENCE_SHARD and not has_weight_matmul:
+        by_sample = grad.view(len(x), -1, grad.shape[1])
+        grad_x = multiply_and_reduce_scatter(by_sample, multiply, weight.shape[1], dtype).view(x.shape)
     elif for_x:
         grad_x = matmul(grad, weight, scales=_pair(scales), out_dtype=dtype)
         if held_as == SEQUENCE_SHARD:
@@ -285,6 +303,7 @@ def _(
     scales: list[Tensor],
     main_grad: Tensor | None,
     held_as: str,
+    overlap: bool,
     for_x: bool,
     for_weight: bool,
     dtype: torch.dtype,

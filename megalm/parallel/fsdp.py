@@ -129,7 +129,8 @@ class FSDPBackend(TorchBackend):
     @cached_property
     def _unsharded_parameters(self) -> dict[str, nn.Parameter]:
         """Those that the passes use. FSDP frees their memory between uses, but keeps the objects."""
-        paths, found = {module: path for path, module in self._root.named_modules()}, {}
+        paths = {module: path for path, module in self._root.named_modules()}
+        found: dict[str, nn.Parameter] = {}
         for unit in self._units:
             unit.unshard()
             found |= {

@@ -23,8 +23,11 @@ def layout_configs(ranks: int, workspace: Workspace) -> dict[str, Config]:
     if ranks > 1:
         layouts |= {
             "tensor with sequence": {"tensor": degree, "sequence": True},
+            "overlapped collectives": {"tensor": degree, "sequence": True, "overlap": True},
             "pipeline": {"pipeline": degree},
+            "zero-bubble pipeline": {"pipeline": degree, "schedule": "zero_bubble"},
             "context": {"context": degree},
+            "context by all-gather": {"context": degree, "context_all_gather": degree},
             "expert": {"expert": degree},
             "FSDP": {"backend": "fsdp"},
         }

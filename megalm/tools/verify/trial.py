@@ -7,7 +7,9 @@ from typing import Any
 from megalm.config import Config, DeepSpeedJson, ModelConfig, config_from_dict
 from megalm.config.imports import sources_of_parts
 from megalm.runtime.errors import UserError
+from megalm.tasks import default_micro_batch
 from megalm.training.run import check_split, fit_layout, set_up_afresh, with_whole_shape
+from megalm.training.run.fast_path import overlaps_collectives
 
 _EVAL_SAMPLES = 16
 _HEAD_SIZE = 8
@@ -45,6 +47,11 @@ def trial_config(config: Config, ranks: int, steps: int, *, shrink: bool, tokeni
     config = fit_layout(
         config.replace("train", micro_batch=None) if config.train.micro_batch == "auto" else config, ranks
     )
+    if config.parallel.tensor > 1:  # As on GPUs and at the full size, whatever the trial runs on.
+        replicas = ranks // config.parallel.replica_size
+        share = default_micro_batch(config.global_batch, replicas, config.parallel.pipeline)
+        overlaps = overlaps_collectives(config, config.micro_batch() or share, on_gpu=True)
+        config = config.replace("parallel", overlap=True) if overlaps else config
     imports = [*config.run.imports, *sources_of_parts()]  # For the reference, which runs in a new process.
     config = changed(
         config,

@@ -108,7 +108,7 @@ class RankCheck(Callback):
                 "step magnifies rounding errors, or a layer is random, or faulty hardware affects all replicas.",
                 step,
             )
-        elif wrong.count > 1 or not self._wrong_once.isdisjoint(wrong.ranks):
+        elif wrong.times > 1 or not self._wrong_once.isdisjoint(wrong.ranks):
             bad = BadRanks(step, self._clean_step or 0, wrong)
             bad.stop_is_wanted = loop.stop_is_wanted()
             raise bad

@@ -56,7 +56,8 @@ class Rehearsal:
         self.replicas = mpu.get_data_parallel_world_size() // context
         self._tolerance = tolerance
         paths = {module: path for path, module in model.named_modules()}
-        self._blocks = {block: paths[block] for block in model.all_blocks()} if watches_blocks else {}
+        blocks = model.all_blocks() if watches_blocks else []
+        self._blocks: dict[nn.Module, str] = {block: paths[block] for block in blocks}
         self._recorded: dict[str, Recorded] = {}
         for number, (block, path) in enumerate(self._blocks.items()):
             stage = max(model.first_stages.get(name, 0) for name, _ in block.named_parameters(path))

@@ -30,11 +30,11 @@ class Finding(NamedTuple):
 
 
 class Suspects(NamedTuple):
-    """At least one of these ranks is at fault. `count` is the number of times that the fault showed."""
+    """At least one of these ranks is at fault. `times` is how often the fault showed."""
 
     findings: list[Finding]
     symptom: str
-    count: int = 1
+    times: int = 1
 
     @property
     def ranks(self) -> list[int]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import megalm
+from megalm.checkpoint import open_checkpoint
 from data_utils.tokenization import load_tokenizer
 from megalm.corpora import open_corpora
 from megalm.nn.mlp import MLP
@@ -113,7 +114,10 @@ def test_each_backend_in_half_precision_with_recomputation(reference, tmp_path, 
     "parallel",
     [
         {"tensor": 2, "sequence": True},
+        {"tensor": 2, "sequence": True, "overlap": True},
+        {"tensor": 2, "overlap": True},
         {"context": 2},
+        {"context": 2, "context_all_gather": 2},
         {"expert": 2},
         {"pipeline": 2},
         {"pipeline": 2, "interleave": 2},
@@ -216,3 +220,19 @@ def _step_without_a_wait(config):
 def test_a_step_never_waits_for_the_host(tensor):
     config = tiny("unused", model={"max_positions": 16}, train={"precision": "bf16", "micro_batch": 4})
     assert on_ranks(tensor, _step_without_a_wait, config, tensor=tensor, backend="nccl")[0] > 0
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_the_rank_check_finds_nothing_on_the_fast_paths(tmp_path, precision, backend):
+    if precision == "fp8" and on_ranks(1, torch.cuda.get_device_capability, backend="nccl")[0] < (8, 9):
+        pytest.skip("needs a GPU with fp8")
+    train = {"precision": precision, "compile": True, "cuda_graphs": backend == "ddp", "micro_batch": 2}
+    run(tmp_path, 2, backend="nccl", train=train, guard={"check_every": 1}, parallel={"backend": backend})
+    with open_checkpoint(tmp_path) as checkpoint:
+        assert checkpoint.manifest.state["callbacks"]["RankCheck"] == {"clean_step": 20}
+
+
+def test_the_zero_bubble_schedule_gives_the_cpus_run(reference, tmp_path):
+    run(tmp_path, 4, backend="nccl", parallel={"pipeline": 2, "schedule": "zero_bubble"})
+    assert_same_run(tmp_path, reference)

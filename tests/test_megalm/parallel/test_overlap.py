@@ -62,7 +62,7 @@ def _events():
         yield events
 
 
-def _linear_passes(kind, sequence, fp8):
+def _linear_passes(kind, sequence, fp8, frozen=False):
     torch.manual_seed(0)
     if kind == "column":
         layer = mpu.ColumnParallelLinear(48, 48 * 3, gather_output=False)
@@ -71,12 +71,13 @@ def _linear_passes(kind, sequence, fp8):
     is_replicated = kind == "column" and not sequence
     torch.manual_seed(0 if is_replicated else dist.get_rank())
     layer.fp8, x = fp8, torch.randn(2, 24, 48, requires_grad=True)
-    results = []
+    results, trained = [], [] if frozen else list(layer.parameters())
+    layer.requires_grad_(not frozen)
     for layer.overlap in (False, True):
         with _events() as forward:
             y = layer(x, sequence_parallel=sequence)
         with _events() as backward:
-            results.append([y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])])
+            results.append([y, *torch.autograd.grad(y.square().sum(), [x, *trained])])
     if fp8:  # A last digit in one pass may be rounded to another fp8 number in the next.
         assert all((ours - plain).norm() < 0.01 * plain.norm() for plain, ours in zip(*results, strict=True))
     else:
@@ -97,6 +98,13 @@ def test_each_tensor_collective_has_a_matmul_between_its_start_and_its_wait(
     kind, sequence, forward, backward
 ):
     assert on_ranks(3, _linear_passes, kind, sequence, False, tensor=3) == [(forward, backward)] * 3
+
+
+@pytest.mark.parametrize(("sequence", "backward"), [(False, "m(m(m(m())))"), (True, "m(m)(m)")])
+def test_with_no_weight_gradient_to_hide_behind_a_reduction_runs_beside_its_own_matmul(sequence, backward):
+    assert {own for _, own in on_ranks(3, _linear_passes, "column", sequence, False, True, tensor=3)} == {
+        backward
+    }
 
 
 @pytest.mark.parametrize("kind", ["column", "row"])

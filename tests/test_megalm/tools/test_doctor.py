@@ -79,7 +79,8 @@ def test_two_ranks_check_everything_and_leave_nothing(tmp_path):
     lacking = [entry for entry in findings["kernels"] if entry["status"] == "not available"]
     assert len(lacking) == 15 and all(entry["reason"] and entry["error"] is None for entry in lacking)
     assert [entry["name"] for entry in findings["verify"] if entry["same"]] == [
-        *("data", "tensor with sequence", "pipeline", "context", "expert", "FSDP")
+        *("data", "tensor with sequence", "overlapped collectives", "pipeline", "zero-bubble pipeline"),
+        *("context", "context by all-gather", "expert", "FSDP"),
     ]
     assert [(own["rank"], own["bf16_tflops"] > 0, own["fp8_tflops"] > 0) for own in findings["matmul"]] == [
         (0, True, True),
@@ -228,7 +229,7 @@ def test_a_rank_that_is_far_slower_is_named():
 @pytest.mark.parametrize("ranks", [1, 3, 6, 7, 8, 1024])
 def test_any_number_of_ranks_can_run_its_layouts(tmp_path, ranks):
     configs = layout_configs(ranks, Workspace(tmp_path))
-    assert len(configs) == (6 if ranks > 1 else 1)
+    assert len(configs) == (9 if ranks > 1 else 1)
     for config in configs.values():
         fit_layout(config, ranks)
 

@@ -127,6 +127,15 @@ def test_deepspeed_is_verified_by_its_moments(tmp_path):
     assert (found.subject, found.name) == ("first moments", "blocks.0.feed_forward_norm.bias.exp_avg")
 
 
+def test_a_shrunk_model_keeps_the_overlap_and_the_all_gather_of_the_full_size(tmp_path):
+    parallel = {"tensor": 2, "sequence": True, "context": 4}
+    config = tiny(
+        tmp_path, parallel=parallel, data={"seq_len": 2048, "split": None}, train={"micro_batch": 4}
+    )
+    small = trial_config(config, 8, 4, shrink=True, tokenizer=tmp_path)
+    assert (small.parallel.overlap, small.parallel.all_gather_ranks(small.model.heads)) == (True, 2)
+
+
 def test_shrinking_hides_no_refusal(tmp_path):
     config = tiny(tmp_path, parallel={"tensor": 2, "sequence": True}, data={"seq_len": 129})
     with pytest.raises(UserError, match=r"must divide data.seq_len"):
