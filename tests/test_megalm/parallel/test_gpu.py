@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import megalm
-from megalm.checkpoint import open_checkpoint
 from data_utils.tokenization import load_tokenizer
+from megalm.checkpoint import open_checkpoint
 from megalm.corpora import open_corpora
 from megalm.nn.mlp import MLP
 from megalm.runtime.timers import PhaseTimers
