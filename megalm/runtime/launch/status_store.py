@@ -87,6 +87,10 @@ class StatusStore:
         """Return a counter that grows while any rank's heartbeat reports progress."""
         return self.heartbeat(made_progress=False)[0]
 
+    def count_arrivals(self, add: int = 0) -> int:
+        """How many ranks have started to join the job."""
+        return self._store.add(f"{self._round}/arrivals", add)
+
     def post_location(self, rank: int, location: str) -> None:
         self._store.set(f"megalm/location/{rank}", json.dumps(location))
 

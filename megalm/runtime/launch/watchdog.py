@@ -25,6 +25,9 @@ from megalm.runtime.world import World
 _HEARTBEAT_SECONDS = 0.5
 _STORE_PATIENCE_SECONDS = 10.0
 _REPORT_SECONDS = 2.0
+# How long the ranks may take to connect once all have started. A rank that dies before its first message breaks no
+# connection, so its peers would wait for ever.
+_JOIN_SECONDS = 300.0
 # How long a rank waits for the verdict of the rank that called the roll.
 _VERDICT_SECONDS = diagnosis.ROLL_CALL_SECONDS + 3.0
 
@@ -52,7 +55,7 @@ def _start_again(variables: dict[str, str]) -> NoReturn:
 
 
 class Watchdog:
-    """Polls the status store in a thread. It detects no hang until `set_hang_timeout` is called and `world` is set."""
+    """Polls the status store in a thread. After `world` is set, it detects no hang until it has a hang timeout."""
 
     def __init__(self, status_store: StatusStore, rank: int, size: int, hosts_store: bool) -> None:
         self.world: World | None = None
@@ -110,6 +113,7 @@ class Watchdog:
         ticks, progress, since = -1, -1, time.monotonic()
         try:
             self._status_store.post_location(self._rank, f"process {os.getpid()} on {socket.gethostname()}")
+            arrivals, last_arrival = self._status_store.count_arrivals(add=1), since
             while True:
                 world, now = self.world, time.monotonic()
                 made_progress = world is None or world.in_long_work or world.ticks != ticks
@@ -119,6 +123,10 @@ class Watchdog:
                     if (failure := self._status_store.failure()) is not None:
                         self._end_for(failure)
                     self._answer_roll_call()
+                if world is None and arrivals < self._size:
+                    arrivals, last_arrival = self._status_store.count_arrivals(), now
+                elif world is None and now - last_arrival > _JOIN_SECONDS:
+                    self._end_for(self.explain_hang(f"did not connect within {_JOIN_SECONDS:g} s"))
                 if total != progress:
                     progress, since = total, now
                 elif self._timeout is not None and now - since > self._timeout:
@@ -156,8 +164,8 @@ class Watchdog:
         states = diagnosis.collect_answers(self._status_store)
         return self._status_store.failure() or self._blame_silent_ranks(states)
 
-    def explain_hang(self) -> Failure:
-        symptom = f"made no progress for {self._timeout:g} s (run.hang_timeout)"
+    def explain_hang(self, symptom: str | None = None) -> Failure:
+        symptom = symptom or f"made no progress for {self._timeout:g} s (run.hang_timeout)"
         name = f"hang-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         folder = self._dump_parent.absolute() / name
         is_caller = self._status_store.call_roll(dump_folder=str(folder))

@@ -2,8 +2,9 @@
 
 import math
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from unittest import mock
 
 import psutil
@@ -15,7 +16,7 @@ from megalm.runtime.launch.status_store import Failure, StatusStore
 from megalm.runtime.launch.watchdog import Watchdog
 from megalm.runtime.tree import Tree, count_passes
 from megalm.runtime.world import World
-from tests.jobs import wait_until
+from tests.jobs import Job, free_port, wait_until
 from tests.ranks import on_ranks
 
 
@@ -95,6 +96,7 @@ def _watch_one_beat(store, size):
     with mock.patch.object(Watchdog, "_watch"):
         watchdog = Watchdog(StatusStore(counting, 0), 5, size, hosts_store=False)
     watchdog.stop()
+    watchdog.world = World(alone=True)
     with mock.patch.object(watchdog, "end", side_effect=lambda own: ended.append(watchdog._agree_on(own))):
         watchdog._watch()
     return counting, ended
@@ -102,7 +104,8 @@ def _watch_one_beat(store, size):
 
 def test_a_heartbeat_is_one_request():
     counting, ended = _watch_one_beat(dist.HashStore(), 4096)
-    assert (counting.requests, ended) == (["set", "add"], [])  # The first posts the rank's location.
+    # The first two post the rank's location and its arrival.
+    assert (counting.requests, ended) == (["set", "add", "add"], [])
 
 
 def _cost_of_a_diagnosis(size):
@@ -157,3 +160,43 @@ def _state_while_rank_0_waits_for_rank_1(folder):
 
 def test_a_rank_that_waits_in_a_world_says_so_in_the_roll_call(tmp_path):
     assert on_ranks(2, _state_while_rank_0_waits_for_rank_1, tmp_path)[0] == (1, 0)
+
+
+_DIES = """
+import os, sys, time
+from megalm.runtime.launch import rank, watchdog
+
+
+def die(*arguments):
+    time.sleep(1)  # Its watchdog's thread reports that it has arrived.
+    os._exit(9)
+
+
+def work(world, set_hang_timeout):
+    die() if world.rank == 2 else world.barrier()
+
+
+if sys.argv[1] == "before its first message":
+    watchdog._JOIN_SECONDS = 2
+    if os.environ["RANK"] == "2":
+        rank.World = die
+sys.exit(rank.run_as_rank(work))
+"""
+
+
+@pytest.mark.parametrize("when", ["before its first message", "at work"])
+def test_without_a_launcher_the_others_name_a_dead_rank_inside_the_tree(tmp_path, when):
+    """Rank 2 stands between ranks 0 and 3, and rank 1 has no connection to it."""
+    script = tmp_path / "dies.py"
+    script.write_text(_DIES)
+    shared = {"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with ExitStack() as stack:
+        jobs = [
+            stack.enter_context(
+                Job(tmp_path, sys.executable, script, when, cwd=tmp_path, env={**shared, "RANK": rank})
+            )
+            for rank in "0123"
+        ]
+        assert [job.wait(60) for job in jobs] == [1, 1, 9, 1]
+    (message,) = [line for job in jobs for line in job.log.splitlines() if line.startswith("megalm: ")]
+    assert message.startswith("megalm: Rank 2 (process ") and "stopped answering" in message
