@@ -36,7 +36,7 @@ class Result:
         return statistics.median(self.rates)
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
@@ -89,12 +89,12 @@ def report(heading: str, results: list[Result], peak_flops: float) -> str:
     profiled = [result for result in results if result.details]
     parts = [
         heading,
-        _table(
+        table(
             ["Run", "Tokens/s", "Range", "TFLOP/s", "MFU", "Peak GiB"],
             (_speed(result, peak_flops) for result in results),
         ),
-        _table(["megalm", "Result", "Aim on an H100"], _aims(results, peak_flops)),
-        _table(["Milliseconds a step", *KINDS, "All kernels", "Timed step"], map(_kernel_times, profiled)),
+        table(["megalm", "Result", "Aim on an H100"], _aims(results, peak_flops)),
+        table(["Milliseconds a step", *KINDS, "All kernels", "Timed step"], map(_kernel_times, profiled)),
         "\n".join(_notes(results)),
     ]
     return "\n\n".join(parts).rstrip() + "\n"

@@ -72,6 +72,10 @@ SHAPES = {
 def add_shape_arguments(parser: argparse.ArgumentParser, *, with_experts: bool = False) -> None:
     names = [name for name, shape in SHAPES.items() if with_experts or not shape.experts]
     parser.add_argument("--models", nargs="+", choices=names, default=names)
+    add_size_arguments(parser)
+
+
+def add_size_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--micro-batches", type=positive, metavar="N", help="in a step; by default 8")
     parser.add_argument(
         "--shape",
@@ -88,15 +92,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def sized_shape(name: str, args: argparse.Namespace) -> Shape:
+    shape = SHAPES[name]
+    if args.shape:
+        layers, heads, hidden, seq, micro_batch = args.shape
+        kv = heads // 2 if shape.llama and heads % 2 == 0 else heads
+        experts = {"experts": shape.experts // 8, "top_k": shape.top_k // 4}
+        ffn = hidden if shape.experts else 4 * hidden
+        shape = Shape(shape.llama, layers, hidden, heads, kv, ffn, 512, seq, micro_batch, 2, **experts)
+    return shape._replace(micro_batches=args.micro_batches or shape.micro_batches)
+
+
 def chosen_shapes(args: argparse.Namespace) -> dict[str, Shape]:
-    shapes = {}
-    for name in args.models:
-        shape = SHAPES[name]
-        if args.shape:
-            layers, heads, hidden, seq, micro_batch = args.shape
-            kv = heads // 2 if shape.llama and heads % 2 == 0 else heads
-            experts = {"experts": shape.experts // 8, "top_k": shape.top_k // 4}
-            ffn = hidden if shape.experts else 4 * hidden
-            shape = Shape(shape.llama, layers, hidden, heads, kv, ffn, 512, seq, micro_batch, 2, **experts)
-        shapes[name] = shape._replace(micro_batches=args.micro_batches or shape.micro_batches)
-    return shapes
+    return {name: sized_shape(name, args) for name in args.models}
