@@ -2,6 +2,7 @@
 
 Each size runs two jobs of a tiny model. The first starts, saves, and hangs on rank 1. The second resumes. The ranks are
 forks of this process, which serves the store as a launcher does, so the time of their imports is not counted.
+The store's requests leave out the watchdog's heartbeats, and its bytes include them.
 """
 
 import argparse
@@ -75,8 +76,8 @@ def tiny_config(folder: Path, size: int, simulated: bool) -> Config:
 class Rehearsal(Callback):
     """Takes one rank through the operations, and writes a file of readings for each."""
 
-    def __init__(self, config: Config, rank: int, resumes: bool) -> None:
-        self._config, self._rank, self._resumes = config, rank, resumes
+    def __init__(self, config: Config, rank: int, present: int, resumes: bool) -> None:
+        self._config, self._rank, self._present, self._resumes = config, rank, present, resumes
         self._meter = Meter()
         save, exit_process = CheckpointWriter.save, os._exit
 
@@ -106,13 +107,24 @@ class Rehearsal(Callback):
         elif loop.progress.step == SAVE_STEP:
             self._meter.restart()
         else:
-            loop.world.barrier()
+            self._hang(loop.world)
+
+    def _hang(self, world: World) -> None:
+        """Only rank 0 has a hang timeout, so that its figures are those of the rank that calls the roll.
+
+        It sets the timeout once all ranks are here. With many ranks on a core, some would still be on their way.
+        """
+        folder = Path(self._config.run.dir).parent
+        self._meter.restart()
+        (folder / f"ready.{self._rank}").touch()
+        if self._rank == 0:
+            poll(lambda: len(list(folder.glob("ready.*"))) == self._present, JOB_SECONDS)
             self._meter.restart()
-            # Rank 0 notices first, so that its figures are those of the rank that calls the roll.
-            self._set_hang_timeout(HANG_SECONDS if self._rank == 0 else JOB_SECONDS, self._config.run.dir)
-            if self._rank == STUCK_RANK:
-                threading.Event().wait()
-            loop.world.barrier()
+            world.tick()
+            self._set_hang_timeout(HANG_SECONDS, self._config.run.dir)
+        elif self._rank == STUCK_RANK:
+            threading.Event().wait()
+        world.barrier()
 
     def _write(self, operation: str) -> None:
         path = Path(self._config.run.dir).with_name(f"{operation}.{self._rank}.json")
@@ -130,7 +142,7 @@ def run_rank(
     if inboxes:
         use_fake_process_groups()
         AbsentRanks(rank, size, inboxes)
-    run_as_rank(Rehearsal(config, rank, resumes).work)
+    run_as_rank(Rehearsal(config, rank, len(inboxes) or size, resumes).work)
 
 
 def run_job(config: Config, size: int, simulated: bool, resumes: bool) -> dict[str, list[dict[str, float]]]:
@@ -184,6 +196,8 @@ def sort_sockets(
             counts["data_sockets" if data_ports.intersection(ports) else "control_sockets"] += 1
             if store_port in ports:
                 counts.update(store_requests=segments, store_bytes=size)
+        # Heartbeats come twice a second, so their number only tells how busy this machine was.
+        counts["store_requests"] = max(0, counts["store_requests"] - reading["heartbeats"])
         costs.append({column: reading.get(column, counts[column]) for column in COLUMNS})
     return costs
 
@@ -193,9 +207,11 @@ def measure(size: int, simulated: bool) -> list[dict[str, Any]]:
         config = tiny_config(Path(folder), size, simulated)
         check_run(config, size, prepare=True)
         gc.freeze()  # Or a rank's first collection would copy every page of this process.
-        costs = run_job(config, size, simulated, resumes=False) | run_job(
-            config, size, simulated, resumes=True
-        )
+        try:
+            costs = run_job(config, size, simulated, resumes=False)
+            costs |= run_job(config, size, simulated, resumes=True)
+        finally:
+            gc.unfreeze()
     return [
         {
             "operation": operation,
@@ -240,7 +256,6 @@ def main() -> None:
         for size in sizes:
             print(f"Running {size} ranks.", file=sys.stderr)
             rows += measure(size, simulated)
-    gc.unfreeze()
     if options.json:
         print(json.dumps(rows))
     else:

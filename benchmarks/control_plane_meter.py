@@ -6,12 +6,13 @@ import socket
 import struct
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import mpu
+from megalm.runtime.launch.status_store import StatusStore
 from megalm.runtime.tree import Tree
 
 # Where Linux's `struct tcp_info` has bytes_acked and bytes_received, and data_segs_out.
@@ -75,6 +76,16 @@ class Meter:
             make_groups(*arguments, **options)
             self._data_ports |= _listening_ports() - before  # Each gloo group listens on a port of its own.
 
+        def counted_as_heartbeat(request: Callable[..., Any]) -> Callable[..., Any]:
+            def counted(*arguments: Any, **options: Any) -> Any:
+                reply = request(*arguments, **options)
+                self._counts.update(heartbeats=1)
+                return reply
+
+            return counted
+
+        StatusStore.heartbeat = counted_as_heartbeat(StatusStore.heartbeat)
+        StatusStore.count_arrivals = counted_as_heartbeat(StatusStore.count_arrivals)
         Tree._send, Tree._receive = counted_send, counted_receive
         mpu.initialize_model_parallel = make_groups_and_note_ports
         self.restart()
@@ -96,6 +107,7 @@ class Meter:
             "memory_bytes": memory * 1024,
             "world_messages": self._counts["world_messages"],
             "world_bytes": self._counts["world_bytes"],
+            "heartbeats": self._counts["heartbeats"],
             "tree_peers": len(self._tree_peers),
             "connections": connections,
             "data_ports": sorted(self._data_ports),

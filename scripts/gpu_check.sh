@@ -3,6 +3,7 @@
 #
 #   bash scripts/gpu_check.sh                               # a short form of all three
 #   bash scripts/gpu_check.sh tests|doctor|benchmark [ARG]  # one of them in full, with any further arguments
+#   bash scripts/gpu_check.sh overlap [ARG]                 # the hidden share of each collective, on two GPUs or more
 #
 # It runs the checkout with the Python on the PATH, or with $PYTHON, and installs nothing. Each part has a time limit,
 # and the next runs even if it fails. The logs go to $OUT, or else to runs/gpu_check.
@@ -10,8 +11,8 @@ set -uo pipefail
 
 part=${1:-all}
 case $part in
-  all | tests | doctor | benchmark) shift $(($# > 0)) ;;
-  *) echo "Usage: bash scripts/gpu_check.sh [tests|doctor|benchmark [ARG ...]]" >&2; exit 2 ;;
+  all | tests | doctor | benchmark | overlap) shift $(($# > 0)) ;;
+  *) echo "Usage: bash scripts/gpu_check.sh [tests|doctor|benchmark|overlap [ARG ...]]" >&2; exit 2 ;;
 esac
 
 mkdir -p "${OUT:=$(dirname "$0")/../runs/gpu_check}" && out=$(cd "$OUT" && pwd) || exit 2
@@ -68,10 +69,12 @@ case $part in
   tests) run tests 560 "${pytest[@]}" "$@" ;;
   doctor) run doctor 560 -m megalm doctor "$@" ;;
   benchmark) run benchmark 560 "${benchmark[@]}" "$@" ;;
+  overlap) run overlap 560 benchmarks/gpu_overlap.py --output "$out/overlap" "$@" ;;
   all)
     run tests 170 "${pytest[@]}" -k "$important"
     run doctor 145 -m megalm doctor
     run benchmark 255 "${benchmark[@]}" --frameworks megalm --seconds 240
+    echo "overlap was not run. It needs two GPUs, and a call of its own." >>"$out/summary.txt"
     ;;
 esac
 

@@ -2,14 +2,22 @@
 
 import importlib
 import json
+import sys
 from argparse import Namespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
 
+import mpu
 from megalm.models import outline
+from mpu import collectives
 from tests.jobs import python
+from tests.ranks import on_ranks
+from tests.runs import by_default
 from tests.shared_data import REPO
 
 TINY = ["--shape", "1", "2", "32", "16", "2"]
@@ -86,6 +94,125 @@ def test_the_gpu_benchmark_keeps_to_its_time_limit_and_still_reports(tmp_path):
 )
 def test_kernels_are_sorted_by_kind(benchmark_module, kernel, kind):
     assert benchmark_module("gpu_contestants").kind_of(kernel) == kind
+
+
+_INTERVALS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)
+
+
+def test_hidden_time_agrees_with_a_count_of_ticks(benchmark_module):
+    time_and_hidden_time = benchmark_module("gpu_timeline").time_and_hidden_time
+
+    def ticks(intervals):
+        return {tick for interval in intervals for tick in range(*interval)}
+
+    @given(_INTERVALS, _INTERVALS, st.tuples(st.integers(0, 10), st.integers(10, 30)))
+    def check(collectives, compute, window):
+        busy = ticks(collectives) & ticks([window])
+        assert time_and_hidden_time(collectives, compute, window) == (len(busy), len(busy & ticks(compute)))
+
+    check()
+
+
+def test_a_gpus_trace_is_read_by_its_kernels_within_the_measured_step(benchmark_module):
+    """The fields are those that torch/profiler/_chrome_trace_export.py writes. Times are in microseconds."""
+
+    def event(category, name, start, end, **args):
+        times = {"ts": 10**12 + 1000 * start, "dur": 1000 * (end - start)}
+        return {"ph": "X", "cat": category, "name": name, "tid": 7, **times, "args": args}
+
+    def nccl(name, start, end, **args):
+        return event("kernel", f"ncclDevKernel_{name}(ncclDevKernelArgsStorage<4096ul>)", start, end, **args)
+
+    trace = [
+        {"ph": "M", "name": "process_name"},
+        event("user_annotation", "measured step", 10, 100),
+        event("gpu_user_annotation", "measured step", 12, 99),
+        event("gpu_user_annotation", "nccl:all_reduce", 40, 50),
+        event("cpu_op", "aten::mm", 0, 100),
+        event("gpu_memcpy", "Memcpy DtoD (Device -> Device)", 40, 50),
+        event("kernel", "nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", 15, 30),
+        event("kernel", "triton_poi_fused_all_reduce_0", 60, 72),
+        nccl("Broadcast_RING_LL", 0, 5),
+        nccl("AllGather_RING_LL", 5, 20, **{"Collective name": "_allgather_base"}),
+        nccl("Generic", 18, 26, **{"Collective name": "_reduce_scatter_base"}),
+        nccl("AllReduce_Sum_f32_RING_LL", 40, 50, **{"Collective name": "allreduce"}),
+        nccl("SendRecv", 56, 64, **{"Collective name": "all_to_allv"}),
+        nccl("SendRecv", 70, 80, **{"Collective name": "coalesced"}),
+        nccl("SendRecv", 95, 120),
+    ]
+    assert benchmark_module("gpu_timeline").overlaps(trace) == {
+        "All-gather": (10, 5),
+        "Reduce-scatter": (8, 8),
+        "All-reduce": (10, 0),
+        "All-to-all": (8, 4),
+        "Send and receive": (15, 2),
+        "All": (49, 17),
+    }
+
+
+# Each layout's collectives under gloo, which reduce-scatters by all-reduce, with overlap on and off.
+_COLLECTIVES = {
+    "data": [{"All-reduce", "Broadcast"}] * 2,
+    "tensor": [{"All-gather", "All-reduce", "Broadcast"}] * 2,
+    "sequence": [
+        {"All-gather", "All-reduce", "Broadcast", "Send and receive"},
+        {"All-gather", "All-reduce", "Broadcast"},
+    ],
+    "expert": [{"All-reduce", "All-to-all"}] * 2,
+    "context": [{"All-gather", "All-reduce", "All-to-all"}] * 2,
+    "pipeline": [{"All-reduce", "Send and receive"}] * 2,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", by_default(_COLLECTIVES, "sequence"))
+def test_the_overlap_benchmark_finds_each_layouts_collectives_on_cpu_ranks(tmp_path, layout):
+    shape = ["--shape", 2 if layout == "pipeline" else 1, 4, 32, 16, 2]
+    printed = benchmark("gpu_overlap.py", *shape, "--layouts", layout, "--turns", 1, "--output", tmp_path)
+    assert printed == (tmp_path / "results.md").read_text()
+    assert f"| {layout} | All-reduce | " in printed
+    modes = json.loads((tmp_path / "results.json").read_text())[layout]
+    assert [set(modes[mode]["collectives"]) - {"All"} for mode in ("on", "off")] == _COLLECTIVES[layout]
+    for own in modes["on"]["collectives"].values():
+        assert 0 <= own["hidden_milliseconds"] <= own["milliseconds"] > 0
+
+
+def _launches_that_waited():
+    with mock.patch("sys.path", [str(REPO / "benchmarks"), *sys.path]):
+        without_overlap = importlib.import_module("gpu_overlap").without_overlap
+    group, wait, waits = mpu.get_model_parallel_group(), dist.Work.wait, []
+    launches = [
+        collectives.start_all_reduce,
+        lambda x: collectives.start_concatenation(x, 1),
+        collectives.start_sequence_reduce_scatter,
+        lambda x: collectives.start_row_exchange(x, [1, 1], [1, 1], group),
+        lambda x: collectives.start_reduce_scatter(x.view(-1), group),
+        lambda x: collectives.start_all_gather(x.view(-1), group),
+    ]
+
+    def has_waited(launch):
+        waits.clear()
+        launch(torch.ones(2, 2))
+        return bool(waits)
+
+    with mock.patch.object(dist.Work, "wait", lambda work: waits.append(wait(work))):
+        with without_overlap():
+            off = list(map(has_waited, launches))
+        on = list(map(has_waited, launches))
+    dist.barrier(group)
+    return off, on
+
+
+def test_without_overlap_each_collective_is_waited_for_as_it_is_launched():
+    assert on_ranks(2, _launches_that_waited, tensor=2) == [([True] * 6, [False] * 6)] * 2
+
+
+def test_with_one_gpu_the_overlap_benchmark_says_that_it_needs_two(benchmark_module, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("sys.argv", ["gpu_overlap.py"])
+    with pytest.raises(SystemExit, match="2"):
+        benchmark_module("gpu_overlap").main()
+    assert "need two GPUs, and there is one" in capsys.readouterr().err
 
 
 def test_traffic_counts_what_each_operator_reads_and_writes(benchmark_module):
