@@ -15,12 +15,21 @@ from hypothesis import strategies as st
 import mpu
 from megalm.models import outline
 from mpu import collectives
+from tests import forks
 from tests.jobs import python
 from tests.ranks import on_ranks
 from tests.runs import by_default
 from tests.shared_data import REPO
 
 TINY = ["--shape", "1", "2", "32", "16", "2"]
+# Its four contestants would each import torch anew. The test of gpu.py starts contestants in the usual way.
+_SPEED_WITH_FORKS = f"""
+import multiprocessing, runpy, sys
+
+multiprocessing.get_context = lambda method, get=multiprocessing.get_context: get("fork")
+sys.path.insert(0, {str(REPO / "benchmarks")!r})
+runpy.run_module("speed", run_name="__main__")
+"""
 
 
 def benchmark(script, *arguments, status=0):
@@ -37,7 +46,10 @@ def benchmark_module(monkeypatch):
 
 @pytest.mark.slow
 def test_the_cpu_benchmark_prints_a_table(tmp_path):
-    table = benchmark("speed.py", "--only", "M", "--turns", "1", "--output", tmp_path)
+    (script := tmp_path / "with_forks.py").write_text(_SPEED_WITH_FORKS)
+    table = benchmark(
+        script if forks.ENABLED else "speed.py", "--only", "M", "--turns", "1", "--output", tmp_path
+    )
     rows = [line.split(" | ") for line in table.splitlines()[2:]]
     assert [row[0] for row in rows] == ["| M, against transformers", "| M, against the matmul peak"]
     assert all(float(row[3].strip("*")) >= 0 for row in rows)
