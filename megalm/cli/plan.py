@@ -14,7 +14,7 @@ from megalm.runtime.formatting import format_table
 
 if TYPE_CHECKING:
     from megalm.config import Config
-    from megalm.tools.plan import Estimate
+    from megalm.training.run.planner import Estimate
 
 _H100_TFLOPS = {"half": 989.0, "tf32": 495.0, "fp32": 67.0}
 
@@ -61,7 +61,7 @@ def command(
             "parallel.backend=ddp or fsdp, with train.micro_batch=auto."
         )
 
-    from megalm.tools.plan import Hardware, Job, plan
+    from megalm.training.run.planner import Hardware, Job, plan
 
     job, train = Job(whole), loaded.train
     precision = "bf16" if train.precision == "auto" else train.precision

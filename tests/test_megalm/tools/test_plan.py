@@ -16,7 +16,7 @@ from megalm.nn import AuxOutputs
 from megalm.nn.routing import Router
 from megalm.runtime.errors import UserError
 from megalm.tasks import default_micro_batch
-from megalm.tools.plan import Hardware, Job, Layout, estimate
+from megalm.training.run.planner import Hardware, Job, Layout, estimate
 from megalm.training.run import check_run, check_split, fit_layout, with_whole_shape
 from tests.jobs import assert_one_message, write_config
 from tests.meters import measure

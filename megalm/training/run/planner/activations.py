@@ -3,7 +3,7 @@
 import functools
 
 from megalm.config import ModelConfig
-from megalm.tools.plan.job import Layer, Step
+from megalm.training.run.planner.job import Layer, Step
 
 _DELTA_RULE_CHUNK = 64
 _QUERIES_AT_ONCE = 128  # In attention with sinks or soft-capping, where FlexAttention does not run it.

@@ -9,9 +9,9 @@ from typing import Any
 from megalm.config import Config, FsdpConfig, ParallelConfig, WandbConfig
 from megalm.runtime.errors import UserError
 from megalm.runtime.formatting import format_size
-from megalm.tools.plan.estimates import Estimate, Hardware, estimate_step
-from megalm.tools.plan.job import Job, Layout, Step
-from megalm.tools.plan.memory import peak
+from megalm.training.run.planner.estimates import Estimate, Hardware, estimate_step
+from megalm.training.run.planner.job import Job, Layout, Step
+from megalm.training.run.planner.memory import peak
 from megalm.training.run import check_split, check_trained_stages, fit_layout
 
 _USABLE_MEMORY = 0.9  # The rest is for fragmentation, the kernels and NCCL.

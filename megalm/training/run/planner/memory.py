@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import mpu
 from megalm.runtime.hardware import working_dtype
-from megalm.tools.plan.activations import layer_activations, layer_scratch, norm_bytes
-from megalm.tools.plan.job import Rank, Step
+from megalm.training.run.planner.activations import layer_activations, layer_scratch, norm_bytes
+from megalm.training.run.planner.job import Rank, Step
 
 # The optimizer's state for each trained weight.
 _OPTIMIZER_BYTES = {"sgd": 4, "lion": 4, "muon": 4, "adafactor": 0, "adamw_8bit": 2}

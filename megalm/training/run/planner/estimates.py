@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from megalm.tools.plan.activations import layer_activations
-from megalm.tools.plan.job import Job, Layout, Rank, Step
-from megalm.tools.plan.memory import Memory, peak
-from megalm.tools.plan.traffic import Traffic, traffic
+from megalm.training.run.planner.activations import layer_activations
+from megalm.training.run.planner.job import Job, Layout, Rank, Step
+from megalm.training.run.planner.memory import Memory, peak
+from megalm.training.run.planner.traffic import Traffic, traffic
 
 _MATMUL_EFFICIENCY = 0.7  # The fraction of the rated FLOP/s that large matmuls reach.
 _ACCESSES_PER_ACTIVATION = 5  # It is written, read twice, and its gradient written and read.

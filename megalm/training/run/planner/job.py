@@ -20,8 +20,8 @@ from megalm.models import (
 from megalm.nn.embedding import VOCAB_MULTIPLE
 from megalm.nn.linear_attention import GatedDeltaNet
 from megalm.nn.moe import MoE
-from megalm.tools.plan.buckets import Buckets, Member, lay_out_buckets
-from megalm.tools.plan.custom_parts import extra_activations, optimizer_bytes
+from megalm.training.run.planner.buckets import Buckets, Member, lay_out_buckets
+from megalm.training.run.planner.custom_parts import extra_activations, optimizer_bytes
 from megalm.training.run import frozen_names
 
 

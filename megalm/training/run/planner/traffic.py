@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from megalm.tools.plan.buckets import Summed
-from megalm.tools.plan.job import Layer, Rank, Step
+from megalm.training.run.planner.buckets import Summed
+from megalm.training.run.planner.job import Layer, Rank, Step
 
 
 class Traffic(NamedTuple):
