@@ -16,9 +16,9 @@ from megalm.config import config_from_dict
 from megalm.runtime.hardware import peak_memory
 from megalm.runtime.timers import PhaseTimers
 from megalm.tasks import TokenTask
-from megalm.training.run.planner import Job
 from megalm.training import launch_step
 from megalm.training.run import build_backend, build_model
+from megalm.training.run.planner import Job
 
 RANKS, TENSOR, PIPELINE, LENGTH = 1024, 8, 8, 2048
 

@@ -29,10 +29,16 @@ class Meter(TensorMemory, Callback):
         # Weights are broadcast where gloo stands in for an all-gather. The batch's integers are left out.
         is_batch = name == "broadcast_" and not args[0][0].is_floating_point()
         if function.namespace == "c10d" and name not in _UNCOUNTED and not is_batch:
-            ranks = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject))).size()
+            group = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject)))
+            ranks = group.size()
             place, times = (0, None) if name == "send" else _RINGS[name]
             size = sum(tensor.nbytes for tensor in tree_leaves(args[place]))
-            self.sent += size if times is None else size * times * (ranks - 1) / ranks
+            if name == "alltoall_base_" and (
+                rows := args[4]
+            ):  # An uneven all-to-all lists the rows for each rank.
+                self.sent += size * (sum(rows) - rows[group.rank()]) / max(1, sum(rows))
+            else:
+                self.sent += size if times is None else size * times * (ranks - 1) / ranks
         return super().__torch_dispatch__(function, types, args, kwargs)
 
     def after_step(self, loop, result):

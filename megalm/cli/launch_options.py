@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
@@ -92,13 +92,17 @@ class Launch:
     def ranks(self) -> int:
         return self._cluster.size if self._cluster else self.nproc or 1
 
+    @property
+    def per_host(self) -> int:
+        return max(len(host.ranks) for host in self._cluster.hosts) if self._cluster else self.ranks
+
     def start(
         self,
         arguments: Sequence[str],
         hang_timeout: float,
         started: float,
         parallel: "ParallelConfig | None" = None,
-        plan: Sequence[Any] = (),
+        plan: Mapping[str, Any] | None = None,
         usable_ranks: "UsableRanks | None" = None,
     ) -> int:
         """Run `megalm ARGUMENTS` as ranks, and return the job's exit status. A dry run also prints any `plan`.
@@ -108,9 +112,7 @@ class Launch:
         from megalm.runtime import launch
 
         if self.dry_run:
-            print(
-                json.dumps(self._rank_map(arguments, parallel) | ({"phases": plan} if plan else {}), indent=2)
-            )
+            print(json.dumps(self._rank_map(arguments, parallel) | dict(plan or {}), indent=2))
             return EXIT_FINISHED
         command = ["-m", "megalm", *arguments]
         options: dict[str, Any] = {"hang_timeout": hang_timeout, "max_restarts": self.max_restarts}

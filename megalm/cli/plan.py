@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from megalm.config import Config
     from megalm.training.run.planner import Estimate
 
-_H100_TFLOPS = {"half": 989.0, "tf32": 495.0, "fp32": 67.0}
-
 
 def command(
     config: ConfigFile,
@@ -37,7 +35,8 @@ def command(
 ) -> None:
     """Rank the layouts that fit, by estimates of their memory, traffic and step time. It needs no GPU.
 
-    A layout key that is given on the command line, such as parallel.tensor=8, stays fixed in the search.
+    A layout key that is given on the command line, such as parallel.tensor=8, stays fixed in the search. With
+    parallel: auto, so do those in the config.
 
     Example: megalm plan llama_7b model.vocab_size=32000 --devices 64 --memory 80GiB
     """
@@ -55,18 +54,15 @@ def command(
     prefix = f"phases.{phase}." if phase else ""
     fixed = overridden_keys(_as_main_overrides(overrides, loaded, phase))
     loaded = config_of_phase(loaded, phase)
-    if (whole := with_whole_shape(loaded)).model.is_wrapped:
-        raise UserError(
-            "plan estimates memory and time from megalm's own layers, and transformers runs this model. Try "
-            "parallel.backend=ddp or fsdp, with train.micro_batch=auto."
-        )
+    if loaded.parallel.auto:
+        fixed = loaded.stated_layout_keys()
+    whole = with_whole_shape(loaded)
 
-    from megalm.training.run.planner import Hardware, Job, plan
+    from megalm.training.run.planner import Hardware, Job, gpu_tflops, plan
 
     job, train = Job(whole), loaded.train
     precision = "bf16" if train.precision == "auto" else train.precision
-    rated = _H100_TFLOPS["half" if precision != "fp32" else "tf32" if train.tf32 else "fp32"]
-    hardware = Hardware(tflops or train.peak_tflops or rated, memory_speed, link, network, per_host, size)
+    hardware = Hardware(tflops or gpu_tflops(train), memory_speed, link, network, per_host, size)
     estimates = plan(job, devices, size, hardware, fixed)
     if as_json:
         print(
@@ -82,10 +78,15 @@ def command(
         f"{memory_speed:g}, link {link:g}, network {network:g}.\n"
         f"{len(estimates):,} layout(s) fit. Sizes are GiB on the rank that has the most. Times are estimates.\n"
     )
-    rows = [_table_row(estimate, loaded) for estimate in estimates[:top]]
+    rows = [_table_row(estimate, whole) for estimate in estimates[:top]]
     print(*format_table([list(rows[0]), *(list(row.values()) for row in rows)], justify="right"), sep="\n")
     if (best := _overrides(estimates[0], loaded, overrides, prefix)) != overrides:
-        print(f"\nOverrides for the first:\n{shlex.join(best)}")
+        lead = (
+            "parallel: auto takes the first. Overrides that fix it"
+            if loaded.parallel.auto
+            else "Overrides for the first"
+        )
+        print(f"\n{lead}:\n{shlex.join(best)}")
     else:
         sets_layout = any(override.startswith(("parallel", "fsdp", "train")) for override in overrides)
         subject = "With the overrides that you gave, the config" if sets_layout else "The config"
@@ -116,10 +117,12 @@ def _parse_memory(text: str) -> int:
 
 def _overrides(estimate: "Estimate", config: "Config", given: Sequence[str], prefix: str) -> list[str]:
     """Return the `given` overrides, and one more for each key that the layout needs to change."""
+    from megalm.config import as_override
+
     overrides = list(given)
     for key, value in estimate.layout.settings(config).items():
         if value != attrgetter(key)(config):
-            overrides.append(f"{prefix}{key}={value if isinstance(value, str) else json.dumps(value)}")
+            overrides.append(as_override(prefix + key, value))
     return overrides
 
 
@@ -140,10 +143,12 @@ def _table_row(estimate: "Estimate", config: "Config") -> dict[str, str]:
     shards_optimizer = config.shards_optimizer and layout.holders > 1
     sizes = dict(zip(("Weights", "Grads", "Optim", "Activ", "Buffers"), estimate.memory, strict=True))
     sizes |= {"Peak": sum(estimate.memory), "Sent": sum(estimate.traffic)}
+    pipeline = str(parallel.pipeline) + (f"x{parallel.interleave}" if parallel.interleave > 1 else "")
+    gathering = parallel.all_gather_ranks(config.model.heads)
     return {
         "Tensor": str(parallel.tensor),
-        "Pipe": str(parallel.pipeline) + (f"x{parallel.interleave}" if parallel.interleave > 1 else ""),
-        "Context": str(parallel.context),
+        "Pipe": pipeline + (" ZB" if parallel.schedule == "zero_bubble" else ""),
+        "Context": str(parallel.context) + (f" (gather {gathering})" if gathering > 1 else ""),
         "Data": str(layout.replicas) + (f" (expert {parallel.expert})" if parallel.expert > 1 else ""),
         "Sharding": layout.sharding or ("optimizer" if shards_optimizer else "none"),
         "Micro": str(layout.micro_batch),

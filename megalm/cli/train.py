@@ -1,6 +1,6 @@
 import json
 import math
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
@@ -10,6 +10,7 @@ from megalm.runtime.environment import job_start_time
 from megalm.runtime.errors import EXIT_FINISHED, EXIT_INTERRUPTED
 
 if TYPE_CHECKING:
+    from megalm.config import Config, ParallelConfig
     from megalm.runtime.launch import SetHangTimeout
     from megalm.runtime.world import World
 
@@ -50,15 +51,15 @@ def command(
     import_flags = import_files(imports)
     loaded = None if launch.is_rank else config_with_data(config, overrides)
 
-    from megalm.training.run import check_run, train, tune_allocator, usable_ranks
+    from megalm.training.run import train, tune_allocator, usable_ranks
 
     def usable(available: int, per_host: int) -> int:
         return usable_ranks(loaded or config_with_data(config, overrides), available, per_host)
 
     if loaded is not None and launch.starts_ranks:
-        plan = check_run(loaded, launch.ranks, prepare=not dry_run)
+        parallel, plan = _check(loaded, launch)
         arguments = ["train", *import_flags, "--", config, *overrides]
-        raise Exit(launch.start(arguments, loaded.run.hang_timeout, started, loaded.parallel, plan, usable))
+        raise Exit(launch.start(arguments, loaded.run.hang_timeout, started, parallel, plan, usable))
 
     def work(world: "World", set_hang_timeout: "SetHangTimeout") -> int:
         run_config = loaded or config_with_data(config, overrides)
@@ -76,3 +77,16 @@ def command(
         return EXIT_INTERRUPTED if result.status == "interrupted" else EXIT_FINISHED
 
     raise Exit(launch.join(work, usable))
+
+
+def _check(config: "Config", launch: launching.Launch) -> tuple["ParallelConfig", dict[str, Any]]:
+    """Check the run before any rank starts. Returns its layout, and what a dry run prints beside the rank map."""
+    from megalm.training.run import check_run
+    from megalm.training.run.auto_layout import Devices, choose_layouts, chosen_configs, describe_choice
+
+    devices = Devices.expected(launch.ranks, launch.per_host, are_local=launch.hostfile is None)
+    layouts = choose_layouts(config, devices)
+    phases = check_run(config, launch.ranks, prepare=not launch.dry_run, layouts=layouts)
+    plan = {"auto": describe_choice(config, devices, layouts), "phases": phases}
+    _, first = chosen_configs(config, layouts)[0]
+    return first.parallel, {name: part for name, part in plan.items() if part}

@@ -42,7 +42,7 @@ def command(
     loaded = None if launch.is_rank else config_with_data(config, overrides)
 
     from megalm.tools.verify import verify_config
-    from megalm.training.run import check_run, config_of_phase
+    from megalm.training.run import check_run, config_of_phase, with_chosen_layout
 
     if loaded is not None and launch.starts_ranks:
         check_run(config_of_phase(loaded, phase), launch.ranks, prepare=False)
@@ -57,6 +57,7 @@ def command(
     def work(world: "World", set_hang_timeout: Callable[[float], None]) -> int:
         run_config = config_of_phase(loaded or config_with_data(config, overrides), phase)
         set_hang_timeout(run_config.run.hang_timeout)
+        run_config = with_chosen_layout(run_config, world)
         verdict = verify_config(run_config, world, steps=steps, shrink=shrink)
         if world.rank == 0:
             parallel = run_config.parallel

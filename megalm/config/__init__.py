@@ -5,6 +5,7 @@ from megalm.config.deepspeed import DeepSpeedJson
 from megalm.config.evals import EVALS_PREFIX, EvalsConfig, lower_is_better
 from megalm.config.loading import (
     WRITTEN_BY_A_RUN,
+    as_override,
     config_from_dict,
     dump_config,
     keep_stored_defaults,
@@ -18,11 +19,13 @@ from megalm.config.model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from megalm.config.optim import Fp16Config, OptimConfig
 from megalm.config.parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
 from megalm.config.schema import (
+    LAYOUT_KEYS,
     CheckpointConfig,
     Config,
     GuardConfig,
     RunConfig,
     ScriptConfig,
+    TrainConfig,
     WandbConfig,
 )
 from megalm.config.segments import Segment, in_phase, plan_segments

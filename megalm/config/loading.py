@@ -15,7 +15,8 @@ from data_utils.readers import read_text_file
 from data_utils.storage import is_url, refuse_credentials
 from megalm.config.changed_defaults import changed_defaults, with_earlier_defaults
 from megalm.config.imports import import_parts
-from megalm.config.schema import Config
+from megalm.config.parallel import spelled_out
+from megalm.config.schema import LAYOUT_KEYS, Config
 from megalm.config.segments import plan_segments
 from megalm.config.validation import KEYS, SECTIONS, unknown_key, validate
 from megalm.config.values import listed
@@ -127,7 +128,9 @@ def _line_of(key: KeyPath, document: YamlDocument, path: str | os.PathLike[str])
 def _overridden(
     values: dict[str, Any], overrides: Sequence[str], written: Callable[[KeyPath], str]
 ) -> Config:
-    overridden = [key for override in overrides for key in _apply(override, values)]
+    # `parallel=auto` replaces the file's layout, so it comes before the overrides that fix a part of the new one.
+    in_order = sorted(overrides, key=lambda override: not override.endswith("parallel=auto"))
+    overridden = [key for override in in_order for key in _apply(override, values)]
 
     def origin(key: KeyPath) -> str:
         if any(key[: len(changed)] == changed or changed[: len(key)] == key for changed in overridden):
@@ -167,9 +170,17 @@ def _refuse_credentials(value: Any) -> None:
 def dump_config(config: Config, *, stated_only: bool = False) -> str:
     """YAML that `load_config` reads back to an equal config. `stated_only` leaves out the keys that are not set."""
     values = config.model_dump(mode="json", exclude_unset=stated_only)
+    if config.parallel.auto:  # Writing a default down would fix it.
+        for section, keys in LAYOUT_KEYS.items():
+            for key in set(keys) - getattr(config, section).model_fields_set:
+                values.get(section, {}).pop(key, None)
     return yaml.safe_dump(
         {name: keys for name, keys in values.items() if keys}, sort_keys=False, allow_unicode=True
     )
+
+
+def as_override(key: str, value: Any) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:
@@ -186,10 +197,18 @@ def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:
         value = text  # Such as *.txt or a lone comma, to which YAML gives a meaning of its own.
     if section == "phases":
         return _apply_to_phases(key, text, value, values)
+    if (section, key, value) == ("parallel", "", "auto"):
+        values["parallel"] = "auto"
+        values.pop("fsdp", None)
+        return [("parallel", "auto")]
+    values |= spelled_out(values)
     changes = {key: value} if key else value
     if not isinstance(changes, dict):
         if section in SECTIONS:
-            raise UserError(f"{section} is a section. Set one of its keys, as in {section}.KEY=VALUE.")
+            or_auto = ", or write parallel=auto" if section == "parallel" else ""
+            raise UserError(
+                f"{section} is a section. Set one of its keys, as in {section}.KEY=VALUE{or_auto}."
+            )
         raise UserError(f"Command line: {unknown_key((section,))}")
     if not isinstance(values.get(section), dict):
         values[section] = {}
@@ -223,7 +242,7 @@ def _apply_to_phases(key: str, text: str, value: Any, values: dict[str, Any]) ->
             f"Command line: write phases.{key} as phases.NAME.KEY, such as phases.main.steps. {known}"
         )
     phase = phases[names.index(name)]
-    if "." in rest or isinstance(value, dict):
+    if "." in rest or isinstance(value, dict) or (rest, value) == ("parallel", "auto"):
         _apply(f"{rest}={text}", phase)
     else:
         if rest in ("steps", "tokens") and value is not None:

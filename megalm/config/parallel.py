@@ -1,16 +1,25 @@
 """The sections that say how a run is laid out over ranks. None of them changes the losses."""
 
 import math
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from megalm.config.values import Count, ListOf, Section, Size, Switch, Text
 
 
+def spelled_out(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn a config's or a phase's `parallel: auto` into the section that it stands for."""
+    return {**sections, "parallel": {"auto": True}} if sections.get("parallel") == "auto" else dict(sections)
+
+
 class ParallelConfig(Section):
     """The parallel layout. The data-parallel size is the number of ranks over `tensor` x `pipeline` x `context`."""
 
+    auto: bool = False
+    """Take [the planner's first layout](verify-and-plan.md#parallel-auto) for each job's devices. The layout keys that
+    the config gives stay fixed. `parallel: auto` is short for this key alone."""
     tensor: Size = 1
     """The tensor-parallel size: how many ranks shard each layer's matrices."""
     sequence: bool = False

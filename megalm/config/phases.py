@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from megalm.config.parallel import spelled_out
 from megalm.config.values import Section, Size
 
 # The sections of which a phase may override keys.
@@ -53,7 +54,7 @@ class PhaseConfig(Section):
 
     @property
     def sections(self) -> dict[str, dict[str, Any]]:
-        return {name: keys or {} for name, keys in (self.model_extra or {}).items()}
+        return {name: keys or {} for name, keys in spelled_out(self.model_extra or {}).items()}
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -39,6 +39,16 @@ _LOSS_NEEDS = {
     "mtp_weight": "mtp_layers",
 }
 
+# The keys that `parallel: auto` may set, by section.
+LAYOUT_KEYS = {
+    "parallel": (
+        *("tensor", "sequence", "pipeline", "interleave", "stage_layers", "schedule"),
+        *("context", "context_all_gather", "expert", "backend"),
+    ),
+    "fsdp": ("sharding", "shard_size", "offload"),
+    "train": ("micro_batch", "micro_tokens", "recompute"),
+}
+
 
 class RunConfig(Section):
     """Where the run lives, and how it starts and ends."""
@@ -458,6 +468,15 @@ class Config(_Sections):
         """Whether the default backend shards the optimizer's state over the data-parallel ranks."""
         wanted = self.parallel.shard_optimizer
         return self.optim.name != "adamw_8bit" if wanted == "auto" else wanted
+
+    def stated_layout_keys(self) -> set[str]:
+        """The layout keys to which the config gives a value, even if it is the default. `parallel: auto` keeps them."""
+        return {
+            f"{section}.{key}"
+            for section, keys in LAYOUT_KEYS.items()
+            for key, value in getattr(self, section).model_dump(include=set(keys), exclude_unset=True).items()
+            if value not in (None, "auto")
+        }
 
     def with_checked_parts(self) -> Self:
         """Check that the optimizer, loss terms and callbacks are registered, and fill in their options' defaults.

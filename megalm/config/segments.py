@@ -74,6 +74,8 @@ def plan_segments(config: Config) -> list[Segment]:
                 key: value for key, value in values.get("optim", {}).items() if key not in dropped
             }
         has_own_muon_lr |= "muon_lr" in stated
+        if (phase.model_extra or {}).get("parallel") == "auto":  # It replaces the layout before it.
+            values |= {"parallel": {}, "fsdp": {}}
         values = _overridden(values, phase.sections)
         with in_phase(phase.name):
             own = validate(Config, values).with_checked_parts()

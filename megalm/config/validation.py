@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from megalm.config.data import PairConfig, SourceConfig
 from megalm.config.optim import ParameterGroup
+from megalm.config.parallel import spelled_out
 from megalm.config.schema import Config, ScriptConfig
 from megalm.config.values import why_refused
 from megalm.config.yaml import KeyPath
@@ -35,7 +36,9 @@ def validate(
 ) -> AnyConfig:
     """Check `values` without importing anything. `origin` says where a key was written, for the message."""
     # An absent section is an empty one, so that the message names the key that it lacks.
-    values = {name: keys for name, keys in values.items() if keys is not None or name != "phases"}
+    values = {
+        name: keys for name, keys in spelled_out(values).items() if keys is not None or name != "phases"
+    }
     values |= {name: {} for name in schema.model_fields if name in SECTIONS and values.get(name) is None}
     try:
         return schema.model_validate(values)

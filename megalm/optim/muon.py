@@ -13,7 +13,7 @@ from megalm.optim.owners import MatrixOwners
 from mpu import Box
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
+ITERATIONS = 5
 _ADAMW_RMS = 0.2  # Steps are scaled to AdamW's usual size, so that one rate serves both (Liu et al. 2025).
 
 
@@ -23,7 +23,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
         return orthogonalize(matrices.mT, dtype).mT
     a, b, c = _NEWTON_SCHULZ
     x = (matrices / matrices.square().sum((1, 2), keepdim=True).sqrt().clamp(min=1e-7)).to(dtype)
-    for _ in range(_ITERATIONS):
+    for _ in range(ITERATIONS):
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x

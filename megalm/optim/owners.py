@@ -13,7 +13,7 @@ from torch import Tensor
 import mpu
 from mpu import Box
 
-_ROUND_ELEMENTS = 2**25  # An owner takes about so many at a time, which bounds the buffers.
+ROUND_ELEMENTS = 2**25  # An owner takes about so many at a time, which bounds the buffers.
 _BATCH_ELEMENTS = 2**22  # Small matrices of one shape are worked on together.
 
 Shape = tuple[int, ...]
@@ -81,7 +81,7 @@ class MatrixOwners:
         rounds: dict[int, list[_Matrix]] = {}
         for matrix in sorted(matrices, key=lambda own: (own.cost, own.shape), reverse=True):
             matrix.owner = min((part.rank for part in matrix.parts), key=costs.__getitem__)
-            in_round = rounds.setdefault(elements[matrix.owner] // _ROUND_ELEMENTS, [])
+            in_round = rounds.setdefault(elements[matrix.owner] // ROUND_ELEMENTS, [])
             costs[matrix.owner] += matrix.cost
             elements[matrix.owner] += math.prod(matrix.shape)
             matrix.parts = [

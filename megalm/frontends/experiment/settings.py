@@ -90,7 +90,7 @@ class TrainerSettings(Section):
 
     def check(self) -> None:
         further = self.parallel.changed(
-            "sequence", "pipeline", "interleave", "stage_layers", "context", "expert"
+            "auto", "sequence", "pipeline", "interleave", "stage_layers", "context", "expert"
         )
         problems = {
             "parallel": (further, f"has {', '.join(further)}, which only `megalm train` has"),

@@ -24,7 +24,7 @@ from megalm.tools.verify.alone import run_trial
 from megalm.tools.verify.record import RESUMED_ALONE, Record, Verdict
 from megalm.tools.verify.trial import in_one_process, resumed, trial_config
 from megalm.training import Callback
-from megalm.training.run import config_of_phase
+from megalm.training.run import config_of_phase, with_chosen_layout
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +64,8 @@ def verify_configs(
         references: dict[str, _Run] = {}  # By the text of their config.
         trials = []
         for number, config in enumerate(configs):
-            own = _prepare(config_of_phase(config), folder / f"trial{number}", job, steps, shrink)
+            chosen = with_chosen_layout(config_of_phase(config), job)
+            own = _prepare(chosen, folder / f"trial{number}", job, steps, shrink)
             alone = in_one_process(own, job.size)
             first = _Run(alone, folder / f"reference{number}", "first")
             trials.append(_Trial(own, references.setdefault(dump_config(alone), first), f"trial{number}"))

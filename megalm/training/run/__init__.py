@@ -1,6 +1,7 @@
 """`megalm train`: from a config to a task, a backend and callbacks, and through the loop. See docs/training.md."""
 
 from megalm.training.builder import RunResult
+from megalm.training.run.auto_layout import with_chosen_layout
 from megalm.training.run.build import build_backend, build_model
 from megalm.training.run.fewer_ranks import usable_ranks
 from megalm.training.run.freezing import check_trained_stages, frozen_names

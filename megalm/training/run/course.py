@@ -10,6 +10,7 @@ from megalm.config import Config, Segment, in_phase
 from megalm.corpora import check_files
 from megalm.runtime.errors import UserError
 from megalm.runtime.world import World
+from megalm.training.run.auto_layout import Settings, with_layout
 from megalm.training.run.deploy import check_deploy
 from megalm.training.run.hub import fetch_from_hub
 from megalm.training.run.layout import fit_layout
@@ -21,7 +22,8 @@ from megalm.training.run.setup import Setup, resolve
 _log = logging.getLogger(__name__)
 
 
-def _check_quickly(config: Config, ranks: int) -> Config:
+def _check_quickly(config: Config, ranks: int, layout: Settings) -> Config:
+    config = with_layout(config, layout)
     if config.train.micro_batch == "auto":
         config = config.replace("train", micro_batch=None)
     config = fit_layout(config, ranks)
@@ -32,18 +34,23 @@ def _check_quickly(config: Config, ranks: int) -> Config:
 
 
 class Course:
-    """Making one raises the errors that need no data. `config` is the run's, or that of its first segment."""
+    """Making one raises the errors that need no data. `config` is the run's, or that of its first segment.
 
-    def __init__(self, config: Config, ranks: int) -> None:
+    `layouts` are what `choose_layouts` gives for the config.
+    """
+
+    def __init__(self, config: Config, ranks: int, layouts: Sequence[Settings]) -> None:
         self.tried_memory: list[str] = []
         self._segments: list[Segment] = []
         self._halving: set[str | None] = {None} if config.train.micro_batch == "auto" else set()
-        for segment in segments_of(config) if config.phases else ():
+        for segment, layout in zip(segments_of(config), layouts, strict=True) if config.phases else ():
             if segment.config.train.micro_batch == "auto":
                 self._halving.add(segment.phase)
             with in_phase(segment.phase):
-                self._segments.append(replace(segment, config=_check_quickly(segment.config, ranks)))
-        self.config = self._segments[0].config if self._segments else _check_quickly(config, ranks)
+                self._segments.append(replace(segment, config=_check_quickly(segment.config, ranks, layout)))
+        self.config = (
+            self._segments[0].config if self._segments else _check_quickly(config, ranks, layouts[0])
+        )
         if not self._segments:  # The files of a phase that is over may be gone.
             check_files(config.data, config.run.dir)
 

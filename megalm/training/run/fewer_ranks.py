@@ -2,13 +2,14 @@
 
 from megalm.config import Config
 from megalm.runtime.errors import UserError
+from megalm.training.run.auto_layout import Devices, choose_layouts
 from megalm.training.run.course import Course
 
 
-def why_not_on(config: Config, ranks: int) -> str | None:
+def why_not_on(config: Config, ranks: int, per_host: int | None = None) -> str | None:
     """Return why the config, or one of its phases, cannot run on this many ranks. It is None if they all can."""
     try:
-        Course(config, ranks)
+        Course(config, ranks, choose_layouts(config, Devices.expected(ranks, per_host)))
     except UserError as error:
         return str(error)
     return None
@@ -19,4 +20,4 @@ def usable_ranks(config: Config, available: int, per_host: int) -> int:
     shards_by_host = config.fsdp.sharding.startswith("hybrid") and config.fsdp.shard_size is None
     unit = per_host if shards_by_host and available > per_host else 1  # Such shard groups are whole hosts.
     counts = range(available - available % unit, 0, -unit)
-    return next((ranks for ranks in counts if why_not_on(config, ranks) is None), 0)
+    return next((ranks for ranks in counts if why_not_on(config, ranks, per_host) is None), 0)

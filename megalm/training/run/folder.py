@@ -25,6 +25,7 @@ from megalm.runtime.files import becomes_visible, disk_errors, replace_file
 from megalm.runtime.world import World
 from megalm.training import Diverged, read_metrics
 from megalm.training.callbacks.trackers import as_plain_json
+from megalm.training.run.auto_layout import describe_layout, reopened, uses_auto
 from megalm.training.run.changes import run_identity, without_splits
 from megalm.training.run.setup import Setup
 
@@ -165,6 +166,17 @@ class RunFolder:
                 setup.corpora.tokenizer.save(tokenizer)
 
     def _config_text(self, setup: Setup) -> str:
+        """It keeps any `parallel: auto`, so that the next job chooses anew. A comment says what this one chose."""
+        text = (
+            self._recorded_config(setup)
+            if self._whole.phases
+            else _lasting_config(reopened(setup.config, self._whole))
+        )
+        return text + (
+            f"# This job's layout: {describe_layout(setup.config)}\n" if uses_auto(self._whole) else ""
+        )
+
+    def _recorded_config(self, setup: Setup) -> str:
         if not self._whole.phases:
             return _lasting_config(setup.config)
         whole = self._whole.replace("train", skip_steps=setup.config.train.skip_steps)
@@ -201,10 +213,11 @@ class RunFolder:
             "step": step,
             "job": self._job_id,
             "setting": setting | {"precision": setup.config.train.precision},
+            "layout": describe_layout(setup.config),
             "identity": f"{run_identity(setup.config, setup.corpora)}/{setup.steps}",
             "skip_loading": skipped,
             "data": without_splits(setup.corpora.identity()),
-            "config": yaml.safe_load(self._config_text(setup)),
+            "config": yaml.safe_load(self._recorded_config(setup)),
         }
         with self._writing():
             self._append(JOB_HISTORY, record)

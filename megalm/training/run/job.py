@@ -30,6 +30,7 @@ from megalm.tasks import default_micro_batch, make_task
 from megalm.training import Callback, Diverged, Loop, evaluate
 from megalm.training.builder import RunResult
 from megalm.training.rank_check import BadRanks, RankCheck
+from megalm.training.run.auto_layout import Devices, Settings, choose_layouts, layouts_of_job
 from megalm.training.run.build import (
     JobOptions,
     build_backend,
@@ -58,13 +59,17 @@ from megalm.training.run.wrapped import try_wrapped_model
 _log = logging.getLogger(__name__)
 
 
-def check_run(config: Config, ranks: int, *, prepare: bool = True) -> list[dict[str, Any]]:
+def check_run(
+    config: Config, ranks: int, *, prepare: bool = True, layouts: Sequence[Settings] | None = None
+) -> list[dict[str, Any]]:
     """Raise the errors that a job on `ranks` would raise before its first step, and prepare its data.
 
     It starts no rank. Without `prepare`, it writes nothing to the run folder, and unless the config has phases, it
-    finds only the mistakes that need no data. Returns the plan of any phases, as JSON data.
+    finds only the mistakes that need no data. Returns the plan of any phases, as JSON data. `layouts` are those
+    that `parallel: auto` is expected to choose.
     """
-    world, course = World(alone=True), Course(config, ranks)
+    layouts = layouts or choose_layouts(config, Devices.expected(ranks))
+    world, course = World(alone=True), Course(config, ranks, layouts)
     if not (prepare or config.phases):
         return []
     lock = RunFolder(config).held(world) if prepare and course.trains else nullcontext()
@@ -115,7 +120,8 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(pinned_snapshots())
         job = world or stack.enter_context(closing(World(default_device())))
-        course = job.each(lambda: Course(config, job.size))
+        layouts = layouts_of_job(config, job)
+        course = job.each(lambda: Course(config, job.size, layouts))
         if not course.trains:
             # Scoring keeps no activations, so the other axes would only be in the way.
             config = course.config.replace("parallel", sequence=False, pipeline=1, context=1, expert=1)

@@ -14,6 +14,8 @@ _NEED_WHOLE_TENSORS = ("adafactor", "lamb", "muon", "adamw_rms")
 
 def fit_layout(config: Config, ranks: int) -> Config:
     """Refuse what cannot run on `ranks`. Returns the config with the values of its DeepSpeed file."""
+    if config.parallel.auto:
+        raise UserError("parallel: auto is not supported here. Give the layout that `megalm plan` suggests.")
     for problem in job_problems(config, ranks):
         raise UserError(problem)
     data = ranks // config.parallel.replica_size

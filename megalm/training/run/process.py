@@ -15,7 +15,7 @@ from megalm.runtime.world import World
 
 def tune_allocator(config: Config, device: torch.device) -> None:
     """Set the C library's allocator for a run on the CPU. It holds for the whole process, so `train` does not."""
-    if device.type == "cpu":
+    if device.type == "cpu" and not config.parallel.auto:  # Otherwise the backend is not known yet.
         # The gathered blocks of a sharded run would riddle a heap that is never given back.
         tune = keep_freed_memory if config.parallel.backend == "ddp" else return_freed_memory
         tune()

@@ -13,8 +13,8 @@ from megalm.config import config_from_dict, dump_config
 from megalm.models import Decoder, outline
 from megalm.models.part_checks import _trials
 from megalm.runtime.errors import UserError
-from megalm.training.run.planner.custom_parts import extra_activations, optimizer_bytes
 from megalm.training.run import with_whole_shape
+from megalm.training.run.planner.custom_parts import extra_activations, optimizer_bytes
 from tests import runs
 from tests.jobs import megalm as command
 from tests.models import whole_weights

@@ -162,7 +162,7 @@ def _matrices_orthogonalized(config):
 
     with (
         mock.patch.object(muon_module, "orthogonalize", counting),
-        mock.patch.object(owners, "_ROUND_ELEMENTS", 2000),
+        mock.patch.object(owners, "ROUND_ELEMENTS", 2000),
     ):
         train(config, console=False)
     return sum(counts)

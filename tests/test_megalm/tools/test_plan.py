@@ -16,8 +16,8 @@ from megalm.nn import AuxOutputs
 from megalm.nn.routing import Router
 from megalm.runtime.errors import UserError
 from megalm.tasks import default_micro_batch
-from megalm.training.run.planner import Hardware, Job, Layout, estimate
 from megalm.training.run import check_run, check_split, fit_layout, with_whole_shape
+from megalm.training.run.planner import Hardware, Job, Layout, estimate
 from tests.jobs import assert_one_message, write_config
 from tests.meters import measure
 from tests.ranks import on_ranks
@@ -39,6 +39,7 @@ HYBRID = {"model": {"arch": "qwen3_next", **_SPARSE, "full_attention_every": 2, 
 GPT_OSS = {
     "model": {"arch": "gpt_oss", **_SPARSE, "sliding_window": 16, "attention_softcap": 5, "logit_softcap": 9}
 }
+MUON = {"optim": {"name": "muon"}}
 SEQUENCE, FSDP = {"tensor": 2, "sequence": True}, {"backend": "fsdp"}
 
 
@@ -85,6 +86,17 @@ MEASURED = {
     "fsdp, recomputed": (4, LLAMA, layout(recompute=True, **FSDP)),
     "hybrid": (4, {}, layout(1, sharding={"sharding": "hybrid_grad_op", "shard_size": 2}, **FSDP)),
     "pipeline, fsdp": (4, {}, layout(1, pipeline=2, **FSDP)),
+    "zero bubble": (4, LLAMA, layout(1, pipeline=4, schedule="zero_bubble")),
+    "zero bubble, recomputed": (2, LLAMA, layout(2, recompute=True, pipeline=2, schedule="zero_bubble")),
+    "zero bubble, interleaved": (2, EXPERTS, layout(2, pipeline=2, interleave=2, schedule="zero_bubble")),
+    "all-gather": (2, LLAMA, layout(context=2, context_all_gather=2)),
+    "all-gather and all-to-all": (4, LLAMA, layout(recompute=True, context=4, context_all_gather=2)),
+    "all-gather, windows": (4, GPT_OSS, layout(context=4, context_all_gather=4)),
+    "overlapped": (2, LLAMA, layout(overlap=True, **SEQUENCE)),
+    "fp8": (2, LLAMA, layout(precision="fp8", **SEQUENCE)),
+    "fp8, overlapped": (2, LLAMA, layout(precision="fp8", overlap=True, **SEQUENCE)),
+    "Muon": (2, LLAMA | MUON, layout(1)),
+    "Muon, unsharded": (4, LLAMA | MUON, layout(1, tensor=2, shard_optimizer=False)),
     "four axes": (8, {}, layout(2, pipeline=2, context=2, **SEQUENCE)),
 }
 

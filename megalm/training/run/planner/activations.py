@@ -7,6 +7,7 @@ from megalm.training.run.planner.job import Layer, Step
 
 _DELTA_RULE_CHUNK = 64
 _QUERIES_AT_ONCE = 128  # In attention with sinks or soft-capping, where FlexAttention does not run it.
+_SCORES_AT_ONCE = 2**24  # In all-gathered attention, where flash attention does not run it.
 _INDEX_BYTES = 4 * 8  # Those that sort an MoE's row, and bring it back.
 
 
@@ -15,12 +16,17 @@ def norm_bytes(step: Step, width: float, kind: str = "rms") -> float:
     return width * (2 * 4 if kind.startswith("rms") and not step.on_gpu else step.number_bytes)
 
 
+def _input_bytes(step: Step) -> int:
+    """Return the bytes that a projection saves for each number of its input."""
+    return 1 if step.fp8 else step.number_bytes
+
+
 @functools.lru_cache(32)  # The ranks of a pipeline have the same kinds of layers.
 def layer_activations(step: Step, layer: Layer, selective: bool = False) -> float:
     config, attentions = layer.config, 1 + layer.cross
     norms = 2 if config.norm_placement == "both" else 1
     around = norms * norm_bytes(step, step.hidden, config.norm)
-    around += step.hidden * (step.number_bytes + (config.hidden_dropout_p > 0))
+    around += step.hidden * (_input_bytes(step) + (config.hidden_dropout_p > 0))
     inside = (
         _linear_attention(step, config) if layer.linear else attentions * _attention(step, layer, selective)
     )
@@ -34,6 +40,8 @@ def layer_scratch(step: Step, layer: Layer, selective: bool) -> float:
     """Return the most that a layer's backward pass holds beside the saved activations."""
     config, size = layer.config, step.number_bytes
     in_attention = _scores(step, layer) * (size + (1 + 2 * size) * selective)
+    if step.gathering > 1:
+        in_attention = _gathered_scratch(step, layer)
     inputs = (1 + config.gated) / step.tensor
     if not layer.sparse:
         return max(in_attention, step.tokens * config.ffn_size * inputs * size)
@@ -44,6 +52,30 @@ def layer_scratch(step: Step, layer: Layer, selective: bool) -> float:
     return max(in_attention, in_experts, step.tokens * config.shared_size * inputs * size)
 
 
+def weight_gradient_operands(step: Step, layer: Layer) -> float:
+    """Return what a layer keeps while its weight gradients are postponed: each matmul's input and output gradient."""
+    config, kept = layer.config, float(step.tokens * layer.operands * _input_bytes(step))
+    if layer.sparse:
+        features = 2 * step.hidden + (2 + config.gated) * config.expert_hidden / step.tensor
+        kept += step.expert_rows(config) * features * step.number_bytes
+    return kept
+
+
+def _gathered_scratch(step: Step, layer: Layer) -> float:
+    """Return what the backward pass of attention holds if context ranks all-gather their keys and values."""
+    size, halo = step.number_bytes, step.halo(layer)
+    query_width, key_width = step.head_widths(layer.config)
+    keys = step.length if halo is None else step.length // step.gathering + halo
+    fetched = step.rows * keys * 2 * key_width / step.head_shards
+    # The keys and values, the fp32 sum of their gradients, and one chunk's gradients. Then the traded queries.
+    scratch = fetched * (2 * size + 4) + 5 * step.tokens * query_width * size
+    if step.on_gpu and size == 2:
+        return scratch
+    by_query = step.rows * keys * layer.config.heads / step.tensor / step.head_shards
+    queries = min(step.length / step.gathering / 2, _QUERIES_AT_ONCE, max(8, _SCORES_AT_ONCE / by_query))
+    return scratch + 4 * fetched + 5 * 4 * by_query * queries  # The reference kernel works in fp32.
+
+
 def _gathered_input(step: Step) -> float:
     """Return what a sublayer saves in addition if the block all-gathers its input under sequence parallelism."""
     return (step.tokens - step.local_tokens) * step.hidden * step.number_bytes
@@ -52,7 +84,7 @@ def _gathered_input(step: Step) -> float:
 def _scores(step: Step, layer: Layer) -> float:
     """Return how many attention scores a layer saves. A fused kernel saves none."""
     config, keys = layer.config, float(step.length + (layer.config.memory or 0))
-    if layer.linear:
+    if layer.linear or step.gathering > 1:
         return 0
     drops = config.attention_dropout_p > 0
     has_keyed_dropout = drops and (not step.on_gpu or step.job.config.is_exact)
@@ -71,12 +103,18 @@ def _attention(step: Step, layer: Layer, selective: bool) -> float:
     rotary = config.positions.startswith(("rotary", "xpos"))
     # The values are a view, which keeps the queries and keys from before RoPE alive.
     widths = 2 * queries + 2 * keys + (queries + keys) * (rotary + 2 * bool(config.qk_norm))
+    if (
+        step.gathering > 1
+    ):  # It copies the keys and values into one tensor, so only unrotated queries are a view.
+        widths = 2 * queries + 2 * keys * (1 if rotary else 2) + 2 * (queries + keys) * bool(config.qk_norm)
     if config.kv_lora_rank:
         latents = config.kv_lora_rank + (config.q_lora_rank or 0)
         saved += step.tokens * (norm_bytes(step, latents) + latents * size) + _gathered_input(step)
-        widths = 4 * queries + (queries if step.context > 1 else outputs)
+        widths = 4 * queries + (queries if step.head_shards > 1 else outputs)
     if not scores:
-        widths += queries * ((step.context > 1) + config.attention_sinks)
+        widths += queries * (config.attention_sinks and step.gathering == 1)
+        # The output projection saves a copy of the result, if that has been quantized or has travelled.
+        saved += step.tokens * queries * _input_bytes(step) * (step.fp8 or step.head_shards > 1)
     elif not selective:
         widths = 4 * queries + (3 * queries + 3 * keys) * bool(config.qk_norm)
         saved += scores * size * (1 + bool(config.attention_softcap))
@@ -111,7 +149,8 @@ def _inner_bytes(step: Step, config: ModelConfig, selective: bool) -> float:
 
 
 def _mlp(step: Step, config: ModelConfig, inner_size: int, selective: bool) -> float:
-    return step.tokens * inner_size / step.tensor * _inner_bytes(step, config, selective)
+    quantized = (step.number_bytes - _input_bytes(step)) * (not selective)  # The output projection's input.
+    return step.tokens * inner_size / step.tensor * (_inner_bytes(step, config, selective) - quantized)
 
 
 def _moe(step: Step, layer: Layer, selective: bool) -> float:

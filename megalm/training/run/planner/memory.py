@@ -4,8 +4,15 @@ from typing import NamedTuple
 
 import mpu
 from megalm.runtime.hardware import working_dtype
-from megalm.training.run.planner.activations import layer_activations, layer_scratch, norm_bytes
+from megalm.training.run.planner.activations import (
+    layer_activations,
+    layer_scratch,
+    norm_bytes,
+    weight_gradient_operands,
+)
 from megalm.training.run.planner.job import Rank, Step
+from megalm.training.run.planner.muon import muon_cost
+from megalm.training.run.planner.pipeline import InFlight, most_in_flight
 
 # The optimizer's state for each trained weight.
 _OPTIMIZER_BYTES = {"sgd": 4, "lion": 4, "muon": 4, "adafactor": 0, "adamw_8bit": 2}
@@ -25,17 +32,25 @@ class Memory(NamedTuple):
     buffers: float
 
 
-def _in_flight(step: Step, rank: Rank) -> float:
-    """Return how many micro-batches a rank has in flight, on average over its stages."""
-    ranks, stages = step.layout.parallel.pipeline, len(rank.stages)
-    if stages == 1:
-        return min(step.passes, ranks - rank.number)
-    return min(step.passes, ((stages - 1) * ranks + 2 * (ranks - 1 - rank.number) + 1) / stages)
+def _in_flight(step: Step, rank: Rank) -> list[InFlight]:
+    """Of ranks that are alike, the first has the most forward passes in flight, and the last defers the most."""
+    parallel = step.layout.parallel
+    return [
+        moment
+        for number in {rank.numbers[0], rank.numbers[-1]}
+        for moment in most_in_flight(
+            parallel.schedule, number, parallel.pipeline, step.stage_count, step.passes
+        )
+    ]
 
 
 def peak(step: Step) -> Memory:
     """Return the peak memory of the rank that needs the most."""
-    return max((_memory(step, rank) for rank in step.ranks), key=sum)
+    moments = [_in_passes(step, rank) for rank in step.ranks]
+    for rank in step.ranks:
+        if rank.matrices:  # The activations are gone by the time of Muon's update.
+            moments.append(Memory(*_state(step, rank), 0, muon_cost(step, rank).scratch))
+    return max(moments, key=sum)
 
 
 def _state(step: Step, rank: Rank) -> tuple[float, float, float]:
@@ -85,12 +100,12 @@ def _around_mtp_blocks(step: Step, rank: Rank) -> float:
     return rank.mtp_layers * step.local_tokens * (norms + 2 * step.hidden * step.number_bytes)
 
 
-def _memory(step: Step, rank: Rank) -> Memory:
+def _in_passes(step: Step, rank: Rank) -> Memory:
     config, layout = step.job.config, step.layout
     model, recompute = config.model, layout.recompute
     weights, gradients, optimizer = _state(step, rank)
     states = step.local_tokens * step.hidden * step.number_bytes
-    layers = sum(count for _, count in rank.layers)
+    layers = rank.layer_count
 
     kept = [(layer_activations(step, layer, recompute == "selective"), count) for layer, count in rank.layers]
     redone = max(own for own, _ in kept) * min(layers, config.train.recompute_layers) * (recompute is True)
@@ -98,7 +113,12 @@ def _memory(step: Step, rank: Rank) -> Memory:
     if recompute is True:
         of_layers = layers * states / config.train.recompute_layers
     of_layers += _around_mtp_blocks(step, rank)
-    activations = _in_flight(step, rank) * (of_layers + states * (not rank.has_head or len(rank.stages) > 1))
+    of_layers += states * (not rank.has_head or len(rank.stages) > 1)
+    deferred = sum(count * weight_gradient_operands(step, layer) for layer, count in rank.layers)
+    activations, in_flight = max(
+        (moment.forward * of_layers + moment.deferred * deferred, moment.forward)
+        for moment in _in_flight(step, rank)
+    )
     memory_tokens = (model.memory or 0) * model.layers * step.rows  # Transformer-XL's segment memory.
     activations += 2 * step.number_bytes * memory_tokens * step.hidden * step.full_passes
 
@@ -135,7 +155,7 @@ def _memory(step: Step, rank: Rank) -> Memory:
     at_end = max(table * (rank.embeds > 0) + 2 * tied, 2 * 4 * root) + lasting
 
     # Its gradients are made afresh, and grow as the activations are freed.
-    freed = activations / _in_flight(step, rank)
+    freed = activations / in_flight
     moments = (
         (gradients * (step.passes > 1), activations, at_start),
         (gradients, activations - freed, at_end),

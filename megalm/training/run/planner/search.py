@@ -6,13 +6,16 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
-from megalm.config import Config, FsdpConfig, ParallelConfig, WandbConfig
+from megalm.config import Config, FsdpConfig, ModelConfig, ParallelConfig, WandbConfig
+from megalm.parallel.schedules import SCHEDULES
 from megalm.runtime.errors import UserError
 from megalm.runtime.formatting import format_size
-from megalm.training.run.planner.estimates import Estimate, Hardware, estimate_step
+from megalm.training.run.freezing import check_trained_stages
+from megalm.training.run.layout import check_split, fit_layout
+from megalm.training.run.planner.estimates import Estimate, estimate_step
+from megalm.training.run.planner.hardware import Hardware
 from megalm.training.run.planner.job import Job, Layout, Step
 from megalm.training.run.planner.memory import peak
-from megalm.training.run import check_split, check_trained_stages, fit_layout
 
 _USABLE_MEMORY = 0.9  # The rest is for fragmentation, the kernels and NCCL.
 _INTERLEAVES = (1, 2, 4)
@@ -25,6 +28,7 @@ def plan(
 ) -> list[Estimate]:
     """Return the fastest variant of each layout that fits in `memory` bytes per device, fastest first.
 
+    Variants differ in the micro-batch, recomputation, the pipeline schedule and the form of context parallelism.
     Keys that are `fixed`, such as "parallel.tensor", keep the config's values.
     """
     found, too_large = [], {}
@@ -39,7 +43,7 @@ def plan(
                     too_large[needed] = layout
                     break  # Larger micro-batches need more still.
                 fitting.append(estimate_step(step, sizes, hardware))
-        found += sorted(fitting, key=_cost)[:1]
+        found += fitting
     if not (found or too_large):
         cause = refusals[0] if refusals else "The given degrees do not divide the devices or the model."
         raise UserError(f"This config cannot be spread over {devices} device(s). {cause}")
@@ -49,7 +53,12 @@ def plan(
             f"No layout fits. The smallest, {too_large[least].parallel.describe(devices)}, needs "
             f"{format_size(round(least))} a device. Use more devices, or shorter sequences."
         )
-    return sorted(found, key=_cost)
+    fastest: dict[object, Estimate] = {}
+    for candidate in sorted(found, key=_cost):
+        parallel = candidate.layout.parallel
+        degrees = parallel.tensor, parallel.context, parallel.pipeline, parallel.interleave, parallel.expert
+        fastest.setdefault((degrees, candidate.layout.sharding), candidate)
+    return list(fastest.values())
 
 
 def _cost(candidate: Estimate) -> tuple[float, bool, float]:
@@ -77,11 +86,12 @@ def _layouts(
         raise UserError("The planner has no figures for a host's memory. Remove fsdp.offload.")
     backends = ["fsdp"] if {"fsdp.sharding", "fsdp.shard_size"} & set(fixed) else ["ddp", "fsdp"]
     backends = choices("parallel.backend", backends)
+    kept = config.parallel.model_dump(include={"shard_optimizer", "overlap"})
     recomputes = choices("train.recompute", (False, "selective", True))
     for axes, backend in itertools.product(_axes(config, devices, choices), backends):
-        parallel = ParallelConfig(**axes, backend=backend, shard_optimizer=config.parallel.shard_optimizer)
+        parallel = ParallelConfig(**axes, **kept, backend=backend)
         holders = devices // parallel.tensor // parallel.pipeline  # The ranks that train the same tensors.
-        if backend == "fsdp" and holders == 1 and backends != ["fsdp"]:
+        if backend == "fsdp" and (holders == 1 or job.has_scalars) and backends != ["fsdp"]:
             continue
         if refusal := _refusal(job, parallel, devices):
             refusals.append(refusal)
@@ -111,24 +121,38 @@ def _axes(config: Config, devices: int, choices: Any) -> Iterator[dict[str, Any]
     """Yield each combination of parallel degrees, as arguments of `ParallelConfig`."""
     model = config.model
     heads = [n for n in _divisors(devices) if model.heads % n == 0]
-    wants_stages = choices("parallel.interleave", [1]) != [1] or any(choices("parallel.stage_layers", [[]]))
+    # These keys ask for a pipeline, if they are fixed at other values than their defaults.
+    defaults: dict[str, Any] = {"interleave": [1], "stage_layers": [[]], "schedule": ["1f1b"]}
+    wants_stages = any(choices(f"parallel.{key}", values) != values for key, values in defaults.items())
     for tensor, context, pipeline in itertools.product(
         choices("parallel.tensor", heads),
-        choices("parallel.context", heads),
+        choices("parallel.context", _divisors(math.gcd(devices, config.data.seq_len))),
         choices("parallel.pipeline", [n for n in _divisors(devices) if n <= model.total_layers]),
     ):
         if devices % (tensor * context * pipeline) or (pipeline == 1 and wants_stages):
             continue
         replicas = devices // (tensor * context * pipeline)
         can_shard_sequence = tensor > 1 and config.data.seq_len % (tensor * context) == 0 and not model.memory
-        for sequence, interleave, layers, expert in itertools.product(
-            choices("parallel.sequence", [can_shard_sequence]),
-            choices("parallel.interleave", _INTERLEAVES if pipeline > 1 else [1]),
-            choices("parallel.stage_layers", [[]]),
-            choices("parallel.expert", _divisors(math.gcd(model.experts or 1, replicas))),
-        ):
-            sizes = {"tensor": tensor, "context": context, "pipeline": pipeline, "expert": expert}
-            yield {**sizes, "sequence": sequence, "interleave": interleave, "stage_layers": layers}
+        options: dict[str, Any] = {
+            "sequence": [can_shard_sequence],
+            "interleave": _INTERLEAVES if pipeline > 1 else [1],
+            "stage_layers": [[]],
+            "schedule": list(SCHEDULES) if pipeline > 1 else ["1f1b"],
+            "context_all_gather": _all_gather_sizes(model, tensor, context),
+            "expert": _divisors(math.gcd(model.experts or 1, replicas * context)),
+        }
+        for values in itertools.product(*(choices(f"parallel.{key}", own) for key, own in options.items())):
+            axes = dict(zip(options, values, strict=True))
+            if (axes["context_all_gather"] or 1) <= context:
+                yield {"tensor": tensor, "context": context, "pipeline": pipeline, **axes}
+
+
+def _all_gather_sizes(model: ModelConfig, tensor: int, context: int) -> list[int | None]:
+    """By default the all-to-all takes a rank for each head. With only one for each KV head, it repeats none."""
+    default, without_repeats = (
+        context // math.gcd(context, heads // tensor) for heads in (model.heads, model.kv_head_count)
+    )
+    return [None] if without_repeats <= default else [None, without_repeats]
 
 
 def _refusal(job: Job, parallel: ParallelConfig, devices: int) -> str | None:

@@ -5,17 +5,24 @@ from typing import NamedTuple
 
 from megalm.training.run.planner.buckets import Summed
 from megalm.training.run.planner.job import Layer, Rank, Step
+from megalm.training.run.planner.muon import muon_cost
 
 
 class Traffic(NamedTuple):
-    """The bytes sent in each process group. `replica` is the traffic between the shard groups of hybrid FSDP."""
+    """The bytes sent in each process group.
+
+    `context` has the all-to-alls of context parallelism, and `context_all_gather` the rest of it. `replica` is the
+    traffic between the shard groups of hybrid FSDP, and `optimizer` that of Muon's matrices.
+    """
 
     tensor: float
     context: float
+    context_all_gather: float
     expert: float
     pipeline: float
     data: float
     replica: float
+    optimizer: float
 
 
 def _gathered(size: float, ranks: int) -> float:
@@ -60,6 +67,10 @@ def _tensor_bytes(step: Step, layer: Layer) -> float:
             backward + (2 + step.sequence) * states,
             2 - step.sequence,
         )
+    if step.fp8 and step.sequence:  # What a projection all-gathers is quantized first, so half of it travels.
+        gathers = (1 + layer.cross) * (not (layer.linear or config.kv_lora_rank)) + (not layer.sparse)
+        forward -= gathers * states / 2
+        backward -= gathers * states / 2 * (1 + step.overlaps_collectives)
     # Recomputation stops at the last tensor that the backward pass needs.
     needs_output = config.hidden_dropout_p or config.post_norm or config.norm_placement != "input"
     redone = forward if needs_output else forward - last * states
@@ -67,7 +78,7 @@ def _tensor_bytes(step: Step, layer: Layer) -> float:
 
 
 def _context_bytes(step: Step, layer: Layer, forward_runs: int) -> float:
-    """Return the bytes of a layer's all-to-alls between tokens and heads, and of its loads in each sequence."""
+    """Return what a layer sends in its all-to-alls between tokens and heads, and to sum its loads in each sequence."""
     if layer.linear:
         sizes = layer.config.linear_sizes
         width = (sizes.key_heads * sizes.key_size + sizes.value_heads * (sizes.value_size + 1)) / step.tensor
@@ -75,7 +86,21 @@ def _context_bytes(step: Step, layer: Layer, forward_runs: int) -> float:
         width = (1 + layer.cross) * sum(step.head_widths(layer.config))
     sums_loads = layer.sparse and step.job.config.balance == "sequence"
     loads = forward_runs * 2 * step.rows * layer.config.experts * 8 * sums_loads
-    return (forward_runs + 1) * step.tokens * 2 * width * step.number_bytes + loads
+    exchanged = (forward_runs + 1) * step.tokens * 2 * width * step.number_bytes
+    return _gathered(exchanged, step.head_shards) + _gathered(loads, step.context)
+
+
+def _all_gather_bytes(step: Step, layer: Layer, forward_runs: int) -> float:
+    """Return what a layer sends to fetch the keys and values in each pass, and to return their fp32 gradients."""
+    if step.gathering == 1:
+        return 0.0
+    queries, keys = step.head_widths(layer.config)
+    for_each_key = 2 * keys * ((forward_runs + 1) * step.number_bytes + 4)
+    if (halo := step.halo(layer)) is not None:
+        return step.rows * halo * for_each_key / step.head_shards
+    # To balance the causal work, half of the queries and results are traded, and in backward their gradients too.
+    traded = (forward_runs + 2) * queries * step.number_bytes
+    return step.tokens * ((step.gathering - 1) * for_each_key + traded)
 
 
 def _expert_bytes(step: Step, layer: Layer, forward_runs: int) -> float:
@@ -87,10 +112,11 @@ def _expert_bytes(step: Step, layer: Layer, forward_runs: int) -> float:
 
 def traffic(step: Step, rank: Rank) -> Traffic:
     forward_runs = 1 + (step.layout.recompute is True)
-    states, tensor, context, expert = step.tokens * step.hidden, 0.0, 0.0, 0.0
+    states, tensor, context, all_gather, expert = step.tokens * step.hidden, 0.0, 0.0, 0.0, 0.0
     for layer, count in rank.layers:
         tensor += count * _tensor_bytes(step, layer)
         context += count * _context_bytes(step, layer, forward_runs)
+        all_gather += count * _all_gather_bytes(step, layer, forward_runs)
         expert += count * _expert_bytes(step, layer, forward_runs) if layer.sparse else 0
     last_encoder_layer = step.job.model.first_layer - 1
     ends_encoder = step.sequence and any(last_encoder_layer in layers for layers in rank.stages.values())
@@ -102,15 +128,18 @@ def traffic(step: Step, rank: Rank) -> Traffic:
 
     data, replica, summed = (_of_fsdp if step.layout.sharding else _of_buckets)(step, rank)
     data += 2 * _gathered(step.job.router_statistics_bytes, step.layout.devices)
+    for_muon = muon_cost(step, rank).sent
     return max(
         (
             Traffic(
                 _gathered(step.full_passes * tensor + 2 * step.sequence * 4 * own.tensor, step.tensor),
-                _gathered(step.full_passes * context, step.context),
+                step.full_passes * context,
+                step.full_passes * all_gather,
                 _gathered(step.full_passes * expert, step.expert),
                 step.full_passes * step.messages(rank) + 2 * 4 * own.pipeline,
                 data,
                 replica,
+                for_muon,
             )
             for own in summed
         ),
