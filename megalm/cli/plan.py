@@ -81,12 +81,8 @@ def command(
     rows = [_table_row(estimate, whole) for estimate in estimates[:top]]
     print(*format_table([list(rows[0]), *(list(row.values()) for row in rows)], justify="right"), sep="\n")
     if (best := _overrides(estimates[0], loaded, overrides, prefix)) != overrides:
-        lead = (
-            "parallel: auto takes the first. Overrides that fix it"
-            if loaded.parallel.auto
-            else "Overrides for the first"
-        )
-        print(f"\n{lead}:\n{shlex.join(best)}")
+        which = "the first, which parallel: auto takes" if loaded.parallel.auto else "the first"
+        print(f"\nOverrides for {which}:\n{shlex.join(best)}")
     else:
         sets_layout = any(override.startswith(("parallel", "fsdp", "train")) for override in overrides)
         subject = "With the overrides that you gave, the config" if sets_layout else "The config"

@@ -68,10 +68,14 @@ class BatchLimits:
 
 
 class TensorMemory(TorchDispatchMode):
-    """Tracks the tensors created inside it, on any device. `peak` is the most bytes that they held at once."""
+    """Tracks the tensors created inside it, on any device. `peak` is the most bytes that they held at once.
 
-    def __init__(self) -> None:
+    With `on_meta` it counts only tensors on the meta device, and otherwise only the others.
+    """
+
+    def __init__(self, *, on_meta: bool = False) -> None:
         super().__init__()
+        self._on_meta = on_meta
         self.peak = self.held = 0
         self._sizes: dict[int, int] = {}
 
@@ -93,8 +97,8 @@ class TensorMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        given = _storages((args, kwargs))
-        for identity, storage in _storages(result).items():
+        given = _storages((args, kwargs), self._on_meta)
+        for identity, storage in _storages(result, self._on_meta).items():
             if identity not in given and identity not in self._sizes:
                 self._count(identity, storage.nbytes())
                 weakref.finalize(storage, self._forget, identity)
@@ -109,8 +113,8 @@ class TensorMemory(TorchDispatchMode):
         self.held -= self._sizes.pop(identity)
 
 
-def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+def _storages(values: Any, on_meta: bool) -> dict[int, torch.UntypedStorage]:
     # A DTensor has no storage of its own.
     leaves = (getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves(values))
-    dense = (x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_meta)
-    return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}
+    dense = (x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+    return {id(storage): storage for storage in (x.untyped_storage() for x in dense if x.is_meta == on_meta)}

@@ -167,14 +167,12 @@ class RunFolder:
 
     def _config_text(self, setup: Setup) -> str:
         """It keeps any `parallel: auto`, so that the next job chooses anew. A comment says what this one chose."""
-        text = (
-            self._recorded_config(setup)
-            if self._whole.phases
-            else _lasting_config(reopened(setup.config, self._whole))
-        )
-        return text + (
-            f"# This job's layout: {describe_layout(setup.config)}\n" if uses_auto(self._whole) else ""
-        )
+        text = self._recorded_config(setup)
+        if not uses_auto(self._whole):
+            return text
+        if not self._whole.phases:
+            text = _lasting_config(reopened(setup.config, self._whole))
+        return f"{text}# This job's layout: {describe_layout(setup.config)}\n"
 
     def _recorded_config(self, setup: Setup) -> str:
         if not self._whole.phases:

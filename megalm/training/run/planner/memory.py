@@ -72,6 +72,17 @@ def _state(step: Step, rank: Rank) -> tuple[float, float, float]:
     return weights, 4 * elements, optimizer + 4 * buckets.updated * is_half
 
 
+def _largest_chunk(step: Step) -> int:
+    return mpu.loss_chunk_size(step.job.vocabulary_rows(step.tensor), step.hidden, step.gpu_memory)
+
+
+def _keeps_logits(step: Step, tokens: int) -> bool:
+    """Whether the loss keeps the logits' gradients for the backward pass, and not the head's."""
+    dtype = working_dtype(step.job.config.train.precision.replace("auto", "bf16"))
+    chunk = min(tokens, _largest_chunk(step))
+    return not step.layout.sharding and mpu.loss_keeps_logits(tokens, step.hidden, chunk, dtype)
+
+
 def _in_loss(step: Step, rank: Rank) -> float:
     """Return the loss's scratch space: a logit chunk, the head's gradient or the other chunks, and hidden states.
 
@@ -79,12 +90,9 @@ def _in_loss(step: Step, rank: Rank) -> float:
     """
     rows, is_half = step.job.vocabulary_rows(step.tensor), step.number_bytes == 2
     calls = [step.tokens, rank.mtp_layers * step.tokens] if rank.mtp_layers else [step.tokens]
-    largest_chunk = mpu.loss_chunk_size(rows, step.hidden, step.gpu_memory)
-    dtype = working_dtype(step.job.config.train.precision.replace("auto", "bf16"))
     for_the_head = 0.0
     for tokens in calls:
-        chunk = min(tokens, largest_chunk)
-        keeps_logits = not step.layout.sharding and mpu.loss_keeps_logits(tokens, step.hidden, chunk, dtype)
+        chunk, keeps_logits = min(tokens, _largest_chunk(step)), _keeps_logits(step, tokens)
         for_the_head += tokens * rows * step.number_bytes if keeps_logits else 4 * rank.table
     is_capped = bool(step.job.config.model.logit_softcap)
     # The CPU sums in an fp32 copy, and keeps the slope of a soft cap in another.
@@ -115,6 +123,9 @@ def _in_passes(step: Step, rank: Rank) -> Memory:
     of_layers += _around_mtp_blocks(step, rank)
     of_layers += states * (not rank.has_head or len(rank.stages) > 1)
     deferred = sum(count * weight_gradient_operands(step, layer) for layer, count in rank.layers)
+    if rank.has_head and _keeps_logits(step, step.tokens):  # Then the head's gradient is postponed too.
+        features = step.job.vocabulary_rows(step.tensor) + step.hidden
+        deferred += (1 + rank.mtp_layers) * step.tokens * features * step.number_bytes
     activations, in_flight = max(
         (moment.forward * of_layers + moment.deferred * deferred, moment.forward)
         for moment in _in_flight(step, rank)

@@ -34,8 +34,8 @@ def muon_cost(step: Step, rank: Rank) -> MuonCost:
     # One copy of each shard goes to the owner in fp32, and the result goes back to every copy.
     copies = max(1.0, step.updated(rank, block=True) / owned)
     sent = owned * copies * (4 + result_bytes) * (owners - 1) / owners
-    # A round holds its shards, the messages out and in, and the results. The iteration has its own copies.
+    # A round holds its shards, the messages, and the results. The iteration has its own copies.
     in_round = max(largest, min(owned, ROUND_ELEMENTS))
-    messages = 2 * 4 + 2 * copies * result_bytes if owners > 1 else 0
+    messages = 4 + 2 * copies * result_bytes if owners > 1 else 0
     scratch = in_round * (4 + result_bytes + messages) + largest * (2 * 4 + 2 * result_bytes)
     return MuonCost(max(flops / owners, *map(_newton_schulz_flops, rank.matrices)), sent, scratch)
