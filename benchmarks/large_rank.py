@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
-
 import mpu
 from megalm.config import Config, load_config
 from megalm.nn.masks import Documents

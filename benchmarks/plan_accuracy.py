@@ -9,7 +9,7 @@ import tempfile
 from megalm.runtime.world import stay_on_loopback
 from tests.ranks import stop_workers
 from tests.runs import merged, tiny
-from tests.test_megalm.tools.test_plan import BASE, MEASURED, planned_and_measured
+from tests.test_megalm.training.test_plan import BASE, MEASURED, planned_and_measured
 
 
 def main():

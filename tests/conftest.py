@@ -68,7 +68,7 @@ QUICK = (
     "test_megalm/runtime/test_launchers.py::test_each_launchers_variables",
     "test_megalm/convert/test_convert.py::test_a_fine_tuned_export",
     "test_megalm/inference/test_inference.py::test_greedy_text",
-    "test_megalm/tools/test_plan.py::test_memory_and_traffic_are_those_of_a_real_step[tensor]",
+    "test_megalm/training/test_plan.py::test_memory_and_traffic_are_those_of_a_real_step[tensor]",
     "test_megalm/tools/test_verify.py::test_a_planted_fault_is_named[no_backward_sum",
     "test_megalm/frontends/test_pretrain_gpt2.py::test_the_printed_config",
     "test_megalm/frontends/test_pretrain_nmt.py::test_each_flag_gives_its_keys",

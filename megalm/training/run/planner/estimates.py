@@ -133,9 +133,10 @@ def _exposed_in_passes(step: Step, rank: Rank, sent: Traffic, compute: _Compute,
     """Return how long the passes wait for the tensor, context, expert and pipeline groups."""
     layout, tensor, layer_calls = step.layout, step.tensor, step.passes * rank.layer_count
     of_tensor = hardware.seconds(sent.tensor, tensor, 1, 8 * layer_calls)
-    if step.overlaps_collectives:
-        pieces = tensor if step.sequence else all_reduce_pieces(tensor)
-        waiting = _exposed(step, of_tensor, compute.projections, pieces)
+    if step.overlaps_collectives and step.sequence:  # In a ring, a shard travels beside each piece but one.
+        waiting = _exposed(step, of_tensor, compute.projections * (tensor - 1) / tensor)
+    elif step.overlaps_collectives:
+        waiting = _exposed(step, of_tensor, compute.projections, all_reduce_pieces(tensor))
     else:  # About half of them still run beside the matmuls of the backward pass.
         waiting = _exposed(step, of_tensor, compute.projections / 3, 2)
 

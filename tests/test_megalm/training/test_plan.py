@@ -1,8 +1,8 @@
 """The planner against real steps, and a rank of a very large job against a limit."""
 
+import functools
 import json
-import subprocess
-import sys
+import math
 from unittest import mock
 
 import pytest
@@ -10,15 +10,20 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megalm.cli.plan import _parse_memory
-from megalm.config import ModelConfig, dump_config, load_config
+from megalm.config import ModelConfig, ParallelConfig, dump_config, load_config
 from megalm.models import Decoder
 from megalm.nn import AuxOutputs
 from megalm.nn.routing import Router
+from megalm.optim.muon import orthogonalize
+from megalm.parallel.schedules import SCHEDULES, finish_times
 from megalm.runtime.errors import UserError
 from megalm.tasks import default_micro_batch
 from megalm.training.run import check_run, check_split, fit_layout, with_whole_shape
 from megalm.training.run.planner import Hardware, Job, Layout, estimate
-from tests.jobs import assert_one_message, write_config
+from megalm.training.run.planner.job import Step
+from megalm.training.run.planner.muon import muon_cost
+from megalm.training.run.planner.pipeline import idle_time
+from tests.jobs import assert_one_message, python, write_config
 from tests.meters import measure
 from tests.ranks import on_ranks
 from tests.runs import by_default, merged, tiny, toy_pairs
@@ -120,13 +125,14 @@ def planned_and_measured(config, ranks):
 def check_against_a_step(config, ranks):
     found, peak, sent = planned_and_measured(config, ranks)
     assert sum(found.memory) == pytest.approx(peak, rel=0.15)
-    assert sum(found.traffic) == pytest.approx(sent, abs=512)  # The loss, its count and the norm.
+    # The plan leaves out the loss, its count and the norm, and takes Muon's matrices to be dealt out evenly.
+    assert sum(found.traffic) == pytest.approx(sent, abs=512 + 0.01 * found.traffic.optimizer)
 
 
 CHOSEN = by_default(
     MEASURED,
-    *("one", "selective", "data, bf16", "tensor", "sequence, recomputed", "context", "experts"),
-    *("MLA and MTP, fsdp", "linear attention", "sinks and soft caps", "interleaved", "hybrid", "four axes"),
+    *("selective", "tensor", "sinks and soft caps", "zero bubble, interleaved", "fp8, overlapped", "Muon"),
+    *("all-gather and all-to-all", "MLA and MTP, fsdp", "linear attention", "hybrid"),
 )
 
 
@@ -171,9 +177,8 @@ def test_a_moving_average_takes_four_bytes_for_each_master_weight(backend):
     assert sum(with_average) - sum(without) == pytest.approx(4 * count / 2, rel=0.02)
 
 
-@pytest.mark.parametrize("precision", ["fp8", "auto"])
-def test_other_precisions_count_as_bf16_on_gpus(precision):
-    found, bf16 = (_planned(2, DROPOUT, layout(precision=own)) for own in (precision, "bf16"))
+def test_the_precision_auto_counts_as_bf16_on_gpus():
+    found, bf16 = (_planned(2, DROPOUT, layout(precision=own)) for own in ("auto", "bf16"))
     assert (found.memory, found.traffic) == (bf16.memory, bf16.traffic)
 
 
@@ -208,6 +213,55 @@ def test_interleaving_gains_nothing_for_one_micro_batch(interleave, micro_batch,
     assert estimate(Job(with_whole_shape(config)), layout_of(config, 2), Hardware()).bubble == pytest.approx(
         idle
     )
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    ("ranks", "stages", "micro_batches"), [(4, 4, 32), (4, 8, 30), (3, 12, 17), (8, 8, 41)]
+)
+def test_a_shortened_step_idles_as_long_as_the_whole_one(schedule, ranks, stages, micro_batches):
+    orders = [SCHEDULES[schedule](rank, ranks, stages, micro_batches) for rank in range(ranks)]
+    whole = max(finish_times(orders, stages).values()) / (3 * stages // ranks * micro_batches)
+    assert idle_time(schedule, ranks, stages, micro_batches) == pytest.approx(whole - 1)
+
+
+@functools.cache
+def _llama_8b(*overrides):
+    return Job(with_whole_shape(load_config("llama3_8b", ["model.vocab_size=128256", *overrides])))
+
+
+def _on_64(*overrides, micro_batch=1, **parallel):
+    return estimate(
+        _llama_8b(*overrides), Layout(64, ParallelConfig(**parallel), None, 1, micro_batch, False), Hardware()
+    )
+
+
+def test_what_each_option_does_to_the_time_of_a_large_step():
+    plain = _on_64(**SEQUENCE, pipeline=4)
+    zero_bubble = _on_64(**SEQUENCE, pipeline=4, schedule="zero_bubble")
+    assert plain.bubble / 3 < zero_bubble.bubble < plain.bubble * 2 / 3  # Attention has no weight gradient.
+    assert zero_bubble.seconds < plain.seconds < _on_64(**SEQUENCE, pipeline=4, overlap=False).seconds
+    assert 1.2 < plain.seconds / _on_64("train.precision=fp8", **SEQUENCE, pipeline=4).seconds < 1.6
+    assert plain.seconds < _on_64("optim.name=muon", **SEQUENCE, pipeline=4).seconds
+    assert plain.seconds < _on_64("parallel.shard_optimizer=false", **SEQUENCE, pipeline=4).seconds
+
+
+def test_muon_costs_the_flops_that_torch_counts(monkeypatch):
+    config = with_whole_shape(tiny("unused", **merged(BASE, LLAMA, MUON)))
+    shapes = [
+        shape for name, shape in Job(config).model.shapes.items() if "blocks" in name and len(shape) == 2
+    ]
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with FlopCounterMode(display=False) as counter:
+        for shape in shapes:
+            orthogonalize(torch.ones(1, *shape), torch.float32)
+    step = Step(Job(config), layout_of(config, 1), None)
+    assert muon_cost(step, step.ranks[0]).flops == counter.get_total_flops()
+
+
+def test_the_shipped_8b_model_is_planned_within_the_published_range():
+    job = _llama_8b()
+    assert 0.39 < estimate(job, layout_of(job.config, 64), Hardware()).utilization < 0.55
 
 
 def test_a_budget_of_tokens_is_planned_in_tokens(megalm, tmp_path):
@@ -306,10 +360,25 @@ def test_a_memory_size_needs_a_unit_and_a_bare_g_is_binary():
             _parse_memory(text)
 
 
+def _large_rank(*arguments):
+    return json.loads(python(REPO / "benchmarks/large_rank.py", *arguments, check=True).stdout)
+
+
+@pytest.mark.slow
+def test_a_rank_of_128_steps_a_million_tokens_as_planned():
+    """An eighth of the 8B model's layers, for speed. The context ranks outnumber the heads."""
+    facts = _large_rank(
+        "llama3_8b_1m", "model.layers=4", "parallel.pipeline=1", "parallel.tensor=2", "--rank=127"
+    )
+    assert "parallel.context=64" in facts["layout"]
+    assert math.prod(facts["largest_tensor"]) < 2**40 / 1000
+    measured = facts["tensor_bytes"] - facts["of_which_unfused_norms"]
+    assert facts["planned_bytes"] == pytest.approx(measured, rel=0.15)
+
+
 @pytest.mark.slow
 def test_a_rank_of_1024_steps_a_175b_model_in_little_memory():
-    command = [sys.executable, REPO / "benchmarks/large_rank.py", "--rank", "1023", "--micro-batches", "2"]
-    facts = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    facts = _large_rank("--rank", "1023", "--micro-batches", "2")
     assert round(facts["parameters"] / 1e9) == 175
     assert facts["own_parameters"] == facts["with_gradients"] == facts["planned_parameters"]
     assert facts["peak_mib"] < 2048
