@@ -12,7 +12,7 @@ class Efficiency:
     """These are fitted to other frameworks' published speeds on H100s, by benchmarks/plan_calibration.py."""
 
     matmul: float = 0.48  # The share of the rated FLOP/s that matmuls and attention reach.
-    fp8_speedup: float = 1.6  # Of a matmul over bf16, after paying for quantizing its operands.
+    fp8_speedup: float = 1.5  # Of a matmul over bf16, after paying for quantizing its operands.
     accesses: float = 2  # How often a step reads or writes as many bytes as a layer saves for backward.
 
 
