@@ -129,7 +129,7 @@ def _overridden(
     values: dict[str, Any], overrides: Sequence[str], written: Callable[[KeyPath], str]
 ) -> Config:
     # `parallel=auto` replaces the file's layout, so it comes before the overrides that fix a part of the new one.
-    in_order = sorted(overrides, key=lambda override: not override.endswith("parallel=auto"))
+    in_order = sorted(overrides, key=lambda override: override.replace(" ", "") != "parallel=auto")
     overridden = [key for override in in_order for key in _apply(override, values)]
 
     def origin(key: KeyPath) -> str:
@@ -198,7 +198,7 @@ def _apply(override: str, values: dict[str, Any]) -> list[KeyPath]:
     if section == "phases":
         return _apply_to_phases(key, text, value, values)
     if (section, key, value) == ("parallel", "", "auto"):
-        values["parallel"] = "auto"
+        values["parallel"] = {"auto": True}
         values.pop("fsdp", None)
         return [("parallel", "auto")]
     values |= spelled_out(values)

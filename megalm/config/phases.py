@@ -54,7 +54,12 @@ class PhaseConfig(Section):
 
     @property
     def sections(self) -> dict[str, dict[str, Any]]:
-        return {name: keys or {} for name, keys in spelled_out(self.model_extra or {}).items()}
+        return {name: keys or {} for name, keys in (self.model_extra or {}).items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out(cls, values: Any) -> Any:
+        return spelled_out(values) if isinstance(values, dict) else values
 
     @model_validator(mode="after")
     def _check(self) -> Self:

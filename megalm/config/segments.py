@@ -74,7 +74,9 @@ def plan_segments(config: Config) -> list[Segment]:
                 key: value for key, value in values.get("optim", {}).items() if key not in dropped
             }
         has_own_muon_lr |= "muon_lr" in stated
-        if (phase.model_extra or {}).get("parallel") == "auto":  # It replaces the layout before it.
+        if "auto" in phase.sections.get(
+            "parallel", {}
+        ):  # Such a phase does not inherit the layout before it.
             values |= {"parallel": {}, "fsdp": {}}
         values = _overridden(values, phase.sections)
         with in_phase(phase.name):

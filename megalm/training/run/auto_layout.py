@@ -181,4 +181,7 @@ def _first_layout(config: Config, devices: Devices) -> Settings:
     except UserError as error:
         kept = f" It keeps what the config gives: {', '.join(sorted(fixed))}." if fixed else ""
         raise UserError(f"parallel: auto finds no layout for {devices}. {error}{kept}") from None
-    return best.layout.settings(config)
+    settings = best.layout.settings(config)
+    if fixed & {"train.micro_batch", "train.micro_tokens"}:  # The planner has rounded it to whole samples.
+        settings |= {f"train.{key}": getattr(config.train, key) for key in ("micro_batch", "micro_tokens")}
+    return settings

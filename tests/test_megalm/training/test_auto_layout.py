@@ -92,7 +92,7 @@ def test_the_choice_is_logged(tmp_path, caplog):
     [
         ["parallel.tensor=4", "train.micro_batch=2", "train.recompute=true"],
         ["parallel.backend=fsdp", "fsdp.sharding=grad_op", "parallel.tensor=1"],
-        ["parallel.schedule=zero_bubble"],
+        ["parallel.schedule=zero_bubble", "train.micro_tokens=40"],
         ["parallel.context=8", "parallel.context_all_gather=4"],
     ],
 )
@@ -110,6 +110,15 @@ def test_the_override_replaces_the_layout_of_the_file_and_not_that_of_the_comman
     assert config.parallel.auto and config.stated_layout_keys() == {"parallel.tensor"}
     path.write_text(dump_config(config))
     assert load_config(path) == config and load_config(path).stated_layout_keys() == {"parallel.tensor"}
+
+
+def test_a_phase_that_says_auto_inherits_no_layout(tmp_path):
+    phases = "parallel: {tensor: 2}\nphases: [{name: a, steps: 4}, {name: b, steps: 4}]\n"
+    path = write(tmp_path, phases)
+    overrides = ["train.steps=null", "phases.b.parallel=auto", "phases.b.parallel.context=2"]
+    first, second = (segment.config for segment in plan_segments(load_config(path, overrides)))
+    assert (first.parallel.auto, first.parallel.tensor, second.parallel.auto) == (False, 2, True)
+    assert second.stated_layout_keys() == {"parallel.context"}
 
 
 def test_it_takes_the_first_layout_of_megalm_plan(megalm, tmp_path):
