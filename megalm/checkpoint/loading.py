@@ -23,6 +23,10 @@ from mpu import Box
 _log = logging.getLogger(__name__)
 
 
+class NoIntactCheckpoint(UserError):
+    """Every checkpoint of a run folder is damaged."""
+
+
 @contextmanager
 def open_checkpoint(
     path: str | os.PathLike[str], world: World | None = None, *, quick: bool = False
@@ -56,7 +60,7 @@ def open_checkpoint(
     if not rejected:
         raise UserError(f"There is no checkpoint in {path}. Give a run folder or one of its step folders.")
     causes = "; ".join(f"{Path(name).name}: {cause}" for name, cause in rejected.items())
-    raise UserError(
+    raise NoIntactCheckpoint(
         f"Every checkpoint in {path} is damaged ({causes}). Restore one, or move them away to start anew."
     )
 

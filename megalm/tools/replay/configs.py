@@ -15,11 +15,11 @@ from megalm.config import (
     overridden_keys,
     plan_segments,
 )
-from megalm.config.validation import KEYS
+from megalm.config.validation import KEYS, SECTIONS
 from megalm.runtime.errors import UserError
 from megalm.tasks import default_micro_batch
 from megalm.tools.replay.history import History
-from megalm.tools.replay.records import Job
+from megalm.tools.replay.records import Job, job_of
 
 Values = dict[str, Any]
 
@@ -32,7 +32,7 @@ _ROUNDING_KEYS = (
 )
 _PLACES = (
     *("data.train", "data.mono", "data.parallel", "data.valid_mono", "data.valid_parallel", "data.tokenizer"),
-    *("model.init_from", "run.resume_from", "loss.parent"),
+    *("data.chat_template", "model.init_from", "run.resume_from", "loss.parent"),
 )
 _HARMLESS = (
     *("data.cache_dir", "data.range_cache_gib", "data.storage_timeout", "data.prefetch"),
@@ -63,15 +63,20 @@ def check_overrides(overrides: Sequence[str]) -> None:
         name, _, value = override.partition("=")
         section, *rest = name.strip().split(".", 2)
         is_in_a_phase = section == "phases" and len(rest) == 2 and "." in rest[1]
-        for key in sorted(overridden_keys([f"{rest[1]}={value}" if is_in_a_phase else override])):
+        for key in sorted(_keys_of([f"{rest[1]}={value}" if is_in_a_phase else override])):
             is_free = _is_of_the_layout(key) or key in (*_ROUNDING_KEYS, *_PLACES, *_HARMLESS)
             # The config's own check has a better message for a misspelled key.
-            if not is_free and (key in KEYS or key.startswith("phases")):
+            if not is_free and (key in KEYS or key in SECTIONS or key.startswith("phases")):
                 raise UserError(
                     f"A replay cannot set {name if section == 'phases' else key}, since it repeats the run as it "
                     "was. It can set the layout, the micro-batch, recomputation, the precision, and where the data "
                     "lies. To try another setting, branch from a checkpoint with run.resume_from."
                 )
+
+
+def _keys_of(overrides: Sequence[str]) -> set[str]:
+    """The keys that overrides set in whole or in part, such as "loss.terms" for "loss.terms.mine.weight"."""
+    return {".".join(key.split(".")[:2]) for key in overridden_keys(overrides)}
 
 
 def _is_of_the_layout(key: str) -> bool:
@@ -80,7 +85,7 @@ def _is_of_the_layout(key: str) -> bool:
 
 def changes_rounding(overrides: Sequence[str]) -> bool:
     """Whether the overrides may change the rounding in a way that a job's recorded setting does not show."""
-    keys = overridden_keys(overrides) - {*_PLACES, *_HARMLESS, "train.compile", "train.precision"}
+    keys = _keys_of(overrides) - {*_PLACES, *_HARMLESS, "train.compile", "train.precision"}
     return any(not key.startswith("parallel.") for key in keys)
 
 
@@ -95,7 +100,7 @@ def replay_configs(run: Path, history: History, overrides: Sequence[str], ranks:
     configs = []
     for jobs, following in zip(ranges, [*ranges[1:], None], strict=True):
         # Of jobs that are the same run, the replay should round as the one that ran the step in question.
-        job = next((own for own in jobs if own is history.job_of(history.step)), jobs[-1])
+        job = next((own for own in jobs if own is job_of(history.jobs, history.step)), jobs[-1])
         config = _config_of(job, run, overrides, ranks)
         skipped = jobs[0].skip_loading if jobs[0].step >= history.start else []
         config = config.replace("checkpoint", skip_loading=skipped)
@@ -116,15 +121,15 @@ def _without_skip_steps(values: Values) -> Values:
 
 
 def _config_of(job: Job, run: Path, overrides: Sequence[str], ranks: int) -> Config:
-    values, given = copy.deepcopy(job.config), overridden_keys(overrides)
+    values, given = copy.deepcopy(job.config), _keys_of(overrides)
     _remove(values, ["checkpoint", "evals", "wandb", "guard"])
     _remove(values, [f"{section}.{key}" for section, keys in _QUIET.items() for key in keys])
     for section, keys in _QUIET.items():
         values[section] = (values.get(section) or {}) | copy.deepcopy(keys)
     if values.get("data", {}).get("tokenizer") != "char":  # Its alphabet comes from the held-out data too.
         _remove(values, ["data.valid", "data.test"])
-    if values["train"].get("precision") == "auto" and "precision" in job.setting:
-        values["train"]["precision"] = job.setting["precision"]
+    if values["train"].get("precision") == "auto":
+        values["train"]["precision"] = job.precision.replace("tf32", "fp32")
 
     if job.setting.get("ranks") != ranks or any(map(_is_of_the_layout, given)):
         values = _on_another_layout(values, job, ranks, given)

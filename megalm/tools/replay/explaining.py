@@ -13,9 +13,9 @@ from megalm.tasks import TokenTask
 from megalm.tasks.causal_lm import decode_with_marks
 from megalm.tools.replay.measuring import Measurement, StepWatch
 
-_EXCERPT_TOKENS = 80
-_MOST_MARKED = 0.25  # The share of a sample's tokens that are marked as its worst.
+_EXCERPT_TOKENS, _TOKENS_BEFORE = 80, 12
 _STANDS_OUT = 1.5  # A norm stands out at this multiple of its usual value, if no earlier step reached it.
+_SPIKE_DEVIATIONS, _LEAST_SPIKE = 5, 0.03  # Median absolute deviations, and a share of the median.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class SampleLoss:
     file: str
     document: int
     token: int | None
-    text: str  # With the worst tokens between ⟦ and ⟧.
+    text: str  # With the worst part between ⟦ and ⟧.
     excerpt: str
     encoder_text: str | None
 
@@ -65,6 +65,7 @@ class Explanation:
 
     loss: float
     usual: float | None
+    is_spike: bool
     compared_with: list[int]
     batch: int
     samples_above_usual: int
@@ -84,9 +85,12 @@ def explain(
     count: int,
 ) -> Explanation:
     """Rank the samples of the step that `watch` has measured, and read the worst `count`. Every rank must call it."""
-    usual = _median([own.mean_loss() for own in before])
+    earlier = [own.mean_loss() for own in before]
+    usual = _median(earlier)
     means = now.loss_sums / now.token_counts.clip(min=1)
     level = usual if usual is not None else _median(means[now.token_counts > 0].tolist()) or 0.0
+    deviation = _median([abs(loss - level) for loss in earlier]) or 0.0
+    highest_usual = level + max(_SPIKE_DEVIATIONS * deviation, _LEAST_SPIKE * level)
     shares = _shares(now.loss_sums - level * now.token_counts)
     order = np.lexsort((-np.nan_to_num(means), -shares)).tolist()
     rows = [row for row in order if now.token_counts[row]][:count]
@@ -106,6 +110,7 @@ def explain(
     return Explanation(
         now.mean_loss(),
         usual,
+        not now.mean_loss() <= highest_usual,
         [own.step for own in before],
         len(now.sources),
         int((shares > 0).sum()),
@@ -141,41 +146,42 @@ def _compare_norms(now: Mapping[str, float], before: Sequence[Mapping[str, float
     return norms
 
 
+def _worst_part(excess: np.ndarray) -> tuple[int, int]:
+    """The first and last of the consecutive tokens whose excess loss has the largest sum, or is not finite."""
+    if (not_finite := np.flatnonzero(~np.isfinite(excess))).size:
+        return int(not_finite[0]), int(not_finite[-1])
+    # Ordinary text has no excess on average, so without a cost for each token the part would run on into it.
+    sums = np.concatenate([[0], (excess - excess.max() / 8).cumsum()])
+    last = int((sums[1:] - np.minimum.accumulate(sums[:-1])).argmax())
+    return int(sums[: last + 1].argmin()), last
+
+
 def _read_sample(
     task: TokenTask, step: int, row: int, by_position: Mapping[int, float], usual: float
 ) -> tuple[str, int, int | None, str, str, str | None]:
     """The last fields of a `SampleLoss`."""
     sample, tokenizer = task.sample(step, row), task.corpora.tokenizer
-    length = max(by_position) + 1
-    excess = np.zeros(length)
-    excess[list(by_position)] = np.array(list(by_position.values())) - usual
-    is_worst = ~np.isfinite(excess)
-    if is_worst.any():
-        excess = is_worst.astype(float)
-    else:
-        is_worst = (excess > 0) & (excess >= np.quantile(excess[list(by_position)], 1 - _MOST_MARKED))
+    scored = sorted(by_position)
+    excess = np.array([by_position[position] for position in scored]) - usual
+    first, last = _worst_part(excess)
+    by_document: dict[tuple[str, int], list[int]] = {}
+    for position in scored[first : last + 1]:
+        by_document.setdefault(sample.origins[position][:2], []).append(position)
+    origin = sample.origins[max(by_document.values(), key=len)[0]]
 
     # The text is the inputs. A label that is not the next input, such as the last of a document, is put in between.
-    ids, marks, positions = [int(sample.tokens[0])], [False], [0]
+    ids, marks, length = [int(sample.tokens[0])], [False], scored[-1] + 1
     for position, label in enumerate(sample.labels[:length].tolist()):
         following = sample.tokens[position + 1 : length][:1].tolist()
         added = list(dict.fromkeys(token for token in (label, *following) if token != IGNORE_INDEX))
         ids += added
-        marks += [bool(is_worst[position]) and token == label for token in added]
-        positions += [position] * len(added)
+        marks += [scored[first] <= position <= scored[last]] * len(added)
 
     def decode(start: int, stop: int) -> str:
         return decode_with_marks(tokenizer, np.array(ids[start:stop]), np.array(marks[start:stop]))
 
-    weights = np.where(marks, excess[positions], 0)
-    start = int(np.convolve(weights, np.ones(min(len(ids), _EXCERPT_TOKENS)), "valid").argmax())
+    start = max(0, min(marks.index(True) - _TOKENS_BEFORE, len(ids) - _EXCERPT_TOKENS))
     stop = start + _EXCERPT_TOKENS
     excerpt = "…" * (start > 0) + decode(start, stop) + "…" * (stop < len(ids))
-
-    by_document: dict[tuple[str, int], list[int]] = {}
-    for position in sorted(by_position):
-        by_document.setdefault(sample.origins[position][:2], []).append(position)
-    worst = max(by_document.values(), key=lambda own: (excess[own].clip(min=0).sum(), len(own)))
-    first = next((position for position in worst if is_worst[position]), worst[0])
     encoder_text = None if sample.encoder_tokens is None else tokenizer.decode(sample.encoder_tokens)
-    return (*sample.origins[first], decode(0, len(ids)), excerpt, encoder_text)
+    return (*origin, decode(0, len(ids)), excerpt, encoder_text)

@@ -32,9 +32,7 @@ class Measurement:
     sources: list[str]
     loss_sums: np.ndarray
     token_counts: np.ndarray
-    outputs: dict[
-        str, float
-    ]  # The root mean square of the norm of a token's output, in the order of the layers.
+    outputs: dict[str, float]  # The RMS over the tokens of each output's norm, in the order of the layers.
     gradients: dict[str, float]
 
     def mean_loss(self, source: str | None = None) -> float:

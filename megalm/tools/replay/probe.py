@@ -16,7 +16,7 @@ from megalm.tasks import TokenTask
 from megalm.tools.replay.explaining import Explanation, explain
 from megalm.tools.replay.history import History
 from megalm.tools.replay.measuring import Measurement, StepWatch
-from megalm.tools.replay.records import Row
+from megalm.tools.replay.records import Row, job_of
 from megalm.training import Callback, Guard, Loop, Request, StepResult, loss_factors
 from megalm.training.run.changes import show_data
 
@@ -36,11 +36,10 @@ class Probe(Callback):
     `noise` is the relative size of a random change to the first weights, which stands for another rounding.
     """
 
-    config: Config  # The resolved config of the latest job.
-
     def __init__(self, history: History, *, samples: int = 0, noise: float = 0.0) -> None:
         self._history, self._samples, self._noise = history, samples, noise
         self.rows: dict[int, Row] = {}
+        self.configs: list[Config] = []  # The resolved config of each job.
         self.start_step: int | None = None
         self.explanation: Explanation | None = None
         self._before: dict[int, Measurement] = {}
@@ -54,7 +53,7 @@ class Probe(Callback):
         loop.callbacks = [callback for callback in loop.callbacks if not isinstance(callback, Guard)]
         loop.skip_steps = set(history.skip_steps)
         task = cast(TokenTask, loop.task)
-        self.config = task.config
+        self.configs.append(task.config)
         self._check_data(task, step + 1)
         if self.start_step in (None, step):
             self._check_start(step)
@@ -76,7 +75,7 @@ class Probe(Callback):
             )
 
     def _check_data(self, task: TokenTask, step: int) -> None:
-        now, then = task.corpora.identity(), self._history.job_of(step).data
+        now, then = task.corpora.identity(), job_of(self._history.jobs, step).data
         if then is None:
             return
         if now["tokenizer"] != then["tokenizer"]:

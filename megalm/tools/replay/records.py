@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ValidationError, field_validator, model_validator
 
 from megalm.checkpoint import Checkpoint, CheckpointFolder
-from megalm.config import WRITTEN_BY_A_RUN, YamlDocument, stored_config
+from megalm.config import WRITTEN_BY_A_RUN, load_config, stored_config
 from megalm.runtime.errors import UserError
 from megalm.training import read_metrics
 from megalm.training.run.changes import without_splits
@@ -48,6 +48,7 @@ class Job(BaseModel):
 
     step: int
     job: str = ""
+    time: float = math.inf
     setting: dict[str, Any] = {}
     identity: str = ""
     skip_loading: list[str] = []
@@ -56,7 +57,12 @@ class Job(BaseModel):
 
     @property
     def skip_steps(self) -> set[int]:
-        return set(map(int, self.config.get("train", {}).get("skip_steps", ())))
+        return set(self.config.get("train", {}).get("skip_steps", ()))
+
+    @property
+    def precision(self) -> str:
+        name: str = self.setting.get("precision") or self.config.get("train", {}).get("precision", "fp32")
+        return "bf16" if name == "auto" else name
 
 
 class Divergence(BaseModel):
@@ -101,42 +107,32 @@ def governing(jobs: Sequence[Job]) -> list[Job]:
     return kept
 
 
+def job_of(jobs: Sequence[Job], step: int) -> Job:
+    """Which of these governing jobs ran `step`."""
+    return next((job for job in reversed(jobs) if job.step < step), jobs[0])
+
+
 def _guess_jobs(run: Path) -> Iterator[Job]:
     """Take each checkpoint's config for the steps since the one before, and config.yaml for those after the last."""
-    latest, folder, start, facts = _read_config(run), CheckpointFolder.of_run(run), 0, {}
-    for step in folder.steps():
+    latest, folder, start = _read_config(run), CheckpointFolder.of_run(run), 0
+    facts: dict[str, Any] = {}
+    for step in () if latest.get("phases") else folder.steps():  # A checkpoint has the config of one phase.
         with suppress(UserError):  # It is damaged, or has just been pruned.
             manifest = Checkpoint(folder.of_step(step)).manifest
-            facts = {"setting": _setting_of(manifest.state, manifest.config)}
-            facts["data"] = without_splits(manifest.state["data"])
-            config = latest if "phase" in manifest.state else _completed(manifest.config)
-            yield Job(step=start, config=config, **facts)
+            config, layout = stored_config(manifest.config), manifest.state["layout"]
+            ranks = math.prod(layout.get(axis, 1) for axis in ("tensor", "data", "pipeline", "context"))
+            setting = {"ranks": ranks, "parallel": config.parallel.model_dump(), "device": layout["device"]}
+            facts = {"setting": setting, "data": without_splits(manifest.state["data"])}
+            yield Job(step=start, config=config.model_dump(mode="json"), **facts)
             start = step
-    if latest.get("phases"):  # The next phase may have other data.
-        facts.pop("data", None)
     yield Job(step=start, config=latest, **facts)
-
-
-def _setting_of(state: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    layout = state["layout"]
-    return {
-        "ranks": math.prod(layout.get(axis, 1) for axis in ("tensor", "data", "pipeline", "context")),
-        "on_gpu": layout["device"] == "cuda",
-        "parallel": config["parallel"],
-        "precision": config["train"]["precision"],
-    }
-
-
-def _completed(values: dict[str, Any]) -> dict[str, Any]:
-    return stored_config(values).model_dump(mode="json")
 
 
 def _read_config(run: Path) -> dict[str, Any]:
     path = run / "config.yaml"
-    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    values = YamlDocument(text, str(path)).value if text.startswith(WRITTEN_BY_A_RUN) else None
-    if not isinstance(values, dict):
+    if not (path.is_file() and path.read_bytes().startswith(WRITTEN_BY_A_RUN.encode())):
         raise UserError(
             f"{run} has no config.yaml that a run wrote. Give the run.dir of `megalm train`, once it has begun."
         )
-    return values if values.get("phases") else _completed(values)
+    stated = load_config(run.absolute()).model_dump(mode="json", exclude_unset=True)
+    return stated if stated.get("phases") else stored_config(stated).model_dump(mode="json")

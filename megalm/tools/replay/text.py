@@ -1,19 +1,19 @@
 """A replay's findings, as text for a terminal and as JSON data."""
 
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from megalm.config import ParallelConfig
 from megalm.runtime.formatting import format_table
 from megalm.tools.replay.explaining import Explanation, NormOfLayer, SampleLoss
+from megalm.tools.replay.records import Job
 from megalm.tools.replay.run import Replay
 from megalm.tools.replay.verdict import Comparison
 
 _SHOWN_STEPS, _SHOWN_LAYERS, _SHOWN_SOURCES = 6, 5, 10
 _EXCERPT_CHARACTERS = 400
-_SPIKE_DEVIATIONS, _LEAST_SPIKE = 5, 0.03  # Median absolute deviations, and a share of the median.
 _MOST_SAMPLES = 0.8
 
 
@@ -95,8 +95,16 @@ def _course(replay: Replay) -> Iterator[str]:
     if history.divergence:
         yield f"{history.divergence} This is a replay of that attempt."
     origin = history.checkpoint or "the run's first weights"
-    yield f"Replayed: steps {replay.start + 1:,} to {history.stop:,}, from {origin}, on {replay.replayed_on}."
-    yield f"Recorded: on {replay.recorded_on}."
+    yield f"Replayed: steps {replay.start + 1:,} to {history.stop:,}, from {origin}."
+    yield f"Recorded on: {_describe(replay.recorded_by)}."
+    yield f"Replayed on: {_describe(replay.replayed_by)}."
+
+
+def _describe(job: Job) -> str:
+    if "ranks" not in job.setting:
+        return "an unknown layout"
+    parallel = ParallelConfig.model_validate(job.setting["parallel"])
+    return f"{parallel.describe(job.setting['ranks'])}, {parallel.backend}, {job.precision}, {job.setting['device']}"
 
 
 def _number(value: float | None, digits: int = 4) -> str:
@@ -116,25 +124,8 @@ def _steps_table(replay: Replay) -> list[str]:
     return format_table(table, justify="right")
 
 
-def _is_spike(replay: Replay, key: str) -> bool | None:
-    """Whether the step's "loss" or "grad_norm" stands out from those before it. None if they are too few."""
-    step = replay.history.step
-    by_step = {row.step: getattr(row, key) for row in (*replay.history.rows_before, *replay.rows)}
-    if not math.isfinite(by_step[step]):
-        return True
-    earlier = [
-        value for own, value in sorted(by_step.items()) if own < step and value and math.isfinite(value)
-    ]
-    if len(earlier := earlier[-10:]) < 3:
-        return None
-    median = statistics.median(earlier)
-    deviation = statistics.median(abs(value - median) for value in earlier)
-    least = _LEAST_SPIKE if key == "loss" else 1.0
-    return by_step[step] > median + max(_SPIKE_DEVIATIONS * deviation, least * abs(median))
-
-
 def _overview(replay: Replay) -> Iterator[str]:
-    explanation, step, is_spike = replay.explanation, replay.history.step, _is_spike(replay, "loss")
+    explanation, step = replay.explanation, replay.history.step
     sentence = f"In the replay, the cross entropy of step {step:,} is {_number(explanation.loss)}"
     if explanation.usual is None:
         yield f"{sentence}. There is no other step to compare it with, so the batch's median stands in."
@@ -149,16 +140,16 @@ def _overview(replay: Replay) -> Iterator[str]:
         yield f"The loss of {above:,} of its {batch:,} samples is not finite."
         if first := next((own for own in explanation.outputs if not math.isfinite(own.norm)), None):
             yield f"The first output that is not finite is that of {first.layer}."
-    elif is_spike is False:
-        yield "That is no spike" + (
-            ", but the gradient norm has one." if _is_spike(replay, "grad_norm") else "."
+    elif not explanation.is_spike:
+        yield "That is no spike."
+    elif above >= _MOST_SAMPLES * batch and explanation.samples_for_half > max(1, batch / 4):
+        yield (
+            f"The loss has risen in {above:,} of its {batch:,} samples. That points to the weights, and so to an "
+            "earlier step, unless the data has changed as a whole."
         )
-    elif above:
-        yield f"{explanation.samples_for_half:,} of its {batch:,} samples make half of the excess loss."
-    excess = explanation.loss - (explanation.usual or 0)
-    is_spread = above >= _MOST_SAMPLES * batch and explanation.samples_for_half > batch / 4
-    if is_spike and batch > 2 and (is_spread or abs(excess) < _LEAST_SPIKE * explanation.loss):
-        yield "No few samples stand out, which points to the weights, and so to an earlier step, or to another loss term."
+    else:
+        few = explanation.samples_for_half
+        yield f"That is a spike, and half of the excess loss is in {few:,} of its {batch:,} samples."
 
 
 def _sample_lines(sample: SampleLoss) -> Iterator[str]:
@@ -218,10 +209,10 @@ def replay_as_json(replay: Replay) -> dict[str, Any]:
             "summary": summarize(replay),
             "divergence": history.divergence,
             "checkpoint": history.checkpoint,
-            "recorded_on": replay.recorded_on,
-            "replayed_on": replay.replayed_on,
+            "recorded_on": _describe(replay.recorded_by),
+            "replayed_on": _describe(replay.replayed_by),
             "steps": list(steps.values()),
-            "explanation": {"is_spike": _is_spike(replay, "loss"), **asdict(replay.explanation)},
+            "explanation": asdict(replay.explanation),
         }
     )
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 import mpu
-from megalm import __version__
 from megalm.config import Config
 from megalm.models import Decoder
 from megalm.nn.attention_kernels import CUDNN_ATTENTION, FLASH_BY_DOCUMENT, cudnn_is_fastest
@@ -20,6 +19,7 @@ from megalm.nn.score_kernels import FLEX_ATTENTION
 from megalm.runtime import cuda_graphs
 from megalm.runtime.errors import UserError
 from megalm.runtime.hardware import rated_flops, working_dtype
+from megalm.runtime.software import describe_software
 from megalm.runtime.world import World
 from megalm.tasks import default_micro_batch
 from megalm.training.run.limits import limits
@@ -57,14 +57,20 @@ class FastPaths:
         }
 
 
-def describe_setting(paths: FastPaths, device: torch.device) -> dict[str, Any]:
-    """What decides how a job rounds, beside its config."""
-    cpu = f"{torch.backends.cpu.get_cpu_capability()} CPU with {torch.get_num_threads()} thread(s)"
+def describe_setting(config: Config, paths: FastPaths, device: torch.device) -> dict[str, Any]:
+    """What decides how a job rounds. A CUDA graph does not, since it launches the same kernels."""
+    train, cpu = (
+        config.train,
+        f"{torch.backends.cpu.get_cpu_capability()} CPU, {torch.get_num_threads()} thread(s)",
+    )
+    uses_tf32 = train.precision == "fp32" and train.tf32 and has_gpu_kernels(device)
     return paths.setting | {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
-        "fast_paths": [path.name for path in paths.in_use()],
-        "torch": str(torch.__version__),
-        "megalm": __version__,
+        "precision": "tf32" if uses_tf32 else train.precision,
+        "deterministic": config.is_exact or not has_gpu_kernels(device),
+        "micro_batch": [train.micro_batch, train.micro_tokens],
+        "fast_paths": [path.name for path in paths.in_use() if path is not paths.cuda_graphs],
+        "software": describe_software(),
     }
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import socket
+import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
@@ -152,8 +153,8 @@ class RunFolder:
             if step == 0 and not resumed:
                 shutil.rmtree(self.checkpoints.of_step(0), ignore_errors=True)
 
-    def begin(self, setup: Setup) -> None:
-        """Write the run's config and tokenizer. Rank 0 calls it once all checks have passed."""
+    def begin(self, setup: Setup, step: int, setting: dict[str, Any]) -> None:
+        """Write the run's config and tokenizer, and record the job. Rank 0 calls it once all checks have passed."""
         self.lock.check()
         with self._writing():
             config, tokenizer = self.path / "config.yaml", self.path / "tokenizer"
@@ -164,6 +165,7 @@ class RunFolder:
                 if tokenizer.exists():
                     _keep(tokenizer)
                 setup.corpora.tokenizer.save(tokenizer)
+            self._note_job(setup, step, setting)
 
     def _config_text(self, setup: Setup) -> str:
         """It keeps any `parallel: auto`, so that the next job chooses anew. A comment says what this one chose."""
@@ -202,7 +204,7 @@ class RunFolder:
         kept = [{key: row[key] for key in _KEPT_KEYS if key in row} for row in rows]
         self._append(ROLLBACKS, record | {"job": self._job_id, "rows": kept})
 
-    def note_job(self, setup: Setup, step: int, setting: dict[str, Any]) -> None:
+    def _note_job(self, setup: Setup, step: int, setting: dict[str, Any]) -> None:
         """Record what runs the steps after `step`. A later job may change it, and its checkpoints may be pruned."""
         self._job_id, skipped = uuid.uuid4().hex[:12], setup.config.checkpoint.skip_loading
         if setup.segment is not None and 0 < step == setup.segment.schedule_start:  # The phases say so.
@@ -210,16 +212,18 @@ class RunFolder:
         record = {
             "step": step,
             "job": self._job_id,
-            "setting": setting | {"precision": setup.config.train.precision},
+            "time": time.time(),
+            "setting": setting,
             "layout": describe_layout(setup.config),
             "identity": f"{run_identity(setup.config, setup.corpora)}/{setup.steps}",
             "skip_loading": skipped,
             "data": without_splits(setup.corpora.identity()),
             "config": yaml.safe_load(self._recorded_config(setup)),
         }
-        with self._writing():
-            self._append(JOB_HISTORY, record)
+        self._append(JOB_HISTORY, record)
 
     def _append(self, name: str, record: dict[str, Any]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        with (self.path / name).open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            is_cut_off = file.read(1) not in (b"", b"\n")  # By a kill. That line must not spoil this one.
+            file.write(b"\n" * is_cut_off + json.dumps(record).encode() + b"\n")

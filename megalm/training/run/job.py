@@ -298,8 +298,7 @@ def _attempt(
         if options.remote is not None:
             options.remote.claim(step)
         world.each(lambda: folder.clear_later_steps(step, resumed))
-        world.first(lambda: folder.begin(setup))
-        world.first(lambda: folder.note_job(setup, step, describe_setting(fast, world.device)))
+        world.first(lambda: folder.begin(setup, step, describe_setting(config, fast, world.device)))
         if segment is not None:
             _log.info("The phase %s runs to step %d.", segment.phase, segment.stop)
         introduce(setup, model, task, world, fast)
