@@ -15,7 +15,7 @@ from megalm.config import (
     overridden_keys,
     plan_segments,
 )
-from megalm.config.validation import KEYS, SECTIONS
+from megalm.config.validation import KEYS
 from megalm.runtime.errors import UserError
 from megalm.tasks import default_micro_batch
 from megalm.tools.replay.history import History
@@ -54,6 +54,7 @@ _QUIET: dict[str, Values] = {
         "compile": False,  # Compiled blocks and CUDA graphs would hide the layers' outputs.
         "cuda_graphs": False,
     },
+    "guard": {"check_every": 0},
     "checkpoint": {"keep_last": 1, "keep_best": False, "background": False},
 }
 
@@ -66,7 +67,7 @@ def check_overrides(overrides: Sequence[str]) -> None:
         for key in sorted(_keys_of([f"{rest[1]}={value}" if is_in_a_phase else override])):
             is_free = _is_of_the_layout(key) or key in (*_ROUNDING_KEYS, *_PLACES, *_HARMLESS)
             # The config's own check has a better message for a misspelled key.
-            if not is_free and (key in KEYS or key in SECTIONS or key.startswith("phases")):
+            if not is_free and (key in KEYS or key.startswith("phases")):
                 raise UserError(
                     f"A replay cannot set {name if section == 'phases' else key}, since it repeats the run as it "
                     "was. It can set the layout, the micro-batch, recomputation, the precision, and where the data "

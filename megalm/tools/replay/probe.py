@@ -144,7 +144,7 @@ def _contents(data: Mapping[str, Any]) -> tuple[list[str], list[float]]:
 def _disturb_weights(loop: Loop, size: float) -> None:
     for shard in loop.backend.state().shards["model"]:
         # The ranks that hold copies of a shard must change it alike.
-        seed = mpu.make_key("drift", shard.box.name, *shard.box.offset) % 2**62
+        seed = mpu.make_key("drift", str(size), shard.box.name, *shard.box.offset) % 2**62
         noise = torch.rand(shard.tensor.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
         shard.tensor.mul_(1 + size * (2 * noise.to(shard.tensor.device) - 1))
     loop.backend.adopt()

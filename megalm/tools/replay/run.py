@@ -22,7 +22,7 @@ from megalm.tools.replay.explaining import Explanation
 from megalm.tools.replay.history import History, read_history
 from megalm.tools.replay.probe import Done, Probe
 from megalm.tools.replay.records import Job, Row, governing, job_of, read_records
-from megalm.tools.replay.verdict import Comparison, Verdict, compare, judge, noise_for_drift
+from megalm.tools.replay.verdict import Comparison, Verdict, compare, judge, noises_for_drift
 from megalm.tools.verify import only_errors_from, scratch_folder
 from megalm.training.run import check_run, train
 from megalm.training.run.folder import JOB_HISTORY
@@ -108,13 +108,18 @@ def _replay_from(
     conditions = Conditions(history, own_jobs, probe.configs, changes_rounding(overrides))
     comparisons = compare(history, probe.rows, conditions)
 
-    second: dict[int, Row] = {}
-    doubts: list[str] = []
     if first := next((own for own in comparisons if not own.agrees), None):
-        _log.info("The replay differs from the record. Replaying again, to measure what rounding can do.")
-        again = Probe(history, noise=noise_for_drift(first, conditions))
-        _run_steps(run, history, configs, world, again)
-        second, doubts = again.rows, world.first(lambda: other_causes(conditions, probe.rows, first.step))
+        doubts, others = world.first(lambda: other_causes(conditions, probe.rows, first.step)), []
+        for noise in noises_for_drift(first, conditions):
+            _log.info("The replay differs from the record. Replaying again, to measure what rounding can do.")
+            again = Probe(history, noise=noise)
+            _run_steps(run, history, configs, world, again)
+            others.append(again.rows)
+            verdict = judge(history, comparisons, others, doubts)
+            if verdict.status != "hardware_suspect":
+                break
+    else:
+        verdict = judge(history, comparisons)
     assert probe.explanation is not None and probe.start_step is not None
     return Replay(
         run,
@@ -124,7 +129,7 @@ def _replay_from(
         job_of(own_jobs, history.step),
         list(probe.rows.values()),
         comparisons,
-        judge(history, comparisons, second, doubts),
+        verdict,
         probe.explanation,
     )
 

@@ -62,7 +62,7 @@ def summarize(replay: Replay) -> list[str]:
         lines.append(f"The {len(comparisons):,} recorded step(s) on the way agree {how}.")
     if (drift := verdict.drift) is not None:
         lines.append(
-            f"Up to there, two replays differ from each other by {drift.loss:.1e} in the loss and "
+            f"Up to there, replays differ from each other by {drift.loss:.1e} in the loss and "
             f"{drift.grad_norm:.1e} in the gradient norm."
         )
     if verdict.status == "hardware_suspect":

@@ -37,8 +37,11 @@ _SAME_ROUNDING = Gaps(1e-5, 1e-5)  # Where every earlier step has come back bit 
 _PROMISED_STEPS = 20
 # The tolerance grows with the square root of the steps, up to this factor. Beyond it, the drift is measured.
 _MOST_GROWTH = 4
+# Rounding alone can set off a spike in unstable training, which one disturbed replay often misses.
+_DISTURBANCES = (1, 2, 4)  # In units of the roundoff.
 _ABOVE_THE_DRIFT = 10  # A fault is this many times the measured drift,
-_ABOVE_EARLIER_GAPS = 3  # and it is sudden, whereas chaos grows from step to step.
+_ABOVE_EARLIER_GAPS = 3  # it is sudden, whereas chaos grows from step to step,
+_STABLE_DRIFT = 2  # and it happens while the drift is within this many times the tolerance.
 _STILL_THE_SAME_LOSS = 0.02  # With more drift than this, a replay no longer shows the run's step.
 
 
@@ -71,7 +74,7 @@ class Verdict:
     status: Status
     comes_back: bool | None  # The loss of the step, or of the next logged one. None if neither is recorded.
     departure: Comparison | None = None  # The first step that differs by more than rounding explains.
-    drift: Gaps | None = None  # The largest gaps between two replays, up to the departure or to the end.
+    drift: Gaps | None = None  # The largest gaps between the replays, up to the departure or to the end.
     doubts: Sequence[str] = ()
 
 
@@ -88,8 +91,8 @@ def _gaps(first: Row, second: Row) -> Gaps:
     return Gaps(loss, _gap(first.grad_norm, second.grad_norm))
 
 
-def _larger(first: Gaps, second: Gaps) -> Gaps:
-    return Gaps(*map(max, first, second))
+def _largest(*gaps: Gaps) -> Gaps:
+    return Gaps(*map(max, zip(*gaps, strict=True)))
 
 
 def compare(history: History, replayed: Mapping[int, Row], conditions: Conditions) -> list[Comparison]:
@@ -105,43 +108,47 @@ def compare(history: History, replayed: Mapping[int, Row], conditions: Condition
     return comparisons
 
 
-def noise_for_drift(first: Comparison, conditions: Conditions) -> float:
-    """How much a second replay should disturb the weights, if `first` is the first step that does not agree."""
-    return 0.0 if first.is_strict else _coarsest(conditions).roundoff
+def noises_for_drift(first: Comparison, conditions: Conditions) -> list[float]:
+    """How much each further replay should disturb the weights. `first` is the first step that does not agree."""
+    return [0.0] if first.is_strict else [size * _coarsest(conditions).roundoff for size in _DISTURBANCES]
 
 
 def judge(
-    history: History, comparisons: Sequence[Comparison], second: Mapping[int, Row], doubts: Sequence[str]
+    history: History,
+    comparisons: Sequence[Comparison],
+    others: Sequence[Mapping[int, Row]] = (),
+    doubts: Sequence[str] = (),
 ) -> Verdict:
-    """Unless all steps agree, `second` is a replay with other rounding, and `doubts` are other possible causes."""
+    """Unless all steps agree, `others` are replays with other rounding, and `doubts` are other possible causes."""
     last = comparisons[-1] if comparisons and comparisons[-1].step >= history.step else None
     comes_back = None if last is None else last.gaps.loss <= last.tolerance.loss
     first = next((own for own in comparisons if not own.agrees), None)
     if first is None:
-        return Verdict("not_recorded" if last is None else "reproduced", comes_back)
+        return Verdict("reproduced" if last else "not_recorded", comes_back)
 
-    drift, earlier, gradual = Gaps(0, 0), Gaps(0, 0), None
+    drift, earlier, unexplained = Gaps(0, 0), Gaps(0, 0), None
     for own in comparisons:
-        drift = _larger(drift, _gaps(own.replayed, second[own.step]))
+        drift = _largest(drift, *(_gaps(own.replayed, rows[own.step]) for rows in others))
+        is_stable = all(gap <= _STABLE_DRIFT * limit for gap, limit in zip(drift, own.tolerance, strict=True))
+        # Instability takes several steps to get from an ordinary loss to one that is not finite.
+        is_stable |= math.isinf(own.gaps.loss) and max(earlier.loss, drift.loss) <= _STILL_THE_SAME_LOSS
         for gap, limit, own_drift, earlier_gap in zip(own.gaps, own.tolerance, drift, earlier, strict=True):
             if gap > max(limit, _ABOVE_THE_DRIFT * own_drift):
-                if gap > _ABOVE_EARLIER_GAPS * earlier_gap:
+                unexplained = unexplained or own
+                if is_stable and gap > _ABOVE_EARLIER_GAPS * earlier_gap:
                     status: Status = "inconclusive" if doubts else "hardware_suspect"
-                    return Verdict(status, comes_back, gradual or own, drift, doubts)
-                gradual = gradual or own
-        earlier = _larger(earlier, own.gaps)
+                    return Verdict(status, comes_back, unexplained, drift, doubts)
+        earlier = _largest(earlier, own.gaps)
 
     if first.is_strict:
         doubt = "Two equal replays differ from each other, so this machine may be the one at fault."
-    elif gradual:
-        doubt = "The losses drift apart gradually, as they do where training is chaotic. A fault is sudden."
-    elif last is None or last.gaps.loss <= max(last.tolerance.loss, _STILL_THE_SAME_LOSS):
+    elif unexplained or (last and last.gaps.loss > max(last.tolerance.loss, _STILL_THE_SAME_LOSS)):
+        doubt = (
+            "Training is unstable here, so that small differences in rounding grow large. Only the run's own layout "
+            "and kind of device, with deterministic kernels, can repeat it."
+        )
+    else:
         return (
             Verdict("reproduced", True, None, drift) if last else Verdict("not_recorded", None, None, drift)
         )
-    else:
-        doubt = (
-            "Training is chaotic here: rounding alone moves the loss about as far. Only the run's own layout and "
-            "devices, with deterministic kernels, can repeat it."
-        )
-    return Verdict("inconclusive", comes_back, gradual or first, drift, [doubt, *doubts])
+    return Verdict("inconclusive", comes_back, unexplained or first, drift, [doubt, *doubts])

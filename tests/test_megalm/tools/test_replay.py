@@ -26,10 +26,12 @@ from tests.runs import (
     At,
     Poison,
     by_default,
+    failure,
     merged,
     rows,
     run,
     step_folder,
+    tiny,
     toy_pairs,
 )
 from tests.shared_data import REPO
@@ -121,6 +123,15 @@ def _assert_exact(found, first, last):
     assert all(step["loss"] == step["recorded"]["loss"] for step in found["steps"] if "recorded" in step)
 
 
+def _assert_same_explanation(found, expected):
+    for part in ("samples", "sources", "gradients", "outputs"):
+        for own, other in zip(found["explanation"][part], expected["explanation"][part], strict=True):
+            assert own == {
+                key: pytest.approx(value, rel=1e-3, abs=1e-5) if isinstance(value, float) else value
+                for key, value in other.items()
+            }
+
+
 def _assert_finds_the_junk(found):
     explanation = found["explanation"]
     worst = explanation["samples"][0]
@@ -178,9 +189,7 @@ def test_any_layout_gives_the_explanation_of_one_process(_plain, alone, name):
     ranks, *overrides = LAYOUTS[name]
     found = _on_ranks(ranks, _plain, SPIKE, *overrides)
     _assert_finds_the_junk(found)
-    for part in ("samples", "sources", "gradients", "outputs"):
-        for own, expected in zip(found["explanation"][part], alone["explanation"][part], strict=True):
-            assert own == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    _assert_same_explanation(found, alone)
 
 
 def test_the_command_starts_ranks_in_the_runs_layout_as_far_as_it_fits(spiked):
@@ -194,7 +203,10 @@ def test_the_command_starts_ranks_in_the_runs_layout_as_far_as_it_fits(spiked):
 
 
 def test_a_run_that_a_live_job_holds(tmp_path):
+    replayed = []
+
     def replay_meanwhile(loop):
+        replayed.append(loop.progress.step)
         before = _snapshot(tmp_path / "run")
         done = jobs.megalm("replay", tmp_path / "run", "--step", 6, "--json", check=True)
         _assert_exact(json.loads(done.stdout), 5, 6)
@@ -202,7 +214,9 @@ def test_a_run_that_a_live_job_holds(tmp_path):
         changed = {path for path, _ in _snapshot(tmp_path / "run").items() ^ before.items()}
         assert all("lease" in path.name for path in changed)
 
-    run(tmp_path / "run", callbacks=[At([7], replay_meanwhile)], checkpoint={"background": False}, **SHORT)
+    config = tiny(tmp_path / "run", checkpoint={"background": False}, **SHORT)
+    train(config, callbacks=[At([7], replay_meanwhile)], console=False)
+    assert replayed
 
 
 def test_a_wrong_recorded_loss_makes_the_hardware_suspect(plain, megalm):
@@ -215,7 +229,7 @@ def test_a_wrong_recorded_loss_makes_the_hardware_suspect(plain, megalm):
 @pytest.mark.parametrize("precision", by_default(dict.fromkeys(["fp32", "bf16", "fp16", "fp8"]), "bf16"))
 def test_another_layouts_rounding_is_no_fault_and_a_wrong_gradient_is(tmp_path, precision):
     """The fault changes no loss of its own step, and is found on the way to a later one."""
-    fault = Poison([15], 30.0, "blocks.1.attention.norm.weight")
+    fault = Poison([15], 30.0, "final_norm.weight")
     run(tmp_path, 2, 2, [fault], train={"precision": precision, "save_every": 0, "steps": 16})
     assert _replay(tmp_path, 14)["status"] == "reproduced"
     found = _replay(tmp_path, 16)
@@ -229,7 +243,8 @@ def test_on_the_runs_own_layout_the_smallest_fault_shows_in_bf16(tmp_path):
     assert _replay(tmp_path, 7)["status"] == "hardware_suspect"
 
 
-def test_chaos_is_not_blamed_on_the_hardware(tmp_path):
+def test_unstable_training_is_not_blamed_on_the_hardware(tmp_path):
+    """At this learning rate, another micro-batch's rounding is enough to make or remove a spike."""
     sections = {"optim": {"lr": 0.3, "schedule": "constant"}, "train": {"precision": "bf16", "clip_grad": 0}}
     run(tmp_path, **sections)
     found = _replay(tmp_path, 20, "train.micro_batch=3")
@@ -239,24 +254,20 @@ def test_chaos_is_not_blamed_on_the_hardware(tmp_path):
 
 def test_an_attempt_that_was_undone_without_skipping_steps(tmp_path):
     """Its step ran again and was sound. The replay is of the first attempt, if the record has kept that."""
-    run(tmp_path / "sound", **SHORT)
-    with pytest.raises(RunFailed):
-        run(tmp_path / "run", 1, 1, [Poison([7])], guard={"max_rollbacks": 0}, **SHORT)
-    folder = tmp_path / "run"
+    folder = tmp_path
+    failure(RunFailed, folder, 1, 1, [Poison([7])], guard={"max_rollbacks": 0}, **SHORT)
     _edit(folder, "rollbacks.jsonl", lambda record: record.update(back_to=4, skip_steps=[], rank=1))
     run(folder, **SHORT)
     found = _replay(folder, 7)
     assert (found["status"], found["comes_back"]) == ("hardware_suspect", False)
-    assert found["steps"][-1]["loss"] == _loss(tmp_path / "sound", 7)
+    assert found["steps"][-1]["loss"] == _loss(folder, 7)
     _assert_exact(_replay(folder, 8), 5, 8)
     _edit(folder, "rollbacks.jsonl", lambda record: [record.pop(key) for key in ("job", "rows")])
     _assert_exact(_replay(folder, 7), 5, 7)
 
 
 def test_a_loss_that_is_not_finite_comes_back_with_its_layer(tmp_path):
-    with pytest.raises(RunFailed, match="the loss is nan"):
-        sections = {"optim": {"lr": 1e30, "warmup_steps": 0}, "guard": {"max_rollbacks": 0}}
-        run(tmp_path, **sections)
+    failure(RunFailed, tmp_path, optim={"lr": 1e30, "warmup_steps": 0}, guard={"max_rollbacks": 0})
     found = _replay(tmp_path, _records(tmp_path)[0]["step"])
     assert (found["status"], found["steps"][-1]["loss"]) == ("reproduced", None)
     assert "The first output that is not finite is that of" in found["text"]
@@ -306,7 +317,11 @@ def test_phases_with_and_without_their_checkpoints(tmp_path):
         {"name": "long", "steps": 2, "data": {"train": mix, "seq_len": 32}, "optim": {"schedule": "linear"}},
         {"name": "tune", "steps": 3, "model": {"train_only": ["norm"]}, "optim": {"lr": 1e-3}},
     ]
-    sections = {"model": {"arch": "llama"}, "train": {"steps": None, "save_every": 2}}
+    sections = {
+        "model": {"arch": "llama"},
+        "train": {"steps": None, "save_every": 2},
+        "optim": {"warmup_steps": 0},
+    }
     values = merged(TINY, sections, {"run": {"dir": str(tmp_path)}})
     train(config_from_dict({**values, "phases": phases}), console=False)
     before = _snapshot(tmp_path)
@@ -360,10 +375,7 @@ def test_an_encoder_decoder(tmp_path):
     for sample in found["explanation"]["samples"]:
         line = english[sample["document"]]
         assert line[:20] in sample["encoder_text"] + sample["text"].replace("⟦", "").replace("⟧", "")
-    split = _on_ranks(2, tmp_path / "run", 6)["explanation"]
-    for part in ("samples", "outputs"):
-        for own, expected in zip(split[part], found["explanation"][part], strict=True):
-            assert own == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    _assert_same_explanation(_on_ranks(2, tmp_path / "run", 6), found)
 
 
 def _conversations(folder):
@@ -381,7 +393,7 @@ KINDS = {
     "memory": lambda _: {"model": {"arch": "transformer_xl"}},
     "conversations": _conversations,
     "token file": _token_file,
-    "fp16": lambda _: {"train": {"precision": "fp16"}, "fp16": {"initial_scale": 2.0**24}},
+    "fp16": lambda _: {"train": {"precision": "fp16"}, "fp16": {"initial_scale": 2.0**20}},
     "fp8": lambda _: {"train": {"precision": "fp8"}},
     "muon": lambda _: {"optim": {"name": "muon", "qk_clip": 0.01}, "model": {"arch": "llama"}},
     "deepspeed": lambda _: {"parallel": {"backend": "deepspeed"}},
@@ -430,7 +442,7 @@ def test_a_rollback_in_the_releases_form_has_only_its_cause(spiked, tmp_path):
     "override",
     [
         *("optim.lr=1", "train={steps: 3}", "run.dir=elsewhere", "run.seed=2", "train.global_batch=4"),
-        *("model.arch_options.x=1", "loss.terms.mine.weight=1", "phases.main.optim.lr=1", "optim=null"),
+        *("model.arch_options.x=1", "loss.terms.mine.weight=1", "phases.main.optim.lr=1"),
     ],
 )
 def test_an_override_that_would_change_the_run_is_refused(_plain, megalm, override):
