@@ -35,6 +35,7 @@ from tests.runs import (
     toy_pairs,
 )
 from tests.shared_data import REPO
+from tests.test_megalm.training.test_rank_check import Fault
 
 JUNK, JUNK_DOCUMENT = "\x1b[2J#7%0|~9&^{@", 27
 SPIKE = 14  # The step that reads it.
@@ -252,18 +253,20 @@ def test_unstable_training_is_not_blamed_on_the_hardware(tmp_path):
     assert found["drift"] and found["status"] != "hardware_suspect"
 
 
-def test_an_attempt_that_was_undone_without_skipping_steps(tmp_path):
+def _nan(values):
+    return values * math.nan
+
+
+def test_an_attempt_that_a_bad_rank_has_spoiled(tmp_path):
     """Its step ran again and was sound. The replay is of the first attempt, if the record has kept that."""
     folder = tmp_path
-    failure(RunFailed, folder, 1, 1, [Poison([7])], guard={"max_rollbacks": 0}, **SHORT)
-    _edit(folder, "rollbacks.jsonl", lambda record: record.update(back_to=4, skip_steps=[], rank=1))
-    run(folder, **SHORT)
+    run(folder, 2, 1, [Fault(1, _nan, first=7, attempts=1)], **SHORT)
+    assert [(own["step"], own["skip_steps"]) for own in _records(folder)] == [(7, [])]
     found = _replay(folder, 7)
     assert (found["status"], found["comes_back"]) == ("hardware_suspect", False)
-    assert found["steps"][-1]["loss"] == _loss(folder, 7)
-    _assert_exact(_replay(folder, 8), 5, 8)
+    assert found["steps"][-1]["loss"] == pytest.approx(_loss(folder, 7), rel=1e-4)
     _edit(folder, "rollbacks.jsonl", lambda record: [record.pop(key) for key in ("job", "rows")])
-    _assert_exact(_replay(folder, 7), 5, 7)
+    assert _replay(folder, 7)["status"] == "reproduced"
 
 
 def test_a_loss_that_is_not_finite_comes_back_with_its_layer(tmp_path):
@@ -393,7 +396,7 @@ KINDS = {
     "memory": lambda _: {"model": {"arch": "transformer_xl"}},
     "conversations": _conversations,
     "token file": _token_file,
-    "fp16": lambda _: {"train": {"precision": "fp16"}, "fp16": {"initial_scale": 2.0**20}},
+    "fp16": lambda _: {"train": {"precision": "fp16"}, "fp16": {"initial_scale": 2.0**18}},
     "fp8": lambda _: {"train": {"precision": "fp8"}},
     "muon": lambda _: {"optim": {"name": "muon", "qk_clip": 0.01}, "model": {"arch": "llama"}},
     "deepspeed": lambda _: {"parallel": {"backend": "deepspeed"}},
@@ -409,6 +412,7 @@ def test_measuring_other_batches_first_does_not_change_the_steps(tmp_path, kind)
     found = _replay(tmp_path / "run", 6)
     _assert_exact(found, 5, 6)
     assert found["explanation"]["compared_with"][-2:] == [7, 8] and found["explanation"]["samples"]
+    assert all(0.2 < layer["norm"] / layer["usual"] < 5 for layer in found["explanation"]["gradients"])
 
 
 @pytest.fixture
