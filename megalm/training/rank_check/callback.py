@@ -29,8 +29,8 @@ _TIMER_NOISE = 1e-3  # In seconds.
 class BadRanks(Diverged):
     """Nothing that was computed after `clean_step` can be trusted."""
 
-    def __init__(self, step: int, clean_step: int, suspects: Suspects) -> None:
-        super().__init__(step, f"{suspects} keeps computing wrongly: {suspects.symptom}")
+    def __init__(self, step: int, clean_step: int, suspects: Suspects, result: StepResult | None) -> None:
+        super().__init__(step, f"{suspects} keeps computing wrongly: {suspects.symptom}", result=result)
         self.clean_step, self.ranks = clean_step, suspects.ranks
         self.stop_is_wanted = False
 
@@ -71,10 +71,10 @@ class RankCheck(Callback):
         is_due = step >= self._due_at or (step == loop.last_step and 2 * (self._due_at - step) <= self._every)
         if is_due or self._distrusts:
             self._due_at = (step // self._every + 1) * self._every
-            self.check(loop)
+            self.check(loop, result)
         elif step >= self._next_spike_check and self._is_spike(result):
             self._next_spike_check = step + self._every
-            self.check(loop, after_spike=True)
+            self.check(loop, result, after_spike=True)
         if result.skipped is None:
             self._recent.append(result)
 
@@ -86,7 +86,7 @@ class RankCheck(Callback):
             or result.grad_norm > _NORM_SPIKE * statistics.median(own.grad_norm for own in self._recent)
         )
 
-    def check(self, loop: Loop, *, after_spike: bool = False) -> None:
+    def check(self, loop: Loop, result: StepResult | None, *, after_spike: bool = False) -> None:
         """Raise BadRanks if a rank is wrong twice: in this check, or once now and once before. All ranks call it.
 
         A check `after_spike` does not count as clean, since a passing fault may have caused the spike.
@@ -109,7 +109,7 @@ class RankCheck(Callback):
                 step,
             )
         elif wrong.times > 1 or not self._wrong_once.isdisjoint(wrong.ranks):
-            bad = BadRanks(step, self._clean_step or 0, wrong)
+            bad = BadRanks(step, self._clean_step or 0, wrong, result)
             bad.stop_is_wanted = loop.stop_is_wanted()
             raise bad
         else:

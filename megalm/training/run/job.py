@@ -313,7 +313,7 @@ def _attempt(
         except Diverged as diverged:
             for callback in loop.callbacks:  # If a rank is to blame, the batches are not.
                 if isinstance(callback, RankCheck):
-                    callback.check(loop, after_spike=True)
+                    callback.check(loop, diverged.result, after_spike=True)
             if not loop.stop_is_wanted():
                 raise
             _log.warning("%s Stopping as asked, with no save. The next job will roll back.", diverged)
