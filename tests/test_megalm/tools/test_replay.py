@@ -399,6 +399,9 @@ KINDS = {
     "fp16": lambda _: {"train": {"precision": "fp16"}, "fp16": {"initial_scale": 2.0**18}},
     "fp8": lambda _: {"train": {"precision": "fp8"}},
     "muon": lambda _: {"optim": {"name": "muon", "qk_clip": 0.01}, "model": {"arch": "llama"}},
+    "transformers": lambda _: {
+        "model": {"arch": "transformers", "dropout": 0, "arch_options": {"model_type": "gpt_neox"}}
+    },
     "deepspeed": lambda _: {"parallel": {"backend": "deepspeed"}},
 }
 

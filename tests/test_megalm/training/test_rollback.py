@@ -22,7 +22,14 @@ def _rollbacks(folder):
 def test_a_non_finite_loss_is_rolled_back_and_a_replay_matches(reference, tmp_path):
     folder = tmp_path / "run"
     assert run(folder, 4, 2, [Poison([9], rank=2)], **SETTINGS).status == "finished"
-    assert _rollbacks(folder) == [{"step": 9, "cause": "the loss is nan", "back_to": 5, "skip_steps": [8, 9]}]
+    (record,) = _rollbacks(folder)
+    assert [record[key] for key in ("step", "cause", "back_to", "skip_steps")] == [
+        9,
+        "the loss is nan",
+        5,
+        [8, 9],
+    ]
+    assert [(row["step"], row["loss"] is None) for row in record["rows"][-2:]] == [(8, False), (9, True)]
     assert [row["step"] for row in rows(folder) if "loss" in row] == [*range(1, 8), *range(10, 21)]
     assert curve(folder)[:7] == pytest.approx(curve(reference)[:7], rel=1e-4)
     on_ranks(4, train, load_config(folder / "config.yaml", [f"run.dir={tmp_path / 'replay'}"]))
