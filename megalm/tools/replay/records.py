@@ -55,6 +55,13 @@ class Job(BaseModel):
     data: dict[str, Any] | None = None
     config: dict[str, Any]
 
+    @field_validator("config")
+    @classmethod
+    def _has_sections(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if not all(isinstance(keys, dict) for name, keys in config.items() if name != "phases"):
+            raise ValueError("A section is no mapping")
+        return config
+
     @property
     def skip_steps(self) -> set[int]:
         return set(self.config.get("train", {}).get("skip_steps", ()))
@@ -91,7 +98,11 @@ def read_records(path: Path, kind: type[_Record]) -> Iterator[_Record]:
 
 def read_jobs(run: Path, first_logged_step: float) -> list[Job]:
     """The run's jobs in the order in which they began, after guesses at those that left no record."""
-    jobs = list(read_records(run / JOB_HISTORY, Job))
+    path = run / JOB_HISTORY
+    try:  # A job that was passed over would leave its steps to the config of another.
+        jobs = [Job.model_validate(row) for row in (read_metrics(path) if path.exists() else ())]
+    except ValidationError:
+        raise UserError(f"{path} has a row that no job wrote. Remove that row.") from None
     if jobs and jobs[0].step < first_logged_step:
         return jobs
     return [job for job in _guess_jobs(run) if not jobs or job.step < jobs[0].step] + jobs

@@ -231,7 +231,8 @@ def test_a_wrong_recorded_loss_makes_the_hardware_suspect(plain, megalm):
 def test_another_layouts_rounding_is_no_fault_and_a_wrong_gradient_is(tmp_path, precision):
     """The fault changes no loss of its own step, and is found on the way to a later one."""
     fault = Poison([15], 30.0, "final_norm.weight")
-    run(tmp_path, 2, 2, [fault], train={"precision": precision, "save_every": 0, "steps": 16})
+    scale = {"fp16": {"initial_scale": 256}} if precision == "fp16" else {}  # An overflow would hide it.
+    run(tmp_path, 2, 2, [fault], train={"precision": precision, "save_every": 0, "steps": 16}, **scale)
     assert _replay(tmp_path, 14)["status"] == "reproduced"
     found = _replay(tmp_path, 16)
     assert (found["status"], found["first_departure"]) == ("hardware_suspect", 15)
@@ -472,3 +473,5 @@ def test_mistakes_get_one_message(plain, megalm, monkeypatch):
         assert_one_message(megalm("replay", *arguments), words)
     monkeypatch.setattr(tempfile, "tempdir", str(plain))
     assert_one_message(megalm("replay", plain, "--step", 3), "Set TMPDIR")
+    _edit(plain, "job-history.jsonl", lambda job: job["config"].update(train=3))
+    assert_one_message(megalm("replay", plain, "--step", 3), "job-history.jsonl has a row that no job wrote")
