@@ -265,8 +265,9 @@ class Seq2SeqTask(TokenTask):
     def sample(self, step: int, row: int) -> Sample:
         corpora, batch = self._position.batch(step)
         source, target, _ = self._step_examples(step, [row])[0]
-        origin = (*corpora[batch.corpora[row]].origin(batch.numbers[row]), None)
-        return Sample(np.array(target[:-1]), np.array(target[1:]), [origin] * (len(target) - 1), source)
+        file, document = corpora[batch.corpora[row]].origin(batch.numbers[row])
+        origins = [(file, document, None)] * (len(target) - 1)
+        return Sample(np.array(target[:-1]), np.array(target[1:]), origins, source)
 
 
 def _padded(rows: Sequence[Sequence[int]], fill: int, multiple: int) -> np.ndarray:

@@ -76,7 +76,9 @@ def read_history(run: Path, step: int, unusable: Collection[int] = ()) -> Histor
             if start < own <= stop and job_of(jobs, own) is job
         ],
         rows=[rows[own] for own in sorted(rows) if start < own <= stop],
-        divergence=divergence and f"The run diverged at step {divergence.step:,}: {divergence.cause}.",
+        divergence=f"The run diverged at step {divergence.step:,}: {divergence.cause}."
+        if divergence
+        else None,
     )
 
 

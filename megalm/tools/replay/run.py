@@ -140,7 +140,8 @@ def _run_steps(
     """Run the history's steps, and return the records of the jobs that did so."""
     gc.collect()  # An earlier replay's model may still hold the memory.
     with scratch_folder(_scratch_parent(run, world), world, "megalm-replay-") as folder:
-        world.first(lambda: history.checkpoint and _link_checkpoint(Path(history.checkpoint), folder))
+        if checkpoint := history.checkpoint:
+            world.first(lambda: _link_checkpoint(Path(checkpoint), folder))
         with suppress(Done):
             for config in configs:
                 placed = config.replace("run", dir=str(folder))

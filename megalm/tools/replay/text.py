@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
+
+from pydantic import TypeAdapter
 
 from megalm.config import ParallelConfig
 from megalm.runtime.formatting import format_table
@@ -197,29 +199,20 @@ def replay_as_json(replay: Replay) -> dict[str, Any]:
             "gap": own.gaps._asdict(),
             "tolerance": own.tolerance._asdict(),
         }
-    return _finite(
-        {
-            "run": str(replay.run),
-            "step": history.step,
-            "status": verdict.status,
-            "comes_back": verdict.comes_back,
-            "first_departure": verdict.departure and verdict.departure.step,
-            "drift": verdict.drift and verdict.drift._asdict(),
-            "other_causes": list(verdict.doubts),
-            "summary": summarize(replay),
-            "divergence": history.divergence,
-            "checkpoint": history.checkpoint,
-            "recorded_on": _describe(replay.recorded_by),
-            "replayed_on": _describe(replay.replayed_by),
-            "steps": list(steps.values()),
-            "explanation": asdict(replay.explanation),
-        }
-    )
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    found = {
+        "run": replay.run,
+        "step": history.step,
+        "status": verdict.status,
+        "comes_back": verdict.comes_back,
+        "first_departure": verdict.departure and verdict.departure.step,
+        "drift": verdict.drift and verdict.drift._asdict(),
+        "other_causes": verdict.doubts,
+        "summary": summarize(replay),
+        "divergence": history.divergence,
+        "checkpoint": history.checkpoint,
+        "recorded_on": _describe(replay.recorded_by),
+        "replayed_on": _describe(replay.replayed_by),
+        "steps": list(steps.values()),
+        "explanation": asdict(replay.explanation),
+    }
+    return cast(dict[str, Any], TypeAdapter(Any).dump_python(found, mode="json"))

@@ -96,7 +96,8 @@ def _largest(*gaps: Gaps) -> Gaps:
 
 
 def compare(history: History, replayed: Mapping[int, Row], conditions: Conditions) -> list[Comparison]:
-    precision, comparisons, all_identical = _coarsest(conditions), [], True
+    comparisons: list[Comparison] = []
+    precision, all_identical = _coarsest(conditions), True
     usual = precision.with_routing if conditions.routes_tokens else precision.tolerance
     for recorded in (row for row in history.rows if row.step in replayed):
         gaps = _gaps(recorded, replayed[recorded.step])
