@@ -7,6 +7,7 @@ from megalm.config.loading import (
     WRITTEN_BY_A_RUN,
     as_override,
     config_from_dict,
+    config_values,
     dump_config,
     keep_stored_defaults,
     load_config,
@@ -18,16 +19,8 @@ from megalm.config.loading import (
 from megalm.config.model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from megalm.config.optim import Fp16Config, OptimConfig
 from megalm.config.parallel import DeepSpeedConfig, FsdpConfig, ParallelConfig
-from megalm.config.schema import (
-    LAYOUT_KEYS,
-    CheckpointConfig,
-    Config,
-    GuardConfig,
-    RunConfig,
-    ScriptConfig,
-    TrainConfig,
-    WandbConfig,
-)
+from megalm.config.run_sections import CheckpointConfig, GuardConfig, RunConfig, TrainConfig, WandbConfig
+from megalm.config.schema import LAYOUT_KEYS, Config, ScriptConfig
 from megalm.config.segments import Segment, in_phase, plan_segments
 from megalm.config.seq2seq import Search, TranslateConfig
 from megalm.config.training_options import LoadingConfig, LossConfig

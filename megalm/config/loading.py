@@ -167,16 +167,19 @@ def _refuse_credentials(value: Any) -> None:
             raise UserError(f"{error}.") from None
 
 
-def dump_config(config: Config, *, stated_only: bool = False) -> str:
-    """YAML that `load_config` reads back to an equal config. `stated_only` leaves out the keys that are not set."""
+def config_values(config: Config, *, stated_only: bool = False) -> dict[str, Any]:
+    """What `dump_config` writes, as JSON data."""
     values = config.model_dump(mode="json", exclude_unset=stated_only)
     if config.parallel.auto:  # Writing a default down would fix it.
         for section, keys in LAYOUT_KEYS.items():
             for key in set(keys) - getattr(config, section).model_fields_set:
                 values.get(section, {}).pop(key, None)
-    return yaml.safe_dump(
-        {name: keys for name, keys in values.items() if keys}, sort_keys=False, allow_unicode=True
-    )
+    return {name: keys for name, keys in values.items() if keys}
+
+
+def dump_config(config: Config, *, stated_only: bool = False) -> str:
+    """YAML that `load_config` reads back to an equal config. `stated_only` leaves out the keys that are not set."""
+    return yaml.safe_dump(config_values(config, stated_only=stated_only), sort_keys=False, allow_unicode=True)
 
 
 def as_override(key: str, value: Any) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from megalm.checkpoint import CheckpointFolder, is_checkpoint, is_run, run_of
-from megalm.config.schema import TrainConfig
+from megalm.config import TrainConfig
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import disk_errors
 from megalm.tools.curves import METRICS_FILE

@@ -13,12 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from data_utils.errors import DataError
 from data_utils.tokenization import load_tokenizer
 from megalm.checkpoint import CheckpointFolder, Lock
-from megalm.config import WRITTEN_BY_A_RUN, Config, dump_config
+from megalm.config import WRITTEN_BY_A_RUN, Config, config_values, dump_config
 from megalm.runtime.disks import Disks, find_disks
 from megalm.runtime.environment import TAKES_OVER, host_timeout
 from megalm.runtime.errors import UserError
@@ -58,12 +56,10 @@ def _fingerprint(tokenizer: Path) -> str | None:
         return None
 
 
-def _lasting_config(config: Config) -> str:
-    """The text of the run's config.yaml, without the keys that apply to one job only."""
+def _lasting(config: Config) -> Config:
+    """Without the keys that apply to one job only."""
     lasting = config.replace("train", stop_at=None).replace("run", allow_changes=[])
-    # Each phase fills in what the config leaves open for itself.
-    text = dump_config(lasting.replace("checkpoint", skip_loading=[]), stated_only=bool(config.phases))
-    return WRITTEN_BY_A_RUN + text
+    return lasting.replace("checkpoint", skip_loading=[])
 
 
 class RunFolder:
@@ -169,18 +165,18 @@ class RunFolder:
 
     def _config_text(self, setup: Setup) -> str:
         """It keeps any `parallel: auto`, so that the next job chooses anew. A comment says what this one chose."""
-        text = self._recorded_config(setup)
-        if not uses_auto(self._whole):
-            return text
-        if not self._whole.phases:
-            text = _lasting_config(reopened(setup.config, self._whole))
-        return f"{text}# This job's layout: {describe_layout(setup.config)}\n"
+        config, comment = self._recorded_config(setup), ""
+        if uses_auto(self._whole):
+            config = config if config.phases else _lasting(reopened(setup.config, self._whole))
+            comment = f"# This job's layout: {describe_layout(setup.config)}\n"
+        # Each phase fills in what the config leaves open for itself.
+        return WRITTEN_BY_A_RUN + dump_config(config, stated_only=bool(config.phases)) + comment
 
-    def _recorded_config(self, setup: Setup) -> str:
+    def _recorded_config(self, setup: Setup) -> Config:
         if not self._whole.phases:
-            return _lasting_config(setup.config)
+            return _lasting(setup.config)
         whole = self._whole.replace("train", skip_steps=setup.config.train.skip_steps)
-        return _lasting_config(whole.replace("run", resume_from=setup.config.run.resume_from))
+        return _lasting(whole.replace("run", resume_from=setup.config.run.resume_from))
 
     def complete_checkpoint(self, setup: Setup, staging: Path) -> None:
         setup.corpora.tokenizer.save(staging / "tokenizer")
@@ -218,7 +214,7 @@ class RunFolder:
             "identity": f"{run_identity(setup.config, setup.corpora)}/{setup.steps}",
             "skip_loading": skipped,
             "data": without_splits(setup.corpora.identity()),
-            "config": yaml.safe_load(self._recorded_config(setup)),
+            "config": config_values(self._recorded_config(setup), stated_only=bool(self._whole.phases)),
         }
         self._append(JOB_HISTORY, record)
 
