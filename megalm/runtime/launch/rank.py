@@ -31,6 +31,7 @@ from megalm.runtime.launch.survivors import UsableRanks
 from megalm.runtime.launch.torchrun import ElasticRank
 from megalm.runtime.launch.watchdog import Watchdog
 from megalm.runtime.logs import tolerate_closed_output
+from megalm.runtime.restarts import earlier_final_exit
 from megalm.runtime.signals import ignore_stop_signals, run_at_exit
 from megalm.runtime.world import World, join_ranks
 
@@ -64,6 +65,9 @@ def run_as_rank(work: Work, usable_ranks: UsableRanks | None = None) -> int:
     elastic = ElasticRank(store, status_store, usable_ranks)
     env = elastic.take_place(env)
     watchdog = Watchdog(status_store, env.rank, env.size, hosts_store)
+    if final := earlier_final_exit():
+        message = f"torchrun has restarted a job that had ended for good, so it ends again. {final.message}"
+        watchdog.end(Failure(final.status, message))
     try:
         world = watchdog.world = _join(env, store)
         status = work(world, watchdog.set_hang_timeout)

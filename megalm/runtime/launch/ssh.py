@@ -143,6 +143,7 @@ class RemoteRanks:
         self._inbox: _Inbox = queue.Queue()
         self._connections: dict[Host, _Connection] = {}
         self._ready: set[Host] = set()
+        self._unreported: Failure | None = None  # An agent's. It may be only the symptom of a lost host.
 
     def run(self, arguments: Sequence[str], started: float) -> int | Failure:
         raise_open_file_limit()  # Each host takes three pipes.
@@ -153,6 +154,8 @@ class RemoteRanks:
             outcome = self._watch({"arguments": list(arguments), "started": started})
             if isinstance(outcome, Failure) and outcome.crashed:
                 self._call_roll()
+            if self._unreported and not self.lost:
+                report(self._unreported)
             return outcome
         finally:
             self._hang_up()
@@ -184,10 +187,10 @@ class RemoteRanks:
                         connection.send(job)
             elif "failure" in message and status is None:
                 failure = Failure(**message["failure"])
-                return failure if message["reported"] else _reported(failure)
-            elif (
-                "status" in message or status is not None
-            ):  # A host that is lost after the end fails nothing.
+                self._unreported = None if message["reported"] else failure
+                return failure
+            elif "status" in message or status is not None:
+                # A host that is lost after the job's end fails nothing.
                 waiting.discard(host)
                 status = message.get("status", status)
                 if not waiting:

@@ -33,7 +33,7 @@ _BEAT_SECONDS = 0.5
 _RANGE_OF_NODES = re.compile(r"(?:^| )--nnodes[= ]\d+:\d+")
 
 
-def _is_elastic() -> bool:
+def is_elastic() -> bool:
     """Return whether torchrun was given `--nnodes MIN:MAX`. It has no variable that tells its ranks so."""
     if ":" in os.environ.get("PET_NNODES", ""):  # torchrun's own variable for that option.
         return True
@@ -61,13 +61,15 @@ class ElasticRank:
             return env
         per_host = int(os.environ["LOCAL_WORLD_SIZE"])
         if env.rank == 0:
-            ranks = _choose_ranks(self._usable_ranks, env.size, per_host) if _is_elastic() else None
+            ranks = _choose_ranks(self._usable_ranks, env.size, per_host) if is_elastic() else None
             self._store.set(_RANKS_IN_USE, json.dumps(ranks))
         if (ranks := json.loads(self._store.get(_RANKS_IN_USE))) is None:
             return env
         os.environ[TAKES_OVER] = "1"
         if env.size > per_host:
             self._heartbeat = _Heartbeat(self._store, env, per_host, ranks)
+            if env.rank == 0:
+                _warn_of_limits()
         if env.rank >= ranks:
             self._stand_by(env)
         self._spares_to_wait_for = env.size - ranks if env.rank == 0 else 0
@@ -92,6 +94,18 @@ class ElasticRank:
         except dist.DistError:
             os._exit(EXIT_FAILED)
         Watchdog(self._status_store, env.rank, env.size, hosts_store=False).end(failure)
+
+
+def _warn_of_limits() -> None:
+    """Name the settings with which torchrun would not go on, while the user can still change them."""
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS") == "0":
+        _log.warning("This job will end if it loses a host. To go on instead, give torchrun --max-restarts.")
+    elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        _log.warning(
+            "This job cannot go on without %s, since torchrun keeps the address of rank 0's host across restarts. "
+            "To lift that, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 for torchrun on every host.",
+            socket.gethostname(),
+        )
 
 
 def _choose_ranks(usable_ranks: UsableRanks, available: int, per_host: int) -> int:

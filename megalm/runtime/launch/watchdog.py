@@ -15,11 +15,13 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from megalm.runtime.errors import EXIT_FAILED
+from megalm.runtime.environment import LAUNCHER_PID
+from megalm.runtime.errors import EXIT_FAILED, EXIT_INTERRUPTED
 from megalm.runtime.launch import diagnosis
 from megalm.runtime.launch.status_store import Failure, StatusStore
 from megalm.runtime.locks import release_all
 from megalm.runtime.polling import poll
+from megalm.runtime.restarts import forbid_restart
 from megalm.runtime.world import World
 
 _HEARTBEAT_SECONDS = 0.5
@@ -87,6 +89,9 @@ class Watchdog:
         last_resort.start()
         failure = self._agree_on(failure)
         last_resort.cancel()
+        # torchrun itself interrupts the ranks when a host joins or leaves, so an interruption is not final.
+        if not (failure.crashed or failure.again or failure.status == EXIT_INTERRUPTED):
+            forbid_restart(failure.status, failure.message)
         # Give the other ranks time to read the cause, and keep this one from rejoining a store that is about to go.
         if self._hosts_store or failure.again:
             time.sleep(3 * _HEARTBEAT_SECONDS)
@@ -106,7 +111,9 @@ class Watchdog:
             self._status_store.wait_for_report(_REPORT_SECONDS)
             return self._status_store.failure() or own
         except dist.DistError:
-            report(own)
+            # megalm's launcher names a lost first host once. Each rank's own crash is only a symptom of that.
+            if not (own.crashed and LAUNCHER_PID in os.environ):
+                report(own)
             return own
 
     def _watch(self) -> None:

@@ -7,8 +7,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from megalm.runtime.errors import Interrupted
+from megalm.runtime.errors import EXIT_INTERRUPTED, Interrupted
 from megalm.runtime.locks import Lock
+from megalm.runtime.restarts import forbid_restart
 from megalm.runtime.signals import handle_stop_signals, restore_handlers
 from megalm.training.loop import Callback, Loop
 from megalm.training.step import Request, StepResult
@@ -59,6 +60,8 @@ class Controls(Callback):
                 self._files[request].unlink(missing_ok=True)
             if Request.STOP in asked:
                 self._reason = "the STOP file"
+        if self._reason != self._signal:  # A signal may be torchrun's own, before it restarts the ranks.
+            forbid_restart(EXIT_INTERRUPTED, f"It stopped because of {self._reason}.")
         return asked | ({Request.STOP} if self._reason else set())
 
     def after_step(self, loop: Loop, result: StepResult) -> None:

@@ -71,9 +71,7 @@ class RunFolder:
         self.path = Path(config.dir).expanduser()
         self.checkpoints = CheckpointFolder.of_run(self.path)
         self._timeout = config.lock_timeout
-        if (
-            TAKES_OVER in os.environ
-        ):  # A lost host may take one timeout to end its ranks, which frees the lock.
+        if TAKES_OVER in os.environ:  # A lost host's ranks hold the lock until they notice the loss.
             self._timeout += 3 * host_timeout()
         self.lock = Lock(self.path / ".lock", f"the run folder {self.path}")
         self.disks = Disks(leads=False)  # Known while the folder is held.

@@ -13,7 +13,7 @@ import pytest
 
 from tests.hosts import SSH_PORT, Hosts, program
 from tests.jobs import MEGALM, Job, wait_until, write_config
-from tests.runs import assert_same_run, curve, run, saved_steps
+from tests.runs import assert_same_run, by_default, curve, run, saved_steps
 from tests.shared_data import REPO
 
 pytestmark = pytest.mark.slow
@@ -146,49 +146,60 @@ def test_the_job_ends_with_one_message(forking_hosts, tmp_path, fault, status, w
     with _over_ssh(hosts, tmp_path, *_train_held(tmp_path, {2: 5}, **sections.get(fault, {}))) as job:
         if fault != "a divergence":
             job.wait_for("Holding 2 ranks")
-        if fault == "a mistake":
+        if fault == "a dead rank":
+            hosts.kill(hosts.ranks(1))
+        elif fault == "a mistake":
             (tmp_path / "go").mkdir()
-        hosts.kill({"a dead rank": hosts.ranks, "too few ranks": hosts.processes}.get(fault, lambda _: [])(1))
+        elif fault == "too few ranks":
+            hosts.kill(hosts.processes(0))
         assert job.wait() == status, job.log
     (message,) = _errors(job)
     assert words in message
-    assert "Going on" not in job.log
+    assert "Going on" not in job.log and "Traceback" not in job.log
     assert ("Lost" in job.log) == (fault == "too few ranks")
+    assert saved_steps(job.run_dir) == ([] if fault == "a divergence" else [3])
     _assert_no_ranks_are_left(hosts)
 
 
-def test_elastic_torchrun_goes_on_with_a_spare_rank(forking_hosts, reference, tmp_path):
-    hosts = forking_hosts
+# The host that is lost, and whether it is cut off or dies.
+LOSSES = {
+    "the first is cut off": (0, True),
+    "the first dies": (0, False),
+    "the second is cut off": (1, True),
+    "the second dies": (1, False),
+}
+
+
+@pytest.mark.parametrize("loss", by_default(LOSSES, "the first is cut off"))
+def test_elastic_torchrun_goes_on_with_a_spare_rank(forking_hosts, reference, tmp_path, loss):
+    hosts, (lost, is_cut_off) = forking_hosts, LOSSES[loss]
     arguments = _train_held(tmp_path, {4: 5}, parallel={"tensor": 2})
-    rendezvous = (
-        f"is_host={{}},last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt={HOST_TIMEOUT}"
-    )
+    timeouts = f"last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt={HOST_TIMEOUT}"
+    env = {**ON_A_NETWORK, "PET_NNODES": "2:3", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(lost == 0))}
 
     def torchrun(host, ranks):
         options = [
             *("--max-restarts=1", f"--nproc-per-node={ranks}", f"--local-addr={hosts.addresses[host]}"),
-            *("--rdzv-backend=c10d", f"--rdzv-endpoint={hosts.addresses[0]}:29400"),
-            f"--rdzv-conf={rendezvous.format(int(host == 0))}",
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint={hosts.addresses[2]}:29400"),
+            f"--rdzv-conf=is_host={int(host == 2)},{timeouts}",
         ]
-        command = [
-            *hosts.python_on(host),
-            "-m",
-            "torch.distributed.run",
-            *options,
-            "-m",
-            "megalm",
-            *arguments,
-        ]
-        return Job(tmp_path, *command, env={**ON_A_NETWORK, "PET_NNODES": "1:2"})
+        command = [*hosts.python_on(host), "-m", "torch.distributed.run", *options]
+        return Job(tmp_path, *command, "-m", "megalm", *arguments, env=env)
 
-    with torchrun(0, 3) as first, torchrun(1, 1) as second:
+    with torchrun(2, 2) as last, torchrun(0, 1) as first, torchrun(1, 1) as second:
         first.wait_for("Holding 4 ranks")
-        hosts.cut_off(1)
-        assert first.wait() == 0, first.log
+        if is_cut_off:
+            hosts.cut_off(lost)
+        else:
+            hosts.kill(hosts.processes(lost))
+        survivor = first if lost else second
+        assert (survivor.wait(), last.wait()) == (0, 0), survivor.log + last.log
+        _assert_no_ranks_are_left(hosts)
+    if is_cut_off:
         assert "node1 has not heard from the job's first host" in second.log
-    assert "Lost the host of rank 3 (process" in first.log
-    assert "Going on with 2 of 3 ranks" in first.log
-    _assert_no_ranks_are_left(hosts)
+        assert ("Lost the host of rank 1 (process" in first.log) == (lost == 1)
+    assert ("cannot go on without node0" in first.log) == (lost == 1)
+    assert "Going on with 2 of 3 ranks" in survivor.log
     assert_same_run(first.run_dir, reference)
 
 
@@ -216,10 +227,9 @@ def test_the_deepspeed_launcher_trains_on_two_hosts(hosts, reference, tmp_path):
     assert_same_run(job.run_dir, reference)
 
 
-def test_doctor_sees_both_hosts_and_a_missing_path(hosts, tmp_path):
-    with _over_ssh(
-        hosts, tmp_path, "doctor", "--quick", "--path", tmp_path, "--path", tmp_path / "absent"
-    ) as job:
+def test_doctor_sees_both_hosts_and_a_missing_path(forking_hosts, tmp_path):
+    arguments = ["doctor", "--quick", "--path", tmp_path, "--path", tmp_path / "absent"]
+    with _over_ssh(forking_hosts, tmp_path, *arguments) as job:
         assert job.wait() == 1, job.log
     # The log mixes stdout with stderr, whose lines may arrive in the middle of the JSON.
     findings = json.loads("\n".join(line for line in job.log.splitlines() if line[:1] in "{ }"))

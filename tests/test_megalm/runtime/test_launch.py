@@ -10,9 +10,12 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import pytest
 
+from megalm.runtime.launch.torchrun import is_elastic
 from tests.jobs import (
     MEGALM,
     TORCHRUN,
@@ -62,6 +65,35 @@ def test_under_torchrun_a_mistake_is_told_once(tmp_path):
     with Job(tmp_path, *command, "optim.lrr=1") as job:
         assert job.wait() != 0
         assert job.log.count("Did you mean optim.lr?") == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("optim.lr=1e30", "The run diverged"),
+        ("run.time_limit=0.001", "It stopped because of the time limit."),
+    ],
+)
+def test_torchrun_does_not_resume_a_job_that_has_ended_for_good(tmp_path, setting, words):
+    command = (*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", f"--log-dir={tmp_path / 'logs'}")
+    config = write_config(tmp_path, guard={"max_rollbacks": 0})
+    with Job(tmp_path, *command, "-m", "megalm", "train", config, setting) as job:
+        assert job.wait() != 0
+    assert job.log.count(f"ended for good, so it ends again. {words}") == 1, job.log
+    assert len((job.run_dir / "job-history.jsonl").read_text().splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"), [("--nnodes=1:4", True), ("--nnodes 2:3", True), ("--nnodes 2", False)]
+)
+def test_a_rank_finds_the_elastic_mode_in_the_arguments_of_torchrun(nodes, expected):
+    with subprocess.Popen(
+        ["sh", "-c", "read line", "torchrun", *nodes.split()], stdin=subprocess.PIPE
+    ) as torchrun:
+        parent = psutil.Process(torchrun.pid)
+        wait_until(lambda: "torchrun" in parent.cmdline())
+        with mock.patch.object(psutil.Process, "parents", return_value=[parent]):
+            assert is_elastic() == expected
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):
