@@ -1,164 +1,192 @@
-"""Kill a job again and again, and check that it ends as an unbroken one does. Linux only.
+"""Kill jobs again and again, and check that each run ends as an unbroken one does. Linux only.
 
-    python benchmarks/fault_campaign.py [--kills 100] [--ranks 2] [--tensor 2] [--seed 0]
+    python benchmarks/fault_campaign.py [--kills 100] [--tally FILE] [--minutes M] [--only SCENARIO ...]
 
-Each SIGKILL hits the launcher or a random rank: during start-up, at a random moment of training, or
-while a checkpoint is being written. After each, the newest checkpoint must be no older than any that was
-seen before, all must be intact, and no rank may be left. It prints JSON, or exits with 1 and the cause.
+Each run takes the scenario that has had the fewest kills. A SIGKILL hits the launcher, a rank or all of them, at a
+random moment of start-up, a resume, a step, a save, pruning, a phase's border, a fetch or an upload. After each,
+no committed checkpoint may be lost or damaged, and no rank may be left. At the end of a run, its tensors and metrics
+must equal an unbroken run's bit for bit.
+
+The jobs are `megalm train` commands, forked from this process, which has imported torch already. Remote checkpoints go
+to an S3 server on loopback. It needs the tests' dependencies.
+
+With --tally, each finished run adds a line to that file, and --kills counts the kills that are in it already. So the
+same command continues a campaign that was stopped. It prints the sums as JSON. A fault ends it with status 1.
 """
 
 import argparse
+import importlib
 import json
 import os
 import random
-import signal
-import subprocess
+import shutil
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, redirect_stdout, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from measuring import TEXT
+os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")  # torch reads them when it is imported.
+sys.path.append(str(Path(__file__).parents[1]))
 
-from megalm.checkpoint import CheckpointFolder, open_checkpoint, read_tensor
-from megalm.config import config_from_dict, dump_config
-from megalm.training import read_metrics
+from fault_ledger import Bucket, Fault
+from fault_run import KilledRun
 
-MOMENTS = {"start-up": 1, "training": 4, "saving": 5}
-CONFIG = {
-    "run": {"dir": "run"},
-    "model": {"layers": 2, "hidden": 64, "heads": 4, "dropout": 0.1},
-    "data": {"train": TEXT, "split": [999, 1], "seq_len": 32},
-    "train": {"steps": 100_000, "global_batch": 6, "save_every": 5, "eval_every": 20},
+from megalm.config import config_from_dict
+from tests import forks, s3
+from tests.runs import TINY, merged
+
+ENDLESS = 100_000
+BASE = merged(
+    TINY,
+    {"train": {"steps": ENDLESS, "save_every": 3, "eval_every": 6}, "checkpoint": {"keep_every": 15}},
+)
+EXPERTS = {"arch": "qwen3_moe", "experts": 4, "top_k": 2, "expert_hidden": 16, "shared_experts": 1}
+PHASES = [
+    {"name": "ramp", "steps": 8, "ramp_from": 4},
+    {"name": "tensor", "steps": 7, "parallel": {"tensor": 2}},
+    {"name": "long", "steps": 8, "data": {"seq_len": 32}, "parallel": {"tensor": 1, "context": 2}},
+    {"name": "fsdp", "steps": 7, "parallel": {"context": 1, "backend": "fsdp"}, "optim": {"lr": 1e-3}},
+    {"name": "anneal", "steps": ENDLESS, "parallel": {"backend": "ddp"}, "optim": {"schedule": "linear"}},
+]
+# Each has 2 ranks, unless it says otherwise. Its other keys are sections of the config.
+SCENARIOS: dict[str, dict[str, Any]] = {
+    "tensor": {"parallel": {"tensor": 2, "overlap": False}},
+    "sequence": {"parallel": {"tensor": 2, "sequence": True, "overlap": True}},
+    "pipeline": {"parallel": {"pipeline": 2, "interleave": 2}, "model": {"layers": 4}},
+    "zero_bubble": {"parallel": {"pipeline": 2, "schedule": "zero_bubble"}},
+    "context_all_to_all": {"parallel": {"context": 2, "context_all_gather": 1}},
+    "context_all_gather": {"parallel": {"context": 2, "context_all_gather": 2}},
+    "experts": {"parallel": {"expert": 2, "overlap": True}, "model": EXPERTS},
+    "sharded_optimizer": {
+        "parallel": {"shard_optimizer": True},
+        "train": {"precision": "fp16", "ema_decay": 0.9},
+    },
+    "blocking_saves": {"parallel": {"shard_optimizer": False}, "checkpoint": {"background": False}},
+    "fsdp": {"parallel": {"backend": "fsdp"}},
+    "zero2": {"parallel": {"backend": "deepspeed", "zero": 2}},
+    "zero3": {"parallel": {"backend": "deepspeed", "zero": 3}},
+    "four_ranks": {
+        "ranks": 4,
+        "parallel": {"pipeline": 2, "schedule": "zero_bubble", "expert": 2, "shard_optimizer": True},
+        "model": EXPERTS,
+    },
+    "phases": {"phases": PHASES},
+    "remote": {"remote": True},
+    "remote_phases": {"remote": True, "phases": PHASES},
+    "remote_frozen": {"remote": True, "parallel": {"tensor": 2}, "model": {"train_only": ["attention"]}},
 }
-
-
-def is_alive(pid: int) -> bool:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
+# s3fs imports these only when it first connects.
+S3_IMPORTS = ["s3fs", "aiobotocore.client", "aiobotocore.httpsession"]
 
 
 class Campaign:
-    def __init__(self, folder: Path, ranks: int, tensor: int, seed: int) -> None:
-        self.folder, self.ranks = folder, ranks
-        self.counts: Counter[str] = Counter()
-        self.newest = 0
-        self._random = random.Random(seed)
-        self._checkpoints = CheckpointFolder(folder / "run" / "checkpoints")
-        self._log = folder / "log"
-        self._launcher: subprocess.Popen[bytes] | None = None
-        config = config_from_dict({**CONFIG, "parallel": {"tensor": tensor}})
-        (folder / "config.yaml").write_text(dump_config(config))
+    """`runs` has a record of each finished run, including those that the file `tally` held at the start."""
 
-    def start(self, *arguments: str) -> "subprocess.Popen[bytes]":
-        command = [
-            sys.executable,
-            "-m",
-            "megalm",
-            "train",
-            "config.yaml",
-            f"--nproc={self.ranks}",
-            *arguments,
-        ]
-        with self._log.open("a") as log:
-            return subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+    def __init__(self, tally: Path | None, resources: ExitStack) -> None:
+        self._tally = tally
+        self.runs: list[dict[str, Any]] = []
+        if tally and tally.exists():
+            self.runs = [json.loads(line) for line in tally.read_text().splitlines()]
+        self._s3_endpoint = cache(
+            lambda: resources.enter_context(s3.serving()).environment["AWS_ENDPOINT_URL"]
+        )
 
-    def kill_once(self) -> None:
-        launcher = self._launcher = self._launcher or self.start("--max-restarts=1000000")
-        children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children")
+    def kills(self) -> Counter[str]:
+        return sum((Counter({run["scenario"]: run["kills"]}) for run in self.runs), Counter())
 
-        def live_ranks() -> list[int]:
-            return [pid for pid in map(int, children.read_text().split()) if is_alive(pid)]
+    def add_run(self, scenario: str, kills: int) -> dict[str, Any]:
+        """A run that finds a fault ends there, and keeps its folder."""
+        began, seed = time.monotonic(), random.randrange(2**31)
+        record: dict[str, Any] = {"scenario": scenario, "seed": seed, "steps": 0}
+        folder = Path(tempfile.mkdtemp(prefix="fault-campaign-"))
+        try:
+            with closing(self._new_run(folder, scenario, seed)) as run:
+                for _ in range(kills):
+                    run.kill_once()
+                record["steps"] = run.finish()
+        except Fault as fault:
+            record["fault"] = f"In {folder}: {fault}"
+        finally:
+            if "fault" not in record:
+                shutil.rmtree(folder)
+        record |= {"kills": run.kills, "seconds": round(time.monotonic() - began, 1), "counts": +run.counts}
+        self.runs.append(record)
+        if self._tally:
+            with self._tally.open("a") as file:
+                file.write(json.dumps(record) + "\n")
+        return record
 
-        self._wait("the ranks to start", lambda: len(live_ranks()) == self.ranks)
-        ranks, logged = live_ranks(), self._log.stat().st_size
-        (moment,) = self._random.choices(list(MOMENTS), list(MOMENTS.values()))
-        if moment != "start-up":
-            self._wait("a step", lambda: b"| loss" in self._log.read_bytes()[logged:])
-        until = time.monotonic() + self._random.uniform(0, 5 if moment == "start-up" else 1)
-        self._wait("the moment", lambda: time.monotonic() > until)
-        if moment == "saving":
-            self._wait("a save", self._half_saved)
-            time.sleep(self._random.uniform(0, 0.02))
-        victim = self._random.choice([launcher.pid, *ranks])
-        os.kill(victim, signal.SIGKILL)
-        if victim == launcher.pid:
-            launcher.wait()
-            self._launcher = None
-        self._wait("the ranks to end", lambda: not any(map(is_alive, ranks)))
-        self.counts.update(["of the launcher" if victim == launcher.pid else "of a rank"])
-        self.counts.update(["left a save half written"] * self._half_saved())
-        for step in self._checkpoints.steps():
-            with open_checkpoint(self._checkpoints.of_step(step)):
-                pass
-
-    def _half_saved(self) -> bool:
-        with suppress(OSError):
-            return any(self._checkpoints.path.glob(".staging-*/model"))
-        return False
-
-    def _wait(self, what: str, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + 120
-        while True:
-            met = condition()
-            newest = max(self._checkpoints.steps(), default=0)
-            if newest < self.newest:
-                self.fail(f"The checkpoint of step {self.newest} was lost.")
-            self.newest = newest
-            if met:
-                return
-            if time.monotonic() > deadline or (self._launcher and self._launcher.poll() is not None):
-                self.fail(f"Waited in vain for {what}.")
-            time.sleep(0.003)
-
-    def stop(self) -> None:
-        if self._launcher is not None:
-            self._launcher.kill()
-            self._launcher.wait()
-
-    def fail(self, cause: str) -> None:
-        sys.exit(f"{self._log.read_text()[-3000:]}\n{cause}")
-
-
-def outcome(run: Path) -> dict[str, Any]:
-    with open_checkpoint(run) as checkpoint:
-        state: dict[str, Any] = {
-            name: read_tensor(checkpoint, name, section).numpy().tobytes()
-            for section in ("model", "optimizer")
-            for name in checkpoint.manifest.tensors[section]
+    def _new_run(self, folder: Path, scenario: str, seed: int) -> KilledRun:
+        sections = dict(SCENARIOS[scenario])
+        ranks, phases = sections.pop("ranks", 2), sections.pop("phases", [])
+        bucket = Bucket(self._s3_endpoint(), f"run-{seed}") if sections.pop("remote", False) else None
+        own = {
+            "run": {"dir": "run", "seed": seed},
+            "data": {"cache_dir": str(folder / "cache")},
+            "checkpoint": {"remote": bucket and bucket.url},
         }
-    keys = ("step", "loss", "grad_norm", "valid_loss")
-    return state | {
-        "metrics": [[row.get(key) for key in keys] for row in read_metrics(run / "metrics.jsonl")]
-    }
+        values: dict[str, Any] = merged(BASE, sections, own)
+        if phases:
+            values["phases"] = phases
+            del values["train"]["steps"]
+        return KilledRun(folder, config_from_dict(values), ranks, bucket)
+
+    def summary(self) -> dict[str, Any]:
+        kills = self.kills()
+        counts = sum((Counter(run["counts"]) for run in self.runs), Counter[str]())
+        return {
+            "kills": kills.total(),
+            "runs": len(self.runs),
+            "runs_equal_to_unbroken": sum("fault" not in run for run in self.runs),
+            "faults": [run["fault"] for run in self.runs if "fault" in run],
+            "steps": sum(run["steps"] for run in self.runs),
+            "seconds_per_kill": round(sum(run["seconds"] for run in self.runs) / max(1, kills.total()), 2),
+            "kills_by_scenario": kills,
+            "counts": dict(sorted(counts.items())),
+        }
+
+
+def fork_the_jobs() -> None:
+    for name in (*forks.SLOW_IMPORTS, *S3_IMPORTS):
+        with suppress(ImportError), redirect_stdout(sys.stderr):  # DeepSpeed logs to stdout.
+            importlib.import_module(name)
+    forks.fork_subprocesses()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name, default in {"kills": 100, "ranks": 2, "tensor": 2, "seed": 0}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--kills", type=positive, default=100)
+    parser.add_argument("--kills-per-run", type=positive, default=20, help="At most this many.")
+    parser.add_argument("--tally", type=Path, metavar="FILE")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="Begin no run after this time.")
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS), metavar="SCENARIO")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        campaign = Campaign(Path(folder), args.ranks, args.tensor, args.seed)
-        try:
-            for kill in range(1, args.kills + 1):
-                campaign.kill_once()
-                print(f"Kill {kill}: the newest checkpoint is of step {campaign.newest}.", file=sys.stderr)
-        finally:
-            campaign.stop()
-        last = campaign.newest + 10
-        for run in (["run.dir=run"], ["run.dir=unbroken", "train.save_every=1000000"]):
-            if campaign.start(*run, f"train.stop_at={last}").wait():
-                campaign.fail("The last job failed.")
-        broken, unbroken = (outcome(Path(folder, name)) for name in ("run", "unbroken"))
-        if different := [name for name in unbroken if broken[name] != unbroken[name]]:
-            campaign.fail(f"These differ from the unbroken run's: {different}")
-    print(json.dumps({"kills": args.kills, **campaign.counts, "steps": last, "equals_unbroken_run": True}))
+    deadline = time.monotonic() + 60 * args.minutes
+    share = -(-args.kills // len(args.only))
+    fork_the_jobs()
+    with ExitStack() as resources:
+        campaign = Campaign(args.tally, resources)
+        while (left := args.kills - (kills := campaign.kills()).total()) > 0 and time.monotonic() < deadline:
+            scenario = min(args.only, key=kills.__getitem__)
+            record = campaign.add_run(scenario, min(left, args.kills_per_run, share - kills[scenario]))
+            verdict = record.get("fault", "It equals the unbroken run.")
+            print(
+                f"{scenario}: {record['kills']} kill(s) in {record['seconds']} s. {verdict}", file=sys.stderr
+            )
+            if "fault" in record:
+                break
+    print(json.dumps(summary := campaign.summary(), indent=2))
+    sys.exit(1 if summary["faults"] else 0)
 
 
 if __name__ == "__main__":

@@ -89,8 +89,13 @@ def _start(command, stdout, stderr, cwd, env):
     os.chdir(cwd)
     for descriptor, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
-    subprocess.Popen.__init__ = _popen_that_forks
+    fork_subprocesses()
     become(command, env)
+
+
+def fork_subprocesses():
+    """From now on, `subprocess.Popen` runs a command that `can_fork` in a fork of this process."""
+    subprocess.Popen.__init__ = _popen_that_forks
 
 
 def _popen_that_forks(self, args, *more, **options):

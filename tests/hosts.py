@@ -75,6 +75,10 @@ class Hosts:
     def serve(self, host, *command, **options):
         self._daemons.append(subprocess.Popen([*self.on(host), *map(str, command)], **options))
 
+    def listens(self, host, port):
+        command = [self._ip, "netns", "exec", self._spaces[host], program("ss"), "-Hltn", f"sport = :{port}"]
+        return bool(subprocess.run(command, capture_output=True, check=True).stdout)
+
     def processes(self, host):
         """The ids of those on a host. The tests started them all."""
         listed = subprocess.run(

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import uuid
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -42,10 +43,9 @@ class Server(NamedTuple):
         self.process.send_signal(signal.SIGCONT)
 
 
-@pytest.fixture(scope="module")
-def s3():
-    import fsspec
-
+@contextmanager
+def serving():
+    """Run a server, and point this process's environment at it."""
     with subprocess.Popen(
         [sys.executable, "-c", _SERVE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as process:
@@ -58,9 +58,17 @@ def s3():
             "NO_PROXY": "127.0.0.1",
             "no_proxy": "127.0.0.1",
         }
-        fsspec.get_filesystem_class("s3").clear_instance_cache()  # An instance keeps its endpoint.
         try:
             with mock.patch.dict(os.environ, environment):
                 yield Server(process, environment)
         finally:
             process.kill()
+
+
+@pytest.fixture(scope="module")
+def s3():
+    import fsspec
+
+    fsspec.get_filesystem_class("s3").clear_instance_cache()  # An instance keeps its endpoint.
+    with serving() as server:
+        yield server

@@ -102,8 +102,8 @@ def _warn_of_limits() -> None:
         _log.warning("This job will end if it loses a host. To go on instead, give torchrun --max-restarts.")
     elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         _log.warning(
-            "This job cannot go on without %s, since torchrun keeps the address of rank 0's host across restarts. "
-            "To lift that, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 for torchrun on every host.",
+            "This job cannot go on without %s, or take in another host, since torchrun keeps its store across "
+            "restarts. To allow both, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 for torchrun on every host.",
             socket.gethostname(),
         )
 

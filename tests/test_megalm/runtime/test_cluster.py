@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -174,7 +175,7 @@ LOSSES = {
 def test_elastic_torchrun_goes_on_with_a_spare_rank(forking_hosts, reference, tmp_path, loss):
     hosts, (lost, is_cut_off) = forking_hosts, LOSSES[loss]
     arguments = _train_held(tmp_path, {4: 5}, parallel={"tensor": 2})
-    timeouts = f"last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt={HOST_TIMEOUT}"
+    timeouts = f"last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt={HOST_TIMEOUT}"
     env = {**ON_A_NETWORK, "PET_NNODES": "2:3", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(lost == 0))}
 
     def torchrun(host, ranks):
@@ -186,7 +187,12 @@ def test_elastic_torchrun_goes_on_with_a_spare_rank(forking_hosts, reference, tm
         command = [*hosts.python_on(host), "-m", "torch.distributed.run", *options]
         return Job(tmp_path, *command, "-m", "megalm", *arguments, env=env)
 
-    with torchrun(2, 2) as last, torchrun(0, 1) as first, torchrun(1, 1) as second:
+    with ExitStack() as jobs:
+        last = jobs.enter_context(torchrun(2, 2))
+        wait_until(
+            lambda: hosts.listens(2, 29400)
+        )  # A host that came too early would back off, and join late.
+        first, second = (jobs.enter_context(torchrun(host, 1)) for host in (0, 1))
         first.wait_for("Holding 4 ranks")
         if is_cut_off:
             hosts.cut_off(lost)
@@ -195,9 +201,9 @@ def test_elastic_torchrun_goes_on_with_a_spare_rank(forking_hosts, reference, tm
         survivor = first if lost else second
         assert (survivor.wait(), last.wait()) == (0, 0), survivor.log + last.log
         _assert_no_ranks_are_left(hosts)
-    if is_cut_off:
+    if is_cut_off:  # Each side of the cut notices, and so no rank waits for run.hang_timeout.
         assert "node1 has not heard from the job's first host" in second.log
-        assert ("Lost the host of rank 1 (process" in first.log) == (lost == 1)
+        assert "Lost the host of rank 1 (process" in first.log
     assert ("cannot go on without node0" in first.log) == (lost == 1)
     assert "Going on with 2 of 3 ranks" in survivor.log
     assert_same_run(first.run_dir, reference)
