@@ -17,8 +17,13 @@ _CLONE_NEWUTS, _CLONE_NEWNET = 0x04000000, 0x40000000
 
 
 def on(space, name, *arguments):
+    from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
     from tests.forks import become
 
+    # It only labels log records, and searches all imported modules each time. With as many as a fork has, that is
+    # slower than the tests' heartbeats.
+    dynamic_rendezvous.get_method_name = lambda depth=2: "unknown"
     libc = ctypes.CDLL(None)
     with open(f"/run/netns/{space}") as namespace:
         assert libc.setns(namespace.fileno(), _CLONE_NEWNET) == libc.unshare(_CLONE_NEWUTS) == 0

@@ -20,7 +20,7 @@ MEGALM = [sys.executable, "-m", "megalm"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
-def _start(command, stdout, stderr, cwd, env, fork):
+def start(command, stdout, stderr, cwd, env, fork):
     """Start `command` with the changes `env` to the environment, where None unsets a variable."""
     command = list(map(str, command))
     env = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
@@ -34,7 +34,7 @@ def finish(*command, cwd=None, env=None, fork=True, check=False):
     """Like `subprocess.run`, with the output captured. See tests/forks.py for `fork`."""
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        process = _start(command, *outputs, os.path.abspath(cwd or "."), env, fork)
+        process = start(command, *outputs, os.path.abspath(cwd or "."), env, fork)
         try:
             status = process.wait(500)
         finally:
@@ -101,7 +101,7 @@ class Job:
 
     def __init__(self, folder, *command, cwd=REPO, env=None, fork=True):
         self.run_dir, self._log = Path(folder) / "run", Path(folder) / f"job-{time.monotonic_ns()}.log"
-        self.process = _start(command, self._log, self._log, cwd, env, fork)
+        self.process = start(command, self._log, self._log, cwd, env, fork)
         self._seen = {}
 
     def __enter__(self):

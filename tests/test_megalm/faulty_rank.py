@@ -1,6 +1,7 @@
 """A job in which one rank misbehaves after step 2: python -m THIS CONFIG FAULT RANK RANKS."""
 
 import os
+import signal
 import sys
 import time
 
@@ -16,6 +17,8 @@ def _misbehave(loop, fault):
         raise ZeroDivisionError("on purpose")
     if fault == "hang":
         time.sleep(600)
+    if fault == "suspend":
+        os.kill(os.getpid(), signal.SIGSTOP)
     os._exit(int(fault))
 
 

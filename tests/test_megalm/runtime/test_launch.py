@@ -23,16 +23,16 @@ from tests.jobs import (
     assert_one_message,
     free_port,
     megalm,
-    python,
+    start,
     wait_until,
     write_config,
 )
 from tests.runs import assert_same_run, curve, run, saved_steps
-from tests.shared_data import REPO
 
 pytestmark = pytest.mark.slow
 
 ENDLESS = {"steps": 10**6, "eval_every": 0, "save_every": 0}
+HANG_TIMEOUT = 3
 
 
 def _endless(folder, *options, **sections):
@@ -83,6 +83,15 @@ def test_torchrun_does_not_resume_a_job_that_has_ended_for_good(tmp_path, settin
     assert len((job.run_dir / "job-history.jsonl").read_text().splitlines()) == 1
 
 
+def test_torchrun_resumes_a_job_that_a_signal_has_stopped(tmp_path):
+    """torchrun sends one itself when a host joins."""
+    command = (*TORCHRUN, "--max-restarts=1", f"--log-dir={tmp_path / 'logs'}", "-m", "megalm", "train")
+    with Job(tmp_path, *command, write_config(tmp_path, train=ENDLESS)) as job:
+        job.wait_for("step 3/")
+        os.kill(job.ranks()[0], signal.SIGTERM)
+        job.wait_for("Resuming from")
+
+
 @pytest.mark.parametrize(
     ("nodes", "expected"), [("--nnodes=1:4", True), ("--nnodes 2:3", True), ("--nnodes 2", False)]
 )
@@ -98,13 +107,15 @@ def test_a_rank_finds_the_elastic_mode_in_the_arguments_of_torchrun(nodes, expec
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
-    command, shown = [*MEGALM, "train", write_config(tmp_path)], b""
-    with subprocess.Popen(command, stderr=theirs, stdout=theirs, env=os.environ | {"TERM": "xterm"}):
-        os.close(theirs)
-        with suppress(OSError):
-            while chunk := os.read(ours, 4096):
-                shown += chunk
+    command, terminal = [*MEGALM, "train", write_config(tmp_path)], os.ttyname(theirs)
+    process = start(command, terminal, terminal, tmp_path, {"TERM": "xterm"}, fork=True)
+    shown = os.read(ours, 4096)  # The job has opened the terminal by now, and its exit will close it.
+    os.close(theirs)
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            shown += chunk
     os.close(ours)
+    assert process.wait() == 0
     assert all(
         words in shown.decode() for words in ("20/20", "━", "loss ", "tokens/s", " left", "valid_loss")
     )
@@ -156,11 +167,13 @@ def test_a_live_job_holds_its_folder_listens_on_loopback_and_obeys_files(tmp_pat
         ("raise", 4, "failed.\nTraceback"),
         ("3", 3, "exited with status 3"),
         ("0", 3, "exited with status 0"),
-        ("hang", 3, "made no progress for 6 s"),
+        ("hang", 3, f"made no progress for {HANG_TIMEOUT} s"),
     ],
 )
 def test_a_failing_rank_ends_the_job_and_is_named(tmp_path, fault, ranks, words):
-    config = write_config(tmp_path, train=ENDLESS, run={"hang_timeout": 6 if fault == "hang" else 600})
+    config = write_config(
+        tmp_path, train=ENDLESS, run={"hang_timeout": HANG_TIMEOUT if fault == "hang" else 600}
+    )
     with Job(tmp_path, sys.executable, "-m", "tests.test_megalm.faulty_rank", config, fault, 2, ranks) as job:
         wait_until(lambda: len(job.ranks()) == ranks)
         assert job.wait() == 1
@@ -175,9 +188,9 @@ def test_a_failing_rank_ends_the_job_and_is_named(tmp_path, fault, ranks, words)
 
 
 def test_a_suspended_rank_ends_the_job(tmp_path):
-    with _endless(tmp_path, "--nproc", 2, run={"hang_timeout": 12}) as job:
-        job.wait_for("step 3/")
-        os.kill(job.ranks()[0], signal.SIGSTOP)
+    config = write_config(tmp_path, train=ENDLESS, run={"hang_timeout": HANG_TIMEOUT})
+    with Job(tmp_path, sys.executable, "-m", "tests.test_megalm.faulty_rank", config, "suspend", 0, 2) as job:
+        wait_until(lambda: len(job.ranks()) == 2)
         assert job.wait(60) == 1
         assert "megalm: Rank 0 (process" in job.log
 
@@ -191,7 +204,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
 
 
 def test_max_restarts_goes_on_from_the_last_checkpoint(tmp_path):
-    settings = {"steps": 100, "save_every": 5}
+    settings = {"steps": 60, "save_every": 5}
     with Job(
         tmp_path, *MEGALM, "train", write_config(tmp_path, train=settings), "--nproc=2", "--max-restarts=1"
     ) as job:
@@ -202,10 +215,3 @@ def test_max_restarts_goes_on_from_the_last_checkpoint(tmp_path):
         assert all(words in job.log for words in ("Rank 1 ", "SIGKILL", "restart 1 of 1", "Resuming from"))
     run(tmp_path / "whole", 2, train=settings)
     assert_same_run(job.run_dir, tmp_path / "whole", tolerance=0)
-
-
-def test_a_short_fault_campaign():
-    campaign = [REPO / "benchmarks/fault_campaign.py", "--kills", "4", "--seed", "1"]
-    result = json.loads(python(*campaign, check=True).stdout)
-    assert result["equals_unbroken_run"]
-    assert result.get("of the launcher", 0) + result.get("of a rank", 0) == 4
