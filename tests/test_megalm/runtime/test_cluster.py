@@ -351,7 +351,8 @@ def test_the_sbatch_script_saves_on_the_signal_and_requeues_but_not_when_cancell
     wait_until(lambda: "step 3/" in log.read_text(), 60)
     warning = ("scancel", "--batch", "--signal=USR1", job)
     pre_emption = ("sbatch", "--partition=urgent", "--ntasks=2", "--output=/dev/null", "--wrap=true")
-    for cause in (warning, pre_emption):
+    causes = by_default({"warning": warning, "pre-emption": pre_emption}, "warning")
+    for cause in causes.values():
         slurm(*cause)
         wait_for_state("PENDING")
         step = f"step {saved_steps(tmp_path / 'run')[-1] + 2}/"
@@ -359,6 +360,6 @@ def test_the_sbatch_script_saves_on_the_signal_and_requeues_but_not_when_cancell
         wait_until(lambda step=step: step in log.read_text(), 90)
     slurm("scancel", job)
     wait_for_state("CANCELLED")
-    assert log.read_text().count("Requeueing") == log.read_text().count("Resuming from") == 2
+    assert log.read_text().count("Requeueing") == log.read_text().count("Resuming from") == len(causes)
     assert "tensor 1 x data 2" in log.read_text()
     assert curve(tmp_path / "run", "step") == list(range(1, saved_steps(tmp_path / "run")[-1] + 1))

@@ -99,6 +99,7 @@ def test_a_dry_run_prints_the_rank_map_and_a_missing_hostfile_is_fatal(tmp_path)
     assert plan["master_addr"] == "a"
     assert not (tmp_path / "run").exists()
     assert_one_message(megalm(*command, "--master-addr", "localhost"), "a cannot reach the first host")
+    assert_one_message(megalm(*command, "--min-ranks", 5), "--min-ranks is 5", "only 4 slot(s)")
 
 
 @pytest.mark.slow
