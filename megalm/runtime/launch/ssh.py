@@ -169,7 +169,8 @@ class RemoteRanks:
     def _watch(self, job: dict[str, Any]) -> int | Failure:
         first, *others = self._cluster.hosts
         self._send_setup(first, self._cluster.port)
-        waiting, status = set(self._connections), None
+        waiting = set(self._connections)
+        status: int | None = None
         while True:
             if self.signalled and self._ready != set(self._connections):
                 return _reported(Failure(EXIT_INTERRUPTED, "Interrupted before training began."))
@@ -194,6 +195,7 @@ class RemoteRanks:
                 waiting.discard(host)
                 status = message.get("status", status)
                 if not waiting:
+                    assert status is not None
                     return status
             else:
                 return self._disconnected(host, message["gone"])
