@@ -45,7 +45,7 @@ MADE_BY_MEGALM = {
     "AuxOutputs",
 }
 NOT_PROMISED = {
-    "train": "started",
+    "train": "started look_ahead",
     "Decoder": "recompute recompute_layers keyed_attention_dropout",
     "forward": "cache aux head stage",
     "Experiment": "check",

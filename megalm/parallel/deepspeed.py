@@ -162,12 +162,16 @@ class DeepSpeedBackend(BaseBackend):
             return factors.new_zeros(())
 
         factors = factors * (self._cautious_scale / self._scaler.loss_scale)
+        logger = logging.getLogger("DeepSpeed")
+        level = logger.level
+        logger.setLevel(logging.ERROR)  # It would report the cancelled step as an overflow.
         try:
             self.step(
                 [*batches, batches[0]], loss_sums, factors, factors.new_zeros((), dtype=torch.bool), call_off
             )
         finally:
             samples.stop()
+            logger.setLevel(level)
         self._engine.optimizer.overflow = False
         return samples.shards()
 

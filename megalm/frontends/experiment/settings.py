@@ -89,8 +89,7 @@ class TrainerSettings(Section):
         return self.eval_strategy or self.evaluation_strategy or "steps"
 
     def check(self) -> None:
-        supported = ("tensor", "backend", "zero", "shard_optimizer")
-        further = [key for key in self.parallel.changed() if key not in supported]
+        further = [key for key in self.parallel.changed() if key not in ("tensor", "backend", "zero")]
         problems = {
             "parallel": (further, f"has {', '.join(further)}, which only `megalm train` has"),
             "metric_for_best_model": (self.metric not in METRICS, f"must be one of {', '.join(METRICS)}"),

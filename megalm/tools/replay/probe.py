@@ -17,7 +17,6 @@ from megalm.tools.replay.explaining import Explanation, explain
 from megalm.tools.replay.history import History
 from megalm.tools.replay.measuring import Measurement, StepWatch
 from megalm.tools.replay.records import Row, job_of
-from megalm.tools.verify import only_errors_from
 from megalm.training import Callback, Guard, Loop, Request, StepResult, loss_factors
 from megalm.training.run.changes import show_data
 
@@ -96,8 +95,7 @@ class Probe(Callback):
             watch = StepWatch(loop, step)
             batches = loop.task.micro_batches(step)
             factors = loss_factors(loop.task, batches)[1]
-            # DeepSpeed would report the update that is left out as an overflow.
-            with generators.preserved(), only_errors_from("DeepSpeed"):
+            with generators.preserved():
                 loop.backend.differentiate(batches, loop.task.loss_sums, factors, training=True)
             self._before[step] = watch.finish()
             loop.world.tick()
