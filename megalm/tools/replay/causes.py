@@ -79,6 +79,11 @@ def _changes(conditions: Conditions, pairs: Sequence[tuple[Row, Row]]) -> Iterat
             break
     if callbacks := [name for job in jobs for name in job.config.get("run", {}).get("callbacks") or ()]:
         yield f"The run had the callback {callbacks[0]}, which may have changed it. A replay runs no callbacks."
+    resumes = history.checkpoint or len(jobs) > 1
+    if resumes and any(
+        "optimizer" in job.config.get("checkpoint", {}).get("skip_saving", ()) for job in jobs
+    ):
+        yield "The run's checkpoints lack the optimizer's state (checkpoint.skip_saving), so the updates differ."
     if config.model.has_registered_parts or config.loss.terms or config.optim.is_registered:
         yield "The run has parts of your own, whose code may have changed or may depend on the layout."
     for path in (path for own in conditions.configs for path in _token_files(own)):

@@ -284,6 +284,12 @@ def test_other_software_is_named_in_place_of_the_hardware(plain):
     assert found["status"] == "inconclusive" and "The run had megalm 0.0.9" in found["text"]
 
 
+def test_a_checkpoint_without_the_optimizer_is_named_in_place_of_the_hardware(tmp_path):
+    run(tmp_path, checkpoint={"skip_saving": ["optimizer"]}, **SHORT)
+    found = _replay(tmp_path, 7)
+    assert found["status"] == "inconclusive" and "checkpoint.skip_saving" in found["text"]
+
+
 def test_changed_text_is_refused_and_a_moved_copy_is_taken(tmp_path):
     text = shutil.copy(TEXT, tmp_path / "a.txt")
     run(tmp_path / "run", data={"train": str(text)}, **SHORT)
