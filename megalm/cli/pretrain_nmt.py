@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from megalm.cli.launch_options import Launch
 from megalm.frontends import Flags, print_config
 from megalm.frontends.pretrain_nmt import parse
-from megalm.runtime.environment import STARTED, job_start_time, rank_environment
+from megalm.runtime.environment import STARTED, rank_environment
 from megalm.runtime.errors import EXIT_FINISHED, UserError
+from megalm.runtime.restarts import job_start_time
 
 if TYPE_CHECKING:
     from megalm.runtime.launch import SetHangTimeout

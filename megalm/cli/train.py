@@ -6,8 +6,8 @@ from typer import Exit, Option
 
 from megalm.cli import launch_options as launching
 from megalm.cli.config_options import ConfigFile, Imports, Overrides, config_with_data, import_files
-from megalm.runtime.environment import job_start_time
 from megalm.runtime.errors import EXIT_FINISHED, EXIT_INTERRUPTED
+from megalm.runtime.restarts import job_start_time
 
 if TYPE_CHECKING:
     from megalm.config import Config, ParallelConfig

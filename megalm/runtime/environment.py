@@ -4,7 +4,6 @@ import gc
 import os
 import re
 import sys
-import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -93,11 +92,6 @@ def host_timeout() -> int:
             f"{name} is {seconds}, but it must be at least {_SHORTEST_HOST_TIMEOUT_SECONDS} seconds."
         )
     return seconds
-
-
-def job_start_time() -> float:
-    """Return when megalm's launcher started the job, or the present time if it did not start this process."""
-    return float(os.environ.get(STARTED, time.time()))
 
 
 def _number(name: str, value: str) -> int:

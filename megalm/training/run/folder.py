@@ -198,6 +198,12 @@ class RunFolder:
         kept = [{key: row[key] for key in _KEPT_KEYS if key in row} for row in rows]
         self._append(ROLLBACKS, record | {"job": self._job_id, "rows": kept})
 
+    def was_saved_since(self, started: float) -> bool:
+        """Whether the newest checkpoint is the work of a job that began at the time `started` or later."""
+        history, newest = self.path / JOB_HISTORY, max(self.checkpoints.steps(), default=0)
+        jobs = read_metrics(history) if history.exists() else ()
+        return any(job.get("time", 0) >= started and job["step"] < newest for job in jobs)
+
     def _note_job(self, setup: Setup, step: int, setting: dict[str, Any]) -> None:
         """Record what runs the steps after `step`. A later job may change it, and its checkpoints may be pruned."""
         self._job_id, skipped = uuid.uuid4().hex[:12], setup.config.checkpoint.skip_loading

@@ -135,6 +135,8 @@ def train(
         if remote is not None:
             stack.callback(remote.stop_uploading)
             remote.fetch()
+        if started and config.checkpoint.skip_loading and job.first(lambda: folder.was_saved_since(started)):
+            course.stop_skipping_state()  # The launcher has restarted the job, with the same arguments.
         if look_ahead:
             course.check_later_phases(job)
         result = _run_to_the_end(course, job, folder, JobOptions(callbacks, deadline, console, remote))

@@ -1,16 +1,18 @@
 import json
 import math
 import signal
+import time
 
 import pytest
 import torch
 
 from megalm.config import load_config
 from megalm.runtime.errors import RunFailed
+from megalm.runtime.restarts import job_start_time
 from megalm.training import Callback
 from megalm.training.run import train
 from tests.ranks import on_ranks
-from tests.runs import At, Poison, assert_same_run, curve, failure, rows, run, saved_steps, tensors
+from tests.runs import At, Poison, assert_same_run, curve, failure, rows, run, saved_steps, tensors, tiny
 
 SETTINGS = {"train": {"save_every": 5}, "guard": {"skip_batches": 2}}
 
@@ -116,3 +118,19 @@ def _terminate(loop):
 def test_a_stop_request_outlives_a_divergence(tmp_path):
     result = run(tmp_path, 2, 1, [At([7], _terminate, rank=1), Poison([8])], **SETTINGS)
     assert (result.status, saved_steps(tmp_path)) == ("interrupted", [5])
+
+
+def test_a_restart_by_the_launcher_does_not_discard_the_optimizer_again(tmp_path, monkeypatch):
+    def job(name, stop_at, started):
+        sections = {"train": {"stop_at": stop_at}, "checkpoint": {"skip_loading": ["optimizer", "schedule"]}}
+        train(tiny(tmp_path / name, **sections), started=started, console=False)
+
+    for name in ("whole", "restarted"):
+        job(name, 2, time.time())
+    job("whole", 6, time.time())
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "run")
+    for attempt, stop_at in enumerate((4, 6)):
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"{tmp_path}/attempt_{attempt}/0/error.json")
+        job("restarted", stop_at, job_start_time())
+    assert curve(tmp_path / "whole", "lr")[2:4] == curve(tmp_path / "whole", "lr")[:2]  # A new command does.
+    assert_same_run(tmp_path / "restarted", tmp_path / "whole", tolerance=0)
