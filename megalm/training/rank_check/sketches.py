@@ -13,6 +13,7 @@ from torch import Tensor
 _SIDE = 8
 SKETCH_SIZE = _SIDE * _SIDE + 1
 _MOST_CANDIDATES = 16
+_ELEMENTS_AT_ONCE = 2**24  # An fp32 copy of a whole output head's gradient would take gigabytes.
 
 
 @functools.lru_cache(64)
@@ -24,9 +25,14 @@ def _signs(length: int, seed: int, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def sketch(values: Tensor) -> Tensor:
-    matrix = values.reshape(-1, values.shape[-1] if values.dim() else 1).float()
+    matrix = values.reshape(-1, values.shape[-1] if values.dim() else 1)
     rows, columns = (_signs(length, axis, matrix.device) for axis, length in enumerate(matrix.shape))
-    return torch.cat([(rows.T @ (matrix @ columns)).flatten(), torch.linalg.vector_norm(matrix).view(1)])
+    projected, norms = [], []
+    for chunk in matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1])):
+        projected.append((wide := chunk.float()) @ columns)
+        norms.append(torch.linalg.vector_norm(wide))
+    norm = torch.linalg.vector_norm(torch.stack(norms))
+    return torch.cat([(rows.T @ torch.cat(projected)).flatten(), norm.view(1)])
 
 
 class Limits(NamedTuple):

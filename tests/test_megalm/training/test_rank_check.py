@@ -270,3 +270,10 @@ def test_the_distance_of_sketches_is_about_that_of_their_tensors():
             gap = (sketch(values + change) - sketch(values))[:-1].norm()
             assert 0.2 < gap / change.norm() < 2.5
         assert sketch(values)[-1] == pytest.approx(float(values.norm()), rel=1e-5)
+
+
+def test_a_large_tensor_is_sketched_in_chunks():
+    values = torch.randn(50, 12, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with mock.patch("megalm.training.rank_check.sketches._ELEMENTS_AT_ONCE", 100):
+        in_chunks = sketch(values)
+    torch.testing.assert_close(in_chunks, sketch(values))
