@@ -104,8 +104,9 @@ class RankCheck(Callback):
             self._clean_step = self._clean_step if after_spike else step
         elif wrong is None:
             _log.warning(
-                "At step %d, no replica got the same result each time that it repeated a micro-batch. Either the "
-                "step magnifies rounding errors, or a layer is random, or faulty hardware affects all replicas.",
+                "At step %d, the replicas repeated a micro-batch, and no result came out in even half of the tries. "
+                "Either the step magnifies rounding errors, or a layer is random, or faulty hardware affects most "
+                "replicas.",
                 step,
             )
         elif wrong.times > 1 or not self._wrong_once.isdisjoint(wrong.ranks):

@@ -52,16 +52,16 @@ class Limits(NamedTuple):
 def elect(votes: Tensor, limits: Limits) -> list[Tensor]:
     """Return the result that most `votes` [replicas, passes, tensors, SKETCH_SIZE] agree with, or several in a tie.
 
-    A sound replica agrees with itself in every pass. If not even so many votes agree, no result is returned.
-    In a tie, a finite result wins over one that is not.
+    If fewer than half of the votes agree, no result is returned, since a few that happen to be close must not
+    outvote the rest. In a tie, a finite result wins over one that is not.
     """
-    passes, ballots = votes.shape[1], votes.flatten(0, 1)
+    ballots = votes.flatten(0, 1)
     candidates = range(0, len(ballots), -(-len(ballots) // _MOST_CANDIDATES))
     supporters = {number: ~limits.exceeded(ballots, ballots[number]).any(-1) for number in candidates}
     most = max(int(own.sum()) for own in supporters.values())
     winners: list[int] = []
     for number, own in supporters.items():
-        if own.sum() == most >= passes and not any(supporters[other][number] for other in winners):
+        if own.sum() == most >= len(ballots) / 2 and not any(supporters[other][number] for other in winners):
             winners.append(number)
     results = [ballots[number] for number in winners]
     return [result for result in results if result.isfinite().all()] or results

@@ -16,7 +16,7 @@ import mpu
 from megalm.nn.mlp import MLP
 from megalm.runtime.errors import RunFailed
 from megalm.training import Callback
-from megalm.training.rank_check.sketches import sketch
+from megalm.training.rank_check.sketches import Limits, elect, sketch
 from megalm.training.run import train
 from tests.ranks import on_ranks
 from tests.runs import (
@@ -242,7 +242,7 @@ def test_a_check_of_sound_ranks_in_bf16_finds_nothing_and_changes_no_bit(tmp_pat
     data = toy_pairs(tmp_path) if name == "mBART" else data
     layers = data, BF16, {"train": {"steps": 3, "save_every": 3, "eval_every": 0}}, sections
     log, error = _job(tmp_path / "checked", ranks, *layers, {"guard": {"check_every": 1}})
-    assert error is None and "wrongly" not in log and "no replica" not in log
+    assert error is None and "wrongly" not in log and "no result" not in log
     assert len(curve(tmp_path / "checked", "time_ms/rank_check")) == 2
     _job(tmp_path / "unchecked", ranks, *layers, {"guard": {"check_every": 0}})
     assert_same_run(tmp_path / "checked", tmp_path / "unchecked", tolerance=0)
@@ -257,7 +257,7 @@ def other_rounding(y):
 def test_a_rank_that_rounds_differently_in_bf16_is_no_alarm(tmp_path):
     sections = {"model": {"layers": 6}, "train": {"steps": 20, "save_every": 0}, "guard": {"check_every": 1}}
     log, error = _job(tmp_path, 2, BF16, sections, callbacks=[Fault(1, other_rounding, first=1)])
-    assert error is None and "wrongly" not in log and "no replica" not in log
+    assert error is None and "wrongly" not in log and "no result" not in log
 
 
 def test_the_distance_of_sketches_is_about_that_of_their_tensors():
@@ -277,3 +277,10 @@ def test_a_large_tensor_is_sketched_in_chunks():
     with mock.patch("megalm.training.rank_check.sketches._ELEMENTS_AT_ONCE", 100):
         in_chunks = sketch(values)
     torch.testing.assert_close(in_chunks, sketch(values))
+
+
+@pytest.mark.parametrize(("replicas", "agreeing", "results"), [(16, 1, 0), (16, 7, 0), (16, 8, 1), (2, 1, 1)])
+def test_a_few_replicas_that_agree_do_not_outvote_the_rest(replicas, agreeing, results):
+    votes = torch.randn(replicas, 4, 1, 65, generator=torch.Generator().manual_seed(0)).abs()
+    votes[:agreeing] = 1.0
+    assert len(elect(votes, Limits(torch.tensor([0.1]), torch.zeros(1)))) == results
