@@ -8,6 +8,7 @@ from megalm.runtime.world import World
 from megalm.training import Diverged
 from megalm.training.rank_check import BadRanks
 from megalm.training.run.folder import RunFolder
+from megalm.training.run.origin import open_origin
 from megalm.training.run.remote import RemoteRun
 
 _log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class Rollbacks:
         return config.replace("train", skip_steps=sorted({*config.train.skip_steps, *skipped}))
 
     def undo_unchecked_steps(self, config: Config, bad: BadRanks, remote: RemoteRun | None) -> int:
-        """Set aside the checkpoints after the last clean check, and return the step of the newest that is left.
+        """Set aside the checkpoints after the last clean check, and return the step from which the run goes on.
 
         The job fails if it has rolled back for the same rank before. The next job then starts from that step too.
         """
@@ -76,7 +77,8 @@ class Rollbacks:
         if remote is not None:
             remote.before_next_attempt(bad.clean_step + 1)
             remote.fetch()  # The run folder may lack a checkpoint as old as that.
-        back_to = max(world.first(checkpoints.steps), default=0)
+        with open_origin(config, world, quick=True) as origin:  # A branch may be back at its parent's step.
+            back_to = origin.step if origin else 0
         world.first(lambda: self._folder.note_rollback(bad, back_to, []))
         if not (config.guard.max_rollbacks and self._suspects.isdisjoint(bad.ranks)):
             raise RunFailed(

@@ -188,6 +188,13 @@ def test_after_a_passing_fault_the_run_is_the_unbroken_one(request, tmp_path, un
     assert remote or saved_steps(folder) == [8]  # One that is being uploaded is not pruned yet.
 
 
+def test_a_branch_that_has_no_clean_checkpoint_goes_back_to_its_parents_step(tmp_path):
+    run(tmp_path / "parent", **merged(OFTEN, {"train": {"stop_at": 5}}))
+    branch = {"run": {"resume_from": str(tmp_path / "parent")}}
+    _, error = _job(tmp_path / "branch", 2, branch, callbacks=[Fault(1, noise)])
+    assert "go on from step 5" in error and _rollbacks(tmp_path / "branch") == [(8, 5, []), (6, 5, [])]
+
+
 def test_one_wrong_pass_is_a_warning_and_a_second_is_a_rollback(tmp_path):
     fault = Fault(1, noise, first=4, attempts=1, passes=[2])  # The first pass of each check.
     log, error = _job(tmp_path, 2, {"guard": {"check_every": 2}}, callbacks=[fault])
