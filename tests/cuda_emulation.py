@@ -150,6 +150,22 @@ class CudaArgumentRules(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+class DeterministicCudaRules(TorchDispatchMode):
+    """Refuses operators that raise on a GPU under `torch.use_deterministic_algorithms`, as in any fp32 job."""
+
+    _REFUSED = (
+        aten.median.dim,
+        aten.nanmedian.dim,
+        aten.histc.default,
+        aten.put_.default,
+        aten.nll_loss2d_forward.default,
+    )
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator not in self._REFUSED, f"{operator} has no deterministic CUDA kernel"
+        return operator(*args, **kwargs or {})
+
+
 @contextmanager
 def grouped_kernel():
     """Use torch's grouped matmul for bf16 on the CPU too, as an H100 does."""

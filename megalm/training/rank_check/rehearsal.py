@@ -120,7 +120,9 @@ class Rehearsal:
 
     def limits(self, passes: Passes, *, tracing: bool = False) -> Limits:
         """A gradient that is all rounding is measured against the size of the others."""
-        norms = passes.sketches[..., -1].flatten(0, 1).nan_to_num(math.nan, math.nan).nanmedian(0).values
+        all_norms = passes.sketches[..., -1].flatten(0, 1).nan_to_num(math.nan, math.nan)
+        # This is the median. On a GPU, torch refuses `nanmedian` when deterministic algorithms are on.
+        norms = all_norms.nanquantile(0.5, dim=0, interpolation="lower")
         is_gradient = torch.arange(len(norms), device=norms.device) >= len(self._blocks)
         sizes = norms.new_tensor(list(self._sizes.values())) * is_gradient
         typical = ((norms.double() * is_gradient).square().nansum() / sizes.sum().clamp(min=1)).sqrt()

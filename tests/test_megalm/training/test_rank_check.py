@@ -18,6 +18,7 @@ from megalm.runtime.errors import RunFailed
 from megalm.training import Callback
 from megalm.training.rank_check.sketches import Limits, elect, sketch
 from megalm.training.run import train
+from tests.cuda_emulation import DeterministicCudaRules
 from tests.ranks import on_ranks
 from tests.runs import (
     SHARDED,
@@ -253,6 +254,16 @@ def test_a_check_of_sound_ranks_in_bf16_finds_nothing_and_changes_no_bit(tmp_pat
     assert len(curve(tmp_path / "checked", "time_ms/rank_check")) == 2
     _job(tmp_path / "unchecked", ranks, *layers, {"guard": {"check_every": 0}})
     assert_same_run(tmp_path / "checked", tmp_path / "unchecked", tolerance=0)
+
+
+def _train_deterministically(config, callbacks):
+    with DeterministicCudaRules():
+        train(config, callbacks=callbacks)
+
+
+def test_a_check_uses_no_operator_that_an_exact_job_refuses_on_a_gpu(tmp_path):
+    config = tiny(tmp_path, **merged(OFTEN, {"train": {"steps": 1}, "guard": {"check_every": 1}}))
+    on_ranks(2, _train_deterministically, config, [Fault(1, noise, first=1, passes=[2])])
 
 
 def other_rounding(y):
