@@ -39,8 +39,8 @@ BUGS = {
     "copies counted in the norm": Bug("mpu/gradients.py", ".sum() / copies", ".sum()", "layouts"),
     "dropout by local head": Bug(
         "megalm/nn/attention.py",
-        "first_head = self.first_head + ctx.sharding.context_rank",
-        "first_head = ctx.sharding.context_rank",
+        "first_head = self.first_head + ctx.sharding.head_rank",
+        "first_head = ctx.sharding.head_rank",
         "layouts",
     ),
     "norms unsummed under sequence parallelism": Bug(

@@ -210,6 +210,14 @@ def traced_only(breaks_on_rank=None):
     torch.compiler.reset()
 
 
+WHOLE_TABLE = bool(os.getenv("MEGALM_TEST_WHOLE_TABLE"))
+
+
 def by_default(cases, *names):
     """Only the named `cases`, unless MEGALM_TEST_WHOLE_TABLE asks for all. The others repeat their parts."""
-    return cases if os.getenv("MEGALM_TEST_WHOLE_TABLE") else {name: cases[name] for name in names}
+    return cases if WHOLE_TABLE else {name: cases[name] for name in names}
+
+
+def by_default_without(cases, *names):
+    assert set(names) <= set(cases)
+    return by_default(cases, *(name for name in cases if name not in names))

@@ -194,8 +194,8 @@ class CheckpointConfig(Section):
     skip_saving: ListOf[Literal["optimizer", "generators"]] = []
     """State to leave out of checkpoints. A run that resumes without it no longer gives the same losses."""
     skip_loading: ListOf[Literal["optimizer", "schedule", "generators"]] = []
-    """State that this job initializes afresh, although the checkpoint has it. If its launcher restarts the job, the
-    checkpoints that it has saved meanwhile are loaded whole."""
+    """State that this job initializes afresh, although the checkpoint has it. If the job is restarted by its
+    launcher or requeued by Slurm, the checkpoints that it has saved meanwhile are loaded whole."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -163,7 +163,9 @@ class DeepSpeedBackend(BaseBackend):
 
         factors = factors * (self._cautious_scale / self._scaler.loss_scale)
         logger = logging.getLogger("DeepSpeed")
-        level = logger.level
+        level, optimizer = logger.level, self._engine.optimizer
+        # The cancelled step must not be taken for the last real one, whose overflow may be under investigation.
+        overflowed, optimizer.overflow = getattr(optimizer, "overflow", False), False
         logger.setLevel(logging.ERROR)  # It would report the cancelled step as an overflow.
         try:
             self.step(
@@ -172,7 +174,7 @@ class DeepSpeedBackend(BaseBackend):
         finally:
             samples.stop()
             logger.setLevel(level)
-        self._engine.optimizer.overflow = False
+        optimizer.overflow = overflowed
         return samples.shards()
 
     def rehearse(self, batch: Batch, loss_sums: LossSums, factors: Tensor, observe: Observe) -> None:

@@ -147,12 +147,12 @@ class RankCheck(Callback):
         return bool(self._rehearsal.limits(passes).exceeded(own, first).any())
 
     def _slowness(self, passes: Passes | None) -> float:
-        """By each replica's fastest pass."""
+        """This rank's fastest pass over the others' usual one, so that a passing delay does not count."""
         if passes is None:
             return 1.0
-        others = passes.seconds.amin(1).tolist()
-        own = others.pop(self._rehearsal.replica)
-        return own / (statistics.median_low(others) + _TIMER_NOISE)
+        others = passes.seconds.tolist()
+        own = min(others.pop(self._rehearsal.replica))
+        return own / (statistics.median(seconds for other in others for seconds in other) + _TIMER_NOISE)
 
     def _finding(self, rank: int, passes: Passes | None, matmuls: list[MatmulResult]) -> Finding:
         rehearsal, wrong_passes, first, elected = self._rehearsal, 0, None, []

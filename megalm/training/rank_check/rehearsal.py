@@ -54,7 +54,7 @@ class Rehearsal:
         context = mpu.get_context_parallel_world_size()
         self.replica, self._context_rank = divmod(mpu.get_data_parallel_rank(), context)
         self.replicas = mpu.get_data_parallel_world_size() // context
-        self._tolerance = tolerance
+        self._model, self._tolerance = model, tolerance
         paths = {module: path for path, module in model.named_modules()}
         blocks = model.all_blocks() if watches_blocks else []
         self._blocks: dict[nn.Module, str] = {block: paths[block] for block in blocks}
@@ -106,6 +106,10 @@ class Rehearsal:
             for block in self._blocks:  # These run inside the backend's hooks, which wait for other replicas.
                 stack.enter_context(block.register_forward_pre_hook(before_block))
                 stack.enter_context(block.register_forward_hook(after_block, prepend=True))
+            if self._model.is_expert_parallel and self._model.recompute is None:
+                # All replicas now choose the same experts, so one rank may get more tokens than in any step.
+                self._model.recompute = mpu.checkpoint
+                stack.callback(setattr, self._model, "recompute", None)
             stack.enter_context(generators.preserved())
             generators.seed_all(0)  # For kernels and users' layers that draw their own random numbers.
             with loop.timers.paused(), timers.phase("pass"):

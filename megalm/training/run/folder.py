@@ -199,10 +199,17 @@ class RunFolder:
         self._append(ROLLBACKS, record | {"job": self._job_id, "rows": kept})
 
     def was_saved_since(self, started: float) -> bool:
-        """Whether the newest checkpoint is the work of a job that began at the time `started` or later."""
+        """Whether the newest checkpoint is this job's own work, from before it was restarted or requeued.
+
+        `started` is the time at which the job began. Slurm's requeueing resets that, but keeps the job's id.
+        """
         history, newest = self.path / JOB_HISTORY, max(self.checkpoints.steps(), default=0)
-        jobs = read_metrics(history) if history.exists() else ()
-        return any(job.get("time", 0) >= started and job["step"] < newest for job in jobs)
+        earlier = [job for job in (read_metrics(history) if history.exists() else ()) if job["step"] < newest]
+        requeued = os.environ.get("SLURM_JOB_ID") if "SLURM_RESTART_COUNT" in os.environ else None
+        return any(
+            job.get("time", 0) >= started or (requeued and job.get("slurm_job") == requeued)
+            for job in earlier
+        )
 
     def _note_job(self, setup: Setup, step: int, setting: dict[str, Any]) -> None:
         """Record what runs the steps after `step`. A later job may change it, and its checkpoints may be pruned."""
@@ -213,6 +220,7 @@ class RunFolder:
             "step": step,
             "job": self._job_id,
             "time": time.time(),
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "setting": setting,
             "layout": describe_layout(setup.config),
             "identity": f"{run_identity(setup.config, setup.corpora)}/{setup.steps}",

@@ -182,9 +182,8 @@ def _run_to_the_end(course: Course, world: World, folder: RunFolder, options: Jo
             back_to = rollbacks.undo_unchecked_steps(config, bad, options.remote)
             if bad.stop_is_wanted:
                 return RunResult("interrupted", back_to)
-            if back_to and back_to in set(world.first(folder.checkpoints.steps)) - set(
-                found
-            ):  # This job saved it.
+            saved_by_this_job = set(world.first(folder.checkpoints.steps)) - set(found)
+            if back_to and back_to in saved_by_this_job:
                 course.stop_skipping_state()
             options = replace(options, distrusts_ranks=True)
         except Diverged as diverged:

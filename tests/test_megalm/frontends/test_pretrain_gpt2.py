@@ -19,7 +19,7 @@ from megalm.frontends.pretrain_gpt2 import parse
 from megalm.frontends.pretrain_gpt2.job import translate
 from megalm.optim import rate_at
 from tests.jobs import Job, assert_one_message, free_port
-from tests.runs import TEXT, curve, rows, saved_steps
+from tests.runs import TEXT, WHOLE_TABLE, curve, rows, saved_steps
 from tests.shared_data import DATA, REPO, hub_model, unavailable
 
 SIZES = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --seq-length 8 --eval-iters 1".split()
@@ -303,7 +303,7 @@ def test_the_transformer_xl_recipes_run_under_deepspeed_and_resume(tmp_path):
         Path("hosts").write_text(f"localhost slots={slots}\n")
         _recipe(tmp_path, "ds_pretrain_gpt_2.9B.sh", "--mem-length", 4, **variables)
     (pretrained,) = tmp_path.glob("kept/*")
-    for _ in range(2):
+    for _ in range(2 if WHOLE_TABLE else 1):
         _recipe(
             tmp_path,
             "ds_finetune_gpt_2.9B.sh",
@@ -320,4 +320,5 @@ def test_the_transformer_xl_recipes_run_under_deepspeed_and_resume(tmp_path):
             rate,
             2,
         )
-        assert [row["step"] for row in rows(folder) if "loss" in row] == [1, 2, 3, 4]
+        steps = [1, 2, 3, 4] if WHOLE_TABLE or folder == pretrained else [1, 2]
+        assert [row["step"] for row in rows(folder) if "loss" in row] == steps

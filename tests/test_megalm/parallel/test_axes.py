@@ -1,6 +1,5 @@
 """Every axis, alone and with others, gives the one-process run or is refused. The manual's table is the test's."""
 
-import os
 import random
 import re
 from collections import Counter
@@ -15,7 +14,18 @@ from megalm.runtime.errors import UserError
 from megalm.training.run import check_run, train
 from tests.models import MANY_OPTIONS
 from tests.ranks import on_ranks
-from tests.runs import SHARDED, assert_same_run, curve, merged, run, tiny, toy_pairs, traced_only
+from tests.runs import (
+    SHARDED,
+    WHOLE_TABLE,
+    assert_same_run,
+    by_default_without,
+    curve,
+    merged,
+    run,
+    tiny,
+    toy_pairs,
+    traced_only,
+)
 
 SHORT = {"train": {"steps": 3, "eval_every": 3, "eval_samples": 3, "micro_batch": 2}}
 EXPERTS = {"model": {"experts": 4, "expert_hidden": 16, "activation_dropout": 0.1}}
@@ -71,7 +81,7 @@ def all_pairs_cover(cells):
 
 RUNS = [cell for cell in table() if cell.outcome == "same"]
 REFUSALS = [cell for cell in table() if cell not in RUNS]  # They start no rank, so all of them are checked.
-CHOSEN_RUNS = RUNS if os.getenv("MEGALM_TEST_WHOLE_TABLE") else all_pairs_cover(RUNS)
+CHOSEN_RUNS = RUNS if WHOLE_TABLE else all_pairs_cover(RUNS)
 
 
 def sections(keys):
@@ -226,6 +236,7 @@ OPTIONS = {
     "selective experts": ("GPT-2", merged(EXPERTS, {"train": {"recompute": "selective"}}), 2, {"expert": 2}),
     "no memory": ("Transformer-XL", {"model": {"memory": 0}}, 4, SEQUENCE | PIPELINE),
 }
+OPTIONS = by_default_without(OPTIONS, "biases, all three", "tied blocks")
 
 
 @pytest.mark.parametrize(("model", "options", "ranks", "parallel"), OPTIONS.values(), ids=OPTIONS)
@@ -259,6 +270,7 @@ SETTINGS = {
     "kept weights": (4, {"parallel": PIPELINE | {"backend": "fsdp"}, "fsdp": {"sharding": "grad_op"}}),
     "offload": (4, {"parallel": {"pipeline": 2, "backend": "fsdp"}, "fsdp": {"offload": True}}),
 }
+SETTINGS = by_default_without(SETTINGS, "hybrid", "a filler", "one micro-batch")
 
 
 @pytest.mark.parametrize(("ranks", "settings"), SETTINGS.values(), ids=SETTINGS)

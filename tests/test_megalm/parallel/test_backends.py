@@ -29,6 +29,7 @@ from tests.runs import (
     Poison,
     assert_same_run,
     by_default,
+    by_default_without,
     curve,
     failure,
     rows,
@@ -47,9 +48,12 @@ _PRECISIONS = {
     "zero2": ("fp16", "fp32"),
     "zero3": ("bf16", "fp16"),
 }
+_SHARDED_PRECISIONS = by_default_without(
+    {f"{own}-{name}": (SHARDED[name], own) for name in SHARDED for own in _PRECISIONS[name]},
+    *("fp32-zero1", "fp32-zero2", "fp16-zero3"),
+)
 each_sharded_in_some_precisions = pytest.mark.parametrize(
-    ("sections", "precision"),
-    [pytest.param(SHARDED[name], own, id=f"{own}-{name}") for name in SHARDED for own in _PRECISIONS[name]],
+    ("sections", "precision"), _SHARDED_PRECISIONS.values(), ids=_SHARDED_PRECISIONS
 )
 
 
@@ -63,8 +67,17 @@ def sgd_reference(tmp_path_factory):
     return folder
 
 
-@each_backend
-@pytest.mark.parametrize(("optimizer", "tensor"), [("adamw", 1), ("sgd", 2)])
+_RUNS = by_default_without(
+    {
+        f"{optimizer}-{tensor}-{name}": (BACKENDS[name], tensor, optimizer)
+        for optimizer, tensor in [("adamw", 1), ("sgd", 2)]
+        for name in BACKENDS
+    },
+    *("adamw-1-ddp", "adamw-1-zero1", "adamw-1-zero3", "sgd-2-hsdp"),
+)
+
+
+@pytest.mark.parametrize(("sections", "tensor", "optimizer"), _RUNS.values(), ids=_RUNS)
 def test_each_backend_gives_the_one_process_run(
     reference, sgd_reference, tmp_path, sections, tensor, optimizer
 ):

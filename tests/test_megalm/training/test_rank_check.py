@@ -154,7 +154,10 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(("ranks", "sections", "fault", "named"), FAULTS.values(), ids=FAULTS)
+CHOSEN = by_default(FAULTS, *list(FAULTS)[1:5], "a tensor group")
+
+
+@pytest.mark.parametrize(("ranks", "sections", "fault", "named"), CHOSEN.values(), ids=CHOSEN)
 def test_a_rank_that_stays_wrong_is_named_and_its_work_is_undone(tmp_path, ranks, sections, fault, named):
     # On a CPU the fault would also make a tensor group's norms drift apart, which a save notices first.
     saving = {"train": {"save_every": 4 if "tensor" in sections.get("parallel", {}) else 1}}
@@ -237,6 +240,7 @@ SOUND = {
     "Transformer-XL": (2, {"model": {"arch": "transformer_xl"}}),
     "ZeRO-3": (2, SHARDED["zero3"]),
     "one replica": (2, {"parallel": {"tensor": 2}}),
+    "compiled experts": (2, merged(EXPERTS, {"parallel": {"expert": 2}, "train": {"compile": True}})),
     "fp16": (2, {"train": {"precision": "fp16"}}),
     "fp8": (4, {"train": {"precision": "fp8"}, "parallel": {"tensor": 2, "sequence": True}}),
     "experts under FSDP": (4, merged(EXPERTS, {"parallel": {"expert": 2, "backend": "fsdp"}})),

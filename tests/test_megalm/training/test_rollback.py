@@ -120,7 +120,8 @@ def test_a_stop_request_outlives_a_divergence(tmp_path):
     assert (result.status, saved_steps(tmp_path)) == ("interrupted", [5])
 
 
-def test_a_restart_by_the_launcher_does_not_discard_the_optimizer_again(tmp_path, monkeypatch):
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+def test_a_restart_by_the_launcher_does_not_discard_the_optimizer_again(tmp_path, monkeypatch, launcher):
     def job(name, stop_at, started):
         sections = {"train": {"stop_at": stop_at}, "checkpoint": {"skip_loading": ["optimizer", "schedule"]}}
         train(tiny(tmp_path / name, **sections), started=started, console=False)
@@ -128,9 +129,12 @@ def test_a_restart_by_the_launcher_does_not_discard_the_optimizer_again(tmp_path
     for name in ("whole", "restarted"):
         job(name, 2, time.time())
     job("whole", 6, time.time())
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "run")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID" if launcher == "torchrun" else "SLURM_JOB_ID", "17")
     for attempt, stop_at in enumerate((4, 6)):
-        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"{tmp_path}/attempt_{attempt}/0/error.json")
+        if launcher == "torchrun":
+            monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"{tmp_path}/attempt_{attempt}/0/error.json")
+        elif attempt:
+            monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
         job("restarted", stop_at, job_start_time())
     assert curve(tmp_path / "whole", "lr")[2:4] == curve(tmp_path / "whole", "lr")[:2]  # A new command does.
     assert_same_run(tmp_path / "restarted", tmp_path / "whole", tolerance=0)

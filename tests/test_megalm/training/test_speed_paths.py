@@ -39,7 +39,7 @@ def test_all_blocks_of_a_stack_are_one_graph_with_dropout_and_autocast(tmp_path,
 
 
 def test_heads_are_repeated_for_context_ranks_in_one_graph_when_the_sizes_are_symbols():
-    layer, split = SimpleNamespace(head_size=3), SimpleNamespace(context=4, to_heads=lambda parts: parts)
+    layer, split = SimpleNamespace(head_size=3), SimpleNamespace(head_shards=4, to_heads=lambda parts: parts)
     heads = torch.compile(Attention._split_heads, fullgraph=True, dynamic=True, backend="eager")
     parts = heads(layer, torch.arange(8).repeat_interleave(3).view(1, 1, 24), [4, 2, 2], split)
     assert [part[0, :, 0, 0].tolist() for part in parts] == [[0, 1, 2, 3], [4, 4, 5, 5], [6, 6, 7, 7]]

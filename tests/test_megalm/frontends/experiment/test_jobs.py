@@ -12,7 +12,7 @@ from megalm.training.run import train
 from tests import jobs
 from tests.experiments import experiment, write_config
 from tests.jobs import MEGALM, Job, assert_one_message, free_port, megalm
-from tests.runs import assert_same_run, curve, tiny
+from tests.runs import WHOLE_TABLE, assert_same_run, curve, tiny
 from tests.shared_data import REPO
 
 AUTO = {
@@ -133,6 +133,7 @@ def test_two_workers_share_a_study_and_one_takes_up_the_trial_of_a_killed_third(
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not WHOLE_TABLE, reason="takes a minute (set MEGALM_TEST_WHOLE_TABLE=1)")
 def test_the_reverse_example_learns_across_a_kill(tmp_path):
     (tmp_path / "short.yaml").write_text("{analyzers: [seq2seq], trainer: {max_steps: 1000}}")
     configs = f"{REPO}/examples/experiments/reverse.jsonnet,{tmp_path}/short.yaml"
