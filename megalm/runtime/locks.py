@@ -56,7 +56,7 @@ class Lock:
                 timeout = max(timeout, 1.2 * _LEASE_SECONDS)
                 if announce_lease:
                     _log.info("Waiting up to %g s to see whether %s is alive.", timeout, self.holder())
-                self._lease.acquire(timeout=timeout)
+                self._wait_for_lease(timeout)
             self._lease_file = self._lease_path.open("rb")
         except filelock.Timeout:
             self.release()
@@ -85,6 +85,25 @@ class Lock:
                 self._lease.acquire(timeout=0)
                 return True
         return False
+
+    def _wait_for_lease(self, timeout: float) -> None:
+        """A process that is killed just after it has created the lease leaves it empty. filelock never expires that."""
+        before = self._empty_lease()
+        try:
+            self._lease.acquire(timeout=1.2 * _LEASE_SECONDS if before else timeout)
+        except filelock.Timeout:
+            if before is None:
+                raise
+            if self._empty_lease() == before:
+                self._lease_path.unlink(missing_ok=True)
+            self._lease.acquire(timeout=timeout)
+
+    def _empty_lease(self) -> tuple[int, int] | None:
+        """Return the lease's inode and the time of its last renewal, if it is an empty file."""
+        with suppress(FileNotFoundError):
+            if not (status := self._lease_path.stat()).st_size:
+                return status.st_ino, status.st_mtime_ns
+        return None
 
     def holder(self) -> str:
         return self._holder_record().partition("\n")[0] or "an unknown process"

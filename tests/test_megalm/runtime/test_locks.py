@@ -112,6 +112,28 @@ def test_the_lease_of_a_killed_holder_runs_out(folder):
         lock.release()
 
 
+@pytest.mark.parametrize("written", [0, 1, 20, -1], ids="{} bytes".format)
+def test_a_lease_whose_holder_was_killed_while_writing_it_runs_out(folder, written):
+    with _host_local_locks():
+        (whole := Lock(folder / "other", "it")).acquire(0.1)
+        (folder / "lock.lease").write_bytes((folder / "other.lease").read_bytes()[:written])
+        whole.release()
+        (lock := Lock(folder / "lock", "the folder")).acquire(5)
+        lock.check()
+        lock.release()
+
+
+def test_a_live_holders_lease_is_respected_even_if_it_looks_empty(folder):
+    """As it may on another host, before the holder's write has reached the file server."""
+    with _host_local_locks():
+        (live := Lock(folder / "lock", "the folder")).acquire(0.1)
+        os.truncate(folder / "lock.lease", 0)
+        with pytest.raises(UserError, match="Another job is using"):
+            Lock(folder / "lock", "the folder").acquire(0.1)
+        live.check()
+        live.release()
+
+
 def test_a_job_on_another_host_leaves_a_live_jobs_staging_alone(tmp_path):
     with _host_local_locks():
         live = Lock(tmp_path / ".lock", "the run")
