@@ -38,13 +38,13 @@ def config_of(layers, parallel, recompute):
 def kept_by_a_layer(parallel, recompute):
     tokens, held = torch.zeros(BATCH, LENGTH, dtype=torch.int64), []
     with process_groups(config_of(1, parallel, recompute), World()):
-        for layers in (1, 3):
+        for layers in (1, 1, 3):  # The first pass also fills caches.
             model = build_model(config_of(layers, parallel, recompute), tokens.device).to_empty(device="cpu")
             with TensorMemory() as memory:
                 loss = model(tokens, labels=tokens, keys=tokens[:, 0])
             held.append(memory.held)
             loss.backward()
-    return (held[1] - held[0]) / 2
+    return (held[2] - held[1]) / 2
 
 
 def theory(parallel, recompute):

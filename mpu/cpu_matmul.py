@@ -28,6 +28,8 @@ def _processor_facts() -> set[str]:
 
 _FACTS = _processor_facts()
 _HAS_ONEDNN_ON_AMD = "AuthenticAMD" in _FACTS and torch.backends.mkldnn.is_available()
+# On Intel's processors, MKL has a threaded kernel for up to three rows, which is twice as fast as ours.
+_FEWEST_ROWS_TO_SPLIT = 4 if "GenuineIntel" in _FACTS else 1
 NATIVE_TYPES = {
     torch.float64,
     torch.float32,
@@ -86,13 +88,13 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         fits = a.is_contiguous() and (is_forward or weight.numel() < _HUGE_WEIGHT)
         if fits and _suits_onednn(tokens, weight, at_logits):
             return torch.ops.mkldnn._linear_pointwise(a, weight, bias, "none", [], "")
-        if is_forward and tokens <= _FEW_ROWS:
+        if is_forward and _FEWEST_ROWS_TO_SPLIT <= tokens <= _FEW_ROWS:
             return _multiply_few_rows(a, weight, bias)
     return a.mm(b) if bias is None else torch.addmm(bias, a, b)
 
 
 def _multiply_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """MKL gives the few rows of a decoding step to one thread, so split the weight between the threads."""
+    """MKL uses the threads poorly for the few rows of a decoding step, so split the weight between them."""
     outputs, inputs = weight.shape
     blocks = math.gcd(outputs, torch.get_num_threads())
     y = torch.bmm(weight.reshape(blocks, -1, inputs), x.t().expand(blocks, -1, -1)).view(outputs, -1).t()

@@ -104,6 +104,16 @@ def test_without_avx512_onednn_makes_the_logits_and_nothing_else(monkeypatch, ou
     assert (_ran_on_onednn(forward), _ran_on_onednn(backward)) == (expected, set())
 
 
+@pytest.mark.parametrize(("fewest", "rows", "is_split"), [(1, 1, True), (4, 3, False), (4, 4, True)])
+def test_a_decoding_step_is_split_between_threads_where_mkl_is_slow(monkeypatch, fewest, rows, is_split):
+    monkeypatch.setattr(cpu_matmul, "_FEWEST_ROWS_TO_SPLIT", fewest)
+    x, weight, bias = torch.randn(rows, 256), torch.randn(512, 256), torch.randn(512)
+    with profile() as profiler:
+        found = mpu.matmul(x, weight.t(), bias=bias)
+    assert_close(found.double(), F.linear(x.double(), weight.double(), bias.double()), atol=1e-4, rtol=1e-4)
+    assert any(event.name == "aten::bmm" for event in profiler.events()) == is_split
+
+
 @pytest.mark.parametrize("rows", [1, 3, 100])
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
 def test_half_operands_are_summed_in_fp32_however_they_are_widened(rows, out_dtype):
