@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
@@ -77,11 +78,24 @@ class Meter(TensorMemory):
         return result
 
 
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: None, dropout_p: float, **options: Any
+) -> Tensor:
+    """Stands in for `scaled_dot_product_attention`, which saves the scores on the meta device, as no GPU does."""
+    assert mask is None, "FlashAttention takes no dense mask."
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention
+    return kernel(query, key, value, dropout_p, options["is_causal"], scale=options["scale"])[0]
+
+
 def two_steps(config: Config, micro_batches: int) -> dict[str, Any]:
     """The first step, of one micro-batch, makes the optimizer's state."""
     model, reached = build_model(config, META), set()
-    # torch has a meta kernel for fused AdamW, and leaves the device off its list.
-    with mock.patch("torch.optim.adam._device_dtype_check_for_fused"), Meter(on_meta=True) as meter:
+    with (
+        # torch has a meta kernel for fused AdamW, and leaves the device off its list.
+        mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", flash_attention),
+        Meter(on_meta=True) as meter,
+    ):
         own_parameters = sum(p.numel() for p in model.parameters())
         backend = build_backend(config, model, 2, META, PhaseTimers(META))
         for parameter in model.parameters():

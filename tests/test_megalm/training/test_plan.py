@@ -132,7 +132,8 @@ def check_against_a_step(config, ranks):
 CHOSEN = by_default(
     MEASURED,
     *("selective", "tensor", "sinks and soft caps", "zero bubble, interleaved", "fp8, overlapped", "Muon"),
-    *("all-gather and all-to-all", "MLA and MTP, fsdp", "linear attention", "hybrid"),
+    *("all-gather and all-to-all", "MLA and MTP, fsdp", "MLA and MTP, recomputed", "linear attention"),
+    "hybrid",
 )
 
 

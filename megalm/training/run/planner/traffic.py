@@ -58,7 +58,8 @@ def _tensor_bytes(step: Step, layer: Layer) -> float:
     config, states = layer.config, step.tokens * step.hidden * step.number_bytes
     forward, backward = _attention_collectives(step, layer)
     if layer.sparse:  # The routed experts and the shared ones each all-reduce once in each pass.
-        moves, last = 2 + 2 * bool(config.shared_experts) + step.sequence, 2 * (not config.shared_expert_gate)
+        all_reduces = 2 + 2 * bool(config.shared_experts)
+        moves, last = all_reduces + step.sequence, 0 if config.shared_expert_gate else all_reduces
         forward += moves * states
         backward += moves * states + 2 * step.tokens * config.top_k * 4  # And the routing weights' gradient.
     else:
