@@ -81,7 +81,7 @@ class Meter(TensorMemory):
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: None, dropout_p: float, **options: Any
 ) -> Tensor:
-    """Stands in for `scaled_dot_product_attention`, which saves the scores on the meta device, as no GPU does."""
+    """Replace `scaled_dot_product_attention`. On the meta device it saves the scores, and FlashAttention does not."""
     assert mask is None, "FlashAttention takes no dense mask."
     kernel = torch.ops.aten._scaled_dot_product_flash_attention
     return kernel(query, key, value, dropout_p, options["is_causal"], scale=options["scale"])[0]

@@ -56,7 +56,7 @@ class Experts(nn.Module):
         recomputed: Callable[..., Tensor],
         edit_inner: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        """A `RunExperts`. The tensor ranks must still sum the result."""
+        """Run the experts on `rows`, which are sorted by expert. The result still needs a tensor all-reduce."""
         config, tensor_rank = self.config, mpu.get_model_parallel_rank()
 
         def of_each_row(bias: Tensor) -> Tensor:
@@ -144,7 +144,10 @@ class MoE(Sublayer):
     def _with_expert_ranks(
         self, route: Callable[[Callable[[], object]], Tensor], x: Tensor, ctx: LayerContext
     ) -> tuple[Tensor, Tensor | None]:
-        """The routed and the shared experts' results. Each of the latter's two matmuls hides one all-to-all."""
+        """Return the outputs of the routed experts and of the shared expert.
+
+        The shared expert's first matmul overlaps the dispatch all-to-all, and its second the combine all-to-all.
+        """
         if (shared := self.shared) is None:
             return route(lambda: None), None
         results: list[Tensor] = []

@@ -59,7 +59,9 @@ def _tensor_bytes(step: Step, layer: Layer) -> float:
     forward, backward = _attention_collectives(step, layer)
     if layer.sparse:  # The routed experts and the shared ones each all-reduce once in each pass.
         all_reduces = 2 + 2 * bool(config.shared_experts)
-        moves, last = all_reduces + step.sequence, 0 if config.shared_expert_gate else all_reduces
+        moves = all_reduces + step.sequence
+        # Recomputation skips the final all-reduces, unless the shared expert's gate saves a tensor after them.
+        last = 0 if config.shared_expert_gate else all_reduces
         forward += moves * states
         backward += moves * states + 2 * step.tokens * config.top_k * 4  # And the routing weights' gradient.
     else:
