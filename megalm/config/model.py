@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import ValidationError, model_validator
 
 from megalm.config import attention_keys, expert_keys
+from megalm.config.model_checks import FULL_ATTENTION_KEYS, KEYS_OF_SCHEMES, model_problems, why_meaningless
 from megalm.config.model_keys import ArchitectureKeys
 from megalm.config.registry import NORM_NAMES, Part, find_part
-from megalm.config.research import ADDITIONS, DRAWING_KEYS, NEEDS, ResearchKeys, TuningKeys, research_problems
+from megalm.config.research import ADDITIONS, DRAWING_KEYS, ResearchKeys, TuningKeys
 from megalm.config.values import why_refused
 
 if TYPE_CHECKING:
@@ -17,27 +18,6 @@ if TYPE_CHECKING:
 
 # The kind of part that each of these keys names.
 _PART_KINDS = {"arch": "family", "attention": "attention", "mlp": "mlp", "norm": "norm"}
-_YARN_KEYS = ("yarn_beta_fast", "yarn_beta_slow", "yarn_attention_factor", "yarn_truncate")
-_ROPE_KEYS = (
-    *("rotary_base", "rotary_stretch", "rotary_original_positions", "rotary_fraction", "rotary_interleaved"),
-    *("window_rotary_base", "no_rope_every", "yarn", *_YARN_KEYS),
-)
-_KEYS_OF_SCHEMES = {
-    **dict.fromkeys(_ROPE_KEYS, "rotary"),
-    **dict.fromkeys(("memory", "attention_span"), "relative"),
-    "rotary_width": "rotary_pairs",
-}
-_FULL_ATTENTION_KEYS = ("full_attention_every", "full_attention_layers")
-# Each key means something only if the other is set.
-_NEEDS = {
-    **NEEDS,
-    **attention_keys.NEEDS,
-    **expert_keys.NEEDS,
-    **dict.fromkeys(_YARN_KEYS, "yarn"),
-    "window_rotary_base": "sliding_window",
-    "yarn": "rotary_original_positions",
-    "attention_scale": "scale_attention",
-}
 # For these keys, a null turns off the family's default. For the others, it asks for that default.
 _NULL_MEANS_OFF = (
     *("sliding_window", "full_attention_every", "window_rotary_base", "no_rope_every"),
@@ -108,8 +88,9 @@ class ModelConfig(_Keys):
         }
         vars(self).update(unset)
         # Whoever turns off a family's RoPE or window need not turn off each of their settings too.
-        for key in filter(self._why_meaningless, list(unset)):
-            vars(self)[key] = type(self).model_fields[key].get_default()
+        for key in unset:
+            if why_meaningless(self, key):
+                vars(self)[key] = type(self).model_fields[key].get_default()
         for prefix in ("", "encoder_"):
             if tying := getattr(self, f"{prefix}tying"):
                 vars(self)[f"{prefix}layers"] = len(tying)
@@ -120,19 +101,6 @@ class ModelConfig(_Keys):
             elif getattr(self, name):
                 raise ValueError(f"model.{name} means nothing unless model.{key} names a registered part")
         return self
-
-    def _why_meaningless(self, key: str) -> str | None:
-        """If `key` has no effect in this config, the words that finish the message "KEY means nothing ..."."""
-        if key in _NEEDS and not getattr(self, _NEEDS[key]):
-            return f"without model.{_NEEDS[key]}"
-        if key in _FULL_ATTENTION_KEYS and not (self.sliding_window or self.linear_attention):
-            return "without model.sliding_window or model.linear_attention"
-        if key == "swiglu_limit" and self.activation != "clamped_swiglu":
-            return f"where model.activation is {self.activation}"
-        schemes = (self.positions, self.encoder_positions)
-        if key in _KEYS_OF_SCHEMES and _KEYS_OF_SCHEMES[key] not in schemes:
-            return f"where model.positions is {self.positions}"
-        return None
 
     def _part(self, key: str) -> Part | None:
         name = getattr(self, key)
@@ -179,7 +147,7 @@ class ModelConfig(_Keys):
     def total_layers(self) -> int:
         return self.layers + (self.encoder.layers if self.has_encoder else 0)
 
-    def _stacks(self) -> dict[str, Self]:
+    def stacks(self) -> dict[str, Self]:
         """The decoder's config and any encoder's, by the prefix of their keys."""
         return {"": self, "encoder_": self.encoder} if self.has_encoder else {"": self}
 
@@ -187,80 +155,8 @@ class ModelConfig(_Keys):
         """Raise ValueError for keys that do not fit together."""
         if self.is_wrapped:
             self.registered_part("arch")().check_keys(self)
-            return
-        for prefix, stack in self._stacks().items():
-            heads = f"model.{prefix}heads ({stack.heads})"
-            if self.head_size is None and self.hidden % stack.heads:
-                raise ValueError(f"{heads} must divide model.hidden ({self.hidden})")
-            if stack.heads % stack.kv_head_count:
-                raise ValueError(f"model.kv_heads ({self.kv_heads}) must divide {heads}")
-            if stack.positions == "rotary" and (stack.rope_width % 2 or not stack.rope_width):
-                share = f", of which {stack.rope_width} would be rotated" * (self.rotary_fraction != 1)
-                raise ValueError(f"RoPE rotates pairs of features, and a head has {stack.head_width}{share}")
-            if stack.positions == "xpos" and stack.head_width % 4:
-                raise ValueError(
-                    f"xpos rotates pairs in half of a head's features, and a head has {stack.head_width}"
-                )
-            if stack.positions == "alibi_halves" and (not prefix or stack.heads % 2):
-                raise ValueError("alibi_halves is for model.encoder_positions, with an even number of heads")
-            if stack.positions == "buckets_both" and not prefix:
-                raise ValueError("buckets_both looks ahead too, so it is for model.encoder_positions")
-            rotated = stack.rope_width
-            if stack.positions == "rotary_pairs" and (rotated % 2 or not 0 < rotated <= stack.head_width):
-                raise ValueError(
-                    f"rotary_pairs rotates pairs, in {rotated} of a head's {stack.head_width} features"
-                )
-            if stack.score_scale != stack.head_width**-0.5 and stack.positions.startswith("relative"):
-                raise ValueError(
-                    "Relative positions are scaled with the scores, so they need model.scale_attention, and no "
-                    "model.attention_scale"
-                )
-            if len(placements := stack.changed("post_norm", "norm_placement", "parallel_residual")) > 1:
-                raise ValueError(
-                    f"model.{placements[0]} and model.{placements[1]} each choose a kind of block. Set only one"
-                )
-            for problem in research_problems(stack, prefix):
-                raise ValueError(problem)
-        for key in self.changed():
-            if (reason := self._why_meaningless(key)) and (key, self.memory) != ("memory", 0):
-                raise ValueError(f"model.{key} means nothing {reason}")
-        if (last := max(self.full_attention_layers, default=0)) > self.layers:
-            raise ValueError(f"model.full_attention_layers names layer {last}, and there are {self.layers}")
-        if self.yarn_beta_fast <= self.yarn_beta_slow:
-            raise ValueError("model.yarn_beta_fast must be above model.yarn_beta_slow")
-        for problem in (*attention_keys.attention_problems(self), *expert_keys.expert_problems(self)):
+        elif problem := next(model_problems(self), None):
             raise ValueError(problem)
-        for key in (
-            self.changed("post_norm", "scale_output", "embedding_rank") if self.mup_base_hidden else ()
-        ):
-            raise ValueError(
-                f"model.mup_base_hidden scales the output head in a way that model.{key} would change"
-            )
-        if self.mup_base_hidden and self.scale_embedding:
-            raise ValueError(
-                "model.mup_base_hidden keeps the embeddings at one size for any width, and model.scale_embedding "
-                "multiplies them by sqrt(hidden). Set model.scale_embedding=false"
-            )
-        if self.mup_base_hidden and (self.init not in ("scaled", "normal") or self.has_registered_parts):
-            raise ValueError(
-                "model.mup_base_hidden needs model.init=scaled or normal, and megalm's own layers"
-            )
-        if self.logit_softcap and self.learned_temperature:
-            raise ValueError(
-                "model.logit_softcap bounds the logits, so model.learned_temperature cannot scale them"
-            )
-        for key in self.changed("tying", "adaptors", "memory") if self.mtp_layers else ():
-            if getattr(self, key):
-                raise ValueError(
-                    f"model.{key} describes only the main layers, so it cannot have model.mtp_layers"
-                )
-        for key in self.changed(*_DECODER_ONLY) if self.has_encoder else ():
-            raise ValueError(f"model.{key} is for decoder-only models, and model.arch is {self.arch}")
-        schemes = {stack.positions for stack in self._stacks().values()}
-        if self.has_encoder and schemes & {"relative", "relative_capped"}:
-            raise ValueError(f"Relative positions only look back, so model.arch={self.arch} cannot have them")
-        for key in () if self.has_encoder else self.changed(*_NEED_AN_ENCODER):
-            raise ValueError(f"model.{key} means nothing where model.arch is {self.arch}, with no encoder")
 
     def split_problem(self, tensor: int) -> str | None:
         """Why `tensor` ranks cannot split this model, with the sizes that can."""
@@ -352,7 +248,7 @@ class ModelConfig(_Keys):
     @property
     def has_position_table(self) -> bool:
         """Whether `max_positions` is a hard limit."""
-        return any(stack.positions == "learned" for stack in self._stacks().values())
+        return any(stack.positions == "learned" for stack in self.stacks().values())
 
     @property
     def context_keys(self) -> set[str]:
@@ -360,9 +256,9 @@ class ModelConfig(_Keys):
         if self.is_wrapped:  # Loading finds any tensor whose shape has changed.
             return {"arch_options", "max_positions"}
         return {
-            *_KEYS_OF_SCHEMES,
+            *KEYS_OF_SCHEMES,
             *_FREE_KEYS,
-            *([] if self.linear_attention else _FULL_ATTENTION_KEYS),
+            *([] if self.linear_attention else FULL_ATTENTION_KEYS),
             *([] if self.has_position_table else ["max_positions"]),
         }
 
@@ -445,8 +341,6 @@ class ModelConfig(_Keys):
         return self.dropout if self.family.drops_activations else 0.0
 
 
-_DECODER_ONLY = ("linear_attention", "kv_lora_rank", "mtp_layers", "first_dense_layers", "dense_layers")
-_NEED_AN_ENCODER = ("token_layout", "wait_k", *(key for key in ModelConfig.model_fields if "encoder" in key))
 # A resumed run follows these, but saved weights do not depend on them.
 TRAINING_KEYS = (
     "layer_drop",

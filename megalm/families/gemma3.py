@@ -8,7 +8,7 @@ from megalm.config.registry import register
 from megalm.families.gemma import Gemma
 from megalm.families.gemma2 import Gemma2
 from megalm.families.layer_types import read_windows, whole_number
-from megalm.families.llama import llama_keys
+from megalm.families.llama import adapted_keys
 from megalm.families.rope import read_two_ropes, write_two_ropes
 
 
@@ -26,18 +26,11 @@ class Gemma3(Gemma2):
         "rotary_base": 1e6,
         "window_rotary_base": 10000.0,
     }
-    keys = llama_keys(
-        without=("bias",),
-        layers=26,
-        hidden=2304,
-        heads=8,
-        kv_heads=4,
-        head_size=256,
-        ffn_hidden=9216,
-        vocab_size=262208,
-        max_positions=131072,
-        tie_embeddings=True,
-    ) | {"logit_softcap": ("final_logit_softcapping", None)}
+    keys = adapted_keys(
+        Gemma2.keys,
+        without=("attention_softcap",),
+        defaults={"vocab_size": 262208, "max_positions": 131072, "logit_softcap": None},
+    )
     fixed = {**Gemma.fixed, "attn_logit_softcapping": None}  # transformers reads it, and does not apply it.
 
     def _attention_keys(self, settings: Mapping[str, Any], layers: Any) -> dict[str, Any]:
