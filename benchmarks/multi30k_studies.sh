@@ -36,5 +36,5 @@ for study in "$@"; do
   esac
   megalm train "$config" "run.dir=runs/$study" "${keys[@]}"
   [[ $study == denoise ]] ||
-    megalm translate "runs/$study" --input test.en --reference test.de --bleu-tokenizer none --output "$study.de"
+    megalm translate "runs/$study" --input test.en --reference test.de --bleu-tokenizer none --output "runs/$study.de"
 done

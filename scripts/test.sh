@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs every extra and test oracle, and runs the tests. Arguments go to pytest, except for these:
+# Installs the extras and the test oracles, and runs the tests. Arguments go to pytest, except for these:
 #
 #   --quick           runs the subset that tests/conftest.py lists
 #   --torch VERSION   runs on that torch, such as 2.11 or newest, in its own environment: .venv/torch-VERSION

@@ -98,9 +98,19 @@ class CheckpointFolder:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def set_aside(self, step: int, why: str = "damaged") -> Path:
-        """Rename a bad checkpoint, which frees its name and keeps its files for salvage."""
-        path = self.of_step(step)
-        return path.rename(path.with_name(f"{path.name}.{why}-{uuid.uuid4().hex[:6]}"))
+        """Rename a bad checkpoint, which frees its name and keeps its files for salvage.
+
+        If it was the best, the link `best` moves to the best of those that are left.
+        """
+        path, link = self.of_step(step), self.path.parent / "best"
+        aside = path.rename(path.with_name(f"{path.name}.{why}-{uuid.uuid4().hex[:6]}"))
+        if link.is_symlink() and link.readlink() == path.relative_to(link.parent):
+            link.unlink()
+            saved = self._read_manifests()
+            rules = saved[max(saved)].rules if saved else None
+            if rules is not None and (best := best_step(saved, rules)) is not None:
+                self._point_to(best)
+        return aside
 
     def prune(self, config: CheckpointConfig, lock: Lock | None = None) -> None:
         """Delete the checkpoints that neither `config` nor the rules that they were saved under keep.

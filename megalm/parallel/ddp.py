@@ -32,6 +32,7 @@ class DDPBackend(TorchBackend):
     """
 
     _owns_weights = True
+    _uses_buckets = True
 
     def __init__(
         self,
@@ -56,7 +57,7 @@ class DDPBackend(TorchBackend):
             # A tensor that several pipeline stages share must be cut alike on all of them.
             BucketMember(name, own, replica_group(at), (own in in_blocks, own in late, at.pipeline_ranks))
             for name, at in placements.items()
-            if (own := model.get_parameter(name)).requires_grad
+            if (own := model.get_parameter(name)).requires_grad and self._uses_buckets
         ]
         members.sort(key=lambda member: (member.parameter in late, member.parameter in in_blocks))
         self._buckets = GradientBuckets(members, shard=shard_optimizer, direct=self._owns_weights)
@@ -81,7 +82,7 @@ class DDPBackend(TorchBackend):
                 self._frozen.append((parameter, parameter.float()))
                 parameter = self._frozen[-1][1]
             return describe_shard(name, parameter, placement, replicas)
-        master, rows = self._buckets.master_of(parameter)
+        master, rows = self._buckets.master_of(parameter) if self._uses_buckets else (parameter, None)
         if rows is None:
             return describe_shard(name, master, placement, replicas)
         return describe_shard(
@@ -188,13 +189,18 @@ class ModuleDDPBackend(DDPBackend):
         *,
         find_unused: bool = False,
     ) -> None:
-        super().__init__(model, recipe, device, timers)
         self._find_unused = find_unused
         self._replicas = mpu.get_data_parallel_group() if mpu.get_data_parallel_world_size() > 1 else None
+        # With no replicas there is nothing to reduce, and autograd's own fp32 gradients save a copy into buckets.
+        self._uses_buckets = self._replicas is not None
+        super().__init__(model, recipe, device, timers)
 
     def _clear_gradients(self) -> None:
-        super()._clear_gradients()
-        if self._replicas is not None:
+        if self._replicas is None:
+            for shard in self.trained:
+                shard.tensor.grad = None
+        else:
+            super()._clear_gradients()
             self._share_buffers()
 
     def _share_buffers(self) -> None:
@@ -214,13 +220,15 @@ class ModuleDDPBackend(DDPBackend):
             return loss_sums(self._model, batch)
 
     def _finish_reduction(self) -> None:
+        if self._replicas is None:
+            return
         unused = set(self._buckets.unused_parameters())
-        if unused and self._replicas is not None and not self._find_unused:
+        if unused and not self._find_unused:
             name = next(shard.name for shard in self.trained if shard.tensor in unused)
             raise RuntimeError(f"{name} took no part in a step. Allow that with find_unused_parameters=True.")
         super()._finish_reduction()
         used = [shard.tensor not in unused for shard in self.trained]
-        if self._replicas is not None and self._find_unused:
+        if self._find_unused:
             counts = torch.tensor(
                 used, dtype=torch.int32, device=device_for_sizes(self._replicas, self._device)
             )

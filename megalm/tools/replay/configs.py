@@ -84,6 +84,10 @@ def _is_of_the_layout(key: str) -> bool:
     return key.partition(".")[0] in _LAYOUT_SECTIONS and key not in ("deepspeed.config", "deepspeed.ignore")
 
 
+def _replaces_the_layout(keys: Collection[str]) -> bool:
+    return any(key.startswith("parallel.") for key in keys)
+
+
 def changes_rounding(overrides: Sequence[str]) -> bool:
     """Whether the overrides may change the rounding in a way that a job's recorded setting does not show."""
     keys = _keys_of(overrides) - {*_PLACES, *_HARMLESS, "train.compile", "train.precision"}
@@ -132,7 +136,7 @@ def _config_of(job: Job, run: Path, overrides: Sequence[str], ranks: int) -> Con
     if values["train"].get("precision") == "auto":
         values["train"]["precision"] = job.precision.replace("tf32", "fp32")
 
-    if job.setting.get("ranks") != ranks or any(map(_is_of_the_layout, given)):
+    if job.setting.get("ranks") != ranks or _replaces_the_layout(given):
         values = _on_another_layout(values, job, ranks, given)
     # An override holds in every phase, except that each phase has data of its own.
     replaced = given | set(_MICRO_BATCH if given & set(_MICRO_BATCH) else ())
@@ -164,12 +168,19 @@ def _on_another_layout(values: Values, job: Job, ranks: int, given: Collection[s
         whole = DeepSpeedJson(whole).merged(whole, replicas)
         values = whole.model_dump(mode="json", exclude_unset=True)
     _remove(values, _LAYOUT_SECTIONS)
-    if not any(key.startswith("parallel.") for key in given):
+    if not _replaces_the_layout(given):
         values["parallel"] = _fitted(stored, ranks)
+        if any(key.startswith(f"{stored.backend}.") for key in given):  # Such as offloading, to fit one GPU.
+            values["parallel"] |= stored.model_dump(include={"backend", "zero"})
+    if job.recompute:  # With phases, the config does not show what `parallel: auto` chose.
+        values["train"]["recompute"] = job.recompute
     segments = plan_segments(whole)
     own = next((segment.config for segment in segments if segment.stop > job.step), whole)
     if not (whole.train.micro_batch or whole.train.micro_tokens):
-        if own.batch_varies:
+        micro_batch, micro_tokens = job.setting.get("micro_batch", (None, None))
+        if micro_batch or micro_tokens:
+            values["train"] |= {"micro_batch": micro_batch, "micro_tokens": micro_tokens}
+        elif own.batch_varies:
             share = default_micro_batch(own.train.global_tokens or 0, replicas, stored.pipeline)
             values["train"]["micro_tokens"] = max(own.data.seq_len, share)
         else:

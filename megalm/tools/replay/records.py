@@ -50,6 +50,7 @@ class Job(BaseModel):
     job: str = ""
     time: float = math.inf
     setting: dict[str, Any] = {}
+    recompute: bool | str = False
     identity: str = ""
     skip_loading: list[str] = []
     data: dict[str, Any] | None = None

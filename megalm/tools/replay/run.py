@@ -24,7 +24,7 @@ from megalm.tools.replay.probe import Done, Probe
 from megalm.tools.replay.records import Job, Row, governing, job_of, read_records
 from megalm.tools.replay.verdict import Comparison, Verdict, compare, judge, noises_for_drift
 from megalm.tools.verify import only_errors_from, scratch_folder
-from megalm.training.run import check_run, train
+from megalm.training.run import check_run, train, unused_layout_settings
 from megalm.training.run.folder import JOB_HISTORY
 
 _log = logging.getLogger(__name__)
@@ -101,6 +101,9 @@ def _replay_from(
 ) -> Replay:
     configs = world.each(lambda: replay_configs(run, history, overrides, world.size))
     prepare(configs[0])
+    if overrides and not configs[0].parallel.auto:  # The job itself is silenced.
+        for notice in unused_layout_settings(configs[0]):
+            _log.warning(notice)
     origin = history.checkpoint or "the run's first weights, since it has kept no checkpoint before"
     _log.info("Replaying steps %s to %s from %s.", f"{history.start + 1:,}", f"{history.stop:,}", origin)
     probe = Probe(history, samples=samples)

@@ -24,7 +24,7 @@ from megalm.tools.verify.alone import run_trial
 from megalm.tools.verify.record import RESUMED_ALONE, Record, Verdict
 from megalm.tools.verify.trial import in_one_process, resumed, trial_config
 from megalm.training import Callback
-from megalm.training.run import config_of_phase, with_chosen_layout
+from megalm.training.run import config_of_phase, unused_layout_settings, with_chosen_layout
 
 _log = logging.getLogger(__name__)
 
@@ -65,6 +65,8 @@ def verify_configs(
         trials = []
         for number, config in enumerate(configs):
             chosen = with_chosen_layout(config_of_phase(config), job)
+            for notice in unused_layout_settings(chosen):  # The runs themselves are silenced.
+                _log.warning(notice)
             own = _prepare(chosen, folder / f"trial{number}", job, steps, shrink)
             alone = in_one_process(own, job.size)
             first = _Run(alone, folder / f"reference{number}", "first")

@@ -5,6 +5,7 @@ import socket
 import statistics
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -38,20 +39,30 @@ class BadRanks(Diverged):
         return f"At step {self.step}, {self.cause}."
 
 
+@dataclass
+class RankHistory:
+    """What a job's checks have found so far. It outlasts rollbacks and phases, but the next job may have other GPUs.
+
+    `is_distrusted` asks for a thorough check after the next step.
+    """
+
+    were_wrong: set[int] = field(default_factory=set)
+    were_slow: set[int] = field(default_factory=set)
+    is_distrusted: bool = False
+
+
 class RankCheck(Callback):
     """Checks the ranks at an interval and after a spike. It must follow the callbacks that read gradients.
 
-    The step of the last clean check goes into checkpoints, so that pruning keeps one that is no later. If the job
-    `distrusts` its ranks, it checks them thoroughly after its first step.
+    The step of the last clean check goes into checkpoints, so that pruning keeps one that is no later.
     """
 
-    def __init__(self, every: int, rehearsal: Rehearsal, dtype: torch.dtype, *, distrusts: bool) -> None:
-        self._every, self._rehearsal, self._dtype, self._distrusts = every, rehearsal, dtype, distrusts
+    def __init__(self, every: int, rehearsal: Rehearsal, dtype: torch.dtype, history: RankHistory) -> None:
+        self._every, self._rehearsal, self._dtype, self._history = every, rehearsal, dtype, history
         self._clean_step: int | None = None
         self._next_spike_check = 0
-        self._recent: deque[StepResult] = deque(maxlen=_SPIKE_WINDOW)
-        self._wrong_once: set[int] = set()
-        self._named_slow: set[int] = set()
+        self._losses: deque[float] = deque(maxlen=_SPIKE_WINDOW)
+        self._norms: deque[float] = deque(maxlen=_SPIKE_WINDOW)
 
     def start(self, loop: Loop) -> None:
         self._device = loop.world.device
@@ -69,21 +80,22 @@ class RankCheck(Callback):
         step = loop.progress.step
         # A run's last steps are checked too, unless they are so few that the check would be a large part of them.
         is_due = step >= self._due_at or (step == loop.last_step and 2 * (self._due_at - step) <= self._every)
-        if is_due or self._distrusts:
+        if is_due or self._history.is_distrusted:
             self._due_at = (step // self._every + 1) * self._every
             self.check(loop, result)
         elif step >= self._next_spike_check and self._is_spike(result):
             self._next_spike_check = step + self._every
             self.check(loop, result, after_spike=True)
         if result.skipped is None:
-            self._recent.append(result)
+            self._losses.append(result.loss)
+            self._norms.append(result.grad_norm)
 
     def _is_spike(self, result: StepResult) -> bool:
         if result.skipped == "overflow":  # While fp16 can lower its loss scale, an overflow is routine.
             return result.at_lowest_scale
-        return len(self._recent) == _SPIKE_WINDOW and (
-            result.loss > _LOSS_SPIKE * statistics.median(own.loss for own in self._recent)
-            or result.grad_norm > _NORM_SPIKE * statistics.median(own.grad_norm for own in self._recent)
+        return len(self._losses) == _SPIKE_WINDOW and (
+            result.loss > _LOSS_SPIKE * statistics.median(self._losses)
+            or result.grad_norm > _NORM_SPIKE * statistics.median(self._norms)
         )
 
     def check(self, loop: Loop, result: StepResult | None, *, after_spike: bool = False) -> None:
@@ -93,12 +105,12 @@ class RankCheck(Callback):
         """
         step = loop.progress.step
         with loop.timers.phase("rank_check"):
-            findings = self._examine(loop, thorough=self._distrusts)
-        self._distrusts = False
+            findings = self._examine(loop, thorough=self._history.is_distrusted)
+        self._history.is_distrusted = False
         for slow in slow_ranks(findings) if findings else ():
-            if not self._named_slow.issuperset(slow.ranks):
+            if not self._history.were_slow.issuperset(slow.ranks):
                 _log.warning("At step %d, %s is slow: %s. All ranks wait for it.", step, slow, slow.symptom)
-                self._named_slow.update(slow.ranks)
+                self._history.were_slow.update(slow.ranks)
         wrong = wrong_ranks(findings, _PASSES)
         if wrong is None and all(finding.is_repeatable for finding in findings):
             self._clean_step = self._clean_step if after_spike else step
@@ -109,12 +121,14 @@ class RankCheck(Callback):
                 "replicas.",
                 step,
             )
-        elif wrong.times > 1 or not self._wrong_once.isdisjoint(wrong.ranks):
+        elif wrong.times > 1 or not self._history.were_wrong.isdisjoint(wrong.ranks):
+            self._history.were_wrong.update(wrong.ranks)
+            self._history.is_distrusted = True
             bad = BadRanks(step, self._clean_step or 0, wrong, result)
             bad.stop_is_wanted = loop.stop_is_wanted()
             raise bad
         else:
-            self._wrong_once.update(wrong.ranks)
+            self._history.were_wrong.update(wrong.ranks)
             _log.warning(
                 "At step %d, %s computed wrongly: %s. If it does so again, the job will roll back.",
                 step,
@@ -131,7 +145,9 @@ class RankCheck(Callback):
         usual_seconds = world.sum({"all": matmuls[0].seconds})["all"] / world.size
         looks_slow = matmuls[0].seconds > (1 + SLOW) / 2 * usual_seconds or self._slowness(passes) > SLOW
         looks_wrong = not matmuls[0].is_right or self._differs_from_first_replica(passes)
-        if not world.any(thorough or looks_wrong or (looks_slow and world.rank not in self._named_slow)):
+        if not world.any(
+            thorough or looks_wrong or (looks_slow and world.rank not in self._history.were_slow)
+        ):
             return []
         for _ in range(_PASSES - 1):
             if passes is not None and batch is not None:
@@ -173,7 +189,11 @@ class RankCheck(Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._clean_step is None else {"clean_step": self._clean_step}
+        if self._clean_step is None:
+            return {}
+        return {"clean_step": self._clean_step, "losses": list(self._losses), "norms": list(self._norms)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._clean_step = state["clean_step"]
+        self._losses.extend(state.get("losses", ()))
+        self._norms.extend(state.get("norms", ()))

@@ -7,5 +7,6 @@ from megalm.training.run.fewer_ranks import usable_ranks
 from megalm.training.run.freezing import check_trained_stages, frozen_names
 from megalm.training.run.job import check_run, preview, set_up_afresh, train, with_whole_shape
 from megalm.training.run.layout import check_split, fit_layout
+from megalm.training.run.notices import unused_layout_settings
 from megalm.training.run.phases import config_of_phase
 from megalm.training.run.process import process_groups, tune_allocator

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -51,7 +51,7 @@ from megalm.training import (
 from megalm.training.builder import BackendSpec, LoopSpec
 from megalm.training.callbacks.averaging import WeightAverage
 from megalm.training.callbacks.layer_stats import LayerStats
-from megalm.training.rank_check import RankCheck, Rehearsal
+from megalm.training.rank_check import RankCheck, RankHistory, Rehearsal
 from megalm.training.run.changes import run_identity
 from megalm.training.run.deploy import Deploy
 from megalm.training.run.fast_path import FastPaths, job_overlaps_collectives, prefers_cudnn
@@ -71,14 +71,14 @@ _log = logging.getLogger(__name__)
 class JobOptions:
     """What the caller of `train` adds to the config. `deadline` is a `time.time()`.
 
-    The job itself sets `distrusts_ranks`, once it has rolled back because of one.
+    All attempts of a job share its `rank_history`.
     """
 
     callbacks: Sequence[Callback]
     deadline: float | None
     console: bool
     remote: RemoteRun | None = None
-    distrusts_ranks: bool = False
+    rank_history: RankHistory = field(default_factory=RankHistory)
 
 
 def build_model(config: Config, device: torch.device, losses: Sequence[Loss] = ()) -> Decoder:
@@ -218,7 +218,7 @@ def build_loop(
         callbacks=[
             Histograms(train.histogram_every),
             LayerStats(train.layer_stats_every, probe) if train.layer_stats_every and probe else None,
-            Deploy(config, folder) if keeping.deploy and world.rank == 0 else None,
+            Deploy(config, folder, world) if keeping.deploy and world.rank == 0 else None,
             *world.each(lambda: _registered_callbacks(config)),
             *job.callbacks,
             job.remote,
@@ -246,7 +246,7 @@ def _rank_check(config: Config, model: Decoder, fast: FastPaths, job: JobOptions
     tolerance = gradient_tolerance(config, routes_tokens=model.routes_tokens)
     rehearsal = Rehearsal(model, tolerance, watches_blocks=not fast.cuda_graphs.enabled)
     dtype = working_dtype(config.train.precision)
-    return RankCheck(config.guard.check_every, rehearsal, dtype, distrusts=job.distrusts_ranks)
+    return RankCheck(config.guard.check_every, rehearsal, dtype, job.rank_history)
 
 
 def build_evaluator(setup: Setup, world: World) -> Evaluator | None:

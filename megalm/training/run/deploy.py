@@ -3,14 +3,18 @@
 import logging
 import re
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from megalm.checkpoint import CheckpointFolder, is_run, open_checkpoint
+import mpu
+from megalm.checkpoint import Checkpoint, CheckpointFolder, is_run, open_checkpoint
 from megalm.config import Config, stored_config
 from megalm.convert import export_model, nearest_family
 from megalm.runtime.errors import UserError
 from megalm.runtime.files import disk_errors, read_json, write_json
-from megalm.training import Callback, Loop
+from megalm.runtime.world import World
+from megalm.training import Callback
 from megalm.training.run.folder import RunFolder, run_id
 
 _log = logging.getLogger(__name__)
@@ -64,36 +68,52 @@ def _check_owner(folder: Path, run: Path) -> None:
 class Deploy(Callback):
     """For rank 0. Each file is replaced at once, and files of other names stay."""
 
-    def __init__(self, config: Config, run: RunFolder) -> None:
+    def __init__(self, config: Config, run: RunFolder, world: World) -> None:
         self._folder = Path(config.checkpoint.deploy or "").expanduser()
-        self._run = run
-        self._for_transformers = not nearest_family(config.model).lost
-
-    def start(self, loop: Loop) -> None:
-        self._world = loop.world
+        self._run, self._world = run, world
 
     def after_save(self, step: int) -> None:
+        self._update(partial(self._refresh, step))
+
+    def go_back(self) -> None:
+        """After checkpoints were set aside as bad, deploy the newest that is left, or no weights if there is none."""
+        if steps := self._run.checkpoints.steps():
+            with mpu.unsharded():  # The job has no process groups between its attempts.
+                self.after_save(steps[-1])
+        elif (self._folder / _MARK).exists():
+            self._update(self._withdraw)
+
+    def _update(self, change: Callable[[], None]) -> None:
         try:
             with disk_errors(UserError, f"{self._folder} cannot be written"), self._world.taking_its_time():
-                self._refresh(step)
+                _check_owner(self._folder, self._run.path)  # Another job may have deployed here meanwhile.
+                change()
         except UserError as error:  # The checkpoint is safe, and that is no reason to stop.
             _log.warning("The deploy folder was not refreshed: %s", error)
 
+    def _weight_files(self) -> set[str]:
+        return {path.name for path in self._folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
+
+    def _withdraw(self) -> None:
+        for name in self._weight_files():
+            (self._folder / name).unlink()
+        _log.warning(
+            "%s has no weights until the next save, since no sound checkpoint is left.", self._folder
+        )
+
     def _refresh(self, step: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        _check_owner(self._folder, self._run.path)  # Another job may have deployed here meanwhile.
         write_json(
             self._folder / _MARK, {"run_id": run_id(self._run.path), "run_dir": self._run.path.resolve()}
         )
         with tempfile.TemporaryDirectory(dir=self._folder, prefix=".") as staging:
             new = Path(staging, "model")
+            checkpoint = self._run.checkpoints.of_step(step)
+            model = stored_config(Checkpoint(checkpoint).manifest.config).model
             export_model(
-                self._run.checkpoints.of_step(step),
-                new,
-                format="hf" if self._for_transformers else "megalm",
-                check=False,
+                checkpoint, new, format="megalm" if nearest_family(model).lost else "hf", check=False
             )
-            stale = {path.name for path in self._folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
+            stale = self._weight_files()
             for path in [path for path in new.rglob("*") if path.is_file()]:
                 (target := self._folder / path.relative_to(new)).parent.mkdir(exist_ok=True)
                 stale.discard(path.replace(target).name)

@@ -223,6 +223,7 @@ class RunFolder:
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "setting": setting,
             "layout": describe_layout(setup.config),
+            "recompute": setup.config.train.recompute,
             "identity": f"{run_identity(setup.config, setup.corpora)}/{setup.steps}",
             "skip_loading": skipped,
             "data": without_splits(setup.corpora.identity()),

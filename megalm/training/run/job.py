@@ -185,7 +185,6 @@ def _run_to_the_end(course: Course, world: World, folder: RunFolder, options: Jo
             saved_by_this_job = set(world.first(folder.checkpoints.steps)) - set(found)
             if back_to and back_to in saved_by_this_job:
                 course.stop_skipping_state()
-            options = replace(options, distrusts_ranks=True)
         except Diverged as diverged:
             world.first(folder.lock.check)  # The checkpoints at that path may be another run's by now.
             if options.remote is not None:

@@ -75,23 +75,29 @@ def _overridden_settings(config: Config) -> Iterator[str]:
         yield f"The fp16 section has no effect, since train.precision is {train.precision}."
     if config.fp16.loss_scale and len(scaling) > 1:
         yield "fp16.loss_scale fixes the scale, so the other fp16 keys have no effect."
-    if backend != "fsdp" and config.fsdp.changed():
-        yield f"The fsdp section has no effect, since parallel.backend is {backend}."
-    if backend != "deepspeed" and (parallel.zero != 2 or config.deepspeed.changed()):
-        yield f"parallel.zero and the deepspeed section have no effect, since parallel.backend is {backend}."
-    if backend != "ddp" and parallel.shard_optimizer is False:
-        yield f"parallel.shard_optimizer has no effect, since parallel.backend={backend} always shards the optimizer."
+    yield from unused_layout_settings(config)
     if backend == "deepspeed" and train.histogram_every:
         yield "DeepSpeed keeps no gradients, so the histograms are of the weights alone."
     if data.shuffle_stream and config.samples != "stream":
         yield f"data.shuffle_stream has no effect on {config.samples} samples, which are always shuffled."
     if data.reset_positions and model.positions.startswith(("alibi", "buckets", "relative", "none")):
         yield f"data.reset_positions changes only the loss mask, since model.positions is {model.positions}."
-    for axis, keys in _KEYS_OF_AXES.items():
-        for key in keys if getattr(parallel, axis) == 1 else ():
-            if parallel.changed(key):
-                yield f"parallel.{key} has no effect, since parallel.{axis} is 1."
     if train.tf32 and not (train.precision == "fp32" and torch.cuda.is_available()):
         yield "train.tf32 has no effect, since train.precision is not fp32 or there is no GPU."
     if train.cuda_graphs is True and not torch.cuda.is_available():
         yield "train.cuda_graphs has no effect, since there is no GPU."
+
+
+def unused_layout_settings(config: Config) -> Iterator[str]:
+    """The settings of a backend or a parallel axis that the job does not use."""
+    parallel, backend = config.parallel, config.parallel.backend
+    if backend != "fsdp" and config.fsdp.changed():
+        yield f"The fsdp section has no effect, since parallel.backend is {backend}."
+    if backend != "deepspeed" and (parallel.zero != 2 or config.deepspeed.changed()):
+        yield f"parallel.zero and the deepspeed section have no effect, since parallel.backend is {backend}."
+    if backend != "ddp" and parallel.shard_optimizer is False:
+        yield f"parallel.shard_optimizer has no effect, since parallel.backend={backend} always shards the optimizer."
+    for axis, keys in _KEYS_OF_AXES.items():
+        for key in keys if getattr(parallel, axis) == 1 else ():
+            if parallel.changed(key):
+                yield f"parallel.{key} has no effect, since parallel.{axis} is 1."

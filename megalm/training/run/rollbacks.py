@@ -7,6 +7,7 @@ from megalm.runtime.errors import RunFailed
 from megalm.runtime.world import World
 from megalm.training import Diverged
 from megalm.training.rank_check import BadRanks
+from megalm.training.run.deploy import Deploy
 from megalm.training.run.folder import RunFolder
 from megalm.training.run.origin import open_origin
 from megalm.training.run.remote import RemoteRun
@@ -43,6 +44,7 @@ class Rollbacks:
             # Two different batches have failed on these weights, so the harm was done before they were saved.
             aside = self._world.first(lambda: str(checkpoints.set_aside(back_to, "diverged")))
             _log.warning("The weights of step %d are bad already, and are kept as %s.", back_to, aside)
+            self._deploy_again(config)
             last_bad, back_to = back_to, older[-1]
         self._steps.append(diverged.step)
         self._last_target = back_to
@@ -67,6 +69,8 @@ class Rollbacks:
         if remote is not None:
             remote.stop_uploading()
 
+        had_later = max(world.first(checkpoints.steps), default=0) > bad.clean_step
+
         def set_aside() -> None:
             for step in reversed(checkpoints.steps()):
                 if step > bad.clean_step:
@@ -77,6 +81,8 @@ class Rollbacks:
         if remote is not None:
             remote.before_next_attempt(bad.clean_step + 1)
             remote.fetch()  # The run folder may lack a checkpoint as old as that.
+        if had_later:
+            self._deploy_again(config)
         with open_origin(config, world, quick=True) as origin:  # A branch may be back at its parent's step.
             back_to = origin.step if origin else 0
         world.first(lambda: self._folder.note_rollback(bad, back_to, []))
@@ -90,3 +96,9 @@ class Rollbacks:
             "%s Rolling back to step %d. The last clean check was at step %d.", bad, back_to, bad.clean_step
         )
         return back_to
+
+    def _deploy_again(self, config: Config) -> None:
+        """The job may end before its next save, and must not leave weights that it has set aside in deployment."""
+        if config.checkpoint.deploy:
+            with self._world.taking_its_time():
+                self._world.first(Deploy(config, self._folder, self._world).go_back)

@@ -7,6 +7,7 @@ import random
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from data_utils import load_tokenizer, prepare
 from megalm.config import config_from_dict
 from megalm.runtime.errors import RunFailed, UserError
 from megalm.tools.replay import format_replay, replay, replay_as_json
+from megalm.tools.replay.run import check_replay
 from megalm.training.run import train
 from tests import chat_templates, jobs
 from tests.jobs import assert_one_message
@@ -201,6 +203,27 @@ def test_the_command_starts_ranks_in_the_runs_layout_as_far_as_it_fits(spiked):
     _assert_finds_the_junk(found)
     assert found["replayed_on"].startswith("tensor 2 x data 1,")
     assert _snapshot(spiked) == before
+
+
+def test_a_key_of_the_runs_backend_keeps_that_backend(tmp_path, caplog):
+    run(tmp_path, 2, train={"steps": 2}, parallel={"backend": "fsdp"}, fsdp={"sharding": "grad_op"})
+    on_its_ranks = check_replay(tmp_path, 2, ["fsdp.offload=true"], 2)
+    assert (on_its_ranks.fsdp.sharding, on_its_ranks.offloads) == ("grad_op", True)
+    found = _replay(tmp_path, 2, "fsdp.offload=true", "parallel.backend=ddp")
+    assert found["status"] == "reproduced" and "The fsdp section has no effect" in caplog.text
+    found = _replay(tmp_path, 2, "fsdp.offload=true")
+    assert found["status"] == "reproduced" and "fsdp" in found["replayed_on"]
+
+
+def test_one_process_keeps_the_memory_settings_that_auto_chose_for_a_phase(tmp_path):
+    values = merged(TINY, {"train": {"steps": None}, "run": {"dir": str(tmp_path)}})
+    config = config_from_dict({**values, "parallel": "auto", "phases": [{"name": "main", "steps": 4}]})
+    chosen = {"parallel.auto": False, "train.micro_batch": 2, "train.recompute": True}
+    with mock.patch("megalm.training.run.auto_layout._first_layout", return_value=chosen):
+        train(config, console=False)
+    _edit(tmp_path, "job-history.jsonl", lambda job: job["setting"].update(ranks=2))
+    settings = check_replay(tmp_path, 2, [], 1).train
+    assert (settings.micro_batch, settings.recompute) == (2, True)
 
 
 def test_a_run_that_a_live_job_holds(tmp_path):

@@ -114,6 +114,15 @@ def test_the_command_verifies_a_shrunk_model_of_any_size(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_layout_key_that_nothing_uses_is_named(tmp_path, caplog):
+    with (
+        mock.patch("megalm.tools.verify.config._run_alone", side_effect=InterruptedError),
+        pytest.raises(InterruptedError),
+    ):
+        verify_configs([tiny(tmp_path / "run", parallel={"schedule": "zero_bubble"})])
+    assert "parallel.schedule has no effect, since parallel.pipeline is 1" in caplog.text
+
+
 def test_deepspeed_is_verified_by_its_moments(tmp_path):
     (tmp_path / "ds.json").write_text(
         json.dumps({"fp16": {"enabled": True}, "train_batch_size": 8, "zero_optimization": {"stage": 3}})

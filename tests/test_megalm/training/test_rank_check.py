@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import mpu
+from megalm.convert import export_model
 from megalm.nn.mlp import MLP
 from megalm.runtime.errors import RunFailed
 from megalm.training import Callback
@@ -31,6 +32,7 @@ from tests.runs import (
     run,
     saved_steps,
     short_documents,
+    step_folder,
     tiny,
     toy_pairs,
     traced_only,
@@ -216,8 +218,32 @@ def test_a_divergence_that_a_rank_has_caused_costs_no_batches(tmp_path, unbroken
     assert_same_run(tmp_path, unbroken)
 
 
+def test_a_rank_that_was_wrong_before_a_rollback_is_still_under_suspicion(tmp_path):
+    # The step's own pass diverges, and of the four tries of the check that follows, one is wrong.
+    log, error = _job(tmp_path, 2, callbacks=[Fault(1, _nan, first=6, last=7, attempts=2, passes=[1, 2])])
+    assert error is None and "If it does so again" in log and "keeps computing wrongly" in log
+    assert _rollbacks(tmp_path) == [(6, 5, [6]), (7, 4, [])]
+
+
+@pytest.mark.parametrize("first_fault", [5, 1])
+def test_suspect_weights_are_neither_the_best_nor_deployed(tmp_path, first_fault):
+    folder, deployed = tmp_path / "run", tmp_path / "model"
+    sections = {"train": {"eval_every": 1}, "checkpoint": {"keep_best": True, "deploy": str(deployed)}}
+    _, error = _job(folder, 2, sections, callbacks=[Fault(1, noise, first=first_fault)])
+    assert f"go on from step {first_fault - 1}" in error
+    if first_fault == 1:
+        assert not os.path.lexists(folder / "best") and not list(deployed.glob("*.safetensors"))
+    else:
+        assert (folder / "best").resolve() == step_folder(folder, 4)
+        export_model(step_folder(folder, 4), tmp_path / "expected")
+        assert (deployed / "model.safetensors").read_bytes() == (
+            tmp_path / "expected/model.safetensors"
+        ).read_bytes()
+
+
 def test_a_spike_brings_a_check_forward_once_in_an_interval(tmp_path):
     sections = {"train": {"steps": 26, "save_every": 0}, "guard": {"check_every": 500}}
+    _job(tmp_path, 2, sections, {"train": {"stop_at": 15}})  # The recent losses outlast a resume.
     log, error = _job(tmp_path, 2, sections, callbacks=[Poison([22, 24], 2.0)])
     assert error is None and "wrongly" not in log
     assert [row["step"] for row in rows(tmp_path) if "time_ms/rank_check" in row] == [23]
