@@ -34,6 +34,8 @@ def _close(actual, expected):
 @pytest.mark.parametrize("case", PUBLISHED | OTHERS)
 def test_logits_loss_and_every_gradient_are_those_of_transformers(tmp_path, case):
     theirs, tokens = saved(tmp_path, case), random_tokens(2, 41)
+    # In fp32, transformers' own rounding takes up most of the tolerance in linear attention's gradients.
+    theirs.double().set_experts_implementation("eager")  # Its grouped matmul has no fp64.
     ours = opened(tmp_path).requires_grad_()
     logits = theirs(tokens[:, :-1]).logits
     _close(ours(tokens[:, :-1]), logits)
