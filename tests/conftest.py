@@ -110,6 +110,17 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
+def _collections_stay_cheap():
+    """Jobs collect garbage between phases and replays, and would walk all that the tests have imported each time."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings would report their frozen objects as leaks at exit.
+
+
+@pytest.fixture(scope="module", autouse=True)
 def _idle_ranks_stay_cheap():
     yield
     ranks.stop_workers_that_leak()
