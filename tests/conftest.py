@@ -111,7 +111,7 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def _collections_stay_cheap():
-    """Jobs collect garbage between phases and replays, and would walk all that the tests have imported each time."""
+    """Freeze the objects imported so far, so that the `gc.collect()` between a job's phases does not scan them."""
     gc.collect()
     gc.freeze()
 
